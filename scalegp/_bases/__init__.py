@@ -1,0 +1,1 @@
+"""Finite feature maps that approximate a kernel."""

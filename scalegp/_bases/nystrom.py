@@ -1,0 +1,73 @@
+"""Whitened Nyström features: `phi(x) = L^-1 k(Z, x)`, where `L L' = k(Z, Z) + jitter I`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from scalegp._bases.basis import Basis
+from scalegp._numerics.linalg import (
+    cholesky,
+    invert_lower,
+    lower_product,
+    times_lower,
+    times_lower_transposed,
+)
+from scalegp.kernels._covariance import Covariance
+
+# Whitening multiplies rounding errors by up to jitter^-1/2.
+_JITTER = {torch.float64: 1e-10, torch.float32: 1e-6}
+
+
+class _Whiten(torch.autograd.Function):
+    """`cross @ W'` with `W = chol(inner)^-1` supplied, and differentiable in both matrices."""
+
+    @staticmethod
+    def forward(ctx: Any, cross: Tensor, inner: Tensor, whitener: Tensor) -> Tensor:
+        features = times_lower_transposed(cross, whitener)
+        ctx.save_for_backward(features, whitener)
+        return features
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        # dW = -tril(W d(inner) W') W, with the diagonal of the triangle halved.
+        features, whitener = ctx.saved_tensors
+        triangle = lower_product(grad, features)
+        triangle.diagonal().mul_(0.5)
+        to_inner = times_lower(times_lower(triangle, whitener).T, whitener).neg_()
+        return times_lower(grad, whitener), to_inner, None
+
+
+@dataclass(frozen=True)
+class NystromBasis(Basis):
+    """`points` is Z (M, d) and `whitener` is `L^-1`. `inner` is k(Z, Z) while it is learned."""
+
+    covariance: Covariance
+    points: Tensor
+    whitener: Tensor
+    inner: Tensor | None = None
+
+    @classmethod
+    def at(cls, covariance: Covariance, points: Tensor, dtype: torch.dtype) -> "NystromBasis":
+        """The basis on `points`, with enough jitter for features computed in `dtype`."""
+        inner = covariance.matrix(points, points)
+        factor, _ = cholesky(inner.detach(), _JITTER[dtype])
+        return cls(covariance, points, invert_lower(factor), inner if inner.requires_grad else None)
+
+    @property
+    def size(self) -> int:
+        return len(self.points)
+
+    @property
+    def target(self) -> Covariance:
+        return self.covariance
+
+    def features(self, X: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
+        cross, whitener = self.covariance.matrix(X, self.points, dtype), self.whitener.to(dtype)
+        if self.inner is None:
+            return times_lower_transposed(cross, whitener)
+        return _Whiten.apply(cross, self.inner, whitener)
+
+    def state(self) -> dict[str, Tensor]:
+        return {"points": self.points, "whitener": self.whitener}

@@ -1,0 +1,93 @@
+"""The map from the user's units to the standardised ones in which every backend works."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from scalegp._data.rows import Batch, Rows, Sums
+from scalegp._numerics.memory import chunk_rows
+
+EARTH_RADIUS_KM = 6371.0
+
+
+def _embed(X: Tensor, geographic: bool) -> Tensor:
+    """Replace longitude and latitude by a position in km, so that distances are chords."""
+    if not geographic:
+        return X
+    lon, lat = torch.deg2rad(X[..., 0]), torch.deg2rad(X[..., 1])
+    position = torch.stack([lat.cos() * lon.cos(), lat.cos() * lon.sin(), lat.sin()], -1)
+    return torch.cat([EARTH_RADIUS_KM * position, X[..., 2:]], -1)
+
+
+def _table(batch: Batch, geographic: bool) -> Tensor:
+    return torch.cat([_embed(batch.X, geographic), batch.y[:, None]], 1)
+
+
+def _moments(origin: Tensor, geographic: bool, batch: Batch) -> Sums:
+    shifted = _table(batch, geographic) - origin
+    return shifted.sum(0), shifted.square().sum(0)
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """`(X - centre) / scale` and `(y - y_centre) / y_scale`.
+
+    With `geographic`, the user's first two columns become three internal ones.
+    """
+
+    centre: Tensor
+    scale: Tensor
+    y_centre: float = 0.0
+    y_scale: float = 1.0
+    geographic: bool = False
+    names: tuple[str, ...] | None = None
+
+    @classmethod
+    def of(
+        cls, rows: Rows, known_mean: float | None, geographic: bool, names: tuple[str, ...] | None
+    ) -> "Scaling":
+        """Standardise `rows`. A constant column or target gets the scale 1."""
+        # Summing about one of the rows keeps the digits of columns with a large offset.
+        origin = _table(rows.sample(1, seed=0), geographic)[0]
+        total, squares = rows.map_add(
+            partial(_moments, origin, geographic), chunk_rows(8 * len(origin))
+        )
+        if not squares.isfinite().all():
+            raise ValueError("X or y has values too large to square. Divide them by a constant.")
+        shift = total / rows.count
+        centre, spread = origin + shift, (squares / rows.count - shift**2).clamp_min(0).sqrt()
+        if geographic:
+            spread[:3] = spread[:3].square().mean().sqrt()
+        varies = spread > 4 * torch.finfo(spread.dtype).eps * centre.abs()
+        scale = spread.where(varies, 1.0)
+        y_centre = float(centre[-1]) if known_mean is None else known_mean
+        y_scale = float(scale[-1]) if varies[-1] else abs(float(centre[-1]) - y_centre) or 1.0
+        return cls(centre[:-1], scale[:-1], y_centre, y_scale, geographic, names)
+
+    @property
+    def n_columns(self) -> int:
+        """How many columns the user has."""
+        return len(self.centre) - self.geographic
+
+    def __call__(self, batch: Batch) -> Batch:
+        y = (batch.y - self.y_centre) / self.y_scale
+        return Batch(self.encode(batch.X), y, batch.noise_var / self.y_scale**2)
+
+    def encode(self, X: Tensor) -> Tensor:
+        """Internal inputs for the user's inputs (..., n, d)."""
+        return (_embed(X, self.geographic) - self.centre) / self.scale
+
+    def decode(self, X: Tensor) -> Tensor:
+        """The user's inputs for internal ones. Positions go to the nearest point of the globe."""
+        X = X * self.scale + self.centre
+        if not self.geographic:
+            return X
+        x, y, z = X[..., :3].unbind(-1)
+        angles = torch.stack([torch.atan2(y, x), torch.atan2(z, torch.hypot(x, y))], -1)
+        return torch.cat([torch.rad2deg(angles), X[..., 3:]], -1)
+
+    def project(self, X: Tensor) -> Tensor:
+        """The nearest internal inputs that the user's columns can express."""
+        return self.encode(self.decode(X)) if self.geographic else X

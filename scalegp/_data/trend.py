@@ -1,0 +1,62 @@
+"""The part of the mean whose coefficients are estimated."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from scalegp._data.rows import Batch, Rows, Sums
+from scalegp._data.scaling import Scaling
+from scalegp._numerics.memory import chunk_rows
+
+
+def _with_ones(X: Tensor) -> Tensor:
+    return torch.cat([X.new_ones((*X.shape[:-1], 1)), X], -1)
+
+
+def _gram(batch: Batch) -> Sums:
+    columns = _with_ones(batch.X)
+    return (columns.T @ columns,)
+
+
+@dataclass(frozen=True)
+class Trend:
+    """Trend columns `[1, x] @ mixing`, or just `[1] @ mixing` if that has one row.
+
+    `mixing` has no columns when the mean is known.
+    """
+
+    mixing: Tensor
+
+    @classmethod
+    def of(cls, kind: str, rows: Rows) -> "Trend":
+        """The "known", "constant" or "linear" trend for standardised `rows`."""
+        if kind != "linear":
+            return cls(torch.from_numpy(np.ones((1, int(kind == "constant")))))
+        width = rows.sample(1, seed=0).X.shape[1]
+        (gram,) = rows.map_add(_gram, chunk_rows(8 * width))
+        values, vectors = torch.linalg.eigh(gram / rows.count)
+        # Constant and collinear columns have no slope that the rows could tell.
+        known = values > 1e-10 * values[-1]
+        if known.sum() >= rows.count:
+            raise ValueError(
+                f'mean="linear" has {width + 1} coefficients, which leaves nothing to learn from '
+                f'{rows.count} sample(s). Give more rows, or use mean="constant".'
+            )
+        return cls(vectors[:, known] / values[known].sqrt())
+
+    @property
+    def size(self) -> int:
+        return self.mixing.shape[1]
+
+    def __call__(self, X: Tensor) -> Tensor:
+        """The columns (..., n, size) at internal inputs (..., n, d)."""
+        return _with_ones(X[..., : len(self.mixing) - 1]) @ self.mixing
+
+    def in_user_units(self, coefficients: Tensor, scaling: Scaling) -> np.ndarray:
+        """The intercept, followed for a linear trend by one slope per input."""
+        scaled = self.mixing @ coefficients * scaling.y_scale
+        slopes = scaled[1:] / scaling.scale[: len(scaled) - 1]
+        intercept = scaling.y_centre + scaled[0] - slopes @ scaling.centre[: len(slopes)]
+        return torch.cat([intercept[None], slopes]).numpy()

@@ -1,0 +1,1 @@
+"""The public estimator: validate, scale, delegate to a backend, unscale, save."""

@@ -1,0 +1,179 @@
+"""Checks of the user's arrays and arguments, with errors that name the cause and the remedy."""
+
+import math
+from collections.abc import Callable
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_array, column_or_1d, validate_data
+
+from scalegp._data.rows import ArrayRows
+from scalegp._numerics.linalg import spans
+from scalegp._numerics.memory import chunk_rows
+
+# Float32 is kept as it is, since rows are cast one chunk at a time.
+_FLOATS = (np.float64, np.float32)
+
+
+def _reject_rows(
+    values: np.ndarray, is_bad: Callable[[np.ndarray], np.ndarray], fault: str, remedy: str
+) -> None:
+    count, first = 0, 0
+    for part in spans(len(values), chunk_rows(values[:1].size)):
+        bad = np.flatnonzero(is_bad(values[part]).reshape(part.stop - part.start, -1).any(1))
+        if len(bad) and not count:
+            first = part.start + int(bad[0])
+        count += len(bad)
+    if count:
+        rows = "1 row" if count == 1 else f"{count} rows"
+        raise ValueError(f"{fault} in {rows}; the first is row {first} (from 0). {remedy}")
+
+
+def _require_finite(values: np.ndarray, name: str) -> None:
+    _reject_rows(
+        values,
+        lambda part: ~np.isfinite(part),
+        f"{name} has NaN or infinite values",
+        "Drop or fill those rows.",
+    )
+
+
+def _check_names(estimator: BaseEstimator, X: Any) -> None:
+    expected = list(getattr(estimator, "feature_names_in_", ()))
+    received = list(getattr(X, "columns", expected))
+    if expected and received != expected and sorted(map(str, received)) == sorted(expected):
+        raise ValueError(
+            "The feature names should match those that were passed during fit.\n"
+            "Feature names must be in the same order as they were in fit.\n"
+            f"Expected {expected}, received {received}. Pass X[{expected}]."
+        )
+
+
+def check_inputs(estimator: BaseEstimator, X: Any, *, reset: bool, geographic: bool) -> np.ndarray:
+    """X as a finite float array (n, d) with the columns that the estimator was fitted on."""
+    if not reset:
+        _check_names(estimator, X)
+    X = validate_data(
+        estimator, X, reset=reset, dtype=_FLOATS, ensure_all_finite=False, ensure_min_samples=0
+    )
+    if not len(X):
+        raise ValueError(f"X has no rows: 0 sample(s) (shape={X.shape}). Give at least one.")
+    _require_finite(X, "X")
+    if geographic:
+        order = "With geographic=True the first two columns are longitude, then latitude."
+        if X.shape[1] < 2:
+            raise ValueError(f"X has 1 feature(s). {order}")
+        for column, name, limit in ((1, "latitude", 90), (0, "longitude", 720)):
+            _reject_rows(
+                X[:, column],
+                lambda part, limit=limit: np.abs(part) > limit,  # type: ignore[misc]
+                f"X has a {name} outside -{limit} to {limit} degrees",
+                order,
+            )
+    return X
+
+
+def check_target(y: Any, n_rows: int) -> np.ndarray:
+    """y as a finite float vector."""
+    if y is None:
+        raise ValueError("GPRegressor requires y to be passed, but the target y is None.")
+    y = check_array(
+        y, ensure_2d=False, dtype=_FLOATS, ensure_all_finite=False, ensure_min_samples=0
+    )
+    if y.ndim == 2 and y.shape[1] > 1:
+        raise ValueError(
+            f"y has shape {y.shape}, but one target is supported. For several, wrap the model "
+            "in scikit-learn's MultiOutputRegressor."
+        )
+    y = column_or_1d(y, warn=True)
+    if len(y) != n_rows:
+        raise ValueError(
+            f"X has {n_rows} rows but y has {len(y)}: inconsistent numbers of samples. "
+            "Give one target per row."
+        )
+    _require_finite(y, "y")
+    return y
+
+
+def check_noise_var(noise_var: Any, n_rows: int) -> np.ndarray | None:
+    """Known noise variances (n,), from one number or one per row."""
+    if noise_var is None:
+        return None
+    values = np.asarray(noise_var)
+    if values.dtype.kind not in "iuf" or values.shape not in ((), (n_rows,), (n_rows, 1)):
+        raise ValueError(
+            f"noise_var has shape {values.shape} and type {values.dtype}. Give one number, or "
+            f"one for each of the {n_rows} rows."
+        )
+    values = np.broadcast_to(values.reshape(-1), n_rows)
+    _require_finite(values, "noise_var")
+    _reject_rows(
+        values,
+        lambda part: part < 0,
+        "noise_var is negative",
+        "Give variances, in squared units of y.",
+    )
+    return values
+
+
+def check_rows(
+    estimator: BaseEstimator, X: Any, y: Any, noise_var: Any, *, reset: bool, geographic: bool
+) -> ArrayRows:
+    """Checked observations, without copying float arrays."""
+    X = check_inputs(estimator, X, reset=reset, geographic=geographic)
+    return ArrayRows(X, check_target(y, len(X)), check_noise_var(noise_var, len(X)))
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def check_noise(noise: Any) -> float | None:
+    if noise is not None and not (_is_number(noise) and noise >= 0):
+        raise ValueError(
+            f"noise must be None, to learn it, or one variance of at least 0, not {noise!r}. "
+            "For a variance per row, pass noise_var to fit."
+        )
+    return None if noise is None else float(noise)
+
+
+def check_mean(mean: Any) -> tuple[str, float | None]:
+    """The kind of trend, and the mean if it is known."""
+    if _is_number(mean):
+        return "known", float(mean)
+    if not isinstance(mean, str) or mean not in ("constant", "linear", "zero"):
+        raise ValueError(f'mean must be "constant", "linear", "zero" or a number, not {mean!r}.')
+    return ("known", 0.0) if mean == "zero" else (mean, None)
+
+
+def check_flag(name: str, value: Any, *others: str) -> None:
+    if not (value in others if isinstance(value, str) else isinstance(value, int | np.bool_)):
+        raise ValueError(f"{name} must be one of {[True, False, *others]}, not {value!r}.")
+
+
+def check_count(name: str, value: Any) -> int:
+    if not isinstance(value, Integral) or int(value) < 1:
+        raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}.")
+    return int(value)
+
+
+def check_level(level: Any) -> float:
+    if not (_is_number(level) and 0 < level < 1):
+        raise ValueError(f"level must be between 0 and 1, such as 0.95, not {level!r}.")
+    return float(level)
+
+
+def draw_seed(random_state: Any) -> int:
+    """A seed for our own generators. `None` takes fresh entropy, not the global state."""
+    if isinstance(random_state, np.random.RandomState):
+        return int(random_state.randint(2**31 - 1))
+    if random_state is None or isinstance(random_state, np.random.Generator):
+        return int(np.random.default_rng(random_state).integers(2**31 - 1))
+    if isinstance(random_state, Integral) and 0 <= int(random_state) < 2**32:
+        return int(random_state)
+    raise ValueError(
+        "random_state must be None, a NumPy generator or a whole number from 0 to 2**32 - 1, "
+        f"not {random_state!r}."
+    )

@@ -1,0 +1,102 @@
+"""Optimisers over a `ParameterVector`. They maximise."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+from scipy.optimize import Bounds, minimize
+
+from scalegp._numerics.linalg import FactorisationError
+from scalegp._numerics.parameters import ParameterVector
+from scalegp._numerics.progress import Tick, no_tick
+
+Objective = Callable[[], tuple[float, np.ndarray]]
+
+
+@dataclass
+class Trace:
+    """How an optimisation went: the objective after each iteration, and whether it levelled off."""
+
+    history: list[float] = field(default_factory=list)
+    converged: bool = True
+
+
+def lbfgs(
+    objective: Objective,
+    vector: ParameterVector,
+    *,
+    max_iter: int,
+    tolerance: float,
+    patience: int = 2,
+    tick: Tick = no_tick,
+) -> Trace:
+    """Maximise `objective`, which reads the parameters, and leave them at the best point seen.
+
+    Stops once `patience` iterations together gain less than `tolerance`.
+    """
+    trace = Trace()
+    if not vector.size:
+        return trace
+    start = best = vector.get()
+    first = objective()
+    best_value = first[0]
+    trace.history.append(best_value)
+    # L-BFGS-B's first step is the gradient itself, so scale that to a safe length.
+    scale = max(float(np.abs(first[1]).max()), 1.0)
+    levelled = False
+
+    def negated(point: np.ndarray) -> tuple[float, np.ndarray]:
+        nonlocal best, best_value
+        vector.set(point)
+        try:
+            value, gradient = first if np.array_equal(point, start) else objective()
+        except FactorisationError:
+            value, gradient = np.nan, first[1]
+        if not (np.isfinite(value) and np.isfinite(gradient).all()):
+            # A finite, worse value makes the line search step back; infinity would end it.
+            return 1.0 + (abs(first[0]) - first[0]) / scale, np.zeros(vector.size)
+        if value > best_value:
+            best, best_value = point.copy(), value
+        return -value / scale, -gradient / scale
+
+    def after_iteration(_: np.ndarray) -> None:
+        nonlocal levelled
+        tick(1)
+        trace.history.append(best_value)
+        if len(trace.history) > patience and best_value - trace.history[-1 - patience] < tolerance:
+            levelled = True
+            raise StopIteration
+
+    result = minimize(
+        negated,
+        start,
+        jac=True,
+        method="L-BFGS-B",
+        bounds=Bounds(vector.lower, vector.upper),
+        callback=after_iteration,
+        options={"maxiter": max_iter, "maxcor": 20, "maxls": 8, "ftol": 0, "gtol": 1e-5 / scale},
+    )
+    vector.set(best)
+    # A line search that finds no gain has reached the precision of the objective.
+    trace.converged = levelled or result.nit < max_iter
+    return trace
+
+
+class Adam:
+    """Adam with one rate per entry (`torch.optim` takes over a second to import its compiler)."""
+
+    _MOMENTUM, _MEMORY = 0.9, 0.99
+
+    def __init__(self, vector: ParameterVector, rates: np.ndarray) -> None:
+        self._vector, self._rates = vector, rates
+        self._mean, self._square = np.zeros(vector.size), np.zeros(vector.size)
+        self._steps = 0
+
+    def step(self, gradient: np.ndarray, damping: float = 1.0) -> None:
+        """Move uphill, at `damping` times the rates."""
+        self._steps += 1
+        self._mean += (1 - self._MOMENTUM) * (gradient - self._mean)
+        self._square += (1 - self._MEMORY) * (gradient**2 - self._square)
+        mean = self._mean / (1 - self._MOMENTUM**self._steps)
+        size = np.sqrt(self._square / (1 - self._MEMORY**self._steps))
+        self._vector.set(self._vector.get() + damping * self._rates * mean / (size + 1e-8))

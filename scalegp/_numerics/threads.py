@@ -1,0 +1,47 @@
+"""Keeping thread pools out of each other's way.
+
+Torch, NumPy and SciPy each own a pool whose idle threads spin. Alternating between two of them
+costs several times the work itself, so the BLAS pools are held to one thread while torch or our
+own threads do the parallel work.
+"""
+
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+
+import sklearn.cluster  # noqa: F401  (loads the libraries that the controller must find)
+from threadpoolctl import ThreadpoolController
+
+_lock = threading.Lock()
+_limit = ExitStack()
+_holders = 0
+
+
+@cache
+def _pools() -> ThreadpoolController:
+    return ThreadpoolController()
+
+
+@contextmanager
+def serial_openmp() -> Iterator[None]:
+    """One OpenMP thread inside the block, for the calling thread only."""
+    with _pools().select(user_api="openmp").limit(limits=1):
+        yield
+
+
+@contextmanager
+def serial_blas() -> Iterator[None]:
+    """One OpenBLAS thread inside the block. The last of overlapping callers restores the count."""
+    global _holders
+    with _lock:
+        if _holders == 0:
+            _limit.enter_context(_pools().select(internal_api="openblas").limit(limits=1))
+        _holders += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _holders -= 1
+            if _holders == 0:
+                _limit.close()

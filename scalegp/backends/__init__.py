@@ -1,0 +1,7 @@
+"""Settings objects for `GPRegressor(backend=...)`, one for each method of inference."""
+
+from scalegp.backends._exact import Exact
+from scalegp.backends._inducing import FITC, SVGP, VFE
+from scalegp.backends._rff import RFF
+
+__all__ = ["FITC", "RFF", "SVGP", "VFE", "Exact"]

@@ -1,0 +1,104 @@
+"""The contract between the estimator and its backends."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+from typing import ClassVar, Self
+
+from sklearn.base import BaseEstimator, clone
+from torch import Tensor
+
+from scalegp._data.rows import Rows
+from scalegp._numerics.optimize import Trace
+from scalegp.backends._problem import Model, Problem
+
+
+class Posterior(ABC):
+    """An immutable posterior over the latent function, trend included, in internal units.
+
+    Inputs are (..., q, d), and results are differentiable in them.
+
+    Attributes:
+        count: How many rows it is conditioned on.
+        coefficients: The trend's estimated coefficients.
+        log_evidence: At those coefficients; or the backend's bound on it.
+        jitter: The variance that had to be added to the noise of the training rows.
+    """
+
+    model: Model
+    count: int
+    coefficients: Tensor
+    log_evidence: float
+    jitter: float = 0.0
+
+    @property
+    @abstractmethod
+    def width(self) -> int:
+        """How many numbers one query point needs at a time, which sets the size of chunks."""
+
+    @abstractmethod
+    def mean(self, X: Tensor) -> Tensor:
+        """The mean (..., q)."""
+
+    @abstractmethod
+    def marginals(self, X: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and variance (..., q). Rounding may leave the variance just below 0."""
+
+    @abstractmethod
+    def joint(self, X: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean (..., q) and covariance (..., q, q)."""
+
+    @abstractmethod
+    def update(self, rows: Rows) -> "Posterior":
+        """The posterior given `rows` as well, with the same prior."""
+
+    @abstractmethod
+    def state(self) -> dict[str, Tensor]:
+        """The tensors from which `Backend._restore` rebuilds it."""
+
+
+@dataclass
+class Fit:
+    """A posterior, the settings that reproduce it, and how it came about.
+
+    `choices` are sentences for `summary()`; `cautions` are raised as warnings.
+    """
+
+    posterior: Posterior
+    backend: "Backend"
+    trace: Trace
+    choices: list[str] = field(default_factory=list)
+    cautions: list[str] = field(default_factory=list)
+
+
+class Backend(BaseEstimator, ABC):
+    """The settings of one method of inference."""
+
+    name: ClassVar[str]
+
+    @abstractmethod
+    def _fit(self, problem: Problem) -> Fit: ...
+
+    @abstractmethod
+    def _restore(self, model: Model, state: dict[str, Tensor]) -> Posterior: ...
+
+    def _changed(self, **settings: object) -> Self:
+        return clone(self).set_params(**settings)
+
+    def _require_counts(self, *names: str, optional: bool = False) -> None:
+        for name in names:
+            value = getattr(self, name)
+            whole = isinstance(value, Integral) and type(value) is not bool and value >= 1
+            if not (whole or (optional and value is None)):
+                raise ValueError(
+                    f"{type(self).__name__}'s {name} must be a whole number of at least 1, "
+                    f"not {value!r}."
+                )
+
+    def _require_rates(self, *names: str) -> None:
+        for name in names:
+            value = getattr(self, name)
+            if not isinstance(value, Real) or not 0 < float(value) <= 1:
+                raise ValueError(
+                    f"{type(self).__name__}'s {name} must be above 0 and at most 1, not {value!r}."
+                )

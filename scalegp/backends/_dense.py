@@ -1,0 +1,174 @@
+"""The exact GP's algebra (Rasmussen and Williams, 2006, sections 2.2, 2.7 and 5.4).
+
+With `L L' = K + noise`, everything follows from the whitened trend columns `L^-1 H = Q R` and the
+whitened residual `L^-1 (y - H beta)`.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from scalegp._data.rows import Batch, Rows
+from scalegp._numerics.linalg import (
+    add_diagonal,
+    cholesky,
+    invert_lower,
+    solve_lower,
+    solve_lower_transposed,
+    spans,
+    try_cholesky,
+)
+from scalegp._numerics.memory import require_matrix
+from scalegp._numerics.parameters import ParameterVector
+from scalegp.backends._backend import Posterior
+from scalegp.backends._problem import Model
+
+_BAND_ROWS = 256
+
+
+def require_dense(n_rows: int, copies: int) -> None:
+    """Refuse an exact GP whose matrices would not fit."""
+    require_matrix(
+        n_rows,
+        n_rows,
+        copies=copies,
+        what=f"The exact backend on {n_rows:,} rows ({n_rows} x {n_rows} covariances)",
+        remedy='Use backend="auto", or one that scales: "svgp", "vfe", "fitc" or "rff".',
+    )
+
+
+def _factorise(model: Model, data: Batch, bands: list[Tensor] | None = None) -> tuple[Tensor, float]:
+    """The factor of `K + noise`, and its jitter. Fills the lower triangle only, band by band."""
+    matrix = data.X.new_empty(len(data.X), len(data.X))
+    for part in spans(len(data.X), _BAND_ROWS):
+        band = model.covariance.matrix(data.X[part], data.X[: part.stop])
+        matrix[part, : part.stop] = band.detach()
+        if bands is not None:
+            bands.append(band)
+    matrix.diagonal().add_(model.noise_of(data).detach())
+    return cholesky(matrix)
+
+
+@dataclass(frozen=True)
+class Whitened:
+    """Generalised least squares for the trend, given the factor L."""
+
+    Q: Tensor
+    R: Tensor
+    coefficients: Tensor
+    residual: Tensor
+    log_evidence: float
+
+    @classmethod
+    def solve(cls, model: Model, data: Batch, factor: Tensor) -> "Whitened":
+        columns = solve_lower(factor, torch.cat([model.trend(data.X), data.y[:, None]], 1))
+        Q, R = torch.linalg.qr(columns[:, :-1])
+        along = Q.T @ columns[:, -1]
+        residual = columns[:, -1] - Q @ along
+        fit = residual @ residual + len(residual) * math.log(2 * math.pi)
+        coefficients = solve_lower_transposed(R.T, along[:, None])[:, 0]
+        return cls(Q, R, coefficients, residual, -float(fit / 2 + factor.diagonal().log().sum()))
+
+    @property
+    def restricted_evidence(self) -> float:
+        """The evidence with the trend integrated out under a flat prior (REML)."""
+        return self.log_evidence - float(self.R.diagonal().abs().log().sum())
+
+
+def dense_evidence(model: Model, data: Batch) -> float:
+    """The restricted log evidence."""
+    with torch.no_grad():
+        return Whitened.solve(model, data, _factorise(model, data)[0]).restricted_evidence
+
+
+def dense_objective(model: Model, data: Batch, vector: ParameterVector) -> tuple[float, np.ndarray]:
+    """The restricted log evidence and its gradient, `tr((A A' - C^-1) dC) / 2`.
+
+    `A = L^-T [Q, residual]`. Only the lower triangle of `C^-1` is formed, one band at a time.
+    """
+    bands: list[Tensor] = []
+    factor, _ = _factorise(model, data, bands)
+    whitened = Whitened.solve(model, data, factor)
+    inverse = invert_lower(factor)
+    del factor
+    A = inverse.T @ torch.cat([whitened.Q, whitened.residual[:, None]], 1)
+    weights, noise_weight = [], A.new_zeros(())
+    for part in spans(len(A), _BAND_ROWS):
+        below = inverse[part.start :]
+        weight = (A[part] @ A[: part.stop].T).addmm_(
+            below[:, part].T, below[:, : part.stop], alpha=-1
+        )
+        # Entries left of the diagonal block stand for their mirror images too.
+        noise_weight += weight[:, part].mul_(0.5).trace()
+        weights.append(weight)
+    gradient = vector.gradient([*bands, model.noise()], [*weights, noise_weight])
+    return whitened.restricted_evidence, gradient
+
+
+class DensePosterior(Posterior):
+    """The exact posterior. It keeps the training rows and their n x n factor."""
+
+    def __init__(self, model: Model, data: Batch, factor: Tensor, jitter: float) -> None:
+        self.model, self.data, self.factor, self.jitter = model, data, factor, jitter
+        self.count = len(data.y)
+        self.whitened = Whitened.solve(model, data, factor)
+        self.coefficients = self.whitened.coefficients
+        self.log_evidence = self.whitened.log_evidence
+        self._weights = solve_lower_transposed(factor, self.whitened.residual[:, None])[:, 0]
+
+    @classmethod
+    def condition(cls, model: Model, data: Batch) -> "DensePosterior":
+        require_dense(len(data.y), copies=3)
+        return cls(model, data, *_factorise(model, data))
+
+    @property
+    def width(self) -> int:
+        return self.count
+
+    def mean(self, X: Tensor) -> Tensor:
+        return self._mean(X, self.model.covariance.matrix(X, self.data.X))
+
+    def _mean(self, X: Tensor, cross: Tensor) -> Tensor:
+        return cross @ self._weights + self.model.trend(X) @ self.coefficients
+
+    def _parts(self, X: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The mean, and roots of the variance that the rows remove and that the trend adds."""
+        flat = X.reshape(-1, X.shape[-1])
+        cross = self.model.covariance.matrix(flat, self.data.X)
+        explained = solve_lower(self.factor, cross.T).T
+        trend = solve_lower(self.whitened.R.T, self.model.trend(flat).T).T
+        added = trend - explained @ self.whitened.Q
+        shape = X.shape[:-1]
+        mean = self._mean(flat, cross).reshape(shape)
+        return mean, explained.unflatten(0, shape), added.unflatten(0, shape)
+
+    def marginals(self, X: Tensor) -> tuple[Tensor, Tensor]:
+        mean, explained, added = self._parts(X)
+        prior = self.model.covariance.diagonal(X)
+        return mean, prior - explained.square().sum(-1) + added.square().sum(-1)
+
+    def joint(self, X: Tensor) -> tuple[Tensor, Tensor]:
+        mean, explained, added = self._parts(X)
+        prior = self.model.covariance.matrix(X, X)
+        return mean, prior - explained @ explained.mT + added @ added.mT
+
+    def update(self, rows: Rows) -> "DensePosterior":
+        """Extends the factor in O(n^2) a row, unless the new rows need more jitter."""
+        old, total = self.count, self.count + rows.count
+        require_dense(total, copies=3)
+        new, covariance = rows.load(), self.model.covariance
+        data = self.data.join(new)
+        side = solve_lower(self.factor, covariance.matrix(new.X, self.data.X).T).T
+        prior = add_diagonal(covariance.matrix(new.X, new.X), self.model.noise_of(new) + self.jitter)
+        corner = try_cholesky(prior - side @ side.T, scale=prior.diagonal())
+        if corner is None:
+            return self.condition(self.model, data)
+        factor = self.factor.new_zeros(total, total).T
+        factor[:old, :old], factor[old:, :old], factor[old:, old:] = self.factor, side, corner
+        return DensePosterior(self.model, data, factor, self.jitter)
+
+    def state(self) -> dict[str, Tensor]:
+        return self.data._asdict()

@@ -1,0 +1,150 @@
+"""The course of a fit that RFF, FITC, VFE and SVGP share: start, learn, then one pass."""
+
+import math
+from abc import abstractmethod
+from dataclasses import replace
+from functools import partial
+from typing import ClassVar
+
+import numpy as np
+from scipy.optimize import minimize_scalar
+from torch import Tensor
+
+from scalegp._bases.basis import Basis
+from scalegp._data.rows import Batch, Sums
+from scalegp._numerics.memory import require_matrix
+from scalegp._numerics.optimize import Trace, lbfgs
+from scalegp.backends._backend import Backend, Fit, Posterior
+from scalegp.backends._dense_search import PILOT_ROWS, learn_dense, start_from_pilot
+from scalegp.backends._problem import Model, Problem
+from scalegp.backends._stochastic import Schedule, train_on_minibatches
+from scalegp.backends._weight_objective import Learnable, full_objective
+from scalegp.backends._weights import NOISE_FLOOR, LinearModel, RowSums, WeightPosterior, Weights
+from scalegp.kernels import Matern
+
+# Up to this many rows, L-BFGS on all of them is quicker than minibatches.
+_MINIBATCHES_FROM = 5000
+# After minibatches, L-BFGS polishes for as many iterations as this many rows allow.
+_POLISH_ROWS = 600_000
+_DEFAULT_ITERATIONS = 500
+
+
+def _count_noise(least: float, batch: Batch) -> Sums:
+    """How many rows have a known noise, and how many have less than `least`."""
+    return batch.noise_var.count_nonzero(), (batch.noise_var < least).sum()
+
+
+class LowRank(Backend):
+    """A backend whose posterior is over the weights of a finite basis."""
+
+    _absorbs: ClassVar[bool] = False
+    _rigid: ClassVar[bool] = False
+    max_iter: int | None
+    precision: str
+
+    @abstractmethod
+    def _check(self, problem: Problem, model: Model) -> int:
+        """Check the settings against the problem, and return the size of the basis."""
+
+    @abstractmethod
+    def _learnable(self, problem: Problem, model: Model) -> Learnable:
+        """`model` with a basis at its start, held unless `problem.optimize`."""
+
+    @abstractmethod
+    def _settled(self, learnable: Learnable) -> "LowRank":
+        """The settings that give the current basis."""
+
+    @abstractmethod
+    def _restore_basis(self, model: Model, state: dict[str, Tensor]) -> Basis: ...
+
+    def _fit(self, problem: Problem) -> Fit:
+        self._require_counts("max_iter", optional=True)
+        if self.precision not in ("auto", "float64"):
+            raise ValueError(f'precision must be "auto" or "float64", not {self.precision!r}.')
+        problem, has_known_noise, cautions = self._floor_noise(problem)
+        kernel = Matern() if problem.kernel is None else problem.kernel
+        model = problem.bind(kernel, least_noise=NOISE_FLOOR, rigid=self._rigid)
+        size, count = self._check(problem, model), problem.rows.count
+        require_matrix(
+            size, size, copies=16, what=f"A basis of size {size:,}", remedy="Ask for a smaller one."
+        )
+        if count <= PILOT_ROWS:
+            learn_dense(model, problem.sample, problem.sample, _DEFAULT_ITERATIONS)
+        else:
+            start_from_pilot(model, problem.sample)
+        learnable = self._learnable(problem, model)
+        # With one noise for all rows, the sums of the final pass give the best noise directly.
+        solves_noise = model.noise.free and not (has_known_noise or self._absorbs)
+        to_learn = learnable.vector(count).size - solves_noise
+        trace = self._learn(learnable, problem) if to_learn else Trace()
+        settled = self._settled(learnable)
+        final = settled._learnable(replace(problem, optimize=False), model.frozen())
+        dtype = final.safe_dtype(self.precision, problem.sample, count)
+        linear = final.at(dtype)
+        with problem.progress.stage("Conditioning on all rows", count, "row") as tick:
+            sums = linear.sums(problem.rows, dtype, tick)
+        if solves_noise:
+            linear, sums = _best_noise(model, linear, sums)
+        return Fit(WeightPosterior(linear, sums), settled, trace, cautions=cautions)
+
+    def _floor_noise(self, problem: Problem) -> tuple[Problem, bool, list[str]]:
+        """Raise a held noise that is too small, and find out whether any row has its own."""
+        unit = problem.scaling.y_scale**2
+        shortfall = 0.0 if problem.noise is None else 0.999 * NOISE_FLOOR - problem.noise / unit
+        known, too_quiet = problem.rows.map_add(partial(_count_noise, shortfall), 2**15)
+        if not too_quiet:
+            return problem, bool(known), []
+        caution = (
+            f'The "{self.name}" backend cannot interpolate, so it uses a noise variance of at '
+            f"least {NOISE_FLOOR * unit:.3g} in place of noise={problem.noise:g}. To interpolate, "
+            'use backend="exact".'
+        )
+        floored = problem if known else replace(problem, noise=NOISE_FLOOR * unit)
+        return floored, bool(known), [caution]
+
+    def _learn(self, learnable: Learnable, problem: Problem) -> Trace:
+        """L-BFGS on all rows, after minibatches have done the bulk of the work if there are many."""
+        count, rough = problem.rows.count, Trace(converged=False)
+        max_iter = self.max_iter or _DEFAULT_ITERATIONS
+        with problem.progress.stage("Learning hyperparameters") as tick:
+            if count > _MINIBATCHES_FROM:
+                rough = train_on_minibatches(learnable, problem, Schedule(), self.precision, tick)
+                max_iter = self.max_iter or _POLISH_ROWS // count
+                if max_iter < 3 and self.max_iter is None:
+                    return rough
+            vector = learnable.vector(count)
+            dtype = learnable.safe_dtype(self.precision, problem.sample, count)
+            evidence = partial(full_objective, learnable, problem.rows, dtype, vector)
+            trace = lbfgs(
+                learnable.model.with_prior(vector, evidence),
+                vector,
+                max_iter=max_iter,
+                tolerance=min(1e-3, 2e-6 * count) * count,
+                patience=3,
+                tick=tick,
+            )
+        converged = trace.converged or (rough.converged and self.max_iter is None)
+        return Trace(rough.history + trace.history, converged)
+
+    def _restore(self, model: Model, state: dict[str, Tensor]) -> Posterior:
+        linear = LinearModel(model, self._restore_basis(model, state), self._absorbs)
+        return WeightPosterior(linear, RowSums(*(state[name] for name in RowSums._fields)))
+
+
+def _best_noise(learned: Model, linear: LinearModel, sums: RowSums) -> tuple[LinearModel, RowSums]:
+    """Maximise the evidence over the noise alone, which only rescales the sums."""
+    vector = replace(learned, covariance=linear.model.covariance).vector(int(sums.n_rows))
+    start = float(vector.get()[0])
+
+    def loss(log_noise: float) -> float:
+        vector.set(np.array([log_noise]))
+        scaled = sums.with_noise_times(math.exp(log_noise - start))
+        evidence = Weights(scaled.gram, linear.basis.size).evidence(scaled, restricted=True)
+        return -(evidence + vector.log_prior()[0])
+
+    bounds = (vector.lower[0], vector.upper[0])
+    best = minimize_scalar(loss, bounds=bounds, method="bounded", options={"xatol": 1e-4}).x
+    held = linear.model
+    noise = math.exp(best) * held.scaling.y_scale**2
+    model = replace(held, noise=Model.held(held.kernel, noise, held.trend, held.scaling).noise)
+    return replace(linear, model=model), sums.with_noise_times(math.exp(best - start))

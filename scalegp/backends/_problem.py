@@ -1,0 +1,108 @@
+"""What a backend is given: standardised rows, and a kernel and noise to bind to them."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from scalegp._data.rows import Batch, Rows
+from scalegp._data.scaling import Scaling
+from scalegp._data.trend import Trend
+from scalegp._numerics.optimize import Objective
+from scalegp._numerics.parameters import Parameter, ParameterVector, Positive
+from scalegp._numerics.progress import Progress
+from scalegp.kernels._covariance import Context, Covariance
+from scalegp.kernels._kernel import bind
+
+_SAMPLE_ROWS = 2000
+_TYPICAL_NOISE = 0.03
+LEAST_LEARNED_NOISE = 1e-8
+
+
+@dataclass(frozen=True)
+class Model:
+    """A GP prior in internal units. `kernel` is what `covariance` was bound from."""
+
+    kernel: Any
+    covariance: Covariance
+    noise: Positive
+    trend: Trend
+    scaling: Scaling
+
+    @classmethod
+    def held(cls, kernel: Any, noise: float, trend: Trend, scaling: Scaling) -> "Model":
+        """The model with this kernel and noise, in the user's units, and nothing to learn."""
+        unit = scaling.y_scale**2
+        held_noise = Positive(noise, lambda: 1.0, role="noise", free=False, unit=unit)
+        return cls(kernel, bind(kernel, Context(scaling, unit=unit)), held_noise, trend, scaling)
+
+    def frozen(self) -> "Model":
+        """Rebuilt from the numbers that the user will see, so that they reproduce the fit."""
+        noise = float(self.noise.in_user_units())
+        return self.held(self.covariance.describe(), noise, self.trend, self.scaling)
+
+    def vector(self, n_rows: int, *more: Parameter) -> ParameterVector:
+        """The free parameters, for a fit to `n_rows` rows."""
+        return ParameterVector([*self.covariance.parameters(), self.noise, *more], n_rows)
+
+    def log_prior(self, vector: ParameterVector) -> tuple[float, np.ndarray]:
+        """The weak priors and any of the user's, with the gradient."""
+        value, gradient = vector.log_prior()
+        for term in self.covariance.log_priors():
+            value += float(term.detach())
+            gradient = gradient + vector.gradient([term], [torch.ones_like(term)])
+        return value, gradient
+
+    def with_prior(self, vector: ParameterVector, evidence: Objective) -> Objective:
+        """`evidence` plus the log prior."""
+
+        def objective() -> tuple[float, np.ndarray]:
+            (value, gradient), (prior, prior_gradient) = evidence(), self.log_prior(vector)
+            return value + prior, gradient + prior_gradient
+
+        return objective
+
+    def noise_of(self, batch: Batch) -> Tensor:
+        """The total noise variance (n,) of each row."""
+        return self.noise() + batch.noise_var
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One call of `fit`. `kernel` and `noise` are the user's arguments, in the user's units."""
+
+    rows: Rows
+    scaling: Scaling
+    trend: Trend
+    kernel: Any
+    noise: float | None
+    optimize: bool
+    seed: int
+    progress: Progress
+
+    @cached_property
+    def sample(self) -> Batch:
+        """Random rows from which to start."""
+        return self.rows.sample(_SAMPLE_ROWS, self.seed)
+
+    def quiet(self, **changes: Any) -> "Problem":
+        """A changed copy that shows no progress, for pilot fits."""
+        return replace(self, progress=Progress(), **changes)
+
+    def bind(
+        self, kernel: Any, *, least_noise: float = LEAST_LEARNED_NOISE, rigid: bool = False
+    ) -> Model:
+        """A model at its starting values. `least_noise` bounds a learned noise (internal units)."""
+        X, y, _ = self.sample
+        # About a known mean, the kernel must also explain any offset of y from it.
+        target = 1.0 if self.trend.size else max(1.0, float(y.square().mean()))
+        unit = self.scaling.y_scale**2
+        context = Context(self.scaling, (X, y), self.optimize, rigid, unit, target)
+        noise = Positive(
+            self.noise, lambda: _TYPICAL_NOISE, role="noise", free=self.noise is None, unit=unit
+        )
+        noise.lower = np.log(least_noise)
+        return Model(kernel, bind(kernel, context), noise, self.trend, self.scaling)

@@ -1,0 +1,14 @@
+"""The backends by name."""
+
+from scalegp.backends._backend import Backend
+from scalegp.backends._exact import Exact
+from scalegp.backends._inducing import FITC, SVGP, VFE
+from scalegp.backends._rff import RFF
+
+BACKENDS: dict[str, type[Backend]] = {
+    Exact.name: Exact,
+    RFF.name: RFF,
+    FITC.name: FITC,
+    VFE.name: VFE,
+    SVGP.name: SVGP,
+}

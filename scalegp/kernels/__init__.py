@@ -1,0 +1,20 @@
+"""Covariance functions: plain numbers in the user's units, combined with `+` and `*`."""
+
+from scalegp.kernels._dot_product import Linear, Polynomial
+from scalegp.kernels._kernel import Kernel, Product, Sum
+from scalegp.kernels._periodic import Periodic
+from scalegp.kernels._stationary import RBF, Cauchy, Laplacian, Matern, RationalQuadratic
+
+__all__ = [
+    "RBF",
+    "Cauchy",
+    "Kernel",
+    "Laplacian",
+    "Linear",
+    "Matern",
+    "Periodic",
+    "Polynomial",
+    "Product",
+    "RationalQuadratic",
+    "Sum",
+]

@@ -1,0 +1,113 @@
+"""A kernel bound to one data set: torch parameters, evaluated on standardised inputs."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from scalegp._data.scaling import Scaling
+from scalegp._numerics.parameters import Parameter
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a kernel needs to know in order to bind itself.
+
+    Attributes:
+        sample: Standardised inputs and targets from which missing numbers start.
+        learn: Whether the numbers that are not `fixed` are to be learned.
+        rigid: Whether a learned rotation must keep the axes of the scaled space in place.
+        unit: The user's variances divided by the internal ones.
+        target: The internal variance that this kernel should explain.
+    """
+
+    scaling: Scaling
+    sample: tuple[Tensor, Tensor] | None = None
+    learn: bool = False
+    rigid: bool = False
+    unit: float = 1.0
+    target: float = 1.0
+
+
+class Spectral(Protocol):
+    """A stationary kernel, `variance * E[cos(w'(x - z))]` with `w = frequencies(draw(...))`."""
+
+    def variance(self) -> Tensor: ...
+
+    def draw(self, count: int, rng: np.random.Generator) -> Tensor:
+        """Draws (count, k) from the spectral density at unit length scale."""
+
+    def frequencies(self, draws: Tensor) -> Tensor:
+        """Angular frequencies (count, d) for standardised inputs, differentiable in the scales."""
+
+
+class Covariance(ABC):
+    """Inputs are standardised, float64, and may have leading batch dimensions."""
+
+    @abstractmethod
+    def matrix(self, A: Tensor, B: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
+        """Covariances (..., n, m) between A (..., n, d) and B (..., m, d), in new memory."""
+
+    @abstractmethod
+    def diagonal(self, A: Tensor) -> Tensor:
+        """Variances (..., n)."""
+
+    @abstractmethod
+    def parameters(self) -> list[Parameter]: ...
+
+    @abstractmethod
+    def describe(self) -> Any:
+        """A new kernel that holds the current numbers, in the user's units."""
+
+    @abstractmethod
+    def coordinates(self, A: Tensor) -> Tensor:
+        """Coordinates (..., n, k) in which near points are the strongly correlated ones."""
+
+    def spectrum(self) -> list[list[Spectral]] | None:
+        """The kernel as a sum of products of stationary ones, or None if it has no spectrum."""
+        return None
+
+    def log_priors(self) -> list[Tensor]:
+        """Log densities of the priors that the user attached."""
+        return []
+
+
+@dataclass(frozen=True)
+class Combined(Covariance):
+    """The sum or the product of two covariances. `rebuild` joins their descriptions."""
+
+    first: Covariance
+    second: Covariance
+    multiply: bool
+    rebuild: Callable[[Any, Any], Any]
+
+    def matrix(self, A: Tensor, B: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
+        return self._join(self.first.matrix(A, B, dtype), self.second.matrix(A, B, dtype))
+
+    def diagonal(self, A: Tensor) -> Tensor:
+        return self._join(self.first.diagonal(A), self.second.diagonal(A))
+
+    def parameters(self) -> list[Parameter]:
+        return self.first.parameters() + self.second.parameters()
+
+    def describe(self) -> Any:
+        return self.rebuild(self.first.describe(), self.second.describe())
+
+    def coordinates(self, A: Tensor) -> Tensor:
+        return torch.cat([self.first.coordinates(A), self.second.coordinates(A)], -1)
+
+    def spectrum(self) -> list[list[Spectral]] | None:
+        first, second = self.first.spectrum(), self.second.spectrum()
+        if first is None or second is None:
+            return None
+        return [a + b for a in first for b in second] if self.multiply else first + second
+
+    def log_priors(self) -> list[Tensor]:
+        return self.first.log_priors() + self.second.log_priors()
+
+    def _join(self, first: Tensor, second: Tensor) -> Tensor:
+        return first * second if self.multiply else first + second

@@ -1,0 +1,105 @@
+"""The public base class of kernels, and their sums and products."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator
+
+from scalegp._data.scaling import Scaling
+from scalegp._numerics.memory import require_matrix
+from scalegp._numerics.parameters import as_tensor
+from scalegp.kernels._bridge import BridgedCovariance, is_gpytorch_kernel
+from scalegp.kernels._covariance import Combined, Context, Covariance
+
+
+class Kernel(BaseEstimator):
+    """A covariance function, described by plain numbers in the user's units.
+
+    A number is a starting value, unless its name is in `fixed`. `None` starts from the data.
+    `columns` restricts the kernel to some inputs, by position or by DataFrame name.
+    """
+
+    def __call__(self, A: ArrayLike, B: ArrayLike | None = None) -> np.ndarray:
+        """The matrix (n, m) between the rows of A (n, d) and B (m, d). `None` numbers are 1."""
+        left = as_tensor(A)
+        right = left if B is None else as_tensor(B)
+        if left.ndim != 2 or right.ndim != 2 or left.shape[1] != right.shape[1]:
+            raise ValueError(
+                "A kernel takes two 2-D arrays with the same number of columns, not shapes "
+                f"{tuple(left.shape)} and {tuple(right.shape)}. For one input, reshape(-1, 1)."
+            )
+        require_matrix(
+            len(left), len(right), copies=3, what="The kernel", remedy="Pass fewer rows at a time."
+        )
+        names = tuple(getattr(A, "columns", ())) or None
+        scaling = Scaling(left.mean(0), left.new_ones(left.shape[1]), names=names)
+        with torch.no_grad():
+            covariance = self._bind(Context(scaling))
+            return covariance.matrix(scaling.encode(left), scaling.encode(right)).numpy()
+
+    def __add__(self, other: Any) -> "Sum":
+        return Sum(self, check_kernel(other))
+
+    def __mul__(self, other: Any) -> "Product":
+        return Product(self, check_kernel(other))
+
+    def _bind(self, context: Context) -> Covariance:
+        raise TypeError("Kernel is a base class. Use one of its subclasses, such as Matern().")
+
+
+def check_kernel(kernel: Any) -> Any:
+    """Return `kernel` if it is one of ours or GPyTorch's."""
+    if not isinstance(kernel, Kernel) and not is_gpytorch_kernel(kernel):
+        raise TypeError(
+            "A kernel must come from scalegp.kernels, such as Matern(), or from GPyTorch, not "
+            f"{kernel!r}. To scale a kernel set its variance=; noise is the model's noise=."
+        )
+    return kernel
+
+
+def bind(kernel: Any, context: Context) -> Covariance:
+    """The covariance of one of our kernels, or of a GPyTorch kernel."""
+    if isinstance(check_kernel(kernel), Kernel):
+        return kernel._bind(context)
+    return BridgedCovariance(kernel, context)
+
+
+class _Pair(Kernel):
+    def __init__(self, k1: Any, k2: Any) -> None:
+        self.k1 = k1
+        self.k2 = k2
+
+
+class Sum(_Pair):
+    """`k1 + k2`: independent effects that add up."""
+
+    def _bind(self, context: Context) -> Covariance:
+        # Unequal shares, or two kernels of one kind would start equal and stay equal.
+        first = bind(self.k1, replace(context, target=0.6 * context.target))
+        second = bind(self.k2, replace(context, target=0.4 * context.target))
+        return Combined(first, second, False, Sum)
+
+    def __repr__(self, N_CHAR_MAX: int = 700) -> str:
+        return f"{self.k1!r} + {self.k2!r}"
+
+
+class Product(_Pair):
+    """`k1 * k2`: the two variances multiply, so only their product has the units of y squared."""
+
+    def _bind(self, context: Context) -> Covariance:
+        def remainder(other: Covariance) -> float:
+            if context.sample is None:
+                return 1.0
+            return context.target / (float(other.diagonal(context.sample[0]).detach().mean()) or 1)
+
+        # Whichever factor has no variance given makes up what the other leaves.
+        unitless = replace(context, unit=1.0, target=1.0)
+        first = bind(self.k1, replace(context, target=remainder(bind(self.k2, unitless))))
+        second = bind(self.k2, replace(unitless, target=remainder(first)))
+        return Combined(first, second, True, Product)
+
+    def __repr__(self, N_CHAR_MAX: int = 700) -> str:
+        return " * ".join(f"({k!r})" if isinstance(k, Sum) else repr(k) for k in (self.k1, self.k2))

@@ -1,0 +1,144 @@
+"""What the covariances of single kernels share: columns, checked numbers and starting values."""
+
+from collections.abc import Callable
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from sklearn.base import clone
+from torch import Tensor
+
+from scalegp._data.scaling import Scaling
+from scalegp._numerics.parameters import Parameter, Positive, Role
+from scalegp.kernels._covariance import Context, Covariance
+
+Names = str | tuple[str, ...] | list[str]
+Columns = int | str | tuple[int | str, ...] | list[int] | list[str] | None
+
+
+def median_distance(points: Tensor) -> float:
+    """The median over distinct pairs of a few hundred of the rows, or 1 if all are equal."""
+    distances = torch.pdist(points[:300])
+    distances = distances[distances > 0]
+    return float(distances.median()) if len(distances) else 1.0
+
+
+def _listed(value: Any) -> list[Any]:
+    return [value] if isinstance(value, str | Integral) else list(value)
+
+
+def _resolve_columns(kernel: Any, scaling: Scaling) -> list[int]:
+    count, names = scaling.n_columns, scaling.names or ()
+    if kernel.columns is None:
+        return list(range(count))
+    positions = []
+    for column in _listed(kernel.columns):
+        if isinstance(column, str) and column in names:
+            positions.append(names.index(column))
+        elif isinstance(column, Integral) and type(column) is not bool and -count <= column < count:
+            positions.append(int(column) % count)
+        else:
+            raise ValueError(
+                f"{type(kernel).__name__} has {column!r} in columns=, but X has {count} columns. "
+                f"Use positions 0 to {count - 1}" + (f" or the names {names}." if names else ".")
+            )
+    if not positions or len(set(positions)) < len(positions):
+        raise ValueError(f"columns={kernel.columns!r} must name at least one column, each once.")
+    if scaling.geographic and len({0, 1} & set(positions)) == 1:
+        raise ValueError(
+            "With geographic=True a kernel takes longitude and latitude together or not at all, "
+            f"but columns={kernel.columns!r} has only one of them."
+        )
+    return positions
+
+
+class Leaf(Covariance):
+    """The covariance of a kernel that is not a sum or a product.
+
+    Attributes:
+        columns: The user's columns that it reads.
+        inputs: The internal columns that it reads.
+        owners: For each of `inputs`, its place in `columns`.
+    """
+
+    def __init__(self, kernel: Any, context: Context, learnable: tuple[str, ...]) -> None:
+        self.kernel, self.name = kernel, type(kernel).__name__
+        self._fixed = _listed(kernel.fixed or ())
+        if unknown := [name for name in self._fixed if name not in learnable]:
+            raise ValueError(f"{self.name} has {unknown} in fixed=. Choose from {learnable}.")
+        scaling = context.scaling
+        self.columns = _resolve_columns(kernel, scaling)
+        self.on_globe = scaling.geographic and 0 in self.columns
+        pairs = [(column, place) for place, column in enumerate(self.columns)]
+        if scaling.geographic:
+            globe = [(axis, self.columns.index(0)) for axis in range(3)] if self.on_globe else []
+            pairs = globe + [(column + 1, place) for column, place in pairs if column > 1]
+        self.inputs, self.owners = (torch.from_numpy(a) for a in np.array(pairs).T.copy())
+        self.scale, self.centre = scaling.scale[self.inputs], scaling.centre[self.inputs]
+        self._width = len(scaling.scale)
+        self._numbers: dict[str, Positive] = {}
+
+    def is_free(self, name: str, context: Context) -> bool:
+        return context.learn and name not in self._fixed
+
+    def number(
+        self,
+        name: str,
+        role: Role,
+        context: Context,
+        typical: Callable[[], ArrayLike],
+        *,
+        per_column: bool = False,
+    ) -> Positive:
+        """Check and register the kernel's attribute `name`. `typical` is its value by the data."""
+        given = getattr(self.kernel, name)
+        if given is not None:
+            given = self._checked(name, given, per_column)
+        elif context.sample is None:
+            given = 1.0
+        unit = context.unit if role == "variance" else 1.0
+        number = Positive(given, typical, role=role, free=self.is_free(name, context), unit=unit)
+        self._numbers[name] = number
+        return number
+
+    def _checked(self, name: str, given: Any, per_column: bool) -> np.ndarray:
+        values = np.asarray(given)
+        if values.dtype.kind not in "iuf" or not (np.isfinite(values) & (values > 0)).all():
+            raise ValueError(f"{self.name}'s {name} must be positive and finite, not {given!r}.")
+        count = len(self.columns)
+        if per_column and self.on_globe and values.shape == (count - 1,) and count > 2:
+            values = np.insert(values, self.columns.index(1), values[0])
+        if values.size == 1 and not (per_column and count == 1):
+            values = values.reshape(())
+        if values.ndim and not (per_column and values.shape == (count,)):
+            allowed = f"one number, or one for each of its {count} columns"
+            raise ValueError(
+                f"{self.name}'s {name} has shape {values.shape}. "
+                f"Give {allowed if per_column else 'one number'}."
+            )
+        if self.on_globe and values.ndim and np.ptp(values[np.isin(self.columns, (0, 1))]):
+            raise ValueError(
+                f"With geographic=True, longitude and latitude share one {name} in km, but "
+                f"{self.name} has {given!r}. Give the same number for both."
+            )
+        return values
+
+    def centred(self, A: Tensor) -> Tensor:
+        """The kernel's inputs in the user's units, less their mean."""
+        return A[..., self.inputs] * self.scale
+
+    def widen(self, values: Tensor) -> Tensor:
+        """Spread `values` (n, inputs) over all the internal columns, with zeros in the others."""
+        return values.new_zeros(len(values), self._width).index_copy(1, self.inputs, values)
+
+    def parameters(self) -> list[Parameter]:
+        return list(self._numbers.values())
+
+    def numbers(self) -> dict[str, Any]:
+        """The current values of the kernel's attributes, in the user's units."""
+        return {name: number.in_user_units() for name, number in self._numbers.items()}
+
+    def describe(self) -> Any:
+        return clone(self.kernel).set_params(**self.numbers())
