@@ -31,3 +31,11 @@ def kmeans_landmarks(X: Tensor, coordinates: Tensor, count: int, seed: int) -> T
     members = torch.from_numpy(np.unique(labels, return_inverse=True)[1])
     sizes = members.bincount()
     return X.new_zeros(len(sizes), X.shape[1]).index_add_(0, members, X) / sizes[:, None]
+
+
+def spacing(points: Tensor, coordinates: Tensor) -> np.ndarray:
+    """For each column, the mean gap between a point and the one nearest in `coordinates`."""
+    if len(points) == 1:
+        return np.ones(points.shape[1])
+    nearest = torch.cdist(coordinates, coordinates).fill_diagonal_(torch.inf).argmin(1)
+    return (points - points[nearest]).abs().mean(0).clamp_min(1e-3).numpy()

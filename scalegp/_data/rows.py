@@ -67,6 +67,10 @@ class ArrayRows(Rows):
     noise_var: np.ndarray | None = None
     transforms: tuple[Callable[[Batch], Batch], ...] = ()
 
+    @classmethod
+    def of(cls, batch: Batch) -> "ArrayRows":
+        return cls(batch.X.numpy(), batch.y.numpy(), batch.noise_var.numpy())
+
     @property
     def count(self) -> int:
         return len(self.y)

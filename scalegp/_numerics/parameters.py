@@ -36,7 +36,8 @@ def as_tensor(values: ArrayLike) -> Tensor:
 class Parameter:
     """An unconstrained float64 tensor with box bounds and a Gaussian prior.
 
-    It is learned if `value.requires_grad`. `guessed` says that its start came from the data.
+    It is learned if `value.requires_grad`. `guessed` says that its start came from the data, and
+    `step` is the size of a change that matters.
     """
 
     value: Tensor
@@ -46,6 +47,7 @@ class Parameter:
     centre: np.ndarray | float = 0.0
     spread: float = math.inf
     guessed: bool = False
+    step: np.ndarray | float = 1.0
 
     @property
     def free(self) -> bool:

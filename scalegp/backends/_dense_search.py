@@ -1,5 +1,6 @@
 """Learning hyperparameters from the exact evidence. The other backends start here too."""
 
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -10,6 +11,7 @@ from scalegp._numerics.parameters import ParameterVector
 from scalegp._numerics.progress import Tick, no_tick
 from scalegp.backends._dense import dense_evidence, dense_objective
 from scalegp.backends._problem import Model
+from scalegp.kernels import Matern
 
 PILOT_ROWS = 500
 # Shifts of the log length scales and the log noise from their data-driven starts.
@@ -17,6 +19,7 @@ _STARTS = [(scale, noise) for scale in (0.0, -1.2, -2.4, -3.6) for noise in (0.0
 # How far a pilot on few rows may lead towards "this column or this kernel does not matter".
 # The gradient vanishes out there, so the full fit could not come back.
 _LONGEST, _FAINTEST = 2.0, -2.5
+_CLEAR_WIN = 0.008  # nats a row
 
 
 def _try_starts(model: Model, data: Batch, vector: ParameterVector) -> None:
@@ -41,18 +44,44 @@ def _climb(model: Model, data: Batch, max_iter: int, tolerance: float, tick: Tic
     return lbfgs(objective, vector, max_iter=max_iter, tolerance=tolerance, tick=tick)
 
 
-def start_from_pilot(model: Model, sample: Batch) -> None:
-    """Fit `model` roughly to the first rows of a random `sample`, as a start for more rows."""
+def start_from_pilot(model: Model, sample: Batch, *, warm: bool = False) -> float:
+    """Fit `model` roughly to the first rows of a random `sample`, as a start for more rows.
+
+    Returns the objective reached. `warm` says that the current values are a good start.
+    """
     pilot = sample.take(slice(PILOT_ROWS))
     vector = model.vector(len(pilot.y))
     if not vector.size:
-        return
-    _try_starts(model, pilot.take(slice(PILOT_ROWS // 2)), vector)
-    _climb(model, pilot, max_iter=30, tolerance=0.3, tick=no_tick)
+        return 0.0
+    if not warm:
+        _try_starts(model, pilot.take(slice(PILOT_ROWS // 2)), vector)
+    trace = _climb(model, pilot, max_iter=30, tolerance=0.3, tick=no_tick)
     offset = vector.get() - vector.centre
     offset[(vector.roles == "lengthscale") & (offset > _LONGEST)] = _LONGEST
     offset[(vector.roles == "variance") & (offset < _FAINTEST)] = _FAINTEST
     vector.set(vector.centre + offset)
+    return trace.history[-1]
+
+
+def choose_smoothness(
+    bind: Callable[[Matern], Model], sample: Batch, candidates: tuple[float, ...]
+) -> tuple[Model, list[str]]:
+    """A Matérn model at its pilot's values, and why. `candidates` run from rough to smooth.
+
+    Few rows cannot see fine detail, so a smoother kernel has to win clearly.
+    """
+    rows = min(len(sample.y), PILOT_ROWS)
+    best = bind(Matern(candidates[0]))
+    best_score = start_from_pilot(best, sample)
+    for nu in candidates[1:]:
+        model = bind(Matern(nu))
+        model.vector(rows).set(best.vector(rows).get())
+        score = start_from_pilot(model, sample, warm=True)
+        if score < best_score + _CLEAR_WIN * rows:
+            break
+        best, best_score = model, score
+    among = ", ".join(f"{nu:g}" for nu in candidates)
+    return best, [f"Smoothness nu={best.kernel.nu:g} of {among}, by the evidence of {rows} rows."]
 
 
 def learn_dense(

@@ -6,7 +6,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from scalegp._bases.basis import Basis
-from scalegp._bases.landmarks import ROWS_PER_LANDMARK, kmeans_landmarks
+from scalegp._bases.landmarks import ROWS_PER_LANDMARK, kmeans_landmarks, spacing
 from scalegp._bases.nystrom import NystromBasis
 from scalegp._numerics.optimize import Trace
 from scalegp._numerics.parameters import Parameter, as_tensor
@@ -14,6 +14,9 @@ from scalegp.backends._low_rank import LowRank
 from scalegp.backends._problem import Model, Problem
 from scalegp.backends._stochastic import Schedule, train_on_minibatches
 from scalegp.backends._weight_objective import Learnable
+
+# A move of this many gaps between inducing points counts as much as a factor e in a length scale.
+_STEP_IN_GAPS = 3.0
 
 
 class _Inducing(LowRank):
@@ -64,6 +67,9 @@ class _Inducing(LowRank):
         else:
             start, movable = self._given_points(problem), True
         points = Parameter(start.requires_grad_(problem.optimize and movable), "points")
+        if points.free:
+            gaps = spacing(start.detach(), model.covariance.coordinates(start).detach())
+            points.step = _STEP_IN_GAPS * gaps
 
         def make_basis(dtype: torch.dtype) -> Basis:
             return NystromBasis.at(model.covariance, model.scaling.project(points.value), dtype)

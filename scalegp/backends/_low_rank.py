@@ -6,8 +6,6 @@ from dataclasses import replace
 from functools import partial
 from typing import ClassVar
 
-import numpy as np
-from scipy.optimize import minimize_scalar
 from torch import Tensor
 
 from scalegp._bases.basis import Basis
@@ -15,11 +13,11 @@ from scalegp._data.rows import Batch, Sums
 from scalegp._numerics.memory import require_matrix
 from scalegp._numerics.optimize import Trace, lbfgs
 from scalegp.backends._backend import Backend, Fit, Posterior
-from scalegp.backends._dense_search import PILOT_ROWS, learn_dense, start_from_pilot
+from scalegp.backends._dense_search import PILOT_ROWS, choose_smoothness, learn_dense, start_from_pilot
 from scalegp.backends._problem import Model, Problem
 from scalegp.backends._stochastic import Schedule, train_on_minibatches
 from scalegp.backends._weight_objective import Learnable, full_objective
-from scalegp.backends._weights import NOISE_FLOOR, LinearModel, RowSums, WeightPosterior, Weights
+from scalegp.backends._weights import NOISE_FLOOR, LinearModel, RowSums, WeightPosterior, fit_noise
 from scalegp.kernels import Matern
 
 # Up to this many rows, L-BFGS on all of them is quicker than minibatches.
@@ -39,6 +37,8 @@ class LowRank(Backend):
 
     _absorbs: ClassVar[bool] = False
     _rigid: ClassVar[bool] = False
+    # A few hundred basis functions cannot follow the roughest Matérn, and suit the smoothest.
+    _smoothnesses: ClassVar[tuple[float, ...]] = (1.5, 2.5, math.inf)
     max_iter: int | None
     precision: str
 
@@ -62,16 +62,19 @@ class LowRank(Backend):
         if self.precision not in ("auto", "float64"):
             raise ValueError(f'precision must be "auto" or "float64", not {self.precision!r}.')
         problem, has_known_noise, cautions = self._floor_noise(problem)
-        kernel = Matern() if problem.kernel is None else problem.kernel
-        model = problem.bind(kernel, least_noise=NOISE_FLOOR, rigid=self._rigid)
+        bind = partial(problem.bind, least_noise=NOISE_FLOOR, rigid=self._rigid)
+        model = bind(Matern() if problem.kernel is None else problem.kernel)
         size, count = self._check(problem, model), problem.rows.count
         require_matrix(
             size, size, copies=16, what=f"A basis of size {size:,}", remedy="Ask for a smaller one."
         )
+        choices = []
+        if problem.kernel is None and problem.optimize:
+            model, choices = choose_smoothness(bind, problem.sample, self._smoothnesses)
+        elif count > PILOT_ROWS:
+            start_from_pilot(model, problem.sample)
         if count <= PILOT_ROWS:
             learn_dense(model, problem.sample, problem.sample, _DEFAULT_ITERATIONS)
-        else:
-            start_from_pilot(model, problem.sample)
         learnable = self._learnable(problem, model)
         # With one noise for all rows, the sums of the final pass give the best noise directly.
         solves_noise = model.noise.free and not (has_known_noise or self._absorbs)
@@ -84,8 +87,9 @@ class LowRank(Backend):
         with problem.progress.stage("Conditioning on all rows", count, "row") as tick:
             sums = linear.sums(problem.rows, dtype, tick)
         if solves_noise:
-            linear, sums = _best_noise(model, linear, sums)
-        return Fit(WeightPosterior(linear, sums), settled, trace, cautions=cautions)
+            sums = fit_noise(model, sums, linear.basis.size)
+            linear = replace(linear, model=replace(linear.model, noise=model.frozen().noise))
+        return Fit(WeightPosterior(linear, sums), settled, trace, choices, cautions)
 
     def _floor_noise(self, problem: Problem) -> tuple[Problem, bool, list[str]]:
         """Raise a held noise that is too small, and find out whether any row has its own."""
@@ -129,22 +133,3 @@ class LowRank(Backend):
     def _restore(self, model: Model, state: dict[str, Tensor]) -> Posterior:
         linear = LinearModel(model, self._restore_basis(model, state), self._absorbs)
         return WeightPosterior(linear, RowSums(*(state[name] for name in RowSums._fields)))
-
-
-def _best_noise(learned: Model, linear: LinearModel, sums: RowSums) -> tuple[LinearModel, RowSums]:
-    """Maximise the evidence over the noise alone, which only rescales the sums."""
-    vector = replace(learned, covariance=linear.model.covariance).vector(int(sums.n_rows))
-    start = float(vector.get()[0])
-
-    def loss(log_noise: float) -> float:
-        vector.set(np.array([log_noise]))
-        scaled = sums.with_noise_times(math.exp(log_noise - start))
-        evidence = Weights(scaled.gram, linear.basis.size).evidence(scaled, restricted=True)
-        return -(evidence + vector.log_prior()[0])
-
-    bounds = (vector.lower[0], vector.upper[0])
-    best = minimize_scalar(loss, bounds=bounds, method="bounded", options={"xatol": 1e-4}).x
-    held = linear.model
-    noise = math.exp(best) * held.scaling.y_scale**2
-    model = replace(held, noise=Model.held(held.kernel, noise, held.trend, held.scaling).noise)
-    return replace(linear, model=model), sums.with_noise_times(math.exp(best - start))

@@ -12,7 +12,9 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from scipy.optimize import minimize_scalar
 from torch import Tensor
 
 from scalegp._bases.basis import Basis
@@ -117,6 +119,28 @@ class Weights:
         pivots = self.factor.diagonal()[: None if restricted else self.n_features]
         noise = sums.n_rows * math.log(2 * math.pi) + sums.log_noise + sums.left_out
         return -float((noise + self.misfit) / 2 + pivots.log().sum())
+
+
+def fit_noise(model: Model, sums: RowSums, n_features: int) -> RowSums:
+    """Set the model's noise to the best for these sums, and return them rescaled to it.
+
+    No further pass is needed, provided that every `lam_i` is that one noise.
+    """
+    vector = model.vector(int(sums.n_rows))
+    point, (entry,) = vector.get(), np.flatnonzero(vector.roles == "noise")
+    start = point[entry]
+
+    def loss(log_noise: float) -> float:
+        point[entry] = log_noise
+        vector.set(point)
+        scaled = sums.with_noise_times(math.exp(log_noise - start))
+        evidence = Weights(scaled.gram, n_features).evidence(scaled, restricted=True)
+        return -(evidence + vector.log_prior()[0])
+
+    bounds = (vector.lower[entry], vector.upper[entry])
+    point[entry] = minimize_scalar(loss, bounds=bounds, options={"xatol": 1e-4}).x
+    vector.set(point)
+    return sums.with_noise_times(math.exp(point[entry] - start))
 
 
 class WeightPosterior(Posterior):
