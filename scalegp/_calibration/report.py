@@ -93,7 +93,9 @@ class Report:
             "95% interval score": f"{self.interval_score:.4g}",
         }
         lines = [f"  {name:<20}{value}" for name, value in scores.items()]
-        return "\n".join([f"Report on {self.n_rows:,} rows", *lines, textwrap.fill(self.verdict, 90)])
+        return "\n".join(
+            [f"Report on {self.n_rows:,} rows", *lines, textwrap.fill(self.verdict, 90)]
+        )
 
 
 def score_gaussian(y: np.ndarray, mean: np.ndarray, std: np.ndarray) -> Report:

@@ -1,6 +1,6 @@
 """The map from the user's units to the standardised ones in which every backend works."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -10,6 +10,9 @@ from scalegp._data.rows import Batch, Rows, Sums
 from scalegp._numerics.memory import chunk_rows
 
 EARTH_RADIUS_KM = 6371.0
+_FEWEST_SPARE_ROWS = 10
+# A scale below this share of y's spread would cost the sums of squares their digits.
+_LEAST_SHARE = 1e-3
 
 
 def _embed(X: Tensor, geographic: bool) -> Tensor:
@@ -65,6 +68,17 @@ class Scaling:
         y_centre = float(centre[-1]) if known_mean is None else known_mean
         y_scale = float(scale[-1]) if varies[-1] else abs(float(centre[-1]) - y_centre) or 1.0
         return cls(centre[:-1], scale[:-1], y_centre, y_scale, geographic, names)
+
+    def about_linear_trend(self, sample: Batch) -> "Scaling":
+        """With y's scale taken about its best plane, as only the rest is left to the kernel."""
+        X, y, _ = self(sample)
+        spare = len(y) - X.shape[1] - 1
+        if spare < _FEWEST_SPARE_ROWS:
+            return self
+        columns = torch.cat([torch.ones_like(y)[:, None], X], 1)
+        residual = y - columns @ (torch.linalg.pinv(columns, rtol=1e-6) @ y)
+        share = max(float(residual.norm()) / spare**0.5, _LEAST_SHARE)
+        return replace(self, y_scale=self.y_scale * share)
 
     @property
     def n_columns(self) -> int:

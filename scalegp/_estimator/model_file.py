@@ -61,7 +61,7 @@ def _encode(value: Any, tensors: dict[str, Tensor]) -> Any:
     if is_gpytorch_kernel(value):
         weights = _encode(dict(value.state_dict()), tensors)
         return {"gpytorch": gpytorch_structure(value), "weights": weights}
-    if _CLASSES.get(type(value).__name__) is type(value):
+    if type(value) in _CLASSES.values():
         settings = _encode(value.get_params(deep=False), tensors)
         return {"class": type(value).__name__, "settings": settings}
     raise ValueError(

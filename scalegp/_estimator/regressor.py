@@ -29,7 +29,7 @@ from scalegp._numerics.progress import Progress
 from scalegp._numerics.threads import serial_blas
 from scalegp.backends._auto import check_backend, fit_automatically
 from scalegp.backends._backend import Backend, Posterior
-from scalegp.backends._problem import Model, Problem
+from scalegp.backends._problem import SAMPLE_ROWS, Model, Problem
 from scalegp.kernels._kernel import check_kernel
 
 
@@ -96,8 +96,8 @@ class GPRegressor(RegressorMixin, BaseEstimator):
         fitted = type(self)(**self.get_params(deep=False))
         with _own_settings():
             cautions = fitted._fit(X, y, noise_var)
-        vars(self).pop("feature_names_in_", None)
-        vars(self).update(vars(fitted))
+        self.__dict__.pop("feature_names_in_", None)
+        self.__dict__.update(vars(fitted))
         if not self.converged_:
             warnings.warn(
                 f'The "{self.backend_.name}" fit reached max_iter while it was still improving. '
@@ -121,6 +121,8 @@ class GPRegressor(RegressorMixin, BaseEstimator):
 
         names = tuple(getattr(self, "feature_names_in_", ())) or None
         scaling = Scaling.of(raw, known_mean, False, names)
+        if trend_kind == "linear":
+            scaling = scaling.about_linear_trend(raw.sample(SAMPLE_ROWS, seed))
         rows = raw.mapped(scaling)
         trend, progress = Trend.of(trend_kind, rows), Progress(self.verbose)
         problem = Problem(rows, scaling, trend, kernel, noise, bool(self.optimize), seed, progress)
@@ -238,7 +240,7 @@ class GPRegressor(RegressorMixin, BaseEstimator):
         return mean[:, None] + root @ rng.standard_normal((len(X), n_samples))
 
     def evaluate(self, X: ArrayLike, y: ArrayLike, *, noise_var: ArrayLike | None = None) -> Report:
-        """Accuracy, and whether the error bars can be trusted, on rows that the fit has not seen."""
+        """Accuracy, and whether the error bars can be trusted, on rows the fit has not seen."""
         X = self._inputs(X)
         y = validation.check_target(y, len(X))
         return score_gaussian(y, *self._mean_and_std(X, False, noise_var))
@@ -249,7 +251,7 @@ class GPRegressor(RegressorMixin, BaseEstimator):
         return describe_fit(self, self._posterior.count, self._choices)
 
     def save(self, path: PathLike) -> None:
-        """Write the model to one file, atomically. An exact model's file holds the training rows."""
+        """Write the model to one file, atomically. Exact and Vecchia files hold the rows."""
         check_is_fitted(self)
         arguments, model = self.get_params(deep=False), self._posterior.model
         if isinstance(self.random_state, np.random.RandomState | np.random.Generator):

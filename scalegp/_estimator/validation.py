@@ -40,6 +40,13 @@ def _require_finite(values: np.ndarray, name: str) -> None:
     )
 
 
+def _reject_masked(values: Any, name: str) -> None:
+    """Conversion would drop the mask, and fit whatever fill value lies under it."""
+    if np.ma.isMaskedArray(values) and values.ndim:
+        mask = np.ma.getmaskarray(values)
+        _reject_rows(mask, np.asarray, f"{name} has masked values", "Drop or fill those rows.")
+
+
 def _check_names(estimator: BaseEstimator, X: Any) -> None:
     expected = list(getattr(estimator, "feature_names_in_", ()))
     received = list(getattr(X, "columns", expected))
@@ -55,6 +62,7 @@ def check_inputs(estimator: BaseEstimator, X: Any, *, reset: bool, geographic: b
     """X as a finite float array (n, d) with the columns that the estimator was fitted on."""
     if not reset:
         _check_names(estimator, X)
+    _reject_masked(X, "X")
     X = validate_data(
         estimator, X, reset=reset, dtype=_FLOATS, ensure_all_finite=False, ensure_min_samples=0
     )
@@ -79,6 +87,7 @@ def check_target(y: Any, n_rows: int) -> np.ndarray:
     """y as a finite float vector."""
     if y is None:
         raise ValueError("GPRegressor requires y to be passed, but the target y is None.")
+    _reject_masked(y, "y")
     y = check_array(
         y, ensure_2d=False, dtype=_FLOATS, ensure_all_finite=False, ensure_min_samples=0
     )
@@ -101,6 +110,7 @@ def check_noise_var(noise_var: Any, n_rows: int) -> np.ndarray | None:
     """Known noise variances (n,), from one number or one per row."""
     if noise_var is None:
         return None
+    _reject_masked(noise_var, "noise_var")
     values = np.asarray(noise_var)
     if values.dtype.kind not in "iuf" or values.shape not in ((), (n_rows,), (n_rows, 1)):
         raise ValueError(

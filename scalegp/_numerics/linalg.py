@@ -119,7 +119,9 @@ def invert_lower(factor: Tensor) -> Tensor:
 def _invert_into(inverse: Tensor, factor: Tensor) -> None:
     size = len(factor)
     if size <= _BLOCK:
-        inverse.copy_(solve_lower(factor, torch.eye(size, dtype=factor.dtype, device=factor.device)))
+        inverse.copy_(
+            solve_lower(factor, torch.eye(size, dtype=factor.dtype, device=factor.device))
+        )
         return
     top, bottom = slice(size // 2), slice(size // 2, size)
     _invert_into(inverse[top, top], factor[top, top])

@@ -88,7 +88,7 @@ class Backend(BaseEstimator, ABC):
     def _require_counts(self, *names: str, optional: bool = False) -> None:
         for name in names:
             value = getattr(self, name)
-            whole = isinstance(value, Integral) and type(value) is not bool and value >= 1
+            whole = isinstance(value, Integral) and type(value) is not bool and int(value) >= 1
             if not (whole or (optional and value is None)):
                 raise ValueError(
                     f"{type(self).__name__}'s {name} must be a whole number of at least 1, "

@@ -40,7 +40,9 @@ def require_dense(n_rows: int, copies: int) -> None:
     )
 
 
-def _factorise(model: Model, data: Batch, bands: list[Tensor] | None = None) -> tuple[Tensor, float]:
+def _factorise(
+    model: Model, data: Batch, bands: list[Tensor] | None = None
+) -> tuple[Tensor, float]:
     """The factor of `K + noise`, and its jitter. Fills the lower triangle only, band by band."""
     matrix = data.X.new_empty(len(data.X), len(data.X))
     for part in spans(len(data.X), _BAND_ROWS):
@@ -162,7 +164,9 @@ class DensePosterior(Posterior):
         new, covariance = rows.load(), self.model.covariance
         data = self.data.join(new)
         side = solve_lower(self.factor, covariance.matrix(new.X, self.data.X).T).T
-        prior = add_diagonal(covariance.matrix(new.X, new.X), self.model.noise_of(new) + self.jitter)
+        prior = add_diagonal(
+            covariance.matrix(new.X, new.X), self.model.noise_of(new) + self.jitter
+        )
         corner = try_cholesky(prior - side @ side.T, scale=prior.diagonal())
         if corner is None:
             return self.condition(self.model, data)

@@ -13,7 +13,12 @@ from scalegp._data.rows import Batch, Sums
 from scalegp._numerics.memory import require_matrix
 from scalegp._numerics.optimize import Trace, lbfgs
 from scalegp.backends._backend import Backend, Fit, Posterior
-from scalegp.backends._dense_search import PILOT_ROWS, choose_smoothness, learn_dense, start_from_pilot
+from scalegp.backends._dense_search import (
+    PILOT_ROWS,
+    choose_smoothness,
+    learn_dense,
+    start_from_pilot,
+)
 from scalegp.backends._problem import Model, Problem
 from scalegp.backends._stochastic import Schedule, train_on_minibatches
 from scalegp.backends._weight_objective import Learnable, full_objective
@@ -68,7 +73,7 @@ class LowRank(Backend):
         require_matrix(
             size, size, copies=16, what=f"A basis of size {size:,}", remedy="Ask for a smaller one."
         )
-        choices = []
+        choices: list[str] = []
         if problem.kernel is None and problem.optimize:
             model, choices = choose_smoothness(bind, problem.sample, self._smoothnesses)
         elif count > PILOT_ROWS:
@@ -107,7 +112,7 @@ class LowRank(Backend):
         return floored, bool(known), [caution]
 
     def _learn(self, learnable: Learnable, problem: Problem) -> Trace:
-        """L-BFGS on all rows, after minibatches have done the bulk of the work if there are many."""
+        """L-BFGS on all rows, after minibatches have done most of the work if there are many."""
         count, rough = problem.rows.count, Trace(converged=False)
         max_iter = self.max_iter or _DEFAULT_ITERATIONS
         with problem.progress.stage("Learning hyperparameters") as tick:

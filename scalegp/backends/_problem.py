@@ -17,7 +17,7 @@ from scalegp._numerics.progress import Progress
 from scalegp.kernels._covariance import Context, Covariance
 from scalegp.kernels._kernel import bind
 
-_SAMPLE_ROWS = 2000
+SAMPLE_ROWS = 2000
 _TYPICAL_NOISE = 0.03
 LEAST_LEARNED_NOISE = 1e-8
 
@@ -86,7 +86,7 @@ class Problem:
     @cached_property
     def sample(self) -> Batch:
         """Random rows from which to start."""
-        return self.rows.sample(_SAMPLE_ROWS, self.seed)
+        return self.rows.sample(SAMPLE_ROWS, self.seed)
 
     def quiet(self, **changes: Any) -> "Problem":
         """A changed copy that shows no progress, for pilot fits."""

@@ -41,7 +41,7 @@ class Schedule:
 
 
 class NaturalGradient:
-    """Steps on the natural parameters, which for Gaussian noise are the entries of a gram matrix."""
+    """Steps on the natural parameters, which for Gaussian noise are a gram matrix's entries."""
 
     def __init__(self, gram: Tensor, n_features: int, dtype: torch.dtype) -> None:
         self._gram, self._n_features = gram, n_features
@@ -100,7 +100,9 @@ def train_on_minibatches(
     whole = schedule.batch_size >= count
 
     dtype = learnable.safe_dtype(precision, monitor, count)
-    natural = _first_weights(learnable, rows.sample(_MONITOR_ROWS, problem.seed + 2), trusted, dtype)
+    natural = _first_weights(
+        learnable, rows.sample(_MONITOR_ROWS, problem.seed + 2), trusted, dtype
+    )
     best, best_point = _estimate_bound(learnable, natural, monitor, count), vector.get()
     trace, stage = Trace([best], converged=False), 0
 

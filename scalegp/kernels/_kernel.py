@@ -46,6 +46,12 @@ class Kernel(BaseEstimator):
     def __mul__(self, other: Any) -> "Product":
         return Product(self, check_kernel(other))
 
+    def __radd__(self, other: Any) -> "Sum":
+        return Sum(check_kernel(other), self)
+
+    def __rmul__(self, other: Any) -> "Product":
+        return Product(check_kernel(other), self)
+
     def _bind(self, context: Context) -> Covariance:
         raise TypeError("Kernel is a base class. Use one of its subclasses, such as Matern().")
 

@@ -37,7 +37,7 @@ def _resolve_columns(kernel: Any, scaling: Scaling) -> list[int]:
     for column in _listed(kernel.columns):
         if isinstance(column, str) and column in names:
             positions.append(names.index(column))
-        elif isinstance(column, Integral) and type(column) is not bool and -count <= column < count:
+        elif np.issubdtype(type(column), np.integer) and -count <= column < count:
             positions.append(int(column) % count)
         else:
             raise ValueError(

@@ -1,0 +1,115 @@
+"""Each contender fits `X, y` and returns the mean and std of new observations at `X_test`.
+
+They import their libraries when called, because importing BoTorch changes GPyTorch's settings.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+Prediction = tuple[np.ndarray, np.ndarray]
+
+
+def _scalegp(backend: str, X: np.ndarray, y: np.ndarray, X_test: np.ndarray) -> Prediction:
+    from scalegp import GPRegressor, kernels
+
+    kernel = kernels.Matern(2.5) if backend == "exact" else None
+    return GPRegressor(kernel, backend=backend).fit(X, y).predict(X_test, return_std=True)
+
+
+def _gpytorch(natural: bool, X: np.ndarray, y: np.ndarray, X_test: np.ndarray) -> Prediction:
+    import gpytorch
+    import torch
+    from gpytorch import kernels, variational
+    from sklearn.cluster import KMeans
+
+    torch.manual_seed(0)
+    centres = KMeans(512, n_init=1, max_iter=10, random_state=0).fit(X[:10_000]).cluster_centers_
+    inputs, targets, queries, points = (torch.tensor(a).float() for a in (X, y, X_test, centres))
+
+    class Model(gpytorch.models.ApproximateGP):
+        def __init__(self) -> None:
+            family = (
+                variational.NaturalVariationalDistribution
+                if natural
+                else variational.CholeskyVariationalDistribution
+            )
+            super().__init__(variational.VariationalStrategy(self, points, family(len(points))))
+            self.mean = gpytorch.means.ConstantMean()
+            self.kernel = kernels.ScaleKernel(kernels.MaternKernel(2.5, ard_num_dims=X.shape[1]))
+
+        def forward(self, x: torch.Tensor) -> gpytorch.distributions.MultivariateNormal:
+            return gpytorch.distributions.MultivariateNormal(self.mean(x), self.kernel(x))
+
+    model, likelihood = Model(), gpytorch.likelihoods.GaussianLikelihood()
+    bound = gpytorch.mlls.VariationalELBO(likelihood, model, len(y))
+    by_adam = model.hyperparameters() if natural else model.parameters()
+    optimisers = [torch.optim.Adam([*by_adam, *likelihood.parameters()], lr=0.01)]
+    if natural:
+        optimisers.append(gpytorch.optim.NGD(model.variational_parameters(), len(y), lr=0.1))
+    steps = 1000 if len(y) > 1024 else 2  # the untimed run on a few rows only warms up
+    order = torch.cat([torch.randperm(len(y)) for _ in range(1 + steps * 1024 // len(y))])
+    for batch in order.split(1024)[:steps]:
+        bound.zero_grad()
+        (-bound(model(inputs[batch]), targets[batch])).backward()
+        for optimiser in optimisers:
+            optimiser.step()
+    bound.eval()
+    with torch.no_grad():
+        parts = (likelihood(model(part)) for part in queries.split(4096))
+        mean, std = torch.cat([torch.stack([part.mean, part.stddev]) for part in parts], 1).numpy()
+    return mean, std
+
+
+def _scikit_learn(X: np.ndarray, y: np.ndarray, X_test: np.ndarray) -> Prediction:
+    from sklearn.gaussian_process import GaussianProcessRegressor, kernels
+
+    matern = kernels.Matern(np.ones(X.shape[1]), nu=2.5)
+    gp = GaussianProcessRegressor(kernels.ConstantKernel() * matern + kernels.WhiteKernel())
+    return gp.fit(X, y).predict(X_test, return_std=True)
+
+
+def _botorch(X: np.ndarray, y: np.ndarray, X_test: np.ndarray) -> Prediction:
+    import torch
+    from botorch.fit import fit_gpytorch_mll
+    from botorch.models import SingleTaskGP
+    from gpytorch.mlls import ExactMarginalLogLikelihood
+
+    torch.manual_seed(0)
+    low, span = X.min(0), np.ptp(X, axis=0)  # its priors expect the unit cube
+    model = SingleTaskGP(torch.tensor((X - low) / span), torch.tensor(y[:, None]))
+    fit_gpytorch_mll(ExactMarginalLogLikelihood(model.likelihood, model))
+    with torch.no_grad():
+        posterior = model.posterior(torch.tensor((X_test - low) / span), observation_noise=True)
+        return posterior.mean[:, 0].numpy(), posterior.variance[:, 0].sqrt().numpy()
+
+
+def _gpboost(X: np.ndarray, y: np.ndarray, X_test: np.ndarray) -> Prediction:
+    import gpboost
+
+    model = gpboost.GPModel(gp_coords=X, cov_function="exponential", gp_approx="vecchia")
+    model.fit(y=y, X=np.ones((len(y), 1)))
+    found = model.predict(gp_coords_pred=X_test, X_pred=np.ones((len(X_test), 1)), predict_var=True)
+    return found["mu"], np.sqrt(found["var"])
+
+
+def _boosting(X: np.ndarray, y: np.ndarray, X_test: np.ndarray) -> Prediction:
+    from sklearn.ensemble import HistGradientBoostingRegressor
+
+    trees = HistGradientBoostingRegressor(max_iter=1000, early_stopping=True, random_state=0)
+    return trees.fit(X, y).predict(X_test), np.full(len(X_test), np.nan)
+
+
+CONTENDERS: dict[str, Callable[[np.ndarray, np.ndarray, np.ndarray], Prediction]] = {
+    **{
+        f"scalegp {backend}": partial(_scalegp, backend)
+        for backend in ("auto", "exact", "rff", "fitc", "vfe", "svgp", "vecchia")
+    },
+    "GPyTorch SVGP": partial(_gpytorch, False),
+    "GPyTorch SVGP, natural": partial(_gpytorch, True),
+    "scikit-learn": _scikit_learn,
+    "BoTorch": _botorch,
+    "GPBoost": _gpboost,
+    "Gradient boosting": _boosting,
+}

@@ -1,0 +1,30 @@
+import os
+from pathlib import Path
+
+import matplotlib
+import numpy as np
+import pytest
+
+from tests.helpers import NAMES, ROOT
+
+matplotlib.use("Agg")
+
+
+@pytest.fixture(params=NAMES)
+def name(request):
+    """The name of each backend in turn."""
+    return request.param
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def data_folder():
+    """Public data sets that the repository does not carry."""
+    folder = Path(os.environ.get("SCALEGP_DATA", ROOT.parent / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip("needs the public data sets; set SCALEGP_DATA to their folder")
+    return folder

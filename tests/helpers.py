@@ -1,0 +1,48 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from scalegp import GPRegressor
+from scalegp.backends._registry import BACKENDS
+
+ROOT = Path(__file__).parent.parent
+NAMES = list(BACKENDS)
+WEIGHT_SPACE = ["rff", "fitc", "vfe", "svgp"]
+_SMALL = {
+    "rff": {"n_features": 200},
+    "fitc": {"n_inducing": 25},
+    "vfe": {"n_inducing": 25},
+    "svgp": {"n_inducing": 25},
+}
+
+
+def small(name):
+    """Settings that are quick, and that really approximate on a hundred rows."""
+    return BACKENDS[name](**_SMALL.get(name, {}))
+
+
+def held(kernel, noise, backend="exact", mean="zero", **more):
+    """A model that learns nothing."""
+    return GPRegressor(kernel, backend=backend, noise=noise, mean=mean, optimize=False, **more)
+
+
+def wavy(n, d=2, seed=0, noise=0.1):
+    """Noisy rows of a smooth function on the unit cube."""
+    rng = np.random.default_rng(seed)
+    X = rng.uniform(size=(n, d))
+    return X, np.sin(5 * X[:, 0]) + np.cos(3 * X[:, -1]) + noise * rng.standard_normal(n)
+
+
+def assert_agree(first, second, tolerance):
+    """Two `(mean, std)` pairs differ by at most `tolerance`."""
+    np.testing.assert_allclose(first, second, rtol=0, atol=tolerance)
+
+
+def run_python(code, *arguments, python=sys.executable, **options):
+    """The standard output of `code` in a new interpreter."""
+    command = [python, "-c", code, *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stderr
+    return result.stdout

@@ -1,0 +1,64 @@
+"""Hand-written gradients against central differences."""
+
+import numpy as np
+import pytest
+import torch
+
+from scalegp._data.rows import ArrayRows
+from scalegp._data.scaling import Scaling
+from scalegp._data.trend import Trend
+from scalegp._numerics.progress import Progress
+from scalegp.backends import FITC, RFF, VFE
+from scalegp.backends._dense import dense_objective
+from scalegp.backends._problem import Problem
+from scalegp.backends._weight_objective import full_objective
+from scalegp.kernels import RBF, Cauchy, Laplacian, Matern, Periodic, Polynomial, RationalQuadratic
+from tests.helpers import wavy
+from tests.oracles import central_differences
+
+STATIONARY = [
+    RBF(),
+    Matern(0.5),
+    Matern(1.5, lengthscale=0.5),
+    Matern(2.5, rotation="learn"),
+    Matern(1.8),
+    RationalQuadratic(),
+    Cauchy() + Laplacian(columns=0),
+    Periodic(0.7, columns=1) * RBF(),
+]
+
+
+def problem_of(kernel, n):
+    X, y = wavy(n)
+    raw = ArrayRows(X, y, np.linspace(0, 0.05, n))
+    scaling = Scaling.of(raw, None, False, None)
+    rows = raw.mapped(scaling)
+    return Problem(rows, scaling, Trend.of("linear", rows), kernel, None, True, 0, Progress())
+
+
+def assert_gradient(objective, vector):
+    def value(point):
+        vector.set(point)
+        return objective()[0]
+
+    point = vector.get() + 0.1 * np.random.default_rng(0).standard_normal(vector.size)
+    expected = central_differences(value, point, 1e-6)
+    vector.set(point)
+    np.testing.assert_allclose(objective()[1], expected, rtol=1e-4, atol=2e-6 * abs(expected).max())
+
+
+@pytest.mark.parametrize("kernel", [*STATIONARY, Polynomial()], ids=repr)
+def test_exact_evidence(kernel):
+    problem = problem_of(kernel, 300)
+    model = problem.bind(kernel)
+    vector, data = model.vector(5), problem.rows.load()
+    assert_gradient(model.with_prior(vector, lambda: dense_objective(model, data, vector)), vector)
+
+
+@pytest.mark.parametrize("kernel", STATIONARY, ids=repr)
+@pytest.mark.parametrize("backend", [RFF(n_features=20), FITC(n_inducing=6), VFE(n_inducing=6)])
+def test_weight_space_evidence(kernel, backend):
+    problem = problem_of(kernel, 150)
+    learnable = backend._learnable(problem, problem.bind(kernel, rigid=backend._rigid))
+    vector = learnable.vector(150)
+    assert_gradient(lambda: full_objective(learnable, problem.rows, torch.float64, vector), vector)

@@ -1,0 +1,107 @@
+import json
+import pickle
+from pathlib import Path
+
+import gpytorch
+import numpy as np
+import pandas as pd
+import pytest
+import safetensors
+import safetensors.torch
+
+from scalegp import GPRegressor, load
+from scalegp._estimator.model_file import FORMAT_VERSION
+from scalegp.kernels import RBF
+from tests.helpers import NAMES, assert_agree, held, run_python, small, wavy
+from tests.saved_models.write import FOLDER, answers
+
+X, y = wavy(300)
+
+
+@pytest.fixture
+def saved(tmp_path):
+    held(RBF(0.4), 0.01).fit(X[:20], y[:20]).save(tmp_path / "model.sgp")
+    return tmp_path / "model.sgp"
+
+
+@pytest.mark.parametrize("path", sorted(FOLDER.glob("*.sgp")), ids=lambda path: path.stem)
+def test_released_files_give_the_same_answers(path):
+    expected = json.loads(path.with_suffix(".json").read_text())
+    found = answers(load(path))
+    for key, values in expected.items():
+        np.testing.assert_allclose(found[key], values, rtol=1e-6, atol=1e-8)
+
+
+def test_every_backend_has_a_fixture_of_the_current_format():
+    assert all((FOLDER / f"v{FORMAT_VERSION}-{name}.sgp").exists() for name in NAMES)
+
+
+def test_a_new_process_needs_only_the_file(name, tmp_path):
+    frame = pd.DataFrame(X, columns=["länge", "=1+1"])
+    gp = GPRegressor(backend=small(name)).fit(frame, y, np.linspace(0, 0.01, 300))
+    gp.save(tmp_path / "model.sgp")
+    code = """
+import json, sys, pandas, scalegp
+gp = scalegp.load(sys.argv[1])
+X = pandas.DataFrame([[0.3, 0.4]], columns=gp.feature_names_in_)
+found = [*gp.predict(X, True), *gp.predict(X, True, latent=True), *gp.predict_interval(X)]
+print(json.dumps([list(X), [float(value[0]) for value in found]]))
+"""
+    names, found = json.loads(run_python(code, tmp_path / "model.sgp"))
+    P = pd.DataFrame([[0.3, 0.4]], columns=frame.columns)
+    expected = [*gp.predict(P, True), *gp.predict(P, True, latent=True), *gp.predict_interval(P)]
+    assert names == list(frame)
+    assert_agree(found, np.ravel(expected), 1e-10)
+
+
+def test_any_cut_or_changed_byte_is_called_damage(saved, rng):
+    whole, expected = saved.read_bytes(), load(saved).predict(X)
+    for size in (0, 4, len(whole) // 2, len(whole) - 1):
+        saved.write_bytes(whole[:size])
+        with pytest.raises(ValueError, match=r"model\.sgp is damaged"):
+            load(saved)
+    refused = 0
+    for place in rng.choice(len(whole), 200, replace=False):
+        saved.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
+        try:
+            found = load(saved).predict(X)
+        except ValueError:
+            refused += 1
+        else:
+            assert (found == expected).all()
+    assert refused > 190
+
+
+def test_a_pickle_is_not_opened(saved):
+    saved.write_bytes(pickle.dumps(load(saved)))
+    with pytest.raises(ValueError, match="not a scalegp model"):
+        load(saved)
+
+
+def test_a_newer_format_asks_for_an_upgrade(saved):
+    with safetensors.safe_open(saved, "pt") as file:
+        metadata = file.metadata() | {"format_version": str(FORMAT_VERSION + 1)}
+    saved.write_bytes(safetensors.torch.save({}, metadata))
+    with pytest.raises(ValueError, match="Upgrade scalegp"):
+        load(saved)
+
+
+def test_a_full_disk_leaves_the_old_file(saved, monkeypatch):
+    gp, before, write = load(saved), saved.read_bytes(), Path.write_bytes
+
+    def fill_up(path, data):
+        write(path, data[:100])
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", fill_up)
+    with pytest.raises(OSError, match="No space"):
+        gp.save(saved)
+    assert list(saved.parent.iterdir()) == [saved]
+    assert saved.read_bytes() == before
+
+
+def test_a_gpytorch_kernel_needs_its_code_back(tmp_path):
+    held(gpytorch.kernels.MaternKernel(1.5), 0.01).fit(X, y).save(tmp_path / "model.sgp")
+    for wrong in (None, gpytorch.kernels.MaternKernel(2.5)):
+        with pytest.raises(ValueError, match=r"kernel=\.\.\..*MaternKernel"):
+            load(tmp_path / "model.sgp", kernel=wrong)
