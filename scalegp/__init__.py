@@ -4,12 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from scalegp import backends, kernels
+    from scalegp import backends, kernels, spatial
     from scalegp._calibration.report import Report
     from scalegp._estimator.regressor import GPRegressor, load
 
 __version__ = "0.1.0"
-__all__ = ["GPRegressor", "Report", "backends", "kernels", "load"]
+__all__ = ["GPRegressor", "Report", "backends", "kernels", "load", "spatial"]
 
 # Exports load on first use, so that importing the package does not import torch.
 _HOMES = {

@@ -15,6 +15,7 @@ _SMALL = {
     "fitc": {"n_inducing": 25},
     "vfe": {"n_inducing": 25},
     "svgp": {"n_inducing": 25},
+    "vecchia": {"n_neighbors": 15, "n_predict_neighbors": 40},
 }
 
 

@@ -1,7 +1,9 @@
 """What the weight-space backends need from a feature map."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -33,3 +35,9 @@ class Basis(ABC):
         if self.target is None:
             return X.new_zeros(X.shape[:-1])
         return (self.target.diagonal(X) - features.square().sum(-1)).clamp_min(0)
+
+    def residual_paths(
+        self, n_samples: int, rng: np.random.Generator
+    ) -> Callable[[Tensor, Tensor], Tensor | float]:
+        """Draws (n, n_samples) of the part that is left out, given inputs and their features."""
+        return lambda X, features: 0.0

@@ -1,12 +1,15 @@
 """Whitened Nyström features: `phi(x) = L^-1 k(Z, x)`, where `L L' = k(Z, Z) + jitter I`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from scalegp._bases.basis import Basis
+from scalegp._bases.prior_paths import PriorPaths
 from scalegp._numerics.linalg import (
     cholesky,
     invert_lower,
@@ -68,6 +71,16 @@ class NystromBasis(Basis):
         if self.inner is None:
             return times_lower_transposed(cross, whitener)
         return _Whiten.apply(cross, self.inner, whitener)
+
+    def residual_paths(
+        self, n_samples: int, rng: np.random.Generator
+    ) -> Callable[[Tensor, Tensor], Tensor]:
+        prior = PriorPaths(self.covariance, self.points, n_samples, rng)
+        # The first pivot reveals the jitter, which acts as noise at the points.
+        jitter = self.whitener[0, 0] ** -2 - self.covariance.diagonal(self.points[:1])
+        observed = prior.observed(self.points, jitter.clamp_min(0).expand(self.size), rng)
+        spanned = self.whitener @ observed
+        return lambda X, features: prior(X) - features @ spanned
 
     def state(self) -> dict[str, Tensor]:
         return {"points": self.points, "whitener": self.whitener}

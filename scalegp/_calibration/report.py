@@ -6,9 +6,11 @@ from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from scipy.special import ndtr, ndtri
+from scipy.special import ndtri
 from scipy.stats import binomtest
 from sklearn.metrics import r2_score
+
+from scalegp._calibration.scores import gaussian_crps
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -78,7 +80,7 @@ class Report:
 
     def plot(self, ax: "Axes | None" = None) -> "Figure":
         """Draw the calibration curve, on `ax` or a new figure, and return the figure."""
-        from scalegp._plots import plot_calibration
+        from scalegp._plots.calibration import plot_calibration
 
         return plot_calibration(self.levels, self.observed, self.n_rows, ax)
 
@@ -105,7 +107,6 @@ def score_gaussian(y: np.ndarray, mean: np.ndarray, std: np.ndarray) -> Report:
     std = np.maximum(std, 1e-12 * (np.abs(mean).max() or 1.0))
     z = np.abs(error) / std
     width = ndtri(0.5 + _LEVEL / 2)
-    density = np.exp(-0.5 * z**2) / math.sqrt(2 * math.pi)
     return Report(
         n_rows=len(y),
         rmse=float(np.sqrt(np.mean(error**2))),
@@ -113,7 +114,7 @@ def score_gaussian(y: np.ndarray, mean: np.ndarray, std: np.ndarray) -> Report:
         # R^2 needs two rows; one counts as constant targets, which score 1 if met and else 0.
         r2=float(r2_score(y.astype(float), mean) if len(y) > 1 else error[0] == 0),
         nll=float(np.mean(np.log(std) + 0.5 * z**2) + 0.5 * math.log(2 * math.pi)),
-        crps=float(np.mean(std * (z * (2 * ndtr(z) - 1) + 2 * density - 1 / math.sqrt(math.pi)))),
+        crps=float(np.mean(gaussian_crps(error, std))),
         coverage=float(np.mean(z <= width)),
         interval_score=float(np.mean(2 * std * (width + (z - width).clip(0) / (1 - _LEVEL)))),
         levels=_LEVELS.copy(),

@@ -14,6 +14,7 @@ from scalegp._numerics.parameters import as_tensor
 from scalegp._numerics.progress import Tick, no_tick
 
 Sums = tuple[Tensor, ...]
+Add = Callable[[Tensor, Tensor], Tensor]
 
 
 class Batch(NamedTuple):
@@ -46,8 +47,8 @@ class Rows(ABC):
         """Random batches without end."""
 
     @abstractmethod
-    def map_add(self, function: Callable[[Batch], Sums], chunk: int, tick: Tick = no_tick) -> Sums:
-        """The sum over chunks of a picklable function's results."""
+    def map_add(self, function: Callable[[Batch], Sums], chunk: int, tick: Tick = no_tick, add: Add = Tensor.add_) -> Sums:
+        """The sum over chunks of a picklable function's results. `add` may overwrite its left."""
 
     @abstractmethod
     def load(self) -> Batch:
@@ -83,12 +84,12 @@ class ArrayRows(Rows):
         while True:
             yield self._read(rng.choice(self.count, min(size, self.count), replace=False))
 
-    def map_add(self, function: Callable[[Batch], Sums], chunk: int, tick: Tick = no_tick) -> Sums:
+    def map_add(self, function: Callable[[Batch], Sums], chunk: int, tick: Tick = no_tick, add: Add = Tensor.add_) -> Sums:
         total: Sums = ()
         for part in spans(self.count, chunk):
             sums = function(self._read(part))
             if total:
-                total = tuple(old.add_(new) for old, new in zip(total, sums, strict=True))
+                total = tuple(add(old, new) for old, new in zip(total, sums, strict=True))
             else:
                 total = tuple(new.to(torch.float64, copy=True) for new in sums)
             tick(part.stop - part.start)

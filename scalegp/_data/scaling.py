@@ -15,7 +15,7 @@ _FEWEST_SPARE_ROWS = 10
 _LEAST_SHARE = 1e-3
 
 
-def _embed(X: Tensor, geographic: bool) -> Tensor:
+def embed(X: Tensor, geographic: bool) -> Tensor:
     """Replace longitude and latitude by a position in km, so that distances are chords."""
     if not geographic:
         return X
@@ -25,7 +25,7 @@ def _embed(X: Tensor, geographic: bool) -> Tensor:
 
 
 def _table(batch: Batch, geographic: bool) -> Tensor:
-    return torch.cat([_embed(batch.X, geographic), batch.y[:, None]], 1)
+    return torch.cat([embed(batch.X, geographic), batch.y[:, None]], 1)
 
 
 def _moments(origin: Tensor, geographic: bool, batch: Batch) -> Sums:
@@ -91,7 +91,7 @@ class Scaling:
 
     def encode(self, X: Tensor) -> Tensor:
         """Internal inputs for the user's inputs (..., n, d)."""
-        return (_embed(X, self.geographic) - self.centre) / self.scale
+        return (embed(X, self.geographic) - self.centre) / self.scale
 
     def decode(self, X: Tensor) -> Tensor:
         """The user's inputs for internal ones. Positions go to the nearest point of the globe."""

@@ -1,5 +1,9 @@
 """A posterior's answers as NumPy arrays in the user's units, computed in chunks."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
 import numpy as np
 import torch
 
@@ -8,7 +12,7 @@ from scalegp._numerics.memory import chunk_rows, require_matrix
 from scalegp._numerics.parameters import as_tensor
 from scalegp._numerics.progress import Progress
 from scalegp._numerics.threads import serial_blas
-from scalegp.backends._backend import Posterior
+from scalegp.backends._backend import Paths, Posterior
 
 
 def _require_finite(*results: np.ndarray) -> None:
@@ -52,3 +56,40 @@ def joint(
     results = mean.numpy() * scaling.y_scale + scaling.y_centre, covariance.numpy()
     _require_finite(*results)
     return results
+
+
+@dataclass(frozen=True, repr=False)
+class SamplePaths:
+    """Fixed draws of the latent function, from `GPRegressor.sample_paths`."""
+
+    _draw: Paths
+    _posterior: Posterior
+    _check: Callable[[Any], np.ndarray]
+    _n_samples: int
+
+    def __call__(self, X: Any) -> Any:
+        """Values (q, n_samples) at X (q, d). A tensor (..., d) gives a differentiable tensor."""
+        if isinstance(X, torch.Tensor):
+            flat = X.reshape(-1, X.shape[-1])
+            check_tensor(flat, self._posterior.model.scaling.n_columns)
+            return self._values(flat.double()).reshape(*X.shape[:-1], -1).to(X)
+        X = self._check(X)
+        require_matrix(len(X), self._n_samples, copies=1, what="The draws", remedy="Ask for fewer.")
+        values = np.empty((len(X), self._n_samples))
+        with torch.no_grad(), serial_blas():
+            for part in spans(len(X), chunk_rows(max(self._posterior.width, self._n_samples))):
+                values[part] = self._values(as_tensor(X[part])).numpy()
+        _require_finite(values)
+        return values
+
+    def _values(self, X: torch.Tensor) -> torch.Tensor:
+        scaling = self._posterior.model.scaling
+        return self._draw(scaling.encode(X)) * scaling.y_scale + scaling.y_centre
+
+
+def check_tensor(X: torch.Tensor, n_columns: int) -> None:
+    """Raise unless X (..., d) is finite and has the model's columns."""
+    if X.shape[-1] != n_columns:
+        raise ValueError(f"X has {X.shape[-1]} columns, but the model was fitted on {n_columns}.")
+    if not X.isfinite().all():
+        raise ValueError("X has NaN or infinite values. Drop or fill those rows.")

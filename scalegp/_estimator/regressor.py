@@ -16,15 +16,18 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
 
 from scalegp._calibration.report import Report, score_gaussian
+from scalegp._data.extent import extremes_of
 from scalegp._data.scaling import Scaling
 from scalegp._data.trend import Trend
 from scalegp._estimator import predictions, validation
 from scalegp._estimator.cautions import flat_fit_cautions, jitter_caution
 from scalegp._estimator.model_file import read_model, write_model
+from scalegp._estimator.predictions import SamplePaths
 from scalegp._estimator.summary import describe_fit
 from scalegp._files import PathLike
 from scalegp._numerics.linalg import covariance_root
 from scalegp._numerics.memory import require_matrix
+from scalegp._numerics.parameters import as_tensor
 from scalegp._numerics.progress import Progress
 from scalegp._numerics.threads import serial_blas
 from scalegp.backends._auto import check_backend, fit_automatically
@@ -45,12 +48,15 @@ class GPRegressor(RegressorMixin, BaseEstimator):
 
     Args:
         kernel: From `scalegp.kernels`, or any GPyTorch kernel, which is copied and sees
-            standardised X and y. `None` is a Matérn with one length scale per column.
+            standardised X and y. `None` is a Matérn with one length scale per column, whose
+            smoothness, and in 2-D and 3-D rotation, the fit chooses.
         backend: `"auto"`, a backend's name, or a settings object from `scalegp.backends`.
         noise: The noise variance, in squared units of y. `None` learns it.
         mean: `"constant"` or `"linear"`, whose coefficients are estimated and add their
             uncertainty to every variance; or a known mean, as a number or `"zero"`.
         optimize: `False` holds the kernel's numbers and the inducing points.
+        geographic: Whether the first two columns are longitude and latitude, in degrees. They
+            then share one length scale, in km.
         random_state: Seeds subsamples, random features, inducing points and minibatches.
         verbose: Whether to show progress on stderr. `"auto"` does for long work in a terminal
             or notebook.
@@ -74,6 +80,7 @@ class GPRegressor(RegressorMixin, BaseEstimator):
         noise: float | None = None,
         mean: str | float = "constant",
         optimize: bool = True,
+        geographic: bool = False,
         random_state: int | np.random.RandomState | np.random.Generator | None = 0,
         verbose: bool | str = "auto",
     ) -> None:
@@ -82,6 +89,7 @@ class GPRegressor(RegressorMixin, BaseEstimator):
         self.noise = noise
         self.mean = mean
         self.optimize = optimize
+        self.geographic = geographic
         self.random_state = random_state
         self.verbose = verbose
 
@@ -115,12 +123,13 @@ class GPRegressor(RegressorMixin, BaseEstimator):
         kernel = None if self.kernel is None else check_kernel(self.kernel)
         trend_kind, known_mean = validation.check_mean(self.mean)
         validation.check_flag("optimize", self.optimize)
+        validation.check_flag("geographic", self.geographic)
         validation.check_flag("verbose", self.verbose, "auto")
         seed = validation.draw_seed(self.random_state)
-        raw = validation.check_rows(self, X, y, noise_var, reset=True, geographic=False)
+        raw = validation.check_rows(self, X, y, noise_var, reset=True, geographic=self.geographic)
 
         names = tuple(getattr(self, "feature_names_in_", ())) or None
-        scaling = Scaling.of(raw, known_mean, False, names)
+        scaling = Scaling.of(raw, known_mean, bool(self.geographic), names)
         if trend_kind == "linear":
             scaling = scaling.about_linear_trend(raw.sample(SAMPLE_ROWS, seed))
         rows = raw.mapped(scaling)
@@ -129,7 +138,8 @@ class GPRegressor(RegressorMixin, BaseEstimator):
         fit = fit_automatically(problem) if backend is None else backend._fit(problem)
 
         self.backend_, self._choices = fit.backend, fit.choices
-        self.converged_ = fit.trace.converged
+        self.converged_, self._extremes = fit.trace.converged, extremes_of(raw, scaling.geographic)
+        self._target_name = name if isinstance(name := getattr(y, "name", None), str) else None
         self._adopt(fit.posterior)
         history = np.array(fit.trace.history) - rows.count * math.log(scaling.y_scale)
         self.history_ = history if len(history) else np.array([self.log_evidence_])
@@ -139,6 +149,7 @@ class GPRegressor(RegressorMixin, BaseEstimator):
     def _adopt(self, posterior: Posterior) -> None:
         model, y_scale = posterior.model, posterior.model.scaling.y_scale
         self._posterior = posterior
+        self.backend_ = self.backend_._changed(**posterior.settings())
         self.kernel_ = copy.deepcopy(model.kernel)
         self.noise_ = float(model.noise.in_user_units())
         self.trend_ = model.trend.in_user_units(posterior.coefficients, model.scaling)
@@ -155,6 +166,7 @@ class GPRegressor(RegressorMixin, BaseEstimator):
         )
         with _own_settings():
             self._adopt(before.update(rows.mapped(scaling)))
+        self._extremes = self._extremes.maximum(extremes_of(rows, scaling.geographic))
         if self._posterior.jitter and not before.jitter:
             warnings.warn(jitter_caution(self._posterior), stacklevel=2)
         return self
@@ -163,6 +175,11 @@ class GPRegressor(RegressorMixin, BaseEstimator):
         check_is_fitted(self)
         geographic = self._posterior.model.scaling.geographic
         return validation.check_inputs(self, X, reset=False, geographic=geographic)
+
+    def _trend_at(self, X: np.ndarray) -> np.ndarray:
+        model, scaling = self._posterior.model, self._posterior.model.scaling
+        trend = model.trend(scaling.encode(as_tensor(X))) @ self._posterior.coefficients
+        return trend.numpy() * scaling.y_scale + scaling.y_centre
 
     def _added_noise(self, n_rows: int, latent: bool, noise_var: Any) -> np.ndarray | float:
         known = validation.check_noise_var(noise_var, n_rows)
@@ -239,6 +256,19 @@ class GPRegressor(RegressorMixin, BaseEstimator):
         root = covariance_root(torch.from_numpy(covariance)).numpy()
         return mean[:, None] + root @ rng.standard_normal((len(X), n_samples))
 
+    def sample_paths(self, n_samples: int = 1, random_state: Any = 0) -> SamplePaths:
+        """Draws of the latent function, as a callable from inputs (q, d) to (q, n_samples).
+
+        They stay the same at every call, and their cost is linear in q.
+        """
+        check_is_fitted(self)
+        n_samples = validation.check_count("n_samples", n_samples)
+        rng = np.random.default_rng(validation.draw_seed(random_state))
+        with _own_settings(), torch.no_grad():
+            draw = self._posterior.paths(n_samples, rng)
+        # A shallow copy keeps this fit, whatever the model is fitted to later.
+        return SamplePaths(draw, self._posterior, copy.copy(self)._inputs, n_samples)
+
     def evaluate(self, X: ArrayLike, y: ArrayLike, *, noise_var: ArrayLike | None = None) -> Report:
         """Accuracy, and whether the error bars can be trusted, on rows the fit has not seen."""
         X = self._inputs(X)
@@ -267,6 +297,8 @@ class GPRegressor(RegressorMixin, BaseEstimator):
             "converged": self.converged_,
             "history": self.history_,
             "choices": self._choices,
+            "extremes": self._extremes,
+            "target": self._target_name,
         }
         write_model(path, contents)
 
@@ -284,6 +316,7 @@ def load(path: PathLike, *, kernel: Any = None) -> GPRegressor:
         model = Model.held(contents["kernel"], contents["noise"], Trend(contents["trend"]), scaling)
         gp.backend_, gp._choices = contents["backend"], contents["choices"]
         gp.converged_, gp.history_ = contents["converged"], contents["history"]
+        gp._extremes, gp._target_name = contents["extremes"], contents["target"]
         gp.n_features_in_ = scaling.n_columns
         if scaling.names:
             gp.feature_names_in_ = np.array(scaling.names, dtype=object)

@@ -9,6 +9,7 @@ import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_array, column_or_1d, validate_data
 
+from scalegp._data.extent import named_north_first
 from scalegp._data.rows import ArrayRows
 from scalegp._numerics.linalg import spans
 from scalegp._numerics.memory import chunk_rows
@@ -73,6 +74,9 @@ def check_inputs(estimator: BaseEstimator, X: Any, *, reset: bool, geographic: b
         order = "With geographic=True the first two columns are longitude, then latitude."
         if X.shape[1] < 2:
             raise ValueError(f"X has 1 feature(s). {order}")
+        names = list(getattr(estimator, "feature_names_in_", ()))
+        if names and named_north_first(*names[:2]):
+            raise ValueError(f"X starts with the columns {names[:2]}. {order} Swap them.")
         for column, name, limit in ((1, "latitude", 90), (0, "longitude", 720)):
             _reject_rows(
                 X[:, column],
@@ -167,6 +171,12 @@ def check_count(name: str, value: Any) -> int:
     if not isinstance(value, Integral) or int(value) < 1:
         raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}.")
     return int(value)
+
+
+def check_positive(name: str, value: Any) -> float:
+    if not (_is_number(value) and value > 0):
+        raise ValueError(f"{name} must be a number above 0, not {value!r}.")
+    return float(value)
 
 
 def check_level(level: Any) -> float:

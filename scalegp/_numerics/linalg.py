@@ -9,13 +9,20 @@ import torch
 from torch import Tensor
 
 _BLOCK = 128
-_JITTERS = (1e-10, 1e-9, 1e-8, 1e-7, 1e-6, 1e-5, 1e-4)
+JITTERS = (1e-10, 1e-9, 1e-8, 1e-7, 1e-6, 1e-5, 1e-4)
 # A squared pivot this far below its diagonal entry is rounding error, not information.
-_SMALLEST_PIVOT = 1e-13
+SMALLEST_PIVOT = 1e-13
 
 
 class FactorisationError(np.linalg.LinAlgError):
     """A covariance matrix is not positive definite, even with jitter."""
+
+
+NOT_POSITIVE_DEFINITE = (
+    f"The covariance matrix is not positive definite, even after adding {JITTERS[-1]:g} of its "
+    "diagonal. Check that the kernel is valid for these inputs and that its values do not "
+    "overflow, or give a larger noise."
+)
 
 
 def spans(count: int, size: int) -> list[slice]:
@@ -35,7 +42,7 @@ def try_cholesky(matrix: Tensor, scale: Tensor | None = None) -> Tensor | None:
     factor, failed = torch.linalg.cholesky_ex(matrix)
     if scale is None:
         scale = matrix.diagonal(dim1=-2, dim2=-1)
-    sound = factor.diagonal(dim1=-2, dim2=-1).square() > _SMALLEST_PIVOT * scale
+    sound = factor.diagonal(dim1=-2, dim2=-1).square() > SMALLEST_PIVOT * scale
     return factor if not failed.any() and sound.all() else None
 
 
@@ -45,16 +52,12 @@ def cholesky(matrix: Tensor, least_jitter: float = 0.0) -> tuple[Tensor, float]:
     The jitter starts at `least_jitter` times the mean diagonal and grows until it works.
     """
     scale = float(matrix.detach().diagonal(dim1=-2, dim2=-1).mean()) or 1.0
-    for relative in (least_jitter, *(j for j in _JITTERS if j > least_jitter)):
+    for relative in (least_jitter, *(j for j in JITTERS if j > least_jitter)):
         jitter = relative * scale
         factor = try_cholesky(add_diagonal(matrix, jitter) if jitter else matrix)
         if factor is not None:
             return factor, jitter
-    raise FactorisationError(
-        f"The covariance matrix is not positive definite, even after adding {_JITTERS[-1]:g} of "
-        "its diagonal. Check that the kernel is valid for these inputs and that its values do "
-        "not overflow, or give a larger noise."
-    )
+    raise FactorisationError(NOT_POSITIVE_DEFINITE)
 
 
 def covariance_root(matrix: Tensor) -> Tensor:

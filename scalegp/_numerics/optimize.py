@@ -4,13 +4,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
-from scipy.optimize import Bounds, minimize
+from scipy.optimize import Bounds, lsq_linear, minimize
 
 from scalegp._numerics.linalg import FactorisationError
 from scalegp._numerics.parameters import ParameterVector
 from scalegp._numerics.progress import Tick, no_tick
 
 Objective = Callable[[], tuple[float, np.ndarray]]
+CurvedObjective = Callable[[], tuple[float, np.ndarray, np.ndarray]]
+
+_LONGEST_STEP = 1.5
 
 
 @dataclass
@@ -79,6 +82,59 @@ def lbfgs(
     vector.set(best)
     # A line search that finds no gain has reached the precision of the objective.
     trace.converged = levelled or result.nit < max_iter
+    return trace
+
+
+def _newton_step(
+    gradient: np.ndarray, curvature: np.ndarray, lower: np.ndarray, upper: np.ndarray
+) -> np.ndarray:
+    """The step within bounds that maximises a quadratic model."""
+    values, vectors = np.linalg.eigh(curvature)
+    roots = np.sqrt(values.clip(1e-12 * values[-1] + 1e-9))
+    box = (lower, np.maximum(upper, lower + 1e-12))
+    return lsq_linear(roots[:, None] * vectors.T, gradient @ vectors / roots, box, "bvls").x
+
+
+def fisher_scoring(
+    objective: CurvedObjective,
+    vector: ParameterVector,
+    *,
+    max_iter: int,
+    tolerance: float,
+    tick: Tick = no_tick,
+) -> Trace:
+    """Maximise an objective that also gives its expected curvature, by trust-region Newton steps.
+
+    Stops once the next step promises less than `tolerance`.
+    """
+    point, radius = vector.get(), _LONGEST_STEP
+    value, gradient, curvature = objective()
+    trace = Trace([value])
+    for _ in range(max_iter):
+        lower, upper = (vector.lower - point).clip(-radius), (vector.upper - point).clip(max=radius)
+        step = _newton_step(gradient, curvature, lower, upper)
+        promised = step @ gradient - step @ curvature @ step / 2
+        if not promised > tolerance:
+            break
+        vector.set(point + step)
+        tick(1)
+        try:
+            trial = objective()
+        except FactorisationError:
+            trial = -np.inf, gradient, curvature
+        gain, change = trial[0] - value, gradient - trial[1]
+        radius = min(2 * radius, _LONGEST_STEP) if gain > promised / 4 else np.abs(step).max() / 3
+        if gain > 0:
+            point, (value, gradient, curvature) = vector.get(), trial
+            trace.history.append(value)
+            # Real data are not from the model, so correct the curvature along the step, as BFGS.
+            expected = curvature @ step
+            if 0.1 * (step @ expected) < step @ change < 10 * (step @ expected):
+                curvature = curvature - np.outer(expected, expected) / (step @ expected)
+                curvature += np.outer(change, change) / (step @ change)
+    else:
+        trace.converged = False
+    vector.set(point)
     return trace
 
 

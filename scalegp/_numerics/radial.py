@@ -6,6 +6,7 @@ own slope, and the backward pass is one elementwise product and two thin matrix 
 
 import math
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any, Protocol
 
 import numpy as np
@@ -16,6 +17,18 @@ from torch import Tensor
 _LOG2_E = math.log2(math.e)
 # Correlations below exp(-60) are zero for every purpose, and smaller ones are slow subnormals.
 _LARGEST_DECAY = 60.0
+
+
+class Family(IntEnum):
+    """The correlations that compiled code knows. A Matérn's number is twice its nu."""
+
+    GAUSSIAN = 0
+    MATERN_1_2 = 1
+    MATERN_3_2 = 3
+    MATERN_5_2 = 5
+    RATIONAL = 6
+    CAUCHY = 7
+    LAPLACIAN = 8
 
 
 class Profile(Protocol):

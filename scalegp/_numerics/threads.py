@@ -6,12 +6,19 @@ own threads do the parallel work.
 """
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import cache
+from typing import TypeVar
 
 import sklearn.cluster  # noqa: F401  (loads the libraries that the controller must find)
+import torch
 from threadpoolctl import ThreadpoolController
+
+from scalegp._numerics.linalg import spans
+
+Result = TypeVar("Result")
 
 _lock = threading.Lock()
 _limit = ExitStack()
@@ -45,3 +52,13 @@ def serial_blas() -> Iterator[None]:
             _holders -= 1
             if _holders == 0:
                 _limit.close()
+
+
+def in_parallel(work: Callable[[slice], Result], count: int, size: int) -> list[Result]:
+    """`work` on each span of `size` items, in order, on as many threads as torch would use."""
+    parts = spans(count, size)
+    threads = min(torch.get_num_threads(), len(parts))
+    if threads <= 1:
+        return [work(part) for part in parts]
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(work, parts))

@@ -3,5 +3,6 @@
 from scalegp.backends._exact import Exact
 from scalegp.backends._inducing import FITC, SVGP, VFE
 from scalegp.backends._rff import RFF
+from scalegp.backends._vecchia import Vecchia
 
-__all__ = ["FITC", "RFF", "SVGP", "VFE", "Exact"]
+__all__ = ["FITC", "RFF", "SVGP", "VFE", "Exact", "Vecchia"]

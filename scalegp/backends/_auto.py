@@ -1,12 +1,24 @@
 """`backend="auto"`, and turning the user's `backend` argument into a fit."""
 
-from scalegp.backends._backend import Backend, Fit
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from scalegp._data.rows import ArrayRows, Batch
+from scalegp._numerics.linalg import spans
+from scalegp._numerics.memory import TooLargeError, chunk_rows
+from scalegp.backends._backend import Backend, Fit, Posterior
 from scalegp.backends._exact import Exact
 from scalegp.backends._inducing import SVGP
 from scalegp.backends._problem import Problem
 from scalegp.backends._registry import BACKENDS
+from scalegp.backends._vecchia import Vecchia, require_room
 
 _EXACT_UP_TO = 3000
+_HELD_OUT, _PILOT_ROWS = 10_000, 30_000
+# Training seldom takes more than this off the error of inducing points.
+_WITHIN_REACH = 1.12
 
 
 def check_backend(backend: object) -> Backend | None:
@@ -21,10 +33,63 @@ def check_backend(backend: object) -> Backend | None:
     )
 
 
+def _because(fit: Fit, reason: str) -> Fit:
+    return replace(fit, choices=[f"Backend {fit.backend.name}, as {reason}.", *fit.choices])
+
+
 def fit_automatically(problem: Problem) -> Fit:
-    """Choose a backend by the number of rows, and fit it."""
-    small = problem.rows.count <= _EXACT_UP_TO
-    fit = (Exact() if small else SVGP())._fit(problem)
-    size = "at most" if small else "more than"
-    fit.choices.insert(0, f"Backend {fit.backend.name}, as there are {size} {_EXACT_UP_TO:,} rows.")
-    return fit
+    """The exact GP while it is quick; beyond, Vecchia or inducing points, by held-out error."""
+    if problem.rows.count <= _EXACT_UP_TO:
+        return _because(Exact()._fit(problem), f"there are at most {_EXACT_UP_TO:,} rows")
+    try:
+        require_room(problem)
+    except TooLargeError:
+        return _because(SVGP()._fit(problem), "the rows are too many to hold in memory")
+    nearest = Vecchia()._fit(problem)
+    if problem.noise == 0 and not problem.sample.noise_var.any():
+        return _because(nearest, "inducing points cannot interpolate")
+    return _contest(problem, nearest)
+
+
+@torch.no_grad()
+def _mean_at(posterior: Posterior, rows: Batch) -> torch.Tensor:
+    parts = spans(len(rows.y), chunk_rows(posterior.width))
+    return torch.cat([posterior.mean(rows.X[part]) for part in parts])
+
+
+def _contest(problem: Problem, nearest: Fit) -> Fit:
+    """Try untrained inducing points on a sample, and train them only if they come close."""
+    from scalegp.backends._nearest.posterior import VecchiaPosterior
+
+    rival = nearest.posterior
+    assert isinstance(rival, VecchiaPosterior)
+    order, size = rival.rows.tree.ranks, min(_HELD_OUT, rival.count // 5)
+    rest = rival.count - size
+    slots = np.flatnonzero(order >= rest)
+    held = rival.rows.data.take(slots)
+    # Rows of known large noise say little about either.
+    weight = (rival.model.noise_of(held) + 1e-12).rsqrt()
+
+    def error(mean: torch.Tensor, part: slice = slice(None)) -> float:
+        return float((weight[part] * (held.y[part] - mean).abs()).sum()) + 1e-100
+
+    def rival_error(part: slice) -> float:
+        return error(rival.from_earlier(slots[part], rest), part)
+
+    def keeping(count: int) -> ArrayRows:
+        return ArrayRows.of(rival.rows.data.take(np.flatnonzero(order < count)))
+
+    kernel, glance = rival.model.kernel, slice(None, None, max(size // 2000, 1))
+    pilot = problem.quiet(rows=keeping(min(rest, _PILOT_ROWS)), kernel=kernel, optimize=False)
+    mean = _mean_at(SVGP()._fit(pilot).posterior, held.take(glance))
+    ratio = error(mean, glance) / rival_error(glance)
+    print("   pilot ratio", ratio)  # DEBUG
+    if ratio > _WITHIN_REACH:
+        return _because(nearest, f"a pilot with inducing points had {ratio:.2f} times its error")
+    sparse = SVGP()._fit(replace(problem, rows=keeping(rest)))
+    ratio = error(_mean_at(sparse.posterior, held)) / rival_error(slice(None))
+    where = f"on {size:,} held-out training rows"
+    if ratio > 1:
+        return _because(nearest, f"inducing points had {ratio:.3f} times its error {where}")
+    sparse.posterior = sparse.posterior.update(ArrayRows.of(held))
+    return _because(sparse, f"it had {ratio:.3f} times Vecchia's error {where}")

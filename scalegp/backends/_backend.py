@@ -1,16 +1,21 @@
 """The contract between the estimator and its backends."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import ClassVar, Self
 
+import numpy as np
 from sklearn.base import BaseEstimator, clone
 from torch import Tensor
 
 from scalegp._data.rows import Rows
 from scalegp._numerics.optimize import Trace
 from scalegp.backends._problem import Model, Problem
+
+# Fixed draws of the latent function: (q, d) to (q, n_samples), differentiably.
+Paths = Callable[[Tensor], Tensor]
 
 
 class Posterior(ABC):
@@ -49,12 +54,19 @@ class Posterior(ABC):
         """The mean (..., q) and covariance (..., q, q)."""
 
     @abstractmethod
+    def paths(self, n_samples: int, rng: np.random.Generator) -> Paths: ...
+
+    @abstractmethod
     def update(self, rows: Rows) -> "Posterior":
         """The posterior given `rows` as well, with the same prior."""
 
     @abstractmethod
     def state(self) -> dict[str, Tensor]:
         """The tensors from which `Backend._restore` rebuilds it."""
+
+    def settings(self) -> dict[str, int]:
+        """The backend's settings that are capped by the number of rows, as they now stand."""
+        return {}
 
 
 @dataclass

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from scalegp._bases.prior_paths import PriorPaths, normal_like
 from scalegp._data.rows import Batch, Rows
 from scalegp._numerics.linalg import (
     add_diagonal,
@@ -23,7 +24,7 @@ from scalegp._numerics.linalg import (
 )
 from scalegp._numerics.memory import require_matrix
 from scalegp._numerics.parameters import ParameterVector
-from scalegp.backends._backend import Posterior
+from scalegp.backends._backend import Paths, Posterior
 from scalegp.backends._problem import Model
 
 _BAND_ROWS = 256
@@ -36,7 +37,7 @@ def require_dense(n_rows: int, copies: int) -> None:
         n_rows,
         copies=copies,
         what=f"The exact backend on {n_rows:,} rows ({n_rows} x {n_rows} covariances)",
-        remedy='Use backend="auto", or one that scales: "svgp", "vfe", "fitc" or "rff".',
+        remedy='Use backend="auto", or one that scales: "vecchia", "svgp", "vfe" or "rff".',
     )
 
 
@@ -156,6 +157,22 @@ class DensePosterior(Posterior):
         mean, explained, added = self._parts(X)
         prior = self.model.covariance.matrix(X, X)
         return mean, prior - explained @ explained.mT + added @ added.mT
+
+    def paths(self, n_samples: int, rng: np.random.Generator) -> Paths:
+        """A prior draw, plus the posterior mean given the rows less that draw (Matheron's rule)."""
+        model, data, (Q, R) = self.model, self.data, (self.whitened.Q, self.whitened.R)
+        prior = PriorPaths(model.covariance, data.X, n_samples, rng)
+        observed = prior.observed(data.X, model.noise_of(data) + self.jitter, rng)
+        trend = normal_like(Q, (len(R), n_samples), rng)
+        residual = self.whitened.residual[:, None] - solve_lower(self.factor, observed) - Q @ trend
+        weights = solve_lower_transposed(self.factor, residual)
+        coefficients = self.coefficients[:, None] + solve_lower_transposed(R.T, trend)
+
+        def draw(X: Tensor) -> Tensor:
+            update = model.covariance.matrix(X, data.X) @ weights
+            return prior(X) + update + model.trend(X) @ coefficients
+
+        return draw
 
     def update(self, rows: Rows) -> "DensePosterior":
         """Extends the factor in O(n^2) a row, unless the new rows need more jitter."""

@@ -3,11 +3,13 @@
 from torch import Tensor
 
 from scalegp._data.rows import Batch
+from scalegp._numerics.progress import Tick
 from scalegp.backends._backend import Backend, Fit, Posterior
+from scalegp.backends._default_kernel import choose_for_all_rows
 from scalegp.backends._dense import DensePosterior, require_dense
-from scalegp.backends._dense_search import learn_dense
+from scalegp.backends._dense_search import PILOT_ROWS, learn_dense
 from scalegp.backends._problem import Model, Problem
-from scalegp.kernels import Matern
+from scalegp.backends._vecchia import Vecchia
 
 
 class Exact(Backend):
@@ -27,10 +29,24 @@ class Exact(Backend):
         learning = problem.optimize or problem.noise is None
         require_dense(problem.rows.count, copies=6 if learning else 3)
         data = problem.rows.load()
-        model = problem.bind(Matern() if problem.kernel is None else problem.kernel)
         with problem.progress.stage("Learning hyperparameters") as tick:
-            trace = learn_dense(model, data, problem.sample, self.max_iter, tick)
-        return Fit(DensePosterior.condition(model.frozen(), data), self._changed(), trace)
+            model, sample, choices = self._start(problem, data, tick)
+            trace = learn_dense(model, data, sample, self.max_iter, tick)
+        return Fit(DensePosterior.condition(model.frozen(), data), self, trace, choices)
+
+    @staticmethod
+    def _start(problem: Problem, data: Batch, tick: Tick) -> tuple[Model, Batch | None, list[str]]:
+        """The model; a sample to start from, unless it has been started; and what was chosen."""
+        if problem.kernel is not None or not problem.optimize:
+            return problem.bind(problem.given_kernel), problem.sample, []
+        if len(data.y) <= PILOT_ROWS:
+            model, choices = choose_for_all_rows(problem)
+            return model, problem.sample, choices
+        from scalegp.backends._nearest.choices import choose_kernel
+
+        model, learner, choices = choose_kernel(problem, data, Vecchia().n_neighbors, tick)
+        learner.settle(model)
+        return model, None, choices
 
     def _restore(self, model: Model, state: dict[str, Tensor]) -> Posterior:
         return DensePosterior.condition(model, Batch(**state))

@@ -1,6 +1,5 @@
 """The course of a fit that RFF, FITC, VFE and SVGP share: start, learn, then one pass."""
 
-import math
 from abc import abstractmethod
 from dataclasses import replace
 from functools import partial
@@ -13,17 +12,12 @@ from scalegp._data.rows import Batch, Sums
 from scalegp._numerics.memory import require_matrix
 from scalegp._numerics.optimize import Trace, lbfgs
 from scalegp.backends._backend import Backend, Fit, Posterior
-from scalegp.backends._dense_search import (
-    PILOT_ROWS,
-    choose_smoothness,
-    learn_dense,
-    start_from_pilot,
-)
+from scalegp.backends._default_kernel import choose_for_basis
+from scalegp.backends._dense_search import PILOT_ROWS, learn_dense, start_from_pilot
 from scalegp.backends._problem import Model, Problem
 from scalegp.backends._stochastic import Schedule, train_on_minibatches
 from scalegp.backends._weight_objective import Learnable, full_objective
 from scalegp.backends._weights import NOISE_FLOOR, LinearModel, RowSums, WeightPosterior, fit_noise
-from scalegp.kernels import Matern
 
 # Up to this many rows, L-BFGS on all of them is quicker than minibatches.
 _MINIBATCHES_FROM = 5000
@@ -42,8 +36,6 @@ class LowRank(Backend):
 
     _absorbs: ClassVar[bool] = False
     _rigid: ClassVar[bool] = False
-    # A few hundred basis functions cannot follow the roughest Matérn, and suit the smoothest.
-    _smoothnesses: ClassVar[tuple[float, ...]] = (1.5, 2.5, math.inf)
     max_iter: int | None
     precision: str
 
@@ -68,14 +60,14 @@ class LowRank(Backend):
             raise ValueError(f'precision must be "auto" or "float64", not {self.precision!r}.')
         problem, has_known_noise, cautions = self._floor_noise(problem)
         bind = partial(problem.bind, least_noise=NOISE_FLOOR, rigid=self._rigid)
-        model = bind(Matern() if problem.kernel is None else problem.kernel)
+        model = bind(problem.given_kernel)
         size, count = self._check(problem, model), problem.rows.count
         require_matrix(
             size, size, copies=16, what=f"A basis of size {size:,}", remedy="Ask for a smaller one."
         )
         choices: list[str] = []
         if problem.kernel is None and problem.optimize:
-            model, choices = choose_smoothness(bind, problem.sample, self._smoothnesses)
+            model, choices = choose_for_basis(problem, bind)
         elif count > PILOT_ROWS:
             start_from_pilot(model, problem.sample)
         if count <= PILOT_ROWS:
@@ -106,7 +98,7 @@ class LowRank(Backend):
         caution = (
             f'The "{self.name}" backend cannot interpolate, so it uses a noise variance of at '
             f"least {NOISE_FLOOR * unit:.3g} in place of noise={problem.noise:g}. To interpolate, "
-            'use backend="exact".'
+            'use backend="exact" or "vecchia".'
         )
         floored = problem if known else replace(problem, noise=NOISE_FLOOR * unit)
         return floored, bool(known), [caution]

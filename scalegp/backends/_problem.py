@@ -14,6 +14,7 @@ from scalegp._data.trend import Trend
 from scalegp._numerics.optimize import Objective
 from scalegp._numerics.parameters import Parameter, ParameterVector, Positive
 from scalegp._numerics.progress import Progress
+from scalegp.kernels import Matern
 from scalegp.kernels._covariance import Context, Covariance
 from scalegp.kernels._kernel import bind
 
@@ -47,6 +48,14 @@ class Model:
     def vector(self, n_rows: int, *more: Parameter) -> ParameterVector:
         """The free parameters, for a fit to `n_rows` rows."""
         return ParameterVector([*self.covariance.parameters(), self.noise, *more], n_rows)
+
+    def start_from(self, other: "Model") -> "Model":
+        """Take the values of a model that differs at most in smoothness and in having a rotation."""
+        theirs = {p.role: p.value for p in other.vector(1).parameters}
+        with torch.no_grad():
+            for parameter in self.vector(1).parameters:
+                parameter.value.copy_(theirs.get(parameter.role, parameter.value))
+        return self
 
     def log_prior(self, vector: ParameterVector) -> tuple[float, np.ndarray]:
         """The weak priors and any of the user's, with the gradient."""
@@ -87,6 +96,11 @@ class Problem:
     def sample(self) -> Batch:
         """Random rows from which to start."""
         return self.rows.sample(SAMPLE_ROWS, self.seed)
+
+    @property
+    def given_kernel(self) -> Any:
+        """The user's kernel, or what stands for `None` when nothing is chosen."""
+        return Matern() if self.kernel is None else self.kernel
 
     def quiet(self, **changes: Any) -> "Problem":
         """A changed copy that shows no progress, for pilot fits."""

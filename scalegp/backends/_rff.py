@@ -36,7 +36,8 @@ class RFF(LowRank):
             raise ValueError(
                 'The "rff" backend needs a kernel with a known spectral density, which Linear, '
                 "Polynomial and GPyTorch kernels lack. This kernel works on the backends "
-                '"exact", "fitc", "vfe" and "svgp". For a linear term, use mean="linear".'
+                '"exact", "fitc", "vfe", "svgp" and "vecchia". For a linear term, use '
+                'mean="linear".'
             )
         return self.n_features
 

@@ -18,6 +18,7 @@ from scipy.optimize import minimize_scalar
 from torch import Tensor
 
 from scalegp._bases.basis import Basis
+from scalegp._bases.prior_paths import normal_like
 from scalegp._data.rows import Batch, Rows, Sums
 from scalegp._numerics.linalg import (
     FactorisationError,
@@ -28,7 +29,7 @@ from scalegp._numerics.linalg import (
 )
 from scalegp._numerics.memory import chunk_rows
 from scalegp._numerics.progress import Tick, no_tick
-from scalegp.backends._backend import Posterior
+from scalegp.backends._backend import Paths, Posterior
 from scalegp.backends._problem import Model
 
 NOISE_FLOOR = 1e-6
@@ -177,6 +178,18 @@ class WeightPosterior(Posterior):
         if (target := self.linear.basis.target) is not None:
             covariance = covariance + (target.matrix(X, X) - features @ features.mT)
         return columns @ self._mean, covariance
+
+    def paths(self, n_samples: int, rng: np.random.Generator) -> Paths:
+        """Drawn weights, plus a draw of the part of the prior that the features leave out."""
+        noise = normal_like(self._mean, (self.width, n_samples), rng)
+        weights = self._mean[:, None] + self._root.T @ noise
+        left_out = self.linear.basis.residual_paths(n_samples, rng)
+
+        def draw(X: Tensor) -> Tensor:
+            features, columns = self._parts(X)
+            return columns @ weights + left_out(X, features)
+
+        return draw
 
     def update(self, rows: Rows) -> "WeightPosterior":
         added = self.linear.sums(rows, torch.float64)

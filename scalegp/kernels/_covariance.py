@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -45,6 +45,20 @@ class Spectral(Protocol):
         """Angular frequencies (count, d) for standardised inputs, differentiable in the scales."""
 
 
+@runtime_checkable
+class Finite(Protocol):
+    """A kernel that is exactly the dot product of `size` features."""
+
+    @property
+    def size(self) -> int: ...
+
+    def features(self, X: Tensor, /) -> Tensor:
+        """(n, size) at standardised inputs (n, d)."""
+
+
+Expansion = list[list[Spectral | Finite]]
+
+
 class Covariance(ABC):
     """Inputs are standardised, float64, and may have leading batch dimensions."""
 
@@ -67,9 +81,15 @@ class Covariance(ABC):
     def coordinates(self, A: Tensor) -> Tensor:
         """Coordinates (..., n, k) in which near points are the strongly correlated ones."""
 
-    def spectrum(self) -> list[list[Spectral]] | None:
-        """The kernel as a sum of products of stationary ones, or None if it has no spectrum."""
+    def expansion(self) -> Expansion | None:
+        """The kernel as a sum of products of stationary and finite ones, if it is one."""
         return None
+
+    def spectrum(self) -> list[list[Spectral]] | None:
+        """The expansion, if every factor is stationary."""
+        terms = self.expansion()
+        stationary = [[f for f in term if not isinstance(f, Finite)] for term in terms or []]
+        return stationary if stationary == terms else None
 
     def log_priors(self) -> list[Tensor]:
         """Log densities of the priors that the user attached."""
@@ -100,8 +120,8 @@ class Combined(Covariance):
     def coordinates(self, A: Tensor) -> Tensor:
         return torch.cat([self.first.coordinates(A), self.second.coordinates(A)], -1)
 
-    def spectrum(self) -> list[list[Spectral]] | None:
-        first, second = self.first.spectrum(), self.second.spectrum()
+    def expansion(self) -> Expansion | None:
+        first, second = self.first.expansion(), self.second.expansion()
         if first is None or second is None:
             return None
         return [a + b for a in first for b in second] if self.multiply else first + second

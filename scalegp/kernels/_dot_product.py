@@ -1,5 +1,8 @@
 """Kernels of the dot product of the user's uncentred inputs. They have no spectrum."""
 
+import math
+from collections import Counter
+from itertools import combinations_with_replacement
 from numbers import Integral
 from typing import Any
 
@@ -7,7 +10,7 @@ import torch
 from torch import Tensor
 
 from scalegp._numerics.parameters import Positive
-from scalegp.kernels._covariance import Context, Covariance
+from scalegp.kernels._covariance import Context, Covariance, Expansion
 from scalegp.kernels._kernel import Kernel
 from scalegp.kernels._leaf import Columns, Leaf, Names
 
@@ -84,3 +87,21 @@ class _DotCovariance(Leaf):
 
     def coordinates(self, A: Tensor) -> Tensor:
         return A[..., self.inputs] / len(self.inputs) ** 0.5
+
+    def expansion(self) -> Expansion:
+        return [[self]]
+
+    @property
+    def size(self) -> int:
+        width = len(self.inputs) + (self._offset is not None)
+        return math.comb(width + self._degree - 1, self._degree)
+
+    def features(self, X: Tensor) -> Tensor:
+        """Every monomial, weighted as in the multinomial theorem."""
+        raw = self._raw(X)
+        if self._offset is not None:
+            raw = torch.cat([raw, self._offset().sqrt().expand(len(raw), 1)], 1)
+        monomials = list(combinations_with_replacement(range(raw.shape[1]), self._degree))
+        repeats = [math.prod(map(math.factorial, Counter(m).values())) for m in monomials]
+        weights = self._variance() * math.factorial(self._degree) / raw.new_tensor(repeats)
+        return raw[:, monomials].prod(-1) * weights.sqrt()

@@ -10,7 +10,8 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from scalegp._numerics.parameters import Parameter, as_tensor
-from scalegp.kernels._covariance import Context, Spectral
+from scalegp._numerics.radial import Family
+from scalegp.kernels._covariance import Context, Expansion
 from scalegp.kernels._leaf import Leaf, median_distance
 
 
@@ -31,6 +32,8 @@ class MetricCovariance(Leaf):
     A rotation is learned as a shear after the length scales wherever only Euclidean distance
     matters: a shear has no units, and has a gradient even while the length scales are equal.
     """
+
+    family: Family | None = None
 
     def __init__(
         self, kernel: Any, context: Context, *, extra: tuple[str, ...] = (), euclidean: bool = True
@@ -131,6 +134,15 @@ class MetricCovariance(Leaf):
     def variance(self) -> Tensor:
         return self._variance()
 
+    def alpha(self) -> Tensor:
+        """The shape parameter, for the family that has one."""
+        return self.scale.new_ones(())
+
+    @property
+    def turns(self) -> bool:
+        """Whether learning can mix the coordinates, and not only stretch them."""
+        return self._turn is not None
+
     def diagonal(self, A: Tensor) -> Tensor:
         return self.variance().expand(A.shape[:-1])
 
@@ -140,7 +152,7 @@ class MetricCovariance(Leaf):
     def frequencies(self, draws: Tensor) -> Tensor:
         return self.widen(draws @ self.mapping().T)
 
-    def spectrum(self) -> list[list[Spectral]]:
+    def expansion(self) -> Expansion:
         return [[self]]
 
     def parameters(self) -> list[Parameter]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from scalegp._numerics.linalg import spans
 from scalegp._numerics.parameters import as_tensor
 from scalegp._numerics.radial import GaussianProfile, radial_matrix
-from scalegp.kernels._covariance import Context, Covariance, Spectral
+from scalegp.kernels._covariance import Context, Covariance, Expansion
 from scalegp.kernels._kernel import Kernel
 from scalegp.kernels._leaf import Columns, Leaf, Names
 
@@ -109,5 +109,5 @@ class _PeriodicCovariance(Leaf):
     def frequencies(self, draws: Tensor) -> Tensor:
         return self.widen(2 * math.pi * draws * self.scale / self._period())
 
-    def spectrum(self) -> list[list[Spectral]]:
+    def expansion(self) -> Expansion:
         return [[self]]

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from scalegp._numerics.parameters import as_tensor
 from scalegp._numerics.radial import (
+    Family,
     GaussianProfile,
     MaternProfile,
     Profile,
@@ -133,6 +134,10 @@ class RadialCovariance(MetricCovariance):
     ) -> None:
         super().__init__(kernel, context, extra=extra)
         self.profile = profile
+        if not isinstance(profile, MaternProfile):
+            self.family = Family.GAUSSIAN
+        elif profile.nu in (0.5, 1.5, 2.5):
+            self.family = Family(round(2 * profile.nu))
 
     def between(self, U: Tensor, V: Tensor, dtype: torch.dtype) -> Tensor:
         return radial_matrix(U, V, self.variance(), self.profile, dtype)
@@ -150,9 +155,14 @@ def _squared_distances(U: Tensor, V: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class _RationalCovariance(MetricCovariance):
+    family = Family.RATIONAL
+
     def __init__(self, kernel: Kernel, context: Context) -> None:
         super().__init__(kernel, context, extra=("alpha",))
         self._alpha = self.number("alpha", "shape", context, lambda: 1.0)
+
+    def alpha(self) -> Tensor:
+        return self._alpha()
 
     def between(self, U: Tensor, V: Tensor, dtype: torch.dtype) -> Tensor:
         alpha = self._alpha()
@@ -166,6 +176,8 @@ class _RationalCovariance(MetricCovariance):
 
 
 class _CauchyCovariance(MetricCovariance):
+    family = Family.CAUCHY
+
     def between(self, U: Tensor, V: Tensor, dtype: torch.dtype) -> Tensor:
         return self.variance() / (1 + _squared_distances(U, V, dtype))
 
@@ -175,6 +187,8 @@ class _CauchyCovariance(MetricCovariance):
 
 
 class _LaplacianCovariance(MetricCovariance):
+    family = Family.LAPLACIAN
+
     def between(self, U: Tensor, V: Tensor, dtype: torch.dtype) -> Tensor:
         return self.variance() * torch.exp(-torch.cdist(U.to(dtype), V.to(dtype), p=1))
 

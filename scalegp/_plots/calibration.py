@@ -1,25 +1,18 @@
-"""Drawing from arrays. Importing this module imports Matplotlib, so callers do it late."""
+"""Plots of a report."""
 
-from typing import cast
-
-import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from scipy.stats import binom
 
-
-def _axes(ax: Axes | None, size: tuple[float, float]) -> tuple[Figure, Axes]:
-    if ax is None:
-        return plt.subplots(figsize=size, layout="constrained")
-    return cast(Figure, ax.figure), ax
+from scalegp._plots.figures import given_or_new
 
 
 def plot_calibration(
     levels: np.ndarray, observed: np.ndarray, n_rows: int, ax: Axes | None
 ) -> Figure:
     """Observed against nominal coverage, with the band that chance alone would allow."""
-    figure, ax = _axes(ax, (4.6, 4.6))
+    figure, ax = given_or_new(ax, (4.6, 4.6))
     grid = np.linspace(0, 1, 101)
     low, high = binom.interval(0.95, n_rows, grid)
     ax.fill_between(grid, low / n_rows, high / n_rows, color="0.88", label="Within chance")

@@ -1,0 +1,123 @@
+"""A numba number type that holds eight floats, for solving eight small problems at once.
+
+Loops written with it read as scalar code, and every statement is a vector instruction. Processors
+with shorter vectors use several.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import njit, types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+
+LANES = 8
+_VECTOR = ir.VectorType(ir.DoubleType(), LANES)
+_BITS = ir.VectorType(ir.IntType(64), LANES)
+_TAYLOR = tuple(1 / math.factorial(power) for power in range(12, -1, -1))
+
+inlined = njit(error_model="numpy", forceinline=True)
+compiled = njit(error_model="numpy", nogil=True, cache=True)
+
+
+class _Lanes(types.Type):
+    pass
+
+
+_lanes = _Lanes("lanes")
+register_model(_Lanes)(lambda manager, kind: models.PrimitiveModel(manager, kind, _VECTOR))
+
+
+def zeros(*shape: int) -> np.ndarray:
+    """An array (*shape, LANES), aligned as `at` requires."""
+    size = math.prod(shape) * LANES
+    memory = np.zeros(size + LANES)
+    start = -memory.ctypes.data // 8 % LANES
+    return memory[start : start + size].reshape(*shape, LANES)
+
+
+@intrinsic
+def at(_: Any, array: Any, index: Any) -> Any:
+    """`array[index]` of an array from `zeros`, as a flat run of lanes without bounds checks."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        view = context.make_array(array)(context, builder, arguments[0])
+        offset = builder.mul(arguments[1], builder.extract_value(view.strides, 0))
+        return cgutils.pointer_add(builder, view.data, offset, _VECTOR.as_pointer())
+
+    return types.CPointer(_lanes)(array, types.intp), generate
+
+
+def _widened(context: Any, builder: Any, value: Any, kind: Any) -> Any:
+    if kind == _lanes:
+        return value
+    number = context.cast(builder, value, kind, types.float64)
+    first = builder.insert_element(_VECTOR(ir.Undefined), number, ir.IntType(32)(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), LANES)(None))
+
+
+def _instruction(emit: Callable[..., Any], count: int, result: Any = _lanes) -> Any:
+    """A function of one or two lanes or numbers, from the code that emits it."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pairs = zip(arguments, signature.args, strict=True)
+        return emit(builder, *(_widened(context, builder, *pair) for pair in pairs))
+
+    if count == 1:
+        return intrinsic(lambda _, a: (result(a), generate))
+    return intrinsic(lambda _, a, b: (result(a, b), generate))
+
+
+def _library(name: str, count: int = 1) -> Any:
+    def emit(builder: Any, *values: Any) -> Any:
+        kind = ir.FunctionType(_VECTOR, [_VECTOR] * count)
+        function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{LANES}f64")
+        return builder.call(function, values)
+
+    return _instruction(emit, count)
+
+
+def _define(method: str, *operators: Any) -> None:
+    apply = _instruction(lambda b, x, y: getattr(b, method)(x, y, flags=("contract",)), 2)
+    for symbol in operators:
+        overload(symbol)(lambda x, y: (lambda x, y: apply(x, y)) if _lanes in (x, y) else None)
+
+
+_define("fadd", operator.add, operator.iadd)
+_define("fsub", operator.sub, operator.isub)
+_define("fmul", operator.mul, operator.imul)
+_define("fdiv", operator.truediv)
+
+spread = _instruction(lambda _, x: x, 1)
+sqrt, log, absolute, _nearest = (_library(name) for name in ("sqrt", "log", "fabs", "rint"))
+copysign = _library("copysign", 2)
+# Where `x` is NaN, these two give `y`.
+minimum = _instruction(lambda b, x, y: b.select(b.fcmp_ordered("<", x, y), x, y), 2)
+maximum = _instruction(lambda b, x, y: b.select(b.fcmp_ordered(">", x, y), x, y), 2)
+_mask_below = _instruction(
+    lambda b, x, y: b.bitcast(b.fcmp_ordered("<", x, y), ir.IntType(LANES)), 2, types.uint8
+)
+_into_exponent = _instruction(
+    lambda b, x: b.bitcast(b.shl(b.bitcast(x, _BITS), _BITS([52] * LANES)), _VECTOR), 1
+)
+
+
+@inlined
+def any_below(x: Any, bound: float) -> bool:
+    return _mask_below(x, bound) != 0
+
+
+@inlined
+def decay(x: Any) -> Any:
+    """`exp(-x)` for x >= 0, and no less than `exp(-60)`, below which come slow subnormals."""
+    x = 0.0 - minimum(x, 60.0)
+    power = _nearest(x * (1 / math.log(2)))
+    rest, value = x - power * math.log(2), spread(0.0)
+    for coefficient in _TAYLOR:
+        value = value * rest + coefficient
+    # Adding 2^52 leaves the biased exponent in the lowest bits.
+    return value * _into_exponent(power + (2.0**52 + 1023))

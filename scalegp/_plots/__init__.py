@@ -1,0 +1,1 @@
+"""Drawing from arrays. These modules import Matplotlib, so callers import them late."""

@@ -1,0 +1,69 @@
+"""What the user left open: smoothness, rotation and the number of prediction neighbours."""
+
+import math
+
+from scalegp._data.rows import Batch
+from scalegp._numerics.progress import Tick
+from scalegp.backends._default_kernel import can_rotate, rotation_pays
+from scalegp.backends._nearest.kriging import Kriging
+from scalegp.backends._nearest.learning import Learner
+from scalegp.backends._nearest.likelihood import evidence_of
+from scalegp.backends._nearest.neighbours import Neighbourhood
+from scalegp.backends._nearest.probes import Probes
+from scalegp.backends._problem import Model, Problem
+from scalegp.kernels import Matern
+
+_SMOOTHNESSES = (0.5, 1.5, 2.5, math.inf)
+_PROBES, _PROBE_NEIGHBOURS = 4000, 60
+_NEIGHBOUR_COUNTS = (30, 60, 120, 240)
+# Twice the neighbours cost up to eight times the work, and must lower the CRPS by this share.
+_WORTH_DOUBLING = 0.005
+
+
+def choose_kernel(
+    problem: Problem, data: Batch, k: int, tick: Tick
+) -> tuple[Model, Learner, list[str]]:
+    """A roughly fitted Matérn, its learner, and why.
+
+    The likelihood rewards smoothness between adjacent rows, and a smooth kernel then overshoots in
+    gaps. So the smoothness is chosen by predictions instead.
+    """
+    rotation = "learn" if can_rotate(problem) else None
+    best = problem.bind(Matern(_SMOOTHNESSES[0], rotation=rotation))
+    learner = Learner(best, data, k, problem.seed, tick)
+    learner.settle(best)
+    probes = Probes(learner.rows, problem.scaling.n_columns, _PROBES, _PROBE_NEIGHBOURS)
+
+    def loss(model: Model) -> float:
+        return probes.loss(Kriging(model, learner.rows.data, evidence_of(model, learner.terms)))
+
+    least = loss(best)
+    for nu in _SMOOTHNESSES[1:]:
+        model = problem.bind(Matern(nu, rotation=rotation)).start_from(best)
+        learner.fit_roughly(model)
+        if not (value := loss(model)) < least:
+            break
+        best, least = model, value
+    among = ", ".join(f"{nu:g}" for nu in _SMOOTHNESSES)
+    choices = [f"Smoothness nu={best.kernel.nu:g} of {among}, by predicting {probes.describe()}."]
+    if rotation:
+        straight = problem.bind(Matern(best.kernel.nu)).start_from(best)
+        gain = learner.fit_roughly(best) - learner.fit_roughly(straight)
+        pays, reason = rotation_pays(problem, gain, len(data.y))
+        return best if pays else straight, learner, [*choices, reason]
+    return best, learner, choices
+
+
+def choose_neighbours(rows: Neighbourhood, kriging: Kriging, quick: bool) -> tuple[int, list[str]]:
+    """The number of prediction neighbours, and why. `quick` says that the compiled route runs."""
+    if rows.count <= 2 * _NEIGHBOUR_COUNTS[-1]:
+        return _NEIGHBOUR_COUNTS[-1], []
+    width, count = kriging.model.scaling.n_columns, _PROBES if quick else _PROBES // 4
+    best, least = 0, math.inf
+    for k in _NEIGHBOUR_COUNTS:
+        probes = Probes(rows, width, count, k)
+        if not (loss := probes.loss(kriging)) < least - _WORTH_DOUBLING:
+            break
+        best, least = k, loss
+    among = ", ".join(map(str, _NEIGHBOUR_COUNTS))
+    return best, [f"{best} prediction neighbours of {among}, by predicting {probes.describe()}."]

@@ -1,0 +1,36 @@
+"""Where rows lie."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from scalegp._data.scaling import embed
+from scalegp._estimator.regressor import GPRegressor
+from scalegp._estimator.validation import check_inputs
+from scalegp._numerics.parameters import as_tensor
+
+Column = int | str
+
+
+def column_index(column: Column, names: Sequence[str], count: int) -> int:
+    """The position of a column given by name or position."""
+    if column in names:
+        return list(names).index(str(column))
+    if isinstance(column, int | np.integer) and 0 <= column < count:
+        return int(column)
+    known = f"the names {list(names)} or " if len(names) else ""
+    raise ValueError(f"There is no column {column!r}. Use {known}positions 0 to {count - 1}.")
+
+
+def positions(X: Any, columns: Sequence[Column] | None, geographic: bool) -> np.ndarray:
+    """Coordinates (n, k) from `columns` of X, the first two by default. On the globe, in km."""
+    named = hasattr(X, "columns")
+    X = X if named else np.asarray(X)
+    if X.ndim != 2:
+        raise ValueError(f"X must have one row per point, but has shape {X.shape}.")
+    wanted = range(min(X.shape[1], 2)) if columns is None else columns
+    index = [column_index(c, list(X.columns) if named else (), X.shape[1]) for c in wanted]
+    chosen = X[[X.columns[i] for i in index]] if named else X[:, index]
+    checked = check_inputs(GPRegressor(), chosen, reset=True, geographic=geographic)
+    return embed(as_tensor(checked), geographic).numpy()
