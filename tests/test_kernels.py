@@ -46,7 +46,7 @@ def test_values(kernel, formula):
 @pytest.mark.parametrize(("kernel", "formula"), FORMULAS[:-2])
 def test_spectral_density_is_the_kernels_fourier_transform(kernel, formula):
     scaling = Scaling(torch.tensor([1.0, -2.0]).double(), torch.tensor([3.0, 0.2]).double())
-    basis = FourierDraw(kernel._bind(Context(scaling)).spectrum(), 200_000, seed=0).basis()
+    basis = FourierDraw(kernel._bind(Context(scaling)).spectrum(), 200_000, "iid", seed=0).basis()
     left, right = (basis.features(scaling.encode(torch.from_numpy(P))) for P in (A, B))
     assert_agree(left @ right.T, formula(A, B), 0.015 * formula(A, A).max())
 

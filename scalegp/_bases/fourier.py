@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from scalegp._bases.basis import Basis
+from scalegp._numerics.randomness import METHODS
 from scalegp.kernels._covariance import Spectral
 
 
@@ -46,8 +47,8 @@ class FourierBasis(Basis):
         return None
 
     def features(self, X: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
-        phase = X.to(dtype) @ self.frequencies.to(dtype).T
-        return _Waves.apply(phase, self.amplitudes.to(dtype)).flatten(-2)
+        phase = X.to(dtype) @ self.frequencies.to(X.device, dtype).T
+        return _Waves.apply(phase, self.amplitudes.to(phase)).flatten(-2)
 
     def state(self) -> dict[str, Tensor]:
         return {"frequencies": self.frequencies, "amplitudes": self.amplitudes}
@@ -59,7 +60,17 @@ class FourierDraw:
     Each term of a sum gets an equal share of the frequencies; those of a product add.
     """
 
-    def __init__(self, spectrum: list[list[Spectral]], n_features: int, seed: int) -> None:
+    def __init__(
+        self, spectrum: list[list[Spectral]], n_features: int, method: str, seed: int
+    ) -> None:
+        if not isinstance(method, str) or method not in METHODS:
+            raise ValueError(f"method must be one of {list(METHODS)}, not {method!r}.")
+        source = METHODS[method]
+        if source.needs_isotropy and not all(f.isotropic for term in spectrum for f in term):
+            raise ValueError(
+                f'method="{method}" needs an isotropic kernel, which Laplacian and Periodic are '
+                'not. Use "sobol" or "iid".'
+            )
         pairs = -(-n_features // 2)
         if pairs < len(spectrum):
             raise ValueError(
@@ -69,7 +80,7 @@ class FourierDraw:
         rng = np.random.default_rng(seed)
         counts = [len(part) for part in np.array_split(range(pairs), len(spectrum))]
         self._terms = [
-            [(factor, factor.draw(count, rng)) for factor in term]
+            [(factor, factor.draw(source(count, len(factor.inputs), rng))) for factor in term]
             for term, count in zip(spectrum, counts, strict=True)
         ]
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from scalegp._bases.fourier import FourierBasis
 from scalegp._numerics.linalg import spans
 from scalegp._numerics.memory import chunk_rows, require_matrix
+from scalegp._numerics.randomness import Independent
 from scalegp.kernels._covariance import Covariance, Finite, Spectral
 
 _FREQUENCIES = 1024
@@ -27,9 +28,8 @@ def _waves(factors: list[Spectral], rng: np.random.Generator) -> FourierBasis:
     Between dense rows, only the spectrum's thin tail is left uncertain, and a plain draw would miss
     it. So a large pool is sorted by frequency, and cut into strata that narrow towards the top.
     """
-    width = factors[0].frequencies(factors[0].draw(1, rng)).shape[1]
-    size = max(_POOL_NUMBERS // width, 16 * _FREQUENCIES)
-    draws = [factor.draw(size, rng) for factor in factors]
+    size = max(_POOL_NUMBERS // sum(len(f.inputs) for f in factors), 16 * _FREQUENCIES)
+    draws = [factor.draw(Independent(size, len(factor.inputs), rng)) for factor in factors]
     order = torch.cat(draws, 1).square().sum(1).argsort(descending=True).cpu().numpy()
     steps = np.arange(_FREQUENCIES + 1)
     edges = steps + ((size - _FREQUENCIES) * (steps / _FREQUENCIES) ** _TAIL_EMPHASIS).astype(int)
@@ -54,8 +54,8 @@ class PriorPaths:
         expansion = covariance.expansion()
         if expansion is None:
             raise ValueError(
-                "sample_paths needs a kernel with a spectral density or finite features, which a "
-                "GPyTorch kernel lacks. Use sample_y for joint draws at given points."
+                "sample_paths needs a kernel with a spectral density or finite features, which "
+                "GPyTorch and deep kernels lack. Use sample_y for joint draws at given points."
             )
         self._terms, self._n_samples = [], n_samples
         for term in expansion:
@@ -79,4 +79,6 @@ class PriorPaths:
         """Values at X with noise of these variances (n,)."""
         remedy = "Ask for fewer at a time."
         require_matrix(len(X), self._n_samples, copies=4, what="The paths", remedy=remedy)
-        return self(X).addcmul_(noise.sqrt()[:, None], normal_like(X, (len(X), self._n_samples), rng))
+        return self(X).addcmul_(
+            noise.sqrt()[:, None], normal_like(X, (len(X), self._n_samples), rng)
+        )

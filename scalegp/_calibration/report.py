@@ -1,26 +1,50 @@
 """The report on held-out rows: accuracy, and whether the error bars can be trusted."""
 
-import math
 import textwrap
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from scipy.special import ndtri
 from scipy.stats import binomtest
-from sklearn.metrics import r2_score
-
-from scalegp._calibration.scores import gaussian_crps
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_LEVEL = 0.95
-_LEVELS = np.append(np.arange(1, 20) / 20, 0.99)
+LEVEL = 0.95
 # Departures in coverage smaller than these do not matter, however many rows prove them.
-_TAIL_SLACK, _CENTRE_SLACK = 0.015, 0.07
-_FEWEST_ROWS = 30
+_TAIL_SLACK, _GROUP_SLACK, _CENTRE_SLACK = 0.015, 0.04, 0.07
+_BY_CHANCE = 0.02
+_FEWEST_ROWS, _MOST_PRINTED = 30, 20
+
+
+def plain_values(record: Any) -> dict[str, Any]:
+    """A dataclass with a verdict, as values that JSON can hold."""
+    values = {k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in asdict(record).items()}
+    lists = {key: list(value) for key, value in values.items() if isinstance(value, tuple)}
+    return values | lists | {"verdict": record.verdict}
+
+
+def _departs(share: float, n_rows: int, level: float, slack: float, tests: int = 1) -> bool:
+    """Whether a coverage is off by more than `slack`, and not by chance in so many `tests`."""
+    if abs(share - level) <= slack:
+        return False
+    return binomtest(round(share * n_rows), n_rows, level).pvalue < _BY_CHANCE / tests
+
+
+@dataclass(frozen=True, kw_only=True)
+class Group:
+    """Some of a report's rows. `by` is "spread", "region" or "label".
+
+    `coverage` is that of the 95% intervals, and `standard_error` is the coverage's.
+    """
+
+    by: str
+    label: str
+    n_rows: int
+    coverage: float
+    standard_error: float
+    rmse: float
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -29,12 +53,20 @@ class Report:
 
     Attributes:
         n_rows: How many rows were scored.
-        rmse, mae, r2: The accuracy of the mean.
+        rmse: The root mean squared error of the mean.
+        mae: Its mean absolute error.
+        r2: The share of y's variance that it explains.
         nll: Negative log predictive density.
         crps: Continuous ranked probability score.
         coverage: The share of rows inside their 95% interval.
         interval_score: The width of that interval, plus 40 times any miss.
-        levels, observed: The calibration curve: nominal levels, and the coverage at each.
+        standard_errors: Of those scores but `r2`, by name, if the rows are independent.
+        levels: The nominal levels of the calibration curve.
+        observed: The coverage at each.
+        pit: The share of rows in each twentieth of their predictive distribution.
+        groups: The coverage by group: each has `by`, `label`, `n_rows`, `coverage`,
+            `standard_error` and `rmse`.
+        calibrated: Whether the intervals came from `calibrate`.
     """
 
     n_rows: int
@@ -45,78 +77,95 @@ class Report:
     crps: float
     coverage: float
     interval_score: float
+    standard_errors: dict[str, float]
     levels: np.ndarray
     observed: np.ndarray
+    pit: np.ndarray
+    groups: tuple[Group, ...]
+    calibrated: bool
 
-    def _departs(self, level: float, slack: float) -> bool:
-        """Whether the coverage at `level` is off by more than `slack`, and not by chance."""
-        share = float(np.interp(level, self.levels, self.observed))
-        chance = binomtest(round(share * self.n_rows), self.n_rows, level).pvalue
-        return abs(share - level) > slack and chance < 0.02
+    def _observed_at(self, level: float) -> float:
+        return float(np.interp(level, self.levels, self.observed))
+
+    def _fault(self) -> str | None:
+        covers = f"95% intervals cover {self.coverage:.1%} of these rows"
+        # The curve, unlike the coverage, allows for intervals of counts being rounded outwards.
+        if _departs(tail := self._observed_at(LEVEL), self.n_rows, LEVEL, _TAIL_SLACK):
+            if tail < LEVEL:
+                return f"The error bars are too narrow: {covers}, so the model is overconfident."
+            return f"The error bars are wider than they need be: {covers}."
+        average = f"The 95% intervals hold on average ({self.coverage:.1%} covered), but"
+        for group in sorted(self.groups, key=lambda group: group.coverage):
+            arguments = group.coverage, group.n_rows, LEVEL, _GROUP_SLACK, len(self.groups)
+            if group.coverage < LEVEL and _departs(*arguments):
+                where = f"the {group.by} group '{group.label}'"
+                return f"{average} cover only {group.coverage:.0%} of {where}."
+        if _departs(centre := self._observed_at(0.5), self.n_rows, 0.5, _CENTRE_SLACK):
+            return (
+                f"{average} 50% intervals cover {centre:.0%}: the errors are not Gaussian, or "
+                "their size varies from place to place."
+            )
+        return None
 
     @property
     def verdict(self) -> str:
-        """Whether the error bars can be trusted, in plain words."""
-        covers = f"95% intervals cover {self.coverage:.1%} of these rows"
-        if self._departs(_LEVEL, _TAIL_SLACK):
-            if self.coverage < _LEVEL:
-                return f"The error bars are too narrow: {covers}, so the model is overconfident."
-            return f"The error bars are wider than they need be: {covers}."
-        if self.n_rows < _FEWEST_ROWS:
-            return f"Too few rows to judge the error bars: use at least {_FEWEST_ROWS}."
-        if self._departs(0.5, _CENTRE_SLACK):
-            centre = np.interp(0.5, self.levels, self.observed)
+        """Whether the error bars can be trusted, and what to do next, in plain words."""
+        if (fault := self._fault()) is None:
+            if self.n_rows < _FEWEST_ROWS:
+                return f"Too few rows to judge the error bars: use at least {_FEWEST_ROWS}."
             return (
-                f"The 95% intervals hold on average ({self.coverage:.1%} covered), but 50% "
-                f"intervals cover {centre:.0%}: the errors are not Gaussian, or their size varies "
-                "from place to place. Do not rely on other levels."
+                f"The error bars are well calibrated: 95% intervals cover {self.coverage:.1%} of "
+                "these rows, and no group falls clearly short. Use them as they are."
             )
-        return f"The error bars are well calibrated on average: {covers}."
+        if self.calibrated:
+            return f"{fault} Calibrate again, on more held-out rows that are like these."
+        return f"{fault} Call calibrate(), best on other held-out rows, and use predict_interval."
 
     def to_dict(self) -> dict[str, Any]:
         """Every score and the verdict, as plain values that JSON can hold."""
-        values = {f.name: np.asarray(getattr(self, f.name)).tolist() for f in fields(self)}
-        return values | {"verdict": self.verdict}
+        return plain_values(self)
 
     def plot(self, ax: "Axes | None" = None) -> "Figure":
-        """Draw the calibration curve, on `ax` or a new figure, and return the figure."""
-        from scalegp._plots.calibration import plot_calibration
+        """Draw the calibration curve, the PIT histogram and the groups, and return the figure.
 
-        return plot_calibration(self.levels, self.observed, self.n_rows, ax)
+        Given `ax`, it draws only the curve there.
+        """
+        from scalegp._plots.calibration import plot_calibration, plot_report
+
+        if ax is not None:
+            return plot_calibration(self.levels, self.observed, self.n_rows, ax)
+        groups = [(g.label, g.coverage, g.standard_error) for g in self._shown_groups()]
+        return plot_report(self.levels, self.observed, self.n_rows, self.pit, groups)
+
+    def _shown_groups(self) -> list[Group]:
+        groups = [g for g in self.groups if g.n_rows < self.n_rows or g.by == "label"]
+        if len(groups) > _MOST_PRINTED:
+            return sorted(groups, key=lambda group: group.coverage)[:_MOST_PRINTED]
+        return groups
 
     def __repr__(self) -> str:
+        def score(name: str) -> str:
+            return f"{getattr(self, name):.4g} +- {self.standard_errors[name]:.2g}"
+
         scores = {
-            "RMSE": f"{self.rmse:.4g}",
-            "MAE": f"{self.mae:.4g}",
+            "RMSE": score("rmse"),
+            "MAE": score("mae"),
             "R^2": f"{self.r2:.4f}",
-            "NLL": f"{self.nll:.4g}",
-            "CRPS": f"{self.crps:.4g}",
-            "95% coverage": f"{self.coverage:.1%}",
-            "95% interval score": f"{self.interval_score:.4g}",
+            "NLL": score("nll"),
+            "CRPS": score("crps"),
+            "95% coverage": f"{self.coverage:.1%} +- {self.standard_errors['coverage']:.1%}",
+            "95% interval score": score("interval_score"),
         }
-        lines = [f"  {name:<20}{value}" for name, value in scores.items()]
-        return "\n".join(
-            [f"Report on {self.n_rows:,} rows", *lines, textwrap.fill(self.verdict, 90)]
-        )
-
-
-def score_gaussian(y: np.ndarray, mean: np.ndarray, std: np.ndarray) -> Report:
-    """The report for Gaussian predictions (Gneiting and Raftery, 2007). Arrays are (n,)."""
-    error = y - mean
-    # An interpolating model has no variance at its training rows, but does have rounding error.
-    std = np.maximum(std, 1e-12 * (np.abs(mean).max() or 1.0))
-    z = np.abs(error) / std
-    width = ndtri(0.5 + _LEVEL / 2)
-    return Report(
-        n_rows=len(y),
-        rmse=float(np.sqrt(np.mean(error**2))),
-        mae=float(np.mean(np.abs(error))),
-        # R^2 needs two rows; one counts as constant targets, which score 1 if met and else 0.
-        r2=float(r2_score(y.astype(float), mean) if len(y) > 1 else error[0] == 0),
-        nll=float(np.mean(np.log(std) + 0.5 * z**2) + 0.5 * math.log(2 * math.pi)),
-        crps=float(np.mean(gaussian_crps(error, std))),
-        coverage=float(np.mean(z <= width)),
-        interval_score=float(np.mean(2 * std * (width + (z - width).clip(0) / (1 - _LEVEL)))),
-        levels=_LEVELS.copy(),
-        observed=np.searchsorted(np.sort(z), ndtri(0.5 + _LEVELS / 2), side="right") / len(y),
-    )
+        lines = [
+            f"Report on {self.n_rows:,} rows" + ", with calibrated intervals" * self.calibrated
+        ]
+        lines += [f"  {name:<20}{value}" for name, value in scores.items()]
+        groups = self._shown_groups()
+        for by in dict.fromkeys(group.by for group in groups):
+            lines.append(f"Coverage by {by}" + " (the lowest)" * (len(self.groups) > _MOST_PRINTED))
+            lines += [
+                f"  {g.coverage:>6.1%} +- {g.standard_error:<6.1%}{g.n_rows:>9,} rows  {g.label}"
+                for g in groups
+                if g.by == by
+            ]
+        return "\n".join([*lines, textwrap.fill(self.verdict, 90)])

@@ -1,14 +1,17 @@
 """The one interface through which scaling and the weight-space backends read training rows."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
+from scipy.spatial import KDTree
 from torch import Tensor
 
+from scalegp._numerics.devices import one_ahead
+from scalegp._numerics.journal import UNRECORDED, Slot
 from scalegp._numerics.linalg import spans
 from scalegp._numerics.parameters import as_tensor
 from scalegp._numerics.progress import Tick, no_tick
@@ -27,36 +30,104 @@ class Batch(NamedTuple):
     def take(self, index: slice | np.ndarray | Tensor) -> "Batch":
         return Batch(self.X[index], self.y[index], self.noise_var[index])
 
-    def join(self, other: "Batch") -> "Batch":
-        return Batch(*(torch.cat(pair) for pair in zip(self, other, strict=True)))
+    def join(self, *others: "Batch") -> "Batch":
+        return Batch(*(torch.cat(parts) for parts in zip(self, *others, strict=True)))
+
+    def to(self, device: torch.device | str) -> "Batch":
+        return Batch(*(part.to(device) for part in self))
 
 
+def places_of(wanted: Batch, rows: Batch) -> np.ndarray:
+    """Where each of the `wanted` rows stands among `rows`, all in internal units."""
+    table, keys = (torch.cat([b.X, b.y[:, None]], 1).cpu().numpy() for b in (rows, wanted))
+    distances, places = KDTree(table).query(keys, distance_upper_bound=1e-8)
+    if len(missing := np.flatnonzero(np.isinf(distances))):
+        raise ValueError(
+            f"Row {missing[0]} (from 0) is not one of the training rows, so it cannot be left "
+            "out. For held-out rows, use evaluate."
+        )
+    return places
+
+
+def add_sums(parts: Iterable[Sums], add: Add = torch.add) -> Sums:
+    """The total in float64. An empty tuple stands for no rows."""
+    sums = [part for part in parts if part]
+    total = tuple(first.double() for first in sums[0]) if sums else ()
+    for part in sums[1:]:
+        total = tuple(add(old.to(new.device), new) for old, new in zip(total, part, strict=True))
+    return total
+
+
+@dataclass(frozen=True)
 class Rows(ABC):
     """A table that may be too large to copy. Nothing is assumed about the order of its rows."""
+
+    # Whether the rows lie on other machines, and should stay there.
+    remote: ClassVar[bool] = False
+    transforms: tuple[Callable[[Batch], Batch], ...] = field(default=(), kw_only=True)
 
     @property
     @abstractmethod
     def count(self) -> int: ...
 
+    @property
     @abstractmethod
+    def pool(self) -> "ArrayRows":
+        """All the rows, or a bounded random part of them, for random access."""
+
+    @abstractmethod
+    def batches(self, size: int) -> Iterator[Batch]:
+        """Every row, in order, at most `size` at a time."""
+
     def sample(self, size: int, seed: int) -> Batch:
         """At most `size` distinct rows, in random order."""
+        return next(self.minibatches(size, seed))
 
-    @abstractmethod
     def minibatches(self, size: int, seed: int) -> Iterator[Batch]:
         """Random batches without end."""
+        rng, pool = np.random.default_rng(seed), self.pool
+        while True:
+            yield self.transformed(
+                pool.raw(rng.choice(pool.count, min(size, pool.count), replace=False))
+            )
 
-    @abstractmethod
-    def map_add(self, function: Callable[[Batch], Sums], chunk: int, tick: Tick = no_tick, add: Add = Tensor.add_) -> Sums:
-        """The sum over chunks of a picklable function's results. `add` may overwrite its left."""
+    def map_add(
+        self,
+        function: Callable[[Batch], Sums],
+        chunk: int,
+        tick: Tick = no_tick,
+        *,
+        add: Add = torch.add,
+        slot: Slot = UNRECORDED,
+    ) -> Sums:
+        """The sum over chunks of a picklable function's results. `slot` lets the pass resume."""
+        chunk, done, total = slot.saved or (chunk, 0, ())
+        if done == self.count:
+            return total
+        batches, seen = self.batches(chunk), 0
+        if self.count > chunk and not self.sample(1, seed=0).X.is_cpu:
+            batches = one_ahead(batches)
+        for batch in batches:
+            seen += len(batch.y)
+            if seen > done:
+                total = add_sums([total, function(batch)], add)
+                slot.keep((chunk, seen, total))
+            tick(len(batch.y))
+        return total
 
-    @abstractmethod
     def load(self) -> Batch:
         """Every row, in order, for the backends that keep them."""
+        first, *others = self.batches(self.count)
+        return first.join(*others) if others else first
 
-    @abstractmethod
-    def mapped(self, transform: Callable[[Batch], Batch]) -> "Rows":
+    def mapped(self, transform: Callable[[Batch], Batch]) -> Self:
         """The same rows, passed through `transform` as they are read."""
+        return replace(self, transforms=(*self.transforms, transform))
+
+    def transformed(self, batch: Batch) -> Batch:
+        for transform in self.transforms:
+            batch = transform(batch)
+        return batch
 
 
 @dataclass(frozen=True)
@@ -66,45 +137,46 @@ class ArrayRows(Rows):
     X: np.ndarray
     y: np.ndarray
     noise_var: np.ndarray | None = None
-    transforms: tuple[Callable[[Batch], Batch], ...] = ()
 
     @classmethod
     def of(cls, batch: Batch) -> "ArrayRows":
-        return cls(batch.X.numpy(), batch.y.numpy(), batch.noise_var.numpy())
+        """The rows of `batch`, which are read back onto its device."""
+        rows, device = cls(*(part.numpy() for part in batch.to("cpu"))), batch.X.device
+        return rows if batch.X.is_cpu else rows.mapped(lambda part: part.to(device))
 
     @property
     def count(self) -> int:
         return len(self.y)
 
-    def sample(self, size: int, seed: int) -> Batch:
-        return next(self.minibatches(size, seed))
+    @property
+    def pool(self) -> "ArrayRows":
+        return self
 
-    def minibatches(self, size: int, seed: int) -> Iterator[Batch]:
-        rng = np.random.default_rng(seed)
-        while True:
-            yield self._read(rng.choice(self.count, min(size, self.count), replace=False))
+    def batches(self, size: int) -> Iterator[Batch]:
+        return (self.transformed(self.raw(part)) for part in spans(self.count, size))
 
-    def map_add(self, function: Callable[[Batch], Sums], chunk: int, tick: Tick = no_tick, add: Add = Tensor.add_) -> Sums:
-        total: Sums = ()
-        for part in spans(self.count, chunk):
-            sums = function(self._read(part))
-            if total:
-                total = tuple(add(old, new) for old, new in zip(total, sums, strict=True))
-            else:
-                total = tuple(new.to(torch.float64, copy=True) for new in sums)
-            tick(part.stop - part.start)
-        return total
-
-    def load(self) -> Batch:
-        return self._read(slice(None))
-
-    def mapped(self, transform: Callable[[Batch], Batch]) -> "ArrayRows":
-        return replace(self, transforms=(*self.transforms, transform))
-
-    def _read(self, index: slice | np.ndarray) -> Batch:
+    def raw(self, index: slice | np.ndarray) -> Batch:
+        """Copies of some rows, before any transform."""
         y = as_tensor(self.y[index])
         known = torch.zeros_like(y) if self.noise_var is None else as_tensor(self.noise_var[index])
-        batch = Batch(as_tensor(self.X[index]), y, known)
-        for transform in self.transforms:
-            batch = transform(batch)
-        return batch
+        return Batch(as_tensor(self.X[index]), y, known)
+
+
+def pool_places(count: int, width: int, most_numbers: int, seed: int) -> np.ndarray:
+    """The sorted positions of the rows that stand for a table that is not in memory."""
+    size = max(most_numbers // max(width + 1, 8), 10_000)
+    if count <= size:
+        return np.arange(count)
+    # Drawing with replacement takes memory for the pool only, however long the table.
+    return np.unique(np.random.default_rng([seed, 2]).integers(count, size=size))
+
+
+def merged_sample(sample: Batch, stands_for: int, rows: Rows, size: int) -> Batch:
+    """A random sample of earlier rows and `rows` together, given one of the earlier ones."""
+    rng, total = np.random.default_rng([stands_for, 5]), stands_for + rows.count
+    new = rows.count if total <= size else int(rng.binomial(size, rows.count / total))
+    added = [rows.sample(new, stands_for)] if new else []
+    room = size - sum(len(batch.y) for batch in added)
+    if room < len(sample.y):
+        sample = sample.take(np.sort(rng.choice(len(sample.y), room, replace=False)))
+    return sample.join(*added)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from scalegp._data.rows import Batch, Rows, Sums
+from scalegp._numerics.devices import CPU, upload
 from scalegp._numerics.memory import chunk_rows
 
 EARTH_RADIUS_KM = 6371.0
@@ -37,7 +38,8 @@ def _moments(origin: Tensor, geographic: bool, batch: Batch) -> Sums:
 class Scaling:
     """`(X - centre) / scale` and `(y - y_centre) / y_scale`.
 
-    With `geographic`, the user's first two columns become three internal ones.
+    With `geographic`, the user's first two columns become three internal ones. Internal rows lie
+    on `device`, while this and the kernels' numbers stay on the CPU.
     """
 
     centre: Tensor
@@ -46,6 +48,7 @@ class Scaling:
     y_scale: float = 1.0
     geographic: bool = False
     names: tuple[str, ...] | None = None
+    device: torch.device = CPU
 
     @classmethod
     def of(
@@ -86,16 +89,19 @@ class Scaling:
         return len(self.centre) - self.geographic
 
     def __call__(self, batch: Batch) -> Batch:
-        y = (batch.y - self.y_centre) / self.y_scale
-        return Batch(self.encode(batch.X), y, batch.noise_var / self.y_scale**2)
+        y, known = (batch.y - self.y_centre) / self.y_scale, batch.noise_var / self.y_scale**2
+        return Batch(*(upload(t, self.device) for t in (self._standardised(batch.X), y, known)))
+
+    def _standardised(self, X: Tensor) -> Tensor:
+        return (embed(X, self.geographic) - self.centre.to(X)) / self.scale.to(X)
 
     def encode(self, X: Tensor) -> Tensor:
         """Internal inputs for the user's inputs (..., n, d)."""
-        return (embed(X, self.geographic) - self.centre) / self.scale
+        return self._standardised(X).to(self.device)
 
     def decode(self, X: Tensor) -> Tensor:
         """The user's inputs for internal ones. Positions go to the nearest point of the globe."""
-        X = X * self.scale + self.centre
+        X = X * self.scale.to(X) + self.centre.to(X)
         if not self.geographic:
             return X
         x, y, z = X[..., :3].unbind(-1)
@@ -104,4 +110,4 @@ class Scaling:
 
     def project(self, X: Tensor) -> Tensor:
         """The nearest internal inputs that the user's columns can express."""
-        return self.encode(self.decode(X)) if self.geographic else X
+        return self.encode(self.decode(X)) if self.geographic else X.to(self.device)

@@ -36,7 +36,7 @@ class Trend:
             return cls(torch.from_numpy(np.ones((1, int(kind == "constant")))))
         width = rows.sample(1, seed=0).X.shape[1]
         (gram,) = rows.map_add(_gram, chunk_rows(8 * width))
-        values, vectors = torch.linalg.eigh(gram / rows.count)
+        values, vectors = torch.linalg.eigh(gram.cpu() / rows.count)
         # Constant and collinear columns have no slope that the rows could tell.
         known = values > 1e-10 * values[-1]
         if known.sum() >= rows.count:
@@ -52,11 +52,11 @@ class Trend:
 
     def __call__(self, X: Tensor) -> Tensor:
         """The columns (..., n, size) at internal inputs (..., n, d)."""
-        return _with_ones(X[..., : len(self.mixing) - 1]) @ self.mixing
+        return _with_ones(X[..., : len(self.mixing) - 1]) @ self.mixing.to(X)
 
     def in_user_units(self, coefficients: Tensor, scaling: Scaling) -> np.ndarray:
         """The intercept, followed for a linear trend by one slope per input."""
-        scaled = self.mixing @ coefficients * scaling.y_scale
+        scaled = self.mixing @ coefficients.cpu() * scaling.y_scale
         slopes = scaled[1:] / scaling.scale[: len(scaled) - 1]
         intercept = scaling.y_centre + scaled[0] - slopes @ scaling.centre[: len(slopes)]
         return torch.cat([intercept[None], slopes]).numpy()

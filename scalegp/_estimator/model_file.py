@@ -1,5 +1,6 @@
 """The model file: safetensors, with JSON metadata. Reading one runs no code from it."""
 
+import copy
 import hashlib
 import json
 import math
@@ -15,11 +16,7 @@ from torch import Tensor
 from scalegp import __version__, kernels
 from scalegp._files import PathLike, replacing
 from scalegp.backends._registry import BACKENDS
-from scalegp.kernels._bridge import (
-    gpytorch_structure,
-    is_gpytorch_kernel,
-    with_gpytorch_weights,
-)
+from scalegp.kernels._bridge import is_gpytorch_kernel
 
 FORMAT_VERSION = 1
 _CLASSES: dict[str, type] = {name: getattr(kernels, name) for name in kernels.__all__}
@@ -33,6 +30,39 @@ def _checksum(text: str, tensors: dict[str, Tensor]) -> str:
         digest.update(f"{name}{values.dtype}{values.shape}".encode())
         digest.update(values.tobytes())
     return digest.hexdigest()
+
+
+def _structure(module: torch.nn.Module) -> list[str]:
+    """Each part's class and the plain settings that its weights do not record."""
+    if not is_gpytorch_kernel(module):
+        return [f"{type(part).__name__}({part.extra_repr()})" for part in module.modules()]
+    parts = []
+    for part in filter(is_gpytorch_kernel, module.modules()):
+        settings: dict[str, Any] = {
+            name: value
+            for name, value in sorted(vars(part).items())
+            if isinstance(value, int | float | str) and not name.startswith(("_", "training"))
+        }
+        dims: Any = part.active_dims
+        settings["active_dims"] = None if dims is None else dims.tolist()
+        parts.append(f"{type(part).__name__}({settings})")
+    return parts
+
+
+def _with_weights(templates: list[Any], structure: list[str], weights: dict[str, Tensor]) -> Any:
+    """A copy, holding `weights`, of the template that has this structure."""
+    for template in templates:
+        shapes = {name: tensor.shape for name, tensor in template.state_dict().items()}
+        same_shapes = shapes == {name: tensor.shape for name, tensor in weights.items()}
+        if same_shapes and _structure(template) == structure:
+            module = copy.deepcopy(template).double()
+            module.load_state_dict(weights)
+            return module
+    raise ValueError(
+        "This model has a GPyTorch kernel or a network, and the file holds its weights but not "
+        "its code. Call load(path, kernel=...) with a kernel built as the first one was: "
+        f"{', '.join(structure)}."
+    )
 
 
 def _encode(value: Any, tensors: dict[str, Tensor]) -> Any:
@@ -51,16 +81,16 @@ def _encode(value: Any, tensors: dict[str, Tensor]) -> Any:
         return {"dict": {key: _encode(item, tensors) for key, item in value.items()}}
     if isinstance(value, Tensor):
         name = str(len(tensors))
-        tensors[name] = value.detach().clone(memory_format=torch.contiguous_format)
+        tensors[name] = value.detach().cpu().clone(memory_format=torch.contiguous_format)
         return {"tensor": name}
     if hasattr(value, "__array__"):
         array = np.array(value, order="C")
         if array.dtype.kind not in "iuf":
             return _encode(array.tolist(), tensors)
         return {"array": _encode(torch.from_numpy(array), tensors)}
-    if is_gpytorch_kernel(value):
+    if isinstance(value, torch.nn.Module):
         weights = _encode(dict(value.state_dict()), tensors)
-        return {"gpytorch": gpytorch_structure(value), "weights": weights}
+        return {"module": _structure(value), "weights": weights}
     if type(value) in _CLASSES.values():
         settings = _encode(value.get_params(deep=False), tensors)
         return {"class": type(value).__name__, "settings": settings}
@@ -89,8 +119,8 @@ def _decode(value: Any, tensors: dict[str, Tensor], templates: list[Any]) -> Any
             return decode(tensor).numpy()
         case {"class": name, "settings": settings}:
             return _CLASSES[name](**decode(settings))
-        case {"gpytorch": structure, "weights": weights}:
-            return with_gpytorch_weights(templates, structure, decode(weights))
+        case {"module": structure, "weights": weights}:
+            return _with_weights(templates, structure, decode(weights))
     return value
 
 
@@ -110,13 +140,19 @@ def write_model(path: PathLike, contents: dict[str, Any]) -> None:
 
 
 def _outside_kernels(kernel: Any) -> list[Any]:
-    if isinstance(kernel, kernels.Sum | kernels.Product):
-        return _outside_kernels(kernel.k1) + _outside_kernels(kernel.k2)
-    return [kernel] if is_gpytorch_kernel(kernel) else []
+    if isinstance(kernel, kernels.Kernel):
+        return [part for value in vars(kernel).values() for part in _outside_kernels(value)]
+    return [kernel] if isinstance(kernel, torch.nn.Module) else []
+
+
+def fingerprint(contents: Any) -> str:
+    """A digest of anything that `write_model` takes."""
+    tensors: dict[str, Tensor] = {}
+    return _checksum(json.dumps(_encode(contents, tensors)), tensors)
 
 
 def read_model(path: PathLike, kernel: Any = None) -> dict[str, Any]:
-    """What `write_model` was given. `kernel` supplies the code of any GPyTorch kernels."""
+    """What `write_model` was given. `kernel` supplies the code of any torch modules."""
     if not Path(path).is_file():
         raise FileNotFoundError(f"There is no model file at {path}.")
     damaged = f"{path} is damaged, or is not a scalegp model. Copy or save it again."

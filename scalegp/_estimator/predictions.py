@@ -7,6 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from scalegp._calibration.conformal import Calibration
+from scalegp._calibration.predictive import Gaussian, Poisson, Predictive, StudentT
+from scalegp._data.likelihoods import check_counts
+from scalegp._data.scaling import Scaling
 from scalegp._numerics.linalg import spans
 from scalegp._numerics.memory import chunk_rows, require_matrix
 from scalegp._numerics.parameters import as_tensor
@@ -23,39 +27,104 @@ def _require_finite(*results: np.ndarray) -> None:
         )
 
 
-def marginals(
-    posterior: Posterior, X: np.ndarray, progress: Progress, *, with_variance: bool
-) -> tuple[np.ndarray, np.ndarray]:
-    """The mean (n,) and the latent variance (n,), which is left at 0 unless asked for."""
-    scaling = posterior.model.scaling
-    mean, variance = np.empty(len(X)), np.zeros(len(X))
+def in_chunks(
+    function: Callable[[torch.Tensor], torch.Tensor],
+    X: np.ndarray,
+    scaling: Scaling,
+    width: int,
+    verbose: bool | str = False,
+) -> np.ndarray:
+    """`function` of the internal inputs, whose every row needs `width` numbers of working space."""
+    parts, results = spans(len(X), chunk_rows(width, scaling.device)), None
+    progress = Progress(verbose if len(parts) > 1 else False)
     with torch.no_grad(), serial_blas(), progress.stage("Predicting", len(X), "row") as tick:
-        for part in spans(len(X), chunk_rows(posterior.width)):
-            points = scaling.encode(as_tensor(X[part]))
-            if with_variance:
-                mean[part], variance[part] = (t.numpy() for t in posterior.marginals(points))
-            else:
-                mean[part] = posterior.mean(points).numpy()
-            tick(len(points))
-    _require_finite(mean, variance)
-    return mean * scaling.y_scale + scaling.y_centre, variance.clip(0) * scaling.y_scale**2
-
-
-def joint(
-    posterior: Posterior, X: np.ndarray, what: str, remedy: str
-) -> tuple[np.ndarray, np.ndarray]:
-    """The mean (n,) and the latent covariance (n, n). `what` and `remedy` word a refusal."""
-    what = f"{what} of {len(X):,} points"
-    require_matrix(len(X), len(X), copies=5, what=what, remedy=remedy)
-    require_matrix(len(X), posterior.width, copies=5, what=what, remedy=remedy)
-    scaling = posterior.model.scaling
-    with torch.no_grad(), serial_blas():
-        mean, covariance = posterior.joint(scaling.encode(as_tensor(X)))
-        covariance = (covariance + covariance.T).mul_(scaling.y_scale**2 / 2)
-        covariance.diagonal().clamp_(min=0)
-    results = mean.numpy() * scaling.y_scale + scaling.y_centre, covariance.numpy()
-    _require_finite(*results)
+        for part in parts:
+            values = function(scaling.encode(as_tensor(X[part]))).cpu().numpy()
+            results = np.empty((len(X), *values.shape[1:])) if results is None else results
+            results[part] = values
+            tick(len(values))
+    assert results is not None
+    _require_finite(results)
     return results
+
+
+@dataclass(frozen=True)
+class Predictor:
+    """All that prediction needs. Inputs are checked arrays (n, d) in the user's units.
+
+    `degrees` are those of a Student-t likelihood.
+    """
+
+    posterior: Posterior
+    noise: float
+    likelihood: str = "gaussian"
+    degrees: float | None = None
+    calibration: Calibration | None = None
+
+    @property
+    def scaling(self) -> Scaling:
+        return self.posterior.model.scaling
+
+    def latent(self, X: np.ndarray, verbose: bool | str = False) -> tuple[np.ndarray, np.ndarray]:
+        """The latent function's mean and variance (n,)."""
+
+        def moments(points: torch.Tensor) -> torch.Tensor:
+            return torch.stack(self.posterior.marginals(points), 1)
+
+        scaling = self.scaling
+        mean, variance = in_chunks(moments, X, scaling, self.posterior.width, verbose).T
+        return mean * scaling.y_scale + scaling.y_centre, variance.clip(0) * scaling.y_scale**2
+
+    def latent_mean(self, X: np.ndarray, verbose: bool | str = False) -> np.ndarray:
+        mean = in_chunks(self.posterior.mean, X, self.scaling, self.posterior.width, verbose)
+        return mean * self.scaling.y_scale + self.scaling.y_centre
+
+    def joint(self, X: np.ndarray, what: str, remedy: str) -> tuple[np.ndarray, np.ndarray]:
+        """The latent mean (n,) and covariance (n, n). `what` and `remedy` word a refusal."""
+        what, scaling = f"{what} of {len(X):,} points", self.scaling
+        for width in (len(X), self.posterior.width):
+            require_matrix(len(X), width, copies=5, what=what, remedy=remedy, device=scaling.device)
+        with torch.no_grad(), serial_blas():
+            mean, covariance = self.posterior.joint(scaling.encode(as_tensor(X)))
+            covariance = (covariance + covariance.T).mul_(scaling.y_scale**2 / 2)
+            covariance.diagonal().clamp_(min=0)
+        results = mean.cpu().numpy() * scaling.y_scale + scaling.y_centre, covariance.cpu().numpy()
+        _require_finite(*results)
+        return results
+
+    def observed(self, mean: np.ndarray, variance: np.ndarray, known: Any) -> Predictive:
+        """The law of observations with these latent moments, and known noise (n,) or None."""
+        noise = self.noise if known is None else self.noise + known.astype(float)
+        if self.degrees is not None:
+            return StudentT(mean, variance, noise, self.degrees)
+        return (Poisson if self.likelihood == "poisson" else Gaussian)(mean, variance, noise)
+
+    def check_targets(self, y: torch.Tensor) -> None:
+        if self.likelihood == "poisson":
+            check_counts(y)
+
+    def points(self, X: np.ndarray) -> np.ndarray:
+        """Coordinates in which distances are counted in length scales."""
+        return in_chunks(self.posterior.model.covariance.coordinates, X, self.scaling, 64)
+
+    def local_unit(self, X: np.ndarray, predictive: Predictive) -> np.ndarray:
+        """The size of error that the calibration expects at each point."""
+        assert self.calibration is not None
+        return predictive.scale * self.calibration.scale(self.points(X))
+
+    def around(
+        self, predictive: Predictive, unit: np.ndarray, level: float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        assert self.calibration is not None
+        reach = self.calibration.quantile(level) * unit
+        return predictive.snap(predictive.mean - reach, predictive.mean + reach)
+
+    def interval(
+        self, X: np.ndarray, predictive: Predictive, level: float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        if self.calibration is None:
+            return predictive.interval(level)
+        return self.around(predictive, self.local_unit(X, predictive), level)
 
 
 @dataclass(frozen=True, repr=False)
@@ -69,22 +138,15 @@ class SamplePaths:
 
     def __call__(self, X: Any) -> Any:
         """Values (q, n_samples) at X (q, d). A tensor (..., d) gives a differentiable tensor."""
+        scaling = self._posterior.model.scaling
         if isinstance(X, torch.Tensor):
             flat = X.reshape(-1, X.shape[-1])
-            check_tensor(flat, self._posterior.model.scaling.n_columns)
-            return self._values(flat.double()).reshape(*X.shape[:-1], -1).to(X)
-        X = self._check(X)
-        require_matrix(len(X), self._n_samples, copies=1, what="The draws", remedy="Ask for fewer.")
-        values = np.empty((len(X), self._n_samples))
-        with torch.no_grad(), serial_blas():
-            for part in spans(len(X), chunk_rows(max(self._posterior.width, self._n_samples))):
-                values[part] = self._values(as_tensor(X[part])).numpy()
-        _require_finite(values)
-        return values
-
-    def _values(self, X: torch.Tensor) -> torch.Tensor:
-        scaling = self._posterior.model.scaling
-        return self._draw(scaling.encode(X)) * scaling.y_scale + scaling.y_centre
+            check_tensor(flat, scaling.n_columns)
+            values = self._draw(scaling.encode(flat.double())) * scaling.y_scale + scaling.y_centre
+            return values.reshape(*X.shape[:-1], -1).to(X.device, torch.result_type(X, 1.0))
+        X, width = self._check(X), max(self._posterior.width, self._n_samples)
+        require_matrix(len(X), self._n_samples, copies=2, what="The draws", remedy="Ask for fewer.")
+        return in_chunks(self._draw, X, scaling, width) * scaling.y_scale + scaling.y_centre
 
 
 def check_tensor(X: torch.Tensor, n_columns: int) -> None:

@@ -1,49 +1,38 @@
 """`GPRegressor`."""
 
 import copy
-import math
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from scipy.special import ndtri
-from sklearn.base import BaseEstimator, RegressorMixin
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils.validation import check_is_fitted
+from sklearn.base import RegressorMixin
 
-from scalegp._calibration.report import Report, score_gaussian
+from scalegp._calibration.conformal import Calibration
+from scalegp._calibration.report import Report
+from scalegp._data.cluster import is_dask
 from scalegp._data.extent import extremes_of
-from scalegp._data.scaling import Scaling
-from scalegp._data.trend import Trend
-from scalegp._estimator import predictions, validation
-from scalegp._estimator.cautions import flat_fit_cautions, jitter_caution
-from scalegp._estimator.model_file import read_model, write_model
-from scalegp._estimator.predictions import SamplePaths
-from scalegp._estimator.summary import describe_fit
+from scalegp._data.likelihoods import Poisson, StudentT
+from scalegp._data.rows import Batch, Rows, merged_sample
+from scalegp._estimator import assessment, validation
+from scalegp._estimator.base import GPModel, own_settings
+from scalegp._estimator.cautions import jitter_caution
+from scalegp._estimator.lazy import predict_lazily
+from scalegp._estimator.predictions import Predictor, SamplePaths
+from scalegp._estimator.summary import short
+from scalegp._estimator.tables import open_rows, target_name
 from scalegp._files import PathLike
 from scalegp._numerics.linalg import covariance_root
 from scalegp._numerics.memory import require_matrix
-from scalegp._numerics.parameters import as_tensor
-from scalegp._numerics.progress import Progress
-from scalegp._numerics.threads import serial_blas
-from scalegp.backends._auto import check_backend, fit_automatically
 from scalegp.backends._backend import Backend, Posterior
-from scalegp.backends._problem import SAMPLE_ROWS, Model, Problem
-from scalegp.kernels._kernel import check_kernel
+
+_KEPT_ROWS = 100_000
 
 
-@contextmanager
-def _own_settings() -> Iterator[None]:
-    """Gradients on and thread pools apart, whatever the caller has set."""
-    with torch.inference_mode(False), torch.enable_grad(), serial_blas():
-        yield
-
-
-class GPRegressor(RegressorMixin, BaseEstimator):
+class GPRegressor(RegressorMixin, GPModel):
     """Gaussian-process regression on raw data of any size. Every number is in the user's units.
 
     Args:
@@ -54,9 +43,14 @@ class GPRegressor(RegressorMixin, BaseEstimator):
         noise: The noise variance, in squared units of y. `None` learns it.
         mean: `"constant"` or `"linear"`, whose coefficients are estimated and add their
             uncertainty to every variance; or a known mean, as a number or `"zero"`.
+        likelihood: `"gaussian"`; `"student_t"` for outliers, where `noise` is the squared scale;
+            or `"poisson"` for counts, where the latent function is the log rate.
         optimize: `False` holds the kernel's numbers and the inducing points.
         geographic: Whether the first two columns are longitude and latitude, in degrees. They
             then share one length scale, in km.
+        warm_start: Whether a refit starts from the last fit's kernel and noise.
+        checkpoint: A file that the fit writes at intervals, and from which the same call resumes.
+        device: `"cpu"` or `"cuda"`.
         random_state: Seeds subsamples, random features, inducing points and minibatches.
         verbose: Whether to show progress on stderr. `"auto"` does for long work in a terminal
             or notebook.
@@ -64,6 +58,7 @@ class GPRegressor(RegressorMixin, BaseEstimator):
     Attributes:
         kernel_: The fitted kernel.
         noise_: The noise variance, on top of any `noise_var`.
+        df_: The degrees of freedom of a Student-t likelihood.
         trend_: The intercept, followed for a linear mean by one slope per column.
         backend_: The settings that ran, with their `name`.
         log_evidence_: The total log evidence of y, or the backend's bound on it.
@@ -79,130 +74,99 @@ class GPRegressor(RegressorMixin, BaseEstimator):
         backend: str | Backend = "auto",
         noise: float | None = None,
         mean: str | float = "constant",
+        likelihood: str = "gaussian",
         optimize: bool = True,
         geographic: bool = False,
-        random_state: int | np.random.RandomState | np.random.Generator | None = 0,
+        warm_start: bool = False,
+        checkpoint: PathLike | None = None,
+        device: str = "cpu",
+        random_state: Any = 0,
         verbose: bool | str = "auto",
     ) -> None:
         self.kernel = kernel
         self.backend = backend
         self.noise = noise
         self.mean = mean
+        self.likelihood = likelihood
         self.optimize = optimize
         self.geographic = geographic
+        self.warm_start = warm_start
+        self.checkpoint = checkpoint
+        self.device = device
         self.random_state = random_state
         self.verbose = verbose
 
-    def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "_posterior")
-
-    def fit(self, X: ArrayLike, y: ArrayLike, noise_var: ArrayLike | None = None) -> Self:
+    def fit(self, X: Any, y: Any = None, noise_var: Any = None) -> Self:
         """Learn from inputs (n, d) and targets (n,). A failed fit leaves the model as it was.
 
-        `noise_var` is a known variance for each row, in squared units of y, added to `noise`.
+        They may be arrays, DataFrames, memory-mapped arrays or Dask collections; or X alone is a
+        `sources.Parquet`. `noise_var` is a known variance for each row, in squared units of y,
+        added to `noise`.
         """
-        fitted = type(self)(**self.get_params(deep=False))
-        with _own_settings():
-            cautions = fitted._fit(X, y, noise_var)
-        self.__dict__.pop("feature_names_in_", None)
-        self.__dict__.update(vars(fitted))
-        if not self.converged_:
-            warnings.warn(
-                f'The "{self.backend_.name}" fit reached max_iter while it was still improving. '
-                f"Pass backend={type(self.backend_).__name__}(max_iter=...) with a larger number; "
-                "history_ shows the progress.",
-                ConvergenceWarning,
-                stacklevel=2,
-            )
-        for caution in cautions:
-            warnings.warn(caution, stacklevel=2)
-        return self
+        return self._refit(lambda fitted, seed: fitted._fit(X, y, noise_var, seed))
 
-    def _fit(self, X: ArrayLike, y: ArrayLike, noise_var: ArrayLike | None) -> list[str]:
-        backend, noise = check_backend(self.backend), validation.check_noise(self.noise)
-        kernel = None if self.kernel is None else check_kernel(self.kernel)
-        trend_kind, known_mean = validation.check_mean(self.mean)
-        validation.check_flag("optimize", self.optimize)
-        validation.check_flag("geographic", self.geographic)
-        validation.check_flag("verbose", self.verbose, "auto")
-        seed = validation.draw_seed(self.random_state)
-        raw = validation.check_rows(self, X, y, noise_var, reset=True, geographic=self.geographic)
-
-        names = tuple(getattr(self, "feature_names_in_", ())) or None
-        scaling = Scaling.of(raw, known_mean, bool(self.geographic), names)
-        if trend_kind == "linear":
-            scaling = scaling.about_linear_trend(raw.sample(SAMPLE_ROWS, seed))
-        rows = raw.mapped(scaling)
-        trend, progress = Trend.of(trend_kind, rows), Progress(self.verbose)
-        problem = Problem(rows, scaling, trend, kernel, noise, bool(self.optimize), seed, progress)
-        fit = fit_automatically(problem) if backend is None else backend._fit(problem)
-
-        self.backend_, self._choices = fit.backend, fit.choices
-        self.converged_, self._extremes = fit.trace.converged, extremes_of(raw, scaling.geographic)
-        self._target_name = name if isinstance(name := getattr(y, "name", None), str) else None
-        self._adopt(fit.posterior)
-        history = np.array(fit.trace.history) - rows.count * math.log(scaling.y_scale)
-        self.history_ = history if len(history) else np.array([self.log_evidence_])
-        jitter = [jitter_caution(fit.posterior)] if fit.posterior.jitter else []
-        return fit.cautions + jitter + flat_fit_cautions(fit.posterior, problem.sample)
+    def _fit(self, X: Any, y: Any, noise_var: Any, seed: int) -> list[str]:
+        noise = validation.check_noise(self.noise)
+        raw = open_rows(self, X, y, noise_var, reset=True, geographic=self.geographic, seed=seed)
+        validation.check_likelihood(self.likelihood, noise, raw.pool.noise_var is not None)
+        heavy = StudentT() if self.likelihood == "student_t" else None
+        likelihood = Poisson() if self.likelihood == "poisson" else heavy
+        cautions = self._fit_rows(raw, seed, noise, likelihood)
+        self._observe(self.likelihood, None if heavy is None else heavy.degrees, None)
+        self._target_name = target_name(X, y)
+        keeps = likelihood is None and self._posterior.training_rows is None
+        self._sample = raw.mapped(self._scaling).sample(_KEPT_ROWS, seed) if keeps else None
+        return cautions
 
     def _adopt(self, posterior: Posterior) -> None:
-        model, y_scale = posterior.model, posterior.model.scaling.y_scale
-        self._posterior = posterior
-        self.backend_ = self.backend_._changed(**posterior.settings())
-        self.kernel_ = copy.deepcopy(model.kernel)
+        super()._adopt(posterior)
+        model = posterior.model
         self.noise_ = float(model.noise.in_user_units())
         self.trend_ = model.trend.in_user_units(posterior.coefficients, model.scaling)
-        self.log_evidence_ = posterior.log_evidence - posterior.count * math.log(y_scale)
-        self.jitter_ = posterior.jitter * y_scale**2
+        self.jitter_ = posterior.jitter * model.scaling.y_scale**2
 
-    def partial_fit(self, X: ArrayLike, y: ArrayLike, noise_var: ArrayLike | None = None) -> Self:
+    def _observe(self, likelihood: str, df: float | None, calibration: Calibration | None) -> None:
+        self._predictor = Predictor(self._posterior, self.noise_, likelihood, df, calibration)
+        self.__dict__.pop("df_", None)
+        if df is not None:
+            self.df_ = df
+
+    def _rows(self, X: Any, y: Any, noise_var: Any) -> Rows:
+        rows = open_rows(self, X, y, noise_var, reset=False, geographic=self._scaling.geographic)
+        known = rows.pool.noise_var is not None
+        validation.check_likelihood(self._predictor.likelihood, None, known)
+        return rows
+
+    def partial_fit(self, X: Any, y: Any = None, noise_var: Any = None) -> Self:
         """Condition on more rows, with the hyperparameters held. The first call is `fit`."""
         if not self.__sklearn_is_fitted__():
             return self.fit(X, y, noise_var)
-        before, scaling = self._posterior, self._posterior.model.scaling
-        rows = validation.check_rows(
-            self, X, y, noise_var, reset=False, geographic=scaling.geographic
-        )
-        with _own_settings():
-            self._adopt(before.update(rows.mapped(scaling)))
-        self._extremes = self._extremes.maximum(extremes_of(rows, scaling.geographic))
+        before, raw = self._posterior, self._rows(X, y, noise_var)
+        rows, extremes = raw.mapped(self._scaling), extremes_of(raw, self._scaling.geographic)
+        with own_settings():
+            self._adopt(before.update(rows))
+        self._extremes, calibrated = self._extremes.maximum(extremes), self._predictor.calibration
+        if self._sample is not None:
+            self._sample = merged_sample(self._sample, before.count, rows, _KEPT_ROWS)
+        self._observe("gaussian", None, None)
+        if calibrated:
+            warnings.warn("partial_fit cleared the calibration. Calibrate again.", stacklevel=2)
         if self._posterior.jitter and not before.jitter:
             warnings.warn(jitter_caution(self._posterior), stacklevel=2)
         return self
 
-    def _inputs(self, X: ArrayLike) -> np.ndarray:
-        check_is_fitted(self)
-        geographic = self._posterior.model.scaling.geographic
-        return validation.check_inputs(self, X, reset=False, geographic=geographic)
+    def _known_noise(self, noise_var: Any, n_rows: int, latent: bool = False) -> np.ndarray | None:
+        if noise_var is not None:
+            validation.check_likelihood(self._predictor.likelihood, None, True)
+            if latent:
+                raise ValueError("noise_var describes observations. Leave it out with latent=True.")
+        return validation.check_noise_var(noise_var, n_rows)
 
-    def _trend_at(self, X: np.ndarray) -> np.ndarray:
-        model, scaling = self._posterior.model, self._posterior.model.scaling
-        trend = model.trend(scaling.encode(as_tensor(X))) @ self._posterior.coefficients
-        return trend.numpy() * scaling.y_scale + scaling.y_centre
-
-    def _added_noise(self, n_rows: int, latent: bool, noise_var: Any) -> np.ndarray | float:
-        known = validation.check_noise_var(noise_var, n_rows)
-        if latent and known is not None:
-            raise ValueError("noise_var describes observations. Leave it out with latent=True.")
-        return 0.0 if latent else self.noise_ + (0.0 if known is None else known.astype(float))
-
-    def _mean_and_std(
-        self, X: np.ndarray, latent: bool, noise_var: Any
-    ) -> tuple[np.ndarray, np.ndarray]:
-        noise = self._added_noise(len(X), latent, noise_var)
-        mean, variance = predictions.marginals(
-            self._posterior, X, Progress(self.verbose), with_variance=True
-        )
-        return mean, np.sqrt(variance + noise)
-
-    def _mean_and_covariance(
-        self, X: np.ndarray, latent: bool, noise_var: Any, what: str, remedy: str
-    ) -> tuple[np.ndarray, np.ndarray]:
-        noise = self._added_noise(len(X), latent, noise_var)
-        mean, covariance = predictions.joint(self._posterior, X, what, remedy)
-        covariance[np.diag_indices(len(X))] += noise
-        return mean, covariance
+    def _bare(self) -> Self:
+        """A copy that keeps this fit, whatever comes later, but not the sample of rows."""
+        bare = copy.copy(self)
+        bare._sample, bare.verbose = None, False
+        return bare
 
     def predict(
         self,
@@ -216,27 +180,42 @@ class GPRegressor(RegressorMixin, BaseEstimator):
         """The mean (q,) at inputs (q, d); with it, if asked, the std (q,) or covariance (q, q).
 
         The spread is that of a new observation, with `noise_var` as its known noise, if any.
-        `latent=True` gives the spread of the function itself.
+        `latent=True` describes the function itself. A Dask collection gives lazy Dask arrays.
         """
         if return_std and return_cov:
             raise ValueError("Ask for at most one of return_std and return_cov.")
+        if is_dask(X) and not return_cov:
+            method = partial(type(self).predict, return_std=return_std, latent=latent)
+            return predict_lazily(self._bare(), method, X, noise_var, 1 + return_std)
         X = self._inputs(X)
+        predictor, known = self._predictor, self._known_noise(noise_var, len(X), latent)
         if return_cov:
             remedy = "Use return_std=True, which works in chunks, or pass fewer points."
-            return self._mean_and_covariance(X, latent, noise_var, "The covariance", remedy)
-        if return_std:
-            return self._mean_and_std(X, latent, noise_var)
-        validation.check_noise_var(noise_var, len(X))
-        progress = Progress(self.verbose)
-        return predictions.marginals(self._posterior, X, progress, with_variance=False)[0]
+            mean, covariance = predictor.joint(X, "The covariance", remedy)
+            observed = predictor.observed(mean, covariance.diagonal().copy(), known)
+            return (
+                (mean, covariance) if latent else (observed.mean, observed.covariance(covariance))
+            )
+        if not return_std and (latent or predictor.likelihood != "poisson"):
+            return predictor.latent_mean(X, self.verbose)
+        mean, variance = predictor.latent(X, self.verbose)
+        if latent:
+            return mean, np.sqrt(variance)
+        observed = predictor.observed(mean, variance, known)
+        return (observed.mean, observed.std) if return_std else observed.mean
 
     def predict_interval(
         self, X: ArrayLike, level: float = 0.95, *, noise_var: ArrayLike | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """`(lower, upper)`, each (q,): a new observation falls between with probability `level`."""
-        width = ndtri(0.5 + validation.check_level(level) / 2)
-        mean, std = self._mean_and_std(self._inputs(X), False, noise_var)
-        return mean - width * std, mean + width * std
+        level = validation.check_level(level)
+        if is_dask(X):
+            method = partial(type(self).predict_interval, level=level)
+            return predict_lazily(self._bare(), method, X, noise_var, 2)
+        X = self._inputs(X)
+        known = self._known_noise(noise_var, len(X))
+        observed = self._predictor.observed(*self._predictor.latent(X, self.verbose), known)
+        return self._predictor.interval(X, observed, level)
 
     def sample_y(
         self,
@@ -249,76 +228,113 @@ class GPRegressor(RegressorMixin, BaseEstimator):
     ) -> np.ndarray:
         """Joint draws (q, n_samples) of new observations, or with `latent` of the function."""
         X, n_samples = self._inputs(X), validation.check_count("n_samples", n_samples)
+        known = self._known_noise(noise_var, len(X), latent)
         rng = np.random.default_rng(validation.draw_seed(random_state))
-        require_matrix(len(X), n_samples, copies=3, what="The draws", remedy="Ask for fewer.")
-        remedy = "Pass fewer points, or use predict with return_std=True for each point alone."
-        mean, covariance = self._mean_and_covariance(X, latent, noise_var, "A joint draw", remedy)
+        require_matrix(len(X), n_samples, copies=4, what="The draws", remedy="Ask for fewer.")
+        remedy = "Pass fewer points, or use sample_paths, whose cost is linear in them."
+        mean, covariance = self._predictor.joint(X, "A joint draw", remedy)
         root = covariance_root(torch.from_numpy(covariance)).numpy()
-        return mean[:, None] + root @ rng.standard_normal((len(X), n_samples))
+        draws = mean[:, None] + root @ rng.standard_normal((len(X), n_samples))
+        observed = self._predictor.observed(mean, covariance.diagonal(), known)
+        return draws if latent else observed.observe(draws, rng)
 
     def sample_paths(self, n_samples: int = 1, random_state: Any = 0) -> SamplePaths:
         """Draws of the latent function, as a callable from inputs (q, d) to (q, n_samples).
 
-        They stay the same at every call, and their cost is linear in q.
+        They stay the same at every call, and their cost is linear in q. Given a torch tensor,
+        the callable returns a differentiable one.
         """
-        check_is_fitted(self)
+        self._require_fitted()
         n_samples = validation.check_count("n_samples", n_samples)
         rng = np.random.default_rng(validation.draw_seed(random_state))
-        with _own_settings(), torch.no_grad():
+        with own_settings(), torch.no_grad():
             draw = self._posterior.paths(n_samples, rng)
-        # A shallow copy keeps this fit, whatever the model is fitted to later.
-        return SamplePaths(draw, self._posterior, copy.copy(self)._inputs, n_samples)
+        return SamplePaths(draw, self._posterior, self._bare()._inputs, n_samples)
 
-    def evaluate(self, X: ArrayLike, y: ArrayLike, *, noise_var: ArrayLike | None = None) -> Report:
-        """Accuracy, and whether the error bars can be trusted, on rows the fit has not seen."""
-        X = self._inputs(X)
-        y = validation.check_target(y, len(X))
-        return score_gaussian(y, *self._mean_and_std(X, False, noise_var))
+    def evaluate(
+        self, X: Any, y: Any = None, *, noise_var: Any = None, groups: Any = None
+    ) -> Report:
+        """Accuracy, and whether the error bars can be trusted, on rows the fit has not seen.
 
-    def summary(self) -> str:
-        """What the fit found, what it chose and why, as text."""
-        check_is_fitted(self)
-        return describe_fit(self, self._posterior.count, self._choices)
+        It takes the same kinds of data as `fit`. `groups` says how to break down the coverage:
+        by `"spread"`, by `"region"`, by both (the default), or by a label (n,) for each row.
+        """
+        rows = self._rows(X, y, noise_var)
+        return assessment.evaluate(self._predictor, rows, groups, self.verbose)
 
-    def save(self, path: PathLike) -> None:
-        """Write the model to one file, atomically. Exact and Vecchia files hold the rows."""
-        check_is_fitted(self)
-        arguments, model = self.get_params(deep=False), self._posterior.model
-        if isinstance(self.random_state, np.random.RandomState | np.random.Generator):
-            arguments["random_state"] = None
-        contents = {
-            "arguments": arguments,
-            "kernel": model.kernel,
-            "noise": self.noise_,
-            "scaling": vars(model.scaling),
-            "trend": model.trend.mixing,
-            "backend": self.backend_,
-            "posterior": self._posterior.state(),
-            "converged": self.converged_,
-            "history": self.history_,
-            "choices": self._choices,
-            "extremes": self._extremes,
+    def _left_out(self, X: Any, y: Any, noise_var: Any) -> assessment.Predicted:
+        self._require_fitted()
+        if self._predictor.likelihood != "gaussian":
+            raise ValueError('Leave-one-out needs likelihood="gaussian". Use held-out rows.')
+        rows: Batch | None = self._sample
+        if X is not None or y is not None:
+            given = self._rows(X, y, noise_var).mapped(self._scaling)
+            rows = given.load() if given.pool.count == given.count else given.sample(_KEPT_ROWS, 0)
+        elif rows is None and self._posterior.training_rows is None:
+            raise ValueError(
+                f'A saved "{self.backend_.name}" model keeps no rows. Pass the training rows to '
+                "loo(X, y), or held-out rows to calibrate(X, y)."
+            )
+        return assessment.leave_out(self._predictor, rows)
+
+    def loo(
+        self, X: Any = None, y: Any = None, *, noise_var: Any = None, groups: Any = None
+    ) -> Report:
+        """The report on training rows, each predicted from all the others, without refitting.
+
+        By default these are the rows that the model keeps: all on the exact and Vecchia backends,
+        and a sample of 100,000 on the others. X and y, if given, must be training rows.
+        """
+        if X is None and not (groups is None or isinstance(groups, str)):
+            raise ValueError("To group by labels, pass their rows too: loo(X, y, groups=labels).")
+        rows = self._left_out(X, y, noise_var)
+        return assessment.report_on(self._predictor, rows, groups)
+
+    def calibrate(self, X: Any = None, y: Any = None, *, noise_var: Any = None) -> Self:
+        """Fit the intervals to the errors on held-out rows, or without them to leave-one-out ones.
+
+        It changes `predict_interval` and a report's coverage, curve and interval score. The std,
+        samples, `nll` and `crps` stay as they were. `fit` and `partial_fit` clear it.
+        """
+        if held_out := X is not None or y is not None:
+            batch = (given := self._rows(X, y, noise_var)).transformed(given.pool.raw(slice(None)))
+            rows = assessment.predict_rows(self._predictor, batch, self.verbose)
+        else:
+            rows = self._left_out(None, None, None)
+        calibration = assessment.calibration_from(self._predictor, rows, held_out=held_out)
+        self._predictor = replace(self._predictor, calibration=calibration)
+        return self
+
+    def _facts(self) -> list[tuple[str, str]]:
+        predictor, trend = self._predictor, self.trend_ if len(self.trend_) > 1 else self.trend_[0]
+        noise = f"variance {self.noise_:.4g} (std {self.noise_**0.5:.4g})"
+        if predictor.degrees is not None:
+            noise = f"Student-t, scale {self.noise_**0.5:.4g}, {self.df_:.3g} degrees of freedom"
+        noise = "Poisson counts" if predictor.likelihood == "poisson" else noise
+        facts = [("Noise", noise), ("Mean", f"{self.mean}: {short(trend)}")]
+        if predictor.calibration is not None:
+            source = "held-out" if predictor.calibration.held_out else "leave-one-out"
+            facts.append(("Intervals", f"calibrated on {source} errors"))
+        return facts + ([("Jitter", f"{self.jitter_:.3g}")] if self.jitter_ else [])
+
+    def _contents(self) -> dict[str, Any]:
+        predictor = self._predictor
+        return super()._contents() | {
             "target": self._target_name,
+            "likelihood": predictor.likelihood,
+            "df": predictor.degrees,
+            "calibration": predictor.calibration and predictor.calibration.state(),
         }
-        write_model(path, contents)
+
+    def _restore(self, contents: dict[str, Any]) -> None:
+        super()._restore(contents)
+        calibration = contents["calibration"] and Calibration.restore(contents["calibration"])
+        self._observe(contents["likelihood"], contents["df"], calibration)
+        self._target_name, self._sample = contents["target"], None
 
 
-def load(path: PathLike, *, kernel: Any = None) -> GPRegressor:
-    """Open a model written by `save`. No code from the file is run.
-
-    If the model has a GPyTorch kernel, pass as `kernel` one that is built in the same way; the
-    file supplies its weights.
-    """
-    with _own_settings():
-        contents = read_model(path, kernel)
-        gp = GPRegressor(**contents["arguments"])
-        scaling = Scaling(**contents["scaling"])
-        model = Model.held(contents["kernel"], contents["noise"], Trend(contents["trend"]), scaling)
-        gp.backend_, gp._choices = contents["backend"], contents["choices"]
-        gp.converged_, gp.history_ = contents["converged"], contents["history"]
-        gp._extremes, gp._target_name = contents["extremes"], contents["target"]
-        gp.n_features_in_ = scaling.n_columns
-        if scaling.names:
-            gp.feature_names_in_ = np.array(scaling.names, dtype=object)
-        gp._adopt(gp.backend_._restore(model, contents["posterior"]))
-    return gp
+def require_regressor(model: object, what: str) -> None:
+    """Raise unless `model` is a fitted `GPRegressor`."""
+    if not isinstance(model, GPRegressor):
+        raise TypeError(f"{what} needs a fitted GPRegressor, not a {type(model).__name__}.")
+    model._require_fitted()

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from scalegp.kernels import Kernel, Product, Sum
+from scalegp.kernels import Deep, Kernel, Product, Sum
 
 
-def _short(value: Any) -> str:
+def short(value: Any) -> str:
     if isinstance(value, np.ndarray):
-        return "[" + ", ".join(_short(item) for item in value) + "]"
+        return "[" + ", ".join(short(item) for item in value) + "]"
     return f"{value:.4g}" if isinstance(value, float) else repr(value)
 
 
@@ -19,13 +19,15 @@ def _kernel(kernel: Any) -> str:
         return f"({_kernel(kernel.k1)} + {_kernel(kernel.k2)})"
     if isinstance(kernel, Product):
         return f"{_kernel(kernel.k1)} * {_kernel(kernel.k2)}"
+    if isinstance(kernel, Deep):
+        return f"Deep({type(kernel.network).__name__}, {_kernel(kernel.kernel)})"
     if not isinstance(kernel, Kernel):
         return f"GPyTorch {type(kernel).__name__}"
     settings = {k: v for k, v in vars(kernel).items() if v is not None and np.size(v)}
-    return f"{type(kernel).__name__}({', '.join(f'{k}={_short(v)}' for k, v in settings.items())})"
+    return f"{type(kernel).__name__}({', '.join(f'{k}={short(v)}' for k, v in settings.items())})"
 
 
-def describe_fit(gp: Any, n_rows: int, choices: list[str]) -> str:
+def describe_fit(gp: Any, n_rows: int, facts: list[tuple[str, str]], choices: list[str]) -> str:
     """The text of `GPRegressor.summary`."""
     sizes = [f"{k}={v}" for k, v in gp.backend_.get_params().items() if k.startswith("n_")]
     names = ", ".join(getattr(gp, "feature_names_in_", ()))
@@ -33,11 +35,9 @@ def describe_fit(gp: Any, n_rows: int, choices: list[str]) -> str:
         ("Data", f"{n_rows:,} rows x {gp.n_features_in_} inputs" + (f": {names}" if names else "")),
         ("Backend", ", ".join([gp.backend_.name, *sizes])),
         ("Kernel", _kernel(gp.kernel_)),
-        ("Noise", f"variance {gp.noise_:.4g} (std {gp.noise_**0.5:.4g})"),
-        ("Mean", f"{gp.mean}: {_short(gp.trend_ if len(gp.trend_) > 1 else gp.trend_[0])}"),
+        *facts,
         ("Log evidence", f"{gp.log_evidence_:,.2f}"),
         ("Converged", "yes" if gp.converged_ else "no: raise the backend's max_iter"),
-        *([("Jitter", f"{gp.jitter_:.3g}")] if gp.jitter_ else []),
         *(("Chosen", choice) for choice in choices),
     ]
     return "\n".join(

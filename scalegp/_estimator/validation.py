@@ -10,12 +10,13 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_array, column_or_1d, validate_data
 
 from scalegp._data.extent import named_north_first
-from scalegp._data.rows import ArrayRows
 from scalegp._numerics.linalg import spans
 from scalegp._numerics.memory import chunk_rows
+from scalegp.sources import Parquet
 
 # Float32 is kept as it is, since rows are cast one chunk at a time.
 _FLOATS = (np.float64, np.float32)
+_ORDER = "With geographic=True the first two columns are longitude, then latitude."
 
 
 def _reject_rows(
@@ -23,10 +24,9 @@ def _reject_rows(
 ) -> None:
     count, first = 0, 0
     for part in spans(len(values), chunk_rows(values[:1].size)):
-        bad = np.flatnonzero(is_bad(values[part]).reshape(part.stop - part.start, -1).any(1))
-        if len(bad) and not count:
-            first = part.start + int(bad[0])
-        count += len(bad)
+        if (marks := is_bad(values[part])).any():
+            bad = np.flatnonzero(marks.reshape(len(marks), -1).any(1))
+            first, count = first if count else part.start + int(bad[0]), count + len(bad)
     if count:
         rows = "1 row" if count == 1 else f"{count} rows"
         raise ValueError(f"{fault} in {rows}; the first is row {first} (from 0). {remedy}")
@@ -59,53 +59,82 @@ def _check_names(estimator: BaseEstimator, X: Any) -> None:
         )
 
 
-def check_inputs(estimator: BaseEstimator, X: Any, *, reset: bool, geographic: bool) -> np.ndarray:
-    """X as a finite float array (n, d) with the columns that the estimator was fitted on."""
-    if not reset:
-        _check_names(estimator, X)
-    _reject_masked(X, "X")
-    X = validate_data(
-        estimator, X, reset=reset, dtype=_FLOATS, ensure_all_finite=False, ensure_min_samples=0
+def _dtypes(values: Any) -> Any:
+    """Converting a memory-mapped array would load it, so it keeps its type."""
+    return "numeric" if isinstance(values, np.memmap) else _FLOATS
+
+
+def _is_ready(estimator: BaseEstimator, X: Any) -> bool:
+    """Whether scikit-learn's checks, which take longer than one prediction, would pass X as is."""
+    plain = type(X) is np.ndarray and X.ndim == 2 and X.dtype == np.float64
+    fitted = vars(estimator)
+    return (
+        plain and X.shape[1] == fitted.get("n_features_in_") and "feature_names_in_" not in fitted
     )
+
+
+def check_angles(X: np.ndarray, *, located: bool = True) -> None:
+    """`located` says that the positions in X are those of the user's table."""
+    for column, name, limit in ((1, "latitude", 90), (0, "longitude", 720)):
+        fault = f"X has a {name} outside -{limit} to {limit} degrees"
+        if not located and (np.abs(X[:, column]) > limit).any():
+            raise ValueError(f"{fault}. {_ORDER}")
+        _reject_rows(X[:, column], lambda part, limit=limit: np.abs(part) > limit, fault, _ORDER)  # type: ignore[misc]
+
+
+def check_inputs(estimator: BaseEstimator, X: Any, *, reset: bool, geographic: bool) -> np.ndarray:
+    """X as a finite array (n, d) with the columns that the estimator was fitted on."""
+    if isinstance(X, Parquet):
+        raise TypeError(
+            "A Parquet source serves GPRegressor's fit, partial_fit, evaluate and calibrate. Here, "
+            "pass an array or a DataFrame; the command `scalegp predict` streams a file."
+        )
+    if not _is_ready(estimator, X):
+        if not reset:
+            _check_names(estimator, X)
+        _reject_masked(X, "X")
+        checks = {"dtype": _dtypes(X), "ensure_all_finite": False, "ensure_min_samples": 0}
+        X = validate_data(estimator, X, reset=reset, **checks)
     if not len(X):
         raise ValueError(f"X has no rows: 0 sample(s) (shape={X.shape}). Give at least one.")
     _require_finite(X, "X")
     if geographic:
-        order = "With geographic=True the first two columns are longitude, then latitude."
         if X.shape[1] < 2:
-            raise ValueError(f"X has 1 feature(s). {order}")
+            raise ValueError(f"X has 1 feature(s). {_ORDER}")
         names = list(getattr(estimator, "feature_names_in_", ()))
         if names and named_north_first(*names[:2]):
-            raise ValueError(f"X starts with the columns {names[:2]}. {order} Swap them.")
-        for column, name, limit in ((1, "latitude", 90), (0, "longitude", 720)):
-            _reject_rows(
-                X[:, column],
-                lambda part, limit=limit: np.abs(part) > limit,  # type: ignore[misc]
-                f"X has a {name} outside -{limit} to {limit} degrees",
-                order,
-            )
+            raise ValueError(f"X starts with the columns {names[:2]}. {_ORDER} Swap them.")
+        check_angles(X)
     return X
+
+
+def require_target(y: Any) -> None:
+    if y is None:
+        raise ValueError("The model requires y to be passed, but the target y is None.")
+
+
+def require_length(y: np.ndarray, n_rows: int) -> None:
+    if len(y) != n_rows:
+        raise ValueError(
+            f"X has {n_rows} rows but y has {len(y)}: inconsistent numbers of samples. "
+            "Give one target per row."
+        )
 
 
 def check_target(y: Any, n_rows: int) -> np.ndarray:
     """y as a finite float vector."""
-    if y is None:
-        raise ValueError("GPRegressor requires y to be passed, but the target y is None.")
+    require_target(y)
     _reject_masked(y, "y")
     y = check_array(
-        y, ensure_2d=False, dtype=_FLOATS, ensure_all_finite=False, ensure_min_samples=0
+        y, ensure_2d=False, dtype=_dtypes(y), ensure_all_finite=False, ensure_min_samples=0
     )
     if y.ndim == 2 and y.shape[1] > 1:
         raise ValueError(
             f"y has shape {y.shape}, but one target is supported. For several, wrap the model "
             "in scikit-learn's MultiOutputRegressor."
         )
-    y = column_or_1d(y, warn=True)
-    if len(y) != n_rows:
-        raise ValueError(
-            f"X has {n_rows} rows but y has {len(y)}: inconsistent numbers of samples. "
-            "Give one target per row."
-        )
+    y = y if y.ndim == 1 else column_or_1d(y, warn=True)
+    require_length(y, n_rows)
     _require_finite(y, "y")
     return y
 
@@ -132,14 +161,6 @@ def check_noise_var(noise_var: Any, n_rows: int) -> np.ndarray | None:
     return values
 
 
-def check_rows(
-    estimator: BaseEstimator, X: Any, y: Any, noise_var: Any, *, reset: bool, geographic: bool
-) -> ArrayRows:
-    """Checked observations, without copying float arrays."""
-    X = check_inputs(estimator, X, reset=reset, geographic=geographic)
-    return ArrayRows(X, check_target(y, len(X)), check_noise_var(noise_var, len(X)))
-
-
 def _is_number(value: Any) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
 
@@ -160,6 +181,18 @@ def check_mean(mean: Any) -> tuple[str, float | None]:
     if not isinstance(mean, str) or mean not in ("constant", "linear", "zero"):
         raise ValueError(f'mean must be "constant", "linear", "zero" or a number, not {mean!r}.')
     return ("known", 0.0) if mean == "zero" else (mean, None)
+
+
+def check_likelihood(name: Any, noise: float | None, has_known_noise: bool) -> None:
+    if not isinstance(name, str) or name not in ("gaussian", "student_t", "poisson"):
+        raise ValueError(
+            f'likelihood must be "gaussian", "student_t" or "poisson", not {name!r}. For classes, '
+            "use GPClassifier."
+        )
+    if name == "poisson" and (noise is not None or has_known_noise):
+        raise ValueError("A count's variance follows from its rate. Leave out noise and noise_var.")
+    if name == "student_t" and noise == 0:
+        raise ValueError('likelihood="student_t" needs a noise above 0, or None to learn it.')
 
 
 def check_flag(name: str, value: Any, *others: str) -> None:

@@ -60,7 +60,7 @@ def _correlation(family: int, alpha: float, r: Any) -> tuple[Any, Any, Any]:
         power = alpha * lanes.log(base)
         value = decay(power)
         return value, zero - value / base, value * (0.5 * r / base - power)
-    if family == Family.GAUSSIAN or family == Family.LAPLACIAN:  # noqa: SIM109
+    if family == Family.GAUSSIAN or family == Family.LAPLACIAN:
         value = decay(r * (0.5 if family == Family.GAUSSIAN else 1.0))
         return value, zero - value, zero
     a = sqrt(r * family)

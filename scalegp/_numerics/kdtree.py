@@ -201,6 +201,11 @@ class Tree:
         earliest = _by_node(np.minimum.reduceat(ranks, starts), _NEVER, np.minimum)
         self._arrays = leaves, np.ascontiguousarray(np.stack([low, high], 1)), ranks, earliest
         self.ranks = ranks[:count]
+        self._grain = 2.0 ** (np.frexp(max(-low[1].min(), high[1].max()))[1] - 36)
+
+    def snap(self, points: np.ndarray) -> np.ndarray:
+        """Drop the last digits, which depend on the batch and must not settle ties on a grid."""
+        return np.rint(points / self._grain) * self._grain
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A copy has lost the alignment of its leaves."""

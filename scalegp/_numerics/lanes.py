@@ -20,8 +20,8 @@ _VECTOR = ir.VectorType(ir.DoubleType(), LANES)
 _BITS = ir.VectorType(ir.IntType(64), LANES)
 _TAYLOR = tuple(1 / math.factorial(power) for power in range(12, -1, -1))
 
-inlined = njit(error_model="numpy", forceinline=True)
-compiled = njit(error_model="numpy", nogil=True, cache=True)
+inlined: Any = njit(error_model="numpy", forceinline=True)
+compiled: Any = njit(error_model="numpy", nogil=True, cache=True)
 
 
 class _Lanes(types.Type):
@@ -40,8 +40,7 @@ def zeros(*shape: int) -> np.ndarray:
     return memory[start : start + size].reshape(*shape, LANES)
 
 
-@intrinsic
-def at(_: Any, array: Any, index: Any) -> Any:
+def _at(_: Any, array: Any, index: Any) -> Any:
     """`array[index]` of an array from `zeros`, as a flat run of lanes without bounds checks."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -50,6 +49,9 @@ def at(_: Any, array: Any, index: Any) -> Any:
         return cgutils.pointer_add(builder, view.data, offset, _VECTOR.as_pointer())
 
     return types.CPointer(_lanes)(array, types.intp), generate
+
+
+at: Any = intrinsic(_at)
 
 
 def _widened(context: Any, builder: Any, value: Any, kind: Any) -> Any:

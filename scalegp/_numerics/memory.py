@@ -3,9 +3,13 @@
 from pathlib import Path
 
 import psutil
+import torch
+
+from scalegp._numerics.devices import CPU
 
 # A chunk of this many numbers stays in cache, yet is large enough for fast matrix products.
 _CHUNK_NUMBERS = 2**20
+_GPU_CHUNK_NUMBERS = 2**26
 _ALWAYS_FITS = 2**26
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
@@ -14,13 +18,20 @@ class TooLargeError(MemoryError, ValueError):
     """The request needs more memory than the machine has free."""
 
 
-def chunk_rows(width: int) -> int:
+def chunk_rows(width: int, device: torch.device = CPU) -> int:
     """How many rows to work on at once when each needs `width` numbers."""
-    return max(256, _CHUNK_NUMBERS // max(width, 1))
+    numbers = _CHUNK_NUMBERS
+    if device.type == "cuda":
+        # A power of two, so that small changes in free memory leave the rounding as it was.
+        numbers = min(2 ** (available_bytes(device) // 256).bit_length(), _GPU_CHUNK_NUMBERS)
+    return max(256, numbers // max(width, 1))
 
 
-def available_bytes() -> int:
+def available_bytes(device: torch.device = CPU) -> int:
     """Free memory, within the container's limit if there is one."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
     free = int(psutil.virtual_memory().available)
     limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else ""
     return min(free, int(limit)) if limit.isdigit() else free
@@ -35,10 +46,12 @@ def format_bytes(size: float) -> str:
     return f"{size:.3g} {unit}"
 
 
-def require_matrix(rows: int, columns: int, *, copies: int, what: str, remedy: str) -> None:
+def require_matrix(
+    rows: int, columns: int, *, copies: int, what: str, remedy: str, device: torch.device = CPU
+) -> None:
     """Raise unless `copies` float64 matrices of this shape fit in memory."""
     size = 8 * rows * columns
-    if size * copies > _ALWAYS_FITS and size * copies > (free := available_bytes()):
+    if size * copies > _ALWAYS_FITS and size * copies > (free := available_bytes(device)):
         raise TooLargeError(
             f"{what} needs a {rows:,} x {columns:,} matrix of {format_bytes(size)} "
             f"({format_bytes(size * copies)} with working space), but {format_bytes(free)} "

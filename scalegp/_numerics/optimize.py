@@ -145,14 +145,15 @@ class Adam:
 
     def __init__(self, vector: ParameterVector, rates: np.ndarray) -> None:
         self._vector, self._rates = vector, rates
-        self._mean, self._square = np.zeros(vector.size), np.zeros(vector.size)
-        self._steps = 0
+        # The number of steps, and the running means of the gradient and of its square.
+        self.state = 0, np.zeros(vector.size), np.zeros(vector.size)
 
     def step(self, gradient: np.ndarray, damping: float = 1.0) -> None:
         """Move uphill, at `damping` times the rates."""
-        self._steps += 1
-        self._mean += (1 - self._MOMENTUM) * (gradient - self._mean)
-        self._square += (1 - self._MEMORY) * (gradient**2 - self._square)
-        mean = self._mean / (1 - self._MOMENTUM**self._steps)
-        size = np.sqrt(self._square / (1 - self._MEMORY**self._steps))
+        steps, mean, square = self.state
+        mean = mean + (1 - self._MOMENTUM) * (gradient - mean)
+        square = square + (1 - self._MEMORY) * (gradient**2 - square)
+        self.state = steps + 1, mean, square
+        mean = mean / (1 - self._MOMENTUM ** (steps + 1))
+        size = np.sqrt(square / (1 - self._MEMORY ** (steps + 1)))
         self._vector.set(self._vector.get() + damping * self._rates * mean / (size + 1e-8))

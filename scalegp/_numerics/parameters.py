@@ -10,7 +10,9 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-Role = Literal["lengthscale", "variance", "noise", "shape", "period", "rotation", "points", "other"]
+Role = Literal[
+    "lengthscale", "variance", "noise", "shape", "period", "rotation", "points", "network", "other"
+]
 
 # For each role: the prior's deviation on the log scale, and the bounds as multiples of the value
 # that is typical of the data.
@@ -123,7 +125,9 @@ class ParameterVector:
 
     def gradient(self, outputs: Sequence[Tensor], cotangents: Sequence[Tensor]) -> np.ndarray:
         """The gradient of `sum(<output, cotangent>)`. Graphs survive, as chunks share them."""
-        pairs = [(o, c) for o, c in zip(outputs, cotangents, strict=True) if o.requires_grad]
+        pairs = [
+            (o, c.to(o.device)) for o, c in zip(outputs, cotangents, strict=True) if o.requires_grad
+        ]
         if not pairs or not self.size:
             return np.zeros(self.size)
         live, weights = zip(*pairs, strict=True)
@@ -141,4 +145,6 @@ class ParameterVector:
 
     @staticmethod
     def _flatten(tensors: Sequence[Tensor]) -> np.ndarray:
-        return np.concatenate([t.numpy().ravel() for t in tensors]) if tensors else np.empty(0)
+        return (
+            np.concatenate([t.cpu().numpy().ravel() for t in tensors]) if tensors else np.empty(0)
+        )

@@ -138,7 +138,7 @@ def radial_matrix(
 ) -> Tensor:
     """`height * c(|left_i - right_j|)`, (..., n, m), for points (..., n, d) and (..., m, d)."""
     left, right = (left * profile.stretch).to(dtype), (right * profile.stretch).to(dtype)
-    height = height.to(dtype)
+    height = height.to(left)
     if left.requires_grad or right.requires_grad or height.requires_grad:
         return _Radial.apply(left, right, height, profile)
     return profile(_distances(left, right), False)[0].mul_(height)

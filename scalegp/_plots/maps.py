@@ -35,12 +35,21 @@ def plot_panels(
     figure, axes = panels(len(layers), (width + 1.5, width * shape + 0.8))
     for ax, (title, values, is_spread) in zip(axes, layers, strict=True):
         alike = [layer.values for layer in layers if layer.title == title]
-        image = ax.imshow(values, "magma" if is_spread else "viridis", origin="lower", extent=extent)
+        image = ax.imshow(
+            values, "magma" if is_spread else "viridis", origin="lower", extent=extent
+        )
         image.set_clim(np.nanmin(alike), np.nanmax(alike))
         figure.colorbar(image, shrink=0.9)
         if marks is not None:
             size = min(10.0, 4000 / len(marks))
-            ax.scatter(*marks.T, s=size, c="white", edgecolors="black", linewidths=size / 25)
+            ax.scatter(
+                marks[:, 0],
+                marks[:, 1],
+                s=size,
+                c="white",
+                edgecolors="black",
+                linewidths=size / 25,
+            )
         ax.set(title=literal(title), xlabel=literal(labels[0]), ylabel=literal(labels[1]))
         ax.set(xlim=(west, east), ylim=(south, north), aspect=stretch if to_scale else "auto")
         ax.locator_params(nbins=4)

@@ -14,6 +14,7 @@ from scalegp.backends._inducing import SVGP
 from scalegp.backends._problem import Problem
 from scalegp.backends._registry import BACKENDS
 from scalegp.backends._vecchia import Vecchia, require_room
+from scalegp.kernels._deep import deep_parts
 
 _EXACT_UP_TO = 3000
 _HELD_OUT, _PILOT_ROWS = 10_000, 30_000
@@ -37,10 +38,27 @@ def _because(fit: Fit, reason: str) -> Fit:
     return replace(fit, choices=[f"Backend {fit.backend.name}, as {reason}.", *fit.choices])
 
 
-def fit_automatically(problem: Problem) -> Fit:
+def fit_problem(problem: Problem, backend: Backend | None) -> Fit:
+    """Fit with these settings, or with None as "auto" does."""
+    if problem.likelihood is not None and backend is not None and not backend._any_likelihood:
+        able = " or ".join(f'"{name}"' for name, b in BACKENDS.items() if b._any_likelihood)
+        raise ValueError(
+            f'The "{backend.name}" backend needs Gaussian noise. For classes, counts or '
+            f'Student-t noise use backend={able}, or "auto".'
+        )
+    return _fit_automatically(problem) if backend is None else backend._fit(problem)
+
+
+def _fit_automatically(problem: Problem) -> Fit:
     """The exact GP while it is quick; beyond, Vecchia or inducing points, by held-out error."""
+    if problem.likelihood is not None:
+        return _because(SVGP()._fit(problem), "the likelihood is not Gaussian")
+    if deep_parts(problem.kernel):
+        return _because(SVGP()._fit(problem), "the kernel holds a network")
     if problem.rows.count <= _EXACT_UP_TO:
         return _because(Exact()._fit(problem), f"there are at most {_EXACT_UP_TO:,} rows")
+    if problem.rows.remote:
+        return _because(SVGP()._fit(problem), "the rows should stay on the cluster")
     try:
         require_room(problem)
     except TooLargeError:
@@ -83,7 +101,6 @@ def _contest(problem: Problem, nearest: Fit) -> Fit:
     pilot = problem.quiet(rows=keeping(min(rest, _PILOT_ROWS)), kernel=kernel, optimize=False)
     mean = _mean_at(SVGP()._fit(pilot).posterior, held.take(glance))
     ratio = error(mean, glance) / rival_error(glance)
-    print("   pilot ratio", ratio)  # DEBUG
     if ratio > _WITHIN_REACH:
         return _because(nearest, f"a pilot with inducing points had {ratio:.2f} times its error")
     sparse = SVGP()._fit(replace(problem, rows=keeping(rest)))

@@ -1,5 +1,6 @@
 """The contract between the estimator and its backends."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -7,10 +8,10 @@ from numbers import Integral, Real
 from typing import ClassVar, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator, clone
+from sklearn.base import BaseEstimator
 from torch import Tensor
 
-from scalegp._data.rows import Rows
+from scalegp._data.rows import Batch, Rows
 from scalegp._numerics.optimize import Trace
 from scalegp.backends._problem import Model, Problem
 
@@ -56,6 +57,18 @@ class Posterior(ABC):
     @abstractmethod
     def paths(self, n_samples: int, rng: np.random.Generator) -> Paths: ...
 
+    @property
+    def training_rows(self) -> Batch | None:
+        """The rows, if it keeps them."""
+        return None
+
+    @abstractmethod
+    def leave_one_out(self, rows: Batch | None) -> tuple[Tensor, Tensor]:
+        """The mean and variance (n,) of each observation, given all the others.
+
+        `rows` are some of the training rows; None stands for `training_rows`.
+        """
+
     @abstractmethod
     def update(self, rows: Rows) -> "Posterior":
         """The posterior given `rows` as well, with the same prior."""
@@ -87,6 +100,9 @@ class Backend(BaseEstimator, ABC):
     """The settings of one method of inference."""
 
     name: ClassVar[str]
+    _any_likelihood: ClassVar[bool] = False
+    # The setting that says how good the approximation is.
+    _size: ClassVar[str | None] = None
 
     @abstractmethod
     def _fit(self, problem: Problem) -> Fit: ...
@@ -95,7 +111,13 @@ class Backend(BaseEstimator, ABC):
     def _restore(self, model: Model, state: dict[str, Tensor]) -> Posterior: ...
 
     def _changed(self, **settings: object) -> Self:
-        return clone(self).set_params(**settings)
+        changed = copy.deepcopy(self)
+        changed.__dict__.update(settings)
+        return changed
+
+    def _resized(self, size: int) -> Self:
+        """These settings, with a fresh approximation of this size."""
+        return self._changed(**{str(self._size): size})
 
     def _require_counts(self, *names: str, optional: bool = False) -> None:
         for name in names:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from scalegp._bases.prior_paths import PriorPaths, normal_like
-from scalegp._data.rows import Batch, Rows
+from scalegp._data.rows import Batch, Rows, places_of
 from scalegp._numerics.linalg import (
     add_diagonal,
     cholesky,
@@ -30,7 +30,7 @@ from scalegp.backends._problem import Model
 _BAND_ROWS = 256
 
 
-def require_dense(n_rows: int, copies: int) -> None:
+def require_dense(n_rows: int, device: torch.device, copies: int) -> None:
     """Refuse an exact GP whose matrices would not fit."""
     require_matrix(
         n_rows,
@@ -38,6 +38,7 @@ def require_dense(n_rows: int, copies: int) -> None:
         copies=copies,
         what=f"The exact backend on {n_rows:,} rows ({n_rows} x {n_rows} covariances)",
         remedy='Use backend="auto", or one that scales: "vecchia", "svgp", "vfe" or "rff".',
+        device=device,
     )
 
 
@@ -124,7 +125,7 @@ class DensePosterior(Posterior):
 
     @classmethod
     def condition(cls, model: Model, data: Batch) -> "DensePosterior":
-        require_dense(len(data.y), copies=3)
+        require_dense(len(data.y), data.X.device, copies=3)
         return cls(model, data, *_factorise(model, data))
 
     @property
@@ -174,10 +175,23 @@ class DensePosterior(Posterior):
 
         return draw
 
+    @property
+    def training_rows(self) -> Batch:
+        return self.data
+
+    def leave_one_out(self, rows: Batch | None) -> tuple[Tensor, Tensor]:
+        """From the diagonal of `C^-1`, less what estimating the trend takes (Dubrule, 1983)."""
+        require_dense(self.count, self.factor.device, copies=2)
+        inverse = invert_lower(self.factor)
+        of_trend = (self.whitened.Q.T @ inverse).square().sum(0)
+        variance = 1 / (inverse.square_().sum(0) - of_trend)
+        places = slice(None) if rows is None else places_of(rows, self.data)
+        return (self.data.y - self._weights * variance)[places], variance[places]
+
     def update(self, rows: Rows) -> "DensePosterior":
         """Extends the factor in O(n^2) a row, unless the new rows need more jitter."""
         old, total = self.count, self.count + rows.count
-        require_dense(total, copies=3)
+        require_dense(total, self.factor.device, copies=3)
         new, covariance = rows.load(), self.model.covariance
         data = self.data.join(new)
         side = solve_lower(self.factor, covariance.matrix(new.X, self.data.X).T).T

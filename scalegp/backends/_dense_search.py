@@ -1,7 +1,7 @@
 """Learning hyperparameters from the exact evidence. The other backends start here too."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from scalegp._data.rows import Batch
 from scalegp._numerics.optimize import Trace, lbfgs
 from scalegp._numerics.parameters import ParameterVector
 from scalegp._numerics.progress import Tick, no_tick
-from scalegp.backends._dense import dense_evidence, dense_objective
+from scalegp.backends._dense_small import ExactEvidence
 from scalegp.backends._problem import Model
 
 PILOT_ROWS = 500
@@ -38,8 +38,21 @@ def try_starts(model: Model, vector: ParameterVector, evidence: Callable[[], flo
 
 def _climb(model: Model, data: Batch, max_iter: int, tolerance: float, tick: Tick) -> Trace:
     vector = model.vector(len(data.y))
-    objective = model.with_prior(vector, partial(dense_objective, model, data, vector))
+    objective = model.with_prior(vector, ExactEvidence(model, data, vector))
     return lbfgs(objective, vector, max_iter=max_iter, tolerance=tolerance, tick=tick)
+
+
+@contextmanager
+def networks_held(model: Model) -> Iterator[None]:
+    """Inside the block a deep kernel's weights stay put, as a few rows would overfit them."""
+    weights = [p.value for p in model.covariance.parameters() if p.free and p.role == "network"]
+    for tensor in weights:
+        tensor.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for tensor in weights:
+            tensor.requires_grad_(True)
 
 
 def start_from_pilot(model: Model, sample: Batch, *, warm: bool = False) -> float:
@@ -47,12 +60,18 @@ def start_from_pilot(model: Model, sample: Batch, *, warm: bool = False) -> floa
 
     Returns the objective reached. `warm` says that the current values are a good start.
     """
-    pilot = sample.take(slice(PILOT_ROWS))
+    with networks_held(model):
+        return _fit_pilot(model, sample.take(slice(PILOT_ROWS)), warm)
+
+
+def _fit_pilot(model: Model, pilot: Batch, warm: bool) -> float:
     vector = model.vector(len(pilot.y))
     if not vector.size:
         return 0.0
     if not warm:
-        try_starts(model, vector, partial(dense_evidence, model, pilot.take(slice(PILOT_ROWS // 2))))
+        try_starts(
+            model, vector, ExactEvidence(model, pilot.take(slice(PILOT_ROWS // 2)), vector).value
+        )
     trace = _climb(model, pilot, max_iter=30, tolerance=0.3, tick=no_tick)
     offset = vector.get() - vector.centre
     offset[(vector.roles == "lengthscale") & (offset > _LONGEST)] = _LONGEST
@@ -78,7 +97,7 @@ def learn_dense(
             start_from_pilot(model, sample)
         # A pilot that saw mostly noise may have had too few rows to resolve the function.
         if not piloted or float(model.noise().detach()) > 0.5:
-            try_starts(model, vector, partial(dense_evidence, model, data))
+            try_starts(model, vector, ExactEvidence(model, data, vector).value)
     # Small problems are cheap to solve precisely; on large ones a fraction of a nat is nothing.
     tolerance = max(1e-4, min(1e-7 * count**2, 1e-4 * count))
     return _climb(model, data, max_iter, tolerance, tick)

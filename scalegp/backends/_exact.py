@@ -27,7 +27,7 @@ class Exact(Backend):
     def _fit(self, problem: Problem) -> Fit:
         self._require_counts("max_iter")
         learning = problem.optimize or problem.noise is None
-        require_dense(problem.rows.count, copies=6 if learning else 3)
+        require_dense(problem.rows.count, problem.scaling.device, copies=6 if learning else 3)
         data = problem.rows.load()
         with problem.progress.stage("Learning hyperparameters") as tick:
             model, sample, choices = self._start(problem, data, tick)
@@ -38,7 +38,7 @@ class Exact(Backend):
     def _start(problem: Problem, data: Batch, tick: Tick) -> tuple[Model, Batch | None, list[str]]:
         """The model; a sample to start from, unless it has been started; and what was chosen."""
         if problem.kernel is not None or not problem.optimize:
-            return problem.bind(problem.given_kernel), problem.sample, []
+            return problem.bind(problem.given_kernel), None if problem.warm else problem.sample, []
         if len(data.y) <= PILOT_ROWS:
             model, choices = choose_for_all_rows(problem)
             return model, problem.sample, choices

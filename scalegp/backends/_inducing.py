@@ -1,25 +1,33 @@
 """The inducing-point backends: FITC, VFE and SVGP."""
 
+from dataclasses import replace
+from typing import Self
+
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
 from scalegp._bases.basis import Basis
-from scalegp._bases.landmarks import ROWS_PER_LANDMARK, kmeans_landmarks, spacing
+from scalegp._bases.landmarks import check_method, choose_landmarks, given_landmarks, spacing
 from scalegp._bases.nystrom import NystromBasis
 from scalegp._numerics.optimize import Trace
-from scalegp._numerics.parameters import Parameter, as_tensor
+from scalegp._numerics.parameters import Parameter, Positive
+from scalegp.backends._backend import Fit, Posterior
 from scalegp.backends._low_rank import LowRank
 from scalegp.backends._problem import Model, Problem
-from scalegp.backends._stochastic import Schedule, train_on_minibatches
+from scalegp.backends._sites import SitePosterior, settle_sites, with_sites
+from scalegp.backends._stochastic import MinibatchTraining, Schedule
 from scalegp.backends._weight_objective import Learnable
+from scalegp.backends._weights import LinearModel
 
 # A move of this many gaps between inducing points counts as much as a factor e in a length scale.
 _STEP_IN_GAPS = 3.0
 
 
 class _Inducing(LowRank):
+    _size = "n_inducing"
+
     def __init__(
         self,
         *,
@@ -36,45 +44,38 @@ class _Inducing(LowRank):
     def _check(self, problem: Problem, model: Model) -> int:
         self._require_counts("n_inducing")
         if not isinstance(self.inducing, str):
-            return len(self._given_points(problem))
-        if self.inducing != "kmeans":
-            raise ValueError(
-                f'inducing must be "kmeans" or an array of points, not {self.inducing!r}.'
-            )
+            return len(given_landmarks("inducing", self.inducing, problem.scaling))
+        check_method("inducing", self.inducing)
         return min(self.n_inducing, problem.rows.count)
-
-    def _given_points(self, problem: Problem) -> Tensor:
-        names, width = problem.scaling.names, problem.scaling.n_columns
-        if names and tuple(getattr(self.inducing, "columns", names)) != names:
-            raise ValueError(f"inducing must have the columns of X, in their order: {names}.")
-        points = as_tensor(self.inducing)
-        if points.ndim != 2 or points.shape[1] != width or not len(points):
-            raise ValueError(
-                f"inducing has shape {tuple(points.shape)}. Give one row per point and the "
-                f"{width} columns of X."
-            )
-        if not points.isfinite().all():
-            raise ValueError("inducing has NaN or infinite values. Remove those points.")
-        return problem.scaling.encode(points)
 
     def _learnable(self, problem: Problem, model: Model) -> Learnable:
         if isinstance(self.inducing, str):
-            X = problem.rows.sample(ROWS_PER_LANDMARK * self.n_inducing, problem.seed).X
-            coordinates = model.covariance.coordinates(X).detach()
-            start = kmeans_landmarks(X, coordinates, self.n_inducing, problem.seed)
-            # Points at every distinct row make the model exact, so moving them gains nothing.
-            movable = len(start) < len(coordinates.unique(dim=0)) or len(X) < problem.rows.count
+            start, is_exact = choose_landmarks(
+                self.inducing,
+                self.n_inducing,
+                problem.rows,
+                model.covariance,
+                model.scaling,
+                problem.seed,
+            )
         else:
-            start, movable = self._given_points(problem), True
-        points = Parameter(start.requires_grad_(problem.optimize and movable), "points")
+            start, is_exact = given_landmarks("inducing", self.inducing, model.scaling), False
+        # Points at every distinct row make the model exact, so moving them gains nothing.
+        points = Parameter(
+            start.clone().requires_grad_(problem.optimize and not is_exact), "points"
+        )
         if points.free:
-            gaps = spacing(start.detach(), model.covariance.coordinates(start).detach())
-            points.step = _STEP_IN_GAPS * gaps
+            coordinates = model.covariance.coordinates(start.to(model.scaling.device)).detach()
+            points.step = _STEP_IN_GAPS * spacing(start, coordinates)
 
         def make_basis(dtype: torch.dtype) -> Basis:
             return NystromBasis.at(model.covariance, model.scaling.project(points.value), dtype)
 
         return Learnable(model, make_basis, self._absorbs, [points])
+
+    def _resized(self, size: int) -> Self:
+        method = self.inducing if isinstance(self.inducing, str) else "kmeans"
+        return self._changed(n_inducing=size, inducing=method)
 
     def _settled(self, learnable: Learnable) -> "_Inducing":
         (points,) = learnable.basis_parameters
@@ -93,7 +94,8 @@ class VFE(_Inducing):
 
     Args:
         n_inducing: M, capped at the number of distinct rows.
-        inducing: `"kmeans"`, or starting points (M, d) in the user's units, which then set M.
+        inducing: Where they start: any of the `landmarks` of `scalegp.features.Nystrom`, or points
+            (M, d) in the user's units, which then set M.
         max_iter: The most L-BFGS iterations over all rows. `None` allows fewer as the rows grow,
             and none beyond 200,000, where minibatches do the learning.
         precision: `"auto"` computes the bulk products of a large fit in float32 if a probe
@@ -116,6 +118,8 @@ class FITC(_Inducing):
 class SVGP(_Inducing):
     """The bound of `VFE`, learned on minibatches, then one closed-form pass over all rows.
 
+    It alone takes other likelihoods, which end with a few natural-gradient passes.
+
     Args:
         n_inducing, inducing, precision: As for `VFE`.
         batch_size: Rows per step.
@@ -125,6 +129,7 @@ class SVGP(_Inducing):
     """
 
     name = "svgp"
+    _any_likelihood = True
 
     def __init__(
         self,
@@ -149,8 +154,39 @@ class SVGP(_Inducing):
         self._require_rates("learning_rate", "natural_rate")
         return super()._check(problem, model)
 
-    def _learn(self, learnable: Learnable, problem: Problem) -> Trace:
+    def _training(self, learnable: Learnable, problem: Problem) -> MinibatchTraining:
         steps = self.max_iter or Schedule.max_iter
         schedule = Schedule(self.batch_size, steps, self.learning_rate, self.natural_rate)
+        return MinibatchTraining(learnable, problem, schedule, self.precision)
+
+    def _learn(self, learnable: Learnable, problem: Problem) -> Trace:
         with problem.progress.stage("Learning hyperparameters") as tick:
-            return train_on_minibatches(learnable, problem, schedule, self.precision, tick)
+            return self._training(learnable, problem).run(tick)
+
+    def _fit(self, problem: Problem) -> Fit:
+        if (likelihood := problem.likelihood) is None:
+            return super()._fit(problem)
+        count, rows = problem.rows.count, problem.rows.mapped(likelihood.as_gaussian)
+        model, choices = self._start(replace(problem, rows=rows))
+        if not likelihood.has_noise:
+            model = replace(model, noise=Positive(0.0, lambda: 1.0, role="noise", free=False))
+        learnable = self._learnable(problem, replace(model, likelihood=likelihood))
+        training = self._training(with_sites(learnable, count), problem)
+        with problem.progress.stage("Learning hyperparameters") as tick:
+            trace = training.run(tick) if learnable.vector(count).size else Trace()
+        settled, model = self._settled(learnable), model.frozen()
+        final = settled._learnable(replace(problem, optimize=False), model)
+        natural = training.natural
+        linear = replace(final.at(natural.dtype), model=replace(model, likelihood=likelihood))
+        posterior, passes = settle_sites(linear, natural, problem)
+        trace = Trace(trace.history + passes.history, trace.converged and passes.converged)
+        return Fit(posterior, settled, trace, choices)
+
+    def _restore(self, model: Model, state: dict[str, Tensor]) -> Posterior:
+        if "grams" not in state:
+            return super()._restore(model, state)
+        linear, (count, bound) = (
+            LinearModel(model, self._restore_basis(model, state), False),
+            state["numbers"].tolist(),
+        )
+        return SitePosterior(linear, state["grams"], int(count), bound)

@@ -13,9 +13,9 @@ from scalegp._numerics.memory import require_matrix
 from scalegp._numerics.optimize import Trace, lbfgs
 from scalegp.backends._backend import Backend, Fit, Posterior
 from scalegp.backends._default_kernel import choose_for_basis
-from scalegp.backends._dense_search import PILOT_ROWS, learn_dense, start_from_pilot
+from scalegp.backends._dense_search import PILOT_ROWS, learn_dense, networks_held, start_from_pilot
 from scalegp.backends._problem import Model, Problem
-from scalegp.backends._stochastic import Schedule, train_on_minibatches
+from scalegp.backends._stochastic import MinibatchTraining, Schedule
 from scalegp.backends._weight_objective import Learnable, full_objective
 from scalegp.backends._weights import NOISE_FLOOR, LinearModel, RowSums, WeightPosterior, fit_noise
 
@@ -54,24 +54,33 @@ class LowRank(Backend):
     @abstractmethod
     def _restore_basis(self, model: Model, state: dict[str, Tensor]) -> Basis: ...
 
-    def _fit(self, problem: Problem) -> Fit:
+    def _start(self, problem: Problem) -> tuple[Model, list[str]]:
+        """A model at the values of an exact fit to a few rows, and what was chosen."""
         self._require_counts("max_iter", optional=True)
         if self.precision not in ("auto", "float64"):
             raise ValueError(f'precision must be "auto" or "float64", not {self.precision!r}.')
-        problem, has_known_noise, cautions = self._floor_noise(problem)
         bind = partial(problem.bind, least_noise=NOISE_FLOOR, rigid=self._rigid)
         model = bind(problem.given_kernel)
         size, count = self._check(problem, model), problem.rows.count
-        require_matrix(
-            size, size, copies=16, what=f"A basis of size {size:,}", remedy="Ask for a smaller one."
+        what, remedy, device = (
+            f"A basis of size {size:,}",
+            "Ask for a smaller one.",
+            problem.scaling.device,
         )
+        require_matrix(size, size, copies=16, what=what, remedy=remedy, device=device)
         choices: list[str] = []
         if problem.kernel is None and problem.optimize:
             model, choices = choose_for_basis(problem, bind)
-        elif count > PILOT_ROWS:
+        elif count > PILOT_ROWS and not problem.warm:
             start_from_pilot(model, problem.sample)
-        if count <= PILOT_ROWS:
-            learn_dense(model, problem.sample, problem.sample, _DEFAULT_ITERATIONS)
+        if count <= PILOT_ROWS and not problem.warm:
+            with networks_held(model):
+                learn_dense(model, problem.sample, problem.sample, _DEFAULT_ITERATIONS)
+        return model, choices
+
+    def _fit(self, problem: Problem) -> Fit:
+        problem, has_known_noise, cautions = self._floor_noise(problem)
+        (model, choices), count = self._start(problem), problem.rows.count
         learnable = self._learnable(problem, model)
         # With one noise for all rows, the sums of the final pass give the best noise directly.
         solves_noise = model.noise.free and not (has_known_noise or self._absorbs)
@@ -82,7 +91,7 @@ class LowRank(Backend):
         dtype = final.safe_dtype(self.precision, problem.sample, count)
         linear = final.at(dtype)
         with problem.progress.stage("Conditioning on all rows", count, "row") as tick:
-            sums = linear.sums(problem.rows, dtype, tick)
+            sums = linear.sums(problem.rows, dtype, tick, problem.journal.slot())
         if solves_noise:
             sums = fit_noise(model, sums, linear.basis.size)
             linear = replace(linear, model=replace(linear.model, noise=model.frozen().noise))
@@ -109,7 +118,7 @@ class LowRank(Backend):
         max_iter = self.max_iter or _DEFAULT_ITERATIONS
         with problem.progress.stage("Learning hyperparameters") as tick:
             if count > _MINIBATCHES_FROM:
-                rough = train_on_minibatches(learnable, problem, Schedule(), self.precision, tick)
+                rough = MinibatchTraining(learnable, problem, Schedule(), self.precision).run(tick)
                 max_iter = self.max_iter or _POLISH_ROWS // count
                 if max_iter < 3 and self.max_iter is None:
                     return rough

@@ -1,6 +1,6 @@
 """What a backend is given: standardised rows, and a kernel and noise to bind to them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -8,9 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from scalegp._data.likelihoods import Likelihood
 from scalegp._data.rows import Batch, Rows
 from scalegp._data.scaling import Scaling
 from scalegp._data.trend import Trend
+from scalegp._numerics.journal import Journal
 from scalegp._numerics.optimize import Objective
 from scalegp._numerics.parameters import Parameter, ParameterVector, Positive
 from scalegp._numerics.progress import Progress
@@ -32,6 +34,8 @@ class Model:
     noise: Positive
     trend: Trend
     scaling: Scaling
+    likelihood: Likelihood | None = None
+    journal: Journal = field(default_factory=Journal)
 
     @classmethod
     def held(cls, kernel: Any, noise: float, trend: Trend, scaling: Scaling) -> "Model":
@@ -47,10 +51,11 @@ class Model:
 
     def vector(self, n_rows: int, *more: Parameter) -> ParameterVector:
         """The free parameters, for a fit to `n_rows` rows."""
-        return ParameterVector([*self.covariance.parameters(), self.noise, *more], n_rows)
+        own = [] if self.likelihood is None else self.likelihood.parameters()
+        return ParameterVector([*self.covariance.parameters(), self.noise, *own, *more], n_rows)
 
     def start_from(self, other: "Model") -> "Model":
-        """Take the values of a model that differs at most in smoothness and in having a rotation."""
+        """Take the values of a model that differs at most in smoothness and rotation."""
         theirs = {p.role: p.value for p in other.vector(1).parameters}
         with torch.no_grad():
             for parameter in self.vector(1).parameters:
@@ -72,7 +77,7 @@ class Model:
             (value, gradient), (prior, prior_gradient) = evidence(), self.log_prior(vector)
             return value + prior, gradient + prior_gradient
 
-        return objective
+        return self.journal.remembering(objective)
 
     def noise_of(self, batch: Batch) -> Tensor:
         """The total noise variance (n,) of each row."""
@@ -81,7 +86,10 @@ class Model:
 
 @dataclass(frozen=True)
 class Problem:
-    """One call of `fit`. `kernel` and `noise` are the user's arguments, in the user's units."""
+    """One call of `fit`. `kernel` and `noise` are the user's arguments, in the user's units.
+
+    A `likelihood` of None is Gaussian. With `warm_noise`, it and the kernel are an earlier fit's.
+    """
 
     rows: Rows
     scaling: Scaling
@@ -91,6 +99,13 @@ class Problem:
     optimize: bool
     seed: int
     progress: Progress
+    likelihood: Likelihood | None = None
+    warm_noise: float | None = None
+    journal: Journal = field(default_factory=Journal)
+
+    @property
+    def warm(self) -> bool:
+        return self.warm_noise is not None
 
     @cached_property
     def sample(self) -> Batch:
@@ -110,13 +125,14 @@ class Problem:
         self, kernel: Any, *, least_noise: float = LEAST_LEARNED_NOISE, rigid: bool = False
     ) -> Model:
         """A model at its starting values. `least_noise` bounds a learned noise (internal units)."""
-        X, y, _ = self.sample
+        X, y, _ = self.sample.to("cpu")
         # About a known mean, the kernel must also explain any offset of y from it.
         target = 1.0 if self.trend.size else max(1.0, float(y.square().mean()))
         unit = self.scaling.y_scale**2
         context = Context(self.scaling, (X, y), self.optimize, rigid, unit, target)
-        noise = Positive(
-            self.noise, lambda: _TYPICAL_NOISE, role="noise", free=self.noise is None, unit=unit
-        )
+        free = self.noise is None
+        given = (self.warm_noise or None) if free else self.noise
+        noise = Positive(given, lambda: _TYPICAL_NOISE, role="noise", free=free, unit=unit)
         noise.lower = np.log(least_noise)
-        return Model(kernel, bind(kernel, context), noise, self.trend, self.scaling)
+        covariance = bind(kernel, context)
+        return Model(kernel, covariance, noise, self.trend, self.scaling, journal=self.journal)

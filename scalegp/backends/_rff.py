@@ -17,16 +17,23 @@ class RFF(LowRank):
 
     Args:
         n_features: D, rounded up to an even number.
+        method: How the frequencies are drawn, as for `scalegp.features.RandomFourier`.
         max_iter, precision: As for `VFE`.
     """
 
     name = "rff"
-    _rigid = True
+    _rigid, _size = True, "n_features"
 
     def __init__(
-        self, *, n_features: int = 1024, max_iter: int | None = None, precision: str = "auto"
+        self,
+        *,
+        n_features: int = 1024,
+        method: str = "iid",
+        max_iter: int | None = None,
+        precision: str = "auto",
     ) -> None:
         self.n_features = n_features
+        self.method = method
         self.max_iter = max_iter
         self.precision = precision
 
@@ -35,7 +42,7 @@ class RFF(LowRank):
         if model.covariance.spectrum() is None:
             raise ValueError(
                 'The "rff" backend needs a kernel with a known spectral density, which Linear, '
-                "Polynomial and GPyTorch kernels lack. This kernel works on the backends "
+                "Polynomial, Deep and GPyTorch kernels lack. This kernel works on the backends "
                 '"exact", "fitc", "vfe", "svgp" and "vecchia". For a linear term, use '
                 'mean="linear".'
             )
@@ -46,7 +53,9 @@ class RFF(LowRank):
         for parameter in model.covariance.parameters():
             if parameter.role == "shape":
                 parameter.value.requires_grad_(False)
-        draw = FourierDraw(model.covariance.spectrum() or [], self.n_features, problem.seed)
+        draw = FourierDraw(
+            model.covariance.spectrum() or [], self.n_features, self.method, problem.seed
+        )
         return Learnable(model, lambda dtype: draw.basis(), self._absorbs)
 
     def _settled(self, learnable: Learnable) -> "RFF":

@@ -6,18 +6,20 @@ kernel, the noise and the inducing points.
 
 import math
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from scalegp._data.rows import ArrayRows, Batch
 from scalegp._numerics.linalg import spans
 from scalegp._numerics.optimize import Adam, Trace
 from scalegp._numerics.progress import Tick
+from scalegp.backends._natural import NaturalGradient
 from scalegp.backends._problem import Problem
-from scalegp.backends._weight_objective import BatchBound, Learnable, weight_covariance
-from scalegp.backends._weights import Weights, fit_noise, weighted_gram
+from scalegp.backends._sites import first_sites
+from scalegp.backends._weight_objective import Learnable
+from scalegp.backends._weights import fit_noise
 
 _WINDOW = 20
 _MONITOR_ROWS = 8192
@@ -28,6 +30,8 @@ _PACES = (1.0, 0.35, 0.1)
 # The natural gradient remembers a few batches. Weights that took them for millions of rows would
 # be overconfident and overfit, so they stand for at most this many batches.
 _TRUSTED_BATCHES = 10
+# With all rows in one batch, a full step is exact for Gaussian noise but may overshoot otherwise.
+_WHOLE_RATE = 0.6
 
 
 @dataclass(frozen=True)
@@ -40,37 +44,14 @@ class Schedule:
     natural_rate: float = 0.3
 
 
-class NaturalGradient:
-    """Steps on the natural parameters, which for Gaussian noise are a gram matrix's entries."""
-
-    def __init__(self, gram: Tensor, n_features: int, dtype: torch.dtype) -> None:
-        self._gram, self._n_features = gram, n_features
-        self.solve(dtype)
-
-    def step(self, batch_gram: Tensor, rate: float, dtype: torch.dtype) -> None:
-        """Move towards the optimum for one batch, whose gram matrix is scaled to all rows."""
-        self._gram.lerp_(batch_gram, rate)
-        self.solve(dtype)
-
-    def solve(self, dtype: torch.dtype) -> None:
-        self.weights = Weights(self._gram, self._n_features)
-        self.mean, self.covariance = self.weights.mean, weight_covariance(self.weights, dtype)
-
-    def divergence(self) -> float:
-        """KL from the prior, with the trend's flat prior taken as a density of 1."""
-        size = self._n_features
-        spread = self.weights.root[:, :size].square().sum() + self.mean[:size].square().sum()
-        return float((spread - len(self.mean)) / 2 + self.weights.factor.diagonal().log().sum())
-
-
 @torch.no_grad()
 def _estimate_bound(
     learnable: Learnable, natural: NaturalGradient, monitor: Batch, count: int
 ) -> float:
-    dtype = natural.covariance.dtype
+    dtype = natural.dtype
     linear, total = learnable.at(dtype), 0.0
     for part in spans(len(monitor.y), linear.chunk):
-        bound = BatchBound(linear, monitor.take(part), dtype)
+        bound = learnable.bound(linear, monitor.take(part), dtype)
         total += float(bound.per_row(natural.mean, natural.covariance).sum())
     return total * count / len(monitor.y) - natural.divergence()
 
@@ -79,6 +60,8 @@ def _first_weights(
     learnable: Learnable, sample: Batch, trusted: int, dtype: torch.dtype
 ) -> NaturalGradient:
     """The best weights for a sample. Also sets the noise, which must absorb what they miss."""
+    if learnable.model.likelihood is not None:
+        return first_sites(learnable, sample, trusted, dtype)
     with torch.no_grad():
         linear = learnable.at(dtype)
     sums = linear.sums(ArrayRows.of(sample), dtype)
@@ -87,55 +70,78 @@ def _first_weights(
     return NaturalGradient(sums.gram * (trusted / len(sample.y)), linear.basis.size, dtype)
 
 
-def train_on_minibatches(
-    learnable: Learnable, problem: Problem, schedule: Schedule, precision: str, tick: Tick
-) -> Trace:
-    """Learn the free parameters. The trace holds the bound, estimated on a fixed sample of rows."""
-    rows, count, model = problem.rows, problem.rows.count, learnable.model
-    vector = learnable.vector(count)
-    adam = Adam(vector, schedule.learning_rate * vector.per_entry("step"))
-    monitor = rows.sample(_MONITOR_ROWS, problem.seed)
-    batches = rows.minibatches(schedule.batch_size, problem.seed + 1)
-    trusted = min(count, _TRUSTED_BATCHES * max(schedule.batch_size, Schedule.batch_size))
-    whole = schedule.batch_size >= count
+class MinibatchTraining:
+    """Learns the free parameters.
 
-    dtype = learnable.safe_dtype(precision, monitor, count)
-    natural = _first_weights(
-        learnable, rows.sample(_MONITOR_ROWS, problem.seed + 2), trusted, dtype
-    )
-    best, best_point = _estimate_bound(learnable, natural, monitor, count), vector.get()
-    trace, stage = Trace([best], converged=False), 0
+    Attributes:
+        natural: The weights as they stand.
+    """
 
-    for step in range(1, schedule.max_iter + 1):
-        batch, pace = next(batches), _PACES[stage]
-        bound = BatchBound(learnable.at(dtype), batch, dtype)
-        batch_gram = weighted_gram(bound.columns.clone(), bound.noise.detach())
-        batch_gram *= trusted / len(batch.y)
-        if whole:
-            natural.step(batch_gram, 1.0, dtype)
+    def __init__(
+        self, learnable: Learnable, problem: Problem, schedule: Schedule, precision: str
+    ) -> None:
+        self._learnable, self._problem, self._schedule = learnable, problem, schedule
+        self._count, self._precision = problem.rows.count, precision
+        self._vector = learnable.vector(self._count)
+        self._adam = Adam(self._vector, schedule.learning_rate * self._vector.per_entry("step"))
+        self._monitor = problem.rows.sample(_MONITOR_ROWS, problem.seed)
+        batch_size = max(schedule.batch_size, Schedule.batch_size)
+        self._trusted = min(self._count, _TRUSTED_BATCHES * batch_size)
+        sample = problem.rows.sample(_MONITOR_ROWS, problem.seed + 2)
+        self.natural = _first_weights(learnable, sample, self._trusted, self._safe_dtype())
+
+    def _safe_dtype(self) -> torch.dtype:
+        return self._learnable.safe_dtype(self._precision, self._monitor, self._count)
+
+    def _estimate(self) -> float:
+        return _estimate_bound(self._learnable, self.natural, self._monitor, self._count)
+
+    def _step(self, batch: Batch, pace: float, warmth: float) -> None:
+        model, dtype = self._learnable.model, self.natural.dtype
+        cautious = model.likelihood is not None and not model.likelihood.log_concave
+        bound = self._learnable.bound(self._learnable.at(dtype), batch, dtype)
+        target = bound.gram(self.natural.mean, self.natural.covariance)
+        target *= self._trusted / len(batch.y)
+        if whole := len(batch.y) == self._count:
+            rate = 1.0 if model.likelihood is None else _WHOLE_RATE
+            self.natural = self.natural.stepped(target, rate, cautious=cautious)
         # Otherwise the weights must not have seen this batch, or the gradient would overfit it.
-        gradient = bound.gradient(natural.mean, natural.covariance, vector) / len(batch.y)
-        gradient += model.log_prior(vector)[1] / count
+        gradient = bound.gradient(self.natural.mean, self.natural.covariance, self._vector)
+        gradient = gradient / len(batch.y) + model.log_prior(self._vector)[1] / self._count
         if np.isfinite(gradient).all():
-            adam.step(gradient, min(pace, step / 5))
+            self._adam.step(gradient, min(pace, warmth))
         if not whole:
-            natural.step(batch_gram, schedule.natural_rate * math.sqrt(pace), dtype)
-        tick(1)
-        if step % _WINDOW and step < schedule.max_iter:
-            continue
-        value = _estimate_bound(learnable, natural, monitor, count)
-        trace.history.append(value)
-        if value > best:
-            best, best_point = value, vector.get()
-        lag = 1 if stage else 2
-        gain = best - max(trace.history[:-lag], default=-math.inf)
-        stage += not step % _WINDOW and not gain > _PLATEAU * lag / 2 * count
-        if stage == len(_PACES):
-            trace.converged = True
-            break
-        if not step % (3 * _WINDOW):
-            dtype = learnable.safe_dtype(precision, monitor, count)
-            natural.solve(dtype)
-    if not trace.history[-1] > best - _PLATEAU * count:
-        vector.set(best_point)
-    return trace
+            rate = self._schedule.natural_rate * math.sqrt(pace)
+            self.natural = self.natural.stepped(target, rate, cautious=cautious)
+
+    def run(self, tick: Tick) -> Trace:
+        """The trace holds the bound, estimated on a fixed sample of rows."""
+        problem, schedule, vector = self._problem, self._schedule, self._vector
+        slot, size = problem.journal.slot(), self.natural.n_features
+        step, stage, history, best_point = 0, 0, [self._estimate()], vector.get()
+        if slot.saved:
+            step, stage, history, best_point, point, self._adam.state, gram, is_coarse = slot.saved
+            vector.set(point)
+            dtype = torch.float32 if is_coarse else torch.float64
+            self.natural = NaturalGradient(gram.to(problem.scaling.device), size, dtype)
+        batches = islice(
+            problem.rows.minibatches(schedule.batch_size, problem.seed + 1), step, None
+        )
+        while step < schedule.max_iter and stage < len(_PACES):
+            step += 1
+            self._step(next(batches), _PACES[stage], step / 5)
+            tick(1)
+            if step % _WINDOW and step < schedule.max_iter:
+                continue
+            if (value := self._estimate()) > max(history):
+                best_point = vector.get()
+            history, lag = [*history, value], 1 if stage else 2
+            gain = max(history) - max(history[:-lag], default=-math.inf)
+            stage += not step % _WINDOW and not gain > _PLATEAU * lag / 2 * self._count
+            if not step % (3 * _WINDOW):
+                self.natural = NaturalGradient(self.natural.gram, size, self._safe_dtype())
+            weights = self.natural.gram, self.natural.dtype == torch.float32
+            slot.keep((step, stage, history, best_point, vector.get(), self._adam.state, *weights))
+        if not history[-1] > max(history) - _PLATEAU * self._count:
+            vector.set(best_point)
+        return Trace(history, converged=stage == len(_PACES))

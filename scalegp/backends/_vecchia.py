@@ -18,26 +18,35 @@ class Vecchia(Backend):
     Args:
         n_neighbors: How many earlier rows, in a random order, condition each row's likelihood.
         n_predict_neighbors: How many training rows predict each point. `None` chooses from 30 to
-            240 by validation. Both counts are capped by the rows.
+            240 by validation. Every count is capped by the rows.
+        n_gap_neighbors: How many predict a point in a gap, where more help. `None` chooses if
+            `n_predict_neighbors` is `None`, and is otherwise the same number.
         max_iter: The most iterations of the optimiser.
     """
 
     name = "vecchia"
+    _size = "n_predict_neighbors"
 
     def __init__(
-        self, *, n_neighbors: int = 30, n_predict_neighbors: int | None = None, max_iter: int = 200
+        self,
+        *,
+        n_neighbors: int = 30,
+        n_predict_neighbors: int | None = None,
+        n_gap_neighbors: int | None = None,
+        max_iter: int = 200,
     ) -> None:
         self.n_neighbors = n_neighbors
         self.n_predict_neighbors = n_predict_neighbors
+        self.n_gap_neighbors = n_gap_neighbors
         self.max_iter = max_iter
 
     def _fit(self, problem: Problem) -> Fit:
         from scalegp.backends._nearest import choices, kriging, neighbours, posterior, solvers
 
         self._require_counts("n_neighbors", "max_iter")
-        self._require_counts("n_predict_neighbors", optional=True)
-        count, k = problem.rows.count, self.n_predict_neighbors
-        posterior.require_blocks(count, max(self.n_neighbors, k or 0))
+        self._require_counts("n_predict_neighbors", "n_gap_neighbors", optional=True)
+        count, k, in_gaps = problem.rows.count, self.n_predict_neighbors, self.n_gap_neighbors
+        posterior.require_blocks(count, max(self.n_neighbors, k or 0, in_gaps or 0))
         require_room(problem)
         data = problem.rows.load()
         with problem.progress.stage("Learning hyperparameters") as tick:
@@ -48,12 +57,12 @@ class Vecchia(Backend):
             evidence = posterior.whole_evidence(model, rows, self.n_neighbors)
             if k is None:
                 quick = solvers.compiled_kernel(model, data) is not None
-                k, more = choices.choose_neighbours(
+                k, chosen, more = choices.choose_neighbours(
                     rows, kriging.Kriging(model, rows.data, evidence), quick
                 )
-                reasons += more
+                in_gaps, reasons = in_gaps or chosen, reasons + more
             tick(count)
-        counts = posterior.Counts(self.n_neighbors, k)
+        counts = posterior.Counts(self.n_neighbors, k, max(k, in_gaps or 0))
         return Fit(posterior.VecchiaPosterior(model, rows, evidence, counts), self, trace, reasons)
 
     def _learn(self, problem: Problem, data: Batch, tick: Tick) -> tuple[Model, Trace, list[str]]:
@@ -69,11 +78,11 @@ class Vecchia(Backend):
             if not model.vector(len(data.y)).size:
                 return model, Trace(), reasons
             if few:
-                learn_dense(model, data, problem.sample, self.max_iter)
-            elif solvers.compiled_kernel(model, data) is None:
+                learn_dense(model, data, None if problem.warm else problem.sample, self.max_iter)
+            elif solvers.compiled_kernel(model, data) is None and not problem.warm:
                 start_from_pilot(model, problem.sample)
             learner = learning.Learner(model, data, k, problem.seed, tick)
-            if not few:
+            if not few and not problem.warm:
                 learner.start(model)
         if not few:
             learner.settle(model)

@@ -20,11 +20,13 @@ from torch import Tensor
 from scalegp._bases.basis import Basis
 from scalegp._bases.prior_paths import normal_like
 from scalegp._data.rows import Batch, Rows, Sums
+from scalegp._numerics.journal import UNRECORDED, Slot
 from scalegp._numerics.linalg import (
     FactorisationError,
     cholesky,
     invert_lower,
     lower_product,
+    spans,
     times_lower_transposed,
 )
 from scalegp._numerics.memory import chunk_rows
@@ -59,7 +61,7 @@ class LinearModel:
 
     @property
     def chunk(self) -> int:
-        return max(1024, chunk_rows(self.basis.size))
+        return max(1024, chunk_rows(self.basis.size, self.model.scaling.device))
 
     def noise_terms(self, batch: Batch, left_out: Tensor) -> tuple[Tensor, Tensor]:
         """`lam_i`, and the part of `t_i` that is charged to the evidence."""
@@ -80,9 +82,12 @@ class LinearModel:
         gram = weighted_gram(self.columns(batch, features), noise)
         return gram, noise.log().sum(), (charged / noise).sum(), noise.new_tensor(len(noise))
 
-    def sums(self, rows: Rows, dtype: torch.dtype, tick: Tick = no_tick) -> RowSums:
+    def sums(
+        self, rows: Rows, dtype: torch.dtype, tick: Tick = no_tick, slot: Slot = UNRECORDED
+    ) -> RowSums:
         """One pass over the rows. Products within a chunk are in `dtype`, their sum in float64."""
-        return RowSums(*rows.map_add(partial(self.chunk_sums, dtype), self.chunk, tick))
+        sums = rows.map_add(partial(self.chunk_sums, dtype), self.chunk, tick, slot=slot)
+        return RowSums(*(part.to(self.model.scaling.device) for part in sums))
 
 
 def weighted_gram(columns: Tensor, noise: Tensor) -> Tensor:
@@ -166,10 +171,13 @@ class WeightPosterior(Posterior):
     def mean(self, X: Tensor) -> Tensor:
         return self._parts(X)[1] @ self._mean
 
+    def _moments(self, columns: Tensor) -> tuple[Tensor, Tensor]:
+        return columns @ self._mean, times_lower_transposed(columns, self._root).square().sum(-1)
+
     def marginals(self, X: Tensor) -> tuple[Tensor, Tensor]:
         features, columns = self._parts(X)
-        variance = times_lower_transposed(columns, self._root).square().sum(-1)
-        return columns @ self._mean, variance + self.linear.basis.residual_variance(X, features)
+        mean, variance = self._moments(columns)
+        return mean, variance + self.linear.basis.residual_variance(X, features)
 
     def joint(self, X: Tensor) -> tuple[Tensor, Tensor]:
         features, columns = self._parts(X)
@@ -190,6 +198,34 @@ class WeightPosterior(Posterior):
             return columns @ weights + left_out(X, features)
 
         return draw
+
+    def leave_one_out(self, rows: Batch | None) -> tuple[Tensor, Tensor]:
+        """From each row's leverage, as in linear regression."""
+        assert rows is not None
+        results = []
+        for part in spans(len(rows.y), self.linear.chunk):
+            batch = rows.take(part)
+            features, columns = self._parts(batch.X)
+            left_out = self.linear.basis.residual_variance(batch.X, features)
+            noise, charged = self.linear.noise_terms(batch, left_out)
+            mean, variance = self._moments(columns)
+            rest = 1 - variance / noise
+            if rest.min() < -0.01 or len(rows.y) > self.count:
+                raise ValueError(
+                    "These are not the training rows, so they cannot be left out. For held-out "
+                    "rows, use evaluate."
+                )
+            rest = rest.clamp_min(1e-12)
+            results.append((batch.y - (batch.y - mean) / rest, noise / rest + charged))
+        mean, variance = (torch.cat(parts) for parts in zip(*results, strict=True))
+        return mean, variance
+
+    @property
+    def upper_bound(self) -> float:
+        """What the exact log evidence cannot exceed (Titsias, 2014), for VFE's sums."""
+        size, sums = self.linear.basis.size, self.sums
+        misfits = [Weights(sums.gram / (1 + t), size).misfit for t in (0, sums.left_out)]
+        return self.log_evidence + (float(sums.left_out) + misfits[0] - misfits[1]) / 2
 
     def update(self, rows: Rows) -> "WeightPosterior":
         added = self.linear.sums(rows, torch.float64)

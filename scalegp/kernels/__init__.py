@@ -1,5 +1,6 @@
 """Covariance functions: plain numbers in the user's units, combined with `+` and `*`."""
 
+from scalegp.kernels._deep import Deep
 from scalegp.kernels._dot_product import Linear, Polynomial
 from scalegp.kernels._kernel import Kernel, Product, Sum
 from scalegp.kernels._periodic import Periodic
@@ -8,6 +9,7 @@ from scalegp.kernels._stationary import RBF, Cauchy, Laplacian, Matern, Rational
 __all__ = [
     "RBF",
     "Cauchy",
+    "Deep",
     "Kernel",
     "Laplacian",
     "Linear",

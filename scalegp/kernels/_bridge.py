@@ -21,38 +21,6 @@ def is_gpytorch_kernel(candidate: object) -> bool:
     return gpytorch is not None and isinstance(candidate, gpytorch.kernels.Kernel)
 
 
-def gpytorch_structure(kernel: Any) -> list[str]:
-    """Each part's class and the plain settings that its weights do not record."""
-    parts = []
-    for part in kernel.modules():
-        settings = {
-            name: value
-            for name, value in sorted(vars(part).items())
-            if isinstance(value, int | float | str) and not name.startswith(("_", "training"))
-        }
-        if is_gpytorch_kernel(part):
-            dims = None if part.active_dims is None else part.active_dims.tolist()
-            parts.append(f"{type(part).__name__}({settings | {'active_dims': dims}})")
-    return parts
-
-
-def with_gpytorch_weights(
-    templates: list[Any], structure: list[str], weights: dict[str, Tensor]
-) -> Any:
-    """A copy, holding `weights`, of the template that has this structure."""
-    for template in templates:
-        shapes = {name: tensor.shape for name, tensor in template.state_dict().items()}
-        same_shapes = shapes == {name: tensor.shape for name, tensor in weights.items()}
-        if same_shapes and gpytorch_structure(template) == structure:
-            kernel = copy.deepcopy(template).double()
-            kernel.load_state_dict(weights)
-            return kernel
-    raise ValueError(
-        "This model has a GPyTorch kernel, and the file holds its weights but not its code. Call "
-        f"load(path, kernel=...) with a kernel built as the first one was: {', '.join(structure)}."
-    )
-
-
 class BridgedCovariance(Covariance):
     """A float64 copy of a GPyTorch kernel, with its own constraints and priors."""
 
@@ -62,7 +30,8 @@ class BridgedCovariance(Covariance):
                 f"The GPyTorch kernel has batch_shape {tuple(kernel.batch_shape)}, but a model "
                 "has one target. Build the kernel without a batch shape."
             )
-        self._kernel = copy.deepcopy(kernel).double()
+        self._kernel = copy.deepcopy(kernel).to(context.scaling.device, torch.float64)
+        self._device = context.scaling.device
         self._trainable = [p.requires_grad for p in self._kernel.parameters()]
         if not context.learn:
             self._kernel.requires_grad_(False)
@@ -73,13 +42,13 @@ class BridgedCovariance(Covariance):
 
     def diagonal(self, A: Tensor) -> Tensor:
         with _lock:
-            return self._kernel(A, diag=True).to_dense().to(A.dtype)
+            return self._kernel(A.to(self._device), diag=True).to_dense().to(A)
 
     def parameters(self) -> list[Parameter]:
         return [Parameter(tensor) for tensor in self._kernel.parameters()]
 
     def describe(self) -> Any:
-        kernel = copy.deepcopy(self._kernel)
+        kernel = copy.deepcopy(self._kernel).cpu()
         for tensor, trainable in zip(kernel.parameters(), self._trainable, strict=True):
             tensor.requires_grad_(trainable)
         return kernel

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from scalegp._data.scaling import Scaling
 from scalegp._numerics.parameters import Parameter
+from scalegp._numerics.randomness import Independent
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,13 @@ class Context:
 class Spectral(Protocol):
     """A stationary kernel, `variance * E[cos(w'(x - z))]` with `w = frequencies(draw(...))`."""
 
+    inputs: Tensor
+    isotropic: bool
+
     def variance(self) -> Tensor: ...
 
-    def draw(self, count: int, rng: np.random.Generator) -> Tensor:
-        """Draws (count, k) from the spectral density at unit length scale."""
+    def draw(self, source: Independent) -> Tensor:
+        """Draws (count, len(inputs)) from the spectral density at unit length scale."""
 
     def frequencies(self, draws: Tensor) -> Tensor:
         """Angular frequencies (count, d) for standardised inputs, differentiable in the scales."""

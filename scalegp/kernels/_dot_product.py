@@ -77,7 +77,7 @@ class _DotCovariance(Leaf):
         return (dots if self._offset is None else dots + self._offset()) ** self._degree
 
     def _raw(self, A: Tensor) -> Tensor:
-        return self.centred(A) + self.centre
+        return self.centred(A) + self.centre.to(A)
 
     def matrix(self, A: Tensor, B: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
         return (self._variance() * self._raised(self._raw(A) @ self._raw(B).mT)).to(dtype)
@@ -100,7 +100,7 @@ class _DotCovariance(Leaf):
         """Every monomial, weighted as in the multinomial theorem."""
         raw = self._raw(X)
         if self._offset is not None:
-            raw = torch.cat([raw, self._offset().sqrt().expand(len(raw), 1)], 1)
+            raw = torch.cat([raw, self._offset().sqrt().to(X).expand(len(raw), 1)], 1)
         monomials = list(combinations_with_replacement(range(raw.shape[1]), self._degree))
         repeats = [math.prod(map(math.factorial, Counter(m).values())) for m in monomials]
         weights = self._variance() * math.factorial(self._degree) / raw.new_tensor(repeats)

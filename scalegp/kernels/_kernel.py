@@ -34,10 +34,8 @@ class Kernel(BaseEstimator):
         require_matrix(
             len(left), len(right), copies=3, what="The kernel", remedy="Pass fewer rows at a time."
         )
-        names = tuple(getattr(A, "columns", ())) or None
-        scaling = Scaling(left.mean(0), left.new_ones(left.shape[1]), names=names)
+        covariance, scaling = bind_alone(self, left, tuple(getattr(A, "columns", ())) or None)
         with torch.no_grad():
-            covariance = self._bind(Context(scaling))
             return covariance.matrix(scaling.encode(left), scaling.encode(right)).numpy()
 
     def __add__(self, other: Any) -> "Sum":
@@ -71,6 +69,14 @@ def bind(kernel: Any, context: Context) -> Covariance:
     if isinstance(check_kernel(kernel), Kernel):
         return kernel._bind(context)
     return BridgedCovariance(kernel, context)
+
+
+def bind_alone(
+    kernel: Any, X: torch.Tensor, names: tuple[str, ...] | None
+) -> tuple[Covariance, Scaling]:
+    """Outside a fit: missing numbers are 1, and inputs like X (n, d) are only centred."""
+    scaling = Scaling(X.mean(0), X.new_ones(X.shape[1]), names=names)
+    return bind(kernel, Context(scaling)), scaling
 
 
 class _Pair(Kernel):

@@ -127,7 +127,7 @@ class Leaf(Covariance):
 
     def centred(self, A: Tensor) -> Tensor:
         """The kernel's inputs in the user's units, less their mean."""
-        return A[..., self.inputs] * self.scale
+        return A[..., self.inputs] * self.scale.to(A)
 
     def widen(self, values: Tensor) -> Tensor:
         """Spread `values` (n, inputs) over all the internal columns, with zeros in the others."""

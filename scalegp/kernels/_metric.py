@@ -11,6 +11,7 @@ from torch import Tensor
 
 from scalegp._numerics.parameters import Parameter, as_tensor
 from scalegp._numerics.radial import Family
+from scalegp._numerics.randomness import Independent
 from scalegp.kernels._covariance import Context, Expansion
 from scalegp.kernels._leaf import Leaf, median_distance
 
@@ -26,6 +27,10 @@ def _principal_axes(mapping: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return rotation * np.where(np.diag(rotation) < 0, -1, 1)[:, None], 1 / values[axes]
 
 
+class StartingRotation(np.ndarray):
+    """A rotation that was learned, and that a warm start goes on learning."""
+
+
 class MetricCovariance(Leaf):
     """A function of the difference between `coordinates`, which are linear in the inputs.
 
@@ -39,7 +44,7 @@ class MetricCovariance(Leaf):
         self, kernel: Any, context: Context, *, extra: tuple[str, ...] = (), euclidean: bool = True
     ) -> None:
         super().__init__(kernel, context, ("lengthscale", "variance", "rotation", *extra))
-        size = len(self.inputs)
+        size, self.isotropic = len(self.inputs), euclidean
         learned = isinstance(kernel.rotation, str) and kernel.rotation == "learn"
         if self.on_globe and (kernel.rotation is not None or not euclidean):
             raise ValueError(
@@ -58,7 +63,7 @@ class MetricCovariance(Leaf):
         )
         self._variance = self.number("variance", "variance", context, lambda: context.target)
         self._turn = None
-        if learned:
+        if learned or isinstance(kernel.rotation, StartingRotation):
             entries = as_tensor(np.zeros(size * (size - 1) // 2))
             entries.requires_grad_(self.is_free("rotation", context))
             self._turn = Parameter(entries, "rotation", -50.0, 50.0, spread=1.0)
@@ -106,7 +111,8 @@ class MetricCovariance(Leaf):
         if self._turn is None or self._sheared:
             return self._rotation
         triangle = self._triangle(self._turn)
-        return torch.linalg.matrix_exp(triangle - triangle.T)
+        turn = torch.linalg.matrix_exp(triangle - triangle.T)
+        return turn if self._rotation is None else turn @ self._rotation
 
     def mapping(self) -> Tensor:
         """The matrix (k, k) that takes the standardised `inputs` to coordinates."""
@@ -114,20 +120,21 @@ class MetricCovariance(Leaf):
         if lengthscale.ndim:
             lengthscale = lengthscale[self.owners]
         rotation = self._rigid_rotation()
-        if rotation is not None:
-            return self.scale[:, None] * rotation.T / lengthscale
-        stretch = torch.diag(self.scale / lengthscale)
-        return stretch if self._turn is None else stretch + stretch @ self._triangle(self._turn)
+        stretch = self.scale.diag() if rotation is None else self.scale[:, None] * rotation.T
+        stretch = stretch / lengthscale
+        if self._turn is None or not self._sheared:
+            return stretch
+        return stretch + stretch @ self._triangle(self._turn)
 
     def coordinates(self, A: Tensor) -> Tensor:
-        return A[..., self.inputs] @ self.mapping()
+        return A[..., self.inputs] @ self.mapping().to(A)
 
     @abstractmethod
     def between(self, U: Tensor, V: Tensor, dtype: torch.dtype) -> Tensor:
         """The covariances between two sets of coordinates."""
 
     def matrix(self, A: Tensor, B: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
-        mapping = self.mapping()
+        mapping = self.mapping().to(A)
         U = A[..., self.inputs] @ mapping
         return self.between(U, U if B is A else B[..., self.inputs] @ mapping, dtype)
 
@@ -144,10 +151,10 @@ class MetricCovariance(Leaf):
         return self._turn is not None
 
     def diagonal(self, A: Tensor) -> Tensor:
-        return self.variance().expand(A.shape[:-1])
+        return self.variance().to(A).expand(A.shape[:-1])
 
     @abstractmethod
-    def draw(self, count: int, rng: np.random.Generator) -> Tensor: ...
+    def draw(self, source: Independent) -> Tensor: ...
 
     def frequencies(self, draws: Tensor) -> Tensor:
         return self.widen(draws @ self.mapping().T)
@@ -164,7 +171,7 @@ class MetricCovariance(Leaf):
             self._tie_globe(numbers["lengthscale"])
         if self._turn is not None:
             rotation = self._rigid_rotation()
-            if rotation is None:
+            if rotation is None or self._sheared:
                 mapping = (self.mapping().detach() / self.scale[:, None]).numpy()
                 numbers["rotation"], numbers["lengthscale"] = _principal_axes(mapping)
             else:

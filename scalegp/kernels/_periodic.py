@@ -10,6 +10,7 @@ from torch import Tensor
 from scalegp._numerics.linalg import spans
 from scalegp._numerics.parameters import as_tensor
 from scalegp._numerics.radial import GaussianProfile, radial_matrix
+from scalegp._numerics.randomness import Independent
 from scalegp.kernels._covariance import Context, Covariance, Expansion
 from scalegp.kernels._kernel import Kernel
 from scalegp.kernels._leaf import Columns, Leaf, Names
@@ -60,6 +61,8 @@ def _strongest_period(x: Tensor, y: Tensor) -> float:
 class _PeriodicCovariance(Leaf):
     """An RBF kernel on each input wrapped round a circle."""
 
+    isotropic = False
+
     def __init__(self, kernel: Periodic, context: Context) -> None:
         super().__init__(kernel, context, ("period", "lengthscale", "variance"))
         if self.on_globe:
@@ -86,8 +89,8 @@ class _PeriodicCovariance(Leaf):
         self._variance = self.number("variance", "variance", context, lambda: context.target)
 
     def coordinates(self, A: Tensor) -> Tensor:
-        angle = 2 * math.pi * self.centred(A) / self._period()
-        radius = 1 / self._lengthscale()
+        angle = 2 * math.pi * self.centred(A) / self._period().to(A)
+        radius = 1 / self._lengthscale().to(A)
         return torch.cat([radius * angle.cos(), radius * angle.sin()], -1)
 
     def matrix(self, A: Tensor, B: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
@@ -98,13 +101,12 @@ class _PeriodicCovariance(Leaf):
         return self._variance()
 
     def diagonal(self, A: Tensor) -> Tensor:
-        return self.variance().expand(A.shape[:-1])
+        return self.variance().to(A).expand(A.shape[:-1])
 
-    def draw(self, count: int, rng: np.random.Generator) -> Tensor:
+    def draw(self, source: Independent) -> Tensor:
         """Whole harmonics, whose law is that of a difference of two Poisson counts."""
         rate = 0.5 / self._lengthscale().detach().numpy() ** 2
-        counts = rng.poisson(rate, (2, count, len(self.inputs)))
-        return as_tensor(counts[0] - counts[1])
+        return as_tensor(source.poisson(rate) - source.poisson(rate))
 
     def frequencies(self, draws: Tensor) -> Tensor:
         return self.widen(2 * math.pi * draws * self.scale / self._period())

@@ -17,6 +17,7 @@ from scalegp._numerics.radial import (
     SquaredDistance,
     radial_matrix,
 )
+from scalegp._numerics.randomness import Independent
 from scalegp.kernels._covariance import Context, Covariance
 from scalegp.kernels._kernel import Kernel
 from scalegp.kernels._leaf import Columns, Names
@@ -142,11 +143,10 @@ class RadialCovariance(MetricCovariance):
     def between(self, U: Tensor, V: Tensor, dtype: torch.dtype) -> Tensor:
         return radial_matrix(U, V, self.variance(), self.profile, dtype)
 
-    def draw(self, count: int, rng: np.random.Generator) -> Tensor:
-        draws = rng.standard_normal((count, len(self.inputs)))
+    def draw(self, source: Independent) -> Tensor:
+        draws = source.normal()
         if isinstance(self.profile, MaternProfile):
-            freedom = 2 * self.profile.nu
-            draws *= np.sqrt(freedom / rng.chisquare(freedom, (count, 1)))
+            draws /= np.sqrt(source.gamma(self.profile.nu))
         return as_tensor(draws)
 
 
@@ -169,10 +169,8 @@ class _RationalCovariance(MetricCovariance):
         log_base = torch.log1p(_squared_distances(U, V, dtype) / (2 * alpha))
         return self.variance() * torch.exp(-alpha * log_base)
 
-    def draw(self, count: int, rng: np.random.Generator) -> Tensor:
-        alpha = float(self._alpha().detach())
-        draws = rng.standard_normal((count, len(self.inputs)))
-        return as_tensor(draws * np.sqrt(rng.gamma(alpha, 1 / alpha, (count, 1))))
+    def draw(self, source: Independent) -> Tensor:
+        return as_tensor(source.normal() * np.sqrt(source.gamma(float(self._alpha().detach()))))
 
 
 class _CauchyCovariance(MetricCovariance):
@@ -181,9 +179,8 @@ class _CauchyCovariance(MetricCovariance):
     def between(self, U: Tensor, V: Tensor, dtype: torch.dtype) -> Tensor:
         return self.variance() / (1 + _squared_distances(U, V, dtype))
 
-    def draw(self, count: int, rng: np.random.Generator) -> Tensor:
-        draws = rng.standard_normal((count, len(self.inputs)))
-        return as_tensor(draws * np.sqrt(2 * rng.exponential(size=(count, 1))))
+    def draw(self, source: Independent) -> Tensor:
+        return as_tensor(source.normal() * np.sqrt(2 * source.gamma(1.0)))
 
 
 class _LaplacianCovariance(MetricCovariance):
@@ -192,5 +189,5 @@ class _LaplacianCovariance(MetricCovariance):
     def between(self, U: Tensor, V: Tensor, dtype: torch.dtype) -> Tensor:
         return self.variance() * torch.exp(-torch.cdist(U.to(dtype), V.to(dtype), p=1))
 
-    def draw(self, count: int, rng: np.random.Generator) -> Tensor:
-        return as_tensor(rng.standard_cauchy((count, len(self.inputs))))
+    def draw(self, source: Independent) -> Tensor:
+        return as_tensor(np.tan(math.pi * (source.uniform() - 0.5)))

@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
-from sklearn.utils.validation import check_is_fitted
 
 from scalegp._data.extent import named_north_first, ranges_of
-from scalegp._estimator.regressor import GPRegressor
+from scalegp._estimator.regressor import GPRegressor, require_regressor
 from scalegp._estimator.validation import check_count, draw_seed
 from scalegp._extras import needing
 from scalegp._numerics.memory import require_matrix
@@ -80,8 +79,8 @@ class _Grid:
     ) -> None:
         with needing("geo"):
             import xarray  # noqa: F401  (fails now, not after the predictions)
-        check_is_fitted(gp)
-        self._gp, scaling = gp, gp._posterior.model.scaling
+        require_regressor(gp, "A map")
+        self._gp, scaling = gp, gp._scaling
         self._names, self._geographic = scaling.names or (), scaling.geographic
         count = scaling.n_columns
         self._at = {column_index(key, self._names, count): v for key, v in (at or {}).items()}
@@ -122,8 +121,8 @@ class _Grid:
                     f"cell in shape {self.shape}, with the southern row first."
                 )
             X[..., column] = value
-        X = X.reshape(-1, len(values))
-        return pd.DataFrame(X, columns=self._names, copy=False) if self._names else X
+        rows = X.reshape(-1, len(values))
+        return pd.DataFrame(rows, columns=self._names, copy=False) if self._names else rows
 
     def dataset(self, layers: dict[str, tuple[str, Sequence[str], np.ndarray]]) -> "Dataset":
         """From each layer's description, leading dimensions and values."""
@@ -196,5 +195,6 @@ def simulate_grid(
     rng = np.random.default_rng(draw_seed(random_state))
     values = gp.sample_paths(n_samples, rng)(grid.inputs()).T.reshape(-1, *grid.shape)
     if not latent:
-        values += rng.normal(0, math.sqrt(gp.noise_), values.shape)
+        observed = gp._predictor.observed(np.zeros(1), np.zeros(1), None)
+        values = observed.observe(values.reshape(1, -1), rng).reshape(values.shape)
     return grid.dataset({"simulation": ("Simulated", ("sample",), values)})

@@ -63,7 +63,8 @@ def _expected(gp: GPRegressor, X: np.ndarray, pairs: np.ndarray) -> float:
     model = gp._posterior.model
     ends = model.scaling.encode(as_tensor(X[pairs[:_MODEL_PAIRS_A_BIN]]))
     blocks = model.covariance.matrix(ends, ends).mean(0)
-    return float(blocks.trace() / 2 - blocks[0, 1]) * model.scaling.y_scale**2 + gp.noise_
+    nugget = float(gp._predictor.observed(np.zeros(1), np.zeros(1), None).noise_variance)
+    return float(blocks.trace() / 2 - blocks[0, 1]) * model.scaling.y_scale**2 + nugget
 
 
 def variogram(
@@ -88,6 +89,8 @@ def variogram(
             as in `model`.
     """
     inputs = None if model is None else model._inputs(X)
+    if model is not None and model._predictor.likelihood == "poisson":
+        raise ValueError("A Poisson model describes log rates, not y. Leave out the model.")
     if geographic is None:
         geographic = model is not None and model._posterior.model.scaling.geographic
     points, n_bins = positions(X, columns, geographic), validation.check_count("n_bins", n_bins)

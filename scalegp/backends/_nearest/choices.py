@@ -9,7 +9,7 @@ from scalegp.backends._nearest.kriging import Kriging
 from scalegp.backends._nearest.learning import Learner
 from scalegp.backends._nearest.likelihood import evidence_of
 from scalegp.backends._nearest.neighbours import Neighbourhood
-from scalegp.backends._nearest.probes import Probes
+from scalegp.backends._nearest.probes import Probes, gap_sizes
 from scalegp.backends._problem import Model, Problem
 from scalegp.kernels import Matern
 
@@ -32,7 +32,8 @@ def choose_kernel(
     best = problem.bind(Matern(_SMOOTHNESSES[0], rotation=rotation))
     learner = Learner(best, data, k, problem.seed, tick)
     learner.settle(best)
-    probes = Probes(learner.rows, problem.scaling.n_columns, _PROBES, _PROBE_NEIGHBOURS)
+    gaps = gap_sizes(learner.rows, problem.scaling.n_columns)
+    probes = Probes(learner.rows, gaps, _PROBES, _PROBE_NEIGHBOURS)
 
     def loss(model: Model) -> float:
         return probes.loss(Kriging(model, learner.rows.data, evidence_of(model, learner.terms)))
@@ -54,16 +55,28 @@ def choose_kernel(
     return best, learner, choices
 
 
-def choose_neighbours(rows: Neighbourhood, kriging: Kriging, quick: bool) -> tuple[int, list[str]]:
-    """The number of prediction neighbours, and why. `quick` says that the compiled route runs."""
+def choose_neighbours(
+    rows: Neighbourhood, kriging: Kriging, quick: bool
+) -> tuple[int, int, list[str]]:
+    """The numbers of prediction neighbours among the rows and in gaps, and why.
+
+    `quick` says that the compiled route runs.
+    """
     if rows.count <= 2 * _NEIGHBOUR_COUNTS[-1]:
-        return _NEIGHBOUR_COUNTS[-1], []
-    width, count = kriging.model.scaling.n_columns, _PROBES if quick else _PROBES // 4
-    best, least = 0, math.inf
-    for k in _NEIGHBOUR_COUNTS:
-        probes = Probes(rows, width, count, k)
-        if not (loss := probes.loss(kriging)) < least - _WORTH_DOUBLING:
-            break
-        best, least = k, loss
-    among = ", ".join(map(str, _NEIGHBOUR_COUNTS))
-    return best, [f"{best} prediction neighbours of {among}, by predicting {probes.describe()}."]
+        return _NEIGHBOUR_COUNTS[-1], _NEIGHBOUR_COUNTS[-1], []
+
+    def choose(gaps: list[int], fewest: int, what: str) -> tuple[int, str]:
+        best, least, counts = 0, math.inf, [k for k in _NEIGHBOUR_COUNTS if k >= fewest]
+        for k in counts:
+            probes = Probes(rows, gaps, _PROBES if quick else _PROBES // 4, k)
+            if not (loss := probes.loss(kriging)) < least - _WORTH_DOUBLING:
+                break
+            best, least = k, loss
+        return best, f"{best} {what}, of {counts}, by predicting {probes.describe()}."
+
+    near, reason = choose([1], 0, "prediction neighbours")
+    gaps = gap_sizes(rows, kriging.model.scaling.n_columns)[1:]
+    if not gaps or near == _NEIGHBOUR_COUNTS[-1]:
+        return near, near, [reason]
+    far, gap_reason = choose(gaps, near, "neighbours in gaps")
+    return near, far, [reason, gap_reason]

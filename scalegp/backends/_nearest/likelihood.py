@@ -85,7 +85,9 @@ def _score_compiled(
         return blocks.score(formula, noisy, columns, terms.blocks, terms.weights, pairs)
 
     scores, jitter = _with_jitter(model, terms, attempt)
-    return Evidence.of(torch.from_numpy(scores.gram), scores.log_pivots, terms, jitter), scores
+    return Evidence.of(
+        torch.from_numpy(scores.gram), float(scores.log_pivots), terms, jitter
+    ), scores
 
 
 def scored_objective(
@@ -133,8 +135,10 @@ def _solve_in_torch(model: Model, terms: Terms) -> tuple[Evidence, Tensor, Tenso
     return evidence, u, z, solved[..., :-1]
 
 
-def torch_objective(model: Model, terms: Terms, vector: ParameterVector) -> tuple[float, np.ndarray]:
-    """The restricted evidence and its gradient. Each block contributes `a' dB u`, for a vector a."""
+def torch_objective(
+    model: Model, terms: Terms, vector: ParameterVector
+) -> tuple[float, np.ndarray]:
+    """The restricted evidence and its gradient. Each block adds `a' dB u`, for a vector a."""
     evidence, u, z, solved = _solve_in_torch(model, terms)
     pull = z @ evidence.by_gram()
     a = (solved @ pull[..., None])[..., 0] + ((pull * z).sum(1, keepdim=True) - 1) / 2 * u

@@ -10,6 +10,9 @@ from scalegp._data.rows import Batch
 from scalegp._numerics.kdtree import Tree
 from scalegp.kernels._covariance import Covariance
 
+# Among evenly scattered rows on a map, under 1% of points exceed this with 30 neighbours.
+_GAP_RATIO = 0.4
+
 
 class Terms(NamedTuple):
     """Terms of the likelihood. Each of `blocks` (n, k + 1) lists rows of `data`: the neighbours,
@@ -47,9 +50,9 @@ class Neighbourhood:
     def __init__(self, covariance: Covariance, data: Batch, seed: int) -> None:
         self._covariance, self.seed, self.count = covariance, seed, len(data.y)
         points = covariance.coordinates(data.X).cpu().numpy()
-        self.tree = Tree(points, np.random.default_rng(seed).permutation(self.count))
+        # A stream of its own: the same seed's plain permutation would undo a caller's shuffle.
+        self.tree = Tree(points, np.random.default_rng([seed, 1]).permutation(self.count))
         self.data, self.points = data.take(self.tree.order), points[self.tree.order]
-        self._grain = 2.0 ** (np.frexp(np.abs(points).max())[1] - 36)
 
     def in_given_order(self) -> np.ndarray:
         """The slot of each row, in the order in which the rows were given."""
@@ -58,11 +61,15 @@ class Neighbourhood:
         return slots
 
     @torch.no_grad()
-    def around(self, X: Tensor, k: int) -> np.ndarray:
-        """The k rows nearest each of X (q, d)."""
-        points = self._covariance.coordinates(X).cpu().numpy()
-        # The last digit of a product depends on the batch, and must not settle ties on a grid.
-        return self.tree.nearest(np.rint(points / self._grain) * self._grain, k)
+    def locate(self, X: Tensor) -> np.ndarray:
+        """The tree's coordinates of X (q, d)."""
+        return self.tree.snap(self._covariance.coordinates(X).cpu().numpy())
+
+    def in_gap(self, points: np.ndarray, neighbours: np.ndarray) -> np.ndarray:
+        """Whether each point's nearest neighbour is not much nearer than its farthest."""
+        offsets = self.points[neighbours] - points[:, None]
+        squares = np.einsum("qkd,qkd->qk", offsets, offsets)
+        return squares.min(1) > _GAP_RATIO**2 * squares.max(1)
 
     def outside(self, slots: np.ndarray, k: int, gap: int = 1) -> np.ndarray:
         """The k rows nearest each of `slots`, leaving out its block of `gap` slots."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from scalegp._bases.prior_paths import PriorPaths, normal_like
-from scalegp._data.rows import Batch, Rows
+from scalegp._data.rows import Batch, Rows, places_of
 from scalegp._numerics.linalg import spans
 from scalegp._numerics.memory import chunk_rows, require_matrix
 from scalegp.backends._backend import Paths, Posterior
@@ -17,6 +17,7 @@ from scalegp.backends._nearest.neighbours import Neighbourhood
 from scalegp.backends._problem import Model
 
 EVIDENCE_TERMS = 50_000
+_FEW_ROWS = 2000
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Counts:
 
     likelihood: int
     prediction: int
+    in_gaps: int
 
 
 def require_blocks(n_rows: int, k: int) -> None:
@@ -49,21 +51,57 @@ class VecchiaPosterior(Posterior):
 
     @property
     def width(self) -> int:
+        return min(self.counts.in_gaps, self.count)
+
+    @property
+    def _near(self) -> int:
         return min(self.counts.prediction, self.count)
 
     def settings(self) -> dict[str, int]:
-        capped = min(self.counts.likelihood, max(self.count - 1, 1))
-        return {"n_neighbors": capped, "n_predict_neighbors": self.width}
+        return {
+            "n_neighbors": min(self.counts.likelihood, max(self.count - 1, 1)),
+            "n_predict_neighbors": self._near,
+            "n_gap_neighbors": self.width,
+        }
 
     def _estimate(self, X: Tensor) -> tuple[Estimate, np.ndarray]:
-        neighbours = self.rows.around(X, self.width)
-        return self.kriging.at(X, neighbours), neighbours
+        """Predictions at X (q, d), and the neighbours that their weights belong to."""
+        points = self.rows.locate(X)
+        neighbours = self.rows.tree.nearest(points, self._near)
+        estimate, more = self.kriging.at(X, neighbours), self.width - self._near
+        if not more or not len(far := np.flatnonzero(self.rows.in_gap(points, neighbours))):
+            return estimate, neighbours
+        neighbours = np.pad(neighbours, ((0, 0), (0, more)), constant_values=-1)
+        neighbours[far] = self.rows.tree.nearest(points[far], self.width)
+        padded = estimate._replace(weights=torch.nn.functional.pad(estimate.weights, (0, more)))
+        pairs = zip(padded, self.kriging.at(X[far], neighbours[far]), strict=True)
+        index = torch.from_numpy(far).to(X.device)
+        return Estimate(*(old.index_copy(0, index, new) for old, new in pairs)), neighbours
 
     @torch.no_grad()
     def from_earlier(self, slots: np.ndarray, before: int) -> Tensor:
         """The mean at training rows, given only those ranked below `before`."""
-        neighbours = self.rows.tree.nearest(self.rows.points[slots], self.width, before)
+        neighbours = self.rows.tree.nearest(self.rows.points[slots], self._near, before)
         return self.kriging.at(self.rows.data.X[slots], neighbours).mean
+
+    @property
+    def training_rows(self) -> Batch:
+        return self.rows.data
+
+    def leave_one_out(self, rows: Batch | None) -> tuple[Tensor, Tensor]:
+        """Each row from its nearest others, with its share taken out of the trend's estimate."""
+        slots = np.arange(self.count) if rows is None else places_of(rows, self.rows.data)
+        k, results = min(self._near, self.count - 1), []
+        for part in spans(len(slots), chunk_rows(k)):
+            held = self.rows.data.take(slots[part])
+            estimate = self.kriging.at(held.X, self.rows.outside(slots[part], k))
+            of_trend = estimate.trend_root.square().sum(1)
+            variance = (estimate.variance - of_trend).clamp_min(0) + self.model.noise_of(held)
+            variance += self.jitter
+            rest = (1 - of_trend / variance).nan_to_num(1).clamp_min(1e-9)
+            results.append((held.y - (held.y - estimate.mean) / rest, variance / rest))
+        mean, variance = (torch.cat(parts) for parts in zip(*results, strict=True))
+        return mean, variance
 
     def mean(self, X: Tensor) -> Tensor:
         return self.marginals(X)[0]
@@ -79,28 +117,37 @@ class VecchiaPosterior(Posterior):
         if shape[-1] == 1:
             return estimate.mean.reshape(shape), estimate.variance.reshape(*shape, 1)
         weights = estimate.weights.unflatten(0, sets.shape[:2])
-        parts = zip(sets, neighbours.reshape(weights.shape), weights, strict=True)
-        covariance = torch.stack([self._errors(*part) for part in parts]).reshape(*shape, -1)
+        neighbours = neighbours.reshape(weights.shape)
+        # Few rows give every set much the same neighbours, so many sets can share the work.
+        together = chunk_rows(self.count) // shape[-1] if self.count <= _FEW_ROWS else 1
+        parts = spans(len(sets), max(together, 1))
+        covariance = torch.cat([self._errors(sets[p], neighbours[p], weights[p]) for p in parts])
         root = estimate.trend_root.unflatten(0, shape)
-        return estimate.mean.reshape(shape), covariance + root @ root.mT
+        return estimate.mean.reshape(shape), covariance.reshape(*shape, -1) + root @ root.mT
 
     def _errors(self, X: Tensor, neighbours: np.ndarray, weights: Tensor) -> Tensor:
-        """`K(X, X) - W K(N, X) - K(X, N) W' + W C W'`, over the union N of the neighbours."""
+        """`K(X, X) - W K(N, X) - K(X, N) W' + W C W'` for sets X (b, q, d), with neighbours N."""
         union, local = np.unique(neighbours.clip(0), return_inverse=True)
-        what, remedy = f"The covariance of {len(X):,} points", "Pass fewer, or use sample_paths."
-        require_matrix(len(union), len(X), copies=5, what=what, remedy=remedy)
+        local, size = local.reshape(-1, weights.shape[-1]), X.shape[1]
+        what, remedy = f"The covariance of {size:,} points", "Pass fewer, or use sample_paths."
+        require_matrix(len(union), len(local), copies=6, what=what, remedy=remedy)
         rows, matrix = self.rows.data.take(union), self.model.covariance.matrix
         noise, spread = self.model.noise_of(rows) + self.jitter, []
         for part in spans(len(union), chunk_rows(len(union))):
             tile = matrix(rows.X, rows.X[part])
             tile[part].diagonal().add_(noise[part])
-            spread.append(weighted_sums(tile, local, weights).T)
-        cross = matrix(rows.X, X)
-        excess = weighted_sums(torch.cat(spread) - cross, local, weights)
-        return matrix(X, X) - weighted_sums(cross, local, weights).T + excess
+            spread.append(weighted_sums(tile, local, weights.flatten(0, 1)))
+        index = torch.from_numpy(local).to(X.device).view(weights.shape)
+        W = weights.new_zeros(len(X), size, len(union)).scatter_add(2, index, weights)
+        cross = matrix(X.flatten(0, 1), rows.X).view(W.shape)
+        half = (torch.cat(spread, 1).view(W.shape) / 2 - cross) @ W.mT
+        return matrix(X, X) + half + half.mT
 
     def paths(self, n_samples: int, rng: np.random.Generator) -> Paths:
-        prior, data = PriorPaths(self.model.covariance, self.rows.data.X, n_samples, rng), self.rows.data
+        prior, data = (
+            PriorPaths(self.model.covariance, self.rows.data.X, n_samples, rng),
+            self.rows.data,
+        )
         observed = prior.observed(data.X, self.model.noise_of(data) + self.jitter, rng)
         trend = normal_like(data.X, (self.model.trend.size, n_samples), rng)
 
@@ -115,7 +162,7 @@ class VecchiaPosterior(Posterior):
         return self.rows.data.take(self.rows.in_given_order())
 
     def update(self, rows: Rows) -> "VecchiaPosterior":
-        require_blocks(self.count + rows.count, max(self.counts.likelihood, self.counts.prediction))
+        require_blocks(self.count + rows.count, max(self.counts.likelihood, self.counts.in_gaps))
         data = self._given_rows().join(rows.load())
         joined = Neighbourhood(self.model.covariance, data, self.rows.seed)
         evidence = whole_evidence(self.model, joined, self.counts.likelihood)

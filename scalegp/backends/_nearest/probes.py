@@ -14,12 +14,17 @@ _LARGEST_GAP_SHARE = 1 / 16
 _MAP_COLUMNS = 3
 
 
+def gap_sizes(rows: Neighbourhood, n_columns: int) -> list[int]:
+    """The sizes of block, in rows, that are worth leaving out. The first is 1."""
+    largest = _LARGEST_GAP_SHARE * rows.count if n_columns <= _MAP_COLUMNS else 1
+    return [gap for gap in _GAPS if gap <= max(largest, 1)]
+
+
 class Probes:
     """`count` random rows in all, shared among gaps of several sizes, with k neighbours each."""
 
-    def __init__(self, rows: Neighbourhood, n_columns: int, count: int, k: int) -> None:
-        largest = _LARGEST_GAP_SHARE * rows.count if n_columns <= _MAP_COLUMNS else 1
-        self.gaps = [gap for gap in _GAPS if gap <= max(largest, 1)]
+    def __init__(self, rows: Neighbourhood, gaps: list[int], count: int, k: int) -> None:
+        self.gaps = gaps
         rng, each = np.random.default_rng(rows.seed), min(count // len(self.gaps), rows.count)
         self._slots = np.stack([rng.choice(rows.count, each, replace=False) for _ in self.gaps])
         self._slots.sort()
@@ -31,7 +36,7 @@ class Probes:
         )
 
     def describe(self) -> str:
-        if len(self.gaps) == 1:
+        if self.gaps == [1]:
             return f"{self._slots.size:,} rows, each left out in turn"
         return f"{self._slots.size:,} rows in left-out blocks of up to {self.gaps[-1]:,} rows"
 
@@ -43,5 +48,4 @@ class Probes:
         std = (estimate.variance.clamp_min(0) + kriging.model.noise_of(probes)).sqrt()
         scores = gaussian_crps((probes.y - estimate.mean).cpu().numpy(), std.cpu().numpy())
         by_gap = scores.reshape(self._slots.shape).mean(1)
-        print("   ", kriging.model.kernel.nu, self._neighbours.shape[1], by_gap, np.sqrt(((probes.y - estimate.mean)**2).reshape(self._slots.shape).mean(1).numpy()))  # DEBUG
         return float(np.log(by_gap + 1e-12).mean())

@@ -89,7 +89,9 @@ def krige_compiled(
     """The same as `krige_in_torch`, for the training rows in `table`."""
     formula = formula_of(covariance)
     # A noise of its own keeps the point's pivot from vanishing at a training row.
-    own = blocks.Points(covariance.coordinates(X).detach().numpy(), np.full(len(X), formula.variance))
+    own = blocks.Points(
+        covariance.coordinates(X).detach().numpy(), np.full(len(X), formula.variance)
+    )
     table = table._replace(noise=table.noise + jitter) if jitter else table
     weights, variance, sound = map(torch.from_numpy, blocks.krige(formula, table, own, neighbours))
     return weights, variance - formula.variance, sound

@@ -1,0 +1,198 @@
+"""The commands and their help. Nothing heavy is imported until one runs."""
+
+import os
+import sys
+import warnings
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from scalegp import __version__
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Model = Annotated[Path, Argument(metavar="MODEL", help="A file from `scalegp fit`.")]
+Table = Annotated[Path, Argument(metavar="TABLE", help="A CSV file, or a Parquet file or folder.")]
+Target = Annotated[
+    str | None, Option(metavar="COL", help="The observed column, if not the one used in the fit.")
+]
+Inputs = Annotated[
+    str | None,
+    Option(metavar="A,B", help="The columns that stand for the model's inputs, in order."),
+]
+NoiseVar = Annotated[
+    str | None, Option(metavar="COL", help="A column of known noise variances, one for each row.")
+]
+Drop = Annotated[
+    bool, Option("--drop-bad-rows", help="Skip and count rows with an empty or non-numeric cell.")
+]
+Comma = Annotated[bool, Option("--decimal-comma", help="Numbers in the CSV are written as 1,5.")]
+Encoding = Annotated[str, Option(metavar="NAME", help="The CSV's encoding, such as cp1252.")]
+
+
+def _output(what: str) -> Any:
+    return Option("--output", "-o", metavar="FILE", help=what)
+
+
+def _say(kind: str, message: object) -> None:
+    print(f"{kind}: {' '.join(str(message).split())}", file=sys.stderr)
+
+
+def _run(action: str, arguments: dict[str, Any]) -> None:
+    """Run one of the actions, with each warning or error as one line on stderr."""
+    from scalegp._cli import actions
+    from scalegp._cli.reading import Dialect
+
+    if "encoding" in arguments:
+        names = "decimal_comma", "encoding", "drop_bad_rows"
+        arguments["dialect"] = Dialect(*(arguments.pop(name) for name in names))
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: _say("Warning", message)
+        try:
+            getattr(actions, action)(**arguments)
+        except BrokenPipeError:
+            # The reader has all it wants, as with `| head`.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        except (ValueError, OSError, MemoryError, ModuleNotFoundError) as error:
+            _say("Error", error)
+            raise typer.Exit(1) from None
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"scalegp {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def main(
+    version: Annotated[
+        bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Gaussian-process predictions, with error bars, from tables of any size.
+
+    \b
+    scalegp fit samples.csv --target zinc --inputs x,y -o zinc.sgp
+    scalegp predict zinc.sgp sites.csv -o predicted.csv
+    scalegp map zinc.sgp --resolution 40 -o zinc.tif
+    """
+
+
+@app.command()
+def fit(
+    table: Table,
+    target: Annotated[str, Option(metavar="COL", help="The column to predict.")],
+    output: Annotated[Path, _output("Where to save the model.")],
+    inputs: Annotated[
+        str | None,
+        Option(metavar="A,B", help="The columns to predict from. Default: all other numeric ones."),
+    ] = None,
+    backend: Annotated[
+        str, Option(metavar="NAME", help="auto, exact, vecchia, svgp, vfe, fitc or rff.")
+    ] = "auto",
+    geographic: Annotated[
+        bool, Option("--geographic", help="The first two inputs are longitude and latitude.")
+    ] = False,
+    mean: Annotated[str, Option(metavar="KIND", help="constant, linear or zero.")] = "constant",
+    likelihood: Annotated[
+        str, Option(metavar="KIND", help="gaussian, student_t (outliers) or poisson (counts).")
+    ] = "gaussian",
+    noise_var: NoiseVar = None,
+    calibrate: Annotated[
+        bool, Option("--calibrate", help="Calibrate the intervals on leave-one-out errors.")
+    ] = False,
+    checkpoint: Annotated[
+        Path | None, Option(metavar="FILE", help="Keep progress here, and resume from it.")
+    ] = None,
+    device: Annotated[str, Option(metavar="NAME", help="cpu or cuda.")] = "cpu",
+    seed: Annotated[int, Option(metavar="N", help="Seeds every random choice.")] = 0,
+    drop_bad_rows: Drop = False,
+    decimal_comma: Comma = False,
+    encoding: Encoding = "utf-8",
+) -> None:
+    """Fit a model to a table, save it, and say what it found."""
+    _run("fit", locals())
+
+
+@app.command()
+def predict(
+    model: Model,
+    table: Table,
+    output: Annotated[Path | None, _output("A .csv or .parquet file. Default: stdout.")] = None,
+    level: Annotated[float, Option(metavar="P", help="The level of the interval.")] = 0.95,
+    prefix: Annotated[str, Option(metavar="TEXT", help="Starts the new columns' names.")] = "",
+    inputs: Inputs = None,
+    noise_var: NoiseVar = None,
+    drop_bad_rows: Drop = False,
+    decimal_comma: Comma = False,
+    encoding: Encoding = "utf-8",
+) -> None:
+    """Copy a table, adding mean, std, lower and upper."""
+    _run("predict", locals())
+
+
+@app.command()
+def evaluate(
+    model: Model,
+    table: Table,
+    as_json: Annotated[bool, Option("--json", help="Print the report as JSON.")] = False,
+    plot: Annotated[Path | None, Option(metavar="PNG", help="Draw the calibration here.")] = None,
+    target: Target = None,
+    inputs: Inputs = None,
+    noise_var: NoiseVar = None,
+    drop_bad_rows: Drop = False,
+    decimal_comma: Comma = False,
+    encoding: Encoding = "utf-8",
+) -> None:
+    """Score a model and its error bars on held-out rows."""
+    _run("evaluate", locals())
+
+
+@app.command()
+def calibrate(
+    model: Model,
+    output: Annotated[Path, _output("Where to save the calibrated model.")],
+    table: Annotated[
+        Path | None, Argument(metavar="[TABLE]", help="Held-out rows. Default: leave-one-out.")
+    ] = None,
+    target: Target = None,
+    inputs: Inputs = None,
+    noise_var: NoiseVar = None,
+    drop_bad_rows: Drop = False,
+    decimal_comma: Comma = False,
+    encoding: Encoding = "utf-8",
+) -> None:
+    """Fit a model's intervals to its actual errors."""
+    _run("calibrate", locals())
+
+
+@app.command("map")
+def draw_map(
+    model: Model,
+    output: Annotated[Path, _output("A .tif (GeoTIFF), .nc (NetCDF) or .png file.")],
+    bounds: Annotated[
+        str | None, Option(metavar="W,S,E,N", help="The map's edges. Default: the data's.")
+    ] = None,
+    resolution: Annotated[
+        str | None,
+        Option(metavar="SIZE", help="A cell's size, or WIDTH,HEIGHT. Default: 400 cells."),
+    ] = None,
+    crs: Annotated[
+        str | None,
+        Option("--crs", metavar="CODE", help="The coordinates' system, as in EPSG:28992."),
+    ] = None,
+    at: Annotated[
+        list[str] | None, Option(metavar="COL=VALUE", help="Hold another input. May be repeated.")
+    ] = None,
+) -> None:
+    """Predict on a grid, and write its mean and std."""
+    _run("draw_map", locals())

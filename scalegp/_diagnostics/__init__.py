@@ -1,0 +1,1 @@
+"""Judging a fitted model, and comparing backends."""

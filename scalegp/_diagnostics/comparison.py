@@ -1,0 +1,75 @@
+"""Backends side by side on the user's own data."""
+
+import time
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+from sklearn.base import clone
+from sklearn.model_selection import train_test_split
+
+from scalegp._estimator import validation
+from scalegp._estimator.regressor import GPRegressor
+from scalegp.backends._auto import check_backend
+from scalegp.backends._backend import Backend
+from scalegp.backends._registry import BACKENDS
+
+_EXACT_UP_TO = 5000
+_SCORES = ["rmse", "nll", "crps", "coverage", "interval_score"]
+
+
+def compare(
+    X: Any,
+    y: Any,
+    backends: Sequence[str | Backend] | None = None,
+    *,
+    model: GPRegressor | None = None,
+    test_size: float | int = 0.2,
+    random_state: Any = 0,
+) -> pd.DataFrame:
+    """Fit each backend to the same rows, and score it on the same held-out ones.
+
+    The first use of a backend in a process also pays for loading its code.
+
+    Args:
+        X: Inputs (n, d).
+        y: Targets (n,).
+        backends: Names or settings objects. By default all six, less "exact" beyond 5,000 rows.
+        model: Supplies every other setting, such as the kernel.
+        test_size: The share, or number, of rows to hold out.
+        random_state: Seeds the split.
+
+    Returns:
+        A row for each backend: seconds to fit and to score, the scores of a `Report`, and a
+        `note` with any warning or the reason why it could not run.
+    """
+    model = GPRegressor() if model is None else model
+    inputs = validation.check_inputs(clone(model), X, reset=True, geographic=model.geographic)
+    y, seed = validation.check_target(y, len(inputs)), validation.draw_seed(random_state)
+    X, X_test, y, y_test = train_test_split(X, y, test_size=test_size, random_state=seed)
+    if backends is None:
+        backends = [name for name in BACKENDS if name != "exact" or len(y) <= _EXACT_UP_TO]
+    backends = [backends] if isinstance(backends, str | Backend) else list(backends)
+    for backend in backends:
+        check_backend(backend)
+    rows = []
+    for backend in backends:
+        row: dict[str, Any] = {}
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            try:
+                start = time.perf_counter()
+                gp = clone(model).set_params(backend=backend, checkpoint=None).fit(X, y)
+                fitted = time.perf_counter()
+                report = gp.evaluate(X_test, y_test)
+                row = {
+                    "fit_seconds": fitted - start,
+                    "predict_seconds": time.perf_counter() - fitted,
+                }
+                row |= {name: getattr(report, name) for name in _SCORES}
+                notes = [str(warning.message) for warning in caught]
+            except ValueError as refusal:
+                notes = [str(refusal)]
+        rows.append(row | {"note": " ".join(notes)})
+    index = pd.Index(map(str, backends), name="backend")
+    return pd.DataFrame(rows, index, ["fit_seconds", "predict_seconds", *_SCORES, "note"])

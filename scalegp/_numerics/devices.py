@@ -1,0 +1,48 @@
+"""Choosing a device, and feeding it."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+Item = TypeVar("Item")
+
+CPU = torch.device("cpu")
+KINDS = ["cpu", "cuda"]
+
+
+def check_device(name: Any) -> torch.device:
+    """The device that the user's argument names, if it is there."""
+    kind, _, index = str(name).partition(":")
+    if kind not in KINDS or (index and not index.isdigit()):
+        raise ValueError(f'device must be "cpu", "cuda" or one like "cuda:1", not {name!r}.')
+    if kind == "cuda" and int(index or 0) >= (count := torch.cuda.device_count()):
+        built = "" if torch.version.cuda else " This torch was built without CUDA."
+        raise ValueError(
+            f'device="{name}" was asked for, but torch finds {count} CUDA GPU(s).{built} '
+            'Use device="cpu", or check the driver and the installation of torch.'
+        )
+    return CPU if kind == "cpu" else torch.device(kind, int(index or 0))
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """`tensor` on `device`. A copy to a GPU takes a stream of its own, beside the running work."""
+    if device.type != "cuda" or not tensor.is_cpu:
+        return tensor.to(device)
+    stream = torch.cuda.Stream(device)
+    with torch.cuda.stream(stream):
+        copy = tensor.pin_memory().to(device, non_blocking=True)
+    stream.synchronize()
+    copy.record_stream(torch.cuda.default_stream(device))
+    return copy
+
+
+def one_ahead(items: Iterator[Item]) -> Iterator[Item]:
+    """The same items, each prepared by a thread while the one before is in use."""
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(lambda: next(items, None))
+        while (item := coming.result()) is not None:
+            coming = pool.submit(lambda: next(items, None))
+            yield item

@@ -1,0 +1,36 @@
+"""Bayesian optimisation. All but `Real`, `Integer` and `thompson` need the `bo` extra."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from scalegp._extras import needing
+
+if TYPE_CHECKING:
+    from scalegp.bo._adapter import as_botorch
+    from scalegp.bo._optimizer import Optimizer
+    from scalegp.bo._optuna import OptunaSampler
+    from scalegp.bo._space import Integer, Real
+    from scalegp.bo._thompson import thompson
+
+__all__ = ["Integer", "Optimizer", "OptunaSampler", "Real", "as_botorch", "thompson"]
+
+# Importing BoTorch changes GPyTorch's settings for the whole process, so it waits until needed.
+_HOMES = {
+    "Integer": "_space",
+    "Optimizer": "_optimizer",
+    "OptunaSampler": "_optuna",
+    "Real": "_space",
+    "as_botorch": "_adapter",
+    "thompson": "_thompson",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'scalegp.bo' has no attribute {name!r}")
+    with needing("bo"):
+        return getattr(import_module(f"scalegp.bo.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,152 @@
+"""Ask-and-tell minimisation."""
+
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.spatial import KDTree
+
+from scalegp._estimator.model_file import read_model, write_model
+from scalegp._estimator.validation import check_count, draw_seed
+from scalegp._files import PathLike
+from scalegp.bo._proposals import History, best_tried, fit_surrogate, propose
+from scalegp.bo._space import Integer, Real, Space, checked_ranges
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+# A told point settles a pending one this near, as a share of each range; so it may be rounded.
+_SETTLES_WITHIN = 1e-3
+
+
+class Optimizer:
+    """Minimises an expensive, perhaps noisy, function.
+
+    Args:
+        bounds: For each input, `(low, high)`, a `Real` or an `Integer`.
+        n_initial: How many points to spread evenly before the model leads. By default, two more
+            than twice the number of inputs. Points that are told count towards it.
+        random_state: Seeds everything.
+    """
+
+    def __init__(self, bounds: Any, *, n_initial: int | None = None, random_state: Any = 0) -> None:
+        self._space = Space(checked_ranges(bounds))
+        width = self._space.width
+        self._n_initial = check_count(
+            "n_initial", 2 * width + 2 if n_initial is None else n_initial
+        )
+        self._seed = draw_seed(random_state)
+        self._X, self._y, self._pending = np.empty((0, width)), np.empty(0), np.empty((0, width))
+
+    @property
+    def X(self) -> np.ndarray:
+        """Every point told (n, d), in order."""
+        return self._X.copy()
+
+    @property
+    def y(self) -> np.ndarray:
+        """Their values (n,), with NaN or infinity for failures."""
+        return self._y.copy()
+
+    @property
+    def pending(self) -> np.ndarray:
+        """The points (m, d) that were asked for and not yet told."""
+        return self._pending.copy()
+
+    def _history(self) -> History:
+        points, ok = self._space.encode(self._X), np.isfinite(self._y)
+        return History(points[ok], self._y[ok], points[~ok], self._space.encode(self._pending))
+
+    def ask(self, n: int = 1) -> np.ndarray:
+        """Points (n, d) to evaluate. Later proposals allow for them until they are told."""
+        n = check_count("n", n)
+        X = self._space.decode(
+            propose(self._space, self._history(), n, self._n_initial, self._seed)
+        )
+        self._pending = np.r_[self._pending, X]
+        return X
+
+    def _checked(self, X: ArrayLike, y: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+        points, values, width = (
+            np.array(X, float),
+            np.array(y, float).reshape(-1),
+            self._space.width,
+        )
+        if points.ndim < 2:
+            points = points.reshape((-1, 1) if width == 1 else (1, -1))
+        if points.shape != (len(values), width):
+            raise ValueError(
+                f"X has shape {points.shape} and y has {len(values)} value(s). Give one value for "
+                f"each point, and {width} column(s), one for each bound."
+            )
+        for column, (bound, x) in enumerate(zip(self._space.ranges, points.T, strict=True)):
+            slack = 1e-7 * np.abs(x)  # float32 rounding
+            fits = np.isfinite(x) & (x + slack >= bound.low) & (x - slack <= bound.high)
+            if isinstance(bound, Integer):
+                fits &= x == np.rint(x)
+            if not fits.all():
+                row = int(fits.argmin())
+                raise ValueError(
+                    f"X has {x[row]:g} in row {row}, column {column}, which is outside {bound}. "
+                    "Leave that point out, or widen the bounds."
+                )
+        return points, values
+
+    def tell(self, X: ArrayLike, y: ArrayLike) -> Self:
+        """Record values (n,) at points (n, d), asked for or not. NaN records a failure."""
+        points, values = self._checked(X, y)
+        pending = self._pending
+        if len(pending) and len(points):
+            told, waiting = self._space.encode(points), self._space.encode(pending)
+            near = KDTree(waiting).query(told, p=np.inf)[0] < _SETTLES_WITHIN
+            for point in told[near]:
+                gaps = np.abs(waiting - point).max(1)
+                if gaps.min() < _SETTLES_WITHIN:
+                    waiting[gaps.argmin()] = np.inf
+            pending = pending[np.isfinite(waiting[:, 0])]
+        self._X, self._y, self._pending = np.r_[self._X, points], np.r_[self._y, values], pending
+        return self
+
+    def _successes(self) -> np.ndarray:
+        if not len(rows := np.flatnonzero(np.isfinite(self._y))):
+            raise ValueError("No evaluation has succeeded yet. Call tell with a finite value.")
+        return rows
+
+    @property
+    def best(self) -> tuple[np.ndarray, float]:
+        """The point (d,) with the lowest finite value, and that value."""
+        rows = self._successes()
+        row = rows[self._y[rows].argmin()]
+        return self._X[row].copy(), float(self._y[row])
+
+    def recommend(self) -> np.ndarray:
+        """The tried point (d,) with the lowest posterior mean. Under noise, prefer it to `best`."""
+        rows, history = self._successes(), self._history()
+        gp = fit_surrogate(history.points, history.values, self._seed)
+        return self._X[rows[best_tried(gp, history, 1)[0][0]]].copy()
+
+    def plot(self, ax: "Axes | None" = None) -> "Figure":
+        """Draw each value and the best so far, on `ax` or a new figure, and return the figure."""
+        from scalegp._plots.convergence import plot_convergence
+
+        self._successes()
+        return plot_convergence(self._y, ax)
+
+    def save(self, path: PathLike) -> None:
+        """Write the whole state to one file, atomically."""
+        ranges = [[isinstance(r, Integer), r.low, r.high, r.log] for r in self._space.ranges]
+        state = {"X": self._X, "y": self._y, "pending": self._pending}
+        write_model(
+            path, state | {"ranges": ranges, "n_initial": self._n_initial, "seed": self._seed}
+        )
+
+    @classmethod
+    def load(cls, path: PathLike) -> Self:
+        """An optimiser that goes on exactly as the saved one would have."""
+        if "ranges" not in (state := read_model(path)):
+            raise ValueError(f"{path} is not a saved Optimizer. Open a model with scalegp.load.")
+        ranges = [(Integer if whole else Real)(*rest) for whole, *rest in state["ranges"]]
+        optimizer = cls(ranges, n_initial=state["n_initial"], random_state=state["seed"])
+        optimizer._X, optimizer._y, optimizer._pending = state["X"], state["y"], state["pending"]
+        return optimizer

@@ -1,0 +1,173 @@
+"""Where to evaluate next, in the unit cube. It depends on the history and the seed alone."""
+
+import warnings
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from botorch.acquisition import AcquisitionFunction, LogExpectedImprovement, qLogExpectedImprovement
+from botorch.generation.gen import gen_candidates_scipy
+from botorch.sampling import SobolQMCNormalSampler
+from scipy.spatial import KDTree
+from scipy.stats import qmc
+from torch import Tensor
+
+from scalegp._estimator.base import own_settings
+from scalegp._estimator.regressor import GPRegressor
+from scalegp._numerics.parameters import as_tensor
+from scalegp.backends import SVGP
+from scalegp.bo._adapter import as_botorch
+from scalegp.bo._space import Space
+from scalegp.bo._thompson import thompson
+from scalegp.kernels import Matern
+
+# Hyperparameters come from all rows, then from a sample; beyond the second, inducing points run.
+_LEARNED_ROWS, _EXACT_ROWS, _INDUCING = 600, 3000, 384
+_RAW_POINTS, _RESTARTS, _MONTE_CARLO = 512, 6, 128
+# The cost of joint improvement grows fast with the points in flight; Thompson sampling's does not.
+_THOMPSON_FROM, _THOMPSON_POINTS = 16, 2**14
+_SAME_POINT = 1e-7
+
+
+class History(NamedTuple):
+    """Points (n, width) with their values, and points that failed or are still running."""
+
+    points: np.ndarray
+    values: np.ndarray
+    failed: np.ndarray
+    pending: np.ndarray
+
+
+def fit_surrogate(points: np.ndarray, values: np.ndarray, seed: int) -> GPRegressor:
+    """A model of minus the standardised values, as BoTorch maximises."""
+    count, rng = len(values), np.random.default_rng(seed)
+    gains = (values.mean() - values) / (values.std() or 1)
+    gp = GPRegressor(Matern(2.5), backend="exact", random_state=seed, verbose=False)
+
+    def best_and_random(size: int) -> np.ndarray:
+        order = np.argsort(values)
+        return np.r_[order[: size // 4], rng.choice(order[size // 4 :], size - size // 4, False)]
+
+    with warnings.catch_warnings(action="ignore"):
+        if count > _EXACT_ROWS:
+            gp.backend = SVGP(inducing=np.unique(points[best_and_random(_INDUCING)], axis=0))
+        elif count > _LEARNED_ROWS:
+            gp.fit(points[some := best_and_random(_LEARNED_ROWS)], gains[some])
+            gp = GPRegressor(
+                gp.kernel_, noise=gp.noise_, backend="exact", optimize=False, verbose=False
+            )
+        return gp.fit(points, gains)
+
+
+def best_tried(gp: GPRegressor, history: History, count: int) -> tuple[np.ndarray, float]:
+    """The positions of the points with the best posterior means, and the best mean."""
+    means = gp.predict(history.points)
+    return np.argsort(-means, kind="stable")[:count], float(means.max())
+
+
+class _Repelled(AcquisitionFunction):
+    """A log acquisition that falls away round each failed point, as far as the nearest success."""
+
+    def __init__(self, inner: AcquisitionFunction, history: History) -> None:
+        super().__init__(inner.model)
+        self._inner, self._failed = inner, as_tensor(history.failed)
+        self._reach = as_tensor(KDTree(history.points).query(history.failed)[0].clip(1e-3) / 2)
+
+    def forward(self, X: Tensor) -> Tensor:
+        squares = (X - self._failed).square().sum(-1) / self._reach**2
+        return self._inner(X) + 4 * torch.log(1e-30 - torch.expm1(-squares)).sum(-1)
+
+
+def _sobol(width: int, count: int, seed: Any) -> np.ndarray:
+    return qmc.Sobol(width, seed=seed).random_base2((count - 1).bit_length())
+
+
+def _unused(candidates: np.ndarray, taken: np.ndarray) -> np.ndarray:
+    """The candidates, in order, without repeats and without those that are taken."""
+    candidates = candidates[np.sort(np.unique(candidates, axis=0, return_index=True)[1])]
+    if not len(taken):
+        return candidates
+    return candidates[
+        np.isinf(KDTree(taken).query(candidates, distance_upper_bound=_SAME_POINT)[0])
+    ]
+
+
+def _allowed(candidates: np.ndarray, history: History, count: int) -> np.ndarray:
+    """At least `count` candidates. Points repeat only when whole-number ranges have run out."""
+    points, _, failed, pending = history
+    for taken in ([points, pending, failed], [pending, failed], [failed]):
+        if len(left := _unused(candidates, np.concatenate(taken))) >= count:
+            return left
+    if not len(left):
+        raise ValueError("Every point within the bounds has failed. Widen them.")
+    return np.resize(left, (count, left.shape[1]))
+
+
+def _candidates(
+    space: Space, centres: np.ndarray, count: int, rng: np.random.Generator
+) -> np.ndarray:
+    """Points spread over the cube, and as many round the best ones, at several distances."""
+    near = centres[rng.integers(len(centres), size=count)]
+    moved = rng.random(near.shape) < max(20 / space.width, 0.1)
+    near += moved * rng.standard_normal(near.shape) * 10 ** rng.uniform(-2.5, -0.5, (count, 1))
+    return space.snap(np.r_[_sobol(space.width, count, rng), near.clip(0, 1)])
+
+
+def _most_promising(
+    acquisition: AcquisitionFunction, space: Space, candidates: np.ndarray, history: History
+) -> np.ndarray:
+    @torch.no_grad()
+    def ranked(points: np.ndarray) -> np.ndarray:
+        return points[
+            acquisition(as_tensor(points)[:, None])
+            .nan_to_num(-torch.inf)
+            .argsort(descending=True, stable=True)
+            .numpy()
+        ]
+
+    candidates = ranked(candidates)
+    if space.continuous.any():
+        starts = as_tensor(candidates[:_RESTARTS])[:, None]
+        with warnings.catch_warnings(action="ignore"):
+            found, _ = gen_candidates_scipy(starts, acquisition, 0.0, 1.0, options={"maxiter": 60})
+        # Rounding moves a point, so the best one before the search is kept as a rival.
+        best = ranked(np.r_[space.snap(found[:, 0].detach().numpy()), candidates[:_RESTARTS]])
+        candidates = np.r_[best, candidates]
+    return _allowed(candidates, history, 1)[:1]
+
+
+def propose(space: Space, history: History, count: int, n_initial: int, seed: int) -> np.ndarray:
+    """`count` new points (count, width): Sobol ones at first, then those that promise most."""
+    known = sum(map(len, (history.points, history.failed, history.pending)))
+    if known < n_initial or len(history.values) < 2 or np.ptp(history.values) == 0:
+        sequence = space.snap(_sobol(space.width, 2 * (known + count) + 256, seed))
+        return _allowed(sequence, history, count)[:count]
+    rng = np.random.default_rng([seed, known])
+    gp = fit_surrogate(history.points, history.values, seed)
+    leaders, best = best_tried(gp, history, 5)
+    centres = history.points[leaders]
+    if count + len(history.pending) > _THOMPSON_FROM:
+        candidates = _allowed(
+            _candidates(space, centres, max(_THOMPSON_POINTS, 4 * count), rng), history, count
+        )
+        if len(history.failed):
+            nearest = (KDTree(p).query(candidates)[0] for p in (history.failed, history.points))
+            safe = candidates[np.greater(*nearest)]
+            candidates = safe if len(safe) >= count else candidates
+        return candidates[thompson(gp, candidates, count, maximize=True, random_state=rng)]
+    model, incumbent = as_botorch(gp), as_tensor(best)
+    with own_settings():
+        for _ in range(count):
+            acquisition: AcquisitionFunction = LogExpectedImprovement(model, incumbent)
+            if len(history.pending):
+                sampler = SobolQMCNormalSampler(
+                    torch.Size([_MONTE_CARLO]), int(rng.integers(2**31))
+                )
+                pending = as_tensor(history.pending)
+                acquisition = qLogExpectedImprovement(model, incumbent, sampler, X_pending=pending)
+            if len(history.failed):
+                acquisition = _Repelled(acquisition, history)
+            candidates = _candidates(space, centres, _RAW_POINTS, rng)
+            point = _most_promising(acquisition, space, candidates, history)
+            history = history._replace(pending=np.r_[history.pending, point])
+    return history.pending[-count:]

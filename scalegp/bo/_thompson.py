@@ -1,0 +1,31 @@
+"""Thompson sampling of a batch."""
+
+from typing import Any
+
+import numpy as np
+
+from scalegp._estimator.regressor import GPRegressor, require_regressor
+from scalegp._estimator.validation import check_count, draw_seed
+
+_VALUES_AT_ONCE = 2**24
+
+
+def thompson(
+    gp: GPRegressor, candidates: Any, n: int = 1, *, maximize: bool = False, random_state: Any = 0
+) -> np.ndarray:
+    """The positions (n,) of distinct `candidates` (m, d), each the lowest of one posterior draw.
+
+    The cost is linear in m, so 10^5 candidates are no trouble.
+    """
+    require_regressor(gp, "thompson")
+    if check_count("n", n) > len(candidates):
+        raise ValueError(f"There are {len(candidates)} candidates, too few for a batch of {n}.")
+    rng = np.random.default_rng(draw_seed(random_state))
+    chosen: list[int] = []
+    while len(chosen) < n:
+        count = min(n - len(chosen), max(_VALUES_AT_ONCE // len(candidates), 1))
+        for values in gp.sample_paths(count, rng)(candidates).T:
+            values = -values if maximize else values
+            values[chosen] = np.inf
+            chosen.append(int(values.argmin()))
+    return np.array(chosen)

@@ -1,0 +1,39 @@
+"""The kernel from which a warm start begins."""
+
+import copy
+from typing import Any
+
+import numpy as np
+
+from scalegp.kernels._kernel import Kernel
+from scalegp.kernels._metric import StartingRotation
+
+
+def _same(first: Any, second: Any) -> bool:
+    if type(first) is not type(second):
+        return False
+    if isinstance(first, Kernel):
+        return all(_same(value, vars(second)[name]) for name, value in vars(first).items())
+    if hasattr(first, "state_dict"):
+        return repr(first) == repr(second)
+    return np.array_equal(first, second)
+
+
+def _keep_learning(fitted: Any, given: Any) -> None:
+    """Mark each rotation that was learned. A `given` of None is the default kernel."""
+    if not isinstance(fitted, Kernel):
+        return
+    for name, value in list(vars(fitted).items()):
+        before = getattr(given, name, "learn" if name == "rotation" else None)
+        if name == "rotation" and isinstance(before, str) and value is not None:
+            setattr(fitted, name, np.asarray(value).view(StartingRotation))
+        _keep_learning(value, before)
+
+
+def restarted(given: Any, given_before: Any, fitted: Any) -> Any:
+    """A copy of `fitted` that learns what `given` did, or None if that argument has changed."""
+    if not _same(given, given_before):
+        return None
+    start = copy.deepcopy(fitted)
+    _keep_learning(start, given)
+    return start
