@@ -71,6 +71,31 @@ def test_samples_have_the_predicted_moments(name, latent):
     assert (gp.sample_y(points, random_state=1) != gp.sample_y(points)).all()
 
 
+@pytest.mark.parametrize("kernel", [Matern(0.5, 0.5, 1.0), RBF(0.4, 1.0) + Linear(0.3)], ids=repr)
+def test_paths_are_fixed_differentiable_and_have_the_posteriors_moments(name, kernel):
+    kernel = kernel.k1 if name == "rff" and hasattr(kernel, "k1") else kernel
+    gp = held(kernel, 0.01, small(name), "constant").fit(X, y)
+    points = np.array([X[0], [0.5, 0.5], [0.52, 0.5], [1.3, 0.2], [9, 9], [9.2, 9]])
+    mean, covariance = gp.predict(points, return_cov=True, latent=True)
+    draws = np.hstack([gp.sample_paths(1500, seed)(points) for seed in range(4)])
+    std = np.sqrt(np.diag(covariance))
+    assert_agree((draws.mean(1) - mean) / std, 0, 0.06)
+    assert_agree((np.cov(draws) - covariance) / np.outer(std, std), 0, 0.1)
+    paths = gp.sample_paths(3)
+    values = paths(points)
+    gp.fit(X[:9], y[:9])
+    assert_agree(paths(points[::-1]), values[::-1], 1e-8)
+    tensor = torch.from_numpy(points[1:4]).requires_grad_()
+    assert_agree(paths(tensor).detach(), values[1:4], 1e-8)
+    if not isinstance(kernel, Matern):
+        assert torch.autograd.gradcheck(paths, tensor, atol=1e-4)
+
+
+def test_paths_of_a_gpytorch_kernel_are_refused():
+    with pytest.raises(ValueError, match="sample_y"):
+        held(gpytorch.kernels.RBFKernel(), 0.01).fit(X, y).sample_paths()
+
+
 def test_fitted_attributes_reproduce_the_model(name):
     gp = fitted(name)
     again = held(gp.kernel_, gp.noise_, gp.backend_, mean="constant").fit(X, y)

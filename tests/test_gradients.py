@@ -10,6 +10,7 @@ from scalegp._data.trend import Trend
 from scalegp._numerics.progress import Progress
 from scalegp.backends import FITC, RFF, VFE
 from scalegp.backends._dense import dense_objective
+from scalegp.backends._dense_small import ExactEvidence
 from scalegp.backends._problem import Problem
 from scalegp.backends._weight_objective import full_objective
 from scalegp.kernels import RBF, Cauchy, Laplacian, Matern, Periodic, Polynomial, RationalQuadratic
@@ -53,6 +54,12 @@ def test_exact_evidence(kernel):
     model = problem.bind(kernel)
     vector, data = model.vector(5), problem.rows.load()
     assert_gradient(model.with_prior(vector, lambda: dense_objective(model, data, vector)), vector)
+    quick, (value, gradient) = (
+        ExactEvidence(model, data, vector),
+        dense_objective(model, data, vector),
+    )
+    np.testing.assert_allclose([quick.value(), quick()[0]], value, rtol=1e-9)
+    np.testing.assert_allclose(quick()[1], gradient, rtol=1e-6, atol=1e-8)
 
 
 @pytest.mark.parametrize("kernel", STATIONARY, ids=repr)

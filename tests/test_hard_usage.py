@@ -138,7 +138,7 @@ def test_an_unfinished_fit_warns(backend):
 
 def test_a_flat_fit_warns(name):
     with pytest.warns(UserWarning, match="flat"):
-        held(RBF(1e9, 1.0), 0.1, small(name), "constant").fit(X, y)
+        held(RBF(1e9, 1.0), 0.1, name, "constant").fit(X, y)
 
 
 def test_progress_goes_to_stderr_only_on_request(capsys):

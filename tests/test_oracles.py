@@ -75,7 +75,7 @@ def test_rff_approaches_exact():
         gp = held(KERNEL, 0.2, RFF(n_features=size), random_state=seed).fit(X, y)
         return np.abs(gp.predict(inside, True) - exact).mean()
 
-    errors = [np.mean([error(size, seed) for seed in range(3)]) for size in (32, 256, 2048)]
+    errors = [np.mean([error(size, seed) for seed in range(12)]) for size in (32, 256, 2048)]
     assert errors[2] < errors[1] / 2 < errors[0] / 4
 
 

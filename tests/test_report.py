@@ -4,9 +4,18 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 from scipy.integrate import quad
-from scipy.stats import norm
+from scipy.stats import norm, sem
 
-from scalegp._calibration.report import score_gaussian
+from scalegp._calibration.predictive import Gaussian
+from scalegp._calibration.tally import Scored, report_of, tally
+from scalegp.kernels import RBF
+from tests.helpers import held, wavy
+
+
+def score_gaussian(y, mean, std):
+    predictive = Gaussian(mean, std**2, 0.0)
+    scored = Scored.of(y, predictive, predictive.interval(0.95))
+    return report_of(tally(scored, y, [], y[0]), [], calibrated=False)
 
 
 def test_scores_equal_their_definitions():
@@ -25,6 +34,8 @@ def test_scores_equal_their_definitions():
     assert report.crps == pytest.approx(np.mean(crps))
     assert report.coverage == pytest.approx(2 / 3)
     assert report.interval_score == pytest.approx(np.mean(upper - lower + 40 * misses))
+    assert report.standard_errors["crps"] == pytest.approx(sem(crps))
+    assert (3 * report.pit == np.histogram(norm.cdf(y, mean, std), 20, (0, 1))[0]).all()
 
 
 @pytest.mark.parametrize(
@@ -43,3 +54,18 @@ def test_plot_draws_the_curve(rng):
     assert (figure.axes[0].lines[-1].get_ydata() == report.observed).all()
     np.testing.assert_allclose(report.observed, report.levels, atol=0.06)
     plt.close(figure)
+
+
+def test_groups_show_where_the_intervals_fail(rng):
+    gp, (X, y) = held(RBF(0.4, 1.0), 0.016).fit(*wavy(300)), wavy(4000, seed=1)
+    corner = (X > 0.75).all(1)
+    y += 0.4 * corner * rng.standard_normal(4000)
+    report, (lower, upper) = gp.evaluate(X, y), gp.predict_interval(X)
+    assert [group.by for group in report.groups] == ["spread"] * 5 + ["region"] * 8
+    assert "region group 'x0 > " in report.verdict
+    labelled = gp.evaluate(X, y, groups=np.where(corner, "$corner$", "rest"))
+    first, inside = labelled.groups[0], ((lower <= y) & (y <= upper))[corner]
+    assert (first.label, first.n_rows, first.coverage) == ("$corner$", corner.sum(), inside.mean())
+    assert first.standard_error == pytest.approx(sem(inside, ddof=0))
+    with pytest.raises(ValueError, match="one label for each of the 4000 rows"):
+        gp.evaluate(X, y, groups="town")

@@ -11,7 +11,7 @@ from sklearn.utils.estimator_checks import (
     check_estimator,
 )
 
-from scalegp import GPRegressor
+from scalegp import GPClassifier, GPRegressor
 from scalegp.backends import VFE
 from scalegp.kernels import RBF, Matern
 from tests.helpers import NAMES, small, wavy
@@ -27,6 +27,13 @@ def test_check_estimator(backend):
     results = check_estimator(gp, on_skip=None)
     assert sum(result["status"] == "passed" for result in results) > 45
     check_dataframe_column_names_consistency("GPRegressor", gp)
+
+
+@pytest.mark.filterwarnings("ignore:The fit is flat")
+def test_check_classifier():
+    gp = GPClassifier(backend=small("svgp"))
+    assert sum(result["status"] == "passed" for result in check_estimator(gp, on_skip=None)) > 45
+    check_dataframe_column_names_consistency("GPClassifier", gp)
 
 
 def test_pipeline_passes_on_the_std():

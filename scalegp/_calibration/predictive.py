@@ -98,7 +98,7 @@ def _mixture(degrees: float) -> tuple[np.ndarray, np.ndarray]:
     """Student's t as a mixture of Gaussians: their variances, and log weights."""
     half = degrees / 2
     ends = special.gammaincinv(half, 1e-14), special.gammainccinv(half, 1e-12)
-    log_gamma = np.linspace(*np.log(ends), 96)
+    log_gamma = np.linspace(math.log(ends[0]), math.log(ends[1]), 96)
     return half / np.exp(log_gamma), special.log_softmax(half * log_gamma - np.exp(log_gamma))
 
 

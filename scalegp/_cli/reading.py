@@ -1,16 +1,17 @@
 """CSV and Parquet tables, read a part at a time, with columns found by name."""
 
-import shutil
+import codecs
+import csv
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from typing import TextIO
 
-import duckdb
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -19,8 +20,9 @@ from scalegp._data.parquet import column_names, find_files, opened
 PARQUET_ENDINGS = (".parquet", ".pq", ".parq")
 _BATCH_ROWS, _HEADER_WITHIN = 2**16, 50
 _NUMBER = r"^[+-]?(\d+[{0}]?\d*|[{0}]\d+)([eE][+-]?\d+)?$"
-_READ_CSV = """SELECT * FROM read_csv(?, header=false, all_varchar=true, comment='', quote='"',
-    escape='"', null_padding=true, parallel=false, strict_mode=false)"""
+# Read beyond the named columns, to tell trailing separators from rows that are too long.
+_SPARE_CELLS = 4
+_SEPARATORS = ";\t|,"
 
 
 @dataclass(frozen=True)
@@ -140,67 +142,76 @@ def _parquet_parts(files: list[Path], header: list[str]) -> Iterator[pa.RecordBa
             )
 
 
-def _csv_parts(path: Path, copy: Path, encoding: str) -> Iterator[pa.RecordBatch]:
-    """Every row that is not empty, as text."""
-    try:
-        with (
-            path.open(encoding=encoding, newline="") as source,
-            copy.open("w", encoding="utf-8", newline="") as out,
-        ):
-            shutil.copyfileobj(source, out)
-        with duckdb.connect(config={"autoinstall_known_extensions": False}) as database:
-            for part in database.execute(_READ_CSV, [str(copy)]).to_arrow_reader(_BATCH_ROWS):
-                yield part.filter(pa.array(np.any([_filled(cells) for cells in part.columns], 0)))
-    except UnicodeError as error:
-        raise ValueError(
-            f"{path} is not {encoding} text. If it is a CSV file, name its encoding, as in "
-            "--encoding cp1252 or --encoding utf-16."
-        ) from error
-    except LookupError as error:
-        raise ValueError(f"--encoding {encoding} is not known. Try cp1252 or utf-16.") from error
-    except duckdb.Error as error:
-        cause = str(error).splitlines()[0].replace(str(copy), str(path))
-        raise ValueError(f"{path} cannot be read as a table: {cause}") from error
+def _find_header(lines: list[str], wanted: Sequence[str]) -> tuple[int, str, list[str]]:
+    """The line and the separator that give most of the `wanted` names, and the names there."""
+    keys = {name.strip().casefold() for name in wanted}
+    readings = [
+        (number, mark, [cell.strip() for cell in next(csv.reader([line], delimiter=mark), [])])
+        for number, line in enumerate(lines)
+        for mark in _SEPARATORS
+    ]
+
+    def rank(reading: tuple[int, str, list[str]]) -> tuple[int, int]:
+        names = {name.casefold() for name in reading[2] if any(map(str.isalpha, name))}
+        return len(keys & set(map(str.casefold, reading[2]))), len(names)
+
+    return max(readings, key=rank)
 
 
-def _within_header(
-    path: Path, parts: Iterator[pa.RecordBatch], width: int
+def _named(header: list[str]) -> list[str]:
+    """Without the empty names that trailing separators leave."""
+    return header[: max(i for i, name in enumerate(header) if name) + 1]
+
+
+def _csv_parts(
+    path: Path, file: TextIO, separator: str, header: list[str]
 ) -> Iterator[pa.RecordBatch]:
+    """Every row under the header that is not empty, as text."""
+    size, width = len(header) + _SPARE_CELLS, len(_named(header))
+    layout = {"sep": separator, "names": range(size), "index_col": False}
     seen = 0
-    for part in parts:
-        for cells in part.columns[width:]:
-            if len(rows := np.flatnonzero(_filled(cells))):
-                raise ValueError(
-                    f"{path}, row {seen + rows[0] + 1} under the header: it has more cells than "
-                    "the header has names. Name every column, and quote cells that hold the "
-                    "separator, such as numbers with a decimal comma."
-                )
-        seen += len(part)
-        yield part.select(range(width))
+    for frame in pd.read_csv(file, dtype=object, na_filter=False, chunksize=_BATCH_ROWS, **layout):
+        part = pa.record_batch({str(i): pa.array(frame[i], pa.string()) for i in frame})
+        filled = np.array([_filled(cells) for cells in part.columns])
+        filled = filled[:, kept := filled.any(0)]
+        if len(long := np.flatnonzero(filled[width:].any(0))):
+            raise ValueError(
+                f"{path}, row {seen + long[0] + 1} under the header: it has more cells than the "
+                "header has names. Name every column, and quote cells that hold the separator."
+            )
+        seen += int(kept.sum())
+        yield part.filter(pa.array(kept)).select(range(width))
 
 
 @contextmanager
 def open_table(path: Path, wanted: Sequence[str], dialect: Dialect) -> Iterator[Table]:
-    """A CSV's header is the row with most of the `wanted` names; any title above it is skipped."""
+    """Any title above a CSV's header is skipped."""
     if path.is_dir() or path.suffix.lower() in PARQUET_ENDINGS:
         files = find_files(path)
         with opened(files[0]) as first:
             header = column_names(first)
         yield Table(path, header, _parquet_parts(files, header), dialect)
         return
-    if not path.exists():
+    if not path.is_file():
         raise FileNotFoundError(f"There is no table at {path}.")
-    with TemporaryDirectory() as folder:
-        parts = _csv_parts(path, Path(folder, "table.csv"), dialect.encoding)
-        if (start := next(filter(len, parts), None)) is None:
-            raise ValueError(f"{path} is empty: it has no header and no rows.")
-        rows = [
-            [(cell or "").strip() for cell in row.values()]
-            for row in start[:_HEADER_WITHIN].to_pylist()
-        ]
-        keys = {name.strip().casefold() for name in wanted}
-        ranks = [(len(keys & set(map(str.casefold, row))), sum(map(bool, row))) for row in rows]
-        header = rows[place := ranks.index(max(ranks))]
-        width = max(i for i, name in enumerate(header) if name) + 1
-        body = _within_header(path, chain([start[place + 1 :]], parts), width)
-        yield Table(path, header[:width], body, dialect)
+    try:
+        encoding = codecs.lookup(dialect.encoding).name
+    except LookupError:
+        raise ValueError(f"--encoding {dialect.encoding} is not known. Try cp1252.") from None
+    try:
+        with path.open(encoding="utf-8-sig" if encoding == "utf-8" else encoding) as file:
+            lines = [file.readline() for _ in range(_HEADER_WITHIN)]
+            number, separator, header = _find_header(lines, wanted)
+            if not any(header):
+                raise ValueError(f"{path} is empty, or has no header with the columns {wanted}.")
+            file.seek(0)
+            for _ in range(number + 1):
+                file.readline()
+            yield Table(path, _named(header), _csv_parts(path, file, separator, header), dialect)
+    except UnicodeError as error:
+        raise ValueError(
+            f"{path} is not {encoding} text. If it is a CSV file, name its encoding, as in "
+            "--encoding cp1252 or --encoding utf-16."
+        ) from error
+    except (csv.Error, pd.errors.ParserError) as error:
+        raise ValueError(f"{path} cannot be read as a table below its header: {error}") from error

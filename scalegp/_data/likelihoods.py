@@ -1,12 +1,14 @@
 """Likelihoods other than the Gaussian, as variational training sees them.
 
-GPyTorch supplies Student's t and the probit. Its Poisson has a softplus link, where the log link
-has a closed form, and its softmax draws random numbers; so those two are written here.
+GPyTorch supplies Student's t and the quadrature. Its Poisson has a softplus link where we want a log
+one, its probit has errors of 1e-3, and its softmax draws random numbers; so those are written here.
 """
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -57,23 +59,22 @@ class Likelihood(ABC):
         """For independent Gaussian latent values (n, C). `value` follows any parameters."""
 
 
-def _from_gpytorch(name: str) -> Any:
-    import gpytorch
+def _quadrature() -> Any:
+    from gpytorch.utils.quadrature import GaussHermiteQuadrature1D
 
-    likelihood = getattr(gpytorch.likelihoods, name)().double()
-    # Its own nodes depend on a global setting, and have passed through float32.
-    nodes = map(as_tensor, np.polynomial.hermite.hermgauss(_NODES))
-    likelihood.quadrature.locations, likelihood.quadrature.weights = nodes
-    return likelihood
+    rule = GaussHermiteQuadrature1D(_NODES)
+    # Its own nodes have passed through float32.
+    rule.locations, rule.weights = map(as_tensor, np.polynomial.hermite.hermgauss(_NODES))
+    return rule
 
 
-def _sites_by_quadrature(likelihood: Any, y: Tensor, mean: Tensor, variance: Tensor) -> Sites:
+def _sites_of(expectation: Callable[[Any], Tensor], mean: Tensor, variance: Tensor) -> Sites:
     """On the CPU, where the likelihood's few numbers are."""
     learning, device = torch.is_grad_enabled(), mean.device
     with torch.enable_grad():
         mean, variance = (t[:, 0].detach().cpu().requires_grad_() for t in (mean, variance))
         latent = torch.distributions.Normal(mean, variance.sqrt(), validate_args=False)
-        value = likelihood.expected_log_prob(y.cpu(), latent)
+        value = expectation(latent)
         slope, by_variance = torch.autograd.grad(value.sum(), (mean, variance), retain_graph=True)
     results = value if learning else value.detach(), slope[:, None], -2 * by_variance[:, None]
     return Sites(*(result.to(device) for result in results))
@@ -85,7 +86,10 @@ class StudentT(Likelihood):
     has_noise, log_concave = True, False
 
     def __init__(self) -> None:
-        self._unit = _from_gpytorch("StudentTLikelihood")
+        from gpytorch.likelihoods import StudentTLikelihood
+
+        self._unit = StudentTLikelihood().double()
+        self._unit.quadrature = _quadrature()
         self._unit.noise, self._unit.deg_free = as_tensor([1.0]), as_tensor([4.0])
         self._unit.raw_noise.requires_grad_(False)
         self._limits = -math.inf, math.inf
@@ -112,7 +116,8 @@ class StudentT(Likelihood):
     def sites(self, y: Tensor, mean: Tensor, variance: Tensor, noise: Tensor) -> Sites:
         square = noise.detach()[:, None]
         error, spread = (mean - y[:, None]) / square.sqrt(), variance / square
-        value, slope, curvature = _sites_by_quadrature(self._unit, 0 * y, error, spread)
+        at_zero = partial(self._unit.expected_log_prob, as_tensor(0.0))
+        value, slope, curvature = _sites_of(at_zero, error, spread)
         # The chain rule through the scale, as a term that is zero but for its gradient.
         by_log_noise = (curvature * spread - slope * error - 1)[:, 0] / 2
         value = value - square[:, 0].log() / 2 + by_log_noise * (noise / square[:, 0]).log()
@@ -159,7 +164,7 @@ class Classes(Likelihood):
 
     def __init__(self, count: int) -> None:
         self._count = count
-        self._probit = _from_gpytorch("BernoulliLikelihood") if count == 2 else None
+        self._rule = _quadrature()
 
     def as_gaussian(self, batch: Batch) -> Batch:
         return Batch(batch.X, 4 * batch.y / (self._count - 1) - 2, torch.ones_like(batch.y))
@@ -171,8 +176,11 @@ class Classes(Likelihood):
         return super().first_targets(batch) / 2 if self._count == 2 else 3 * self._members(batch.y)
 
     def sites(self, y: Tensor, mean: Tensor, variance: Tensor, noise: Tensor) -> Sites:
-        if self._probit is not None:
-            return _sites_by_quadrature(self._probit, y, mean, variance)
+        if self._count == 2:
+            sign = 2 * y.cpu() - 1
+            return _sites_of(
+                partial(self._rule, lambda f: torch.special.log_ndtr(sign * f)), mean, variance
+            )
         members, logs = self._members(y), _softmax_draws(mean, variance, 32)
         shares = logs.exp()
         value = (logs.mean(0) * members).sum(1)

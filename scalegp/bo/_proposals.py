@@ -128,7 +128,8 @@ def _most_promising(
     candidates = ranked(candidates)
     if space.continuous.any():
         starts = as_tensor(candidates[:_RESTARTS])[:, None]
-        with warnings.catch_warnings(action="ignore"):
+        # A search that stalls is harmless here. BoTorch overrides filters, so record its warnings.
+        with warnings.catch_warnings(record=True, action="ignore"):
             found, _ = gen_candidates_scipy(starts, acquisition, 0.0, 1.0, options={"maxiter": 60})
         # Rounding moves a point, so the best one before the search is kept as a rival.
         best = ranked(np.r_[space.snap(found[:, 0].detach().numpy()), candidates[:_RESTARTS]])

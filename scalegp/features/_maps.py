@@ -38,7 +38,7 @@ def bound_kernel(
     of_rows = Scaling.of(raw, None, False, tuple(getattr(owner, "feature_names_in_", ())) or None)
     scaling = Scaling(of_rows.centre, of_rows.scale, names=of_rows.names)
     rows = raw.mapped(scaling)
-    context = Context(scaling, rows.sample(SAMPLE_ROWS, seed)[:2])
+    context = Context(scaling, rows.sample(SAMPLE_ROWS, seed)[:2], unit_variances=True)
     return bind(RBF() if kernel is None else kernel, context), scaling, rows
 
 

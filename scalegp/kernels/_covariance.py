@@ -23,6 +23,7 @@ class Context:
         rigid: Whether a learned rotation must keep the axes of the scaled space in place.
         unit: The user's variances divided by the internal ones.
         target: The internal variance that this kernel should explain.
+        unit_variances: Whether missing variances are simply 1, as there is no y to explain.
     """
 
     scaling: Scaling
@@ -31,6 +32,7 @@ class Context:
     rigid: bool = False
     unit: float = 1.0
     target: float = 1.0
+    unit_variances: bool = False
 
 
 class Spectral(Protocol):

@@ -96,7 +96,7 @@ class Leaf(Covariance):
         given = getattr(self.kernel, name)
         if given is not None:
             given = self._checked(name, given, per_column)
-        elif context.sample is None:
+        elif context.sample is None or (role == "variance" and context.unit_variances):
             given = 1.0
         unit = context.unit if role == "variance" else 1.0
         number = Positive(given, typical, role=role, free=self.is_free(name, context), unit=unit)

@@ -1,0 +1,77 @@
+"""A pretend accelerator that computes on the CPU but, like a GPU, refuses to mix with it.
+
+Importing this registers it with torch for good, so it is used in a process of its own.
+"""
+
+import torch
+from torch.utils._python_dispatch import return_and_correct_aliasing
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+from scalegp._numerics import devices
+
+_setup_privateuseone_for_python_backend("mock")
+devices.KINDS.append("mock")
+aten = torch.ops.aten
+# These take indices or a source from the CPU on a real GPU too.
+MAY_MIX = {aten.copy_, aten.index, aten.index_put_, aten.index_put, aten._index_put_impl_}
+
+
+class Remote(torch.Tensor):
+    @staticmethod
+    def __new__(cls, values):
+        layout = values.shape, values.stride(), values.storage_offset()
+        tensor = cls._make_wrapper_subclass(cls, *layout, dtype=values.dtype, device="mock:0")
+        tensor.values_ = values
+        return tensor
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def tolist(self):
+        return self.cpu().tolist()
+
+    @classmethod
+    def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        local = [t for t in tree_leaves((args, kwargs)) if type(t) is torch.Tensor and t.ndim]
+        into_local = function._schema.is_mutable and type(args[0]) is torch.Tensor
+        if (local or into_local) and function.overloadpacket not in MAY_MIX:
+            raise RuntimeError(f"{function} mixes devices")
+        if function.overloadpacket is aten.index and type(args[0]) is torch.Tensor:
+            raise RuntimeError("a CPU tensor cannot take indices from the device")
+        plain, options = tree_map_only(cls, lambda t: t.values_, (args, kwargs))
+        leaves = kwargs.get("device") is not None and kwargs["device"].type == "cpu"
+        if "device" in options:
+            options["device"] = torch.device("cpu")
+        result = function(*plain, **options)
+        if leaves or into_local:
+            return result
+        result = tree_map_only(torch.Tensor, cls, result)
+        return return_and_correct_aliasing(function, args, kwargs, result)
+
+
+def _empty(size, dtype=None, **_):
+    return Remote(torch.empty(size, dtype=dtype))
+
+
+def _empty_strided(size, stride, dtype=None, **_):
+    return Remote(torch.empty_strided(size, stride, dtype=dtype))
+
+
+def _copy(source, target, non_blocking=False):
+    getattr(target, "values_", target).copy_(getattr(source, "values_", source))
+    return target
+
+
+def _eye(n, dtype=None, **_):
+    return Remote(torch.eye(n, dtype=dtype))
+
+
+_library = torch.library.Library("aten", "IMPL")
+for _name, _kernel in {
+    "empty.memory_format": _empty,
+    "empty_strided": _empty_strided,
+    "_copy_from": _copy,
+    "eye": _eye,
+}.items():
+    _library.impl(_name, _kernel, "PrivateUse1")

@@ -1,0 +1,108 @@
+"""Leave-one-out and conformal intervals."""
+
+import numpy as np
+import pytest
+from scipy.stats import norm
+
+from scalegp import GPRegressor, load
+from scalegp.backends import Vecchia
+from scalegp.kernels import Matern
+from tests.helpers import WEIGHT_SPACE, assert_agree, held, small, wavy
+
+KERNEL = Matern(1.5, [0.4, 0.6], 1.3)
+
+
+def uneven(n, rng):
+    """Heavy-tailed noise that grows twentyfold from left to right."""
+    X = rng.uniform(size=(n, 2))
+    return X, np.sin(5 * X[:, 0]) + 0.02 * 20 ** X[:, 0] * rng.standard_t(3, n)
+
+
+@pytest.mark.parametrize("mean", ["zero", "linear"])
+def test_leave_one_out_equals_refitting(name, mean):
+    (X, y), known = wavy(45), np.linspace(0, 0.05, 45)
+    # Vecchia's estimate of a trend depends on the order, unless every row is a neighbour.
+    backend = Vecchia(n_neighbors=45) if (name, mean) == ("vecchia", "linear") else small(name)
+    gp = held(KERNEL, 0.02, backend, mean).fit(X, y, known)
+    refits = [
+        held(KERNEL, 0.02, gp.backend_, mean)
+        .fit(*(np.delete(a, i, 0) for a in (X, y, known)))
+        .predict(X[i, None], True, noise_var=known[i])
+        for i in range(45)
+    ]
+    means, stds = np.hstack(refits)
+    densities = norm.logpdf(y, means, stds)
+    assert gp.loo().rmse == pytest.approx(np.sqrt(np.mean((y - means) ** 2)), abs=1e-7)
+    assert gp.loo().nll == pytest.approx(-densities.mean(), abs=1e-6)
+    assert gp.loo(X[5:9], y[5:9], noise_var=known[5:9]).nll == pytest.approx(
+        -densities[5:9].mean(), abs=1e-6
+    )
+
+
+def test_leave_one_out_knows_which_rows_it_has(name, tmp_path):
+    X, y = wavy(100)
+    gp = held(KERNEL, 0.02, small(name)).fit(X[:60], y[:60]).partial_fit(X[60:], y[60:])
+    assert gp.loo().n_rows == 100
+    with pytest.raises(ValueError, match="training rows"):
+        gp.loo(*wavy(200, seed=1))
+    gp.save(tmp_path / "model.sgp")
+    loaded = load(tmp_path / "model.sgp")
+    assert loaded.loo(X, y).nll == pytest.approx(gp.loo().nll)
+    if name in WEIGHT_SPACE:
+        with pytest.raises(ValueError, match="keeps no rows"):
+            loaded.calibrate()
+
+
+@pytest.mark.parametrize(("count", "level"), [(19, 0.95), (59, 0.8), (398, 0.9)])
+def test_held_out_coverage_meets_its_guarantee(count, level, rng):
+    gp, shares = held(KERNEL, 0.001).fit(*uneven(80, rng)), []
+    for _ in range(300):
+        X, y = uneven(200, rng)
+        lower, upper = gp.calibrate(*uneven(count, rng)).predict_interval(X, level)
+        shares.append(np.mean((lower <= y) & (y <= upper)))
+    # These counts make the guarantee an equality.
+    assert np.mean(shares) == pytest.approx(level, abs=3 * np.std(shares) / 300**0.5)
+
+
+@pytest.mark.parametrize("held_out", [False, True])
+def test_intervals_come_to_hold_in_every_part(held_out, rng):
+    gp, (X, y) = GPRegressor(backend="vecchia").fit(*uneven(4000, rng)), uneven(8000, rng)
+    fifths = (5 * X[:, 0]).astype(int)
+    before, std = gp.evaluate(X, y, groups=fifths), gp.predict(X, True)[1]
+    after = gp.calibrate(*(uneven(4000, rng) if held_out else ())).evaluate(X, y, groups=fifths)
+    assert before.groups[-1].coverage < 0.88
+    assert "calibrate()" in before.verdict
+    assert_agree([group.coverage for group in after.groups], 0.95, 0.02)
+    assert_agree(after.observed, after.levels, 0.03)
+    assert after.interval_score < 0.8 * before.interval_score
+    assert (after.nll, after.crps, after.rmse) == (before.nll, before.crps, before.rmse)
+    assert (gp.predict(X, True)[1] == std).all()
+    lower, upper = gp.predict_interval(X)
+    assert after.coverage == np.mean((lower <= y) & (y <= upper))
+
+
+def test_a_calibration_is_saved_and_then_cleared(name, rng, tmp_path):
+    (X, y), points = uneven(300, rng), wavy(10)[0]
+    gp = held(KERNEL, 0.01, small(name)).fit(X, y)
+    plain = gp.predict_interval(points)
+    gp.calibrate().save(tmp_path / "model.sgp")
+    assert_agree(
+        load(tmp_path / "model.sgp").predict_interval(points), gp.predict_interval(points), 1e-10
+    )
+    assert not np.allclose(gp.predict_interval(points), plain)
+    assert_agree(gp.fit(X, y).predict_interval(points), plain, 0)
+    with pytest.warns(UserWarning, match="cleared the calibration"):
+        gp.calibrate().partial_fit(X[:1], y[:1])
+    assert not gp.loo().calibrated
+
+
+def test_too_few_rows_are_told_how_many_they_need(rng):
+    gp = held(KERNEL, 0.01).fit(*wavy(30))
+    with pytest.raises(ValueError, match="at least 19 rows"):
+        gp.calibrate(*uneven(18, rng))
+    for level, needed in ((0.99, 99), (0.999, 1998)):
+        with pytest.raises(ValueError, match=f"at least {needed:,} calibration rows"):
+            gp.calibrate(*uneven(needed - 1, rng)).predict_interval([[0, 0]], level)
+        assert np.isfinite(
+            gp.calibrate(*uneven(needed, rng)).predict_interval([[0, 0]], level)
+        ).all()

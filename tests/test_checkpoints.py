@@ -1,0 +1,110 @@
+"""Resuming a killed fit, and starting warm."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from scalegp import GPRegressor, load
+from scalegp._numerics import journal
+from scalegp.backends import SVGP
+from scalegp.kernels import RBF, Matern
+from tests.helpers import ROOT, assert_agree, small, wavy
+
+X, y = wavy(700)
+
+
+class Steps:
+    """Counts the steps that are really computed, and can press Ctrl-C after one."""
+
+    def __init__(self, monkeypatch):
+        self.count, self.stop_at, flush = 0, None, journal.Journal.flush
+
+        def flush_each_time(instance):
+            self.count += 1
+            if self.count == self.stop_at:
+                flush(instance)
+                raise KeyboardInterrupt
+
+        monkeypatch.setattr(journal.Journal, "flush", flush_each_time)
+
+
+def assert_resumes(model, rows, monkeypatch, path):
+    steps = Steps(monkeypatch)
+    whole = model.set_params(checkpoint=path).fit(*rows)
+    expected, history, total = whole.predict(X, True), whole.history_, steps.count
+    for stop in (total // 2, total - 2):
+        path.unlink(missing_ok=True)
+        steps.count, steps.stop_at = 0, stop
+        with pytest.raises(KeyboardInterrupt):
+            model.fit(*rows)
+        steps.count, steps.stop_at = 0, None
+        assert_agree(model.fit(*rows).predict(X, True), expected, 0)
+        assert (model.history_ == history).all()
+        assert steps.count == total - stop
+
+
+def test_an_interrupted_fit_resumes_to_the_same_result(name, monkeypatch, tmp_path):
+    assert_resumes(
+        GPRegressor(Matern(), backend=small(name)), (X, y), monkeypatch, tmp_path / "fit"
+    )
+
+
+@pytest.mark.parametrize("likelihood", ["gaussian", "student_t"])
+def test_minibatches_and_the_last_pass_resume(likelihood, monkeypatch, tmp_path):
+    model = GPRegressor(RBF(), backend=SVGP(n_inducing=20, batch_size=200), likelihood=likelihood)
+    assert_resumes(
+        model, wavy(160_000 if likelihood == "gaussian" else 2000), monkeypatch, tmp_path / "fit"
+    )
+
+
+def test_a_killed_process_resumes(tmp_path):
+    code = """
+import os, signal, sys
+from scalegp import GPRegressor
+from scalegp._numerics import journal, optimize
+from tests.helpers import small, wavy
+journal._SHORTEST_PAUSE, journal._WRITING_SHARE, step = 0, 1e9, optimize.Adam.step
+def last_step(adam, *arguments):
+    return os.kill(os.getpid(), signal.SIGKILL) if adam.state[0] == 50 else step(adam, *arguments)
+optimize.Adam.step = last_step
+GPRegressor(backend=small("svgp"), checkpoint=sys.argv[1]).fit(*wavy(700))
+"""
+    assert subprocess.run([sys.executable, "-c", code, tmp_path / "fit"], cwd=ROOT).returncode == -9
+    assert (tmp_path / "fit").exists()
+    resumed, fresh = (
+        GPRegressor(backend=small("svgp"), checkpoint=path).fit(X, y)
+        for path in (tmp_path / "fit", None)
+    )
+    assert_agree(resumed.predict(X, True), fresh.predict(X, True), 1e-6)
+
+
+def test_another_fits_checkpoint_is_refused_and_left_whole(tmp_path):
+    gp = GPRegressor(checkpoint=tmp_path / "fit").fit(X[:50], y[:50])
+    kept, changed = (tmp_path / "fit").read_bytes(), np.r_[y[:49], np.nextafter(y[49], 9)]
+    for rows in ((X[:50], changed), (X[49::-1], y[49::-1])):
+        with pytest.raises(ValueError, match="other data. Delete it"):
+            gp.fit(*rows)
+    with pytest.raises(ValueError, match="other settings"):
+        gp.set_params(mean="linear").fit(X[:50], y[:50])
+    with pytest.raises(ValueError, match="a checkpoint, not a model"):
+        load(tmp_path / "fit")
+    gp.save(tmp_path / "model.sgp")
+    with pytest.raises(ValueError, match="not a checkpoint"):
+        gp.set_params(checkpoint=tmp_path / "model.sgp").fit(X[:50], y[:50])
+    assert (tmp_path / "fit").read_bytes() == kept
+    assert load(tmp_path / "model.sgp").noise_ == gp.noise_
+
+
+def test_a_warm_start_begins_where_the_last_fit_ended(name):
+    kernel = Matern(rotation="learn")
+    warm = GPRegressor(kernel, backend=small(name), warm_start=True).fit(X[:690], y[:690])
+    rotation, cold = warm.kernel_.rotation, GPRegressor(kernel, backend=small(name)).fit(X, y)
+    warm.fit(X, y)
+    assert warm.log_evidence_ > cold.log_evidence_ - 5
+    assert not np.array_equal(warm.kernel_.rotation, rotation)
+    if name == "exact":
+        assert warm.history_[0] > cold.history_[0] + 50
+        assert len(warm.history_) < len(cold.history_)
+    assert isinstance(warm.set_params(kernel=RBF()).fit(X[:60], y[:60]).kernel_, RBF)

@@ -1,0 +1,64 @@
+"""A device must give the CPU's answers. Without a GPU, a mock checks where tensors lie."""
+
+import numpy as np
+import pytest
+import torch
+
+from scalegp import GPClassifier, GPRegressor, load
+from scalegp.backends import SVGP
+from scalegp.kernels import RBF, Linear, Periodic
+from tests.helpers import NAMES, ROOT, assert_agree, held, run_python, small, wavy
+
+
+def answers(gp, X, y):
+    results = [*gp.predict(X, True), gp.predict(X, return_cov=True)[1], gp.sample_paths(2)(X)]
+    results += [gp.loo().nll, *gp.calibrate().predict_interval(X), gp.evaluate(X, y).crps]
+    return np.concatenate([np.ravel(result) for result in results])
+
+
+def assert_matches_the_cpu(device, name, path):
+    (X, y), (points, values) = wavy(600), wavy(20, seed=1)
+    mixed = Periodic(2.0, columns=0) * RBF() + (RBF() if name == "rff" else Linear())
+    for kernel, rows, mean in ((None, 600, "constant"), (mixed, 60, "linear")):
+        gp = GPRegressor(kernel, backend=small(name), mean=mean, device=device)
+        assert gp.fit(X[:rows], y[:rows]).score(points, values) > 0.9
+        assert gp._posterior.coefficients.device.type == device
+        twin = held(gp.kernel_, gp.noise_, gp.backend_, mean).fit(X[:rows], y[:rows])
+        for model in (gp, twin):
+            model.partial_fit(points[:5] / 2, values[:5])
+        assert_agree(answers(gp, points, values), answers(twin, points, values), 1e-5)
+        gp.save(path)
+        for home in ("cpu", device):
+            assert_agree(
+                load(path, device=home).predict(points, True), gp.predict(points, True), 1e-7
+            )
+    if name == "svgp":
+        backend, labels = SVGP(n_inducing=10, batch_size=200), np.digitize(y, [-0.5, 0.5])
+        assert GPClassifier(backend=backend, device=device).fit(X, labels).score(X, labels) > 0.85
+        robust = GPRegressor(
+            backend=backend, likelihood="student_t", geographic=True, device=device
+        )
+        assert robust.fit(X, y).score(X, y) > 0.9
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+def test_a_gpu_matches_the_cpu(name, tmp_path):
+    assert_matches_the_cpu("cuda", name, tmp_path / "model.sgp")
+
+
+def test_a_mock_device_matches_the_cpu(tmp_path):
+    code = """
+import sys, tests.mock_device
+from tests.test_devices import NAMES, assert_matches_the_cpu
+for name in NAMES:
+    assert_matches_the_cpu("mock", name, sys.argv[1])
+    print(name)
+"""
+    assert run_python(code, tmp_path / "model.sgp", cwd=ROOT).split() == NAMES
+
+
+def test_a_device_that_is_absent_is_named():
+    with pytest.raises(ValueError, match=r'"cuda:99" was asked for.*Use device="cpu"'):
+        GPRegressor(device="cuda:99").fit(*wavy(9))
+    with pytest.raises(ValueError, match="device must be"):
+        GPRegressor(device="gpu").fit(*wavy(9))

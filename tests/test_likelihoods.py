@@ -1,0 +1,202 @@
+"""Outliers, counts and classes."""
+
+from dataclasses import replace
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+import torch
+from scipy import integrate, optimize, stats
+from sklearn import metrics
+from sklearn.datasets import load_iris, make_moons
+
+from scalegp import GPClassifier, GPRegressor, load
+from scalegp._calibration import predictive
+from scalegp._data import likelihoods
+from scalegp.backends import SVGP
+from scalegp.backends._sites import SiteBound, first_sites
+from scalegp.kernels import RBF, Matern
+from tests.helpers import assert_agree, small, wavy
+from tests.test_gradients import assert_gradient, problem_of
+
+NODES, WEIGHTS = (
+    np.linspace(-9, 9, 40_001),
+    stats.norm.pdf(np.linspace(-9, 9, 40_001)) * 18 / 40_000,
+)
+
+
+@pytest.mark.parametrize(
+    ("variance", "degrees"), [(1e-6, 2.1), (0.5, 4.0), (40.0, 3.0), (0.2, 150.0)]
+)
+def test_student_t_predictions_equal_direct_integration(variance, degrees):
+    y = np.array([1.2, -3.0, 60.0, 1e7])
+    ours = predictive.StudentT(np.ones(4), np.full(4, variance), 0.25, degrees)
+    given = stats.t(degrees, 1 + variance**0.5 * NODES[::10], 0.5)
+    weights = 10 * WEIGHTS[::10]
+
+    def cdf(value):
+        return weights @ given.cdf(value)
+
+    modest = slice(None) if degrees < 100 else slice(2)
+    assert_agree(
+        ours.log_density(y)[modest], [np.log(weights @ given.pdf(v)) for v in y[modest]], 2e-3
+    )
+    assert_agree(ours.pit(y), [cdf(v) for v in y], 1e-6)
+    assert_agree([cdf(end[0]) for end in ours.interval(0.9)], [0.05, 0.95], 1e-5)
+    below = integrate.quad(lambda t: cdf(t) ** 2, -np.inf, y[0], epsabs=1e-5)[0]
+    above = integrate.quad(lambda t: (1 - cdf(t)) ** 2, y[0], np.inf, epsabs=1e-5)[0]
+    assert ours.crps(y)[0] == pytest.approx(below + above, rel=1e-3)
+
+
+@pytest.mark.parametrize(("mean", "variance"), [(-2, 0.5), (1, 1e-8), (1, 0.6), (6, 0.05)])
+def test_poisson_predictions_equal_direct_summation(mean, variance):
+    counts, rates = np.arange(2000), np.exp(mean + variance**0.5 * NODES[::40])
+    mass = stats.poisson.pmf(counts[:, None], rates) @ (40 * WEIGHTS[::40])
+    y = np.searchsorted(mass.cumsum(), [0.01, 0.5, 0.999]).astype(float)
+    ours = predictive.Poisson(np.full(3, float(mean)), np.full(3, variance), 0.0)
+    assert_agree(ours.log_density(y), np.log(mass[y.astype(int)]), 1e-5)
+    assert_agree(
+        np.array(ours.interval(0.9))[:, 0], np.searchsorted(mass.cumsum(), [0.05, 0.95]), 0
+    )
+    assert ours.std[0] ** 2 == pytest.approx(mass @ counts**2 - (mass @ counts) ** 2, rel=1e-4)
+    expected = ((mass.cumsum() - (counts >= y[:, None])) ** 2).sum(1)
+    np.testing.assert_allclose(ours.crps(y), expected, rtol=3e-3)
+
+
+@pytest.mark.parametrize("kind", ["StudentT", "Poisson", "Classes"])
+def test_gradient_of_the_bound(kind):
+    problem, likelihood = (
+        problem_of(Matern(), 60),
+        getattr(likelihoods, kind)(*[2] * (kind == "Classes")),
+    )
+    batch = problem.rows.load()
+    batch = batch if kind == "StudentT" else batch._replace(y=(batch.y > 0).double())
+    model = replace(problem.bind(Matern()), likelihood=likelihood)
+    learnable = SVGP(n_inducing=6)._learnable(problem, model)
+    vector, weights = learnable.vector(60), first_sites(learnable, batch, 60, torch.float64)
+
+    def objective():
+        bound = SiteBound(60, learnable.at(torch.float64), batch, torch.float64)
+        moments = weights.mean, weights.covariance
+        return float(bound.per_row(*moments).sum().detach()), bound.gradient(*moments, vector)
+
+    assert_gradient(objective, vector)
+
+
+def test_poisson_posterior_is_the_best_gaussian():
+    X, y, kernel = np.array([[0.0], [0.4], [1.0]]), np.array([0, 3, 9]), RBF(0.5, 1.5)
+    K, triangle = kernel(X), np.tril_indices(3)
+
+    def unpacked(point):
+        root = np.zeros((3, 3))
+        root[triangle] = point[3:]
+        return point[:3], root @ root.T
+
+    def negative_bound(point):
+        m, S = unpacked(point)
+        fit = stats.poisson.logpmf(y, np.exp(m)) + np.exp(m) - np.exp(m + np.diag(S) / 2)
+        ratio = np.linalg.solve(K, S)
+        return (
+            ratio.trace() + m @ np.linalg.solve(K, m) - 3 - np.linalg.slogdet(ratio)[1]
+        ) / 2 - fit.sum()
+
+    best = optimize.minimize(negative_bound, np.r_[np.zeros(3), 0.5 * np.eye(3)[triangle]])
+    gp = GPRegressor(kernel, likelihood="poisson", mean="zero", optimize=False).fit(X, y)
+    assert gp.log_evidence_ == pytest.approx(-best.fun, abs=1e-4)
+    for ours, theirs in zip(
+        gp.predict(X, return_cov=True, latent=True), unpacked(best.x), strict=True
+    ):
+        assert_agree(ours, theirs, 3e-3)
+
+
+@pytest.mark.parametrize("size", [20, 1e6])
+def test_outliers_do_not_pull_a_student_t_fit(size, rng, tmp_path):
+    x = np.linspace(0, 10, 200)[:, None]
+    y = np.sin(x[:, 0]) + 0.1 * rng.standard_normal(200)
+    y[rng.choice(200, 10, replace=False)] += size
+    gp = GPRegressor(likelihood="student_t").fit(x, y)
+    assert np.sqrt(np.mean((gp.predict(x) - np.sin(x[:, 0])) ** 2)) < 0.1
+    assert gp.backend_.name == "svgp"
+    assert 2 < gp.df_ < 3
+    gp.save(tmp_path / "model.sgp")
+    assert_agree(load(tmp_path / "model.sgp").predict_interval(x), gp.predict_interval(x), 1e-10)
+
+
+def test_student_t_recovers_its_scale_and_degrees_from_minibatches(rng):
+    X, truth = wavy(9000, noise=0)
+    y = 100 * truth + 20 * rng.standard_t(5, 9000)
+    gp = GPRegressor(likelihood="student_t", backend=small("svgp")).fit(X[:6000], y[:6000])
+    assert gp.df_ == pytest.approx(5, rel=0.25)
+    assert gp.noise_ == pytest.approx(400, rel=0.15)
+    report = gp.evaluate(X[6000:], y[6000:])
+    assert_agree(report.observed, report.levels, 0.03)
+
+
+@pytest.mark.parametrize("level", [0.2, 5, 20_000])
+def test_counts_of_any_size(level, rng):
+    X, truth = wavy(1500, noise=0)
+    y = rng.poisson(level * np.exp(truth))
+    gp = GPRegressor(likelihood="poisson", backend=SVGP(n_inducing=40)).fit(X[:500], y[:500])
+    mean, std = gp.predict(X[500:], True, latent=True)
+    assert np.mean(np.abs(mean - truth[500:] - np.log(level)) < 3 * std) > 0.9
+    report, interval = gp.evaluate(X[500:], y[500:]), np.array(gp.predict_interval(X))
+    assert_agree(report.observed, report.levels, 0.07)
+    assert (interval == interval.round()).all()
+    assert interval.min() >= 0
+    draws, (mean, covariance) = gp.sample_y(X[:3], 40_000), gp.predict(X[:3], return_cov=True)
+    np.testing.assert_allclose(
+        [draws.mean(1), draws.var(1)], [mean, np.diag(covariance)], rtol=0.08
+    )
+    lower, upper = gp.calibrate(X[500:], y[500:]).predict_interval(X[:50])
+    assert (lower % 1 == 0).all()
+    assert (lower <= upper).all()
+
+
+@pytest.mark.parametrize(
+    ("settings", "y", "message"),
+    [
+        ({"likelihood": "poisson"}, [1, -2, 3], "whole numbers from 0, but y holds -2"),
+        ({"likelihood": "poisson"}, [1, 2.5, 3], "holds 2.5"),
+        ({"likelihood": "poisson", "noise": 1}, [1, 2, 3], "Leave out noise"),
+        ({"likelihood": "student_t", "backend": "vecchia"}, [1, 2, 3], 'use backend="svgp"'),
+        ({"likelihood": "bernoulli"}, [1, 0, 1], "GPClassifier"),
+    ],
+)
+def test_what_a_likelihood_cannot_do_is_named(settings, y, message):
+    with pytest.raises(ValueError, match=message):
+        GPRegressor(**settings).fit([[0], [1], [2]], y)
+
+
+def test_all_zero_counts_stay_finite_and_cannot_be_extended():
+    gp = GPRegressor(likelihood="poisson").fit(X := wavy(30)[0], np.zeros(30))
+    assert (gp.predict(X) < 0.1).all()
+    for call in (gp.loo, lambda: gp.partial_fit(X, np.ones(30))):
+        with pytest.raises(ValueError, match='needs likelihood="gaussian"'):
+            call()
+
+
+def test_separable_classes_and_a_single_class():
+    x = np.linspace(-1, 1, 100)[:, None]
+    gp = GPClassifier().fit(x, np.where(x[:, 0] > 0, "yes", "no"))
+    assert np.isfinite([*gp.kernel_.lengthscale, gp.kernel_.variance]).all()
+    assert list(gp.predict([[-0.5], [0.5]])) == list(gp.classes_) == ["no", "yes"]
+    assert_agree(gp.predict_proba([[-0.5], [0.5]]), np.eye(2), 0.03)
+    with pytest.raises(ValueError, match="one class, 'yes', but at least two"):
+        gp.fit(x, ["yes"] * 100)
+    assert len(gp.classes_) == 2
+
+
+@pytest.mark.parametrize(
+    ("X", "y"), [make_moons(500, noise=0.25, random_state=0), load_iris(return_X_y=True)]
+)
+def test_classifier_is_accurate_and_its_report_equals_scikit_learns(X, y, tmp_path):
+    GPClassifier(backend=small("svgp")).fit(X[::2], y[::2]).save(tmp_path / "model.sgp")
+    gp, X, y = load(tmp_path / "model.sgp"), X[1::2], y[1::2]
+    report, probabilities = gp.evaluate(X, y), gp.predict_proba(X)
+    assert report.accuracy == gp.score(X, y) > 0.92
+    assert report.log_loss == pytest.approx(metrics.log_loss(y, probabilities))
+    assert report.log_loss < 0.2
+    assert report.brier == pytest.approx(metrics.brier_score_loss(y, probabilities))
+    assert "match the outcomes" in report.to_dict()["verdict"]
+    assert (report.plot().axes[0].lines[-1].get_ydata() == report.observed).all()
+    plt.close("all")

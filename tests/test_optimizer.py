@@ -1,0 +1,118 @@
+import matplotlib.pyplot as plt
+import numpy as np
+import optuna
+import pytest
+import torch
+from scipy.spatial.distance import pdist
+
+from scalegp.bo import Integer, Optimizer, OptunaSampler, Real
+
+SQUARE = [(0, 1), (0, 1)]
+
+
+def bowl(X):
+    return ((X - [0.3, 0.6]) ** 2).sum(1)
+
+
+def search(optimizer, function, rounds, n=1):
+    for _ in range(rounds):
+        X = optimizer.ask(n)
+        optimizer.tell(X, function(X))
+    return optimizer
+
+
+def test_finds_a_minimum_over_mixed_ranges_and_changes_no_global_state():
+    def function(X):
+        return (X[:, 0] - 2) ** 2 + np.log10(X[:, 1] / 1e-3) ** 2 + (X[:, 2] - 7) ** 2 / 4
+
+    state = torch.get_rng_state()
+    optimizer = search(Optimizer([(-5, 5), Real(1e-6, 1, log=True), Integer(1, 12)]), function, 30)
+    assert optimizer.best[1] < 0.02
+    assert (optimizer.X[:, 2] % 1 == 0).all()
+    assert torch.equal(state, torch.get_rng_state())
+    assert optimizer.plot().axes[0].lines[0].get_ydata()[-1] == optimizer.best[1]
+    plt.close("all")
+
+
+@pytest.mark.parametrize("sizes", [(3,), (1, 1, 1), (40,)])
+def test_points_in_flight_are_kept_apart(sizes):
+    optimizer = search(Optimizer(SQUARE), lambda X: np.sin(9 * X).sum(1), 1, 8)
+    X = np.concatenate([optimizer.ask(n) for n in sizes])
+    assert pdist(X).min() > (0.02 if len(X) == 3 else 0)
+    assert (optimizer.tell(X[:-1].round(5), bowl(X[:-1])).pending == X[-1:]).all()
+
+
+def test_failures_are_recorded_avoided_and_harmless():
+    optimizer = search(Optimizer(SQUARE), lambda X: np.where(X[:, 0] > 0.5, np.nan, bowl(X)), 25)
+    assert 0 < np.isnan(optimizer.y).sum() < 10
+    assert pdist(optimizer.X).min() > 0
+    assert optimizer.best[1] < 1e-3
+
+
+def test_one_row_constant_values_and_repeats_all_work():
+    optimizer = Optimizer(SQUARE, n_initial=1).tell([0.5, 0.5], 7.0)
+    assert (optimizer.recommend() == 0.5).all()
+    search(optimizer, lambda X: np.full(len(X), 7.0), 3)
+    optimizer.tell([[0.5, 0.5]] * 3, [7, 8, 6])
+    assert pdist(np.r_[optimizer.X[:4], optimizer.ask(2)]).min() > 1e-6
+
+
+def test_a_small_integer_range_is_exhausted_before_it_repeats():
+    optimizer = Optimizer([Integer(0, 5)], n_initial=2)
+    search(optimizer, lambda X: np.where(X[:, 0] == 4, np.nan, X[:, 0]), 9)
+    assert sorted(optimizer.X[:6, 0]) == list(range(6))
+    assert np.isnan(optimizer.y).sum() == 1
+
+
+@pytest.mark.parametrize("count", [800, 5000])
+def test_a_long_noisy_history(count, rng):
+    X = rng.uniform(size=(count, 2))
+    optimizer = Optimizer(SQUARE).tell(X, bowl(X) + 0.2 * rng.standard_normal(count))
+    assert bowl(np.r_[optimizer.ask(), [optimizer.recommend()]]).max() < 0.02
+
+
+def test_a_saved_optimizer_goes_on_as_it_would_have(tmp_path):
+    optimizer = search(Optimizer([(0, 1), Integer(1, 9, log=True)], random_state=5), bowl, 8)
+    optimizer.tell([0.9, 3], np.nan).ask()
+    optimizer.save(tmp_path / "search.sgp")
+    assert (Optimizer.load(tmp_path / "search.sgp").ask(2) == optimizer.ask(2)).all()
+
+
+def test_bad_input_is_named_and_changes_nothing():
+    for bounds, message in (
+        ([(1, 0)], "reversed"),
+        ((0, 1), "one .low, high."),
+        ([(0, np.inf)], "finite"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            Optimizer(bounds)
+    optimizer = Optimizer(SQUARE)
+    X = optimizer.ask(2)
+    for points, message in ((np.ones((2, 3)), "2 column"), ([X[0], [0, 2]], "row 1, column 1")):
+        with pytest.raises(ValueError, match=message):
+            optimizer.tell(points, [1, 2])
+    assert (len(optimizer.y), len(optimizer.pending)) == (0, 2)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_an_optuna_study(sign, monkeypatch):
+    def objective(trial):
+        value = (trial.suggest_float("x", -3, 3) - 1) ** 2
+        value += np.log10(trial.suggest_float("rate", 1e-4, 1, log=True) / 0.01) ** 2
+        value += abs(trial.suggest_int("depth", 2, 20, step=2) - 8) / 5
+        value += abs(trial.suggest_float("share", 0.1, 0.7, step=0.2) - 0.7)
+        value += {"a": 3, None: 0, 7: 2}[trial.suggest_categorical("kind", ["a", None, 7])]
+        if trial.number == 4:
+            raise optuna.TrialPruned
+        return sign * (np.nan if trial.number == 6 else value)
+
+    sampler, drawn = OptunaSampler(seed=0), set()
+    fallback = sampler.sample_independent
+    monkeypatch.setattr(
+        sampler, "sample_independent", lambda s, t, *a: drawn.add(t.number) or fallback(s, t, *a)
+    )
+    study = optuna.create_study(sampler=sampler, direction="minimize" if sign > 0 else "maximize")
+    study.optimize(objective, 40)
+    assert drawn == {0}
+    assert study.best_params["kind"] is None
+    assert sign * study.best_value < 0.7

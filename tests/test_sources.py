@@ -1,0 +1,177 @@
+"""Arrays, memory maps, Parquet, streams and Dask give the same model."""
+
+import os
+import signal
+from functools import partial
+
+import dask.array as da
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from distributed import Client, LocalCluster
+
+from scalegp import GPRegressor
+from scalegp._data import cluster, parquet
+from scalegp.backends import RFF, SVGP, VFE
+from scalegp.kernels import Matern
+from scalegp.sources import Parquet
+from tests.helpers import WEIGHT_SPACE, assert_agree, held, small, wavy
+
+X, y = wavy(24_000)
+TABLE = pd.DataFrame({"a": 1000 + X[:, 0], "b": X[:, 1], "t": y, "v": X[:, 1] / 50}).sort_values(
+    "a", ignore_index=True
+)
+INPUTS, POINTS = TABLE[["a", "b"]], TABLE[["a", "b"]][::500] + 0.01
+CUTS = [0, 7, 7, 9000, 23_999, 24_000]
+PARTS = [TABLE[start:stop] for start, stop in zip(CUTS, CUTS[1:], strict=False)]
+
+
+@pytest.fixture(autouse=True)
+def small_pools(monkeypatch):
+    """So that these tables, like large ones, are more than their pools."""
+    monkeypatch.setattr(parquet, "_POOL_NUMBERS", 0)
+    monkeypatch.setattr(cluster, "_POOL_NUMBERS", 0)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    for number, part in enumerate(PARTS):
+        part.to_parquet(tmp_path / f"part{number}.parquet", row_group_size=5000)
+    (tmp_path / "_SUCCESS").touch()
+    return tmp_path
+
+
+@pytest.fixture(scope="module")
+def client():
+    settings = {
+        "n_workers": 2,
+        "threads_per_worker": 1,
+        "host": "127.0.0.1",
+        "dashboard_address": None,
+    }
+    with LocalCluster(**settings) as workers, Client(workers) as client:
+        yield client
+
+
+def frames():
+    return dd.from_map(pd.DataFrame.copy, PARTS, meta=TABLE[:0])
+
+
+def with_held_basis(name):
+    backend = small(name).set_params(**{} if name == "rff" else {"inducing": POINTS})
+    return held(Matern(1.5, [0.4, 0.6], 1.0), 0.01, backend, "linear")
+
+
+@pytest.mark.parametrize("name", WEIGHT_SPACE)
+def test_every_source_gives_the_same_posterior(name, folder, client):
+    whole = with_held_basis(name).fit(INPUTS, TABLE["t"], TABLE["v"])
+    stream, lazy = with_held_basis(name), frames()
+    for part in filter(len, PARTS[::-1][1:] + PARTS[-1:]):
+        stream.partial_fit(part[["a", "b"]], part["t"], part["v"])
+    for gp in (
+        stream,
+        with_held_basis(name).fit(Parquet(folder, "t", noise_var="v")),
+        with_held_basis(name).fit(Parquet(folder / "p*.parquet", "t", ["a", "b"], noise_var="v")),
+        with_held_basis(name).fit(lazy[["a", "b"]], lazy["t"], lazy["v"]),
+    ):
+        assert_agree(gp.predict(POINTS, True), whole.predict(POINTS, True), 1e-6)
+        assert gp.log_evidence_ == pytest.approx(whole.log_evidence_, rel=1e-6)
+
+
+def test_sorted_files_are_learned_and_scored_like_arrays(folder, client):
+    gp = GPRegressor(backend=small("svgp")).fit(source := Parquet(folder, "t", ["a", "b"]))
+    lazy, expected = frames(), gp.evaluate(INPUTS, TABLE["t"])
+    assert expected.rmse < 0.103
+    for report in (gp.evaluate(Parquet(folder, "t")), gp.evaluate(lazy[["a", "b"]], lazy["t"])):
+        for score in ("n_rows", "rmse", "r2", "nll", "crps", "coverage", "observed", "pit"):
+            assert_agree(getattr(report, score), getattr(expected, score), 1e-9)
+    assert gp.calibrate(source).evaluate(source).coverage == pytest.approx(0.95, abs=0.01)
+
+
+def test_memory_maps_are_not_converted(tmp_path):
+    np.save(tmp_path / "X.npy", (1000 * X).astype(np.int16))
+    mapped = np.load(tmp_path / "X.npy", mmap_mode="r")
+    gp = held(Matern(1.5, 400.0, 1.0), 0.01, small("vfe"))
+    assert np.shares_memory(gp.fit(mapped, y)._inputs(mapped), mapped)
+    assert_agree(gp.predict(mapped[:9]), gp.fit(np.array(mapped, float), y).predict(mapped[:9]), 0)
+
+
+@pytest.mark.parametrize(
+    "backend", [VFE(n_inducing=10, max_iter=3), RFF(n_features=20, max_iter=3)]
+)
+@pytest.mark.filterwarnings("ignore:.*reached max_iter")
+def test_workers_compute_the_gradients(backend, client):
+    arrays = da.from_array(X[:900], (250, 1)), da.from_array(y[:900], 400)
+    remote, local = (
+        GPRegressor(Matern(), backend=backend).fit(*rows) for rows in (arrays, (X[:900], y[:900]))
+    )
+    assert remote.history_[-1] > remote.history_[0]
+    assert_agree(remote.history_, local.history_, 1e-4)
+
+
+def test_auto_leaves_the_rows_on_the_cluster(client):
+    rows = cluster.DaskRows.open(da.from_array(X, 5000), y, None, 0)
+    assert rows.pool.count <= 10_000
+    gp = GPRegressor(Matern(1.5, 0.5, 1.0), optimize=False).fit(da.from_array(X, 5000), y)
+    assert "stay on the cluster" in gp.summary()
+
+
+def test_predictions_on_dask_are_lazy(name, client):
+    gp = held(Matern(1.5, 0.4), 0.01, small(name)).fit(INPUTS[::100], TABLE["t"][::100])
+    lazy = frames()[["a", "b"]]
+    mean, std = gp.predict(lazy, return_std=True)
+    assert isinstance(mean, da.Array)
+    assert_agree(da.compute(mean, std), gp.predict(INPUTS, True), 1e-9)
+    assert_agree(
+        da.compute(*gp.predict_interval(lazy, 0.5)), gp.predict_interval(INPUTS, 0.5), 1e-9
+    )
+    unread = dd.from_map(lambda _: 1 / 0, [0], meta=INPUTS[:0])
+    assert gp.predict(unread).ndim == 1
+    with pytest.raises(ValueError, match="same order"):
+        gp.predict(lazy[["b", "a"]])
+
+
+def dies_on_its_third_reading(marks, part):
+    count = len(list(marks.iterdir()))
+    (marks / str(count)).touch()
+    if count == 2:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return part
+
+
+def test_a_worker_killed_in_mid_fit_changes_nothing(client, tmp_path):
+    def block(part, block_id=None):
+        return dies_on_its_third_reading(tmp_path, part) if block_id[0] == 1 else part
+
+    inputs, targets = (
+        da.from_array(INPUTS.to_numpy(), 5000),
+        da.from_array(TABLE["t"].to_numpy(), 5000),
+    )
+    model = partial(held, Matern(1.5, 0.4, 1.0), 0.01, small("rff"))
+    hurt = model().fit(inputs.map_blocks(block, meta=np.empty((0, 2))), targets)
+    assert len(list(tmp_path.iterdir())) > 3
+    assert torch.equal(hurt._posterior.sums.gram, model().fit(inputs, targets)._posterior.sums.gram)
+
+
+def test_bad_files_and_partitions_are_named(folder, client):
+    gp, last = GPRegressor(backend=SVGP()), folder / "part5.parquet"
+    spoiled = TABLE[:10].assign(b=[0, 0, 0, np.nan, *[0] * 6])
+    for content, message in (
+        (spoiled, "'b' has nan in row 3"),
+        (TABLE[:10].drop(columns="a"), "no column 'a'"),
+        (TABLE[:10].assign(extra=1), "has the inputs"),
+        (TABLE[:10].astype({"b": str}), "'b' holds .*string"),
+    ):
+        content.to_parquet(last)
+        with pytest.raises(ValueError, match=rf"part5\.parquet.*{message}"):
+            gp.fit(Parquet(folder, "t"))
+    last.write_bytes(last.read_bytes()[:-20])
+    with pytest.raises(ValueError, match=r"part5\.parquet is cut short"):
+        gp.fit(Parquet(folder, "t"))
+    with pytest.raises(FileNotFoundError, match="no Parquet files"):
+        gp.fit(Parquet(folder / "none*", "t"))
+    lazy = dd.from_map(pd.DataFrame.copy, [*PARTS, spoiled], meta=TABLE[:0])
+    with pytest.raises(ValueError, match=r"X has nan in partition 5, row 3 .row 24003"):
+        gp.fit(lazy[["a", "b"]], lazy["t"])
