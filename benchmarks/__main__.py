@@ -1,81 +1,63 @@
 """Run the comparisons, and write each one's table into the manual."""
 
 import argparse
-import multiprocessing
 import os
-import platform
-import re
-from concurrent.futures import ProcessPoolExecutor
-from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import data
-from benchmarks.measure import measure
-from benchmarks.suites import SUITES, Comparison
+from benchmarks import approximations, limits, optimisation, output, regression, scale, uncertainty
+from benchmarks.measure import Effort
 
-_MANUAL = Path(__file__).parent.parent / "docs" / "benchmarks.md"
-_COLUMNS = {
-    "seconds": ("Time (s)", ".1f"),
-    "speed": ("Speed", ".1f"),
-    "rmse": ("RMSE", "#.4g"),
-    "nll": ("NLL", ".3f"),
-    "crps": ("CRPS", "#.3g"),
-    "interval_score": ("Interval score", "#.3g"),
-    "coverage": ("Coverage", ".3f"),
-    "peak": ("Peak (GB)", ".2f"),
-    "added": ("Added (GB)", ".2f"),
-    "warm_up": ("Warm-up (s)", ".0f"),
+_DOCS = Path(__file__).parent.parent / "docs"
+_PLOTTED = (regression.exact, regression.flights, regression.maps, regression.tables)
+SUITES = {
+    suite.__name__: suite
+    for suite in (
+        *_PLOTTED,
+        regression.smooth,
+        regression.latency,
+        limits.limits,
+        uncertainty.calibration,
+        uncertainty.likelihoods,
+        approximations.features,
+        approximations.spectral,
+        optimisation.regret,
+        optimisation.surrogate,
+        scale.rows,
+        scale.cluster,
+    )
 }
-
-
-def _line(cells: list[str]) -> str:
-    return f"| {' | '.join(cells)} |"
-
-
-def _rows(comparison: Comparison) -> list[str]:
-    results = {}
-    for contender in (*comparison.peers, *comparison.others):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            job = (contender, comparison.data, comparison.rows, comparison.in_units)
-            results[contender] = process.submit(measure, *job).result()
-    lines = []
-    for contender, result in results.items():
-        if comparison.peers:
-            fastest = min(results[peer]["seconds"] for peer in comparison.peers)
-            result["speed"] = fastest / result["seconds"]
-        cells = [
-            format(result[key], style).rstrip(".") if key in result else ""
-            for key, (_, style) in _COLUMNS.items()
-        ]
-        lines.append(_line([comparison.label, contender, *cells]))
-        print(lines[-1], flush=True)
-    return lines
-
-
-def _table(comparisons: list[Comparison]) -> str:
-    titles = ["Data", "Model", *(title for title, _ in _COLUMNS.values())]
-    print(_line(titles))
-    lines = [_line(titles), _line(["---"] * len(titles))]
-    for comparison in comparisons:
-        lines += _rows(comparison)
-    packages = ("torch", "gpytorch", "botorch", "scikit-learn", "gpboost")
-    versions = ", ".join(f"{package} {version(package)}" for package in packages)
-    return "\n".join([*lines, "", f"{os.cpu_count()} {platform.machine()} cores; {versions}."])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; all by default")
-    names = parser.parse_args().suites or list(SUITES)
-    if unknown := set(names) - set(SUITES):
+    parser.add_argument("--quick", action="store_true", help="tiny made-up data; writes nothing")
+    parser.add_argument("--repeats", type=int, default=Effort.repeats, help="runs of each job")
+    parser.add_argument(
+        "--patience",
+        type=float,
+        default=Effort.patience,
+        help="seconds after which a job is not repeated",
+    )
+    parser.add_argument("--device", default="cpu", help="for scalegp and GPyTorch; only prints")
+    options = parser.parse_args()
+    if unknown := set(options.suites) - set(SUITES):
         parser.error(f"there is no suite {', '.join(unknown)}; choose from {', '.join(SUITES)}")
-    for name in names:
-        if missing := {c.data for c in SUITES[name] if not data.is_available(c.data)}:
-            print(f"Skipped {name}: set SCALEGP_DATA to a folder with {sorted(missing)}.")
+    os.environ["SCALEGP_DEVICE"] = options.device
+    effort = Effort(1 if options.quick else options.repeats, options.patience, options.quick)
+    print(machine := output.machine(options.device))
+    for name in options.suites or SUITES:
+        try:
+            rows = list(SUITES[name](effort))
+        except FileNotFoundError as missing:
+            print(f"\nSkipped {name}: set SCALEGP_DATA to a folder with {missing.filename}.")
             continue
-        block = f"<!-- {name} -->\n{_table(SUITES[name])}\n<!-- end -->"
-        place = re.compile(f"<!-- {name} -->.*?<!-- end -->", re.DOTALL)
-        _MANUAL.write_text(place.sub(block, _MANUAL.read_text()))
+        print(f"\n{name}\n{(table := output.table(rows))}", flush=True)
+        if not options.quick and options.device == "cpu":
+            output.write_block(_DOCS / "benchmarks.md", name, table)
+            output.write_block(_DOCS / "benchmarks.md", "machine", machine)
+            if SUITES[name] in _PLOTTED:
+                output.plot_error_against_time(rows, _DOCS / "images" / f"{name}.png")
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 They import their libraries when called, because importing BoTorch changes GPyTorch's settings.
 """
 
+import os
 from collections.abc import Callable
 from functools import partial
 
@@ -11,22 +12,37 @@ import numpy as np
 Prediction = tuple[np.ndarray, np.ndarray]
 
 
+def _device() -> str:
+    return os.environ.get("SCALEGP_DEVICE", "cpu")
+
+
 def _scalegp(backend: str, X: np.ndarray, y: np.ndarray, X_test: np.ndarray) -> Prediction:
     from scalegp import GPRegressor, kernels
 
     kernel = kernels.Matern(2.5) if backend == "exact" else None
-    return GPRegressor(kernel, backend=backend).fit(X, y).predict(X_test, return_std=True)
+    return (
+        GPRegressor(kernel, backend=backend, device=_device())
+        .fit(X, y)
+        .predict(X_test, return_std=True)
+    )
 
 
-def _gpytorch(natural: bool, X: np.ndarray, y: np.ndarray, X_test: np.ndarray) -> Prediction:
+def gpytorch_svgp(
+    natural: bool, X: np.ndarray, y: np.ndarray
+) -> Callable[[np.ndarray], Prediction]:
+    """Trains GPyTorch's SVGP, and returns its way to predict."""
     import gpytorch
     import torch
     from gpytorch import kernels, variational
     from sklearn.cluster import KMeans
 
     torch.manual_seed(0)
-    centres = KMeans(512, n_init=1, max_iter=10, random_state=0).fit(X[:10_000]).cluster_centers_
-    inputs, targets, queries, points = (torch.tensor(a).float() for a in (X, y, X_test, centres))
+    centres = (
+        KMeans(min(512, len(y)), n_init=1, max_iter=10, random_state=0)
+        .fit(X[:10_000])
+        .cluster_centers_
+    )
+    inputs, targets, points = (torch.tensor(a).float().to(_device()) for a in (X, y, centres))
 
     class Model(gpytorch.models.ApproximateGP):
         def __init__(self) -> None:
@@ -43,7 +59,7 @@ def _gpytorch(natural: bool, X: np.ndarray, y: np.ndarray, X_test: np.ndarray) -
             return gpytorch.distributions.MultivariateNormal(self.mean(x), self.kernel(x))
 
     model, likelihood = Model(), gpytorch.likelihoods.GaussianLikelihood()
-    bound = gpytorch.mlls.VariationalELBO(likelihood, model, len(y))
+    bound = gpytorch.mlls.VariationalELBO(likelihood, model, len(y)).to(_device())
     by_adam = model.hyperparameters() if natural else model.parameters()
     optimisers = [torch.optim.Adam([*by_adam, *likelihood.parameters()], lr=0.01)]
     if natural:
@@ -56,10 +72,18 @@ def _gpytorch(natural: bool, X: np.ndarray, y: np.ndarray, X_test: np.ndarray) -
         for optimiser in optimisers:
             optimiser.step()
     bound.eval()
-    with torch.no_grad():
-        parts = (likelihood(model(part)) for part in queries.split(4096))
-        mean, std = torch.cat([torch.stack([part.mean, part.stddev]) for part in parts], 1).numpy()
-    return mean, std
+
+    @torch.no_grad()
+    def predict(X_test: np.ndarray) -> Prediction:
+        parts = (likelihood(model(part)) for part in torch.tensor(X_test).to(inputs).split(4096))
+        mean, std = torch.cat([torch.stack([part.mean, part.stddev]) for part in parts], 1).cpu()
+        return mean.numpy(), std.numpy()
+
+    return predict
+
+
+def _gpytorch(natural: bool, X: np.ndarray, y: np.ndarray, X_test: np.ndarray) -> Prediction:
+    return gpytorch_svgp(natural, X, y)(X_test)
 
 
 def _scikit_learn(X: np.ndarray, y: np.ndarray, X_test: np.ndarray) -> Prediction:

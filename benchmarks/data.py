@@ -25,22 +25,18 @@ def _path(name: str) -> Path:
     return shipped if shipped.exists() else Path(os.environ.get("SCALEGP_DATA", "."), shipped.name)
 
 
-def is_available(name: str) -> bool:
-    return name == _GENERATED or _path(name).exists()
-
-
-def _smooth_and_noisy() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _smooth_and_noisy(count: int, held_out: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """A sine with noise of std 0.1. The test targets are the function itself."""
     rng = np.random.default_rng(0)
-    X = rng.uniform(size=(1_020_000, 2))
-    test = np.arange(len(X)) >= 10**6
+    X = rng.uniform(size=(count + held_out, 2))
+    test = np.arange(len(X)) >= count
     return X, np.sin(6 * X[:, 0]) + 0.1 * rng.standard_normal(len(X)) * ~test, test
 
 
-def load(name: str, rows: int | None) -> Split:
-    """The data set with a random `rows` of its training rows, or all of them."""
-    if name == _GENERATED:
-        X, y, test = _smooth_and_noisy()
+def load(name: str, rows: int | None, quick: bool) -> Split:
+    """The data set with a random `rows` of its training rows, or all. `quick` makes up a few."""
+    if quick or name == _GENERATED:
+        X, y, test = _smooth_and_noisy(*((80, 300) if quick else (10**6, 20_000)))
     else:
         with np.load(_path(name)) as file:
             X, y, test = file["X"].astype(float), file["y"].astype(float), file["test"]

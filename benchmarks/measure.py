@@ -1,15 +1,59 @@
-"""One contender on one data set. Each measurement has a process of its own."""
+"""Timing work in a process of its own, with its memory, several times over."""
 
+import multiprocessing
+import statistics
 import time
 import warnings
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-import numpy as np
+Row = dict[str, Any]
 
-from benchmarks import data
-from benchmarks.contenders import CONTENDERS
 
-_WARM_UP_ROWS = 600
+@dataclass(frozen=True)
+class Effort:
+    """Work is run `repeats` times, but not again once it has taken `patience` seconds.
+
+    `quick` shrinks every job to a size that only shows that it runs.
+    """
+
+    repeats: int = 3
+    patience: float = 30.0
+    quick: bool = False
+
+    def size(self, full: Any, quick: Any) -> Any:
+        return quick if self.quick else full
+
+    def isolated(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """In a new process, as importing BoTorch changes GPyTorch and peaks of memory persist."""
+        if self.quick:
+            return _quietly(function, *arguments)
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            return process.submit(_quietly, function, *arguments).result()
+
+    def timed(self, work: Callable[[], Any]) -> tuple[Any, Row]:
+        """The last result, and the median seconds, every run's seconds, and memory in GB."""
+        Path("/proc/self/clear_refs").write_text("5")  # starts the peak afresh
+        before, runs, peak = _memory("VmRSS"), [], 0.0
+        while not runs or (len(runs) < self.repeats and sum(runs) < self.patience):
+            result, start = None, time.perf_counter()
+            result = work()
+            runs.append(time.perf_counter() - start)
+            peak = peak or _memory("VmHWM")
+        return result, {
+            "seconds": statistics.median(runs),
+            "runs": runs,
+            "peak": peak,
+            "added": peak - before,
+        }
+
+
+def _quietly(function: Callable[..., Any], *arguments: Any) -> Any:
+    with warnings.catch_warnings(record=True, action="ignore"):
+        return function(*arguments)
 
 
 def _memory(field: str) -> float:
@@ -18,22 +62,9 @@ def _memory(field: str) -> float:
     return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1e6
 
 
-def measure(contender: str, name: str, rows: int | None, in_units: bool) -> dict[str, float]:
-    """Seconds, memory and scores. Scores are on standardised y unless `in_units`."""
-    warnings.simplefilter("ignore")
-    split, run = data.load(name, rows), CONTENDERS[contender]
-    start = time.perf_counter()
-    run(split.X[:_WARM_UP_ROWS], split.y[:_WARM_UP_ROWS], split.X_test[:10])
-    warm_up = time.perf_counter() - start
-    Path("/proc/self/clear_refs").write_text("5")  # starts the peak afresh
-    before, start = _memory("VmRSS"), time.perf_counter()
-    prediction = run(split.X, split.y, split.X_test)
-    seconds, peak = time.perf_counter() - start, _memory("VmHWM")
-
-    from scalegp._calibration.report import score_gaussian
-
-    unit = split.y_scale if in_units else 1.0
-    report = score_gaussian(*(unit * np.asarray(a, float) for a in (split.y_test, *prediction)))
-    names = ["rmse", "nll", "crps", "interval_score", "coverage"]
-    scores = {key: getattr(report, key) for key in names[: 5 if np.isfinite(report.nll) else 1]}
-    return {"seconds": seconds, "warm_up": warm_up, "peak": peak, "added": peak - before, **scores}
+def with_speed(peers: list[Row], others: list[Row]) -> list[Row]:
+    """All the rows, each with its speed relative to the fastest peer."""
+    fastest = min((row["seconds"] for row in peers), default=None)
+    return [
+        row | ({"speed": fastest / row["seconds"]} if fastest else {}) for row in peers + others
+    ]

@@ -84,7 +84,7 @@ def test_another_fits_checkpoint_is_refused_and_left_whole(tmp_path):
     gp = GPRegressor(checkpoint=tmp_path / "fit").fit(X[:50], y[:50])
     kept, changed = (tmp_path / "fit").read_bytes(), np.r_[y[:49], np.nextafter(y[49], 9)]
     for rows in ((X[:50], changed), (X[49::-1], y[49::-1])):
-        with pytest.raises(ValueError, match="other data. Delete it"):
+        with pytest.raises(ValueError, match=r"other data\. Delete it"):
             gp.fit(*rows)
     with pytest.raises(ValueError, match="other settings"):
         gp.set_params(mean="linear").fit(X[:50], y[:50])

@@ -3,6 +3,7 @@
 import os
 import signal
 from functools import partial
+from itertools import pairwise
 
 import dask.array as da
 import dask.dataframe as dd
@@ -25,7 +26,7 @@ TABLE = pd.DataFrame({"a": 1000 + X[:, 0], "b": X[:, 1], "t": y, "v": X[:, 1] / 
 )
 INPUTS, POINTS = TABLE[["a", "b"]], TABLE[["a", "b"]][::500] + 0.01
 CUTS = [0, 7, 7, 9000, 23_999, 24_000]
-PARTS = [TABLE[start:stop] for start, stop in zip(CUTS, CUTS[1:], strict=False)]
+PARTS = [TABLE[start:stop] for start, stop in pairwise(CUTS)]
 
 
 @pytest.fixture(autouse=True)

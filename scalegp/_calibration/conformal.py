@@ -18,6 +18,9 @@ _NEIGHBOURS = 20
 _SHRINKAGE = 0.02
 # With fewer rows than this, local scales would be noise, and all rows go to the quantile.
 _LOCAL_FROM = 200
+# A row's own error echoes in the leave-one-out errors of the rows next to it, as a new point's
+# cannot. Scaling it by those would flatter it.
+_ECHOES = 2
 _MOST_SCORES = 100_000
 
 
@@ -40,22 +43,25 @@ class LocalErrors:
         tree = Tree(self.points, np.zeros(len(self.points), np.int64))
         return tree, self.errors[tree.order], float(self.errors.mean()) or 1.0
 
-    def _scale(self, points: np.ndarray, slots: np.ndarray) -> np.ndarray:
-        (tree, errors, overall), local = self._search, np.empty(len(points))
+    def _scale(self, points: np.ndarray, slots: np.ndarray, passed_over: int) -> np.ndarray:
+        """From the rows nearest each point, but not its own slot or the very nearest few."""
+        (tree, errors, overall), sums = self._search, np.zeros(len(points))
         for part in spans(len(points), 2**15):
             skip = slots[part], slots[part] + 1
-            local[part] = errors[tree.nearest(points[part], _NEIGHBOURS, skip=skip)].mean(1)
-        return (1 - _SHRINKAGE) * local / overall + _SHRINKAGE
+            for count, sign in ((_NEIGHBOURS + passed_over, 1), (passed_over, -1)):
+                if count:
+                    sums[part] += sign * errors[tree.nearest(points[part], count, skip=skip)].sum(1)
+        return (1 - _SHRINKAGE) * sums / _NEIGHBOURS / overall + _SHRINKAGE
 
     def scale(self, points: np.ndarray) -> np.ndarray:
         """`s(x)` at new points."""
-        return self._scale(self._search[0].snap(points), np.full(len(points), -1))
+        return self._scale(self._search[0].snap(points), np.full(len(points), -1), 0)
 
     def own_scores(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """The scores of `count` of its rows, each scaled by the others."""
         tree, errors, _ = self._search
         slots = np.sort(rng.choice(len(errors), min(count, len(errors)), replace=False))
-        return errors[slots] / self._scale(self.points[tree.order[slots]], slots)
+        return errors[slots] / self._scale(self.points[tree.order[slots]], slots, _ECHOES)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,7 +1,7 @@
 """Likelihoods other than the Gaussian, as variational training sees them.
 
-GPyTorch supplies Student's t and the quadrature. Its Poisson has a softplus link where we want a log
-one, its probit has errors of 1e-3, and its softmax draws random numbers; so those are written here.
+GPyTorch supplies Student's t and the quadrature. Its Poisson has a softplus link and not a log one,
+its probit has errors of 1e-3, and its softmax draws random numbers; so those are written here.
 """
 
 import math
@@ -22,7 +22,7 @@ from scalegp._numerics.parameters import Parameter, as_tensor
 
 _NODES = 24
 # Just above 2 the variance is all but infinite, and beyond 200 the tails are Gaussian.
-_FEWEST_DEGREES, _MOST_DEGREES = 2.1, 200.0
+_FEWEST_DEGREES, _MOST_DEGREES = 2.05, 200.0
 
 
 class Sites(NamedTuple):

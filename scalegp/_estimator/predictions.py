@@ -18,6 +18,8 @@ from scalegp._numerics.progress import Progress
 from scalegp._numerics.threads import serial_blas
 from scalegp.backends._backend import Paths, Posterior
 
+_FEW_POINTS = 4
+
 
 def _require_finite(*results: np.ndarray) -> None:
     if not all(np.isfinite(result).all() for result in results):
@@ -71,8 +73,14 @@ class Predictor:
         def moments(points: torch.Tensor) -> torch.Tensor:
             return torch.stack(self.posterior.marginals(points), 1)
 
-        scaling = self.scaling
-        mean, variance = in_chunks(moments, X, scaling, self.posterior.width, verbose).T
+        scaling, quick = self.scaling, None
+        if len(X) <= _FEW_POINTS and not scaling.geographic:
+            with np.errstate(all="ignore"):
+                quick = self.posterior.quick_marginals(
+                    (X - scaling.centre.numpy()) / scaling.scale.numpy()
+                )
+        mean, variance = quick or in_chunks(moments, X, scaling, self.posterior.width, verbose).T
+        _require_finite(mean, variance)
         return mean * scaling.y_scale + scaling.y_centre, variance.clip(0) * scaling.y_scale**2
 
     def latent_mean(self, X: np.ndarray, verbose: bool | str = False) -> np.ndarray:

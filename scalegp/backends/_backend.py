@@ -50,6 +50,10 @@ class Posterior(ABC):
     def marginals(self, X: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and variance (..., q). Rounding may leave the variance just below 0."""
 
+    def quick_marginals(self, X: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+        """The same for a few points (q, d) in NumPy, where there is such a shortcut."""
+        return None
+
     @abstractmethod
     def joint(self, X: Tensor) -> tuple[Tensor, Tensor]:
         """The mean (..., q) and covariance (..., q, q)."""

@@ -6,9 +6,11 @@ whitened residual `L^-1 (y - H beta)`.
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
+from scipy.linalg import lapack
 from torch import Tensor
 
 from scalegp._bases.prior_paths import PriorPaths, normal_like
@@ -25,6 +27,7 @@ from scalegp._numerics.linalg import (
 from scalegp._numerics.memory import require_matrix
 from scalegp._numerics.parameters import ParameterVector
 from scalegp.backends._backend import Paths, Posterior
+from scalegp.backends._few_points import QuickKernel
 from scalegp.backends._problem import Model
 
 _BAND_ROWS = 256
@@ -153,6 +156,21 @@ class DensePosterior(Posterior):
         mean, explained, added = self._parts(X)
         prior = self.model.covariance.diagonal(X)
         return mean, prior - explained.square().sum(-1) + added.square().sum(-1)
+
+    @cached_property
+    def _quick(self) -> QuickKernel | None:
+        return QuickKernel.of(self.model, self.data.X)
+
+    def quick_marginals(self, X: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+        if self._quick is None:
+            return None
+        (cross, trend), Q, R = self._quick(X), self.whitened.Q.numpy(), self.whitened.R.numpy()
+        explained = lapack.dtrtrs(self.factor.numpy(), cross.T, lower=True)[0]
+        variance = self._quick.variance - np.vecdot(explained, explained, axis=0)
+        if len(R):
+            added = lapack.dtrtrs(R, trend.T, trans=1)[0] - Q.T @ explained
+            variance += np.vecdot(added, added, axis=0)
+        return cross @ self._weights.numpy() + trend @ self.coefficients.numpy(), variance
 
     def joint(self, X: Tensor) -> tuple[Tensor, Tensor]:
         mean, explained, added = self._parts(X)

@@ -155,6 +155,6 @@ def full_objective(
     weights = Weights(sums.gram, linear.basis.size)
     covariance = weight_covariance(weights, dtype)
     (gradient,) = rows.map_add(
-        _ChunkGradient(learnable, weights.mean, covariance, vector), 2 * linear.chunk
+        _ChunkGradient(learnable, weights.mean, covariance, vector), linear.chunk
     )
     return weights.evidence(sums, restricted=True), gradient.numpy()

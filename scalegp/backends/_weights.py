@@ -18,6 +18,7 @@ from scipy.optimize import minimize_scalar
 from torch import Tensor
 
 from scalegp._bases.basis import Basis
+from scalegp._bases.nystrom import NystromBasis
 from scalegp._bases.prior_paths import normal_like
 from scalegp._data.rows import Batch, Rows, Sums
 from scalegp._numerics.journal import UNRECORDED, Slot
@@ -32,6 +33,7 @@ from scalegp._numerics.linalg import (
 from scalegp._numerics.memory import chunk_rows
 from scalegp._numerics.progress import Tick, no_tick
 from scalegp.backends._backend import Paths, Posterior
+from scalegp.backends._few_points import QuickKernel
 from scalegp.backends._problem import Model
 
 NOISE_FLOOR = 1e-6
@@ -61,7 +63,7 @@ class LinearModel:
 
     @property
     def chunk(self) -> int:
-        return max(1024, chunk_rows(self.basis.size, self.model.scaling.device))
+        return max(1024, 2 * chunk_rows(self.basis.size, self.model.scaling.device))
 
     def noise_terms(self, batch: Batch, left_out: Tensor) -> tuple[Tensor, Tensor]:
         """`lam_i`, and the part of `t_i` that is charged to the evidence."""
@@ -178,6 +180,26 @@ class WeightPosterior(Posterior):
         features, columns = self._parts(X)
         mean, variance = self._moments(columns)
         return mean, variance + self.linear.basis.residual_variance(X, features)
+
+    @cached_property
+    def _quick(self) -> tuple[QuickKernel, np.ndarray] | None:
+        basis = self.linear.basis
+        if isinstance(basis, NystromBasis) and (kernel := QuickKernel.of(self.model, basis.points)):
+            return kernel, basis.whitener.numpy()
+        return None
+
+    def quick_marginals(self, X: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+        if self._quick is None:
+            return None
+        kernel, whitener = self._quick
+        cross, trend = kernel(X)
+        features = cross @ whitener.T
+        columns = np.concatenate([features, trend], 1)
+        root, left_out = (
+            columns @ self._root.numpy().T,
+            kernel.variance - np.vecdot(features, features),
+        )
+        return columns @ self._mean.numpy(), np.vecdot(root, root) + np.maximum(left_out, 0)
 
     def joint(self, X: Tensor) -> tuple[Tensor, Tensor]:
         features, columns = self._parts(X)

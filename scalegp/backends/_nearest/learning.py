@@ -10,6 +10,7 @@ from scalegp._numerics.optimize import Trace, fisher_scoring, lbfgs
 from scalegp._numerics.progress import Tick
 from scalegp.backends._dense_search import try_starts
 from scalegp.backends._nearest import solvers
+from scalegp.backends._nearest.kriging import Kriging
 from scalegp.backends._nearest.likelihood import evidence_of, scored_objective, torch_objective
 from scalegp.backends._nearest.neighbours import Neighbourhood, Terms
 from scalegp.backends._problem import Model
@@ -17,6 +18,8 @@ from scalegp.backends._problem import Model
 _PILOT_TERMS, _FINAL_TERMS = 8000, 50_000
 # The torch route takes some fifty times as long for each term, and more evaluations.
 _TORCH_THINNING = 8
+# With heavy tails a few terms decide the fit, so the sample grows with the errors' kurtosis.
+_MILD_KURTOSIS, _MOST_FOR_TAILS = 10.0, 4.0
 _MOST_SEARCHES = 5
 # Neighbours are searched again if distances have changed unevenly by more than this share.
 _DISTORTION = 0.1
@@ -41,6 +44,18 @@ def climb(model: Model, terms: Terms, max_iter: int, nats_a_row: float, tick: Ti
     return fisher_scoring(
         model.journal.remembering(curved), vector, max_iter=max_iter, tolerance=tolerance, tick=tick
     )
+
+
+@torch.no_grad()
+def _kurtosis(model: Model, terms: Terms) -> float:
+    own = terms.data.take(terms.blocks[:, -1])
+    estimate = Kriging(model, terms.data, evidence_of(model, terms)).at(
+        own.X, terms.blocks[:, :-1].copy()
+    )
+    squares = (own.y - estimate.mean).square() / (
+        estimate.variance + model.noise_of(own)
+    ).clamp_min(1e-12)
+    return float((squares.square().mean() / squares.mean().square()).nan_to_num(3.0))
 
 
 class Learner:
@@ -93,5 +108,6 @@ class Learner:
         self._follow(model)
         terms = self.terms
         if len(terms.weights) < self.rows.count:
-            terms = self.rows.terms(self._k, _FINAL_TERMS // self._thinning)
+            more = np.clip(_kurtosis(model, terms) / _MILD_KURTOSIS, 1, _MOST_FOR_TAILS)
+            terms = self.rows.terms(self._k, int(more * _FINAL_TERMS) // self._thinning)
         return climb(model, terms, max_iter, 1e-5, self._tick)

@@ -1,0 +1,91 @@
+"""Tables and plots of the results."""
+
+import os
+import platform
+import re
+from importlib.metadata import version
+from pathlib import Path
+
+from benchmarks.measure import Row
+
+_PACKAGES = "scalegp torch numpy numba gpytorch botorch optuna scikit-learn gpboost dask"
+# Any other key is its own title, and holds text.
+_COLUMNS = {
+    "data": ("Data", ""),
+    "work": ("Work", ""),
+    "model": ("Model", ""),
+    "seconds": ("Time (s)", ".3g"),
+    "runs": ("Range (runs)", ""),
+    "speed": ("Speed", ".1f"),
+    "limit": ("Limit (s)", ".2g"),
+    "share": ("Share reached", ".0%"),
+    "rates": ("Measured rates", ""),
+    "rmse": ("RMSE", ".4g"),
+    "accuracy": ("Accuracy", ".3f"),
+    "nll": ("NLL", ".3f"),
+    "crps": ("CRPS", ".3g"),
+    "interval_score": ("Interval score", ".4g"),
+    "ratio": ("Ratio", ".2f"),
+    "coverage": ("Coverage", ".3f"),
+    "fifths": ("Coverage, flattest to roughest fifth", ""),
+    "kernel_error": ("Kernel error", ".2g"),
+    "agreement": ("Against scikit-learn on 3,000 rows", ""),
+    "value": ("True value at the proposals", ""),
+    "received": ("Sent to the client (MB)", ".1f"),
+    "peak": ("Peak (GB)", ".2f"),
+    "added": ("Added (GB)", ".2f"),
+    "warm_up": ("Warm-up (s)", ".0f"),
+}
+
+
+def cell(row: Row, key: str) -> str:
+    if key == "runs" and (runs := row.get(key)):
+        return f"{min(runs):.3g} to {max(runs):.3g} ({len(runs)})" if len(runs) > 1 else "(1)"
+    return format(row[key], _COLUMNS.get(key, ("", ""))[1]) if key in row else ""
+
+
+def table(rows: list[Row]) -> str:
+    present = dict.fromkeys(key for row in rows for key in row)
+    keys = [key for key in _COLUMNS if key in present] + [
+        key for key in present if key not in _COLUMNS
+    ]
+    lines = [[_COLUMNS.get(key, (key,))[0] for key in keys], ["---"] * len(keys)]
+    lines += [[cell(row, key) for key in keys] for row in rows]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def machine(device: str) -> str:
+    import psutil
+    import torch
+
+    chip = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    parts = [f"{os.cpu_count()} cores of {chip[1] if chip else platform.machine()}"]
+    parts += [f"{psutil.virtual_memory().total / 2**30:.0f} GB"]
+    parts += [] if device == "cpu" else [torch.cuda.get_device_name(device)]
+    versions = ", ".join(f"{package} {version(package)}" for package in _PACKAGES.split())
+    return f"{', '.join(parts)}; Python {platform.python_version()}, {versions}."
+
+
+def plot_error_against_time(rows: list[Row], path: Path) -> None:
+    """One panel for each data set that has a peer."""
+    from matplotlib.figure import Figure
+
+    names = list(dict.fromkeys(row["data"] for row in rows if "speed" in row))
+    figure = Figure((6.2 * len(names) + 0.4, 3.5), layout="constrained")
+    for place, name in enumerate(names):
+        ax = figure.add_subplot(1, len(names), place + 1)
+        for row in (row for row in rows if row["data"] == name):
+            seconds, marker = row["seconds"], "o" if "scalegp" in row["model"] else "s"
+            spread = [[seconds - min(row["runs"])], [max(row["runs"]) - seconds]]
+            ax.errorbar(seconds, row["rmse"], xerr=spread, fmt=marker, label=row["model"])
+        ax.set(title=name, xlabel="Seconds to fit and predict", ylabel="Test RMSE", xlim=(0, None))
+        ax.margins(y=0.15)
+        ax.legend(frameon=False, fontsize=8, loc="upper left", bbox_to_anchor=(1, 1))
+    path.parent.mkdir(exist_ok=True)
+    figure.savefig(path, dpi=90)
+
+
+def write_block(manual: Path, name: str, text: str) -> None:
+    place = re.compile(f"<!-- {name} -->.*?<!-- end -->", re.DOTALL)
+    block = f"<!-- {name} -->\n{text}\n<!-- end -->"
+    manual.write_text(place.sub(lambda _: block, manual.read_text()))

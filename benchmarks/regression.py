@@ -1,0 +1,146 @@
+"""Fitting and predicting with a std, beside other libraries."""
+
+import time
+import timeit
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import numpy as np
+from scipy.stats import norm
+
+from benchmarks import data
+from benchmarks.contenders import CONTENDERS, gpytorch_svgp
+from benchmarks.measure import Effort, Row, with_speed
+
+_GPYTORCH, _TREES = ("GPyTorch SVGP", "GPyTorch SVGP, natural"), "Gradient boosting"
+
+
+def _scores(y: np.ndarray, mean: np.ndarray, std: np.ndarray) -> Row:
+    z, reach = np.abs(y - mean) / std, norm.ppf(0.975)
+    scores = {
+        "nll": -norm.logpdf(y, mean, std),
+        "crps": std * (z * (2 * norm.cdf(z) - 1) + 2 * norm.pdf(z) - np.pi**-0.5),
+        "interval_score": 2 * std * (reach + 20 * (z - reach).clip(0)),
+        "coverage": z <= reach,
+    }
+    means = {key: values.mean() for key, values in scores.items() if np.isfinite(std).all()}
+    return {"rmse": np.sqrt(np.mean((y - mean) ** 2)), **means}
+
+
+def _measure(effort: Effort, contender: str, name: str, rows: int | None, in_units: bool) -> Row:
+    split, run = data.load(name, rows, effort.quick), CONTENDERS[contender]
+    start = time.perf_counter()
+    if not effort.quick:
+        # "auto" loads Vecchia's compiled code only on many rows; this loads it on few.
+        for each in {run, CONTENDERS["scalegp vecchia"]} if "auto" in contender else {run}:
+            each(split.X[:600], split.y[:600], split.X_test[:10])
+    warm_up = time.perf_counter() - start
+    prediction, row = effort.timed(lambda: run(split.X, split.y, split.X_test))
+    unit = split.y_scale if in_units else 1.0
+    scores = _scores(*(unit * np.asarray(a, float) for a in (split.y_test, *prediction)))
+    return (
+        {"data": f"{name}, {rows:,} rows" if rows else name, "model": contender, "warm_up": warm_up}
+        | row
+        | scores
+    )
+
+
+def _compare(
+    effort: Effort,
+    name: str,
+    peers: Sequence[str],
+    backends: Sequence[str],
+    others: Sequence[str] = (),
+    rows: int | None = None,
+    in_units: bool = False,
+) -> list[Row]:
+    def measure(contenders: Sequence[str]) -> list[Row]:
+        return [effort.isolated(_measure, effort, c, name, rows, in_units) for c in contenders]
+
+    return with_speed(measure(peers), measure([*(f"scalegp {b}" for b in backends), *others]))
+
+
+def exact(effort: Effort) -> Iterator[Row]:
+    yield from _compare(effort, "kin40k", ("scikit-learn", "BoTorch"), ["exact"], rows=2000)
+
+
+def flights(effort: Effort) -> Iterator[Row]:
+    low_rank = ["svgp", "vfe", "fitc", "rff"]
+    yield from _compare(effort, "flights", _GPYTORCH, ["auto", *low_rank], [_TREES])
+    yield from _compare(effort, "flights", (), low_rank[: effort.size(4, 0)], rows=10**5)
+
+
+def maps(effort: Effort) -> Iterator[Row]:
+    yield from _compare(effort, "heaton", ["GPBoost"], ["auto"], in_units=True)
+    yield from _compare(effort, "etopo", _GPYTORCH, ["auto", "svgp"], in_units=True)
+
+
+def tables(effort: Effort) -> Iterator[Row]:
+    for name in effort.size(("kin40k", "protein"), ()):
+        yield from _compare(effort, name, _GPYTORCH, ["auto", "svgp", "vfe"], [_TREES])
+    for name in ("pol", "elevators"):
+        yield from _compare(effort, name, (), ["auto"], [_TREES])
+
+
+def smooth(effort: Effort) -> Iterator[Row]:
+    """The test targets have no noise, so only the RMSE means anything."""
+    for row in _compare(effort, "smooth", (), ["auto", "vecchia", "svgp"], in_units=True):
+        yield {key: row[key] for key in ("data", "model", "seconds", "runs", "rmse")}
+
+
+def _one_prediction(effort: Effort, library: str, backend: str, size: int) -> Row:
+    split = data.load("kin40k", size if backend == "exact" else 1024, effort.quick)
+    X, y, point = split.X, split.y, split.X_test[:1]
+    if library == "scalegp":
+        from scalegp import GPRegressor, kernels
+
+        kernel = kernels.Matern(2.5, np.ones(X.shape[1]))
+        gp = GPRegressor(kernel, backend=backend, noise=0.1, optimize=False).fit(X, y)
+        predict = partial(gp.predict, point, return_std=True)
+    elif library == "scikit-learn":
+        from sklearn.gaussian_process import GaussianProcessRegressor, kernels
+
+        kernel = 1.0 * kernels.Matern(np.ones(X.shape[1]), nu=2.5) + kernels.WhiteKernel(0.1)
+        gp = GaussianProcessRegressor(kernel, optimizer=None).fit(X, y)
+        predict = partial(gp.predict, point, return_std=True)
+    else:
+        predict = partial(
+            gpytorch_svgp(False, X, y) if backend == "svgp" else _gpytorch_exact(X, y), point
+        )
+    predict()
+    calls = effort.size(200, 1)
+    runs = [seconds / calls for seconds in timeit.repeat(predict, number=calls, repeat=5)]
+    label = f"exact, {size:,} rows" if backend == "exact" else f"SVGP, {size} points"
+    return {"data": label, "model": library, "seconds": np.median(runs), "runs": runs}
+
+
+def _gpytorch_exact(X: np.ndarray, y: np.ndarray):
+    import gpytorch
+    import torch
+
+    class Model(gpytorch.models.ExactGP):
+        def forward(self, x: torch.Tensor) -> gpytorch.distributions.MultivariateNormal:
+            return gpytorch.distributions.MultivariateNormal(x.new_zeros(len(x)), self.kernel(x))
+
+    model = Model(torch.tensor(X), torch.tensor(y), gpytorch.likelihoods.GaussianLikelihood())
+    model.kernel = gpytorch.kernels.ScaleKernel(
+        gpytorch.kernels.MaternKernel(ard_num_dims=X.shape[1])
+    )
+    model.double().eval()
+
+    def predict(point: np.ndarray) -> tuple:
+        with torch.no_grad(), gpytorch.settings.fast_pred_var():
+            found = model.likelihood(model(torch.tensor(point)))
+            return found.mean, found.stddev
+
+    return predict
+
+
+def latency(effort: Effort) -> Iterator[Row]:
+    for backend, size in (("exact", 100), ("exact", 2000), ("svgp", 512)):
+        peers = ["GPyTorch", "scikit-learn"][: 2 if backend == "exact" else 1]
+        rows = [
+            effort.isolated(_one_prediction, effort, who, backend, size)
+            for who in [*peers, "scalegp"]
+        ]
+        yield from with_speed(rows[:-1], rows[-1:])
