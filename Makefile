@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint docs benchmark gpu
 
 demo: .venv/ready
 	$(BIN)/python tutorials/elevation_map.py
@@ -14,10 +14,17 @@ lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: .venv/ready
+	$(BIN)/mkdocs build --strict
 
 benchmark: .venv/ready
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[benchmarks]'
 	$(BIN)/python -m benchmarks $(ARGS)
+
+gpu: .venv/ready
+	$(BIN)/python -m pytest --device cuda tests/test_conformance.py tests/test_devices.py
+	$(BIN)/python -m benchmarks --device cuda maps flights
 
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -5,6 +5,7 @@ import matplotlib
 import numpy as np
 import pytest
 
+from scalegp import GPRegressor, load
 from tests.helpers import NAMES, ROOT
 
 matplotlib.use("Agg")
@@ -28,3 +29,13 @@ def data_folder():
     if not folder.is_dir():
         pytest.skip("needs the public data sets; set SCALEGP_DATA to their folder")
     return folder
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", help="fit every model that would use the CPU on this device")
+
+
+def pytest_configure(config):
+    if device := config.getoption("--device"):
+        GPRegressor.__init__.__kwdefaults__["device"] = device
+        load.__kwdefaults__["device"] = device

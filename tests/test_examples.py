@@ -1,0 +1,52 @@
+"""The README, the manual and the tutorials run, and the tutorials show what they say."""
+
+import re
+import runpy
+import shlex
+
+import matplotlib.pyplot as plt
+import pytest
+from typer.testing import CliRunner
+
+from scalegp._cli.commands import app
+from tests.helpers import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^```(python|sh)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+CLAIMS = {
+    "botorch_loop": lambda v: v["regret"] < 0.5,
+    "classes_counts_outliers": lambda v: v["report"].accuracy > 0.94,
+    "elevation_map": lambda v: v["report"].r2 > 0.97 and abs(v["report"].coverage - 0.95) < 0.015,
+    "features_in_a_pipeline": lambda v: v["accuracy"]["Nystrom"][-1] > v["linear"] + 0.03,
+    "map_from_csv": lambda v: v["gp"].loo().rmse < v["errors"].mean() < v["y"].std(),
+    "millions_of_rows": lambda v: v["report"].rmse < 2.1,
+    "trust_the_error_bars": lambda v: v["after"].interval_score < 0.8 * v["before"].interval_score,
+    "tune_a_model": lambda v: max(v["lowest"], v["study"].best_value) < 0.08,
+}
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("ROWS", "20000")
+    yield
+    plt.close("all")
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if "```python" in p.read_text("utf-8")], ids=lambda p: p.name)
+def test_page(page):
+    names = {}
+    for language, code in BLOCK.findall(page.read_text("utf-8")):
+        if language == "python":
+            exec(compile(code, page.name, "exec"), names)
+        for line in re.findall(r"^scalegp (.*)", code * (language == "sh"), re.MULTILINE):
+            result = CliRunner().invoke(app, shlex.split(line, comments=True))
+            assert result.exit_code == 0, result.output
+    assert len(names) > 1
+
+
+@pytest.mark.filterwarnings("ignore:Optimization failed", "ignore:A not p.d.")
+@pytest.mark.parametrize("script", sorted((ROOT / "tutorials").glob("*.py")), ids=lambda p: p.stem)
+def test_tutorial(script, tmp_path):
+    assert CLAIMS[script.stem](runpy.run_path(str(script)))
+    assert list(tmp_path.glob("output/*.png"))

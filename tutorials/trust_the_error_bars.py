@@ -1,0 +1,45 @@
+# %% [markdown]
+# # Can I trust these error bars?
+# A GP has one variance for plains and mountains alike. Here are 20,000 real elevations with both.
+
+# %%
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from scalegp import GPRegressor, diagnose
+
+here = Path(globals().get("__file__", "notebook")).parent
+etopo = np.load(here / "data" / "etopo.npz")
+cells = pd.DataFrame(np.c_[etopo["X"], etopo["y"]], columns=["lon", "lat", "elevation"])
+cells = cells.query("-125 < lon < -90 and 30 < lat < 50").sample(30_000, random_state=0)
+X, y = cells[["lon", "lat"]], cells["elevation"]
+gp = GPRegressor(backend="vecchia").fit(X[:20_000], y[:20_000])
+
+# %% [markdown]
+# On average the intervals hold. The groups show that they fail in the west and waste width in the
+# east, and the PIT histogram has a hump.
+
+# %%
+before = gp.evaluate(X[20_000:], y[20_000:], groups="region")
+print(before)
+Path("output").mkdir(exist_ok=True)
+before.plot().savefig("output/before.png")
+
+# %% [markdown]
+# `calibrate()` sizes each interval by the leave-one-out errors near it. The PIT histogram describes
+# the std, which it leaves alone.
+
+# %%
+after = gp.calibrate().evaluate(X[20_000:], y[20_000:], groups="region")
+print(after)
+after.plot().savefig("output/after.png")
+
+# %% [markdown]
+# `diagnose` asks another question: is the kernel sensible, and are there enough neighbours?
+
+# %%
+diagnosis = diagnose(gp, X[:20_000], y[:20_000])
+print(diagnosis)
+diagnosis.plot().savefig("output/diagnosis.png")
