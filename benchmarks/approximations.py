@@ -57,7 +57,8 @@ def _spectral(effort: Effort, kind: str) -> Row:
         theirs = cluster.SpectralClustering(2, gamma=50, random_state=0).fit_predict(few)
         index = adjusted_rand_score(model.fit_predict(few), theirs)
         labels, row = effort.timed(lambda: model.fit_predict(X))
-        agreement = f"Rand index {index:.3f}; {adjusted_rand_score(labels, rings):.3f} against the truth on all rows"
+        truth = adjusted_rand_score(labels, rings)
+        agreement = f"Rand index {index:.3f}; {truth:.3f} against the truth on all rows"
     return {"data": f"two rings, {len(X):,} rows", "model": kind, "agreement": agreement} | row
 
 

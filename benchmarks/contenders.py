@@ -27,6 +27,14 @@ def _scalegp(backend: str, X: np.ndarray, y: np.ndarray, X_test: np.ndarray) -> 
     )
 
 
+def load_compiled_pass() -> None:
+    """Only a large fit loads it."""
+    from scalegp import GPRegressor
+
+    X = np.random.default_rng(0).random((120_000, 4))
+    GPRegressor(backend="svgp", noise=1.0, optimize=False).fit(X, X[:, 0])
+
+
 def gpytorch_svgp(
     natural: bool, X: np.ndarray, y: np.ndarray
 ) -> Callable[[np.ndarray], Prediction]:

@@ -9,7 +9,7 @@ import numpy as np
 from scipy.stats import norm
 
 from benchmarks import data
-from benchmarks.contenders import CONTENDERS, gpytorch_svgp
+from benchmarks.contenders import CONTENDERS, gpytorch_svgp, load_compiled_pass
 from benchmarks.measure import Effort, Row, with_speed
 
 _GPYTORCH, _TREES = ("GPyTorch SVGP", "GPyTorch SVGP, natural"), "Gradient boosting"
@@ -34,6 +34,8 @@ def _measure(effort: Effort, contender: str, name: str, rows: int | None, in_uni
         # "auto" loads Vecchia's compiled code only on many rows; this loads it on few.
         for each in {run, CONTENDERS["scalegp vecchia"]} if "auto" in contender else {run}:
             each(split.X[:600], split.y[:600], split.X_test[:10])
+        if "scalegp" in contender and len(split.y) >= 10**6:
+            load_compiled_pass()
     warm_up = time.perf_counter() - start
     prediction, row = effort.timed(lambda: run(split.X, split.y, split.X_test))
     unit = split.y_scale if in_units else 1.0

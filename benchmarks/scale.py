@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from benchmarks.contenders import load_compiled_pass
 from benchmarks.measure import Effort, Row
 
 _PART_ROWS = 10**6
@@ -43,6 +44,7 @@ def _fit(effort: Effort, count: int, size: int | None, folder: str | None) -> Ro
     points, noisy, truth = _generated(effort.size(20_000, 600), width, 0)
     if not effort.quick:
         gp.fit(points[:600], noisy[:600]).predict(points[:9], True)
+        load_compiled_pass()
     rows = (
         [sources.Parquet(folder, "y")]
         if folder

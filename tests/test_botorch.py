@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from botorch import acquisition as acq
-from botorch.acquisition.multi_objective.logei import qLogNoisyExpectedHypervolumeImprovement
+from botorch.acquisition.multi_objective import logei
 from botorch.acquisition.objective import GenericMCObjective
 from botorch.models import ModelList, SingleTaskGP
 from botorch.optim import optimize_acqf
@@ -20,7 +20,6 @@ from tests.oracles import central_differences
 pytestmark = pytest.mark.filterwarnings(
     "ignore::botorch.exceptions.BotorchWarning",
     "ignore:Optimization failed",
-    "ignore:Failed to compile",
 )
 X, y = wavy(30)
 KERNEL, TRIED = Matern(2.5, [0.3, 0.5], 1.4), torch.from_numpy(X)
@@ -83,13 +82,15 @@ def constrained(model, other):
 
 def hypervolume(model, other):
     both, draws = ModelList(model, other), ListSampler(sampler(8), sampler(8))
-    return qLogNoisyExpectedHypervolumeImprovement(
+    return logei.qLogNoisyExpectedHypervolumeImprovement(
         both, [-2.0, 0.0], TRIED[:10], draws, cache_root=False
     )
 
 
 @pytest.mark.parametrize("label", [*ACQUISITIONS, "constraint", "qLogNEHVI"])
-def test_every_backend_runs_through_optimize_acqf(name, label):
+def test_every_backend_runs_through_optimize_acqf(name, label, monkeypatch):
+    # BoTorch would spend a minute compiling an optional C++ form of qLogNEHVI.
+    monkeypatch.setattr(logei, "_load_attempted", True, raising=False)
     torch.manual_seed(0)
     model, other = (as_botorch(held(KERNEL, 0.01, small(name)).fit(X, t)) for t in (y, X[:, 0]))
     if label in ACQUISITIONS:

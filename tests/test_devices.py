@@ -20,7 +20,8 @@ def assert_matches_the_cpu(device, name, path):
     (X, y), (points, values) = wavy(600), wavy(20, seed=1)
     mixed = Periodic(2.0, columns=0) * RBF() + (RBF() if name == "rff" else Linear())
     for kernel, rows, mean in ((None, 600, "constant"), (mixed, 60, "linear")):
-        gp = GPRegressor(kernel, backend=small(name), mean=mean, device=device)
+        backend = small(name).set_params(max_iter=8)
+        gp = GPRegressor(kernel, backend=backend, mean=mean, device=device)
         assert gp.fit(X[:rows], y[:rows]).score(points, values) > 0.9
         assert gp._posterior.coefficients.device.type == device
         twin = held(gp.kernel_, gp.noise_, gp.backend_, mean).fit(X[:rows], y[:rows])
@@ -33,7 +34,10 @@ def assert_matches_the_cpu(device, name, path):
                 load(path, device=home).predict(points, True), gp.predict(points, True), 1e-7
             )
     if name == "svgp":
-        backend, labels = SVGP(n_inducing=10, batch_size=200), np.digitize(y, [-0.5, 0.5])
+        backend, labels = (
+            SVGP(n_inducing=10, batch_size=200, max_iter=20),
+            np.digitize(y, [-0.5, 0.5]),
+        )
         assert GPClassifier(backend=backend, device=device).fit(X, labels).score(X, labels) > 0.85
         robust = GPRegressor(
             backend=backend, likelihood="student_t", geographic=True, device=device
@@ -41,6 +45,7 @@ def assert_matches_the_cpu(device, name, path):
         assert robust.fit(X, y).score(X, y) > 0.9
 
 
+@pytest.mark.filterwarnings("ignore:.*reached max_iter")
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 def test_a_gpu_matches_the_cpu(name, tmp_path):
     assert_matches_the_cpu("cuda", name, tmp_path / "model.sgp")

@@ -29,9 +29,9 @@ STATIONARY = [
 ]
 
 
-def problem_of(kernel, n):
+def problem_of(kernel, n, known_noise=True):
     X, y = wavy(n)
-    raw = ArrayRows(X, y, np.linspace(0, 0.05, n))
+    raw = ArrayRows(X, y, np.linspace(0, 0.05, n) if known_noise else None)
     scaling = Scaling.of(raw, None, False, None)
     rows = raw.mapped(scaling)
     return Problem(rows, scaling, Trend.of("linear", rows), kernel, None, True, 0, Progress())
@@ -63,9 +63,17 @@ def test_exact_evidence(kernel):
 
 
 @pytest.mark.parametrize("kernel", STATIONARY, ids=repr)
-@pytest.mark.parametrize("backend", [RFF(n_features=20), FITC(n_inducing=6), VFE(n_inducing=6)])
-def test_weight_space_evidence(kernel, backend):
-    problem = problem_of(kernel, 150)
+@pytest.mark.parametrize(
+    ("backend", "known_noise"),
+    [
+        (RFF(n_features=20), True),
+        (FITC(n_inducing=6), True),
+        (VFE(n_inducing=6), True),
+        (VFE(n_inducing=6), False),
+    ],
+)
+def test_weight_space_evidence(kernel, backend, known_noise):
+    problem = problem_of(kernel, 150, known_noise)
     learnable = backend._learnable(problem, problem.bind(kernel, rigid=backend._rigid))
     vector = learnable.vector(150)
     assert_gradient(lambda: full_objective(learnable, problem.rows, torch.float64, vector), vector)

@@ -6,8 +6,8 @@ from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process import kernels as sk
 
 from scalegp import GPRegressor
-from scalegp.backends import FITC, RFF, SVGP, VFE
-from scalegp.kernels import RBF, Matern
+from scalegp.backends import FITC, RFF, SVGP, VFE, _low_rank
+from scalegp.kernels import RBF, Cauchy, Laplacian, Matern, RationalQuadratic
 from tests import oracles
 from tests.helpers import assert_agree, held, wavy
 
@@ -67,15 +67,15 @@ def test_rff_is_the_exact_gp_of_its_own_features(mean):
 
 
 def test_rff_approaches_exact():
-    # Among the rows. Beyond them, the rate of D^-1/2 sets in only after some 10^4 features.
+    # With little noise, or beyond the rows, the rate of D^-1/2 sets in only after 10^4 features.
     inside = X[:50] + 0.01
-    exact = np.array(held(KERNEL, 0.2).fit(X, y).predict(inside, True))
+    exact = np.array(held(KERNEL, 20.0).fit(X, y).predict(inside, True))
 
     def error(size, seed):
-        gp = held(KERNEL, 0.2, RFF(n_features=size), random_state=seed).fit(X, y)
+        gp = held(KERNEL, 20.0, RFF(n_features=size), random_state=seed).fit(X, y)
         return np.abs(gp.predict(inside, True) - exact).mean()
 
-    errors = [np.mean([error(size, seed) for seed in range(12)]) for size in (32, 256, 2048)]
+    errors = [np.mean([error(size, seed) for seed in range(12)]) for size in (16, 128, 1024)]
     assert errors[2] < errors[1] / 2 < errors[0] / 4
 
 
@@ -121,7 +121,34 @@ def test_float32_products_change_nothing_that_matters(backend):
     np.testing.assert_allclose(rough_std, std, rtol=0.01)
 
 
-def test_float32_is_refused_where_it_would_matter():
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        Matern(0.5, 0.8),
+        Matern(2.5, 0.8),
+        RBF(0.4),
+        RationalQuadratic(0.6, alpha=2.0),
+        Cauchy(0.7),
+        Laplacian(2.0, columns=[0, 1, 5]),
+    ],
+    ids=repr,
+)
+def test_the_compiled_pass_equals_the_float64_one(kernel, monkeypatch):
+    monkeypatch.setattr(_low_rank, "_COMPILED_FROM", 0)
+    (X, y), points = wavy(2501, d=6, noise=0.3), wavy(20, d=6, seed=1)[0]
+    known, backend = np.linspace(0, 0.5, len(y)), VFE(inducing=X[:70] + 0.01)
+    fine, coarse = (
+        held(kernel, 0.09, backend.set_params(precision=precision), "linear").fit(X, y, known)
+        for precision in ("float64", "auto")
+    )
+    assert 0 < abs(fine.log_evidence_ - coarse.log_evidence_) < 0.01
+    assert_agree(
+        coarse.predict(points, True, latent=True), fine.predict(points, True, latent=True), 1e-4
+    )
+
+
+def test_float32_is_refused_where_it_would_matter(monkeypatch):
+    monkeypatch.setattr(_low_rank, "_COMPILED_FROM", 0)
     X, y = wavy(40_000, noise=0.002)
     fits = [
         held(RBF(0.5, 1.0), 4e-6, VFE(n_inducing=256, precision=precision)).fit(X, y)

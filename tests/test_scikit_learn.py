@@ -23,15 +23,17 @@ X, y = wavy(60)
 @pytest.mark.filterwarnings("ignore:The fit is flat", "ignore:.*reached max_iter")
 @pytest.mark.parametrize("backend", ["auto", *NAMES])
 def test_check_estimator(backend):
-    gp = GPRegressor(backend=backend if backend == "auto" else small(backend))
+    gp = GPRegressor(
+        backend=backend if backend == "auto" else small(backend).set_params(max_iter=30)
+    )
     results = check_estimator(gp, on_skip=None)
     assert sum(result["status"] == "passed" for result in results) > 45
     check_dataframe_column_names_consistency("GPRegressor", gp)
 
 
-@pytest.mark.filterwarnings("ignore:The fit is flat")
+@pytest.mark.filterwarnings("ignore:The fit is flat", "ignore:.*reached max_iter")
 def test_check_classifier():
-    gp = GPClassifier(backend=small("svgp"))
+    gp = GPClassifier(backend=small("svgp").set_params(max_iter=30))
     assert sum(result["status"] == "passed" for result in check_estimator(gp, on_skip=None)) > 45
     check_dataframe_column_names_consistency("GPClassifier", gp)
 

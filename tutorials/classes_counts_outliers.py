@@ -48,7 +48,9 @@ readings = np.sin(x[:, 0]) + 0.1 * rng.standard_normal(200)
 readings[rng.choice(200, 10, replace=False)] += 4
 for likelihood in ("gaussian", "student_t"):
     mean = GPRegressor(likelihood=likelihood).fit(x, readings).predict(x)
-    print(f"{likelihood}: off the true curve by {np.sqrt(np.mean((mean - np.sin(x[:, 0])) ** 2)):.3f}")
+    print(
+        f"{likelihood}: off the true curve by {np.sqrt(np.mean((mean - np.sin(x[:, 0])) ** 2)):.3f}"
+    )
     axes[2].plot(x, mean, label=likelihood)
 axes[2].scatter(x, readings, 6, "0.2")
 axes[2].set_title("Outliers")

@@ -23,6 +23,13 @@ from scalegp.kernels._covariance import Covariance
 _JITTER = {torch.float64: 1e-10, torch.float32: 1e-6}
 
 
+def whitening_gradient(triangle: Tensor, whitener: Tensor) -> Tensor:
+    """The gradient in k(Z, Z), from `tril(G' features)` for a gradient G. Overwrites `triangle`."""
+    # dW = -tril(W d(inner) W') W, with the diagonal of the triangle halved.
+    triangle.diagonal().mul_(0.5)
+    return times_lower(times_lower(triangle, whitener).T, whitener).neg_()
+
+
 class _Whiten(torch.autograd.Function):
     """`cross @ W'` with `W = chol(inner)^-1` supplied, and differentiable in both matrices."""
 
@@ -34,11 +41,8 @@ class _Whiten(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        # dW = -tril(W d(inner) W') W, with the diagonal of the triangle halved.
         features, whitener = ctx.saved_tensors
-        triangle = lower_product(grad, features)
-        triangle.diagonal().mul_(0.5)
-        to_inner = times_lower(times_lower(triangle, whitener).T, whitener).neg_()
+        to_inner = whitening_gradient(lower_product(grad, features), whitener)
         return times_lower(grad, whitener), to_inner, None
 
 

@@ -8,11 +8,12 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
+from scipy import special
 from scipy.stats import qmc
 from torch import Tensor
 
@@ -187,12 +188,18 @@ class Classes(Likelihood):
         return Sites(value, members - shares.mean(0), (shares * (1 - shares)).mean(0))
 
 
+@cache
+def _normal_draws(width: int, pairs: int) -> np.ndarray:
+    """Fixed quasi-random draws and their mirror images, (2 pairs, 1, width)."""
+    draws = special.ndtri(qmc.Sobol(width, seed=0).random(pairs).clip(1e-9, 1 - 1e-9))
+    return np.r_[draws, -draws][:, None] / np.sqrt((draws**2).mean(0))
+
+
 def _softmax_draws(mean: Tensor, variance: Tensor, pairs: int) -> Tensor:
-    """Log probabilities (2 pairs, n, C) at fixed quasi-random draws and their mirror images."""
-    uniform = qmc.Sobol(mean.shape[1], seed=0).random(pairs).clip(1e-9, 1 - 1e-9)
-    draws = torch.special.ndtri(as_tensor(uniform))
-    draws = (draws / draws.square().mean(0).sqrt()).to(mean)
-    return (mean + variance.sqrt() * torch.cat([draws, -draws])[:, None]).log_softmax(-1)
+    """Log probabilities (2 pairs, n, C)."""
+    draws = as_tensor(_normal_draws(mean.shape[1], pairs)).to(mean)
+    # Torch's softmax is several times slower along a short last axis.
+    return (mean + variance.sqrt() * draws).mT.log_softmax(1).mT
 
 
 def class_probabilities(mean: Tensor, variance: Tensor) -> Tensor:

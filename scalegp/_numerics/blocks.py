@@ -49,7 +49,7 @@ class _Scratch(NamedTuple):
 
 
 @inlined
-def _correlation(family: int, alpha: float, r: Any) -> tuple[Any, Any, Any]:
+def correlation(family: int, alpha: float, r: Any) -> tuple[Any, Any, Any]:
     """c, `c'(rho) / rho` and `dc / d log alpha` at `r = rho^2`. For L1: c and c' at `r = rho`."""
     zero = spread(0.0)
     if family == Family.CAUCHY:
@@ -74,11 +74,16 @@ def _correlation(family: int, alpha: float, r: Any) -> tuple[Any, Any, Any]:
 
 
 @inlined
+def term(family: int, gap: Any) -> Any:
+    """One axis's share of the r that `correlation` takes."""
+    return lanes.absolute(gap) if family == Family.LAPLACIAN else gap * gap
+
+
+@inlined
 def _distance(family: int, x: Any, z: Any, width: int) -> Any:
     total = spread(0.0)
     for axis in range(width):
-        gap = x[axis] - z[axis]
-        total = total + lanes.absolute(gap) if family == Family.LAPLACIAN else total + gap * gap
+        total += term(family, x[axis] - z[axis])
     return total
 
 
@@ -154,7 +159,7 @@ def _krige(
             for j in range(i):
                 row[j] = _distance(family, point, at(work.points, j), width)
             for j in range(i):
-                row[j] = variance * _correlation(family, alpha, row[j])[0]
+                row[j] = variance * correlation(family, alpha, row[j])[0]
         _factorise(work, variance)
         for lane in range(min(LANES, len(neighbours) - first)):
             query, pivot = first + lane, 1 / u[size - 1, lane]
@@ -286,7 +291,7 @@ def _score(formula: Formula, table: Points, own: Points, job: Any, work: Any, su
         for i in range(size):
             for j in range(i):
                 r = _distance(family, at(work.points, i), at(work.points, j), width)
-                value, slope, by_alpha = _correlation(family, alpha, r)
+                value, slope, by_alpha = correlation(family, alpha, r)
                 at(work.factor, i)[j], at(slopes, i)[j] = variance * value, variance * slope
                 if family == Family.RATIONAL:
                     at(slopes, j)[i] = variance * by_alpha

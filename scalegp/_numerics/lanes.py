@@ -51,7 +51,20 @@ def _at(_: Any, array: Any, index: Any) -> Any:
     return types.CPointer(_lanes)(array, types.intp), generate
 
 
+def _store_single(_: Any, array: Any, index: Any, value: Any) -> Any:
+    """Round the lanes into a contiguous float32 array, from the flat position `index`."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        kind = ir.VectorType(ir.FloatType(), LANES)
+        data = context.make_array(array)(context, builder, arguments[0]).data
+        place = builder.bitcast(builder.gep(data, [arguments[1]]), kind.as_pointer())
+        builder.store(builder.fptrunc(arguments[2], kind), place, align=4)
+
+    return types.void(array, types.intp, _lanes), generate
+
+
 at: Any = intrinsic(_at)
+store_single: Any = intrinsic(_store_single)
 
 
 def _widened(context: Any, builder: Any, value: Any, kind: Any) -> Any:

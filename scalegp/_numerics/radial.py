@@ -129,7 +129,7 @@ class _Radial(torch.autograd.Function):
             to_right = height * ((left.mT @ pull).mT - pull.sum(-2).unsqueeze(-1) * right)
             to_right = to_right.sum_to_size(right.shape)
         if ctx.needs_input_grad[2]:
-            to_height = torch.mul(grad, value, out=pull).sum()
+            to_height = grad.reshape(-1) @ value.reshape(-1)
         return to_left, to_right, to_height, None
 
 

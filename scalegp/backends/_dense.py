@@ -165,11 +165,11 @@ class DensePosterior(Posterior):
         if self._quick is None:
             return None
         (cross, trend), Q, R = self._quick(X), self.whitened.Q.numpy(), self.whitened.R.numpy()
-        explained = lapack.dtrtrs(self.factor.numpy(), cross.T, lower=True)[0]
-        variance = self._quick.variance - np.vecdot(explained, explained, axis=0)
+        explained = solve_lower(self.factor, torch.from_numpy(cross.T)).numpy()
+        variance = self._quick.variance - np.vecdot(explained.T, explained.T)
         if len(R):
             added = lapack.dtrtrs(R, trend.T, trans=1)[0] - Q.T @ explained
-            variance += np.vecdot(added, added, axis=0)
+            variance += np.vecdot(added.T, added.T)
         return cross @ self._weights.numpy() + trend @ self.coefficients.numpy(), variance
 
     def joint(self, X: Tensor) -> tuple[Tensor, Tensor]:

@@ -5,12 +5,14 @@ from dataclasses import replace
 from functools import partial
 from typing import ClassVar
 
+import torch
 from torch import Tensor
 
 from scalegp._bases.basis import Basis
 from scalegp._data.rows import Batch, Sums
 from scalegp._numerics.memory import require_matrix
 from scalegp._numerics.optimize import Trace, lbfgs
+from scalegp._numerics.progress import Tick, no_tick
 from scalegp.backends._backend import Backend, Fit, Posterior
 from scalegp.backends._default_kernel import choose_for_basis
 from scalegp.backends._dense_search import PILOT_ROWS, learn_dense, networks_held, start_from_pilot
@@ -24,6 +26,10 @@ _MINIBATCHES_FROM = 5000
 # After minibatches, L-BFGS polishes for as many iterations as this many rows allow.
 _POLISH_ROWS = 600_000
 _DEFAULT_ITERATIONS = 500
+# The pilot's few rows are a poor start for this many, so cheap steps on a small basis come first.
+_REHEARSAL_FROM, _REHEARSAL_SIZE, _REHEARSAL = 100_000, 128, Schedule(max_iter=40)
+# From this many multiply-adds a pass, loading the compiled code pays.
+_COMPILED_FROM = 3e10
 
 
 def _count_noise(least: float, batch: Batch) -> Sums:
@@ -76,6 +82,10 @@ class LowRank(Backend):
         if count <= PILOT_ROWS and not problem.warm:
             with networks_held(model):
                 learn_dense(model, problem.sample, problem.sample, _DEFAULT_ITERATIONS)
+        rehearses = count >= _REHEARSAL_FROM and size >= 2 * _REHEARSAL_SIZE
+        if rehearses and problem.optimize and not problem.warm:
+            small = self._resized(_REHEARSAL_SIZE)._learnable(problem, model)
+            MinibatchTraining(small, problem, _REHEARSAL, self.precision).run(no_tick)
         return model, choices
 
     def _fit(self, problem: Problem) -> Fit:
@@ -91,11 +101,22 @@ class LowRank(Backend):
         dtype = final.safe_dtype(self.precision, problem.sample, count)
         linear = final.at(dtype)
         with problem.progress.stage("Conditioning on all rows", count, "row") as tick:
-            sums = linear.sums(problem.rows, dtype, tick, problem.journal.slot())
+            sums = self._last_pass(linear, dtype, problem, tick)
         if solves_noise:
             sums = fit_noise(model, sums, linear.basis.size)
             linear = replace(linear, model=replace(linear.model, noise=model.frozen().noise))
         return Fit(WeightPosterior(linear, sums), settled, trace, choices, cautions)
+
+    def _last_pass(
+        self, linear: LinearModel, dtype: torch.dtype, problem: Problem, tick: Tick
+    ) -> RowSums:
+        rows, slot = problem.rows, problem.journal.slot()
+        if self.precision == "auto" and rows.count * linear.basis.size**2 >= _COMPILED_FROM:
+            from scalegp.backends._compiled_pass import CompiledPass
+
+            if route := CompiledPass.of(linear, problem.sample, rows.count):
+                return route.sums(rows, tick, slot)
+        return linear.sums(rows, dtype, tick, slot)
 
     def _floor_noise(self, problem: Problem) -> tuple[Problem, bool, list[str]]:
         """Raise a held noise that is too small, and find out whether any row has its own."""

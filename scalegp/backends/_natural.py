@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from scalegp._numerics.linalg import try_cholesky
-from scalegp.backends._weight_objective import weight_covariance
 from scalegp.backends._weights import Weights
 
 # Where curvature can be negative, a step keeps this share of the precision in every direction.
@@ -22,7 +21,7 @@ class NaturalGradient:
         self.gram, self.n_features, self.dtype = gram, n_features, dtype
         self._weights = [Weights(part, n_features) for part in gram.view(-1, *gram.shape[-2:])]
         self.mean = torch.stack([w.mean for w in self._weights]).view(*gram.shape[:-2], -1)
-        covariances = [weight_covariance(w, dtype) for w in self._weights]
+        covariances = [w.covariance(dtype) for w in self._weights]
         self.covariance = torch.stack(covariances) if gram.ndim > 2 else covariances[0]
 
     def stepped(self, target: Tensor, rate: float, *, cautious: bool) -> "NaturalGradient":
@@ -40,8 +39,8 @@ class NaturalGradient:
 
     def divergence(self) -> float:
         """KL from the prior, with the trend's flat prior taken as a density of 1."""
-        size, total = self.n_features, 0.0
-        for weights in self._weights:
-            spread = weights.root[:, :size].square().sum() + weights.mean[:size].square().sum()
-            total += float((spread - len(weights.mean)) / 2 + weights.factor.diagonal().log().sum())
-        return total
+        size = self.n_features
+        variances = self.covariance.diagonal(dim1=-2, dim2=-1)
+        spread = (variances[..., :size] + self.mean[..., :size].square()).sum()
+        logs = sum(weights.factor.diagonal().log().sum() for weights in self._weights)
+        return float((spread - self.mean.numel()) / 2 + logs)

@@ -39,7 +39,7 @@ class SiteBound:
         self._noise, _ = linear.noise_terms(batch, self._left_out)
         self._seen: Tensor | None = None
 
-    def per_row(self, mean: Tensor, covariance: Tensor) -> Tensor:
+    def total(self, mean: Tensor, covariance: Tensor) -> Tensor:
         if self._seen is not mean:
             design, self._seen = self._columns[:, :-1], mean
             self._spread = design @ covariance
@@ -49,7 +49,7 @@ class SiteBound:
             )
             moments = self._latent, variance.clamp_min(1e-12)
             self._sites = self._likelihood.sites(self._batch.y, *moments, self._noise)
-        return self._sites.value
+        return self._sites.value.sum()
 
     def _grams(self, precision: Tensor, pull: Tensor) -> Tensor:
         columns, size = self._columns, self._features.shape[1]
@@ -61,7 +61,7 @@ class SiteBound:
 
     def gram(self, mean: Tensor, covariance: Tensor) -> Tensor:
         """Where a natural-gradient step of full length would lead, on this batch."""
-        self.per_row(mean, covariance)
+        self.total(mean, covariance)
         _, slope, curvature = self._sites
         return self._grams(curvature, slope + curvature * self._latent)
 
@@ -72,7 +72,7 @@ class SiteBound:
         return self._grams(precision.expand_as(targets), precision * targets)
 
     def gradient(self, mean: Tensor, covariance: Tensor, vector: ParameterVector) -> np.ndarray:
-        total = self.per_row(mean, covariance).sum()
+        total = self.total(mean, covariance)
         size, dtype = self._features.shape[1], self._features.dtype
         slope, curvature = self._sites.slope.to(dtype), self._sites.curvature.to(dtype)
         to_features = slope @ mean[:, :size].to(dtype)
@@ -102,7 +102,7 @@ def _chunk_sites(
     n_rows: int, linear: LinearModel, mean: Tensor, covariance: Tensor, batch: Batch
 ) -> Sums:
     bound = SiteBound(n_rows, linear, batch, covariance.dtype)
-    return bound.per_row(mean, covariance).sum(), bound.gram(mean, covariance)
+    return bound.total(mean, covariance), bound.gram(mean, covariance)
 
 
 def settle_sites(

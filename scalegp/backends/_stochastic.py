@@ -52,7 +52,7 @@ def _estimate_bound(
     linear, total = learnable.at(dtype), 0.0
     for part in spans(len(monitor.y), linear.chunk):
         bound = learnable.bound(linear, monitor.take(part), dtype)
-        total += float(bound.per_row(natural.mean, natural.covariance).sum())
+        total += float(bound.total(natural.mean, natural.covariance))
     return total * count / len(monitor.y) - natural.divergence()
 
 

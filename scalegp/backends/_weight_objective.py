@@ -14,36 +14,38 @@ from typing import Protocol
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from scalegp._bases.basis import Basis
+from scalegp._bases.nystrom import NystromBasis, whitening_gradient
 from scalegp._data.rows import Batch, Rows, Sums
-from scalegp._numerics.linalg import lower_product, mirror_lower, solve_lower
+from scalegp._numerics.linalg import (
+    lower_product,
+    mirror_lower,
+    times_lower,
+    times_lower_transposed,
+)
 from scalegp._numerics.parameters import Parameter, ParameterVector
+from scalegp.backends._precision import float32_pays
 from scalegp.backends._problem import Model
 from scalegp.backends._weights import LinearModel, Weights, weighted_gram
-
-# Below this many multiply-adds a pass, float64 takes no time worth saving.
-_FLOAT32_FROM = 2e9
-_PROBE_ROWS = 1024
-# The largest relative error that float32 may cause in a variance.
-_FLOAT32_ERROR = 0.02
 
 
 class Bound(Protocol):
     """A batch's expected log likelihood, under weights with a given mean and covariance."""
 
-    def per_row(self, mean: Tensor, covariance: Tensor) -> Tensor:
-        """The terms (n,), differentiable in everything but the features."""
+    def total(self, mean: Tensor, covariance: Tensor) -> Tensor:
+        """Its sum over the rows, differentiable in everything but the features."""
 
     def gram(self, mean: Tensor, covariance: Tensor) -> Tensor:
         """Where a natural-gradient step of full length would lead, on this batch."""
 
     def gradient(self, mean: Tensor, covariance: Tensor, vector: ParameterVector) -> np.ndarray:
-        """The gradient of the sum of `per_row`."""
+        """The gradient of `total`."""
 
 
 class BatchBound:
-    """The `Bound` for Gaussian noise."""
+    """The `Bound` for Gaussian noise, row by row."""
 
     def __init__(self, linear: LinearModel, batch: Batch, dtype: torch.dtype) -> None:
         self._linear, self._batch = linear, batch
@@ -55,19 +57,19 @@ class BatchBound:
             self._left_out.requires_grad_()
         self.noise, self._charged = linear.noise_terms(batch, self._left_out)
 
-    def per_row(self, mean: Tensor, covariance: Tensor) -> Tensor:
+    def total(self, mean: Tensor, covariance: Tensor) -> Tensor:
         design = self.columns[:, :-1]
         self._mean = mean.to(design.dtype)
         self._spread = design @ covariance
         self._residual = self._batch.y - design @ self._mean
         error = self._residual**2 + torch.linalg.vecdot(self._spread, design) + self._charged
-        return -0.5 * (torch.log(2 * math.pi * self.noise) + error / self.noise)
+        return -0.5 * (torch.log(2 * math.pi * self.noise) + error / self.noise).sum()
 
     def gram(self, mean: Tensor, covariance: Tensor) -> Tensor:
         return weighted_gram(self.columns.clone(), self.noise.detach())
 
     def gradient(self, mean: Tensor, covariance: Tensor, vector: ParameterVector) -> np.ndarray:
-        total = self.per_row(mean, covariance).sum()
+        total = self.total(mean, covariance)
         size, dtype = self._features.shape[1], self._features.dtype
         weight = self.noise.detach().reciprocal()
         to_features = self._spread[:, :size] * (-weight).to(dtype)[:, None]
@@ -78,6 +80,55 @@ class BatchBound:
         return vector.gradient([total, self._features], [torch.ones_like(total), to_features])
 
 
+class GramBound:
+    """The same for inducing points and one noise, where the gram matrix G does most of the work.
+
+    The expected squared errors add up to `tr(E G) + sum k(x, x)`, for the matrix E of `total`.
+    """
+
+    def __init__(self, linear: LinearModel, batch: Batch, dtype: torch.dtype) -> None:
+        assert isinstance(linear.basis, NystromBasis)
+        self._basis = basis = linear.basis
+        self._cross = basis.covariance.matrix(batch.X, basis.points, dtype)
+        self._whitener = basis.whitener.to(dtype)
+        features = times_lower_transposed(self._cross.detach(), self._whitener)
+        self._columns = linear.columns(batch, features)
+        self._lower = lower_product(self._columns, self._columns)
+        self._prior = basis.covariance.diagonal(batch.X).sum()
+        self._noise = linear.floored_noise(batch.take(slice(1)))[0]
+
+    def total(self, mean: Tensor, covariance: Tensor) -> Tensor:
+        to_residual = pad(mean.to(covariance.dtype), (0, 1), value=-1.0)
+        self._errors = pad(covariance, (0, 1, 0, 1)).addr_(to_residual, to_residual)
+        self._errors.diagonal()[: self._basis.size] -= 1
+        self._gram = mirror_lower(self._lower)
+        error = torch.linalg.vecdot(self._errors, self._gram).double().sum() + self._prior
+        logs = len(self._columns) * torch.log(2 * math.pi * self._noise)
+        return -0.5 * (logs + error / self._noise)
+
+    def gram(self, mean: Tensor, covariance: Tensor) -> Tensor:
+        return self._lower.double() / self._noise.detach()
+
+    def gradient(self, mean: Tensor, covariance: Tensor, vector: ParameterVector) -> np.ndarray:
+        total, size = self.total(mean, covariance), self._basis.size
+        # The gradient in the features is `columns @ pull`.
+        pull = self._errors[:, :size] / -float(self._noise.detach())
+        outputs = [total, self._cross]
+        cotangents = [torch.ones_like(total), self._columns @ times_lower(pull, self._whitener)]
+        if self._basis.inner is not None:
+            outputs.append(self._basis.inner)
+            triangle = lower_product(pull, self._gram[:, :size])
+            cotangents.append(whitening_gradient(triangle, self._whitener))
+        return vector.gradient(outputs, cotangents)
+
+
+def gaussian_bound(linear: LinearModel, batch: Batch, dtype: torch.dtype) -> Bound:
+    """The quicker of the two that applies."""
+    alike = not (linear.absorbs or batch.noise_var.any())
+    kind = GramBound if alike and isinstance(linear.basis, NystromBasis) else BatchBound
+    return kind(linear, batch, dtype)
+
+
 @dataclass(frozen=True)
 class Learnable:
     """A weight-space model whose basis follows its parameters."""
@@ -86,7 +137,7 @@ class Learnable:
     make_basis: Callable[[torch.dtype], Basis]
     absorbs: bool
     basis_parameters: list[Parameter] = field(default_factory=list)
-    bound: Callable[[LinearModel, Batch, torch.dtype], Bound] = BatchBound
+    bound: Callable[[LinearModel, Batch, torch.dtype], Bound] = gaussian_bound
 
     def at(self, dtype: torch.dtype) -> LinearModel:
         """The model at the current parameters."""
@@ -98,33 +149,8 @@ class Learnable:
     @torch.no_grad()
     def safe_dtype(self, precision: str, sample: Batch, n_rows: int) -> torch.dtype:
         """Float32 if the job is large and a probe shows that its errors would not matter."""
-        if precision == "float64":
-            return torch.float64
-        linear, probe = self.at(torch.float32), sample.take(slice(_PROBE_ROWS))
-        size = linear.basis.size
-        if self.model.likelihood is not None:
-            probe = self.model.likelihood.as_gaussian(probe)
-        if n_rows * size**2 < _FLOAT32_FROM:
-            return torch.float64
-        coarse, fine = (linear.basis.features(probe.X, t) for t in (torch.float32, torch.float64))
-        noise, _ = linear.noise_terms(probe, linear.basis.residual_variance(probe.X, fine))
-        norm_error = (coarse.square().sum(1) - fine.square().sum(1)) / noise
-        coarse *= noise.rsqrt().float()[:, None]
-        fine *= noise.rsqrt()[:, None]
-        gram, copies = lower_product(fine, fine), n_rows / len(noise)
-        # Over the chunks of a whole pass, the sums grow linearly and their errors as a random walk.
-        error = mirror_lower(lower_product(coarse, coarse) - gram) * math.sqrt(copies)
-        factor = Weights(torch.nn.functional.pad(gram * copies, (0, 1, 0, 1)), size).factor
-        relative = solve_lower(factor, solve_lower(factor, error).T)
-        # The spectral norm of a random symmetric matrix, from its Frobenius norm.
-        gram_error = 2 * relative.norm() / math.sqrt(size)
-        safe = gram_error < _FLOAT32_ERROR and norm_error.abs().mean() < _FLOAT32_ERROR
-        return torch.float32 if safe else torch.float64
-
-
-def weight_covariance(weights: Weights, dtype: torch.dtype) -> Tensor:
-    """The covariance of the weights, for products in `dtype`."""
-    return mirror_lower(lower_product(weights.root, weights.root)).to(dtype)
+        coarse = precision != "float64" and float32_pays(self.at(torch.float32), sample, n_rows)
+        return torch.float32 if coarse else torch.float64
 
 
 @dataclass
@@ -141,7 +167,7 @@ class _ChunkGradient:
         return self.learnable.at(self.covariance.dtype)
 
     def __call__(self, batch: Batch) -> Sums:
-        bound = BatchBound(self._linear, batch, self.covariance.dtype)
+        bound = gaussian_bound(self._linear, batch, self.covariance.dtype)
         return (torch.from_numpy(bound.gradient(self.mean, self.covariance, self.vector)),)
 
 
@@ -153,7 +179,7 @@ def full_objective(
         linear = learnable.at(dtype)
     sums = linear.sums(rows, dtype)
     weights = Weights(sums.gram, linear.basis.size)
-    covariance = weight_covariance(weights, dtype)
+    covariance = weights.covariance(dtype)
     (gradient,) = rows.map_add(
         _ChunkGradient(learnable, weights.mean, covariance, vector), linear.chunk
     )

@@ -27,6 +27,7 @@ from scalegp._numerics.linalg import (
     cholesky,
     invert_lower,
     lower_product,
+    mirror_lower,
     spans,
     times_lower_transposed,
 )
@@ -65,11 +66,14 @@ class LinearModel:
     def chunk(self) -> int:
         return max(1024, 2 * chunk_rows(self.basis.size, self.model.scaling.device))
 
-    def noise_terms(self, batch: Batch, left_out: Tensor) -> tuple[Tensor, Tensor]:
-        """`lam_i`, and the part of `t_i` that is charged to the evidence."""
+    def floored_noise(self, batch: Batch) -> Tensor:
         noise = self.model.noise_of(batch)
         # The floor passes gradients, or a learned noise that reached it could never leave.
-        noise = noise + (NOISE_FLOOR - noise).clamp_min(0).detach()
+        return noise + (NOISE_FLOOR - noise).clamp_min(0).detach()
+
+    def noise_terms(self, batch: Batch, left_out: Tensor) -> tuple[Tensor, Tensor]:
+        """`lam_i`, and the part of `t_i` that is charged to the evidence."""
+        noise = self.floored_noise(batch)
         return (noise + left_out, torch.zeros_like(noise)) if self.absorbs else (noise, left_out)
 
     def columns(self, batch: Batch, features: Tensor) -> Tensor:
@@ -117,10 +121,9 @@ class Weights:
         self.misfit = float(gram[-1, -1] - projected.square().sum())
         self.n_features = n_features
 
-    @cached_property
-    def root(self) -> Tensor:
-        """The lower-triangular R whose `R'R` is the covariance."""
-        return invert_lower(self.factor)
+    def covariance(self, dtype: torch.dtype) -> Tensor:
+        root = invert_lower(self.factor.to(dtype))
+        return mirror_lower(lower_product(root, root))
 
     def evidence(self, sums: RowSums, *, restricted: bool) -> float:
         """The log evidence, or its bound: at the best `beta`, or with it integrated out."""
@@ -158,7 +161,8 @@ class WeightPosterior(Posterior):
         self.linear, self.sums = linear, sums
         self.model, self.count = linear.model, int(sums.n_rows)
         weights = Weights(sums.gram, linear.basis.size)
-        self._mean, self._root = weights.mean, weights.root
+        # The covariance of the weights is `root' root`.
+        self._mean, self._root = weights.mean, invert_lower(weights.factor)
         self.coefficients = weights.mean[linear.basis.size :]
         self.log_evidence = weights.evidence(sums, restricted=False)
 
