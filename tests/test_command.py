@@ -95,11 +95,16 @@ def spoiled(column, value):
         (CLEAN.replace("site", "east"), "predict model.sgp bad.csv", ["2 columns named 'east'"]),
         (CLEAN.replace("site", "mean"), "predict model.sgp bad.csv", ["--prefix"]),
         (CLEAN + "a,0,1,2,3\n", "fit bad.csv --target zinc", ["row 41", "more cells"]),
+        (
+            CLEAN + f"Sum,{X[:, 0].sum()},{X[:, 1].sum()},{y.sum()}",
+            "fit bad.csv --target zinc",
+            ["total"],
+        ),
         (LINES[0], "fit bad.csv --target zinc", ["no rows"]),
         ("", "fit bad.csv --target zinc", ["empty"]),
         (CLEAN, "predict bad.csv clean.csv", ["not a scalegp model"]),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_fault_is_one_line_and_leaves_no_output(content, command, words, folder):
     (folder / "bad.csv").write_text(content, encoding="utf-8")

@@ -6,7 +6,7 @@ import torch
 
 from scalegp import GPClassifier, GPRegressor, load
 from scalegp.backends import SVGP
-from scalegp.kernels import RBF, Linear, Periodic
+from scalegp.kernels import RBF, Linear, Matern, Periodic
 from tests.helpers import NAMES, ROOT, assert_agree, held, run_python, small, wavy
 
 
@@ -19,7 +19,9 @@ def answers(gp, X, y):
 def assert_matches_the_cpu(device, name, path):
     (X, y), (points, values) = wavy(600), wavy(20, seed=1)
     mixed = Periodic(2.0, columns=0) * RBF() + (RBF() if name == "rff" else Linear())
-    for kernel, rows, mean in ((None, 600, "constant"), (mixed, 60, "linear")):
+    # The other backends choose their kernel by the same code as one of these two.
+    plain = None if name in ("svgp", "vecchia") else Matern()
+    for kernel, rows, mean in ((plain, 600, "constant"), (mixed, 60, "linear")):
         backend = small(name).set_params(max_iter=8)
         gp = GPRegressor(kernel, backend=backend, mean=mean, device=device)
         assert gp.fit(X[:rows], y[:rows]).score(points, values) > 0.9

@@ -78,7 +78,7 @@ def test_gradient_of_the_bound(kind):
     def objective():
         bound = SiteBound(60, learnable.at(torch.float64), batch, torch.float64)
         moments = weights.mean, weights.covariance
-        return float(bound.per_row(*moments).sum().detach()), bound.gradient(*moments, vector)
+        return float(bound.total(*moments).detach()), bound.gradient(*moments, vector)
 
     assert_gradient(objective, vector)
 

@@ -8,7 +8,7 @@ from scipy.spatial.distance import cdist
 from scalegp import GPRegressor
 from scalegp._numerics.kdtree import Tree
 from scalegp.backends import Vecchia
-from scalegp.backends._nearest import likelihood
+from scalegp.backends._nearest import likelihood, posterior
 from scalegp.backends._nearest.neighbours import Neighbourhood
 from scalegp.kernels import RBF, Cauchy, Laplacian, Matern, Periodic, RationalQuadratic
 from tests import oracles
@@ -116,3 +116,14 @@ def test_the_order_does_not_undo_a_callers_shuffle():
     x = np.linspace(0, 1, 2000)[np.random.default_rng(0).permutation(2000)]
     rows = held(RBF(0.1), 0.1, "vecchia").fit(x[:, None], x)._posterior.rows
     assert abs(np.corrcoef(rows.tree.ranks, rows.data.y)[0, 1]) < 0.1
+
+
+def test_a_mean_estimated_from_sampled_terms_has_an_honest_variance(monkeypatch, rng):
+    monkeypatch.setattr(posterior, "EVIDENCE_TERMS", 60)
+    X, kernel, scores = rng.uniform(size=(1000, 2)), Matern(0.5, 0.05, 1.0), []
+    draws = np.linalg.cholesky(kernel(X, X) + 0.1 * np.eye(1000)) @ rng.standard_normal((1000, 60))
+    for y in draws.T:
+        gp = held(kernel, 0.1, Vecchia(n_predict_neighbors=10), "constant").fit(X, y)
+        mean, std = gp.predict([[50.0, 50.0]], True, latent=True)
+        scores.append(mean**2 / (std**2 - 1))
+    assert 0.6 < np.mean(scores) < 1.5

@@ -111,7 +111,7 @@ class Table:
     def read(self, columns: Sequence[int]) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
         """Each part of the table, with the numbers (n, len(columns)) in these columns."""
         seen = dropped = 0
-        first_fault = ""
+        first_fault, total, last = "", np.zeros(len(columns)), np.zeros(len(columns))
         for part in self._parts:
             numbers = np.column_stack([self._numbers(part.column(c)) for c in columns])
             if (bad := ~np.isfinite(numbers)).any():
@@ -125,9 +125,12 @@ class Table:
             good = ~bad.any(1)
             seen, dropped = seen + len(good), dropped + int((~good).sum())
             if good.any():
+                total, last = total + numbers[good].sum(0), numbers[good][-1]
                 yield part.filter(pa.array(good)), numbers[good]
         if dropped == seen:
             raise ValueError(f"No row is usable. {first_fault}")
+        if seen > 5 and len(last) > 1 and last.all() and np.allclose(total, 2 * last, 1e-5, 0):
+            raise ValueError(f"{self.path}: the last row is the total of the others. Remove it.")
         if self._dialect.drop_bad_rows:
             note(f"Dropped {dropped:,} of {seen:,} rows of {self.path}.")
 

@@ -23,6 +23,7 @@ from scalegp.backends._weights import LinearModel
 
 # A move of this many gaps between inducing points counts as much as a factor e in a length scale.
 _STEP_IN_GAPS = 3.0
+_BATCHES_A_PASS, _LARGEST_BATCH = 120, 8192
 
 
 class _Inducing(LowRank):
@@ -122,7 +123,8 @@ class SVGP(_Inducing):
 
     Args:
         n_inducing, inducing, precision: As for `VFE`.
-        batch_size: Rows per step.
+        batch_size: Rows per step. `None` is 2,048; with a likelihood that is not Gaussian it grows
+            to 8,192 by a million rows.
         max_iter: The most steps. The fit stops earlier once the bound levels off.
         learning_rate: Adam's rate, for the kernel, the noise and the inducing points.
         natural_rate: The natural-gradient rate, for the variational parameters.
@@ -136,7 +138,7 @@ class SVGP(_Inducing):
         *,
         n_inducing: int = 512,
         inducing: str | ArrayLike = "kmeans",
-        batch_size: int = Schedule.batch_size,
+        batch_size: int | None = None,
         max_iter: int = Schedule.max_iter,
         learning_rate: float = Schedule.learning_rate,
         natural_rate: float = Schedule.natural_rate,
@@ -150,13 +152,16 @@ class SVGP(_Inducing):
         self.natural_rate = natural_rate
 
     def _check(self, problem: Problem, model: Model) -> int:
-        self._require_counts("batch_size")
+        self._require_counts("batch_size", optional=True)
         self._require_rates("learning_rate", "natural_rate")
         return super()._check(problem, model)
 
     def _training(self, learnable: Learnable, problem: Problem) -> MinibatchTraining:
-        steps = self.max_iter or Schedule.max_iter
-        schedule = Schedule(self.batch_size, steps, self.learning_rate, self.natural_rate)
+        size, steps = Schedule.batch_size, self.max_iter or Schedule.max_iter
+        if problem.likelihood is not None:
+            # Such a fit ends with several passes, beside which larger batches cost little.
+            size = min(max(size, problem.rows.count // _BATCHES_A_PASS), _LARGEST_BATCH)
+        schedule = Schedule(self.batch_size or size, steps, self.learning_rate, self.natural_rate)
         return MinibatchTraining(learnable, problem, schedule, self.precision)
 
     def _learn(self, learnable: Learnable, problem: Problem) -> Trace:

@@ -1,6 +1,6 @@
 """Vecchia's predictions: each point from its nearest training rows, and from nothing else."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -37,7 +37,13 @@ def require_blocks(n_rows: int, k: int) -> None:
 
 
 def whole_evidence(model: Model, rows: Neighbourhood, k: int) -> Evidence:
-    return evidence_of(model, rows.terms(min(k, rows.count - 1), EVIDENCE_TERMS))
+    terms = rows.terms(min(k, rows.count - 1), EVIDENCE_TERMS)
+    evidence = evidence_of(model, terms)
+    if len(terms.weights) == rows.count or not model.trend.size:
+        return evidence
+    # Weights would make the trend's estimate both noisier and surer than the sample warrants.
+    unweighted = evidence_of(model, terms._replace(weights=np.ones_like(terms.weights)))
+    return replace(unweighted, log_evidence=evidence.log_evidence)
 
 
 class VecchiaPosterior(Posterior):
