@@ -106,3 +106,17 @@ def test_too_few_rows_are_told_how_many_they_need(rng):
         assert np.isfinite(
             gp.calibrate(*uneven(needed, rng)).predict_interval([[0, 0]], level)
         ).all()
+
+
+@pytest.mark.parametrize("held_out", [False, True])
+def test_calibrating_even_errors_does_no_harm(held_out):
+    gp, test = GPRegressor(backend="vecchia").fit(*wavy(4000)), wavy(8000, seed=1)
+    before = gp.evaluate(*test)
+    after = gp.calibrate(*wavy(4000, seed=2) * held_out).evaluate(*test)
+    assert after.interval_score < 1.01 * before.interval_score
+    assert "well calibrated" in after.verdict
+
+
+def test_calibrating_on_the_training_rows_warns(name):
+    with pytest.warns(UserWarning, match=r"training rows.*calibrate\(\)"):
+        held(KERNEL, 0.01, small(name)).fit(*wavy(50)).calibrate(*wavy(50))

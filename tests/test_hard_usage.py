@@ -92,7 +92,17 @@ def spoiled(array, index, value):
     ("arguments", "message"),
     [
         ((X, spoiled(y, [3, 17], np.nan)), "y has NaN.* 2 rows; the first is row 3"),
-        ((spoiled(X, (5, 1), np.inf), y), "X has NaN or infinite.* 1 row; the first is row 5"),
+        (
+            (spoiled(X, (5, 1), np.inf), y),
+            "X has NaN or infinite.* 1 row; the first is row 5, column 1",
+        ),
+        (
+            (pd.DataFrame({"day": pd.date_range("2024", periods=len(y))}), y),
+            "'day' of X holds dates",
+        ),
+        ((np.arange(len(y)).astype("datetime64[D]")[:, None], y), "X holds dates"),
+        ((pd.DataFrame({"a": y, "site": "north"}), y), "'site' of X is not all numbers.*encode"),
+        ((X, np.where(y > 0, "high", "low")), "y is not all numbers.*GPClassifier"),
         ((X[:0], y[:0]), "no rows"),
         ((X, y[:-1]), "50 rows but y has 49"),
         ((X, y, np.ones(49)), "noise_var has shape"),

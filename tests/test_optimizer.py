@@ -116,3 +116,11 @@ def test_an_optuna_study(sign, monkeypatch):
     assert drawn == {0}
     assert study.best_params["kind"] is None
     assert sign * study.best_value < 0.7
+
+
+def test_a_fraction_for_an_integer_and_a_dict_are_explained():
+    optimizer = Optimizer([Integer(1, 8), (0, 1)])
+    with pytest.raises(ValueError, match="takes whole numbers"):
+        optimizer.tell([2.5, 1], 0)
+    with pytest.raises(TypeError, match="in the order of the bounds"):
+        optimizer.tell({"depth": 2, "rate": 1}, 0)

@@ -115,6 +115,8 @@ def test_a_grid_holds_other_inputs_and_crosses_the_date_line(rng):
     grid = spatial.predict_grid(gp, resolution=0.5, at={"day": 0.5})
     assert 170 < grid["x"].min() < grid["x"].max() < 191
     assert_agree(grid["mean"], 0.5, 0.15)
+    dots = spatial.plot_map(grid, points=X[["day", "lat", "lon"]]).axes[0].collections[0]
+    assert_agree(dots.get_offsets(), np.c_[X["lon"] % 360, X["lat"]], 1e-9)
 
 
 @pytest.mark.parametrize(
@@ -122,6 +124,7 @@ def test_a_grid_holds_other_inputs_and_crosses_the_date_line(rng):
     [
         ({"bounds": (5, 0, 1, 1)}, "west, south, east, north"),
         ({"resolution": 1e-4}, "give a larger one"),
+        ({"resolution": 1e5}, "larger than the whole map"),
         ({"resolution": -1}, "above 0"),
         ({"crs": "Mars"}, "not a coordinate system"),
         ({"at": {"depth": 1}}, "no column 'depth'"),

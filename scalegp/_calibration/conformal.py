@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from scalegp._calibration.scores import interval_score
 from scalegp._numerics.linalg import spans
 
 _NEIGHBOURS = 20
@@ -57,11 +58,21 @@ class LocalErrors:
         """`s(x)` at new points."""
         return self._scale(self._search[0].snap(points), np.full(len(points), -1), 0)
 
-    def own_scores(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        """The scores of `count` of its rows, each scaled by the others."""
+    def own_scales(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """The errors of `count` of its rows, and `s(x)` at each from the others."""
         tree, errors, _ = self._search
         slots = np.sort(rng.choice(len(errors), min(count, len(errors)), replace=False))
-        return errors[slots] / self._scale(self.points[tree.order[slots]], slots, _ECHOES)
+        return errors[slots], self._scale(self.points[tree.order[slots]], slots, _ECHOES)
+
+
+def _scales_help(errors: np.ndarray, scales: np.ndarray) -> bool:
+    """Whether they give better 95% intervals. Where the errors are even, they only add noise."""
+
+    def loss(scale: np.ndarray | float) -> float:
+        reach = np.quantile(errors / scale, 0.95) * scale
+        return float(interval_score(errors, -reach, reach, 0.95).mean())
+
+    return loss(scales) < loss(1.0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,12 +93,14 @@ class Calibration:
             )
         if count < _LOCAL_FROM:
             return cls(np.sort(errors), None, held_out)
-        if not held_out:
-            local = LocalErrors(points, errors)
-            return cls(np.sort(local.own_scores(_MOST_SCORES, rng)), local, held_out)
-        scored, others = np.split(rng.permutation(count), [min(count // 2, _MOST_SCORES)])
+        order, cut = rng.permutation(count), min(count // 2, _MOST_SCORES) * held_out
+        scored, others = order[:cut], np.sort(order[cut:])
         local = LocalErrors(points[others], errors[others])
-        return cls(np.sort(errors[scored] / local.scale(points[scored])), local, held_out)
+        own, scales = local.own_scales(_MOST_SCORES, rng)
+        if not _scales_help(own, scales):
+            return cls(np.sort(errors[scored] if held_out else own), None, held_out)
+        scores = errors[scored] / local.scale(points[scored]) if held_out else own / scales
+        return cls(np.sort(scores), local, held_out)
 
     def scale(self, points: np.ndarray) -> np.ndarray | float:
         return 1.0 if self.local is None else self.local.scale(points)

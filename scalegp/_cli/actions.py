@@ -1,6 +1,7 @@
 """What the commands do."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -70,6 +71,9 @@ def _default_inputs(table: Table, taken: list[int]) -> list[int]:
     usable = [column for column in others if table.header[column] and table.has_numbers(column)]
     if skipped := [table.header[column] for column in others if column not in usable]:
         note(f"Not using {skipped}, which have no name or no numbers.")
+    for title in (table.header[column] for column in usable):
+        if re.search(r"(^|[ _.])(id|fid|index|row)$", title, re.IGNORECASE):
+            note(f"Warning: {title!r} looks like an identifier. Leave it out with --inputs.")
     if not usable:
         raise ValueError(f"{table.path} has no column of numbers to predict from.")
     return [table.find(table.header[column]) for column in usable]

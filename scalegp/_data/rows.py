@@ -49,6 +49,13 @@ def places_of(wanted: Batch, rows: Batch) -> np.ndarray:
     return places
 
 
+def seem_among(some: Batch, rows: Batch) -> bool:
+    """Whether each of a few dozen rows from all over `some` is one of `rows`."""
+    probes = some.take(slice(None, None, max(len(some.y) // 30, 1)))
+    pairs = zip(probes.X, probes.y, strict=True)
+    return all(((rows.X[rows.y == y] - x).abs() < 1e-9).all(1).any() for x, y in pairs)
+
+
 def add_sums(parts: Iterable[Sums], add: Add = torch.add) -> Sums:
     """The total in float64. An empty tuple stands for no rows."""
     sums = [part for part in parts if part]

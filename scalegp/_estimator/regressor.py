@@ -16,7 +16,7 @@ from scalegp._calibration.report import Report
 from scalegp._data.cluster import is_dask
 from scalegp._data.extent import extremes_of
 from scalegp._data.likelihoods import Poisson, StudentT
-from scalegp._data.rows import Batch, Rows, merged_sample
+from scalegp._data.rows import Batch, Rows, merged_sample, seem_among
 from scalegp._estimator import assessment, validation
 from scalegp._estimator.base import GPModel, own_settings
 from scalegp._estimator.cautions import jitter_caution
@@ -298,6 +298,13 @@ class GPRegressor(RegressorMixin, GPModel):
         """
         if held_out := X is not None or y is not None:
             batch = (given := self._rows(X, y, noise_var)).transformed(given.pool.raw(slice(None)))
+            kept = self._posterior.training_rows or self._sample
+            if kept is not None and seem_among(self._scaling(batch), kept):
+                warnings.warn(
+                    "These seem to be training rows, whose errors are too small to calibrate on. "
+                    "Pass held-out rows, or call calibrate() with none.",
+                    stacklevel=2,
+                )
             rows = assessment.predict_rows(self._predictor, batch, self.verbose)
         else:
             rows = self._left_out(None, None, None)

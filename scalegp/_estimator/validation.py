@@ -22,11 +22,12 @@ _ORDER = "With geographic=True the first two columns are longitude, then latitud
 def _reject_rows(
     values: np.ndarray, is_bad: Callable[[np.ndarray], np.ndarray], fault: str, remedy: str
 ) -> None:
-    count, first = 0, 0
+    count, first = 0, ""
     for part in spans(len(values), chunk_rows(values[:1].size)):
         if (marks := is_bad(values[part])).any():
-            bad = np.flatnonzero(marks.reshape(len(marks), -1).any(1))
-            first, count = first if count else part.start + int(bad[0]), count + len(bad)
+            row, *column = np.argwhere(marks)[0]
+            first = first or ", column ".join(map(str, [part.start + row, *column[:1]]))
+            count += int(marks.reshape(len(marks), -1).any(1).sum())
     if count:
         rows = "1 row" if count == 1 else f"{count} rows"
         raise ValueError(f"{fault} in {rows}; the first is row {first} (from 0). {remedy}")
@@ -46,6 +47,24 @@ def _reject_masked(values: Any, name: str) -> None:
     if np.ma.isMaskedArray(values) and values.ndim:
         mask = np.ma.getmaskarray(values)
         _reject_rows(mask, np.asarray, f"{name} has masked values", "Drop or fill those rows.")
+
+
+def _require_numbers(values: Any, name: str, remedy: str) -> None:
+    """Dates would pass as counts of whatever unit they are stored in, and text fails obscurely."""
+    parts = {name: values}
+    if hasattr(values, "columns") and hasattr(values, "items"):
+        parts = {f"The column {title!r} of {name}": cells for title, cells in values.items()}
+    for label, cells in parts.items():
+        kind = getattr(getattr(cells, "dtype", None), "kind", "f")
+        if kind in "mM":
+            raise ValueError(
+                f"{label} holds dates or times. Convert them to numbers, such as days."
+            )
+        if kind in "OSUT":
+            try:
+                np.asarray(cells, dtype=float)
+            except ValueError as error:
+                raise ValueError(f"{label} is not all numbers ({error}). {remedy}") from None
 
 
 def _check_names(estimator: BaseEstimator, X: Any) -> None:
@@ -93,6 +112,7 @@ def check_inputs(estimator: BaseEstimator, X: Any, *, reset: bool, geographic: b
         if not reset:
             _check_names(estimator, X)
         _reject_masked(X, "X")
+        _require_numbers(X, "X", "Leave it out, or encode it, as with pandas.get_dummies.")
         checks = {"dtype": _dtypes(X), "ensure_all_finite": False, "ensure_min_samples": 0}
         X = validate_data(estimator, X, reset=reset, **checks)
     if not len(X):
@@ -125,6 +145,7 @@ def check_target(y: Any, n_rows: int) -> np.ndarray:
     """y as a finite float vector."""
     require_target(y)
     _reject_masked(y, "y")
+    _require_numbers(y, "y", "For classes, use GPClassifier.")
     y = check_array(
         y, ensure_2d=False, dtype=_dtypes(y), ensure_all_finite=False, ensure_min_samples=0
     )

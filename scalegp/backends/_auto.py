@@ -26,6 +26,8 @@ def check_backend(backend: object) -> Backend | None:
     """The settings that the user's argument names, or None for "auto"."""
     if isinstance(backend, Backend):
         return backend
+    if isinstance(backend, type):
+        raise ValueError(f"The backend is a class. Call it, as in {backend.__name__}().")
     if isinstance(backend, str) and backend.lower() in ("auto", *BACKENDS):
         return None if backend.lower() == "auto" else BACKENDS[backend.lower()]()
     raise ValueError(

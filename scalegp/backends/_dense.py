@@ -39,7 +39,7 @@ def require_dense(n_rows: int, device: torch.device, copies: int) -> None:
         n_rows,
         n_rows,
         copies=copies,
-        what=f"The exact backend on {n_rows:,} rows ({n_rows} x {n_rows} covariances)",
+        what=f"The exact backend on {n_rows:,} rows",
         remedy='Use backend="auto", or one that scales: "vecchia", "svgp", "vfe" or "rff".',
         device=device,
     )

@@ -1,5 +1,6 @@
 """Ask-and-tell minimisation."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -68,11 +69,10 @@ class Optimizer:
         return X
 
     def _checked(self, X: ArrayLike, y: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
-        points, values, width = (
-            np.array(X, float),
-            np.array(y, float).reshape(-1),
-            self._space.width,
-        )
+        if isinstance(X, Mapping):
+            raise TypeError("Give a point as a sequence of numbers, in the order of the bounds.")
+        points, values = np.array(X, float), np.array(y, float).reshape(-1)
+        width = self._space.width
         if points.ndim < 2:
             points = points.reshape((-1, 1) if width == 1 else (1, -1))
         if points.shape != (len(values), width):
@@ -83,8 +83,11 @@ class Optimizer:
         for column, (bound, x) in enumerate(zip(self._space.ranges, points.T, strict=True)):
             slack = 1e-7 * np.abs(x)  # float32 rounding
             fits = np.isfinite(x) & (x + slack >= bound.low) & (x - slack <= bound.high)
-            if isinstance(bound, Integer):
-                fits &= x == np.rint(x)
+            if isinstance(bound, Integer) and len(split := np.flatnonzero(fits & (x % 1 != 0))):
+                raise ValueError(
+                    f"X has {x[split[0]]:g} in row {split[0]}, column {column}, but {bound} takes "
+                    "whole numbers. Round it, or use Real."
+                )
             if not fits.all():
                 row = int(fits.argmin())
                 raise ValueError(

@@ -56,6 +56,8 @@ class Kernel(BaseEstimator):
 
 def check_kernel(kernel: Any) -> Any:
     """Return `kernel` if it is one of ours or GPyTorch's."""
+    if isinstance(kernel, type):
+        raise TypeError(f"The kernel is a class. Call it, as in {kernel.__name__}().")
     if not isinstance(kernel, Kernel) and not is_gpytorch_kernel(kernel):
         raise TypeError(
             "A kernel must come from scalegp.kernels, such as Matern(), or from GPyTorch, not "

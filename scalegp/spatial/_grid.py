@@ -43,6 +43,11 @@ def _checked_steps(resolution: ArrayLike | None, sides: np.ndarray) -> np.ndarra
     steps = np.array(resolution, dtype=float).ravel()
     if len(steps) not in (1, 2) or not (np.isfinite(steps) & (steps > 0)).all():
         raise ValueError(f"The resolution is a cell's size, above 0, not {steps.tolist()}.")
+    if (steps > sides).all():
+        raise ValueError(
+            f"One cell of size {steps[0]:g} is larger than the whole map, {sides[0]:g} by "
+            f"{sides[1]:g}. The resolution is in the units of the coordinates, such as degrees."
+        )
     return np.broadcast_to(steps, 2)
 
 
@@ -106,7 +111,7 @@ class _Grid:
             raise ValueError(
                 f"A map runs over two inputs, but this one would run over {labels}. Give a value "
                 "to every input but the two coordinates, with at={column: value} or, on the "
-                "command line, --at COLUMN=VALUE."
+                "command line, --at COLUMN=VALUE. Or fit again without the others (--inputs)."
             )
         return axes[::-1] if named_north_first(*labels) else axes
 

@@ -84,7 +84,10 @@ def write_grid(grid: "Dataset", path: PathLike) -> None:
 
 
 def plot_map(grid: "Dataset", points: Any = None) -> "Figure":
-    """Draw a grid's first six layers, with `points` (n, 2) such as the samples on top."""
+    """Draw a grid's first six layers, with `points` such as the samples on top.
+
+    Their columns are found by the names of the grid's axes, or else are the first two.
+    """
     from scalegp._plots.maps import Panel, plot_panels
 
     panels = [
@@ -92,9 +95,10 @@ def plot_map(grid: "Dataset", points: Any = None) -> "Figure":
         for name, layer in list(_layers(grid).items())[:_MOST_PANELS]
     ]
     extent = (*_edges(grid["x"]), *_edges(grid["y"]))
-    marks = None if points is None else positions(points, None, False)
+    labels = [grid[axis].attrs.get("long_name", axis) for axis in ("x", "y")]
+    by_name = set(labels) <= set(getattr(points, "columns", ()))
+    marks = None if points is None else positions(points, labels if by_name else None, False)
     on_globe = grid["x"].attrs.get("units") == "degrees_east"
     if on_globe and marks is not None:
         marks[:, 0] = (marks[:, 0] - extent[0]) % 360 + extent[0]
-    labels = [grid[axis].attrs.get("long_name", axis) for axis in ("x", "y")]
     return plot_panels(panels, extent, labels, marks, on_globe)
