@@ -1,6 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
+# Only the modules in use are compiled, on their first import; so that work must be kept.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint docs benchmark gpu
 
 demo: .venv/ready

@@ -124,12 +124,15 @@ def test_rows_are_dropped_only_on_request_and_inputs_are_never_overwritten(folde
 
 
 def test_calibrate_and_evaluate(folder):
-    assert run("calibrate model.sgp clean.csv -o better.sgp").exit_code == 0
+    others, values = wavy(30, seed=1)
+    others = pd.DataFrame(others, columns=["east", "north"])
+    others.assign(zinc=values).to_csv("others.csv", index=False)
+    assert run("calibrate model.sgp others.csv -o better.sgp").exit_code == 0
     report = json.loads(run("evaluate better.sgp clean.csv --json --plot report.png").stdout)
     gp, inputs = load("model.sgp"), TABLE[["east", "north"]]
     assert report["calibrated"]
     assert report["interval_score"] == pytest.approx(
-        gp.calibrate(inputs, y).evaluate(inputs, y).interval_score
+        gp.calibrate(others, values).evaluate(inputs, y).interval_score
     )
     assert (folder / "report.png").read_bytes().startswith(b"\x89PNG")
 

@@ -88,7 +88,9 @@ def test_sorted_files_are_learned_and_scored_like_arrays(folder, client):
     for report in (gp.evaluate(Parquet(folder, "t")), gp.evaluate(lazy[["a", "b"]], lazy["t"])):
         for score in ("n_rows", "rmse", "r2", "nll", "crps", "coverage", "observed", "pit"):
             assert_agree(getattr(report, score), getattr(expected, score), 1e-9)
-    assert gp.calibrate(source).evaluate(source).coverage == pytest.approx(0.95, abs=0.01)
+    with pytest.warns(UserWarning, match="seem to be training rows"):
+        gp.calibrate(source)
+    assert gp.evaluate(source).coverage == pytest.approx(0.95, abs=0.01)
 
 
 def test_memory_maps_are_not_converted(tmp_path):
