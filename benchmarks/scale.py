@@ -1,9 +1,11 @@
 """Past memory and past one process."""
 
 import pickle
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 import numpy as np
 import pyarrow as pa
@@ -82,8 +84,14 @@ def _data_pass(effort: Effort, workers: int, count: int) -> Row:
     from distributed import Client, LocalCluster
 
     from scalegp import GPRegressor, backends, kernels
+    from scalegp.backends._low_rank import LowRank
 
-    received = []
+    received, passes, last_pass = [], [], LowRank._last_pass
+
+    def timed_pass(*arguments: object) -> object:
+        start, sums = time.perf_counter(), last_pass(*arguments)
+        passes.append(time.perf_counter() - start)
+        return sums
 
     class CountingClient(Client):
         def gather(self, *arguments: object, **options: object) -> object:
@@ -108,19 +116,21 @@ def _data_pass(effort: Effort, workers: int, count: int) -> Row:
         gp = GPRegressor(kernels.Matern(1.5, 1.0, 1.0), backend=backend, noise=0.1, optimize=False)
         gp.fit(X[: count // 4], y[: count // 4])
         received.clear()
-        row = effort.timed(lambda: gp.fit(X, y))[1]
+        with patch.object(LowRank, "_last_pass", timed_pass):
+            row = effort.timed(lambda: gp.fit(X, y))[1]
     label, megabytes = f"{workers} one-thread worker(s)", sum(received) / len(row["runs"]) / 1e6
     return {
         "data": f"{count:,} x 8",
         "model": label,
-        "seconds": row["seconds"],
-        "runs": row["runs"],
+        "seconds": np.median(passes),
+        "runs": passes,
         "received": megabytes,
+        "Whole fit (s)": f"{row['seconds']:.3g}",
     }
 
 
 def cluster(effort: Effort) -> Iterator[Row]:
-    count = effort.size(2 * 10**6, 600)
+    count = effort.size(10**6, 600)
     one, two = (effort.isolated(_data_pass, effort, workers, count) for workers in (1, 2))
     yield one | {"speed": 1.0}
     yield two | {"speed": one["seconds"] / two["seconds"]}

@@ -162,3 +162,11 @@ def test_snelson_gives_gpflows_published_optimum(data_folder):
     gp = GPRegressor(RBF(), mean="zero").fit(data["X"][::4], data["y"][::4])
     found = [gp.noise_, gp.kernel_.variance, gp.kernel_.lengthscale[0]]
     np.testing.assert_allclose(found, [0.0743, 0.900, 0.5825], rtol=0.05)
+
+
+def test_a_steep_trend_does_not_drown_the_noise_in_float32(monkeypatch):
+    monkeypatch.setattr(_low_rank, "_COMPILED_FROM", 0)
+    X, y = wavy(40_000, d=6, noise=0.05)
+    gp = held(Matern(2.5, 0.8, 1.0), None, SVGP(n_inducing=256), "linear")
+    flat, steep = (gp.fit(X, y + slope * X[:, 1]).noise_ for slope in (0, 3000))
+    assert steep == pytest.approx(flat, rel=0.002)

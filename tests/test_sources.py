@@ -5,6 +5,7 @@ import signal
 from functools import partial
 from itertools import pairwise
 
+import dask
 import dask.array as da
 import dask.dataframe as dd
 import numpy as np
@@ -178,3 +179,12 @@ def test_bad_files_and_partitions_are_named(folder, client):
     lazy = dd.from_map(pd.DataFrame.copy, [*PARTS, spoiled], meta=TABLE[:0])
     with pytest.raises(ValueError, match=r"X has nan in partition 5, row 3 .row 24003"):
         gp.fit(lazy[["a", "b"]], lazy["t"])
+
+
+def test_dask_masks_and_dates_are_refused():
+    inputs, gp = np.arange(20.0)[:, None], GPRegressor()
+    with dask.config.set(scheduler="synchronous"):
+        with pytest.raises(ValueError, match="X has nan in partition 0, row 7"):
+            gp.fit(da.ma.masked_equal(da.from_array(inputs), 7), inputs[:, 0])
+        with pytest.raises(ValueError, match="dates"):
+            gp.fit(da.from_array(np.arange(20).astype("datetime64[D]")[:, None]), inputs[:, 0])

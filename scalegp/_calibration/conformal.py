@@ -112,7 +112,7 @@ class Calibration:
                 f"Calibrated intervals reach a level of {1 - 1 / _MOST_SCORES} at most."
             )
         if count < needed:
-            split = self.held_out and needed >= _LOCAL_FROM
+            split = self.held_out and needed > _LOCAL_FROM // 2
             raise ValueError(
                 f"A calibrated interval at level {level} takes at least {needed * (1 + split):,} "
                 f"calibration rows, but the quantile rests on {count:,}. Calibrate on more rows, "

@@ -51,7 +51,9 @@ def _flat(values: Any, name: str, X: Any) -> Any:
 
 def _checked_part(arrays: list[Any], number: int, start: int, places: np.ndarray) -> list[Any]:
     """The rows at `places`, once every row of the partition has proved valid."""
-    arrays = [np.asarray(array, dtype=float) for array in arrays]
+    if any(array.dtype.kind in "mM" for array in arrays):
+        raise ValueError("X or y holds dates or times. Convert them to numbers, such as days.")
+    arrays = [np.ma.filled(array.astype(float, copy=False), np.nan) for array in arrays]
     for name, array in zip(("X", "y", "noise_var"), arrays, strict=False):
         bad = ~np.isfinite(array) | ((array < 0) if name == "noise_var" else False)
         if bad.any():

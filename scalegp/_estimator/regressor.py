@@ -59,7 +59,8 @@ class GPRegressor(RegressorMixin, GPModel):
         kernel_: The fitted kernel.
         noise_: The noise variance, on top of any `noise_var`.
         df_: The degrees of freedom of a Student-t likelihood.
-        trend_: The intercept, followed for a linear mean by one slope per column.
+        trend_: The intercept, followed for a linear mean by one slope per column; on the globe,
+            the position has three.
         backend_: The settings that ran, with their `name`.
         log_evidence_: The total log evidence of y, or the backend's bound on it.
         jitter_: Variance added to the noise of the training rows to factorise them; usually 0.

@@ -63,8 +63,8 @@ def _require_numbers(values: Any, name: str, remedy: str) -> None:
         if kind in "OSUT":
             try:
                 np.asarray(cells, dtype=float)
-            except ValueError as error:
-                raise ValueError(f"{label} is not all numbers ({error}). {remedy}") from None
+            except (TypeError, ValueError) as error:
+                raise type(error)(f"{label} is not all numbers ({error}). {remedy}") from None
 
 
 def _check_names(estimator: BaseEstimator, X: Any) -> None:

@@ -7,6 +7,7 @@ survive it, at a small share of the cost of whitening them in full.
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from scalegp._numerics import lanes
 from scalegp._numerics.blocks import Formula, correlation, term
@@ -77,11 +78,18 @@ def decorrelated_gram(
 
     def add(part: slice) -> np.ndarray:
         work = lanes.zeros(_GROUPS, width), lanes.zeros(_GROUPS), lanes.zeros(size, _GROUPS)
-        tile = np.empty((size + rest.shape[1], _TILE_ROWS + _PADDING), np.float32)
-        _fill(formula, stencil, X[part], scale[part], work, tile)
-        filled = tile[:, : part.stop - part.start]
-        filled[size:] = rest[part].T * scale[part]
-        return filled @ filled.T
+        count = size + rest.shape[1]
+        tile = np.empty((count, _TILE_ROWS + _PADDING), np.float32)
+        product, total = np.empty((count, count), np.float32), np.zeros((count, count))
+        for first in range(part.start, part.stop, _TILE_ROWS):
+            rows = slice(first, min(first + _TILE_ROWS, part.stop))
+            _fill(formula, stencil, X[rows], scale[rows], work, tile)
+            filled = tile[:, : rows.stop - first]
+            filled[size:] = rest[rows].T * scale[rows]
+            total += np.matmul(filled, filled.T, out=product)
+        return total
 
-    first, *others = in_parallel(add, len(X), _TILE_ROWS)
-    return sum(others, first.astype(float))
+    # Few tasks, as the page faults of their buffers cost as much as a tile.
+    tiles = -(-len(X) // (2 * torch.get_num_threads() * _TILE_ROWS))
+    first, *others = in_parallel(add, len(X), tiles * _TILE_ROWS)
+    return sum(others, first)

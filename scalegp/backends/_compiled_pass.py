@@ -17,11 +17,11 @@ from scalegp._numerics.decorrelated import Stencil, decorrelated_gram
 from scalegp._numerics.journal import UNRECORDED, Slot
 from scalegp._numerics.progress import Tick, no_tick
 from scalegp.backends._nearest.solvers import compiled_kernel, formula_of, trend_and_target
-from scalegp.backends._precision import FLOAT32_ERROR, PROBE_ROWS, gram_error
+from scalegp.backends._precision import FLOAT32_ERROR, PROBE_ROWS, gram_error, targets_fit_float32
 from scalegp.backends._weights import LinearModel, RowSums
 
 _NEIGHBOURS = 12
-_CHUNK_NUMBERS = 2**25
+_CHUNK_NUMBERS = 2**20
 _STENCIL_NOISE = 1e-9
 
 
@@ -52,6 +52,8 @@ class CompiledPass:
         basis, covariance = linear.basis, compiled_kernel(linear.model, sample)
         if covariance is None or linear.absorbs or not isinstance(basis, NystromBasis):
             return None
+        if not targets_fit_float32(sample.y, linear.floored_noise(sample)):
+            return None
         formula, probe = formula_of(covariance), ArrayRows.of(sample.take(slice(PROBE_ROWS)))
         route = cls(linear, formula, _stencil(formula, covariance.coordinates(basis.points)))
         coarse, fine, size = route.sums(probe), linear.sums(probe, torch.float64), basis.size
@@ -74,7 +76,7 @@ class CompiledPass:
         basis, (_, neighbours, weights) = self.linear.basis, self.stencil
         assert isinstance(basis, NystromBasis)
         size, variance = basis.size, self.formula.variance
-        chunk = _CHUNK_NUMBERS // max(size, 8 * self.linear.model.scaling.n_columns, 256)
+        chunk = _CHUNK_NUMBERS // min(max(self.linear.model.scaling.n_columns, 8), 128)
         gram, log_noise, precision, count = rows.map_add(self._chunk_sums, chunk, tick, slot=slot)
         sparse = torch.eye(size, dtype=gram.dtype, device=gram.device)
         sparse.scatter_add_(1, torch.from_numpy(neighbours), torch.from_numpy(-weights))

@@ -110,12 +110,13 @@ class LowRank(Backend):
     def _last_pass(
         self, linear: LinearModel, dtype: torch.dtype, problem: Problem, tick: Tick
     ) -> RowSums:
-        rows, slot = problem.rows, problem.journal.slot()
+        # The two routes keep different sums, and a resumed fit on another machine may switch.
+        rows, slot, compiled_slot = problem.rows, problem.journal.slot(), problem.journal.slot()
         if self.precision == "auto" and rows.count * linear.basis.size**2 >= _COMPILED_FROM:
             from scalegp.backends._compiled_pass import CompiledPass
 
             if route := CompiledPass.of(linear, problem.sample, rows.count):
-                return route.sums(rows, tick, slot)
+                return route.sums(rows, tick, compiled_slot)
         return linear.sums(rows, dtype, tick, slot)
 
     def _floor_noise(self, problem: Problem) -> tuple[Problem, bool, list[str]]:

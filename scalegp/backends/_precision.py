@@ -26,6 +26,12 @@ def gram_error(coarse: Tensor, fine: Tensor, copies: float) -> float:
     return 2 * float(relative.norm()) / math.sqrt(len(fine))
 
 
+def targets_fit_float32(y: Tensor, noise: Tensor) -> bool:
+    """Whether the residuals survive in sums of squares, which a steep trend can dwarf."""
+    rounding = 4 * torch.finfo(torch.float32).eps
+    return float((y.square() / noise).mean()) * rounding < FLOAT32_ERROR
+
+
 def float32_pays(linear: LinearModel, sample: Batch, n_rows: int) -> bool:
     """Whether the job is large, and the errors of float32 features would not matter."""
     if n_rows * linear.basis.size**2 < _FLOAT32_FROM:
@@ -39,4 +45,4 @@ def float32_pays(linear: LinearModel, sample: Batch, n_rows: int) -> bool:
     fine *= noise.rsqrt()[:, None]
     grams = lower_product(coarse, coarse), lower_product(fine, fine)
     errors = gram_error(*grams, n_rows / len(noise)), norm_error.abs().mean()
-    return all(error < FLOAT32_ERROR for error in errors)
+    return targets_fit_float32(probe.y, noise) and all(error < FLOAT32_ERROR for error in errors)
