@@ -28,7 +28,8 @@ def _measure(effort: Effort) -> list[Row]:
 
     def row(label: str, work: Callable, dtype: torch.dtype, n_flops: float, n_values: float) -> Row:
         work()
-        timing, limit = effort.timed(work)[1], n_flops / flops[dtype] + n_values / exps[dtype]
+        timing = effort.timed_pass(work) if "pass" in label else effort.timed(work)[1]
+        limit = n_flops / flops[dtype] + n_values / exps[dtype]
         rates = f"{flops[dtype] / 1e9:.0f} Gflop/s, {exps[dtype] / 1e9:.1f} G exp/s"
         times = {key: timing[key] for key in ("seconds", "runs")}
         return {

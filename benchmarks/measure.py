@@ -9,6 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 Row = dict[str, Any]
 
@@ -49,6 +50,21 @@ class Effort:
             "peak": peak,
             "added": peak - before,
         }
+
+    def timed_pass(self, fit: Callable[[], Any]) -> Row:
+        """The times of the closed-form pass within a fit, and of the whole."""
+        from scalegp.backends._low_rank import LowRank
+
+        runs, last_pass = [], LowRank._last_pass
+
+        def timed(*arguments: Any) -> Any:
+            start, sums = time.perf_counter(), last_pass(*arguments)
+            runs.append(time.perf_counter() - start)
+            return sums
+
+        with patch.object(LowRank, "_last_pass", timed):
+            whole = self.timed(fit)[1]["seconds"]
+        return {"seconds": statistics.median(runs), "runs": runs, "whole": whole}
 
 
 def _quietly(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -17,6 +17,7 @@ _COLUMNS = {
     "seconds": ("Time (s)", ".3g"),
     "runs": ("Range (runs)", ""),
     "speed": ("Speed", ".1f"),
+    "whole": ("Whole fit (s)", ".3g"),
     "limit": ("Limit (s)", ".2g"),
     "share": ("Share reached", ".0%"),
     "rates": ("Measured rates", ""),

@@ -1,11 +1,9 @@
 """Past memory and past one process."""
 
 import pickle
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from unittest.mock import patch
 
 import numpy as np
 import pyarrow as pa
@@ -80,18 +78,13 @@ def rows(effort: Effort) -> Iterator[Row]:
 
 
 def _data_pass(effort: Effort, workers: int, count: int) -> Row:
+    import dask
     import dask.array as da
     from distributed import Client, LocalCluster
 
     from scalegp import GPRegressor, backends, kernels
-    from scalegp.backends._low_rank import LowRank
 
-    received, passes, last_pass = [], [], LowRank._last_pass
-
-    def timed_pass(*arguments: object) -> object:
-        start, sums = time.perf_counter(), last_pass(*arguments)
-        passes.append(time.perf_counter() - start)
-        return sums
+    received = []
 
     class CountingClient(Client):
         def gather(self, *arguments: object, **options: object) -> object:
@@ -106,32 +99,26 @@ def _data_pass(effort: Effort, workers: int, count: int) -> Row:
         "dashboard_address": None,
         "processes": not effort.quick,
     }
+    # With no core to spare, Dask's own profiler would slow only the larger cluster.
+    dask.config.set({"distributed.worker.profile.enabled": False})
     with LocalCluster(n_workers=workers, **settings) as cluster, CountingClient(cluster):
         X = (
             da.random.default_rng(0)
-            .random((count, 8), chunks=(effort.size(125_000, 300), 8))
+            .random((count, 8), chunks=(effort.size(250_000, 300), 8))
             .persist()
         )
         y, backend = da.sin(6 * X[:, 0]).persist(), backends.SVGP(inducing=_generated(512, 8, 0)[0])
         gp = GPRegressor(kernels.Matern(1.5, 1.0, 1.0), backend=backend, noise=0.1, optimize=False)
-        gp.fit(X[: count // 4], y[: count // 4])
+        gp.fit(X[:500_000], y[:500_000])
         received.clear()
-        with patch.object(LowRank, "_last_pass", timed_pass):
-            row = effort.timed(lambda: gp.fit(X, y))[1]
+        row = effort.timed_pass(lambda: gp.fit(X, y))
     label, megabytes = f"{workers} one-thread worker(s)", sum(received) / len(row["runs"]) / 1e6
-    return {
-        "data": f"{count:,} x 8",
-        "model": label,
-        "seconds": np.median(passes),
-        "runs": passes,
-        "received": megabytes,
-        "Whole fit (s)": f"{row['seconds']:.3g}",
-    }
+    return {"data": f"{count:,} x 8", "model": label, "received": megabytes} | row
 
 
 def cluster(effort: Effort) -> Iterator[Row]:
-    count = effort.size(10**6, 600)
+    count = effort.size(4 * 10**6, 600)
     one, two = (effort.isolated(_data_pass, effort, workers, count) for workers in (1, 2))
     yield one | {"speed": 1.0}
     yield two | {"speed": one["seconds"] / two["seconds"]}
-    yield effort.isolated(_data_pass, effort, 2, count // 2)
+    yield effort.isolated(_data_pass, effort, 2, count // 4)
