@@ -105,7 +105,7 @@ def _contest(problem: Problem, nearest: Fit) -> Fit:
     ratio = error(mean, glance) / rival_error(glance)
     if ratio > _WITHIN_REACH:
         return _because(nearest, f"a pilot with inducing points had {ratio:.2f} times its error")
-    sparse = SVGP()._fit(replace(problem, rows=keeping(rest)))
+    sparse = SVGP()._fit(problem.on(keeping(rest)))
     ratio = error(_mean_at(sparse.posterior, held)) / rival_error(slice(None))
     where = f"on {size:,} held-out training rows"
     if ratio > 1:

@@ -117,6 +117,12 @@ class Problem:
         """The user's kernel, or what stands for `None` when nothing is chosen."""
         return Matern() if self.kernel is None else self.kernel
 
+    def on(self, rows: Rows) -> "Problem":
+        """A copy for most of the rows, which starts from the same sample and so chooses alike."""
+        changed = replace(self, rows=rows)
+        vars(changed)["sample"] = self.sample
+        return changed
+
     def quiet(self, **changes: Any) -> "Problem":
         """A changed copy that shows no progress, for pilot fits."""
         return replace(self, progress=Progress(), **changes)
