@@ -96,7 +96,7 @@ def _data_pass(effort: Effort, workers: int, count: int) -> Row:
         "threads_per_worker": 1,
         "host": "127.0.0.1",
         "protocol": "tcp://",
-        "dashboard_address": None,
+        "dashboard_address": "127.0.0.1:0",
         "processes": not effort.quick,
     }
     # With no core to spare, Dask's own profiler would slow only the larger cluster.

@@ -51,7 +51,8 @@ def client():
         "n_workers": 2,
         "threads_per_worker": 1,
         "host": "127.0.0.1",
-        "dashboard_address": None,
+        # With None, the scheduler would still take port 8787.
+        "dashboard_address": "127.0.0.1:0",
     }
     with LocalCluster(**settings) as workers, Client(workers) as client:
         yield client
