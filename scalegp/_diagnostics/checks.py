@@ -1,6 +1,5 @@
 """The checks behind `diagnose`. Each gives findings, with the numbers that they rest on."""
 
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,8 +52,8 @@ class Subject:
         changes = {"optimize": False, "warm_start": False, "checkpoint": None, "verbose": False}
         again = clone(gp).set_params(kernel=gp.kernel_, noise=noise, backend=backend, **changes)
         again.random_state = gp.random_state if seed is None else seed
-        with warnings.catch_warnings(action="ignore"):
-            return again.fit(self.table(self.X[:rows]), self.y[:rows])
+        again._fit_quietly(self.table(self.X[:rows]), self.y[:rows])
+        return again
 
     def error_at(self, size: int, seed: int) -> float:
         """The held-out RMSE with a fresh basis, or neighbourhood, of this size."""

@@ -1,7 +1,6 @@
 """Backends side by side on the user's own data."""
 
 import time
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +16,21 @@ from scalegp.backends._registry import BACKENDS
 
 _EXACT_UP_TO = 5000
 _SCORES = ["rmse", "nll", "crps", "coverage", "interval_score"]
+
+
+def _fit_and_score(
+    gp: GPRegressor, train: tuple[Any, Any], test: tuple[Any, Any]
+) -> dict[str, Any]:
+    start = time.perf_counter()
+    found = gp._fit_quietly(*train)
+    fitted = time.perf_counter()
+    report = gp.evaluate(*test)
+    return {
+        "fit_seconds": fitted - start,
+        "predict_seconds": time.perf_counter() - fitted,
+        **{name: getattr(report, name) for name in _SCORES},
+        "note": " ".join(map(str, found)),
+    }
 
 
 def compare(
@@ -55,21 +69,10 @@ def compare(
         check_backend(backend)
     rows = []
     for backend in backends:
-        row: dict[str, Any] = {}
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            try:
-                start = time.perf_counter()
-                gp = clone(model).set_params(backend=backend, checkpoint=None).fit(X, y)
-                fitted = time.perf_counter()
-                report = gp.evaluate(X_test, y_test)
-                row = {
-                    "fit_seconds": fitted - start,
-                    "predict_seconds": time.perf_counter() - fitted,
-                }
-                row |= {name: getattr(report, name) for name in _SCORES}
-                notes = [str(warning.message) for warning in caught]
-            except ValueError as refusal:
-                notes = [str(refusal)]
-        rows.append(row | {"note": " ".join(notes)})
+        gp = clone(model).set_params(backend=backend, checkpoint=None)
+        try:
+            rows.append(_fit_and_score(gp, (X, y), (X_test, y_test)))
+        except ValueError as refusal:
+            rows.append({"note": str(refusal)})
     index = pd.Index(map(str, backends), name="backend")
     return pd.DataFrame(rows, index, ["fit_seconds", "predict_seconds", *_SCORES, "note"])

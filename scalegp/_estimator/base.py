@@ -3,7 +3,6 @@
 import copy
 import math
 import os
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -66,8 +65,11 @@ class GPModel(BaseEstimator):
         if not self.__sklearn_is_fitted__():
             raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call fit first.")
 
-    def _refit(self, work: Callable[[Self, int], list[str]]) -> Self:
-        """Run `work`, given a seed, on a copy; so a failed fit leaves the model as it was."""
+    def _refit(self, work: Callable[[Self, int], list[str]]) -> list[Warning]:
+        """Run `work`, given a seed, on a copy; so a failed fit leaves the model as it was.
+
+        Returns what to warn about.
+        """
         check_backend(self.backend)
         check_device(self.device)
         validation.check_mean(self.mean)
@@ -80,17 +82,15 @@ class GPModel(BaseEstimator):
         with own_settings():
             cautions = work(fitted, validation.draw_seed(self.random_state))
         self.__dict__ = fitted.__dict__
+        found: list[Warning] = [UserWarning(caution) for caution in cautions]
         if not self.converged_:
-            warnings.warn(
+            unfinished = ConvergenceWarning(
                 f'The "{self.backend_.name}" fit reached max_iter while it was still improving. '
                 f"Pass backend={type(self.backend_).__name__}(max_iter=...) with a larger number; "
-                "history_ shows the progress.",
-                ConvergenceWarning,
-                stacklevel=3,
+                "history_ shows the progress."
             )
-        for caution in cautions:
-            warnings.warn(caution, stacklevel=3)
-        return self
+            found.insert(0, unfinished)
+        return found
 
     def _start(self, scaling: Scaling) -> tuple[Any, float | None]:
         """The kernel to start from, and the earlier fit's noise if the start is warm."""

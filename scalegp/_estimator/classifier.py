@@ -1,5 +1,6 @@
 """`GPClassifier`."""
 
+import warnings
 from typing import Any, Self
 
 import numpy as np
@@ -73,7 +74,9 @@ class GPClassifier(ClassifierMixin, GPModel):
 
     def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
         """Learn from inputs (n, d) and labels (n,). A failed fit leaves the model as it was."""
-        return self._refit(lambda fitted, seed: fitted._fit(X, y, seed))
+        for warning in self._refit(lambda fitted, seed: fitted._fit(X, y, seed)):
+            warnings.warn(warning, stacklevel=2)
+        return self
 
     def _fit(self, X: ArrayLike, y: ArrayLike, seed: int) -> list[str]:
         if validation.check_mean(self.mean)[1]:

@@ -104,6 +104,12 @@ class GPRegressor(RegressorMixin, GPModel):
         `sources.Parquet`. `noise_var` is a known variance for each row, in squared units of y,
         added to `noise`.
         """
+        for warning in self._fit_quietly(X, y, noise_var):
+            warnings.warn(warning, stacklevel=2)
+        return self
+
+    def _fit_quietly(self, X: Any, y: Any = None, noise_var: Any = None) -> list[Warning]:
+        """`fit`, with its warnings returned. Filtering them would silence other threads too."""
         return self._refit(lambda fitted, seed: fitted._fit(X, y, noise_var, seed))
 
     def _fit(self, X: Any, y: Any, noise_var: Any, seed: int) -> list[str]:
