@@ -2,11 +2,32 @@
 
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 PathLike = str | os.PathLike[str]
+
+
+def _descriptor(path: Path) -> int | None:
+    """The open file descriptor that a name such as /dev/stdout or /dev/fd/3 stands for."""
+    if not path.exists():
+        return None
+    if path.parent.resolve() == Path("/dev/fd").resolve():
+        return int(path.name)
+    if path.is_symlink():
+        return _descriptor(path.parent / path.readlink())
+    return None
+
+
+def is_stream(path: PathLike) -> bool:
+    """Whether `path` is a pipe, a device or an open descriptor, which must not be replaced."""
+    path = Path(path)
+    if not path.exists() or path.is_dir():
+        return False
+    return not path.is_file() or _descriptor(path) is not None
 
 
 def check_writable(path: PathLike) -> None:
@@ -14,20 +35,63 @@ def check_writable(path: PathLike) -> None:
     path = Path(path)
     if path.is_dir():
         raise IsADirectoryError(f"Cannot write {path}: it is a folder. Give a file name.")
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"Cannot write {path}: create the folder {path.parent} first.")
+    if is_stream(path):
+        return
+    folder = Path(os.path.realpath(path)).parent if path.is_symlink() else path.parent
+    if not folder.is_dir():
+        raise FileNotFoundError(f"Cannot write {path}: create the folder {folder} first.")
+    if not os.access(folder, os.W_OK):
+        raise PermissionError(f"Cannot write {path}: {folder} is read-only. Use another folder.")
+
+
+def replacing(path: PathLike) -> AbstractContextManager[Path]:
+    """Yields a temporary path with the same ending, whose contents go to `path` on success.
+
+    A file is replaced in one step and keeps its permissions. A pipe or device is written through.
+    """
+    check_writable(path)
+    path = Path(path)
+    return _copied_into(path) if is_stream(path) else _renamed_to(path)
 
 
 @contextmanager
-def replacing(path: PathLike) -> Iterator[Path]:
-    """Yields a temporary path, which takes the place of `path` if the block succeeds."""
-    check_writable(path)
-    path = Path(path).resolve()
-    temporary = path.with_name(f".{secrets.token_hex(4)}.{path.name}")
+def _copied_into(stream: Path) -> Iterator[Path]:
+    # Writers may need to seek, and the reader should get nothing if they fail.
+    with TemporaryDirectory() as folder:
+        temporary = Path(folder, stream.name)
+        yield temporary
+        # Opening /dev/stdout by name would empty a file that the shell is appending to.
+        descriptor = _descriptor(stream)
+        destination = stream if descriptor is None else os.dup(descriptor)
+        with temporary.open("rb") as written, open(destination, "wb") as sink:
+            shutil.copyfileobj(written, sink)
+
+
+@contextmanager
+def _renamed_to(path: Path) -> Iterator[Path]:
+    target = Path(os.path.realpath(path))
+    temporary = target.with_name(f".{secrets.token_hex(4)}.{path.name}")
     try:
+        if target.exists():
+            # The new version of a private file is private while it is written, too.
+            temporary.touch(mode=0o600)
         yield temporary
         with temporary.open("rb+") as written:
             os.fsync(written.fileno())
-        temporary.replace(path)
+        if target.exists():
+            _copy_permissions(target, temporary)
+        temporary.replace(target)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def _copy_permissions(old: Path, new: Path) -> None:
+    status = old.stat()
+    if hasattr(os, "chown"):
+        # Any member may set the group, but only root may set the owner.
+        with suppress(OSError):
+            os.chown(new, -1, status.st_gid)
+            os.chown(new, status.st_uid, -1)
+    # Some file systems, such as FAT, have no modes to set.
+    with suppress(PermissionError):
+        shutil.copymode(old, new)
