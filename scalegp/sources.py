@@ -13,10 +13,11 @@ class Parquet:
     """Rows in Parquet files, passed alone to `fit`, `partial_fit`, `evaluate` or `calibrate`.
 
     Args:
-        path: A file, a folder, or a pattern such as `"flights/2001-*.parquet"`.
+        path: A file, a folder, or a pattern such as `"flights/2001-*.parquet"`. The keys of a
+            partitioned folder, such as `year=2001`, are columns.
         target: The column to predict.
-        inputs: The columns to predict from. By default a fit takes all the others, and a fitted
-            model takes its own.
+        inputs: The columns to predict from. By default a fit takes all the others except a
+            pandas index, and a fitted model takes its own.
         noise_var: A column of known noise variances, if there is one.
     """
 

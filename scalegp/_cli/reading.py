@@ -15,7 +15,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from scalegp._data.parquet import column_names, find_files, opened
+from scalegp._data.parquet_table import ParquetTable
 
 PARQUET_ENDINGS = (".parquet", ".pq", ".parq")
 _BATCH_ROWS, _HEADER_WITHIN = 2**16, 50
@@ -135,14 +135,9 @@ class Table:
             note(f"Dropped {dropped:,} of {seen:,} rows of {self.path}.")
 
 
-def _parquet_parts(files: list[Path], header: list[str]) -> Iterator[pa.RecordBatch]:
-    for file in files:
-        with opened(file) as table:
-            if set(found := column_names(table)) != set(header):
-                raise ValueError(f"{file} has the columns {found}, but {files[0]} has {header}.")
-            yield from (
-                part.select(header) for part in table.iter_batches(_BATCH_ROWS, columns=header)
-            )
+def _parquet_parts(source: ParquetTable, header: list[str]) -> Iterator[pa.RecordBatch]:
+    for part in source.parts:
+        yield from source.batches(part, header, _BATCH_ROWS)
 
 
 def _find_header(lines: list[str], wanted: Sequence[str]) -> tuple[int, str, list[str]]:
@@ -190,10 +185,9 @@ def _csv_parts(
 def open_table(path: Path, wanted: Sequence[str], dialect: Dialect) -> Iterator[Table]:
     """Any title above a CSV's header is skipped."""
     if path.is_dir() or path.suffix.lower() in PARQUET_ENDINGS:
-        files = find_files(path)
-        with opened(files[0]) as first:
-            header = column_names(first)
-        yield Table(path, header, _parquet_parts(files, header), dialect)
+        source = ParquetTable.open(path)
+        header = [name for name in source.types if name not in source.outer_keys]
+        yield Table(path, header, _parquet_parts(source, header), dialect)
         return
     if not path.is_file():
         raise FileNotFoundError(f"There is no table at {path}.")

@@ -1,78 +1,68 @@
-"""Rows in Parquet files, read a part at a time."""
+"""Training rows in Parquet files, read a batch at a time."""
 
-import glob
-import os
+import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
+from scalegp._data.parquet_table import ParquetTable, Part
 from scalegp._data.rows import ArrayRows, Batch, Rows, pool_places
 from scalegp._files import PathLike
 
-_READ_NUMBERS, _POOL_NUMBERS = 2**20, 2**23
+# How many numbers are read at once, and how many are kept for random access.
+_READ_NUMBERS = 2**20
+_POOL_NUMBERS = 2**23
+_NUMERIC = (pa.types.is_floating, pa.types.is_integer, pa.types.is_boolean, pa.types.is_decimal)
 
 
-def find_files(path: PathLike) -> list[Path]:
-    """The file itself, the data files in a folder and below it, or the matches of a pattern."""
-    place = Path(path)
-    if place.is_dir():
-        # Writers leave markers and checksums under names that start with "_" or ".".
-        files = [
-            file
-            for file in place.rglob("*")
-            if file.suffix.lower() in (".parquet", ".pq", ".parq", "")
-            and not any(part[0] in "._" for part in file.relative_to(place).parts)
-        ]
-    else:
-        matches = [place] if place.is_file() else glob.glob(os.fspath(path), recursive=True)
-        files = [Path(match) for match in matches]
-    if not (files := sorted(file for file in files if file.is_file())):
-        raise FileNotFoundError(f"There are no Parquet files at {path}.")
-    return files
-
-
-@contextmanager
-def opened(file: Path) -> Iterator[pq.ParquetFile]:
-    """The file, read without holding a whole row group. Damage is reported with its name."""
-    try:
-        with pq.ParquetFile(file, buffer_size=2**18, pre_buffer=False) as table:
-            yield table
-    except (pa.ArrowException, OSError) as error:
-        cause = " ".join(str(error).split())
-        raise ValueError(
-            f"{file} is cut short, damaged or not Parquet ({cause}). Replace it or leave it out."
-        ) from error
-
-
-def column_names(table: pq.ParquetFile) -> list[str]:
-    """Without the unnamed index that pandas may have stored."""
-    return [name for name in table.schema_arrow.names if not name.startswith("__index_level_")]
-
-
-def _check_columns(file: Path, table: pq.ParquetFile, names: Sequence[str]) -> None:
-    present, types = column_names(table), pa.types
+def _check_columns(table: ParquetTable, part: Part, names: Sequence[str]) -> None:
     for name in names:
-        if name not in present:
-            raise ValueError(f"{file} has no column {name!r}. Its columns are {present}.")
-        kind = table.schema_arrow.field(name).type
-        tests = types.is_floating, types.is_integer, types.is_boolean, types.is_decimal
-        if table.metadata.num_rows and not any(test(kind) for test in tests):
+        if name not in part.names:
+            raise ValueError(f"{part.file} has no column {name!r}. Its columns are {part.names}.")
+        if name in part.stored:
+            kind = part.stored[name]
+            is_numeric = any(test(kind) for test in _NUMERIC)
+        else:
+            kind = table.types[name]
+            is_numeric = name not in table.text_keys
+        if not is_numeric:
             raise ValueError(
-                f"{file}: the column {name!r} holds {kind}, not numbers. Convert it, or name the "
+                f"{part.file}: the column {name!r} holds {kind}, not numbers. Convert it, or "
+                "choose columns of numbers with target= and inputs=."
+            )
+
+
+def _default_inputs(
+    table: ParquetTable, parts: Sequence[Part], outputs: Sequence[str]
+) -> list[str]:
+    """The columns besides the outputs and the index, on which all `parts` must agree."""
+    left_out = {*outputs, *table.index, *table.outer_keys, *table.text_keys}
+    inputs = [name for name in parts[0].names if name not in left_out]
+    for part in parts:
+        _check_columns(table, part, [*inputs, *outputs])
+        others = [name for name in part.names if name not in left_out]
+        if set(others) != set(inputs):
+            raise ValueError(
+                f"{part.file} has the inputs {others}, but {parts[0].file} has {inputs}. Name the "
                 "columns to use in inputs=."
             )
+    if unused_keys := sorted(table.text_keys - table.outer_keys):
+        warnings.warn(
+            f"The partition keys {unused_keys} are not numbers, so they are not inputs. Name the "
+            "columns to use in inputs= to silence this.",
+            stacklevel=2,
+        )
+    return inputs
 
 
 @dataclass(frozen=True)
 class ParquetRows(Rows):
     """`columns` are the inputs, the target, and the known noise if `noisy`."""
 
-    files: tuple[Path, ...]
+    table: ParquetTable
     columns: tuple[str, ...]
     noisy: bool
     n_rows: int
@@ -87,32 +77,26 @@ class ParquetRows(Rows):
         seed: int,
     ) -> "ParquetRows":
         """Check every file and row, and draw the pool. `outputs` are the target and any noise."""
-        files, count, everything = find_files(path), 0, inputs is None
-        for file in files:
-            with opened(file) as table:
-                others = [name for name in column_names(table) if name not in outputs]
-                inputs = others if inputs is None else inputs
-                _check_columns(file, table, [*inputs, *outputs])
-                if everything and set(others) != set(inputs):
-                    raise ValueError(
-                        f"{file} has the inputs {others}, but {files[0]} has {inputs}. Name the "
-                        "columns to use in inputs=."
-                    )
-                count += table.metadata.num_rows
-        if not count or not inputs:
-            raise ValueError(f"{path} has no {'input columns' if count else 'rows'}.")
-        rows = cls(tuple(files), (*inputs, *outputs), len(outputs) > 1, count)
-        places, start = pool_places(count, len(inputs), _POOL_NUMBERS, seed), 0
-        pool = np.empty((len(places), len(rows.columns)))
-        for block in rows._blocks():
-            first, last = np.searchsorted(places, [start, start + len(block)])
-            pool[first:last] = block[places[first:last] - start]
-            start += len(block)
-        return replace(rows, sampled=rows._split(pool))
+        table = ParquetTable.open(path)
+        parts = [part for part in table.parts if part.n_rows]
+        if not parts:
+            raise ValueError(f"{path} has no rows.")
+        if inputs is None:
+            inputs = _default_inputs(table, parts, outputs)
+        if not inputs:
+            raise ValueError(f"{path} has no input columns. To use an index, name it in inputs=.")
+        columns = (*inputs, *outputs)
+        for part in parts:
+            _check_columns(table, part, columns)
+        n_rows = sum(part.n_rows for part in parts)
+        rows = cls(table, columns, noisy=len(outputs) > 1, n_rows=n_rows)
+        return replace(rows, sampled=rows._draw_pool(seed))
 
     @property
     def names(self) -> tuple[str, ...]:
-        return self.columns[: -1 - self.noisy]
+        """The names of the inputs."""
+        n_outputs = 2 if self.noisy else 1
+        return self.columns[:-n_outputs]
 
     @property
     def count(self) -> int:
@@ -123,36 +107,49 @@ class ParquetRows(Rows):
         assert self.sampled is not None
         return self.sampled
 
-    def _split(self, block: np.ndarray) -> ArrayRows:
-        width, known = len(self.names), block[:, -1] if self.noisy else None
-        return ArrayRows(block[:, :width], block[:, width], known, transforms=self.transforms)
-
-    def _blocks(self) -> Iterator[np.ndarray]:
-        size, names = max(_READ_NUMBERS // len(self.columns), 1024), list(self.columns)
-        for file in self.files:
-            start = 0
-            with opened(file) as table:
-                for part in table.iter_batches(size, columns=names, use_threads=False):
-                    numbers = (part[name].cast(pa.float64(), safe=False) for name in names)
-                    block = np.array([n.to_numpy(zero_copy_only=False) for n in numbers]).T
-                    self._check(block, file, start)
-                    start += len(block)
-                    yield block
-
-    def _check(self, block: np.ndarray, file: Path, start: int) -> None:
-        bad = ~np.isfinite(block)
-        if self.noisy:
-            bad[:, -1] |= block[:, -1] < 0
-        if bad.any():
-            row, column = np.argwhere(bad)[0]
-            raise ValueError(
-                f"{file}: the column {self.columns[column]!r} has {block[row, column]} in row "
-                f"{start + row} (from 0). Drop or fill the rows with missing or invalid values."
-            )
-
     def batches(self, size: int) -> Iterator[Batch]:
         if self.pool.count == self.count:
             yield from replace(self.pool, transforms=self.transforms).batches(size)
             return
-        for block in self._blocks():
-            yield from self._split(block).batches(size)
+        for numbers in self._read():
+            yield from self._as_rows(numbers).batches(size)
+
+    def _draw_pool(self, seed: int) -> ArrayRows:
+        places = pool_places(self.count, len(self.names), _POOL_NUMBERS, seed)
+        pool = np.empty((len(places), len(self.columns)))
+        start = 0
+        for numbers in self._read():
+            first, last = np.searchsorted(places, [start, start + len(numbers)])
+            pool[first:last] = numbers[places[first:last] - start]
+            start += len(numbers)
+        return self._as_rows(pool)
+
+    def _as_rows(self, numbers: np.ndarray) -> ArrayRows:
+        n_inputs = len(self.names)
+        X = numbers[:, :n_inputs]
+        y = numbers[:, n_inputs]
+        noise_var = numbers[:, -1] if self.noisy else None
+        return ArrayRows(X, y, noise_var, transforms=self.transforms)
+
+    def _read(self) -> Iterator[np.ndarray]:
+        """Every row, in order, as checked float64 arrays (n, len(columns))."""
+        size = max(_READ_NUMBERS // len(self.columns), 1024)
+        for part in self.table.parts:
+            start = 0
+            for batch in self.table.batches(part, self.columns, size):
+                floats = [column.cast(pa.float64(), safe=False) for column in batch.columns]
+                numbers = np.array([column.to_numpy(zero_copy_only=False) for column in floats]).T
+                self._check(numbers, part.file, start)
+                start += len(numbers)
+                yield numbers
+
+    def _check(self, numbers: np.ndarray, file: Path, start: int) -> None:
+        bad = ~np.isfinite(numbers)
+        if self.noisy:
+            bad[:, -1] |= numbers[:, -1] < 0
+        if bad.any():
+            row, column = np.argwhere(bad)[0]
+            raise ValueError(
+                f"{file}: the column {self.columns[column]!r} has {numbers[row, column]} in row "
+                f"{start + row} (from 0). Drop or fill the rows with missing or invalid values."
+            )
