@@ -12,28 +12,22 @@ import numpy as np
 import pyarrow as pa
 
 from scalegp import spatial
-from scalegp._cli.reading import PARQUET_ENDINGS, Dialect, Table, note, open_table
+from scalegp._cli.outputs import check_model_name, check_output, check_table_name
+from scalegp._cli.reading import open_table
+from scalegp._cli.table import Dialect, Table, note
 from scalegp._cli.writing import write_parquet, write_table
 from scalegp._data.extent import LATITUDES, LONGITUDES
+from scalegp._data.parquet_files import PARQUET_ENDINGS
 from scalegp._estimator import validation
 from scalegp._estimator.loading import load
 from scalegp._estimator.regressor import GPRegressor
-from scalegp._files import check_writable, replacing
+from scalegp._files import replacing
 from scalegp._numerics.progress import Progress
 from scalegp.backends._auto import check_backend
 from scalegp.sources import Parquet
 from scalegp.spatial._rasters import writer_for
 
 _RESULTS = ("mean", "std", "lower", "upper")
-
-
-def _check_output(output: Path | None, *sources: Path | None) -> None:
-    if output is None:
-        return
-    check_writable(output)
-    for source in sources:
-        if source and source.exists() and output.exists() and output.samefile(source):
-            raise ValueError(f"Writing {output} would destroy an input. Give another name.")
 
 
 def _names(text: str) -> list[str]:
@@ -68,6 +62,9 @@ def _input_names(gp: GPRegressor, inputs: str | None) -> list[str]:
 
 def _default_inputs(table: Table, taken: list[int]) -> list[int]:
     others = [column for column in range(len(table.header)) if column not in taken]
+    if index := [table.header[column] for column in others if table.header[column] in table.index]:
+        note(f"Not using the index {index}. To use it, name it in --inputs.")
+    others = [column for column in others if table.header[column] not in table.index]
     usable = [column for column in others if table.header[column] and table.has_numbers(column)]
     if skipped := [table.header[column] for column in others if column not in usable]:
         note(f"Not using {skipped}, which have no name or no numbers.")
@@ -99,7 +96,8 @@ def _staged(table: Table, columns: list[int], names: list[str], noisy: bool) -> 
                 tick(len(numbers))
                 yield pa.record_batch(list(numbers.T), names)
 
-        write_parquet(path := Path(folder, table.path.name), parts())
+        schema = pa.schema([(name, pa.float64()) for name in names])
+        write_parquet(path := Path(folder, "rows.parquet"), schema, parts())
         try:
             count = len(names) - 1 - noisy
             yield Parquet(path, names[count], names[:count], noise_var=names[-1] if noisy else None)
@@ -139,7 +137,9 @@ def fit(
     dialect: Dialect,
     **settings: Any,
 ) -> None:
-    _check_output(output, table, settings["checkpoint"])
+    check_output(output, table, settings["checkpoint"])
+    check_output(settings["checkpoint"], table)
+    check_model_name(output)
     check_backend(settings["backend"])
     validation.check_mean(settings["mean"])
     validation.check_likelihood(settings["likelihood"], None, bool(noise_var))
@@ -172,7 +172,8 @@ def predict(
     noise_var: str | None,
     dialect: Dialect,
 ) -> None:
-    _check_output(output, model, table)
+    check_output(output, model, table)
+    check_table_name(output)
     gp, level = _load(model), validation.check_level(level)
     wanted, added = (
         [*_input_names(gp, inputs), *filter(None, [noise_var])],
@@ -194,7 +195,7 @@ def predict(
                 observed = predictor.observed(*predictor.latent(X), known)
                 cells = list(part.columns)
                 for column, values in zip(columns, numbers.T, strict=True):
-                    if typed and pa.types.is_string(cells[column].type):
+                    if typed and pa.types.is_string(opened.schema.field(column).type):
                         cells[column] = pa.array(values)
                 results = observed.mean, observed.std, *predictor.interval(X, observed, level)
                 yield pa.record_batch([*cells, *results], opened.header + added)
@@ -203,11 +204,16 @@ def predict(
     with open_table(table, wanted, dialect) as opened:
         if clashes := [n for n in opened.header if n.casefold() in map(str.casefold, added)]:
             raise ValueError(f"{table} already has a column {clashes[0]!r}. Add --prefix gp_, say.")
-        write_table(output, parts(opened), dialect.decimal_comma)
+        fields = list(opened.schema)
+        for column in map(opened.find, wanted):
+            if pa.types.is_string(fields[column].type):
+                fields[column] = fields[column].with_type(pa.float64())
+        schema = pa.schema([*fields, *((name, pa.float64()) for name in added)])
+        write_table(output, schema, parts(opened), dialect.decimal_comma)
 
 
 def evaluate(model: Path, table: Path, as_json: bool, plot: Path | None, **reading: Any) -> None:
-    _check_output(plot, model, table)
+    check_output(plot, model, table)
     if plot is not None and plot.suffix.lower() not in (".png", ".pdf", ".svg"):
         raise ValueError(f"Cannot write {plot}: end its name in .png, .pdf or .svg.")
     with _held_out(gp := _load(model), table, **reading) as source:
@@ -221,7 +227,9 @@ def evaluate(model: Path, table: Path, as_json: bool, plot: Path | None, **readi
 
 
 def calibrate(model: Path, table: Path | None, output: Path, **reading: Any) -> None:
-    _check_output(output, table)
+    # The output may be the model itself, which is then updated.
+    check_output(output, table)
+    check_model_name(output)
     gp = _load(model)
     if table is not None:
         with _held_out(gp, table, **reading) as source:
@@ -244,7 +252,7 @@ def draw_map(
     crs: str | None,
     at: list[str] | None,
 ) -> None:
-    _check_output(output, model)
+    check_output(output, model)
     writer_for(output)
     gp, held = _load(model), {}
     names = {name.casefold(): name for name in gp._scaling.names or ()}

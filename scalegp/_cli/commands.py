@@ -32,7 +32,7 @@ NoiseVar = Annotated[
     str | None, Option(metavar="COL", help="A column of known noise variances, one for each row.")
 ]
 Drop = Annotated[
-    bool, Option("--drop-bad-rows", help="Skip and count rows with an empty or non-numeric cell.")
+    bool, Option("--drop-bad-rows", help="Skip and count rows with a missing or non-numeric cell.")
 ]
 Comma = Annotated[bool, Option("--decimal-comma", help="Numbers in the CSV are written as 1,5.")]
 Encoding = Annotated[str, Option(metavar="NAME", help="The CSV's encoding, such as cp1252.")]
@@ -49,7 +49,7 @@ def _say(kind: str, message: object) -> None:
 def _run(action: str, arguments: dict[str, Any]) -> None:
     """Run one of the actions, with each warning or error as one line on stderr."""
     from scalegp._cli import actions
-    from scalegp._cli.reading import Dialect
+    from scalegp._cli.table import Dialect
 
     if "encoding" in arguments:
         names = "decimal_comma", "encoding", "drop_bad_rows"

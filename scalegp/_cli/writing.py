@@ -1,47 +1,74 @@
-"""Writing a table a part at a time, so that it appears whole or not at all."""
+"""Writing a table a batch at a time, so that it appears whole or not at all."""
 
 import shutil
 import sys
 from collections.abc import Iterator
-from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from scalegp._cli.reading import PARQUET_ENDINGS
+from scalegp._cli import formats
+from scalegp._data.parquet_files import PARQUET_ENDINGS
 from scalegp._files import replacing
 
 
-def write_parquet(path: Path, parts: Iterator[pa.RecordBatch]) -> None:
-    first = next(parts)
-    with pq.ParquetWriter(path, first.schema, use_dictionary=False) as writer:
-        for part in chain([first], parts):
-            writer.write_batch(part.cast(first.schema))
+def _widened(column: pa.Array, field: pa.Field) -> pa.Array:
+    try:
+        return column.cast(field.type)
+    except pa.ArrowException as error:
+        raise ValueError(
+            f"The column {field.name!r} has different types in different files, and no one type "
+            f"holds them all ({error}). Write a .csv file, or give the column one type."
+        ) from error
 
 
-def _write_csv(path: Path, parts: Iterator[pa.RecordBatch], comma: bool, tabs: bool) -> None:
-    style = {"sep": "\t" if tabs else ";" if comma else ",", "decimal": "," if comma else "."}
-    with path.open("w", encoding="utf-8", newline="") as file:
-        for number, part in enumerate(parts):
-            header = part.schema.names if number == 0 else False
-            frame = part.rename_columns([str(i) for i in range(part.num_columns)])
-            frame = frame.to_pandas(integer_object_nulls=True)
-            frame.to_csv(file, header=header, index=False, lineterminator="\n", **style)
+def write_parquet(path: Path, schema: pa.Schema, batches: Iterator[pa.RecordBatch]) -> None:
+    """Each batch is converted to `schema`, if that loses nothing."""
+    with pq.ParquetWriter(path, schema, use_dictionary=False) as writer:
+        for batch in batches:
+            columns = list(map(_widened, batch.columns, schema))
+            writer.write_batch(pa.record_batch(columns, schema=schema))
 
 
-def write_table(path: Path | None, parts: Iterator[pa.RecordBatch], decimal_comma: bool) -> None:
+def _write_csv(path: Path, batches: Iterator[pa.RecordBatch], decimal_comma: bool) -> None:
+    separator = ";" if decimal_comma else ","
+    if formats.ending_within(path) == ".tsv":
+        separator = "\t"
+    with formats.opener(path)(path, "wt", encoding="utf-8", newline="") as file:
+        for number, batch in enumerate(batches):
+            # Names may be empty or repeated, which pandas would not keep apart.
+            numbered = batch.rename_columns([str(i) for i in range(batch.num_columns)])
+            numbered.to_pandas(integer_object_nulls=True).to_csv(
+                file,
+                sep=separator,
+                decimal="," if decimal_comma else ".",
+                header=batch.schema.names if number == 0 else False,
+                index=False,
+                lineterminator="\n",
+            )
+
+
+def _print_csv(batches: Iterator[pa.RecordBatch], decimal_comma: bool) -> None:
+    # Nothing is printed until the last row has passed its checks.
+    with TemporaryDirectory() as folder:
+        spool = Path(folder, "table.csv")
+        _write_csv(spool, batches, decimal_comma)
+        with spool.open("rb") as file:
+            shutil.copyfileobj(file, sys.stdout.buffer)
+    sys.stdout.flush()
+
+
+def write_table(
+    path: Path | None, schema: pa.Schema, batches: Iterator[pa.RecordBatch], decimal_comma: bool
+) -> None:
     """To a Parquet or CSV file by its ending, or with no `path` as CSV on stdout."""
     if path is None:
-        with TemporaryDirectory() as folder:
-            write_table(spool := Path(folder, "table.csv"), parts, decimal_comma)
-            with spool.open("rb") as file:
-                shutil.copyfileobj(file, sys.stdout.buffer)
-        sys.stdout.flush()
+        _print_csv(batches, decimal_comma)
         return
     with replacing(path) as temporary:
-        if (ending := path.suffix.lower()) in PARQUET_ENDINGS:
-            write_parquet(temporary, parts)
+        if formats.ending(path) in PARQUET_ENDINGS:
+            write_parquet(temporary, schema, batches)
         else:
-            _write_csv(temporary, parts, decimal_comma, ending == ".tsv")
+            _write_csv(temporary, batches, decimal_comma)
