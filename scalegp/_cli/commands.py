@@ -43,17 +43,25 @@ def _output(what: str) -> Any:
 
 
 def _say(kind: str, message: object) -> None:
-    print(f"{kind}: {' '.join(str(message).split())}", file=sys.stderr)
+    one_line = " ".join(str(message).split())
+    print(f"{kind}: {one_line}", file=sys.stderr)
 
 
 def _run(action: str, arguments: dict[str, Any]) -> None:
-    """Run one of the actions, with each warning or error as one line on stderr."""
+    """Call a function of `actions` with a command's own arguments.
+
+    Each warning or error becomes one line on stderr.
+    """
     from scalegp._cli import actions
     from scalegp._cli.table import Dialect
 
-    if "encoding" in arguments:
-        names = "decimal_comma", "encoding", "drop_bad_rows"
-        arguments["dialect"] = Dialect(*(arguments.pop(name) for name in names))
+    reads_a_table = "encoding" in arguments
+    if reads_a_table:
+        arguments["dialect"] = Dialect(
+            decimal_comma=arguments.pop("decimal_comma"),
+            encoding=arguments.pop("encoding"),
+            drop_bad_rows=arguments.pop("drop_bad_rows"),
+        )
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: _say("Warning", message)
         try:
