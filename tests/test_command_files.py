@@ -302,3 +302,16 @@ def test_a_binary_file_is_not_blamed_on_its_encoding(name, options):
     message = refusal(f"fit {name} --target zinc -o new.sgp {options}")
     assert "not a CSV or Parquet table" in message
     assert "encoding" not in message
+
+
+# Maps
+
+
+def test_held_inputs_may_differ_only_in_letter_case():
+    inputs = TABLE[["east", "north"]].assign(T=np.arange(20) % 2, t=np.arange(20) % 3)
+    gp = GPRegressor(mean="linear").fit(inputs, y + inputs["T"] - inputs["t"])
+    gp.save("new.sgp")
+    run("map new.sgp --bounds 0,0,1,1 --resolution 0.5 --at T=1 --at t=2 -o map.tif")
+    corner = pd.DataFrame([[0.25, 0.75, 1, 2]], columns=inputs.columns)
+    with rasterio.open("map.tif") as file:
+        assert_agree(file.read(1)[0, 0], gp.predict(corner), 1e-9)

@@ -221,7 +221,9 @@ def _held_input(setting: str, input_names: list[str]) -> tuple[str | int, float]
     values = _numbers("--at", text) if name else None
     if values is None or len(values) != 1 or not np.isfinite(values[0]):
         raise ValueError(f"--at takes COLUMN=NUMBER, not {setting!r}.")
-    for own in reversed(input_names):
+    if name in input_names:
+        return name, values[0]
+    for own in input_names:
         if own.casefold() == name.casefold():
             return own, values[0]
     return int(name) if name.isdigit() else name, values[0]
