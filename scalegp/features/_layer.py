@@ -1,4 +1,4 @@
-"""Random Fourier features as a torch layer."""
+"""Random Fourier features as a torch layer: `a [cos(W x), sin(W x)]`, with W learnable."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from scalegp._bases.fourier import FourierBasis
 from scalegp._estimator.validation import check_count
-from scalegp.features._maps import RandomFourier
+from scalegp.features._fourier import RandomFourier
 from scalegp.kernels import RBF
 
 
@@ -39,17 +39,16 @@ class FourierLayer(torch.nn.Module):
         random_state: Any = 0,
     ) -> None:
         super().__init__()
-        if check_count("n_features", n_features) % 2:
+        if check_count("n_features", n_features) % 2 != 0:
             raise ValueError(f"n_features must be even, as they come in pairs, not {n_features}.")
-        # Two rows that standardising leaves as they are.
-        unit = np.outer([-1.0, 1.0], np.ones(check_count("n_inputs", n_inputs)))
-        kernel = RBF(n_inputs**0.5) if kernel is None else kernel
-        basis = (
-            RandomFourier(kernel, n_features, method=method, random_state=random_state)
-            .fit(unit)
-            ._basis
-        )
-        state, dtype = basis.state(), torch.get_default_dtype()
+        width = check_count("n_inputs", n_inputs)
+        if kernel is None:
+            kernel = RBF(n_inputs**0.5)
+        # Standardising leaves these two rows as they are, so the frequencies suit raw inputs.
+        unit_rows = np.outer([-1.0, 1.0], np.ones(width))
+        features = RandomFourier(kernel, n_features, method=method, random_state=random_state)
+        state = features.fit(unit_rows)._basis.state()
+        dtype = torch.get_default_dtype()
         self.frequencies = torch.nn.Parameter(state["frequencies"].to(dtype))
         self.register_buffer("amplitudes", state["amplitudes"].to(dtype))
 

@@ -1,64 +1,41 @@
-"""Kernel ridge regression, and products with a kernel matrix that is never held whole."""
+"""Kernel ridge regression (Saunders, Gammerman and Vovk, 1998).
+
+    exactly:       f(x) = k(x, X) (K + alpha I)^-1 y
+    on features:   f(x) = phi(x)' (Phi' Phi + alpha I)^-1 Phi' y
+
+where K (n, n) is the kernel matrix of the training rows, and Phi (n, M) holds their features.
+"""
 
 import warnings
-from collections.abc import Iterator
 from typing import Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from scipy.sparse.linalg import LinearOperator, cg
 from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_array, check_is_fitted
 from torch import Tensor
 
 from scalegp._bases.nystrom import NystromBasis
-from scalegp._data.scaling import Scaling
 from scalegp._estimator import validation
-from scalegp._numerics.linalg import add_diagonal, cholesky, lower_product, solve_lower, spans
-from scalegp._numerics.memory import chunk_rows, require_matrix
+from scalegp._numerics.linalg import add_diagonal, cholesky, lower_product
+from scalegp._numerics.memory import require_matrix
 from scalegp._numerics.parameters import as_tensor
 from scalegp._numerics.threads import serial_blas
-from scalegp.features._maps import FeatureMap, bound_kernel, fitted_map, wants_exact
-from scalegp.kernels._covariance import Covariance
-from scalegp.kernels._kernel import bind_alone
+from scalegp.features._binding import bind_to_rows
+from scalegp.features._choice import fitted_map, wants_exact
+from scalegp.features._falkon import solve_falkon
+from scalegp.features._feature_map import FeatureMap
+from scalegp.features._product import KernelExpansion
 
-_TILE = 4096
 _FALKON_FROM = 4096
-_ROWS_PER_LANDMARK = 16
 
 
-def _tiles(
-    covariance: Covariance, scaling: Scaling, X: np.ndarray, points: Tensor
-) -> Iterator[tuple[slice, Tensor]]:
-    """The kernel between the user's inputs X and internal `points`, a few rows at a time."""
-    for part in spans(len(X), chunk_rows(len(points))):
-        yield part, covariance.matrix(scaling.encode(as_tensor(X[part])), points)
-
-
-@torch.no_grad()
-def _product(
-    covariance: Covariance, scaling: Scaling, X: np.ndarray, points: Tensor, weights: Tensor
-) -> np.ndarray:
-    result = weights.new_zeros(len(X), *weights.shape[1:])
-    for columns in spans(len(points), _TILE):
-        for rows, tile in _tiles(covariance, scaling, X, points[columns]):
-            result[rows] += tile @ weights[columns]
-    return result.numpy()
-
-
-def kernel_product(kernel: Any, A: ArrayLike, B: ArrayLike, V: ArrayLike) -> np.ndarray:
-    """`kernel(A, B) @ V` for A (n, d), B (m, d) and V (m,) or (m, t), in memory linear in n + m."""
-    left, right, weights = check_array(A), check_array(B), check_array(V, ensure_2d=False)
-    if left.shape[1] != right.shape[1] or len(right) != len(weights):
-        raise ValueError(
-            "A and B need the same columns, and V a row for each of B's, but the shapes are "
-            f"{left.shape}, {right.shape} and {weights.shape}."
-        )
-    points = as_tensor(right)
-    covariance, scaling = bind_alone(kernel, points, tuple(getattr(A, "columns", ())) or None)
-    return _product(covariance, scaling, left, scaling.encode(points), as_tensor(weights))
+def _solve_penalised(matrix: Tensor, alpha: float, right: Tensor) -> Tensor:
+    """`(matrix + alpha I)^-1 right`, from the lower triangle of `matrix`."""
+    factor, _ = cholesky(add_diagonal(matrix, alpha))
+    return torch.cholesky_solve(right, factor)
 
 
 class KernelRidge(MultiOutputMixin, RegressorMixin, BaseEstimator):
@@ -110,94 +87,84 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, BaseEstimator):
         inputs = validation.check_inputs(self, X, reset=True, geographic=False)
         y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
         validation.require_length(y, len(inputs))
-        targets, self.n_iter_ = as_tensor(y).reshape(len(y), -1), 1
+        targets = as_tensor(y).reshape(len(y), -1)
+
+        self.n_iter_ = 1
+        # The weights multiply this map's features or, without one, the terms of `_expansion`.
         self._map: FeatureMap | None = None
         with torch.no_grad(), serial_blas():
             if wants_exact(self.features, len(y)) and self.solver != "falkon":
                 weights = self._solve_exactly(inputs, targets)
             else:
-                weights = self._solve_on(
-                    fitted_map(self, X, targets[:, 0], len(y)), inputs, targets
-                )
+                features = fitted_map(self, X, targets[:, 0], len(y))
+                weights = self._solve_on_features(features, inputs, targets)
         self._weights = weights.reshape(-1, *y.shape[1:])
         return self
 
     def _solve_exactly(self, X: np.ndarray, targets: Tensor) -> Tensor:
+        """The weights (n, t) of the kernels at the training rows."""
         remedy = "Use features=Nystrom(), which is linear in the rows."
         require_matrix(len(X), len(X), copies=4, what="Exact kernel ridge", remedy=remedy)
-        covariance, scaling, rows = bound_kernel(self, self.kernel, X, None, 0)
-        self._expansion, self.kernel_ = (covariance, scaling, rows.load().X), covariance.describe()
-        matrix = covariance.matrix(self._expansion[2], self._expansion[2])
-        return torch.cholesky_solve(targets, cholesky(add_diagonal(matrix, self.alpha))[0])
+        bound = bind_to_rows(self, self.kernel, X, y=None, seed=0)
+        points = bound.rows.load().X
+        self._expansion = KernelExpansion(bound.covariance, bound.scaling, points)
+        self.kernel_ = bound.covariance.describe()
+        return _solve_penalised(bound.covariance.matrix(points, points), self.alpha, targets)
 
-    def _solve_on(self, features: FeatureMap, X: np.ndarray, targets: Tensor) -> Tensor:
-        basis, size, self.kernel_ = features._basis, features._n_features_out, features.kernel_
-        if isinstance(basis, NystromBasis):
-            self._expansion = basis.covariance, features._scaling, basis.points
-            if self.solver == "falkon" or (self.solver == "auto" and size >= _FALKON_FROM):
-                return self._falkon(basis, features._scaling, X, targets)
-        elif self.solver == "falkon":
-            raise ValueError('solver="falkon" needs features=Nystrom(...), or use solver="direct".')
+    def _solve_on_features(self, features: FeatureMap, X: np.ndarray, targets: Tensor) -> Tensor:
+        """The weights (M, t) of Fourier features, or of the kernels at Nyström's landmarks."""
+        self.kernel_ = features.kernel_
+        basis = features._basis
+        if not isinstance(basis, NystromBasis):
+            if self.solver == "falkon":
+                raise ValueError(
+                    'solver="falkon" needs features=Nystrom(...), or use solver="direct".'
+                )
+            self._map = features
+            return self._solve_directly(features, X, targets)
+
+        # With the whitener folded into the weights, a prediction costs O(M) and not O(M^2).
+        self._expansion = KernelExpansion(basis.covariance, features._scaling, basis.points)
+        falkon_pays = self.solver == "auto" and basis.size >= _FALKON_FROM
+        if self.solver == "falkon" or falkon_pays:
+            return self._solve_iteratively(basis.whitener, X, targets)
+        return basis.whitener.T @ self._solve_directly(features, X, targets)
+
+    def _solve_directly(self, features: FeatureMap, X: np.ndarray, targets: Tensor) -> Tensor:
+        """`(Phi' Phi + alpha I)^-1 Phi' y`, (M, t), from one pass over the rows."""
+        size = features._n_features_out
         require_matrix(size, size, copies=4, what="The direct solver", remedy="Use fewer features.")
-        gram, right = targets.new_zeros(size, size), targets.new_zeros(size, targets.shape[1])
+        gram = targets.new_zeros(size, size)
+        right = targets.new_zeros(size, targets.shape[1])
         for part, values in features._chunks(X):
             gram += lower_product(values, values)
             right += values.T @ targets[part]
-        weights = torch.cholesky_solve(right, cholesky(add_diagonal(gram, self.alpha))[0])
-        if isinstance(basis, NystromBasis):
-            return basis.whitener.T @ weights
-        self._map = features
-        return weights
+        return _solve_penalised(gram, self.alpha, right)
 
-    def _falkon(
-        self, basis: NystromBasis, scaling: Scaling, X: np.ndarray, targets: Tensor
-    ) -> Tensor:
-        """Rudi, Carratino and Rosasco (2017), with each landmark weighted by the rows near it."""
-        covariance, points, W, size = basis.covariance, basis.points, basis.whitener, basis.size
-        sample = X[
-            np.random.default_rng(0).choice(len(X), min(len(X), _ROWS_PER_LANDMARK * size), False)
-        ]
-        centres = covariance.coordinates(points)
-        places = covariance.coordinates(scaling.encode(as_tensor(sample))).split(chunk_rows(size))
-        nearest = torch.cat([torch.cdist(part, centres).argmin(1) for part in places])
-        shares = nearest.bincount(minlength=size).double() + 0.5
-        # The landmarks' own features, scaled to stand for all the rows.
-        stand_ins = solve_lower(W, torch.eye(size, dtype=W.dtype))
-        stand_ins *= (shares * len(X) / shares.sum()).sqrt()[:, None]
-        factor, _ = cholesky(add_diagonal(lower_product(stand_ins, stand_ins), self.alpha))
-
-        def normal_equations(vector: np.ndarray) -> np.ndarray:
-            weights = W.T @ as_tensor(vector)
-            total = sum(
-                tile.T @ (tile @ weights) for _, tile in _tiles(covariance, scaling, X, points)
-            )
-            self.n_iter_ += 1
-            return (W @ total).numpy() + self.alpha * vector
-
-        def precondition(vector: np.ndarray) -> np.ndarray:
-            half = solve_lower(factor, as_tensor(vector)[:, None])
-            return torch.linalg.solve_triangular(factor.T, half, upper=True)[:, 0].numpy()
-
-        A, M = (
-            LinearOperator((size, size), f, dtype=float) for f in (normal_equations, precondition)
+    def _solve_iteratively(self, whitener: Tensor, X: np.ndarray, targets: Tensor) -> Tensor:
+        solution = solve_falkon(
+            self._expansion,
+            whitener,
+            X,
+            targets,
+            alpha=self.alpha,
+            tol=self.tol,
+            max_iter=self.max_iter,
         )
-        right = W @ sum(
-            tile.T @ targets[part] for part, tile in _tiles(covariance, scaling, X, points)
-        )
-        results = [cg(A, b.numpy(), rtol=self.tol, maxiter=self.max_iter, M=M) for b in right.T]
-        self.n_iter_ = max((self.n_iter_ - 1) // len(results), 1)
-        if any(unfinished for _, unfinished in results):
-            message = (
-                f"Falkon had not reached tol after {self.max_iter} iterations. Raise max_iter."
+        self.n_iter_ = solution.n_iterations
+        if not solution.converged:
+            warnings.warn(
+                f"Falkon had not reached tol after {self.max_iter} iterations. Raise max_iter.",
+                ConvergenceWarning,
+                stacklevel=4,
             )
-            warnings.warn(message, ConvergenceWarning, stacklevel=4)
-        return W.T @ as_tensor([solution for solution, _ in results]).T
+        return solution.weights
 
     def predict(self, X: ArrayLike) -> np.ndarray:
         """Predictions (q,) or (q, t) at inputs (q, d)."""
         check_is_fitted(self, "_weights")
         X = validation.check_inputs(self, X, reset=False, geographic=False)
-        if self._map is not None:
-            return torch.cat([values @ self._weights for _, values in self._map._chunks(X)]).numpy()
-        covariance, scaling, points = self._expansion
-        return _product(covariance, scaling, X, points, self._weights)
+        if self._map is None:
+            return self._expansion.evaluate(X, self._weights)
+        parts = [values @ self._weights for _, values in self._map._chunks(X)]
+        return torch.cat(parts).numpy()
