@@ -13,7 +13,7 @@ from scalegp._plots.figures import given_or_new, literal, panels
 def plot_calibration(
     levels: np.ndarray, observed: np.ndarray, n_rows: int, ax: Axes | None
 ) -> Figure:
-    """Observed against nominal coverage, with the band that chance alone would allow."""
+    """The coverage (k,) observed at `levels` (k,), with the band that chance alone would allow."""
     figure, ax = given_or_new(ax, (4.6, 4.6))
     grid = np.linspace(0, 1, 101)
     low, high = binom.interval(0.95, n_rows, grid)
@@ -28,6 +28,28 @@ def plot_calibration(
     return figure
 
 
+def _draw_pit(ax: Axes, shares: np.ndarray, n_rows: int) -> None:
+    n_bins = len(shares)
+    counts_by_chance = np.array(binom.interval(0.95, n_rows, 1 / n_bins))
+    low, high = counts_by_chance / n_rows * n_bins
+    ax.stairs(shares * n_bins, np.linspace(0, 1, n_bins + 1), fill=True, alpha=0.75)
+    ax.axhspan(low, high, color="0.5", alpha=0.3)
+    ax.axhline(1, color="0.4", linewidth=1)
+    ax.set(xlim=(0, 1), xlabel="Predicted probability of a lower value", ylabel="Density")
+    ax.set_title("PIT: flat is right, a hump too wide")
+
+
+def _draw_groups(ax: Axes, groups: list[tuple[str, float, float]]) -> None:
+    labels, coverage, standard_errors = zip(*groups, strict=True)
+    places = range(len(groups))
+    ax.axvline(0.95, color="0.4", linewidth=1)
+    ax.errorbar(coverage, places, xerr=2 * np.array(standard_errors), fmt="o")
+    wrapped = [literal(textwrap.fill(label, 32)) for label in labels]
+    ax.set_yticks(places, wrapped, fontsize=7)
+    ax.set(title="Coverage by group", xlabel="Share inside the 95% interval")
+    ax.invert_yaxis()
+
+
 def plot_report(
     levels: np.ndarray,
     observed: np.ndarray,
@@ -35,30 +57,26 @@ def plot_report(
     pit: np.ndarray,
     groups: list[tuple[str, float, float]],
 ) -> Figure:
-    """The curve, the PIT histogram, and each group's label, coverage and standard error."""
-    figure, axes = panels(2 + bool(groups), (4.9, 4.3))
+    """The calibration curve, the PIT histogram and, if there are groups, their coverage.
+
+    `pit` (bins,) is the share of rows in each bin. A group is a label, a coverage and its standard
+    error.
+    """
+    figure, axes = panels(3 if groups else 2, (4.9, 4.3))
     plot_calibration(levels, observed, n_rows, axes[0])
-    low, high = np.array(binom.interval(0.95, n_rows, 1 / len(pit))) / n_rows * len(pit)
-    axes[1].stairs(pit * len(pit), np.linspace(0, 1, len(pit) + 1), fill=True, alpha=0.75)
-    axes[1].axhspan(low, high, color="0.5", alpha=0.3)
-    axes[1].axhline(1, color="0.4", linewidth=1)
-    axes[1].set(xlim=(0, 1), xlabel="Predicted probability of a lower value", ylabel="Density")
-    axes[1].set_title("PIT: flat is right, a hump too wide")
+    _draw_pit(axes[1], pit, n_rows)
     if groups:
-        labels, coverage, errors = zip(*groups, strict=True)
-        axes[2].axvline(0.95, color="0.4", linewidth=1)
-        axes[2].errorbar(coverage, range(len(groups)), xerr=2 * np.array(errors), fmt="o")
-        texts = [literal(textwrap.fill(label, 32)) for label in labels]
-        axes[2].set_yticks(range(len(groups)), texts, fontsize=7)
-        axes[2].set(title="Coverage by group", xlabel="Share inside the 95% interval")
-        axes[2].invert_yaxis()
+        _draw_groups(axes[2], groups)
     return figure
 
 
 def plot_reliability(
     predicted: np.ndarray, observed: np.ndarray, counts: np.ndarray, ax: Axes | None
 ) -> Figure:
-    """How often a class occurs against its probability, with what chance alone would allow."""
+    """How often a class occurs against its probability, with what chance alone would allow.
+
+    Each array has one entry for each bin of probability, and `counts` are its rows.
+    """
     figure, ax = given_or_new(ax, (4.6, 4.6))
     low, high = binom.interval(0.95, counts, predicted.clip(0, 1))
     ax.vlines(predicted, low / counts, high / counts, color="0.85", lw=7, label="Within chance")

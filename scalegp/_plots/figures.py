@@ -1,5 +1,6 @@
-"""Making and saving figures."""
+"""Making and saving figures. Sizes are a width and a height, in inches."""
 
+import math
 from pathlib import Path
 from typing import cast
 
@@ -9,6 +10,7 @@ from matplotlib.figure import Figure
 
 
 def given_or_new(ax: Axes | None, size: tuple[float, float]) -> tuple[Figure, Axes]:
+    """The user's axes and their figure, or else new ones of this size."""
     if ax is None:
         return plt.subplots(figsize=size, layout="constrained")
     return cast(Figure, ax.figure), ax
@@ -16,9 +18,12 @@ def given_or_new(ax: Axes | None, size: tuple[float, float]) -> tuple[Figure, Ax
 
 def panels(count: int, size: tuple[float, float], across: int = 3) -> tuple[Figure, list[Axes]]:
     """A new figure of `count` panels, each of this size."""
-    rows, columns = -(-count // across), min(count, across)
-    figure = plt.figure(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
-    return figure, [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
+    width, height = size
+    rows = math.ceil(count / across)
+    columns = min(count, across)
+    figure = plt.figure(figsize=(width * columns, height * rows), layout="constrained")
+    axes = [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
+    return figure, axes
 
 
 def literal(text: object) -> str:

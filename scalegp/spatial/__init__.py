@@ -1,8 +1,9 @@
 """Maps and geostatistics. Grids need the `geo` extra."""
 
 from scalegp.spatial._blocks import BlockedKFold
-from scalegp.spatial._grid import predict_grid, simulate_grid
-from scalegp.spatial._rasters import plot_map, write_grid
+from scalegp.spatial._drawing import plot_map
+from scalegp.spatial._maps import predict_grid, simulate_grid
+from scalegp.spatial._rasters import write_grid
 from scalegp.spatial._variogram import Variogram, variogram
 
 __all__ = [

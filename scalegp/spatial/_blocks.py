@@ -10,7 +10,40 @@ from sklearn.model_selection import BaseCrossValidator
 from scalegp._estimator.validation import check_count, check_positive, draw_seed
 from scalegp.spatial._positions import Column, positions
 
-_BLOCKS_A_FOLD = 5
+_BLOCKS_PER_FOLD = 5
+
+
+def _blocks_of_size(offsets: np.ndarray, size: float) -> np.ndarray:
+    """The block (n,) of each point (n, k), counting from 0 and skipping the empty blocks."""
+    cells = (offsets // size).astype(np.int64)
+    blocks = np.zeros(len(offsets), np.int64)
+    # Renumbering after each coordinate keeps the numbers from overflowing.
+    for along_axis in cells.T:
+        combined = blocks * (along_axis.max() + 1) + along_axis
+        _, blocks = np.unique(combined, return_inverse=True)
+    return blocks
+
+
+def _largest_blocks(offsets: np.ndarray, n_wanted: int) -> np.ndarray:
+    """`_blocks_of_size` at about the largest size at which `n_wanted` blocks hold points."""
+    # The margin keeps the farthest point out of a block of its own.
+    side = 1.000001 * (offsets.max() or 1)
+    for divisions in np.unique(np.geomspace(2, 4096, 40).round()):
+        blocks = _blocks_of_size(offsets, side / divisions)
+        if blocks.max() + 1 >= n_wanted:
+            break
+    return blocks
+
+
+def _deal(block_rows: np.ndarray, n_folds: int, rng: np.random.Generator) -> np.ndarray:
+    """The fold of each block. In random order, each joins the fold with the fewest rows so far."""
+    fold_of_block = np.empty_like(block_rows)
+    fold_rows = np.zeros(n_folds)
+    for block in rng.permutation(len(block_rows)):
+        emptiest = fold_rows.argmin()
+        fold_of_block[block] = emptiest
+        fold_rows[emptiest] += block_rows[block]
+    return fold_of_block
 
 
 class BlockedKFold(BaseCrossValidator):
@@ -49,20 +82,10 @@ class BlockedKFold(BaseCrossValidator):
     def _blocks(self, points: np.ndarray) -> np.ndarray:
         """The block (n,) of each point, numbered from 0."""
         offsets = points - points.min(0)
-
-        def of_size(size: float) -> np.ndarray:
-            labels = np.zeros(len(points), np.int64)
-            for cells in (offsets // size).astype(np.int64).T:
-                labels = np.unique(labels * (cells.max() + 1) + cells, return_inverse=True)[1]
-            return labels
-
         if self.block_size is not None:
-            return of_size(check_positive("block_size", self.block_size))
-        for divisions in np.unique(np.geomspace(2, 4096, 40).round()):
-            labels = of_size(1.000001 * (offsets.max() or 1) / divisions)
-            if labels.max() + 1 >= min(_BLOCKS_A_FOLD * self.n_splits, len(points)):
-                break
-        return labels
+            return _blocks_of_size(offsets, check_positive("block_size", self.block_size))
+        n_wanted = min(_BLOCKS_PER_FOLD * self.n_splits, len(points))
+        return _largest_blocks(offsets, n_wanted)
 
     def split(
         self, X: Any, y: Any = None, groups: Any = None
@@ -72,22 +95,21 @@ class BlockedKFold(BaseCrossValidator):
             raise ValueError("n_splits must be at least 2.")
         points = positions(X, self.columns, self.geographic)
         blocks = self._blocks(points)
-        sizes = np.bincount(blocks)
-        if len(sizes) < self.n_splits:
+        block_rows = np.bincount(blocks)
+        if len(block_rows) < self.n_splits:
             raise ValueError(
-                f"The rows fall in {len(sizes)} block(s), too few for {self.n_splits} folds. "
+                f"The rows fall in {len(block_rows)} block(s), too few for {self.n_splits} folds. "
                 "Use a smaller block_size or fewer folds."
             )
-        fold_of, filled = np.empty_like(sizes), np.zeros(self.n_splits)
-        for block in np.random.default_rng(draw_seed(self.random_state)).permutation(len(sizes)):
-            fold_of[block] = filled.argmin()
-            filled[fold_of[block]] += sizes[block]
+        rng = np.random.default_rng(draw_seed(self.random_state))
+        fold_of_row = _deal(block_rows, self.n_splits, rng)[blocks]
         for fold in range(self.n_splits):
-            held = fold_of[blocks] == fold
-            train, test = np.flatnonzero(~held), np.flatnonzero(held)
+            train = np.flatnonzero(fold_of_row != fold)
+            test = np.flatnonzero(fold_of_row == fold)
             if self.buffer:
                 reach = check_positive("buffer", self.buffer)
-                train = train[KDTree(points[test]).query(points[train])[0] > reach]
-            if not len(train):
+                distance_to_test, _ = KDTree(points[test]).query(points[train])
+                train = train[distance_to_test > reach]
+            if len(train) == 0:
                 raise ValueError(f"buffer={self.buffer} leaves no training rows. Use less.")
             yield train, test

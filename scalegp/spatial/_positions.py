@@ -25,12 +25,16 @@ def column_index(column: Column, names: Sequence[str], count: int) -> int:
 
 def positions(X: Any, columns: Sequence[Column] | None, geographic: bool) -> np.ndarray:
     """Coordinates (n, k) from `columns` of X, the first two by default. On the globe, in km."""
-    named = hasattr(X, "columns")
-    X = X if named else np.asarray(X)
+    is_table = hasattr(X, "columns")
+    if not is_table:
+        X = np.asarray(X)
     if X.ndim != 2:
         raise ValueError(f"X must have one row per point, but has shape {X.shape}.")
-    wanted = range(min(X.shape[1], 2)) if columns is None else columns
-    index = [column_index(c, list(X.columns) if named else (), X.shape[1]) for c in wanted]
-    chosen = X[[X.columns[i] for i in index]] if named else X[:, index]
+    n_columns = X.shape[1]
+    names = list(X.columns) if is_table else []
+    if columns is None:
+        columns = range(min(n_columns, 2))
+    indices = [column_index(column, names, n_columns) for column in columns]
+    chosen = X[[names[index] for index in indices]] if is_table else X[:, indices]
     checked = check_inputs(GPRegressor(), chosen, reset=True, geographic=geographic)
     return embed(as_tensor(checked), geographic).numpy()

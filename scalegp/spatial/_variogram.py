@@ -1,4 +1,10 @@
-"""The empirical variogram (Matheron's estimator), beside a model's."""
+"""The empirical variogram (Matheron, 1962), beside a model's.
+
+Over the N pairs of rows (i, j) in a bin of distance, with r the target less any trend,
+
+    empirical:   gamma = 1 / (2 N) sum (r_i - r_j)^2
+    model:       gamma = 1 / N sum [(k(x_i, x_i) + k(x_j, x_j)) / 2 - k(x_i, x_j)] + nugget
+"""
 
 import math
 from collections.abc import Sequence
@@ -6,13 +12,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 from scipy.spatial import KDTree
 from scipy.spatial.distance import pdist
 
 from scalegp._estimator import validation
 from scalegp._estimator.regressor import GPRegressor
-from scalegp._numerics.parameters import as_tensor
+from scalegp.spatial._model import ModelView
 from scalegp.spatial._positions import Column, positions
 
 if TYPE_CHECKING:
@@ -20,7 +25,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MOST_PAIRS = 2_000_000
-_MODEL_PAIRS_A_BIN = 5000
+_PILOT_ROWS = 2000
+_MODEL_PAIRS_PER_BIN = 5000
 _HALF_SECTOR = math.radians(22.5)
 
 
@@ -43,28 +49,54 @@ class Variogram:
 
     def plot(self, ax: "Axes | None" = None) -> "Figure":
         """Draw it on `ax` or a new figure, and return the figure."""
-        from scalegp._plots.maps import plot_variogram
+        from scalegp._plots.variogram import plot_variogram
 
-        arrays = self.distance, self.semivariance, self.n_pairs, self.fitted
-        return plot_variogram(*arrays, self._unit, ax)
+        return plot_variogram(
+            self.distance, self.semivariance, self.n_pairs, self.fitted, self._unit, ax
+        )
 
 
 def _pairs_within(points: np.ndarray, reach: float) -> np.ndarray:
-    """Pairs (m, 2) within `reach`, from as many random rows as keeps their number bounded."""
+    """Pairs of rows (m, 2) within `reach`, from as many random rows as keeps m bounded.
+
+    They are shuffled, so the first few of any bin are a fair sample of it.
+    """
+    if len(points) < 2 or reach == 0:
+        return np.empty((0, 2), int)
     rng = np.random.default_rng(0)
     order = rng.permutation(len(points))
-    share = max(np.mean(pdist(points[order[:2000]]) <= reach), 1e-6)
-    kept = order[: int(math.sqrt(2 * _MOST_PAIRS / share))]
-    return rng.permutation(kept[KDTree(points[kept]).query_pairs(reach, output_type="ndarray")])
+    pilot_distances = pdist(points[order[:_PILOT_ROWS]])
+    share_within = max(np.mean(pilot_distances <= reach), 1e-6)
+    # n rows have about share_within * n^2 / 2 such pairs.
+    n_kept = int(math.sqrt(2 * _MOST_PAIRS / share_within))
+    kept = order[:n_kept]
+    pairs = KDTree(points[kept]).query_pairs(reach, output_type="ndarray")
+    return rng.permutation(kept[pairs])
 
 
-@torch.no_grad()
-def _expected(gp: GPRegressor, X: np.ndarray, pairs: np.ndarray) -> float:
-    model = gp._posterior.model
-    ends = model.scaling.encode(as_tensor(X[pairs[:_MODEL_PAIRS_A_BIN]]))
-    blocks = model.covariance.matrix(ends, ends).mean(0)
-    nugget = float(gp._predictor.observed(np.zeros(1), np.zeros(1), None).noise_variance)
-    return float(blocks.trace() / 2 - blocks[0, 1]) * model.scaling.y_scale**2 + nugget
+def _along(lags: np.ndarray, direction: float) -> np.ndarray:
+    """Which lags (m, 2), east then north, point along a bearing in degrees, or against it."""
+    bearings = np.arctan2(lags[:, 0], lags[:, 1])
+    deviations = bearings - math.radians(direction)
+    return np.abs(np.sin(deviations)) <= math.sin(_HALF_SECTOR)
+
+
+def _bin_numbers(distances: np.ndarray, reach: float, n_bins: int) -> np.ndarray:
+    """The bin (m,) of each distance, counting from 0 and skipping the empty bins."""
+    bins = (distances / reach * n_bins).astype(int).clip(max=n_bins - 1)
+    _, renumbered = np.unique(bins, return_inverse=True)
+    return renumbered
+
+
+def _model_semivariances(
+    model: ModelView, X: np.ndarray, pairs: np.ndarray, bins: np.ndarray
+) -> np.ndarray:
+    """What the model expects in each bin, from a sample of its pairs of rows of X (n, d)."""
+    semivariances = []
+    for number in range(bins.max() + 1):
+        sample = pairs[bins == number][:_MODEL_PAIRS_PER_BIN]
+        semivariances.append(model.mean_semivariance(X[sample]) + model.nugget)
+    return np.array(semivariances)
 
 
 def variogram(
@@ -88,37 +120,43 @@ def variogram(
         geographic: Whether they are longitude and latitude, which makes distances km. By default,
             as in `model`.
     """
-    inputs = None if model is None else model._inputs(X)
-    if model is not None and model._predictor.likelihood == "poisson":
-        raise ValueError("A Poisson model describes log rates, not y. Leave out the model.")
+    view = None if model is None else ModelView(model)
+    if view is not None:
+        inputs = view.checked_inputs(X)
+        if view.is_poisson:
+            raise ValueError("A Poisson model describes log rates, not y. Leave out the model.")
     if geographic is None:
-        geographic = model is not None and model._posterior.model.scaling.geographic
-    points, n_bins = positions(X, columns, geographic), validation.check_count("n_bins", n_bins)
-    residual = validation.check_target(y, len(points)).astype(float)
-    if model is not None and inputs is not None:
-        residual = residual - model._trend_at(inputs)
-    reach = float(np.linalg.norm(np.ptp(points, axis=0))) / 3
-    if max_distance is not None:
+        geographic = view is not None and view.geographic
+    points = positions(X, columns, geographic)
+    n_bins = validation.check_count("n_bins", n_bins)
+    residuals = validation.check_target(y, len(points)).astype(float)
+    if view is not None:
+        residuals = residuals - view.trend_at(inputs)
+
+    if max_distance is None:
+        diagonal = float(np.linalg.norm(np.ptp(points, axis=0)))
+        reach = diagonal / 3
+    else:
         reach = validation.check_positive("max_distance", max_distance)
-    pairs = _pairs_within(points, reach) if len(points) > 1 and reach else np.empty((0, 2), int)
-    steps = points[pairs[:, 0]] - points[pairs[:, 1]]
+    pairs = _pairs_within(points, reach)
+    lags = points[pairs[:, 0]] - points[pairs[:, 1]]
     if direction is not None:
         if geographic or points.shape[1] != 2:
             raise ValueError("direction needs two planar coordinates. Project them first.")
-        turn = np.arctan2(steps[:, 0], steps[:, 1]) - math.radians(direction)
-        aligned = np.abs(np.sin(turn)) <= math.sin(_HALF_SECTOR)
-        pairs, steps = pairs[aligned], steps[aligned]
-    if not len(pairs):
+        aligned = _along(lags, direction)
+        pairs = pairs[aligned]
+        lags = lags[aligned]
+    if len(pairs) == 0:
         raise ValueError(f"No two rows lie within {reach:g}. Give a larger max_distance.")
-    distance = np.linalg.norm(steps, axis=1)
-    bins = np.unique((distance / reach * n_bins).astype(int).clip(max=n_bins - 1), False, True)[1]
-    counts, fitted = np.bincount(bins), None
-    if model is not None and inputs is not None:
-        fitted = np.array([_expected(model, inputs, pairs[bins == i]) for i in range(len(counts))])
+
+    distances = np.linalg.norm(lags, axis=1)
+    differences = residuals[pairs[:, 1]] - residuals[pairs[:, 0]]
+    bins = _bin_numbers(distances, reach, n_bins)
+    n_pairs = np.bincount(bins)
     return Variogram(
-        distance=np.bincount(bins, distance) / counts,
-        semivariance=np.bincount(bins, np.diff(residual[pairs])[:, 0] ** 2) / counts / 2,
-        n_pairs=counts,
-        fitted=fitted,
+        distance=np.bincount(bins, weights=distances) / n_pairs,
+        semivariance=np.bincount(bins, weights=differences**2) / n_pairs / 2,
+        n_pairs=n_pairs,
+        fitted=None if view is None else _model_semivariances(view, inputs, pairs, bins),
         _unit=" (km)" if geographic else "",
     )

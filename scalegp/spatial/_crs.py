@@ -1,0 +1,36 @@
+"""Coordinate reference systems, which are passed around as well-known text (WKT)."""
+
+from typing import TYPE_CHECKING, Any
+
+from scalegp._extras import needing
+
+if TYPE_CHECKING:
+    from xarray import Dataset
+
+GRID_MAPPING = "spatial_ref"
+
+
+def checked_wkt(crs: Any, geographic: bool) -> str | None:
+    """The system that the user names, or else EPSG:4326 for a geographic model."""
+    if crs is None and not geographic:
+        return None
+    with needing("geo"):
+        import rasterio
+    try:
+        with rasterio.Env():
+            system = rasterio.CRS.from_user_input("EPSG:4326" if crs is None else crs)
+    except ValueError as error:
+        raise ValueError(f"{crs!r} is not a coordinate system. Try one like EPSG:28992.") from error
+    if geographic and not system.is_geographic:
+        raise ValueError(
+            f"The model is in longitude and latitude, but {crs} is projected. The crs labels the "
+            "model's own coordinates and does not reproject them, so leave it out."
+        )
+    return str(system.to_wkt())
+
+
+def wkt_of(grid: "Dataset") -> str | None:
+    """The system that a grid is labelled with, if any."""
+    if GRID_MAPPING not in grid.variables:
+        return None
+    return grid[GRID_MAPPING].attrs["crs_wkt"]

@@ -1,0 +1,71 @@
+"""Predictions and simulations on a regular grid, as xarray Datasets."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from scalegp._estimator.regressor import GPRegressor
+from scalegp._estimator.validation import check_count, draw_seed
+from scalegp.spatial._grid import Grid, Layer
+from scalegp.spatial._model import ModelView
+from scalegp.spatial._positions import Column
+
+if TYPE_CHECKING:
+    from xarray import Dataset
+
+
+def predict_grid(
+    gp: GPRegressor,
+    bounds: ArrayLike | None = None,
+    resolution: ArrayLike | None = None,
+    *,
+    at: Mapping[Column, ArrayLike] | None = None,
+    crs: Any = None,
+    latent: bool = False,
+) -> "Dataset":
+    """A Dataset with layers `mean` and `std` over dimensions `(y, x)`, at the cells' centres.
+
+    Args:
+        bounds: The outer edges `(west, south, east, north)`; the training rows' by default.
+        resolution: A cell's size, or its width and height, in the units of the coordinates.
+            By default the longer side has 400 cells.
+        at: For each input but the two coordinates, by name or position: a number, or an array in
+            the shape of the grid.
+        crs: The system that the coordinates are in, such as `"EPSG:28992"`. Nothing is
+            reprojected. A geographic model has EPSG:4326 by default.
+        latent: Whether `std` is the function's, and not a new observation's.
+    """
+    grid = Grid(gp, bounds, resolution, at, crs, n_layers=2)
+    mean, std = gp.predict(grid.inputs(), return_std=True, latent=latent)
+    return grid.dataset(
+        Layer("mean", "Predicted", mean.reshape(grid.shape)),
+        Layer("std", "Std of", std.reshape(grid.shape)),
+    )
+
+
+def simulate_grid(
+    gp: GPRegressor,
+    bounds: ArrayLike | None = None,
+    resolution: ArrayLike | None = None,
+    *,
+    n_samples: int = 1,
+    at: Mapping[Column, ArrayLike] | None = None,
+    crs: Any = None,
+    latent: bool = False,
+    random_state: Any = 0,
+) -> "Dataset":
+    """Conditional simulation: a Dataset with a layer `simulation` over `(sample, y, x)`.
+
+    Each sample is a surface that the data allow, with the noise (the nugget) unless `latent`. The
+    other arguments are those of `predict_grid`.
+    """
+    n_samples = check_count("n_samples", n_samples)
+    grid = Grid(gp, bounds, resolution, at, crs, n_layers=n_samples)
+    rng = np.random.default_rng(draw_seed(random_state))
+    paths = gp.sample_paths(n_samples, rng)
+    surfaces = paths(grid.inputs()).T.reshape(n_samples, *grid.shape)
+    if not latent:
+        surfaces = ModelView(gp).observe(surfaces, rng)
+    return grid.dataset(Layer("simulation", "Simulated", surfaces, ("sample", "y", "x")))
