@@ -66,8 +66,10 @@ def plot_panels(layers: list[Panel], frame: Frame, points: np.ndarray | None) ->
     for ax, layer in zip(axes, layers, strict=True):
         colours = "magma" if layer.is_std else "viridis"
         image = ax.imshow(layer.values, colours, origin="lower", extent=extent)
-        alike = [other.values for other in layers if other.title == layer.title]
-        image.set_clim(np.nanmin(alike), np.nanmax(alike))
+        alike = np.array([other.values for other in layers if other.title == layer.title])
+        known = alike[np.isfinite(alike)]
+        if known.size > 0:
+            image.set_clim(known.min(), known.max())
         figure.colorbar(image, shrink=0.9)
         if points is not None:
             _draw_points(ax, points)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from scalegp._extras import needing
 
 if TYPE_CHECKING:
-    from xarray import Dataset
+    from xarray import DataArray, Dataset
 
 GRID_MAPPING = "spatial_ref"
 
@@ -29,8 +29,24 @@ def checked_wkt(crs: Any, geographic: bool) -> str | None:
     return str(system.to_wkt())
 
 
-def wkt_of(grid: "Dataset") -> str | None:
-    """The system that a grid is labelled with, if any."""
-    if GRID_MAPPING not in grid.variables:
-        return None
-    return grid[GRID_MAPPING].attrs["crs_wkt"]
+def in_degrees(wkt: str | None) -> bool:
+    """Whether the coordinates are longitude and latitude."""
+    if wkt is None:
+        return False
+    with needing("geo"):
+        import rasterio
+    return bool(rasterio.CRS.from_wkt(wkt).is_geographic)
+
+
+def wkt_of(grid: "Dataset | DataArray") -> str | None:
+    """The system that a grid or raster is labelled with, if any."""
+    import xarray
+
+    # Other programs give the grid mapping other names, such as "crs". Read back from a file, it
+    # may be among a Dataset's data.
+    variables = grid.variables if isinstance(grid, xarray.Dataset) else grid.coords
+    for variable in variables.values():
+        wkt = variable.attrs.get("crs_wkt", variable.attrs.get("spatial_ref"))
+        if wkt is not None:
+            return wkt
+    return None

@@ -1,6 +1,6 @@
 """A grid of cells over two of a model's inputs: its rows going in, and its Dataset coming out."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -20,7 +20,8 @@ from scalegp.spatial._cells import (
     checked_steps,
     latitude_centres,
 )
-from scalegp.spatial._crs import GRID_MAPPING, checked_wkt
+from scalegp.spatial._covariates import cell_values
+from scalegp.spatial._crs import GRID_MAPPING, checked_wkt, in_degrees
 from scalegp.spatial._model import ModelView
 from scalegp.spatial._positions import Column, column_index
 
@@ -43,7 +44,7 @@ class Layer:
     dimensions: tuple[str, ...] = ("y", "x")
 
 
-def _map_columns(model: ModelView, held: Mapping[int, Any]) -> list[int]:
+def _map_columns(model: ModelView, held: Collection[int]) -> list[int]:
     """The two inputs that are not `held`: the one that runs east, then the one that runs north."""
     columns = [column for column in range(model.n_columns) if column not in held]
     labels = [model.names[column] if model.names else str(column) for column in columns]
@@ -61,7 +62,8 @@ class Grid:
     """Cell centres over two of a model's inputs, with values for the others.
 
     The arguments are those of `predict_grid`. Memory is checked for `n_layers` results in each
-    cell. `shape` is (rows, columns), and both count from the south-west.
+    cell. `shape` is (rows, columns), and both count from the south-west. `complete`, in that
+    shape, marks the cells that have a value for every input.
     """
 
     def __init__(
@@ -78,11 +80,9 @@ class Grid:
         require_regressor(gp, "A map")
         model = ModelView(gp)
         self._model = model
-        self._at = {
-            column_index(column, model.names, model.n_columns): value
-            for column, value in (at or {}).items()
-        }
-        x_column, y_column = _map_columns(model, self._at)
+        at = at or {}
+        held = {column_index(key, model.names, model.n_columns): key for key in at}
+        x_column, y_column = _map_columns(model, held)
         self._wkt = checked_wkt(crs, model.geographic)
 
         if bounds is None:
@@ -107,21 +107,26 @@ class Grid:
         self._y = Axis(y_column, model.names[y_column] if model.names else "y", y_centres, y_step)
         self.shape = (len(y_centres), len(x_centres))
 
+        self._covariates = {
+            column: cell_values(at[key], key, self._x, self._y, self._wkt)
+            for column, key in held.items()
+        }
+        self.complete = np.ones(self.shape, dtype=bool)
+        for values in self._covariates.values():
+            self.complete &= ~np.isnan(values)
+
     def inputs(self) -> np.ndarray | pd.DataFrame:
-        """The model's inputs (cells, d), row by row from the south-west."""
-        X = np.empty((*self.shape, self._model.n_columns))
-        X[..., self._x.column] = self._x.centres
-        X[..., self._y.column] = self._y.centres[:, None]
-        for column, value in self._at.items():
-            if np.shape(value) not in ((), self.shape):
-                raise ValueError(
-                    f"A value in at= has shape {np.shape(value)}. Give one number, or one per "
-                    f"cell in shape {self.shape}, with the southern row first."
-                )
-            X[..., column] = value
-        rows = X.reshape(-1, self._model.n_columns)
+        """The model's inputs (m, d) for the m complete cells, row by row from the south-west."""
+        columns = {
+            self._x.column: self._x.centres,
+            self._y.column: self._y.centres[:, None],
+            **self._covariates,
+        }
+        X = np.empty((self.complete.sum(), len(columns)))
+        for column, values in columns.items():
+            X[:, column] = np.broadcast_to(values, self.shape)[self.complete]
         names = self._model.names
-        return pd.DataFrame(rows, columns=names, copy=False) if names else rows
+        return pd.DataFrame(X, columns=names, copy=False) if names else X
 
     def dataset(self, *layers: Layer) -> "Dataset":
         """The layers, labelled with the cells' centres and the coordinate system."""
@@ -142,7 +147,7 @@ class Grid:
 
     def _axis_attributes(self, name: str, axis: Axis) -> dict[str, Any]:
         attributes = {"axis": name.upper(), "long_name": axis.label, "step": axis.step}
-        if self._model.geographic:
+        if in_degrees(self._wkt):
             attributes.update(_ON_GLOBE[name])
         elif self._wkt:
             attributes["standard_name"] = f"projection_{name}_coordinate"

@@ -31,18 +31,20 @@ def predict_grid(
         bounds: The outer edges `(west, south, east, north)`; the training rows' by default.
         resolution: A cell's size, or its width and height, in the units of the coordinates.
             By default the longer side has 400 cells.
-        at: For each input but the two coordinates, by name or position: a number, or an array in
-            the shape of the grid.
-        crs: The system that the coordinates are in, such as `"EPSG:28992"`. Nothing is
+        at: For each input but the two coordinates, by name or position: a number; a DataArray,
+            which is aligned by its coordinates; or an array in the shape of the grid, with the
+            southern row first. A cell where one is NaN, masked or nodata is NaN in the map.
+        crs: The system that the coordinates are in, such as `"EPSG:28992"`. The map is never
             reprojected. A geographic model has EPSG:4326 by default.
         latent: Whether `std` is the function's, and not a new observation's.
     """
     grid = Grid(gp, bounds, resolution, at, crs, n_layers=2)
-    mean, std = gp.predict(grid.inputs(), return_std=True, latent=latent)
-    return grid.dataset(
-        Layer("mean", "Predicted", mean.reshape(grid.shape)),
-        Layer("std", "Std of", std.reshape(grid.shape)),
-    )
+    mean = np.full(grid.shape, np.nan)
+    std = np.full(grid.shape, np.nan)
+    cells = grid.complete
+    if cells.any():
+        mean[cells], std[cells] = gp.predict(grid.inputs(), return_std=True, latent=latent)
+    return grid.dataset(Layer("mean", "Predicted", mean), Layer("std", "Std of", std))
 
 
 def simulate_grid(
@@ -64,8 +66,9 @@ def simulate_grid(
     n_samples = check_count("n_samples", n_samples)
     grid = Grid(gp, bounds, resolution, at, crs, n_layers=n_samples)
     rng = np.random.default_rng(draw_seed(random_state))
-    paths = gp.sample_paths(n_samples, rng)
-    surfaces = paths(grid.inputs()).T.reshape(n_samples, *grid.shape)
-    if not latent:
-        surfaces = ModelView(gp).observe(surfaces, rng)
+    surfaces = np.full((n_samples, *grid.shape), np.nan)
+    if grid.complete.any():
+        paths = gp.sample_paths(n_samples, rng)
+        draws = paths(grid.inputs()).T
+        surfaces[:, grid.complete] = draws if latent else ModelView(gp).observe(draws, rng)
     return grid.dataset(Layer("simulation", "Simulated", surfaces, ("sample", "y", "x")))

@@ -5,12 +5,23 @@ from typing import Any
 
 import numpy as np
 
+from scalegp._data.extent import named_north_first
 from scalegp._data.scaling import embed
 from scalegp._estimator.regressor import GPRegressor
 from scalegp._estimator.validation import check_inputs
 from scalegp._numerics.parameters import as_tensor
 
 Column = int | str
+
+
+def runs_east(name: object) -> bool:
+    """Whether a name is one such as x, easting or lon."""
+    return named_north_first("y", str(name))
+
+
+def runs_north(name: object) -> bool:
+    """Whether a name is one such as y, northing or lat."""
+    return named_north_first(str(name), "x")
 
 
 def column_index(column: Column, names: Sequence[str], count: int) -> int:
@@ -21,6 +32,14 @@ def column_index(column: Column, names: Sequence[str], count: int) -> int:
         return int(column)
     known = f"the names {list(names)} or " if len(names) else ""
     raise ValueError(f"There is no column {column!r}. Use {known}positions 0 to {count - 1}.")
+
+
+def column_names(X: Any, columns: Sequence[Column] | None) -> list[str]:
+    """The names of `columns` of X, the first two by default. An array has none."""
+    names = list(getattr(X, "columns", ()))
+    if columns is None or not names:
+        return [str(name) for name in names[:2]]
+    return [str(names[column_index(column, names, len(names))]) for column in columns]
 
 
 def positions(X: Any, columns: Sequence[Column] | None, geographic: bool) -> np.ndarray:
