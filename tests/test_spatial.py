@@ -71,6 +71,13 @@ def test_variogram_equals_its_definition_and_follows_the_model(gp):
     plt.close("all")
 
 
+@pytest.mark.parametrize("columns", [None, ["north", "east"], [0, 1]])
+def test_a_bearing_follows_the_names_of_the_columns(columns):
+    expected = spatial.variogram(SAMPLES, y, direction=20)
+    found = spatial.variogram(SAMPLES[["north", "east"]], y, direction=20, columns=columns)
+    assert_agree(found.semivariance, expected.semivariance, 1e-12)
+
+
 def test_blocked_folds_keep_blocks_whole_and_a_buffer_clear():
     folds = spatial.BlockedKFold(3, block_size=500, buffer=150)
     blocks = ((SAMPLES - SAMPLES.min()) // 500).to_numpy() @ [100, 1]

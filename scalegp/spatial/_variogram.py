@@ -15,10 +15,11 @@ import numpy as np
 from scipy.spatial import KDTree
 from scipy.spatial.distance import pdist
 
+from scalegp._data.extent import named_north_first
 from scalegp._estimator import validation
 from scalegp._estimator.regressor import GPRegressor
 from scalegp.spatial._model import ModelView
-from scalegp.spatial._positions import Column, positions
+from scalegp.spatial._positions import Column, column_names, positions
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -116,6 +117,7 @@ def variogram(
         model: A fitted model, whose trend is taken off y and whose variogram is added.
         max_distance: A third of the diagonal of the data by default.
         direction: Use only pairs within 22.5 degrees of this bearing, clockwise from north.
+            The coordinates are east, then north, unless their names say otherwise.
         columns: The coordinates, by name or position; the first two columns by default.
         geographic: Whether they are longitude and latitude, which makes distances km. By default,
             as in `model`.
@@ -143,7 +145,9 @@ def variogram(
     if direction is not None:
         if geographic or points.shape[1] != 2:
             raise ValueError("direction needs two planar coordinates. Project them first.")
-        aligned = _along(lags, direction)
+        names = column_names(X, columns)
+        north_first = bool(names) and named_north_first(*names)
+        aligned = _along(lags[:, ::-1] if north_first else lags, direction)
         pairs = pairs[aligned]
         lags = lags[aligned]
     if len(pairs) == 0:
