@@ -8,9 +8,11 @@ import numpy as np
 
 from scalegp._extras import needing
 from scalegp._files import PathLike, check_writable, replacing
+from scalegp.spatial._cf import with_cf_metadata
 from scalegp.spatial._crs import wkt_of
 from scalegp.spatial._drawing import plot_map
 from scalegp.spatial._layers import flat_layers, outer_edges
+from scalegp.spatial._sidecars import metadata_file, remove_sidecars
 
 if TYPE_CHECKING:
     from xarray import Dataset
@@ -41,13 +43,14 @@ def _write_geotiff(grid: "Dataset", path: Path) -> None:
         "predictor": 3,  # the one for floating point
         "bigtiff": "if_safer",
     }
-    with rasterio.open(path, "w", **profile) as file:
+    # A system that GeoTIFF's keys cannot hold goes to the metadata file, which PAM writes.
+    with rasterio.Env(GDAL_PAM_ENABLED=True), rasterio.open(path, "w", **profile) as file:
         file.write(bands)
         file.descriptions = tuple(layers)
 
 
 def _write_netcdf(grid: "Dataset", path: Path) -> None:
-    grid.to_netcdf(path)
+    with_cf_metadata(grid).to_netcdf(path)
 
 
 def _write_picture(grid: "Dataset", path: Path) -> None:
@@ -76,8 +79,21 @@ def writer_for(path: PathLike) -> Writer:
 def write_grid(grid: "Dataset", path: PathLike) -> None:
     """Write a grid atomically, by the path's ending: GeoTIFF (.tif), NetCDF (.nc) or .png.
 
-    A GeoTIFF has one named band for each layer.
+    A GeoTIFF has one named band for each layer. If it cannot hold the coordinate system, that goes
+    to `path` + ".aux.xml". An earlier map's overviews, masks, statistics and world files are
+    removed.
     """
     write = writer_for(path)
     with replacing(path) as temporary:
-        write(grid, temporary)
+        draft = metadata_file(temporary)
+        try:
+            write(grid, temporary)
+            metadata = draft.read_bytes() if draft.exists() else None
+        finally:
+            draft.unlink(missing_ok=True)
+    # GDAL looks beside the name that it is given, which may be a link or the link's target.
+    for name in {Path(path).absolute(), Path(path).resolve()}:
+        remove_sidecars(name)
+        if metadata is not None:
+            with replacing(metadata_file(name)) as temporary:
+                temporary.write_bytes(metadata)
