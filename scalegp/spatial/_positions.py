@@ -5,12 +5,23 @@ from typing import Any
 
 import numpy as np
 
+from scalegp._data.extent import named_north_first
 from scalegp._data.scaling import embed
 from scalegp._estimator.regressor import GPRegressor
 from scalegp._estimator.validation import check_inputs
 from scalegp._numerics.parameters import as_tensor
 
 Column = int | str
+
+
+def runs_east(name: object) -> bool:
+    """Whether a name is one such as x, easting or lon."""
+    return named_north_first("y", str(name))
+
+
+def runs_north(name: object) -> bool:
+    """Whether a name is one such as y, northing or lat."""
+    return named_north_first(str(name), "x")
 
 
 def column_index(column: Column, names: Sequence[str], count: int) -> int:
@@ -23,14 +34,26 @@ def column_index(column: Column, names: Sequence[str], count: int) -> int:
     raise ValueError(f"There is no column {column!r}. Use {known}positions 0 to {count - 1}.")
 
 
+def column_names(X: Any, columns: Sequence[Column] | None) -> list[str]:
+    """The names of `columns` of X, the first two by default. An array has none."""
+    names = list(getattr(X, "columns", ()))
+    if columns is None or not names:
+        return [str(name) for name in names[:2]]
+    return [str(names[column_index(column, names, len(names))]) for column in columns]
+
+
 def positions(X: Any, columns: Sequence[Column] | None, geographic: bool) -> np.ndarray:
     """Coordinates (n, k) from `columns` of X, the first two by default. On the globe, in km."""
-    named = hasattr(X, "columns")
-    X = X if named else np.asarray(X)
+    is_table = hasattr(X, "columns")
+    if not is_table:
+        X = np.asarray(X)
     if X.ndim != 2:
         raise ValueError(f"X must have one row per point, but has shape {X.shape}.")
-    wanted = range(min(X.shape[1], 2)) if columns is None else columns
-    index = [column_index(c, list(X.columns) if named else (), X.shape[1]) for c in wanted]
-    chosen = X[[X.columns[i] for i in index]] if named else X[:, index]
+    n_columns = X.shape[1]
+    names = list(X.columns) if is_table else []
+    if columns is None:
+        columns = range(min(n_columns, 2))
+    indices = [column_index(column, names, n_columns) for column in columns]
+    chosen = X[[names[index] for index in indices]] if is_table else X[:, indices]
     checked = check_inputs(GPRegressor(), chosen, reset=True, geographic=geographic)
     return embed(as_tensor(checked), geographic).numpy()
