@@ -1,14 +1,14 @@
 """Rows in Dask collections. Workers turn partitions into sums, and a tree adds those."""
 
 import pickle
-import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
+from scalegp._data.dask_arrays import aligned_arrays, unordered_steps
 from scalegp._data.rows import Add, ArrayRows, Batch, Rows, Sums, add_sums, pool_places
 from scalegp._numerics.journal import UNRECORDED, Slot
 from scalegp._numerics.progress import Tick, no_tick
@@ -17,67 +17,43 @@ from scalegp._numerics.threads import serial_blas
 _POOL_NUMBERS = 2**20
 _BRANCHES = 8
 
-
-def is_dask(candidate: object) -> bool:
-    """Checked without importing Dask: whoever holds a collection has imported it."""
-    return "dask" in sys.modules and sys.modules["dask"].is_dask_collection(candidate)
+# The blocks of X, y and perhaps noise_var that make up one partition, by name.
+Partition = dict[str, Any]
 
 
-def as_dask_array(values: Any) -> Any:
-    """An array cut by rows only, into parts whose lengths may be unknown."""
-    import dask.array
-
-    array = values.to_dask_array() if hasattr(values, "to_dask_array") else values
-    array = dask.array.asarray(array)
-    return array.rechunk({1: -1}) if array.ndim == 2 and array.numblocks[1] > 1 else array
-
-
-def _measured(values: Any) -> Any:
-    array = as_dask_array(values)
-    return array.copy().compute_chunk_sizes() if np.isnan(array.shape[0]) else array
-
-
-def _flat(values: Any, name: str, X: Any) -> Any:
-    import dask.array
-
-    array = dask.array.full(len(X), values) if np.isscalar(values) else _measured(values)
-    if array.shape not in ((len(X),), (len(X), 1)):
-        raise ValueError(
-            f"X has {len(X)} rows but {name} has shape {array.shape}. Give one number per row."
-        )
-    array = array[:, 0] if array.ndim == 2 else array
-    return array if array.chunks[0] == X.chunks[0] else array.rechunk((X.chunks[0],))
-
-
-def _checked_part(arrays: list[Any], number: int, start: int, places: np.ndarray) -> list[Any]:
+def _checked_rows(partition: Partition, number: int, start: int, places: np.ndarray) -> Partition:
     """The rows at `places`, once every row of the partition has proved valid."""
-    if any(array.dtype.kind in "mM" for array in arrays):
-        raise ValueError("X or y holds dates or times. Convert them to numbers, such as days.")
-    arrays = [np.ma.filled(array.astype(float, copy=False), np.nan) for array in arrays]
-    for name, array in zip(("X", "y", "noise_var"), arrays, strict=False):
-        bad = ~np.isfinite(array) | ((array < 0) if name == "noise_var" else False)
+    checked = {}
+    for name, block in partition.items():
+        if block.dtype.kind in "mM":
+            raise ValueError("X or y holds dates or times. Convert them to numbers, such as days.")
+        values = np.ma.filled(block.astype(float, copy=False), np.nan)
+        bad = ~np.isfinite(values)
+        if name == "noise_var":
+            bad |= values < 0
         if bad.any():
             row = int(np.argwhere(bad)[0, 0])
             raise ValueError(
-                f"{name} has {array[bad][0]} in partition {number}, row {row} (row {start + row} "
+                f"{name} has {values[bad][0]} in partition {number}, row {row} (row {start + row} "
                 "of the whole, from 0). Drop or fill the rows with missing or invalid values."
             )
-    return [array[places] for array in arrays]
+        checked[name] = values[places]
+    return checked
 
 
-def _sum_part(job: bytes, arrays: list[np.ndarray]) -> Sums:
+def _sum_partition(job: bytes, partition: Partition) -> Sums:
     # Each task has its own copy of the function, so that threads share no autograd graph.
     function, transforms, chunk, add = pickle.loads(job)
     with serial_blas():
-        return ArrayRows(*arrays, transforms=transforms).map_add(function, chunk, add=add)
+        return ArrayRows(**partition, transforms=transforms).map_add(function, chunk, add=add)
 
 
 @dataclass(frozen=True)
 class DaskRows(Rows):
-    """Each of `parts` lists the delayed X, y and perhaps noise of one partition."""
+    """`partitions` are delayed."""
 
     remote = True
-    parts: list[list[Any]]
+    partitions: list[Partition]
     n_rows: int
     sampled: ArrayRows
 
@@ -86,23 +62,27 @@ class DaskRows(Rows):
         """Check every row where it lies, and fetch the pool."""
         import dask
 
-        X = _measured(X)
-        if X.ndim != 2 or not X.size:
-            raise ValueError(f"X must have rows and columns, but has shape {X.shape}.")
-        known = [] if noise_var is None else [_flat(noise_var, "noise_var", X)]
-        blocks = (array.to_delayed().ravel() for array in (X, _flat(y, "y", X), *known))
-        edges, places = (
-            np.cumsum([0, *X.chunks[0]]),
-            pool_places(len(X), X.shape[1], _POOL_NUMBERS, seed),
-        )
-        cuts, parts, fetches = np.searchsorted(places, edges), [], []
-        for i, arrays in enumerate(map(list, zip(*blocks, strict=True))):
-            if edges[i + 1] > edges[i]:
-                wanted = places[cuts[i] : cuts[i + 1]] - edges[i]
-                parts.append(arrays)
-                fetches.append(dask.delayed(_checked_part)(arrays, i, edges[i], wanted))
-        pool = map(np.concatenate, zip(*dask.compute(*fetches), strict=True))
-        return cls(parts, len(X), ArrayRows(*pool))
+        columns = {"y": y} if noise_var is None else {"y": y, "noise_var": noise_var}
+        arrays = aligned_arrays(X, columns)
+        count, width = arrays["X"].shape
+        ordered = not unordered_steps(arrays["X"])
+        # Optimising each array alone could undo the sharing of their unordered steps.
+        blocks = {name: array.to_delayed(ordered).ravel() for name, array in arrays.items()}
+        places = pool_places(count, width, _POOL_NUMBERS, seed)
+        partitions, fetches = [], []
+        start = 0
+        for number, length in enumerate(arrays["X"].chunks[0]):
+            if length:
+                partition = {name: blocks[name][number] for name in arrays}
+                first, last = np.searchsorted(places, [start, start + length])
+                wanted = places[first:last] - start
+                partitions.append(partition)
+                fetches.append(dask.delayed(_checked_rows)(partition, number, start, wanted))
+            start += length
+        fetched = dask.compute(*fetches)
+        pool = {name: np.concatenate([part[name] for part in fetched]) for name in arrays}
+        sampled = ArrayRows(pool["X"], pool["y"], pool.get("noise_var"))
+        return cls(partitions, count, sampled, ordered=ordered)
 
     @property
     def count(self) -> int:
@@ -115,10 +95,9 @@ class DaskRows(Rows):
     def batches(self, size: int) -> Iterator[Batch]:
         import dask
 
-        for arrays in self.parts:
-            yield from replace(
-                ArrayRows(*dask.compute(*arrays)), transforms=self.transforms
-            ).batches(size)
+        for partition in self.partitions:
+            (arrays,) = dask.compute(partition, optimize_graph=self.ordered)
+            yield from ArrayRows(**arrays, transforms=self.transforms).batches(size)
 
     def map_add(
         self,
@@ -135,7 +114,7 @@ class DaskRows(Rows):
         if slot.saved:
             return slot.saved[-1]
         job = delayed(cloudpickle.dumps((function, self.transforms, chunk, add)), traverse=False)
-        level = [delayed(_sum_part)(job, arrays) for arrays in self.parts]
+        level = [delayed(_sum_partition)(job, partition) for partition in self.partitions]
         # The tree's shape is fixed, so the sum does not depend on which worker finishes first.
         while len(level) > 1:
             starts = range(0, len(level), _BRANCHES)

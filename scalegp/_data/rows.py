@@ -72,6 +72,8 @@ class Rows(ABC):
     # Whether the rows lie on other machines, and should stay there.
     remote: ClassVar[bool] = False
     transforms: tuple[Callable[[Batch], Batch], ...] = field(default=(), kw_only=True)
+    # Whether every reading gives the rows in the same order.
+    ordered: bool = field(default=True, kw_only=True)
 
     @property
     @abstractmethod
@@ -187,3 +189,13 @@ def merged_sample(sample: Batch, stands_for: int, rows: Rows, size: int) -> Batc
     if room < len(sample.y):
         sample = sample.take(np.sort(rng.choice(len(sample.y), room, replace=False)))
     return sample.join(*added)
+
+
+def _total_noise_var(batch: Batch) -> Sums:
+    return (batch.noise_var.sum(),)
+
+
+def mean_noise_var(rows: Rows) -> float:
+    if rows.pool.noise_var is None:
+        return 0.0
+    return float(rows.map_add(_total_noise_var, 2**15)[0]) / rows.count

@@ -12,6 +12,7 @@ from scalegp._calibration.groups import ByLabel, ByRegion, BySpread, Grouping
 from scalegp._calibration.predictive import Predictive
 from scalegp._calibration.report import LEVEL, Report
 from scalegp._calibration.tally import Scored, report_of, tally
+from scalegp._data.dask_arrays import PERSIST
 from scalegp._data.rows import ArrayRows, Batch, Rows, Sums
 from scalegp._estimator.predictions import Predictor
 from scalegp._numerics.linalg import spans
@@ -110,6 +111,8 @@ def _tally(
 def evaluate(predictor: Predictor, rows: Rows, groups: Any, verbose: bool | str) -> Report:
     """The report on held-out rows. A large table is never held whole, unless it has labels."""
     labelled = not (groups is None or isinstance(groups, str))
+    if labelled and not rows.ordered:
+        raise ValueError(f"These rows have no fixed order in which to label them. {PERSIST}")
     if labelled or (isinstance(rows, ArrayRows) and rows.X.size <= _STREAMED_FROM):
         return report_on(predictor, predict_rows(predictor, rows.load(), verbose), groups)
     sample = predict_rows(predictor, rows.sample(_GROUPING_ROWS, seed=0))

@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 from sklearn.base import BaseEstimator
 
-from scalegp._data.cluster import DaskRows, is_dask
+from scalegp._data.cluster import DaskRows
+from scalegp._data.column_types import check_column_types, warn_of_reordered_index
+from scalegp._data.dask_arrays import is_dask
 from scalegp._data.rows import ArrayRows, Batch, Rows
 from scalegp._estimator import validation
 from scalegp.sources import Parquet
@@ -25,6 +27,7 @@ def check_columns(
 def dask_columns(X: Any) -> Sequence[Any]:
     if X.ndim != 2:
         raise ValueError("X must have rows and columns. For one input, reshape(-1, 1).")
+    check_column_types(X._meta, "X", "Leave it out, or encode it as numbers.")
     return X.columns if hasattr(X, "columns") else range(X.shape[1])
 
 
@@ -63,9 +66,12 @@ def open_rows(
         check_columns(estimator, rows.names, reset=reset, geographic=geographic)
     elif is_dask(X) and y is not None:
         check_columns(estimator, dask_columns(X), reset=reset, geographic=geographic)
+        check_column_types(getattr(y, "_meta", y), "y", "For classes, use GPClassifier.")
         rows = DaskRows.open(X, y, noise_var, seed)
     else:
         validation.require_target(y)
+        warn_of_reordered_index(X, y, "y")
+        warn_of_reordered_index(X, noise_var, "noise_var")
         X = validation.check_inputs(estimator, X, reset=reset, geographic=geographic)
         y = validation.check_target(y, len(X))
         return ArrayRows(X, y, validation.check_noise_var(noise_var, len(X)))
