@@ -144,7 +144,7 @@ def test_extras_load_only_when_used_and_say_how_to_install_them():
 import sys, numpy as np, scalegp
 from scalegp import bo, features, sources, spatial
 gp = scalegp.GPRegressor().fit(np.eye(2), [0, 1])
-extras = {"botorch", "optuna", "dask", "xarray", "rasterio"}
+extras = {"botorch", "optuna", "dask", "xarray", "rasterio", "pyproj"}
 print(extras & set(sys.modules))
 sys.modules.update(dict.fromkeys(extras))
 for use in (lambda: bo.Optimizer, lambda: bo.OptunaSampler, lambda: spatial.predict_grid(gp)):
@@ -155,3 +155,13 @@ for use in (lambda: bo.Optimizer, lambda: bo.OptunaSampler, lambda: spatial.pred
 """
     commands = [f'pip install "scalegp[{extra}]"' for extra in ("bo", "bo", "geo")]
     assert run_python(code).splitlines() == ["set()", *commands]
+
+
+def test_a_fantasy_has_the_mean_known_noise_as_in_single_task_gp(name):
+    known = np.linspace(0.2, 0.8, 30)
+    gp = held(KERNEL, 0, name, mean=0.3).fit(X[:20], y[:20], known[:20])
+    gp.partial_fit(X[20:], y[20:], known[20:])
+    point = torch.tensor([[1.2, 0.5]]).double()
+    before = float(as_botorch(gp).posterior(point).variance)
+    after = as_botorch(gp).fantasize(point, sampler(1)).posterior(point).variance
+    assert float(after) == pytest.approx(1 / (1 / before + 1 / 0.5))

@@ -5,10 +5,13 @@ import sys
 
 import numpy as np
 import pytest
+from sklearn.base import clone
+from sklearn.model_selection import cross_val_score
 
 from scalegp import GPRegressor, load
 from scalegp._numerics import journal
-from scalegp.backends import SVGP
+from scalegp._numerics.memory import TooLargeError
+from scalegp.backends import SVGP, _vecchia
 from scalegp.kernels import RBF, Matern
 from tests.helpers import ROOT, assert_agree, small, wavy
 
@@ -84,7 +87,7 @@ def test_another_fits_checkpoint_is_refused_and_left_whole(tmp_path):
     gp = GPRegressor(checkpoint=tmp_path / "fit").fit(X[:50], y[:50])
     kept, changed = (tmp_path / "fit").read_bytes(), np.r_[y[:49], np.nextafter(y[49], 9)]
     for rows in ((X[:50], changed), (X[49::-1], y[49::-1])):
-        with pytest.raises(ValueError, match=r"other data\. Delete it"):
+        with pytest.raises(ValueError, match=r"other data\. It is left as it is"):
             gp.fit(*rows)
     with pytest.raises(ValueError, match="other settings"):
         gp.set_params(mean="linear").fit(X[:50], y[:50])
@@ -108,3 +111,40 @@ def test_a_warm_start_begins_where_the_last_fit_ended(name):
         assert warm.history_[0] > cold.history_[0] + 50
         assert len(warm.history_) < len(cold.history_)
     assert isinstance(warm.set_params(kernel=RBF()).fit(X[:60], y[:60]).kernel_, RBF)
+
+
+def test_auto_resumes_with_less_memory_and_keeps_to_that_way(monkeypatch, tmp_path):
+    rows = wavy(4000)
+    gp = GPRegressor(Matern(1.5, 0.5, 1.0), optimize=False, checkpoint=tmp_path / "fit")
+    steps = Steps(monkeypatch)
+    steps.stop_at = 3
+    with pytest.raises(KeyboardInterrupt):
+        gp.fit(*rows)
+    monkeypatch.undo()
+
+    def no_room(problem):
+        raise TooLargeError
+
+    monkeypatch.setattr(_vecchia, "require_room", no_room)
+    expected = clone(gp).set_params(checkpoint=None).fit(*rows).predict(X, True)
+    assert_agree(gp.fit(*rows).predict(X, True), expected, 0)
+    monkeypatch.undo()
+    assert "too many to hold" in gp.fit(*rows).summary()
+
+
+def test_each_fold_keeps_a_checkpoint_of_its_own(tmp_path):
+    gp = GPRegressor(checkpoint=tmp_path / "fit")
+    expected = cross_val_score(GPRegressor(), X[:90], y[:90], cv=3)
+    for _ in range(2):
+        assert_agree(cross_val_score(gp, X[:90], y[:90], cv=3, error_score="raise"), expected, 0)
+        assert len(list(tmp_path.iterdir())) == 3
+    gp.fit(X[:90], y[:90])
+    assert (tmp_path / "fit").exists()
+
+
+def test_a_table_in_the_way_is_left_alone_and_nobody_is_told_to_delete_it(tmp_path):
+    (tmp_path / "table.csv").write_text("a,b\n1,2\n")
+    with pytest.raises(ValueError, match=r"not a checkpoint.*another path") as refusal:
+        GPRegressor(checkpoint=tmp_path / "table.csv").fit(X[:20], y[:20])
+    assert "delete" not in str(refusal.value).lower().replace(str(tmp_path).lower(), "")
+    assert (tmp_path / "table.csv").read_text() == "a,b\n1,2\n"

@@ -6,7 +6,8 @@ import torch
 from scipy.spatial.distance import cdist
 
 from scalegp import GPRegressor
-from scalegp._numerics.kdtree import Tree
+from scalegp._numerics.kdtree import CompiledTree
+from scalegp._numerics.trees import PlainTree
 from scalegp.backends import Vecchia
 from scalegp.backends._nearest import likelihood, posterior
 from scalegp.backends._nearest.neighbours import Neighbourhood
@@ -27,9 +28,10 @@ COMPILED = [
 
 
 @pytest.mark.parametrize("width", [1, 2, 7])
-def test_tree_finds_what_brute_force_finds(width, rng):
+@pytest.mark.parametrize("kind", [CompiledTree, PlainTree])
+def test_tree_finds_what_brute_force_finds(kind, width, rng):
     points, queries = rng.normal(size=(700, width)).round(1), rng.normal(size=(40, width))
-    tree = Tree(points, rng.permutation(700))
+    tree = kind(points, rng.permutation(700))
     distances, before = cdist(queries, points[tree.order]), rng.integers(50, 700, 40)
     distances[(tree.ranks >= before[:, None]) | (np.arange(700) // 100 == 1)] = np.inf
     found = tree.nearest(queries, 9, before, skip=(100, 200))

@@ -39,9 +39,9 @@ class LocalErrors:
 
     @cached_property
     def _search(self) -> tuple[Any, np.ndarray, float]:
-        from scalegp._numerics.kdtree import Tree
+        from scalegp._numerics.trees import build_tree
 
-        tree = Tree(self.points, np.zeros(len(self.points), np.int64))
+        tree = build_tree(self.points, np.zeros(len(self.points), np.int64))
         return tree, self.errors[tree.order], float(self.errors.mean()) or 1.0
 
     def _scale(self, points: np.ndarray, slots: np.ndarray, passed_over: int) -> np.ndarray:

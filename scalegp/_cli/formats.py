@@ -22,7 +22,9 @@ _OTHER_FORMATS = {
 # Formats that are neither a table that the commands read and write, nor a model.
 FOREIGN_ENDINGS = frozenset(" ".join(_OTHER_FORMATS.values()).split())
 MODEL_ENDING = ".sgp"
-TABLE_ENDINGS = frozenset([".csv", ".tsv", *PARQUET_ENDINGS, *COMPRESSORS])
+_TABLE_ENDINGS = frozenset([".csv", ".tsv", *PARQUET_ENDINGS])
+# People name their models .pkl, .json and the like, and those open as well as any.
+NO_MODEL_ENDINGS = _TABLE_ENDINGS | {".xlsx", ".xls", ".tif", ".tiff", ".nc", ".png"}
 
 
 def ending(path: Path) -> str:

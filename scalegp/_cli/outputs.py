@@ -74,8 +74,8 @@ def check_table_name(output: Path | None) -> None:
 
 
 def check_model_name(output: Path) -> None:
-    """Raise if the ending promises something other than a model."""
-    if formats.ending(output) in formats.FOREIGN_ENDINGS | formats.TABLE_ENDINGS:
+    """Raise if the ending promises a table, a map or a picture. Any other suits a model."""
+    if formats.ending(output) in formats.NO_MODEL_ENDINGS:
         raise ValueError(
             f"Cannot write {output}: a model is not a {output.suffix} file. End the name in "
             f"{formats.MODEL_ENDING}."

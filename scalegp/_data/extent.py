@@ -1,5 +1,6 @@
-"""The range of the training inputs, and which columns are named like map axes."""
+"""What a model remembers of its raw rows, and which columns are named like map axes."""
 
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -21,16 +22,29 @@ def named_north_first(first: str, second: str) -> bool:
 
 def _extremes(geographic: bool, batch: Batch) -> Sums:
     X = torch.cat([batch.X, batch.X[:, :1] % 360], 1) if geographic else batch.X
-    return (torch.stack([-X.amin(0), X.amax(0)]),)
+    return torch.stack([-X.amin(0), X.amax(0)]), torch.stack([-batch.y.min(), batch.y.max()])
 
 
-def extremes_of(rows: Rows, geographic: bool) -> Tensor:
-    """Minus the least, and the greatest, of each raw column; so two results join by `maximum`.
+@dataclass(frozen=True)
+class Extent:
+    """Minus the least, and the greatest, raw values; so two extents join by `maximum`.
 
-    With `geographic`, a last column holds longitudes from 0 to 360.
+    Attributes:
+        inputs: (2, d). On the globe, a last column holds longitudes from 0 to 360.
+        target: (2,).
     """
-    chunk = chunk_rows(8 * rows.sample(1, seed=0).X.shape[1])
-    return rows.map_add(partial(_extremes, geographic), chunk, add=torch.maximum)[0]
+
+    inputs: Tensor
+    target: Tensor
+
+    @classmethod
+    def of(cls, rows: Rows, geographic: bool) -> "Extent":
+        chunk = chunk_rows(8 * rows.sample(1, seed=0).X.shape[1])
+        return cls(*rows.map_add(partial(_extremes, geographic), chunk, add=torch.maximum))
+
+    def ranges(self, n_columns: int) -> np.ndarray:
+        """`(low, high)` of each input and then of the target, (d + 1, 2)."""
+        return np.vstack([self.inputs.numpy().T[:n_columns], self.target.numpy()]) * [-1, 1]
 
 
 def ranges_of(extremes: Tensor, geographic: bool) -> np.ndarray:

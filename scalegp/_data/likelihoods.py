@@ -19,6 +19,8 @@ from torch import Tensor
 
 from scalegp._data.rows import Batch, Rows, Sums
 from scalegp._data.scaling import Scaling
+from scalegp._numerics.linalg import spans
+from scalegp._numerics.memory import chunk_rows
 from scalegp._numerics.parameters import Parameter, as_tensor
 
 _NODES = 24
@@ -182,10 +184,15 @@ class Classes(Likelihood):
             return _sites_of(
                 partial(self._rule, lambda f: torch.special.log_ndtr(sign * f)), mean, variance
             )
-        members, logs = self._members(y), _softmax_draws(mean, variance, 32)
-        shares = logs.exp()
-        value = (logs.mean(0) * members).sum(1)
-        return Sites(value, members - shares.mean(0), (shares * (1 - shares)).mean(0))
+        members, pairs = self._members(y), 32
+        sites = Sites(torch.empty_like(y), torch.empty_like(mean), torch.empty_like(mean))
+        for part in spans(len(y), chunk_rows(2 * pairs * self._count)):
+            logs = _softmax_draws(mean[part], variance[part], pairs)
+            shares = logs.exp()
+            sites.value[part] = (logs.mean(0) * members[part]).sum(1)
+            sites.slope[part] = members[part] - shares.mean(0)
+            sites.curvature[part] = (shares * (1 - shares)).mean(0)
+        return sites
 
 
 @cache
@@ -205,6 +212,10 @@ def _softmax_draws(mean: Tensor, variance: Tensor, pairs: int) -> Tensor:
 def class_probabilities(mean: Tensor, variance: Tensor) -> Tensor:
     """(n, classes), averaged over the latent values (n, C)."""
     if mean.shape[1] > 1:
-        return _softmax_draws(mean, variance, 128).exp().mean(0)
+        pairs = 128
+        probabilities = torch.empty_like(mean)
+        for part in spans(len(mean), chunk_rows(2 * pairs * mean.shape[1])):
+            probabilities[part] = _softmax_draws(mean[part], variance[part], pairs).exp().mean(0)
+        return probabilities
     margin = mean / (1 + variance).sqrt()
     return torch.special.ndtr(torch.cat([-margin, margin], 1))

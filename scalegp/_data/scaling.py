@@ -108,6 +108,17 @@ class Scaling:
         angles = torch.stack([torch.atan2(y, x), torch.atan2(z, torch.hypot(x, y))], -1)
         return torch.cat([torch.rad2deg(angles), X[..., 3:]], -1)
 
+    def exactly_decoded(self, X: Tensor) -> Tensor:
+        """`decode`, with whole numbers whole again, as an index of 2.999... would be read as 2."""
+        raw = self.decode(X)
+        with torch.no_grad():
+            offset = self.centre.abs().to(X)[-raw.shape[-1] :]
+            rounding = 8 * torch.finfo(raw.dtype).eps * (raw.abs() + offset)
+            whole = raw.round()
+            mended = whole.where((whole - raw).abs() <= rounding, raw)
+        # The second term is zero but for its gradient.
+        return mended + (raw - raw.detach())
+
     def project(self, X: Tensor) -> Tensor:
         """The nearest internal inputs that the user's columns can express."""
         return self.encode(self.decode(X)) if self.geographic else X.to(self.device)

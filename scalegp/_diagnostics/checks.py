@@ -8,6 +8,9 @@ import torch
 from scipy.spatial import KDTree
 from sklearn.base import clone
 
+from scalegp._data.extent import Extent
+from scalegp._data.rows import ArrayRows
+from scalegp._estimator.cautions import fill_value_cautions
 from scalegp._estimator.regressor import GPRegressor
 from scalegp._numerics.parameters import as_tensor
 from scalegp.backends import VFE, Exact
@@ -187,3 +190,12 @@ def check_size(subject: Subject) -> dict[str, Finding]:
         ok, text + f" Raise {name} to steady it." * (not ok), {"rmse": repeats, "spread": share}
     )
     return {"seeds": seeds, "size": sweep}
+
+
+def check_fill_values(gp: GPRegressor, X: np.ndarray, y: np.ndarray) -> dict[str, Finding]:
+    rows = ArrayRows(X, y)
+    robust = gp._predictor.likelihood == "student_t"
+    texts = fill_value_cautions(
+        rows, rows.sample(2000, 0), Extent.of(rows, False), gp._scaling.names, robust=robust
+    )
+    return {"fill values": Finding(False, " ".join(texts), {})} if texts else {}

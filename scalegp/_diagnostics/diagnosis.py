@@ -20,7 +20,7 @@ class Diagnosis:
 
     Attributes:
         findings: By topic, each with `ok`, a `text` and a dict of `numbers`. The topics are those
-            that apply of "length scales", "spectrum", "against exact", "starvation", "bounds",
+            that apply of "fill values", "length scales", "spectrum", "against exact", "starvation", "bounds",
             "seeds" and "size".
     """
 
@@ -61,7 +61,7 @@ def diagnose(gp: GPRegressor, X: Any, y: Any, *, random_state: Any = 0) -> Diagn
     if len(y) < _FEWEST_ROWS:
         raise ValueError(f"diagnose needs at least {_FEWEST_ROWS} rows, and there are {len(y)}.")
     subject = checks.Subject(gp, X, y, validation.draw_seed(random_state))
-    findings = checks.check_kernel(subject)
+    findings = checks.check_fill_values(gp, X, y) | checks.check_kernel(subject)
     if gp.backend_._size is not None and gp._predictor.likelihood == "gaussian":
         findings |= checks.check_against_exact(subject) | checks.check_bounds(subject)
     return Diagnosis(findings | checks.check_size(subject))

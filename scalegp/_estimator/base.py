@@ -15,13 +15,12 @@ from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
 
-from scalegp._data.extent import extremes_of
+from scalegp._data.extent import Extent
 from scalegp._data.likelihoods import Likelihood
 from scalegp._data.rows import Rows
 from scalegp._data.scaling import Scaling
 from scalegp._data.trend import Trend
-from scalegp._estimator import validation
-from scalegp._estimator.cautions import flat_fit_cautions, jitter_caution
+from scalegp._estimator import cautions, validation
 from scalegp._estimator.checkpoint import open_journal
 from scalegp._estimator.model_file import write_model
 from scalegp._estimator.summary import describe_fit
@@ -39,8 +38,14 @@ from scalegp.kernels._restart import restarted
 
 @contextmanager
 def own_settings() -> Iterator[None]:
-    """Gradients on and thread pools apart, whatever the caller has set."""
-    with torch.inference_mode(False), torch.enable_grad(), serial_blas():
+    """Gradients on, full precision and thread pools apart, whatever the caller has set."""
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.autocast("cuda", enabled=False),
+        serial_blas(),
+    ):
         yield
 
 
@@ -58,6 +63,14 @@ class GPModel(BaseEstimator):
     random_state: Any
     verbose: bool | str
 
+    # The clones of a search all have the same `checkpoint`.
+    _is_clone = False
+
+    def __sklearn_clone__(self) -> Self:
+        clone = super().__sklearn_clone__()
+        clone._is_clone = True
+        return clone
+
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_posterior")
 
@@ -65,7 +78,7 @@ class GPModel(BaseEstimator):
         if not self.__sklearn_is_fitted__():
             raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call fit first.")
 
-    def _refit(self, work: Callable[[Self, int], list[str]]) -> list[Warning]:
+    def _refit(self, work: Callable[[Self, int], list[Warning]]) -> list[Warning]:
         """Run `work`, given a seed, on a copy; so a failed fit leaves the model as it was.
 
         Returns what to warn about.
@@ -80,16 +93,8 @@ class GPModel(BaseEstimator):
             raise ValueError("checkpoint= needs a whole number as random_state, to resume alike.")
         fitted = copy.copy(self)
         with own_settings():
-            cautions = work(fitted, validation.draw_seed(self.random_state))
+            found = work(fitted, validation.draw_seed(self.random_state))
         self.__dict__ = fitted.__dict__
-        found: list[Warning] = [UserWarning(caution) for caution in cautions]
-        if not self.converged_:
-            unfinished = ConvergenceWarning(
-                f'The "{self.backend_.name}" fit reached max_iter while it was still improving. '
-                f"Pass backend={type(self.backend_).__name__}(max_iter=...) with a larger number; "
-                "history_ shows the progress."
-            )
-            found.insert(0, unfinished)
         return found
 
     def _start(self, scaling: Scaling) -> tuple[Any, float | None]:
@@ -109,7 +114,7 @@ class GPModel(BaseEstimator):
 
     def _fit_rows(
         self, raw: Rows, seed: int, noise: float | None, likelihood: Likelihood | None
-    ) -> list[str]:
+    ) -> list[Warning]:
         """Fit to rows in the user's units, and return what to warn about."""
         trend_kind, known_mean = validation.check_mean(self.mean)
         names = tuple(getattr(self, "feature_names_in_", ())) or None
@@ -123,7 +128,7 @@ class GPModel(BaseEstimator):
         rows, (kernel, warm_noise) = raw.mapped(scaling), self._start(scaling)
         settings = self._arguments() if self.checkpoint is not None else {}
         settings |= {"kernel": kernel, "warm": warm_noise, "verbose": None, "checkpoint": None}
-        journal = open_journal(self.checkpoint, settings, raw)
+        journal = open_journal(self.checkpoint, settings, raw, shared=self._is_clone)
         problem = Problem(
             rows,
             scaling,
@@ -140,15 +145,27 @@ class GPModel(BaseEstimator):
         fit = fit_problem(problem, check_backend(self.backend))
         journal.flush()
 
-        self.backend_, self._choices = fit.backend, fit.choices
-        self.converged_, self._extremes = fit.trace.converged, extremes_of(raw, scaling.geographic)
+        extent = Extent.of(raw, scaling.geographic)
+        self.backend_ = fit.backend
+        self._choices = fit.choices + [cautions.describe_bound(bound) for bound in fit.bounds]
+        self.converged_ = fit.trace.converged
+        self._extremes = extent.inputs
         self._started_from = copy.deepcopy(self.kernel)
         self._adopt(fit.posterior)
         history = np.array(fit.trace.history) - rows.count * math.log(scaling.y_scale)
         self.history_ = history if len(history) else np.array([self.log_evidence_])
-        jitter = [jitter_caution(fit.posterior)] if fit.posterior.jitter else []
+        robust = likelihood is not None and not likelihood.log_concave
+        raw_sample = raw.sample(SAMPLE_ROWS, seed)
+        texts = cautions.fill_value_cautions(raw, raw_sample, extent, names, robust=robust)
+        texts += fit.cautions + cautions.bound_cautions(fit.bounds)
+        if fit.posterior.jitter:
+            texts.append(cautions.jitter_caution(fit.posterior))
         sample = problem.sample if likelihood is None else likelihood.as_gaussian(problem.sample)
-        return fit.cautions + jitter + flat_fit_cautions(fit.posterior, sample)
+        texts += cautions.flat_fit_cautions(fit.posterior, sample)
+        found: list[Warning] = [UserWarning(text) for text in texts]
+        if not fit.trace.converged:
+            found.append(ConvergenceWarning(cautions.unfinished_caution(fit)))
+        return found
 
     def _adopt(self, posterior: Posterior) -> None:
         self._posterior: Posterior = posterior

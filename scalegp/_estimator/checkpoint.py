@@ -12,6 +12,7 @@ from scalegp._estimator.model_file import fingerprint, read_model, write_model
 from scalegp._files import PathLike, check_writable
 from scalegp._numerics.journal import Journal
 
+_REMEDY = "It is left as it is. Give checkpoint= another path."
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -24,8 +25,29 @@ def _row_hashes(batch: Batch) -> Sums:
     return (torch.from_numpy(hashes.view(np.uint16).reshape(-1, 4).sum(0, float)),)
 
 
-def open_journal(path: PathLike | None, settings: dict[str, Any], raw: Rows) -> Journal:
-    """A journal that is kept at `path`, with what an earlier run of this fit left there."""
+def _earlier_run(path: Path) -> dict[str, Any] | None:
+    """What a checkpoint holds, or None if there is no file yet."""
+    if not path.exists():
+        return None
+    try:
+        contents = read_model(path)
+    except ValueError:
+        contents = {}
+    if "identity" not in contents:
+        raise ValueError(
+            f"{path} holds something that is not a checkpoint, or is damaged. {_REMEDY}"
+        )
+    return contents
+
+
+def open_journal(
+    path: PathLike | None, settings: dict[str, Any], raw: Rows, *, shared: bool
+) -> Journal:
+    """A journal that is kept at `path`, with what an earlier run of this fit left there.
+
+    `shared` says that other fits, such as the folds of a search, were given the same path. Each
+    then keeps a file of its own beside it.
+    """
     if path is None:
         return Journal()
     check_writable(path)
@@ -36,15 +58,15 @@ def open_journal(path: PathLike | None, settings: dict[str, Any], raw: Rows) -> 
         "settings": fingerprint(settings),
         "version of scalegp": __version__,
     }
-    entries, remedy = None, "Delete it to start afresh, or give checkpoint= another path."
-    if Path(path).exists():
-        try:
-            contents = read_model(path)
-            entries, theirs = contents["entries"], contents["identity"]
-        except (ValueError, KeyError) as error:
-            raise ValueError(f"{path} is damaged, or is not a checkpoint. {remedy}") from error
-        if changed := [part for part in identity if identity[part] != theirs.get(part)]:
-            raise ValueError(
-                f"{path} is the checkpoint of a fit with other {' and '.join(changed)}. {remedy}"
-            )
-    return Journal(entries, lambda kept: write_model(path, {"identity": identity, "entries": kept}))
+    file = Path(path)
+    earlier = _earlier_run(file)
+    if shared and (earlier is None or earlier["identity"] != identity):
+        file = file.with_name(f"{file.name}.{fingerprint(identity)[:12]}")
+        earlier = _earlier_run(file)
+    if earlier is not None and earlier["identity"] != identity:
+        changed = [part for part in identity if identity[part] != earlier["identity"].get(part)]
+        raise ValueError(
+            f"{file} is the checkpoint of a fit with other {' and '.join(changed)}. {_REMEDY}"
+        )
+    entries = None if earlier is None else earlier["entries"]
+    return Journal(entries, lambda kept: write_model(file, {"identity": identity, "entries": kept}))

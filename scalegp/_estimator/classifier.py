@@ -11,12 +11,14 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, column_or_1d
 
 from scalegp._calibration.class_report import ClassReport, score_classes
+from scalegp._data.column_types import warn_of_reordered_index
 from scalegp._data.likelihoods import Classes, class_probabilities
 from scalegp._data.rows import ArrayRows
 from scalegp._estimator import validation
 from scalegp._estimator.base import GPModel
 from scalegp._estimator.predictions import in_chunks
 from scalegp._files import PathLike
+from scalegp._numerics.devices import on_host
 from scalegp._numerics.memory import require_matrix
 from scalegp.backends._backend import Backend
 from scalegp.backends._sites import SitePosterior
@@ -24,7 +26,9 @@ from scalegp.backends._sites import SitePosterior
 
 def _check_labels(y: Any, n_rows: int) -> np.ndarray:
     validation.require_target(y)
-    labels = column_or_1d(check_array(y, ensure_2d=False, dtype=None, input_name="y"), warn=True)
+    labels = column_or_1d(
+        check_array(on_host(y), ensure_2d=False, dtype=None, input_name="y"), warn=True
+    )
     validation.require_length(labels, n_rows)
     if labels.dtype == object and any(label is None for label in labels):
         raise ValueError("y has missing labels. Drop or fill those rows.")
@@ -78,9 +82,10 @@ class GPClassifier(ClassifierMixin, GPModel):
             warnings.warn(warning, stacklevel=2)
         return self
 
-    def _fit(self, X: ArrayLike, y: ArrayLike, seed: int) -> list[str]:
+    def _fit(self, X: ArrayLike, y: ArrayLike, seed: int) -> list[Warning]:
         if validation.check_mean(self.mean)[1]:
             raise ValueError('A classifier\'s mean must be "constant", "linear" or "zero".')
+        warn_of_reordered_index(X, y, "y")
         X = validation.check_inputs(self, X, reset=True, geographic=self.geographic)
         check_classification_targets(labels := _check_labels(y, len(X)))
         self.classes_, codes = np.unique(labels, return_inverse=True)
@@ -89,7 +94,7 @@ class GPClassifier(ClassifierMixin, GPModel):
         size = min(getattr(self.backend, "n_inducing", 512), len(X))
         remedy = "Use fewer classes or inducing points."
         require_matrix(
-            count * size, 8 * size + 4096, copies=1, what=f"{count} classes", remedy=remedy
+            count * size, 8 * size + 4096, copies=2, what=f"{count} classes", remedy=remedy
         )
         return self._fit_rows(ArrayRows(X, codes), seed, None, Classes(count))
 
@@ -110,6 +115,7 @@ class GPClassifier(ClassifierMixin, GPModel):
 
     def evaluate(self, X: ArrayLike, y: ArrayLike) -> ClassReport:
         """Accuracy, and whether the probabilities can be trusted, on rows the fit has not seen."""
+        warn_of_reordered_index(X, y, "y")
         probabilities = self.predict_proba(X)
         labels = _check_labels(y, len(probabilities)).tolist()
         places = {label: place for place, label in enumerate(self.classes_.tolist())}

@@ -13,15 +13,16 @@ from sklearn.base import RegressorMixin
 
 from scalegp._calibration.conformal import Calibration
 from scalegp._calibration.report import Report
-from scalegp._data.cluster import is_dask
-from scalegp._data.extent import extremes_of
+from scalegp._data.dask_arrays import is_dask
+from scalegp._data.extent import Extent
 from scalegp._data.likelihoods import Poisson, StudentT
-from scalegp._data.rows import Batch, Rows, merged_sample, seem_among
+from scalegp._data.rows import Batch, Rows, mean_noise_var, merged_sample, seem_among
 from scalegp._estimator import assessment, validation
 from scalegp._estimator.base import GPModel, own_settings
-from scalegp._estimator.cautions import jitter_caution
+from scalegp._estimator.cautions import fill_value_cautions, jitter_caution
 from scalegp._estimator.lazy import predict_lazily
 from scalegp._estimator.predictions import Predictor, SamplePaths
+from scalegp._estimator.staleness import Watch
 from scalegp._estimator.summary import short
 from scalegp._estimator.tables import open_rows, target_name
 from scalegp._files import PathLike
@@ -112,7 +113,7 @@ class GPRegressor(RegressorMixin, GPModel):
         """`fit`, with its warnings returned. Filtering them would silence other threads too."""
         return self._refit(lambda fitted, seed: fitted._fit(X, y, noise_var, seed))
 
-    def _fit(self, X: Any, y: Any, noise_var: Any, seed: int) -> list[str]:
+    def _fit(self, X: Any, y: Any, noise_var: Any, seed: int) -> list[Warning]:
         noise = validation.check_noise(self.noise)
         raw = open_rows(self, X, y, noise_var, reset=True, geographic=self.geographic, seed=seed)
         validation.check_likelihood(self.likelihood, noise, raw.pool.noise_var is not None)
@@ -123,7 +124,14 @@ class GPRegressor(RegressorMixin, GPModel):
         self._target_name = target_name(X, y)
         keeps = likelihood is None and self._posterior.training_rows is None
         self._sample = raw.mapped(self._scaling).sample(_KEPT_ROWS, seed) if keeps else None
+        self._mean_noise_var = mean_noise_var(raw)
+        self._start_watch()
         return cautions
+
+    def _start_watch(self) -> None:
+        """Hyperparameters that the user set are theirs to judge."""
+        count = self._posterior.count
+        self._watch = Watch(count, count) if self.optimize or self.noise is None else None
 
     def _adopt(self, posterior: Posterior) -> None:
         super()._adopt(posterior)
@@ -148,19 +156,35 @@ class GPRegressor(RegressorMixin, GPModel):
         """Condition on more rows, with the hyperparameters held. The first call is `fit`."""
         if not self.__sklearn_is_fitted__():
             return self.fit(X, y, noise_var)
-        before, raw = self._posterior, self._rows(X, y, noise_var)
-        rows, extremes = raw.mapped(self._scaling), extremes_of(raw, self._scaling.geographic)
+        raw = self._rows(X, y, noise_var)
         with own_settings():
-            self._adopt(before.update(rows))
-        self._extremes, calibrated = self._extremes.maximum(extremes), self._predictor.calibration
+            found = self._add_rows(raw)
+        for text in found:
+            warnings.warn(text, stacklevel=2)
+        return self
+
+    def _add_rows(self, raw: Rows) -> list[str]:
+        before, scaling = self._posterior, self._scaling
+        rows = raw.mapped(scaling)
+        extent = Extent.of(raw, scaling.geographic)
+        self._adopt(before.update(rows))
+        self._extremes = self._extremes.maximum(extent.inputs)
+        share = raw.count / self._posterior.count
+        self._mean_noise_var += share * (mean_noise_var(raw) - self._mean_noise_var)
         if self._sample is not None:
             self._sample = merged_sample(self._sample, before.count, rows, _KEPT_ROWS)
+        found = fill_value_cautions(raw, raw.sample(2000, 0), extent, scaling.names, robust=False)
+        if self._predictor.calibration:
+            found.append("partial_fit cleared the calibration. Calibrate again.")
         self._observe("gaussian", None, None)
-        if calibrated:
-            warnings.warn("partial_fit cleared the calibration. Calibrate again.", stacklevel=2)
         if self._posterior.jitter and not before.jitter:
-            warnings.warn(jitter_caution(self._posterior), stacklevel=2)
-        return self
+            found.append(jitter_caution(self._posterior))
+        if self._watch is not None:
+            kept = self._posterior.training_rows or self._sample or rows.sample(2000, 0)
+            kernel = self.kernel if self.optimize else None
+            self._watch, stale = self._watch.after(rows, self._posterior, kept, kernel, self.noise)
+            found += [stale] if stale else []
+        return found
 
     def _known_noise(self, noise_var: Any, n_rows: int, latent: bool = False) -> np.ndarray | None:
         if noise_var is not None:
@@ -335,6 +359,7 @@ class GPRegressor(RegressorMixin, GPModel):
         predictor = self._predictor
         return super()._contents() | {
             "target": self._target_name,
+            "mean_noise_var": self._mean_noise_var,
             "likelihood": predictor.likelihood,
             "df": predictor.degrees,
             "calibration": predictor.calibration and predictor.calibration.state(),
@@ -345,6 +370,8 @@ class GPRegressor(RegressorMixin, GPModel):
         calibration = contents["calibration"] and Calibration.restore(contents["calibration"])
         self._observe(contents["likelihood"], contents["df"], calibration)
         self._target_name, self._sample = contents["target"], None
+        self._mean_noise_var = contents.get("mean_noise_var", 0.0)
+        self._start_watch()
 
 
 def require_regressor(model: object, what: str) -> None:

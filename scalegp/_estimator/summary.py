@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from scalegp.kernels import Deep, Kernel, Product, Sum
+from scalegp.kernels import Deep, GPyTorch, Kernel, Product, Sum
 
 
 def short(value: Any) -> str:
@@ -21,6 +21,8 @@ def _kernel(kernel: Any) -> str:
         return f"{_kernel(kernel.k1)} * {_kernel(kernel.k2)}"
     if isinstance(kernel, Deep):
         return f"Deep({type(kernel.network).__name__}, {_kernel(kernel.kernel)})"
+    if isinstance(kernel, GPyTorch):
+        return _kernel(kernel.kernel) + ("" if kernel.standardize else " on the raw columns")
     if not isinstance(kernel, Kernel):
         return f"GPyTorch {type(kernel).__name__}"
     settings = {k: v for k, v in vars(kernel).items() if v is not None and np.size(v)}
@@ -37,7 +39,7 @@ def describe_fit(gp: Any, n_rows: int, facts: list[tuple[str, str]], choices: li
         ("Kernel", _kernel(gp.kernel_)),
         *facts,
         ("Log evidence", f"{gp.log_evidence_:,.2f}"),
-        ("Converged", "yes" if gp.converged_ else "no: raise the backend's max_iter"),
+        ("Converged", "yes" if gp.converged_ else "no"),
         *(("Chosen", choice) for choice in choices),
     ]
     return "\n".join(

@@ -9,7 +9,9 @@ import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_array, column_or_1d, validate_data
 
+from scalegp._data.column_types import check_column_types
 from scalegp._data.extent import named_north_first
+from scalegp._numerics.devices import on_host
 from scalegp._numerics.linalg import spans
 from scalegp._numerics.memory import chunk_rows
 from scalegp.sources import Parquet
@@ -47,24 +49,6 @@ def _reject_masked(values: Any, name: str) -> None:
     if np.ma.isMaskedArray(values) and values.ndim:
         mask = np.ma.getmaskarray(values)
         _reject_rows(mask, np.asarray, f"{name} has masked values", "Drop or fill those rows.")
-
-
-def _require_numbers(values: Any, name: str, remedy: str) -> None:
-    """Dates would pass as counts of whatever unit they are stored in, and text fails obscurely."""
-    parts = {name: values}
-    if hasattr(values, "columns") and hasattr(values, "items"):
-        parts = {f"The column {title!r} of {name}": cells for title, cells in values.items()}
-    for label, cells in parts.items():
-        kind = getattr(getattr(cells, "dtype", None), "kind", "f")
-        if kind in "mM":
-            raise ValueError(
-                f"{label} holds dates or times. Convert them to numbers, such as days."
-            )
-        if kind in "OSUT":
-            try:
-                np.asarray(cells, dtype=float)
-            except (TypeError, ValueError) as error:
-                raise type(error)(f"{label} is not all numbers ({error}). {remedy}") from None
 
 
 def _check_names(estimator: BaseEstimator, X: Any) -> None:
@@ -109,10 +93,11 @@ def check_inputs(estimator: BaseEstimator, X: Any, *, reset: bool, geographic: b
             "pass an array or a DataFrame; the command `scalegp predict` streams a file."
         )
     if not _is_ready(estimator, X):
+        X = on_host(X)
         if not reset:
             _check_names(estimator, X)
         _reject_masked(X, "X")
-        _require_numbers(X, "X", "Leave it out, or encode it, as with pandas.get_dummies.")
+        check_column_types(X, "X", "Leave it out, or encode it as numbers.")
         checks = {"dtype": _dtypes(X), "ensure_all_finite": False, "ensure_min_samples": 0}
         X = validate_data(estimator, X, reset=reset, **checks)
     if not len(X):
@@ -144,8 +129,9 @@ def require_length(y: np.ndarray, n_rows: int) -> None:
 def check_target(y: Any, n_rows: int) -> np.ndarray:
     """y as a finite float vector."""
     require_target(y)
+    y = on_host(y)
     _reject_masked(y, "y")
-    _require_numbers(y, "y", "For classes, use GPClassifier.")
+    check_column_types(y, "y", "For classes, use GPClassifier.")
     y = check_array(
         y, ensure_2d=False, dtype=_dtypes(y), ensure_all_finite=False, ensure_min_samples=0
     )
@@ -165,7 +151,7 @@ def check_noise_var(noise_var: Any, n_rows: int) -> np.ndarray | None:
     if noise_var is None:
         return None
     _reject_masked(noise_var, "noise_var")
-    values = np.asarray(noise_var)
+    values = np.asarray(on_host(noise_var))
     if values.dtype.kind not in "iuf" or values.shape not in ((), (n_rows,), (n_rows, 1)):
         raise ValueError(
             f"noise_var has shape {values.shape} and type {values.dtype}. Give one number, or "

@@ -11,10 +11,10 @@ import numpy as np
 
 from scalegp._numerics import lanes
 from scalegp._numerics.lanes import LANES, at, compiled, decay, inlined, maximum, spread, sqrt
+from scalegp._numerics.linalg import ABSENT_NOISE
 from scalegp._numerics.radial import Family
 from scalegp._numerics.threads import in_parallel
 
-ABSENT_NOISE = 1e40
 _NUMBERS_AT_ONCE = 2**19
 
 
@@ -332,3 +332,12 @@ def score(
 
     parts, least = zip(*in_parallel(add, len(blocks), _blocks_at_once(blocks)), strict=True)
     return Scores(*(np.sum(totals, 0) for totals in zip(*parts, strict=True))), min(least)
+
+
+def build() -> None:
+    """Compile everything here, by running it on a few points."""
+    formula = Formula(int(Family.GAUSSIAN), 1.0, 1.0)
+    table = Points(np.eye(3), np.ones(3))
+    rows = np.array([[1, 2, 0], [0, 2, 1], [0, 1, 2]])
+    krige(formula, table, table, rows)
+    score(formula, table, np.eye(3), rows, np.ones(3), None)

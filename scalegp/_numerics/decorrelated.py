@@ -93,3 +93,9 @@ def decorrelated_gram(
     tiles = -(-len(X) // (2 * torch.get_num_threads() * _TILE_ROWS))
     first, *others = in_parallel(add, len(X), tiles * _TILE_ROWS)
     return sum(others, first)
+
+
+def build() -> None:
+    """Compile everything here, by running it on a few points."""
+    stencil = Stencil(np.eye(2), np.zeros((2, 2), np.int64), np.zeros((2, 2)))
+    decorrelated_gram(Formula(0, 1.0, 1.0), stencil, np.eye(2), np.eye(2), np.ones(2))

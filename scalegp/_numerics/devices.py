@@ -24,7 +24,19 @@ def check_device(name: Any) -> torch.device:
             f'device="{name}" was asked for, but torch finds {count} CUDA GPU(s).{built} '
             'Use device="cpu", or check the driver and the installation of torch.'
         )
-    return CPU if kind == "cpu" else torch.device(kind, int(index or 0))
+    if kind == "cpu":
+        return CPU
+    if kind == "cuda" and not index:
+        return torch.device(kind, torch.cuda.current_device())
+    return torch.device(kind, int(index or 0))
+
+
+def on_host(values: Any) -> Any:
+    """A tensor as a NumPy array, wherever it lies and whatever its graph. Others pass through."""
+    if not isinstance(values, Tensor):
+        return values
+    plain = values.detach().cpu()
+    return (plain.float() if plain.dtype == torch.bfloat16 else plain).numpy()
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:

@@ -1,10 +1,12 @@
 """A record of a fit's costly steps, from which a killed fit is replayed.
 
-A fit is deterministic, so it opens the same slots in the same order every time. Steps that are
-skipped on a replay must not open slots of their own.
+Each step has a name, which says which part of the fit it belongs to and which of its kind it is. A
+fit is deterministic, so the same names come up every time; and if it takes another way, as when
+less memory is free, the steps of that way have other names.
 """
 
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -27,6 +29,11 @@ class Slot:
 UNRECORDED = Slot()
 
 
+@dataclass
+class _Timer:
+    next_write: float = 0.0
+
+
 class Journal:
     """Passes its entries to `write` at intervals. Without `write` it records nothing."""
 
@@ -35,34 +42,46 @@ class Journal:
         entries: dict[str, Any] | None = None,
         write: Callable[[dict[str, Any]], None] | None = None,
     ) -> None:
-        self._entries, self._write = entries or {}, write
-        self._opened, self._due = 0, 0.0
+        self._entries = entries or {}
+        self._write = write
+        self._prefix = ""
+        self._opened: Counter[str] = Counter()
+        self._timer = _Timer()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         """A copy on another machine records nothing."""
         return Journal, ()
 
-    def slot(self) -> Slot:
+    def within(self, part: str) -> "Journal":
+        """A view whose names start with that of a part of the fit."""
+        view = object.__new__(Journal)
+        vars(view).update(vars(self), _prefix=f"{self._prefix}{part}/")
+        return view
+
+    def slot(self, kind: str) -> Slot:
+        """The place for the next step of this kind."""
         if self._write is None:
             return UNRECORDED
-        self._opened += 1
-        key = str(self._opened)
+        kind = self._prefix + kind
+        self._opened[kind] += 1
+        name = f"{kind} {self._opened[kind]}"
 
         def keep(value: Any) -> None:
-            self._entries[key] = value
-            if time.monotonic() >= self._due:
+            self._entries[name] = value
+            if time.monotonic() >= self._timer.next_write:
                 self.flush()
 
-        return Slot(self._entries.get(key), keep)
+        return Slot(self._entries.get(name), keep)
 
-    def remembering(self, step: Callable[[], Result]) -> Callable[[], Result]:
+    def remembering(self, kind: str, step: Callable[[], Result]) -> Callable[[], Result]:
         """`step`, with the result of each call recorded or replayed."""
 
         def recorded() -> Result:
-            slot = self.slot()
+            slot = self.slot(kind)
             if slot.saved is not None:
                 return slot.saved
-            slot.keep(result := step())
+            result = step()
+            slot.keep(result)
             return result
 
         return recorded
@@ -72,4 +91,4 @@ class Journal:
             start = time.monotonic()
             self._write(self._entries)
             now = time.monotonic()
-            self._due = now + max(_SHORTEST_PAUSE, (now - start) / _WRITING_SHARE)
+            self._timer.next_write = now + max(_SHORTEST_PAUSE, (now - start) / _WRITING_SHARE)

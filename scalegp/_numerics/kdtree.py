@@ -1,8 +1,7 @@
-"""A k-d tree whose searches can keep to earlier rows, or leave out a block.
+"""The compiled k-d tree.
 
-Vecchia's likelihood needs the first, and validation in gaps the second. Leaves are scanned with
-vector instructions, so in many dimensions a search degrades to a quick brute force. Results are
-exact, and those of a query do not depend on the others.
+Leaves are scanned with vector instructions, so in many dimensions a search degrades to a quick
+brute force.
 """
 
 from typing import Any
@@ -11,12 +10,11 @@ import numpy as np
 
 from scalegp._numerics import lanes
 from scalegp._numerics.lanes import LANES, any_below, at, compiled, inlined, spread
+from scalegp._numerics.search import LEAF, NEVER, Tree
 from scalegp._numerics.threads import in_parallel
 
-LEAF = 4 * LANES
 _QUERIES_AT_ONCE = 128
 _ROWS_AT_ONCE = 2**15
-_NEVER = np.iinfo(np.int64).max
 
 
 @inlined
@@ -168,16 +166,11 @@ def _by_node(leaves: np.ndarray, empty: float, reduce: np.ufunc) -> np.ndarray:
     return nodes
 
 
-class Tree:
-    """Sorts points (n, d), each with a rank, into slots.
-
-    Every aligned run of `LEAF * 2^j` slots fills a box in space.
-
-    Attributes:
-        order: The point (n,) in each slot.
-    """
+class CompiledTree(Tree):
+    """A heap of boxes over leaves of `LEAF` points."""
 
     def __init__(self, points: np.ndarray, ranks: np.ndarray) -> None:
+        super().__init__(points)
         (count, width), axes = points.shape, points.T.copy()
         self.order = np.arange(count)
         n_leaves = -(-count // LEAF)
@@ -197,15 +190,10 @@ class Tree:
         leaves = lanes.zeros(n_leaves, width, LEAF // LANES)
         for axis, values in enumerate(axes):
             leaves[:, axis] = np.pad(values, (0, spare)).reshape(n_leaves, -1, LANES)
-        ranks = np.pad(ranks[self.order], (0, spare), constant_values=_NEVER)
-        earliest = _by_node(np.minimum.reduceat(ranks, starts), _NEVER, np.minimum)
+        ranks = np.pad(ranks[self.order], (0, spare), constant_values=NEVER)
+        earliest = _by_node(np.minimum.reduceat(ranks, starts), NEVER, np.minimum)
         self._arrays = leaves, np.ascontiguousarray(np.stack([low, high], 1)), ranks, earliest
         self.ranks = ranks[:count]
-        self._grain = 2.0 ** (np.frexp(max(-low[1].min(), high[1].max()))[1] - 36)
-
-    def snap(self, points: np.ndarray) -> np.ndarray:
-        """Drop the last digits, which depend on the batch and must not settle ties on a grid."""
-        return np.rint(points / self._grain) * self._grain
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A copy has lost the alignment of its leaves."""
@@ -214,20 +202,8 @@ class Tree:
         leaves[:] = self._arrays[0]
         self._arrays = leaves, *self._arrays[1:]
 
-    def nearest(
-        self,
-        points: np.ndarray,
-        count: int,
-        before: np.ndarray | int = _NEVER,
-        skip: tuple[np.ndarray | int, np.ndarray | int] = (0, 0),
-    ) -> np.ndarray:
-        """The slots (q, count) nearest each point, in no order, then -1 if there are too few.
-
-        Only slots with a rank below `before`, and outside the range `skip`, are taken.
-        """
-        points, found = np.ascontiguousarray(points), np.empty((len(points), count), np.int64)
-        limits = np.empty((len(points), 3), np.int64)
-        limits[:, 0], (limits[:, 1], limits[:, 2]) = before, skip
+    def _nearest(self, points: np.ndarray, count: int, limits: np.ndarray) -> np.ndarray:
+        found = np.empty((len(points), count), np.int64)
 
         def search(part: slice) -> None:
             distances = lanes.zeros(LEAF // LANES)
@@ -235,3 +211,9 @@ class Tree:
 
         in_parallel(search, len(points), _QUERIES_AT_ONCE)
         return found
+
+
+def build() -> None:
+    """Compile everything here, by running it on a few points."""
+    points = np.arange(4.0 * LEAF).reshape(-1, 2)
+    CompiledTree(points, np.arange(len(points))).nearest(points, 2)

@@ -21,7 +21,14 @@ _BITS = ir.VectorType(ir.IntType(64), LANES)
 _TAYLOR = tuple(1 / math.factorial(power) for power in range(12, -1, -1))
 
 inlined: Any = njit(error_model="numpy", forceinline=True)
-compiled: Any = njit(error_model="numpy", nogil=True, cache=True)
+
+
+def compiled(function: Callable[..., Any]) -> Any:
+    """Compiled on first use, and kept on disk if there is a writable folder for that."""
+    try:
+        return njit(error_model="numpy", nogil=True, cache=True)(function)
+    except RuntimeError:
+        return njit(error_model="numpy", nogil=True)(function)
 
 
 class _Lanes(types.Type):

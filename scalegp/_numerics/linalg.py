@@ -12,6 +12,8 @@ _BLOCK = 128
 JITTERS = (1e-10, 1e-9, 1e-8, 1e-7, 1e-6, 1e-5, 1e-4)
 # A squared pivot this far below its diagonal entry is rounding error, not information.
 SMALLEST_PIVOT = 1e-13
+# A row with this noise variance has no effect on the others, so it can pad a batch of matrices.
+ABSENT_NOISE = 1e40
 
 
 class FactorisationError(np.linalg.LinAlgError):

@@ -1,17 +1,14 @@
 """Chunk sizes, and refusing work that cannot fit before it allocates."""
 
-from pathlib import Path
-
-import psutil
 import torch
 
 from scalegp._numerics.devices import CPU
+from scalegp._numerics.free_memory import free_bytes
 
 # A chunk of this many numbers stays in cache, yet is large enough for fast matrix products.
 _CHUNK_NUMBERS = 2**20
 _GPU_CHUNK_NUMBERS = 2**26
 _ALWAYS_FITS = 2**26
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 class TooLargeError(MemoryError, ValueError):
@@ -32,9 +29,7 @@ def available_bytes(device: torch.device = CPU) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    free = int(psutil.virtual_memory().available)
-    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else ""
-    return min(free, int(limit)) if limit.isdigit() else free
+    return free_bytes()
 
 
 def format_bytes(size: float) -> str:

@@ -14,14 +14,31 @@ Objective = Callable[[], tuple[float, np.ndarray]]
 CurvedObjective = Callable[[], tuple[float, np.ndarray, np.ndarray]]
 
 _LONGEST_STEP = 1.5
+# A stalled search is as good as finished if changing any one number by 1% promises under a nat.
+_SMALL_STEP, _NEGLIGIBLE_GAIN = 0.01, 1.0
 
 
 @dataclass
 class Trace:
-    """How an optimisation went: the objective after each iteration, and whether it levelled off."""
+    """How an optimisation went.
+
+    Attributes:
+        history: The objective after each iteration.
+        converged: Whether it levelled off.
+        stalled: Whether it stopped because no step gained, though the gradient promised a gain.
+    """
 
     history: list[float] = field(default_factory=list)
     converged: bool = True
+    stalled: bool = False
+
+
+def _promises_gain(gradient: np.ndarray, vector: ParameterVector, tolerance: float) -> bool:
+    """Whether a small step within the bounds should gain more than rounding could explain."""
+    point = vector.get()
+    step = _SMALL_STEP * np.sign(gradient) * vector.per_entry("step")
+    allowed = np.clip(point + step, vector.lower, vector.upper) - point
+    return float((allowed * gradient).max()) > max(tolerance, _NEGLIGIBLE_GAIN)
 
 
 def lbfgs(
@@ -42,14 +59,14 @@ def lbfgs(
         return trace
     start = best = vector.get()
     first = objective()
-    best_value = first[0]
+    best_value, best_gradient = first
     trace.history.append(best_value)
     # L-BFGS-B's first step is the gradient itself, so scale that to a safe length.
     scale = max(float(np.abs(first[1]).max()), 1.0)
     levelled = False
 
     def negated(point: np.ndarray) -> tuple[float, np.ndarray]:
-        nonlocal best, best_value
+        nonlocal best, best_value, best_gradient
         vector.set(point)
         try:
             value, gradient = first if np.array_equal(point, start) else objective()
@@ -59,7 +76,7 @@ def lbfgs(
             # A finite, worse value makes the line search step back; infinity would end it.
             return 1.0 + (abs(first[0]) - first[0]) / scale, np.zeros(vector.size)
         if value > best_value:
-            best, best_value = point.copy(), value
+            best, best_value, best_gradient = point.copy(), value, gradient
         return -value / scale, -gradient / scale
 
     def after_iteration(_: np.ndarray) -> None:
@@ -80,8 +97,10 @@ def lbfgs(
         options={"maxiter": max_iter, "maxcor": 20, "maxls": 8, "ftol": 0, "gtol": 1e-5 / scale},
     )
     vector.set(best)
-    # A line search that finds no gain has reached the precision of the objective.
-    trace.converged = levelled or result.nit < max_iter
+    ran_out = not levelled and result.nit >= max_iter
+    # A line search also fails at the optimum, once rounding hides what little is left to gain.
+    trace.stalled = not (levelled or ran_out) and _promises_gain(best_gradient, vector, tolerance)
+    trace.converged = not (ran_out or trace.stalled)
     return trace
 
 
@@ -115,6 +134,10 @@ def fisher_scoring(
         step = _newton_step(gradient, curvature, lower, upper)
         promised = step @ gradient - step @ curvature @ step / 2
         if not promised > tolerance:
+            if radius < _SMALL_STEP:
+                vector.set(point)
+                trace.stalled = _promises_gain(gradient, vector, tolerance)
+                trace.converged = not trace.stalled
             break
         vector.set(point + step)
         tick(1)

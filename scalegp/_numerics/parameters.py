@@ -3,12 +3,14 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
+
+from scalegp._numerics.devices import on_host
 
 Role = Literal[
     "lengthscale", "variance", "noise", "shape", "period", "rotation", "points", "network", "other"
@@ -27,11 +29,12 @@ _POLICY: dict[Role, tuple[float, float, float]] = {
 # stops tiny problems from collapsing and leaves the optimum of larger ones where it was.
 _ROWS_PER_PARAMETER = 4
 _FADED_WEIGHT = 0.01
+_ON_BOUND = 1e-3
 
 
 def as_tensor(values: ArrayLike) -> Tensor:
     """A float64 copy, whatever the strides, flags and torch defaults."""
-    return torch.from_numpy(np.array(values, dtype=np.float64, order="C"))
+    return torch.from_numpy(np.array(on_host(values), dtype=np.float64, order="C"))
 
 
 @dataclass(eq=False)
@@ -56,6 +59,14 @@ class Parameter:
         return self.value.requires_grad
 
 
+class BoundReached(NamedTuple):
+    """A learned number that ended on the "lower" or "upper" `end` of its range."""
+
+    name: str
+    role: Role
+    end: str
+
+
 class Positive(Parameter):
     """A positive quantity, held as its logarithm in internal units."""
 
@@ -67,8 +78,10 @@ class Positive(Parameter):
         role: Role,
         free: bool,
         unit: float = 1.0,
+        name: str = "the noise",
     ) -> None:
         """`given` is in the user's units, `typical()` in internal ones, and `unit` their ratio."""
+        self.name = name
         self._held, self._unit = None if free else given, unit
         centre = np.log(np.asarray(typical(), dtype=float)) if free or given is None else 0.0
         with np.errstate(divide="ignore"):
@@ -86,6 +99,18 @@ class Positive(Parameter):
 
     def __call__(self) -> Tensor:
         return self.value.exp()
+
+    def bounds_reached(self) -> list[BoundReached]:
+        """The ends of its range on which learning has left any of its entries."""
+        if not self.free:
+            return []
+        reached = []
+        for end, bound in (("lower", self.lower), ("upper", self.upper)):
+            on_bound = np.abs(self.value.detach().numpy() - bound) < _ON_BOUND
+            if on_bound.any():
+                entries = np.flatnonzero(on_bound).tolist() if on_bound.size > 1 else ""
+                reached.append(BoundReached(f"{self.name}{entries}", self.role, end))
+        return reached
 
     def in_user_units(self) -> float | np.ndarray:
         """The current value. One that was given and held comes back exactly."""

@@ -5,6 +5,7 @@ costs several times the work itself, so the BLAS pools are held to one thread wh
 own threads do the parallel work.
 """
 
+import os
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +24,19 @@ Result = TypeVar("Result")
 _lock = threading.Lock()
 _limit = ExitStack()
 _holders = 0
+_has_worked = False
+
+
+def _after_fork() -> None:
+    """A forked process has OpenMP's pool without its threads, and would wait for them for ever."""
+    global _lock
+    _lock = threading.Lock()
+    if _has_worked:
+        torch.set_num_threads(1)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 @cache
@@ -40,8 +54,9 @@ def serial_openmp() -> Iterator[None]:
 @contextmanager
 def serial_blas() -> Iterator[None]:
     """One OpenBLAS thread inside the block. The last of overlapping callers restores the count."""
-    global _holders
+    global _holders, _has_worked
     with _lock:
+        _has_worked = True
         if _holders == 0:
             _limit.enter_context(_pools().select(internal_api="openblas").limit(limits=1))
         _holders += 1

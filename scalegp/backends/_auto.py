@@ -13,7 +13,7 @@ from scalegp.backends._exact import Exact
 from scalegp.backends._inducing import SVGP
 from scalegp.backends._problem import Problem
 from scalegp.backends._registry import BACKENDS
-from scalegp.backends._vecchia import Vecchia, require_room
+from scalegp.backends._vecchia import Vecchia
 from scalegp.kernels._deep import deep_parts
 
 _EXACT_UP_TO = 3000
@@ -61,11 +61,15 @@ def _fit_automatically(problem: Problem) -> Fit:
         return _because(Exact()._fit(problem), f"there are at most {_EXACT_UP_TO:,} rows")
     if problem.rows.remote:
         return _because(SVGP()._fit(problem), "the rows should stay on the cluster")
+    # Once a fit has gone without room, it resumes that way even if there is room by then.
+    no_room = problem.journal.slot("no room for Vecchia")
     try:
-        require_room(problem)
+        nearest = None if no_room.saved else Vecchia()._fit(problem.within("vecchia"))
     except TooLargeError:
+        no_room.keep(True)
+        nearest = None
+    if nearest is None:
         return _because(SVGP()._fit(problem), "the rows are too many to hold in memory")
-    nearest = Vecchia()._fit(problem)
     if problem.noise == 0 and not problem.sample.noise_var.any():
         return _because(nearest, "inducing points cannot interpolate")
     return _contest(problem, nearest)
@@ -101,11 +105,11 @@ def _contest(problem: Problem, nearest: Fit) -> Fit:
 
     kernel, glance = rival.model.kernel, slice(None, None, max(size // 2000, 1))
     pilot = problem.quiet(rows=keeping(min(rest, _PILOT_ROWS)), kernel=kernel, optimize=False)
-    mean = _mean_at(SVGP()._fit(pilot).posterior, held.take(glance))
+    mean = _mean_at(SVGP()._fit(pilot.within("pilot")).posterior, held.take(glance))
     ratio = error(mean, glance) / rival_error(glance)
     if ratio > _WITHIN_REACH:
         return _because(nearest, f"a pilot with inducing points had {ratio:.2f} times its error")
-    sparse = SVGP()._fit(problem.on(keeping(rest)))
+    sparse = SVGP()._fit(problem.on(keeping(rest)).within("rival"))
     ratio = error(_mean_at(sparse.posterior, held)) / rival_error(slice(None))
     where = f"on {size:,} held-out training rows"
     if ratio > 1:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from scalegp._data.rows import Batch, Rows
 from scalegp._numerics.optimize import Trace
+from scalegp._numerics.parameters import BoundReached
 from scalegp.backends._problem import Model, Problem
 
 # Fixed draws of the latent function: (q, d) to (q, n_samples), differentiably.
@@ -98,6 +99,7 @@ class Fit:
     trace: Trace
     choices: list[str] = field(default_factory=list)
     cautions: list[str] = field(default_factory=list)
+    bounds: list[BoundReached] = field(default_factory=list)
 
 
 class Backend(BaseEstimator, ABC):

@@ -29,8 +29,12 @@ from scalegp._numerics.parameters import ParameterVector
 from scalegp.backends._backend import Paths, Posterior
 from scalegp.backends._few_points import QuickKernel
 from scalegp.backends._problem import Model
+from scalegp.kernels._stationary import RadialCovariance
 
 _BAND_ROWS = 256
+# Every part of a kernel keeps matrices of its own for its gradient. Beyond this many rows, such a
+# kernel is evaluated a second time instead, so that memory does not grow with its parts.
+_GRAPHS_UP_TO = 1000
 
 
 def require_dense(n_rows: int, device: torch.device, copies: int) -> None:
@@ -96,13 +100,16 @@ def dense_objective(model: Model, data: Batch, vector: ParameterVector) -> tuple
 
     `A = L^-T [Q, residual]`. Only the lower triangle of `C^-1` is formed, one band at a time.
     """
+    keeps_graphs = isinstance(model.covariance, RadialCovariance) or len(data.y) <= _GRAPHS_UP_TO
     bands: list[Tensor] = []
-    factor, _ = _factorise(model, data, bands)
+    with torch.set_grad_enabled(keeps_graphs):
+        factor, _ = _factorise(model, data, bands if keeps_graphs else None)
     whitened = Whitened.solve(model, data, factor)
     inverse = invert_lower(factor)
     del factor
     A = inverse.T @ torch.cat([whitened.Q, whitened.residual[:, None]], 1)
     weights, noise_weight = [], A.new_zeros(())
+    gradient = np.zeros(vector.size)
     for part in spans(len(A), _BAND_ROWS):
         below = inverse[part.start :]
         weight = (A[part] @ A[: part.stop].T).addmm_(
@@ -110,8 +117,12 @@ def dense_objective(model: Model, data: Batch, vector: ParameterVector) -> tuple
         )
         # Entries left of the diagonal block stand for their mirror images too.
         noise_weight += weight[:, part].mul_(0.5).trace()
-        weights.append(weight)
-    gradient = vector.gradient([*bands, model.noise()], [*weights, noise_weight])
+        if keeps_graphs:
+            weights.append(weight)
+        else:
+            band = model.covariance.matrix(data.X[part], data.X[: part.stop])
+            gradient += vector.gradient([band], [weight])
+    gradient += vector.gradient([*bands, model.noise()], [*weights, noise_weight])
     return whitened.restricted_evidence, gradient
 
 
@@ -199,12 +210,19 @@ class DensePosterior(Posterior):
 
     def leave_one_out(self, rows: Batch | None) -> tuple[Tensor, Tensor]:
         """From the diagonal of `C^-1`, less what estimating the trend takes (Dubrule, 1983)."""
-        require_dense(self.count, self.factor.device, copies=2)
-        inverse = invert_lower(self.factor)
+        if rows is None:
+            require_dense(self.count, self.factor.device, copies=2)
+            places: slice | np.ndarray = slice(None)
+            inverse = invert_lower(self.factor)
+        else:
+            require_dense(self.count, self.factor.device, copies=3)
+            places = places_of(rows, self.data)
+            units = np.zeros((self.count, len(places)))
+            units[places, np.arange(len(places))] = 1
+            inverse = solve_lower(self.factor, torch.from_numpy(units).to(self.factor))
         of_trend = (self.whitened.Q.T @ inverse).square().sum(0)
         variance = 1 / (inverse.square_().sum(0) - of_trend)
-        places = slice(None) if rows is None else places_of(rows, self.data)
-        return (self.data.y - self._weights * variance)[places], variance[places]
+        return self.data.y[places] - self._weights[places] * variance, variance
 
     def update(self, rows: Rows) -> "DensePosterior":
         """Extends the factor in O(n^2) a row, unless the new rows need more jitter."""

@@ -32,7 +32,8 @@ class Exact(Backend):
         with problem.progress.stage("Learning hyperparameters") as tick:
             model, sample, choices = self._start(problem, data, tick)
             trace = learn_dense(model, data, sample, self.max_iter, tick)
-        return Fit(DensePosterior.condition(model.frozen(), data), self, trace, choices)
+        posterior = DensePosterior.condition(model.frozen(), data)
+        return Fit(posterior, self, trace, choices, bounds=model.bounds_reached())
 
     @staticmethod
     def _start(problem: Problem, data: Batch, tick: Tick) -> tuple[Model, Batch | None, list[str]]:

@@ -11,8 +11,9 @@ from torch import Tensor
 from scalegp._bases.basis import Basis
 from scalegp._bases.landmarks import check_method, choose_landmarks, given_landmarks, spacing
 from scalegp._bases.nystrom import NystromBasis
+from scalegp._numerics.compilation import builds
 from scalegp._numerics.optimize import Trace
-from scalegp._numerics.parameters import Parameter, Positive
+from scalegp._numerics.parameters import Parameter, Positive, as_tensor
 from scalegp.backends._backend import Fit, Posterior
 from scalegp.backends._low_rank import LowRank
 from scalegp.backends._problem import Model, Problem
@@ -74,6 +75,9 @@ class _Inducing(LowRank):
 
         return Learnable(model, make_basis, self._absorbs, [points])
 
+    def _has_compiled_pass(self, linear: LinearModel, problem: Problem) -> bool:
+        return not self._absorbs and builds("decorrelated")
+
     def _resized(self, size: int) -> Self:
         method = self.inducing if isinstance(self.inducing, str) else "kmeans"
         return self._changed(n_inducing=size, inducing=method)
@@ -83,7 +87,7 @@ class _Inducing(LowRank):
         if points.free or isinstance(self.inducing, str):
             inducing = learnable.model.scaling.decode(points.value.detach()).numpy()
         else:
-            inducing = np.array(self.inducing, dtype=float)
+            inducing = as_tensor(self.inducing).numpy()
         return self._changed(n_inducing=len(inducing), inducing=inducing)
 
     def _restore_basis(self, model: Model, state: dict[str, Tensor]) -> Basis:
@@ -179,13 +183,14 @@ class SVGP(_Inducing):
         training = self._training(with_sites(learnable, count), problem)
         with problem.progress.stage("Learning hyperparameters") as tick:
             trace = training.run(tick) if learnable.vector(count).size else Trace()
+        bounds = model.bounds_reached()
         settled, model = self._settled(learnable), model.frozen()
         final = settled._learnable(replace(problem, optimize=False), model)
         natural = training.natural
         linear = replace(final.at(natural.dtype), model=replace(model, likelihood=likelihood))
         posterior, passes = settle_sites(linear, natural, problem)
         trace = Trace(trace.history + passes.history, trace.converged and passes.converged)
-        return Fit(posterior, settled, trace, choices)
+        return Fit(posterior, settled, trace, choices, bounds=bounds)
 
     def _restore(self, model: Model, state: dict[str, Tensor]) -> Posterior:
         if "grams" not in state:

@@ -73,7 +73,8 @@ class LowRank(Backend):
             "Ask for a smaller one.",
             problem.scaling.device,
         )
-        require_matrix(size, size, copies=16, what=what, remedy=remedy, device=device)
+        copies = 16 + 4 * model.covariance.n_parts * (size + Schedule.batch_size) // size
+        require_matrix(size, size, copies=copies, what=what, remedy=remedy, device=device)
         choices: list[str] = []
         if problem.kernel is None and problem.optimize:
             model, choices = choose_for_basis(problem, bind)
@@ -105,19 +106,23 @@ class LowRank(Backend):
         if solves_noise:
             sums = fit_noise(model, sums, linear.basis.size)
             linear = replace(linear, model=replace(linear.model, noise=model.frozen().noise))
-        return Fit(WeightPosterior(linear, sums), settled, trace, choices, cautions)
+        posterior = WeightPosterior(linear, sums)
+        return Fit(posterior, settled, trace, choices, cautions, model.bounds_reached())
 
     def _last_pass(
         self, linear: LinearModel, dtype: torch.dtype, problem: Problem, tick: Tick
     ) -> RowSums:
-        # The two routes keep different sums, and a resumed fit on another machine may switch.
-        rows, slot, compiled_slot = problem.rows, problem.journal.slot(), problem.journal.slot()
-        if self.precision == "auto" and rows.count * linear.basis.size**2 >= _COMPILED_FROM:
+        rows, journal = problem.rows, problem.journal
+        is_large = rows.count * linear.basis.size**2 >= _COMPILED_FROM
+        if self.precision == "auto" and is_large and self._has_compiled_pass(linear, problem):
             from scalegp.backends._compiled_pass import CompiledPass
 
             if route := CompiledPass.of(linear, problem.sample, rows.count):
-                return route.sums(rows, tick, compiled_slot)
-        return linear.sums(rows, dtype, tick, slot)
+                return route.sums(rows, tick, journal.slot("compiled pass"))
+        return linear.sums(rows, dtype, tick, journal.slot("pass"))
+
+    def _has_compiled_pass(self, linear: LinearModel, problem: Problem) -> bool:
+        return False
 
     def _floor_noise(self, problem: Problem) -> tuple[Problem, bool, list[str]]:
         """Raise a held noise that is too small, and find out whether any row has its own."""
@@ -156,7 +161,7 @@ class LowRank(Backend):
                 tick=tick,
             )
         converged = trace.converged or (rough.converged and self.max_iter is None)
-        return Trace(rough.history + trace.history, converged)
+        return Trace(rough.history + trace.history, converged, trace.stalled and not converged)
 
     def _restore(self, model: Model, state: dict[str, Tensor]) -> Posterior:
         linear = LinearModel(model, self._restore_basis(model, state), self._absorbs)

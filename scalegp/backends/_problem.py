@@ -14,7 +14,7 @@ from scalegp._data.scaling import Scaling
 from scalegp._data.trend import Trend
 from scalegp._numerics.journal import Journal
 from scalegp._numerics.optimize import Objective
-from scalegp._numerics.parameters import Parameter, ParameterVector, Positive
+from scalegp._numerics.parameters import BoundReached, Parameter, ParameterVector, Positive
 from scalegp._numerics.progress import Progress
 from scalegp.kernels import Matern
 from scalegp.kernels._covariance import Context, Covariance
@@ -54,6 +54,12 @@ class Model:
         own = [] if self.likelihood is None else self.likelihood.parameters()
         return ParameterVector([*self.covariance.parameters(), self.noise, *own, *more], n_rows)
 
+    def bounds_reached(self) -> list[BoundReached]:
+        numbers = [
+            p for p in (*self.covariance.parameters(), self.noise) if isinstance(p, Positive)
+        ]
+        return [bound for number in numbers for bound in number.bounds_reached()]
+
     def start_from(self, other: "Model") -> "Model":
         """Take the values of a model that differs at most in smoothness and rotation."""
         theirs = {p.role: p.value for p in other.vector(1).parameters}
@@ -77,7 +83,7 @@ class Model:
             (value, gradient), (prior, prior_gradient) = evidence(), self.log_prior(vector)
             return value + prior, gradient + prior_gradient
 
-        return self.journal.remembering(objective)
+        return self.journal.remembering("objective", objective)
 
     def noise_of(self, batch: Batch) -> Tensor:
         """The total noise variance (n,) of each row."""
@@ -120,6 +126,12 @@ class Problem:
     def on(self, rows: Rows) -> "Problem":
         """A copy for most of the rows, which starts from the same sample and so chooses alike."""
         changed = replace(self, rows=rows)
+        vars(changed)["sample"] = self.sample
+        return changed
+
+    def within(self, part: str) -> "Problem":
+        """A copy whose steps are recorded under the name of a part of the fit."""
+        changed = replace(self, journal=self.journal.within(part))
         vars(changed)["sample"] = self.sample
         return changed
 

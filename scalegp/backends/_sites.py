@@ -115,7 +115,7 @@ def settle_sites(
     def measure(weights: NaturalGradient) -> tuple[float, Tensor]:
         function = partial(_chunk_sites, count, linear, weights.mean, weights.covariance)
         with problem.progress.stage("Conditioning on all rows", count, "row") as tick:
-            slot = problem.journal.slot()
+            slot = problem.journal.slot("natural-gradient pass")
             value, gram = problem.rows.map_add(function, linear.chunk, tick, slot=slot)
         return float(value) - weights.divergence(), gram.to(device)
 

@@ -117,7 +117,7 @@ class MinibatchTraining:
     def run(self, tick: Tick) -> Trace:
         """The trace holds the bound, estimated on a fixed sample of rows."""
         problem, schedule, vector = self._problem, self._schedule, self._vector
-        slot, size = problem.journal.slot(), self.natural.n_features
+        slot, size = problem.journal.slot("minibatches"), self.natural.n_features
         step, stage, history, best_point = 0, 0, [self._estimate()], vector.get()
         if slot.saved:
             step, stage, history, best_point, point, self._adam.state, gram, is_coarse = slot.saved

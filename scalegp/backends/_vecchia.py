@@ -51,6 +51,7 @@ class Vecchia(Backend):
         data = problem.rows.load()
         with problem.progress.stage("Learning hyperparameters") as tick:
             model, trace, reasons = self._learn(problem, data, tick)
+        bounds = model.bounds_reached()
         model = model.frozen()
         with problem.progress.stage("Conditioning on all rows", count, "row") as tick:
             rows = neighbours.Neighbourhood(model.covariance, data, problem.seed)
@@ -63,7 +64,8 @@ class Vecchia(Backend):
                 in_gaps, reasons = in_gaps or chosen, reasons + more
             tick(count)
         counts = posterior.Counts(self.n_neighbors, k, max(k, in_gaps or 0))
-        return Fit(posterior.VecchiaPosterior(model, rows, evidence, counts), self, trace, reasons)
+        conditioned = posterior.VecchiaPosterior(model, rows, evidence, counts)
+        return Fit(conditioned, self, trace, reasons, bounds=bounds)
 
     def _learn(self, problem: Problem, data: Batch, tick: Tick) -> tuple[Model, Trace, list[str]]:
         from scalegp.backends._nearest import choices, learning, solvers

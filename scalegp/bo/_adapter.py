@@ -113,7 +113,10 @@ class _Surrogate(Model, FantasizeMixin):
                 'Noisy posteriors and fantasies need likelihood="gaussian", which every backend '
                 "takes. With this likelihood, use LogEI, UCB, qLogEI or qLogNEI."
             )
-        return torch.full_like(like, self._gp.noise_) if given is None else given[..., 0].to(like)
+        if given is not None:
+            return given[..., 0].to(like)
+        # As in BoTorch, a new point is taken to have the mean known noise of the training rows.
+        return torch.full_like(like, self._gp.noise_ + self._gp._mean_noise_var)
 
     def posterior(  # type: ignore[override]
         self,

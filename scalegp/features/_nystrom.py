@@ -17,6 +17,7 @@ from scalegp._bases.landmarks import check_method, choose_landmarks, given_landm
 from scalegp._bases.nystrom import NystromBasis
 from scalegp._data.rows import Rows
 from scalegp._estimator import validation
+from scalegp._numerics.devices import on_host
 from scalegp._numerics.memory import require_matrix
 from scalegp.features._feature_map import FeatureMap
 from scalegp.kernels._covariance import Covariance
@@ -58,7 +59,7 @@ class Nystrom(FeatureMap):
             return None
         if y is None:
             raise ValueError('landmarks="stratified" needs y. Call fit(X, y).')
-        labels = column_or_1d(y)
+        labels = column_or_1d(on_host(y))
         validation.require_length(labels, n_rows)
         _, strata = np.unique(labels, return_inverse=True)
         return strata

@@ -11,6 +11,7 @@ from sklearn.utils.validation import check_array
 from torch import Tensor
 
 from scalegp._data.scaling import Scaling
+from scalegp._numerics.devices import on_host
 from scalegp._numerics.linalg import spans
 from scalegp._numerics.memory import chunk_rows
 from scalegp._numerics.parameters import as_tensor
@@ -50,9 +51,9 @@ class KernelExpansion:
 
 def kernel_product(kernel: Any, A: ArrayLike, B: ArrayLike, V: ArrayLike) -> np.ndarray:
     """`kernel(A, B) @ V` for A (n, d), B (m, d) and V (m,) or (m, t), in memory linear in n + m."""
-    left = check_array(A)
-    right = check_array(B)
-    weights = check_array(V, ensure_2d=False)
+    left = check_array(on_host(A))
+    right = check_array(on_host(B))
+    weights = check_array(on_host(V), ensure_2d=False)
     if left.shape[1] != right.shape[1] or len(right) != len(weights):
         raise ValueError(
             "A and B need the same columns, and V a row for each of B's, but the shapes are "

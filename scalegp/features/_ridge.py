@@ -19,6 +19,7 @@ from torch import Tensor
 
 from scalegp._bases.nystrom import NystromBasis
 from scalegp._estimator import validation
+from scalegp._numerics.devices import on_host
 from scalegp._numerics.linalg import add_diagonal, cholesky, lower_product
 from scalegp._numerics.memory import require_matrix
 from scalegp._numerics.parameters import as_tensor
@@ -85,7 +86,7 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, BaseEstimator):
         if self.solver not in ("auto", "direct", "falkon"):
             raise ValueError(f'solver must be "auto", "direct" or "falkon", not {self.solver!r}.')
         inputs = validation.check_inputs(self, X, reset=True, geographic=False)
-        y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
+        y = check_array(on_host(y), ensure_2d=False, dtype=np.float64, input_name="y")
         validation.require_length(y, len(inputs))
         targets = as_tensor(y).reshape(len(y), -1)
 

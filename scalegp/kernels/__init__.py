@@ -2,6 +2,7 @@
 
 from scalegp.kernels._deep import Deep
 from scalegp.kernels._dot_product import Linear, Polynomial
+from scalegp.kernels._gpytorch import GPyTorch
 from scalegp.kernels._kernel import Kernel, Product, Sum
 from scalegp.kernels._periodic import Periodic
 from scalegp.kernels._stationary import RBF, Cauchy, Laplacian, Matern, RationalQuadratic
@@ -10,6 +11,7 @@ __all__ = [
     "RBF",
     "Cauchy",
     "Deep",
+    "GPyTorch",
     "Kernel",
     "Laplacian",
     "Linear",

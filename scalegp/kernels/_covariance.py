@@ -96,6 +96,11 @@ class Covariance(ABC):
         stationary = [[f for f in term if not isinstance(f, Finite)] for term in terms or []]
         return stationary if stationary == terms else None
 
+    @property
+    def n_parts(self) -> int:
+        """How many single kernels it is made of. Each keeps matrices of its own for a gradient."""
+        return 1
+
     def log_priors(self) -> list[Tensor]:
         """Log densities of the priors that the user attached."""
         return []
@@ -133,6 +138,10 @@ class Combined(Covariance):
 
     def log_priors(self) -> list[Tensor]:
         return self.first.log_priors() + self.second.log_priors()
+
+    @property
+    def n_parts(self) -> int:
+        return self.first.n_parts + self.second.n_parts
 
     def _join(self, first: Tensor, second: Tensor) -> Tensor:
         return first * second if self.multiply else first + second

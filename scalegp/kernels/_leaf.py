@@ -11,6 +11,7 @@ from sklearn.base import clone
 from torch import Tensor
 
 from scalegp._data.scaling import Scaling
+from scalegp._numerics.devices import on_host
 from scalegp._numerics.parameters import Parameter, Positive, Role
 from scalegp.kernels._covariance import Context, Covariance
 
@@ -99,12 +100,15 @@ class Leaf(Covariance):
         elif context.sample is None or (role == "variance" and context.unit_variances):
             given = 1.0
         unit = context.unit if role == "variance" else 1.0
-        number = Positive(given, typical, role=role, free=self.is_free(name, context), unit=unit)
+        free = self.is_free(name, context)
+        number = Positive(
+            given, typical, role=role, free=free, unit=unit, name=f"{self.name}'s {name}"
+        )
         self._numbers[name] = number
         return number
 
     def _checked(self, name: str, given: Any, per_column: bool) -> np.ndarray:
-        values = np.asarray(given)
+        values = np.asarray(on_host(given))
         if values.dtype.kind not in "iuf" or not (np.isfinite(values) & (values > 0)).all():
             raise ValueError(f"{self.name}'s {name} must be positive and finite, not {given!r}.")
         count = len(self.columns)

@@ -9,6 +9,7 @@ from scalegp._data.extent import named_north_first
 from scalegp._data.scaling import embed
 from scalegp._estimator.regressor import GPRegressor
 from scalegp._estimator.validation import check_inputs
+from scalegp._numerics.devices import on_host
 from scalegp._numerics.parameters import as_tensor
 
 Column = int | str
@@ -46,7 +47,7 @@ def positions(X: Any, columns: Sequence[Column] | None, geographic: bool) -> np.
     """Coordinates (n, k) from `columns` of X, the first two by default. On the globe, in km."""
     is_table = hasattr(X, "columns")
     if not is_table:
-        X = np.asarray(X)
+        X = np.asarray(on_host(X))
     if X.ndim != 2:
         raise ValueError(f"X must have one row per point, but has shape {X.shape}.")
     n_columns = X.shape[1]

@@ -41,9 +41,8 @@ def climb(model: Model, terms: Terms, max_iter: int, nats_a_row: float, tick: Ti
         prior, slope = model.log_prior(vector)
         return value + prior, gradient + slope, information + np.diag(vector.prior_precision)
 
-    return fisher_scoring(
-        model.journal.remembering(curved), vector, max_iter=max_iter, tolerance=tolerance, tick=tick
-    )
+    recorded = model.journal.remembering("objective and information", curved)
+    return fisher_scoring(recorded, vector, max_iter=max_iter, tolerance=tolerance, tick=tick)
 
 
 @torch.no_grad()

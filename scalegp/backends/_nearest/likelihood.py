@@ -4,16 +4,17 @@ With `z = u'[H, y]` for each block (see `_numerics/blocks.py`), the sums of `z z
 pivots give the trend by generalised least squares, and the evidence.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from scalegp._numerics import blocks
 from scalegp._numerics.linalg import (
     JITTERS,
     NOT_POSITIVE_DEFINITE,
@@ -29,6 +30,9 @@ from scalegp.backends._nearest.neighbours import Terms
 from scalegp.backends._problem import Model
 from scalegp.kernels._metric import MetricCovariance
 
+if TYPE_CHECKING:
+    from scalegp._numerics import blocks
+
 Result = TypeVar("Result")
 
 
@@ -42,7 +46,7 @@ class Evidence:
     jitter: float
 
     @classmethod
-    def of(cls, gram: Tensor, log_pivots: float, terms: Terms, jitter: float) -> "Evidence":
+    def of(cls, gram: Tensor, log_pivots: float, terms: Terms, jitter: float) -> Evidence:
         factor = cholesky(gram[:-1, :-1])[0] if len(gram) > 1 else gram[:-1, :-1]
         along = solve_lower(factor, gram[:-1, -1:])
         misfit = float(gram[-1, -1] - along.square().sum())
@@ -77,6 +81,8 @@ def _with_jitter(
 def _score_compiled(
     model: Model, covariance: MetricCovariance, terms: Terms, pairs: np.ndarray | None
 ) -> tuple[Evidence, blocks.Scores]:
+    from scalegp._numerics import blocks
+
     formula, table = solvers.formula_of(covariance), solvers.points_of(model, terms.data)
     columns = solvers.trend_and_target(model, terms.data).numpy()
 

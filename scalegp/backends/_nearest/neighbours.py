@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from scalegp._data.rows import Batch
-from scalegp._numerics.kdtree import Tree
+from scalegp._numerics.trees import build_tree
 from scalegp.kernels._covariance import Covariance
 
 # Among evenly scattered rows on a map, under 1% of points exceed this with 30 neighbours.
@@ -51,7 +51,7 @@ class Neighbourhood:
         self._covariance, self.seed, self.count = covariance, seed, len(data.y)
         points = covariance.coordinates(data.X).cpu().numpy()
         # A stream of its own: the same seed's plain permutation would undo a caller's shuffle.
-        self.tree = Tree(points, np.random.default_rng([seed, 1]).permutation(self.count))
+        self.tree = build_tree(points, np.random.default_rng([seed, 1]).permutation(self.count))
         self.data, self.points = data.take(self.tree.order), points[self.tree.order]
 
     def in_given_order(self) -> np.ndarray:

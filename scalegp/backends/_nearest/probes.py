@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from scalegp._calibration.scores import gaussian_crps
-from scalegp._numerics.kdtree import LEAF
+from scalegp._numerics.search import LEAF
 from scalegp.backends._nearest.kriging import Kriging
 from scalegp.backends._nearest.neighbours import Neighbourhood
 

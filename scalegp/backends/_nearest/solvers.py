@@ -4,15 +4,28 @@ The compiled one takes a single stationary kernel on the CPU. The torch one take
 device, is differentiable, and is the other's oracle.
 """
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from scalegp._data.rows import Batch
-from scalegp._numerics import blocks
-from scalegp._numerics.linalg import add_diagonal, solve_lower, solve_lower_transposed, spans
+from scalegp._numerics.compilation import builds
+from scalegp._numerics.linalg import (
+    ABSENT_NOISE,
+    add_diagonal,
+    solve_lower,
+    solve_lower_transposed,
+    spans,
+)
 from scalegp.backends._problem import Model
 from scalegp.kernels._metric import MetricCovariance
+
+if TYPE_CHECKING:
+    from scalegp._numerics import blocks
 
 _NUMBERS_AT_ONCE = 2**20
 
@@ -21,12 +34,14 @@ def compiled_kernel(model: Model, data: Batch) -> MetricCovariance | None:
     """The model's covariance, if the compiled route takes it."""
     covariance = model.covariance
     if isinstance(covariance, MetricCovariance) and covariance.family is not None and data.X.is_cpu:
-        return covariance
+        return covariance if builds("blocks") else None
     return None
 
 
 @torch.no_grad()
 def formula_of(covariance: MetricCovariance) -> blocks.Formula:
+    from scalegp._numerics import blocks
+
     assert covariance.family is not None
     numbers = float(covariance.variance()), float(covariance.alpha())
     return blocks.Formula(int(covariance.family), *numbers)
@@ -34,6 +49,8 @@ def formula_of(covariance: MetricCovariance) -> blocks.Formula:
 
 @torch.no_grad()
 def points_of(model: Model, data: Batch) -> blocks.Points:
+    from scalegp._numerics import blocks
+
     coordinates = model.covariance.coordinates(data.X)
     return blocks.Points(coordinates.numpy(), model.noise_of(data).numpy())
 
@@ -52,7 +69,7 @@ def block_matrices(model: Model, data: Batch, rows: np.ndarray, jitter: float) -
     """The covariances (n, m, m), with noise, of the rows of each block (n, m)."""
     block = data.take(rows)
     absent = torch.from_numpy(rows < 0).to(block.X.device)
-    noise = (model.noise_of(block) + jitter).masked_fill(absent, blocks.ABSENT_NOISE)
+    noise = (model.noise_of(block) + jitter).masked_fill(absent, ABSENT_NOISE)
     return add_diagonal(model.covariance.matrix(block.X, block.X), noise)
 
 
@@ -87,6 +104,8 @@ def krige_compiled(
     jitter: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The same as `krige_in_torch`, for the training rows in `table`."""
+    from scalegp._numerics import blocks
+
     formula = formula_of(covariance)
     # A noise of its own keeps the point's pivot from vanishing at a training row.
     own = blocks.Points(

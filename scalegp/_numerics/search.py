@@ -1,0 +1,55 @@
+"""Nearest-neighbour searches that can keep to earlier rows, or leave out a block.
+
+Vecchia's likelihood needs the first, and validation in gaps the second. Results are exact, and
+those of a query do not depend on the others.
+"""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+
+# The number of slots in the smallest box.
+LEAF = 32
+NEVER = np.iinfo(np.int64).max
+
+
+class Tree(ABC):
+    """Sorts points (n, d), each with a rank, into slots.
+
+    Every aligned run of `LEAF * 2^j` slots fills a box in space.
+
+    Attributes:
+        order: The point (n,) in each slot.
+        ranks: The rank (n,) in each slot.
+    """
+
+    order: np.ndarray
+    ranks: np.ndarray
+
+    def __init__(self, points: np.ndarray) -> None:
+        _, exponent = np.frexp(max(-points.min(), points.max()))
+        self._grain = 2.0 ** (exponent - 36)
+
+    def snap(self, points: np.ndarray) -> np.ndarray:
+        """Drop the last digits, which depend on the batch and must not settle ties on a grid."""
+        return np.rint(points / self._grain) * self._grain
+
+    def nearest(
+        self,
+        points: np.ndarray,
+        count: int,
+        before: np.ndarray | int = NEVER,
+        skip: tuple[np.ndarray | int, np.ndarray | int] = (0, 0),
+    ) -> np.ndarray:
+        """The slots (q, count) nearest each point, in no order, then -1 if there are too few.
+
+        Only slots with a rank below `before`, and outside the range `skip`, are taken.
+        """
+        limits = np.empty((len(points), 3), np.int64)
+        for column, limit in enumerate((before, *skip)):
+            limits[:, column] = limit
+        return self._nearest(np.ascontiguousarray(points), count, limits)
+
+    @abstractmethod
+    def _nearest(self, points: np.ndarray, count: int, limits: np.ndarray) -> np.ndarray:
+        """Each row of `limits` (q, 3) holds `before` and the two ends of `skip`."""

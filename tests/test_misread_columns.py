@@ -1,0 +1,123 @@
+"""Columns that pass for clean numbers, and are not."""
+
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+import torch
+
+from scalegp import GPClassifier, GPRegressor, diagnose
+from scalegp._data.extent import Extent
+from scalegp._data.fill_values import find_fill_values
+from scalegp._data.rows import ArrayRows
+from scalegp.backends import VFE
+from scalegp.features import KernelRidge, kernel_product
+from scalegp.kernels import RBF
+from tests.helpers import assert_agree, held, small, wavy
+
+X, y = wavy(200)
+POSTCODES = pd.DataFrame({"a": X[:, 0], "post": pd.Categorical(1000 + np.arange(200) % 60)})
+
+
+def fill_values_in(X, y):
+    rows = ArrayRows(X, y)
+    ranges = Extent.of(rows, False).ranges(X.shape[1])
+    return find_fill_values(rows, rows.sample(2000, 0), ranges)
+
+
+@pytest.mark.filterwarnings("ignore:The fit is flat")
+def test_a_fill_value_is_named_with_its_row_and_remedies():
+    readings = np.where(np.arange(200) == 37, -9999, 15 + y)
+    with pytest.warns(UserWarning, match=r"y has -9999 in row 37.*drop or fill.*student_t"):
+        gp = GPRegressor().fit(X, readings)
+    finding = diagnose(gp, X, readings).findings["fill values"]
+    assert not finding.ok
+    assert "row 37" in finding.text
+    inputs = pd.DataFrame(X, columns=["east", "depth"])
+    inputs.loc[5, "depth"] = 9.97e36
+    with pytest.warns(UserWarning, match=r"'depth' of X has 9.97e\+36 in row 5"):
+        GPRegressor().fit(inputs, y)
+
+
+@pytest.mark.parametrize(
+    ("spread", "fills"),
+    [(1, [-9999]), (1500, [-9999] * 4000), (1, [-9999, 9999]), (1, [-9999, -8888]), (1, [-777])],
+)
+def test_fill_values_are_found_among_many_rows(spread, fills, rng):
+    inputs, targets = wavy(20_000)
+    targets *= spread / 4
+    places = np.sort(rng.permutation(20_000)[: len(fills)])
+    targets[places] = fills
+    (found,) = fill_values_in(inputs, targets)
+    assert (found.column, found.value, found.row) == (2, fills[0], places[0])
+
+
+@pytest.mark.parametrize("count", [20, 200, 20_000])
+def test_skew_heavy_tails_and_rare_flags_are_no_fill_values(count, rng):
+    for _ in range(20):
+        rain = rng.gamma(0.3, 20, count) * (rng.random(count) < 0.3)
+        columns = [rng.lognormal(0, 1.5, count), rng.standard_t(2, count), np.arange(count) == 3]
+        columns += [rng.choice([1, 2, 1000], count), np.arange(count) % 1000]
+        assert not fill_values_in(np.column_stack(columns), rain)
+
+
+@pytest.mark.parametrize("name", ["flights", "protein", "elevators", "pol", "etopo"])
+def test_real_data_have_no_fill_values(name, data_folder):
+    data = np.load(data_folder / f"{name}.npz")
+    assert not fill_values_in(data["X"], data["y"])
+
+
+@pytest.mark.parametrize(
+    "table",
+    [POSTCODES, pa.Table.from_pandas(POSTCODES), dd.from_pandas(POSTCODES, 2)],
+    ids=["pandas", "arrow", "dask"],
+)
+def test_categories_of_numbers_draw_a_warning(table):
+    with pytest.warns(UserWarning, match=r"\['post'\] of X hold categories"):
+        held(RBF([0.3, 100.0], 1.0), 0.01).fit(table, y)
+
+
+def test_polars_times_draw_a_warning():
+    times = np.datetime64("2024-01-01", "us") + np.arange(200).astype("timedelta64[D]")
+    with pytest.warns(UserWarning, match=r"\['day'\] of X hold dates or times.*unit"):
+        gp = GPRegressor().fit(pl.DataFrame({"day": times, "a": X[:, 0]}), y)
+    with pytest.warns(UserWarning, match="dates or times"):
+        gp.predict(pl.DataFrame({"day": times.astype("datetime64[ms]"), "a": X[:, 0]}))
+
+
+def test_an_index_in_another_order_draws_a_warning():
+    frame, target = pd.DataFrame(X), pd.Series(y)
+    gp = held(RBF(0.4, 1.0), 0.01).fit(frame, target)
+    with pytest.warns(UserWarning, match=r"y\.loc\[X\.index\]"):
+        gp.evaluate(frame, target.sort_values())
+    assert gp.evaluate(frame, target.set_axis(target.index + 500)).r2 > 0.97
+
+
+def test_tensors_with_graphs_are_taken_as_their_values():
+    def tracked(values):
+        return torch.tensor(values, dtype=torch.float64, requires_grad=True)
+
+    def results(as_given):
+        kernel, backend = RBF(as_given([0.4, 0.5])), VFE(inducing=as_given(X[:20]))
+        inputs, targets = as_given(X), as_given(y)
+        gp = held(kernel, 0.01, backend).fit(inputs, targets, as_given(X[:, 0] / 100))
+        labels = GPClassifier(backend=small("svgp")).fit(inputs[:40], as_given((y[:40] > 0) * 1.0))
+        return [
+            gp.predict(inputs),
+            kernel(inputs)[0],
+            labels.predict(inputs),
+            KernelRidge(RBF(0.4)).fit(inputs, targets).predict(inputs),
+            kernel_product(kernel, inputs, inputs, targets),
+        ]
+
+    assert_agree(results(tracked), results(np.array), 0)
+
+
+def test_autocast_does_not_reach_a_fit():
+    inputs, targets = wavy(32_000, d=6, noise=0.3)
+    gp = held(RBF(0.8, 1.0), 0.09, VFE(inducing=inputs[:256]))
+    expected = gp.fit(inputs, targets).predict(inputs[:9], True)
+    with torch.autocast("cpu"):
+        assert_agree(gp.fit(inputs, targets).predict(inputs[:9], True), expected, 0)
