@@ -1,22 +1,19 @@
 """Choosing the points of a Nyström basis."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from scipy.optimize import brentq
-from sklearn.cluster import KMeans, kmeans_plusplus
-from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
+from scalegp._bases.kmeans import cluster_labels
 from scalegp._data.rows import Rows
 from scalegp._data.scaling import Scaling
 from scalegp._numerics.linalg import spans
 from scalegp._numerics.memory import chunk_rows, require_matrix
 from scalegp._numerics.parameters import as_tensor
-from scalegp._numerics.threads import serial_openmp
 from scalegp.kernels._covariance import Covariance
 
 _ROWS_PER_LANDMARK = 16
@@ -55,11 +52,7 @@ def _stratified(pool: _Candidates, count: int) -> Tensor:
 
 
 def _kmeans(pool: _Candidates, count: int) -> Tensor:
-    space, seed = pool.coordinates, pool.seed
-    # One thread, because the order of threaded sums would change the last digits between runs.
-    with serial_openmp(), warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        start, _ = kmeans_plusplus(space[: 4 * count], count, random_state=seed, n_local_trials=2)
-        labels = KMeans(count, init=start, max_iter=8, random_state=seed).fit(space).labels_
+    labels = cluster_labels(pool.coordinates, count, pool.seed)
     X, members = pool.X.cpu(), torch.from_numpy(np.unique(labels, return_inverse=True)[1])
     sizes = members.bincount()
     return X.new_zeros(len(sizes), X.shape[1]).index_add_(0, members, X) / sizes[:, None]
