@@ -1,12 +1,11 @@
 """Where to evaluate next, in the unit cube. It depends on the history and the seed alone."""
 
-import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from botorch.acquisition import AcquisitionFunction, LogExpectedImprovement, qLogExpectedImprovement
-from botorch.generation.gen import gen_candidates_scipy
+from botorch.optim.batched_lbfgs_b import fmin_l_bfgs_b_batched
 from botorch.sampling import SobolQMCNormalSampler
 from scipy.spatial import KDTree
 from scipy.stats import qmc
@@ -48,15 +47,16 @@ def fit_surrogate(points: np.ndarray, values: np.ndarray, seed: int) -> GPRegres
         order = np.argsort(values)
         return np.r_[order[: size // 4], rng.choice(order[size // 4 :], size - size // 4, False)]
 
-    with warnings.catch_warnings(action="ignore"):
-        if count > _EXACT_ROWS:
-            gp.backend = SVGP(inducing=np.unique(points[best_and_random(_INDUCING)], axis=0))
-        elif count > _LEARNED_ROWS:
-            gp.fit(points[some := best_and_random(_LEARNED_ROWS)], gains[some])
-            gp = GPRegressor(
-                gp.kernel_, noise=gp.noise_, backend="exact", optimize=False, verbose=False
-            )
-        return gp.fit(points, gains)
+    if count > _EXACT_ROWS:
+        gp.backend = SVGP(inducing=np.unique(points[best_and_random(_INDUCING)], axis=0))
+    elif count > _LEARNED_ROWS:
+        some = best_and_random(_LEARNED_ROWS)
+        gp._fit_quietly(points[some], gains[some])
+        gp = GPRegressor(
+            gp.kernel_, noise=gp.noise_, backend="exact", optimize=False, verbose=False
+        )
+    gp._fit_quietly(points, gains)
+    return gp
 
 
 def best_tried(gp: GPRegressor, history: History, count: int) -> tuple[np.ndarray, float]:
@@ -113,6 +113,24 @@ def _candidates(
     return space.snap(np.r_[_sobol(space.width, count, rng), near.clip(0, 1)])
 
 
+def _local_maxima(acquisition: AcquisitionFunction, starts: np.ndarray) -> np.ndarray:
+    """Where L-BFGS-B ends in the cube, from each of `starts` (m, width).
+
+    BoTorch's `gen_candidates_scipy` runs the same search. But when one stalls, which is harmless
+    here, it swaps the warning filters of the whole process in order to warn.
+    """
+
+    def losses_and_gradients(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        X = as_tensor(points).requires_grad_()
+        losses = -acquisition(X[:, None])
+        (gradients,) = torch.autograd.grad(losses.sum(), X)
+        return losses.detach().numpy(), gradients.nan_to_num().numpy()
+
+    cube = [(0.0, 1.0)] * starts.shape[1]
+    found, _, _ = fmin_l_bfgs_b_batched(losses_and_gradients, starts, cube, maxiter=60)
+    return found.clip(0, 1)
+
+
 def _most_promising(
     acquisition: AcquisitionFunction, space: Space, candidates: np.ndarray, history: History
 ) -> np.ndarray:
@@ -127,12 +145,9 @@ def _most_promising(
 
     candidates = ranked(candidates)
     if space.continuous.any():
-        starts = as_tensor(candidates[:_RESTARTS])[:, None]
-        # A search that stalls is harmless here. BoTorch overrides filters, so record its warnings.
-        with warnings.catch_warnings(record=True, action="ignore"):
-            found, _ = gen_candidates_scipy(starts, acquisition, 0.0, 1.0, options={"maxiter": 60})
+        found = _local_maxima(acquisition, candidates[:_RESTARTS])
         # Rounding moves a point, so the best one before the search is kept as a rival.
-        best = ranked(np.r_[space.snap(found[:, 0].detach().numpy()), candidates[:_RESTARTS]])
+        best = ranked(np.r_[space.snap(found), candidates[:_RESTARTS]])
         candidates = np.r_[best, candidates]
     return _allowed(candidates, history, 1)[:1]
 
