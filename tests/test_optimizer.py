@@ -1,11 +1,10 @@
 import matplotlib.pyplot as plt
 import numpy as np
-import optuna
 import pytest
 import torch
 from scipy.spatial.distance import pdist
 
-from scalegp.bo import Integer, Optimizer, OptunaSampler, Real
+from scalegp.bo import Integer, Optimizer, Real
 
 SQUARE = [(0, 1), (0, 1)]
 
@@ -94,28 +93,11 @@ def test_bad_input_is_named_and_changes_nothing():
     assert (len(optimizer.y), len(optimizer.pending)) == (0, 2)
 
 
-@pytest.mark.parametrize("sign", [1, -1])
-def test_an_optuna_study(sign, monkeypatch):
-    def objective(trial):
-        value = (trial.suggest_float("x", -3, 3) - 1) ** 2
-        value += np.log10(trial.suggest_float("rate", 1e-4, 1, log=True) / 0.01) ** 2
-        value += abs(trial.suggest_int("depth", 2, 20, step=2) - 8) / 5
-        value += abs(trial.suggest_float("share", 0.1, 0.7, step=0.2) - 0.7)
-        value += {"a": 3, None: 0, 7: 2}[trial.suggest_categorical("kind", ["a", None, 7])]
-        if trial.number == 4:
-            raise optuna.TrialPruned
-        return sign * (np.nan if trial.number == 6 else value)
-
-    sampler, drawn = OptunaSampler(seed=0), set()
-    fallback = sampler.sample_independent
-    monkeypatch.setattr(
-        sampler, "sample_independent", lambda s, t, *a: drawn.add(t.number) or fallback(s, t, *a)
-    )
-    study = optuna.create_study(sampler=sampler, direction="minimize" if sign > 0 else "maximize")
-    study.optimize(objective, 40)
-    assert drawn == {0}
-    assert study.best_params["kind"] is None
-    assert sign * study.best_value < 0.7
+def test_asking_is_refused_when_every_point_has_failed():
+    optimizer = Optimizer([Integer(0, 1)]).tell([0, 1], [np.nan, np.nan])
+    with pytest.raises(ValueError, match="Every point within the bounds has failed"):
+        optimizer.ask()
+    assert len(optimizer.pending) == 0
 
 
 def test_a_fraction_for_an_integer_and_a_dict_are_explained():

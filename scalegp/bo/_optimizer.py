@@ -10,7 +10,7 @@ from scipy.spatial import KDTree
 from scalegp._estimator.model_file import read_model, write_model
 from scalegp._estimator.validation import check_count, draw_seed
 from scalegp._files import PathLike
-from scalegp.bo._proposals import History, best_tried, fit_surrogate, propose
+from scalegp.bo._proposals import History, best_tried, fit_surrogate, propose, visits
 from scalegp.bo._space import Integer, Real, Space, checked_ranges
 
 if TYPE_CHECKING:
@@ -57,14 +57,22 @@ class Optimizer:
 
     def _history(self) -> History:
         points, ok = self._space.encode(self._X), np.isfinite(self._y)
-        return History(points[ok], self._y[ok], points[~ok], self._space.encode(self._pending))
+        return History(
+            points=points[ok],
+            values=self._y[ok],
+            failed=points[~ok],
+            pruned=points[:0],
+            pending=self._space.encode(self._pending),
+        )
 
     def ask(self, n: int = 1) -> np.ndarray:
         """Points (n, d) to evaluate. Later proposals allow for them until they are told."""
         n = check_count("n", n)
-        X = self._space.decode(
-            propose(self._space, self._history(), n, self._n_initial, self._seed)
-        )
+        history = self._history()
+        points = propose(self._space, history, n, self._n_initial, self._seed)
+        if visits(points, history.failed).any():
+            raise ValueError("Every point within the bounds has failed. Widen them.")
+        X = self._space.decode(points)
         self._pending = np.r_[self._pending, X]
         return X
 

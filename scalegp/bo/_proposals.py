@@ -29,12 +29,30 @@ _SAME_POINT = 1e-7
 
 
 class History(NamedTuple):
-    """Points (n, width) with their values, and points that failed or are still running."""
+    """Points (n, width) with their values, and points that gave none or are still running.
+
+    A `pruned` point gave no value this time, which is no proof that it never will.
+    """
 
     points: np.ndarray
     values: np.ndarray
     failed: np.ndarray
+    pruned: np.ndarray
     pending: np.ndarray
+
+    @property
+    def taken(self) -> np.ndarray:
+        """Every point, once for each time that it was proposed or told."""
+        return np.r_[self.points, self.failed, self.pruned, self.pending]
+
+    @property
+    def valueless(self) -> np.ndarray:
+        return np.r_[self.failed, self.pruned]
+
+
+def visits(points: np.ndarray, among: np.ndarray) -> np.ndarray:
+    """How many times (m,) each of `points` (m, width) stands `among` those (n, width)."""
+    return KDTree(among).query_ball_point(points, _SAME_POINT, return_length=True)
 
 
 def fit_surrogate(points: np.ndarray, values: np.ndarray, seed: int) -> GPRegressor:
@@ -68,14 +86,43 @@ def best_tried(gp: GPRegressor, history: History, count: int) -> tuple[np.ndarra
 class _Repelled(AcquisitionFunction):
     """A log acquisition that falls away round each failed point, as far as the nearest success."""
 
-    def __init__(self, inner: AcquisitionFunction, history: History) -> None:
+    def __init__(self, inner: AcquisitionFunction, failed: np.ndarray, history: History) -> None:
         super().__init__(inner.model)
-        self._inner, self._failed = inner, as_tensor(history.failed)
-        self._reach = as_tensor(KDTree(history.points).query(history.failed)[0].clip(1e-3) / 2)
+        self._inner, self._failed = inner, as_tensor(failed)
+        self._reach = as_tensor(KDTree(history.points).query(failed)[0].clip(1e-3) / 2)
 
     def forward(self, X: Tensor) -> Tensor:
         squares = (X - self._failed).square().sum(-1) / self._reach**2
         return self._inner(X) + 4 * torch.log(1e-30 - torch.expm1(-squares)).sum(-1)
+
+
+class _Discounted(AcquisitionFunction):
+    """A log acquisition over tried points, lowered by the share of their trials that was pruned."""
+
+    def __init__(self, inner: AcquisitionFunction, history: History) -> None:
+        super().__init__(inner.model)
+        self._inner = inner
+        self._history = history
+
+    def forward(self, X: Tensor) -> Tensor:
+        points = X[:, 0].detach().numpy()
+        completed = visits(points, self._history.points)
+        pruned = visits(points, self._history.pruned)
+        chance = (completed + 1) / (completed + pruned + 1)
+        return self._inner(X) + 4 * as_tensor(chance).log()
+
+
+def _wary(
+    acquisition: AcquisitionFunction, history: History, candidates: np.ndarray
+) -> AcquisitionFunction:
+    """Pruned points repel as failures do, until there is nothing new left to try."""
+    repellent = history.valueless
+    if len(history.pruned) and visits(candidates, history.taken).all():
+        acquisition = _Discounted(acquisition, history)
+        repellent = history.failed
+    if len(repellent):
+        return _Repelled(acquisition, repellent, history)
+    return acquisition
 
 
 def _sobol(width: int, count: int, seed: Any) -> np.ndarray:
@@ -93,13 +140,19 @@ def _unused(candidates: np.ndarray, taken: np.ndarray) -> np.ndarray:
 
 
 def _allowed(candidates: np.ndarray, history: History, count: int) -> np.ndarray:
-    """At least `count` candidates. Points repeat only when whole-number ranges have run out."""
-    points, _, failed, pending = history
-    for taken in ([points, pending, failed], [pending, failed], [failed]):
-        if len(left := _unused(candidates, np.concatenate(taken))) >= count:
+    """At least `count` candidates. Points repeat only when whole-number ranges have run out.
+
+    Those that were pruned on their only try come back first, and those that failed come last.
+    """
+    pruned_again = history.pruned[visits(history.pruned, history.pruned) > 1]
+    unavailable = np.r_[history.pending, history.failed]
+    had_a_fair_try = np.r_[unavailable, history.points, pruned_again]
+    for taken in (history.taken, had_a_fair_try, unavailable, history.failed):
+        if len(left := _unused(candidates, taken)) >= count:
             return left
     if not len(left):
-        raise ValueError("Every point within the bounds has failed. Widen them.")
+        left = _unused(candidates, history.failed[:0])
+    count = max(count, len(left))
     return np.resize(left, (count, left.shape[1]))
 
 
@@ -154,10 +207,12 @@ def _most_promising(
 
 def propose(space: Space, history: History, count: int, n_initial: int, seed: int) -> np.ndarray:
     """`count` new points (count, width): Sobol ones at first, then those that promise most."""
-    known = sum(map(len, (history.points, history.failed, history.pending)))
+    known = len(history.taken)
     if known < n_initial or len(history.values) < 2 or np.ptp(history.values) == 0:
         sequence = space.snap(_sobol(space.width, 2 * (known + count) + 256, seed))
-        return _allowed(sequence, history, count)[:count]
+        allowed = _allowed(sequence, history, count)
+        least_tried_first = np.argsort(visits(allowed, history.taken), kind="stable")
+        return allowed[least_tried_first[:count]]
     rng = np.random.default_rng([seed, known])
     gp = fit_surrogate(history.points, history.values, seed)
     leaders, best = best_tried(gp, history, 5)
@@ -166,8 +221,8 @@ def propose(space: Space, history: History, count: int, n_initial: int, seed: in
         candidates = _allowed(
             _candidates(space, centres, max(_THOMPSON_POINTS, 4 * count), rng), history, count
         )
-        if len(history.failed):
-            nearest = (KDTree(p).query(candidates)[0] for p in (history.failed, history.points))
+        if len(history.valueless):
+            nearest = (KDTree(p).query(candidates)[0] for p in (history.valueless, history.points))
             safe = candidates[np.greater(*nearest)]
             candidates = safe if len(safe) >= count else candidates
         return candidates[thompson(gp, candidates, count, maximize=True, random_state=rng)]
@@ -181,9 +236,8 @@ def propose(space: Space, history: History, count: int, n_initial: int, seed: in
                 )
                 pending = as_tensor(history.pending)
                 acquisition = qLogExpectedImprovement(model, incumbent, sampler, X_pending=pending)
-            if len(history.failed):
-                acquisition = _Repelled(acquisition, history)
             candidates = _candidates(space, centres, _RAW_POINTS, rng)
+            acquisition = _wary(acquisition, history, candidates)
             point = _most_promising(acquisition, space, candidates, history)
             history = history._replace(pending=np.r_[history.pending, point])
     return history.pending[-count:]
