@@ -1,5 +1,7 @@
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
 from scipy.spatial.distance import pdist
@@ -106,3 +108,25 @@ def test_a_fraction_for_an_integer_and_a_dict_are_explained():
         optimizer.tell([2.5, 1], 0)
     with pytest.raises(TypeError, match="in the order of the bounds"):
         optimizer.tell({"depth": 2, "rate": 1}, 0)
+
+
+@pytest.mark.parametrize("table", [pd.DataFrame, pa.table, lambda data: pd.DataFrame(data).iloc[0]])
+def test_columns_are_matched_to_the_first_table_by_name(table):
+    optimizer = Optimizer([(0, 1), (0, 10)]).tell(table({"a": [0.1], "b": [2.0]}), 1)
+    optimizer.tell([0.3, 4], 2).tell(table({"b": [6.0], "a": [0.5]}), 3)
+    optimizer.tell(table({"p": [0.7], "q": [8.0]}), 4)  # unrelated names say nothing of the order
+    with pytest.raises(ValueError, match=r"an earlier tell had \['a', 'b'\]"):
+        optimizer.tell(table({"b": [0.5], "c": [0.5]}), 5)
+    assert optimizer.X.tolist() == [[0.1, 2], [0.3, 4], [0.5, 6], [0.7, 8]]
+
+
+@pytest.mark.parametrize("index", [[0, 1, 2], ["p", "p", "q"]])
+def test_rows_whose_labels_are_in_another_order_are_refused(index):
+    X = pd.DataFrame({"a": [0.1, 0.2, 0.3]}, index)
+    y = pd.Series([1.0, 2.0, 3.0], index)
+    optimizer = Optimizer([(0, 1)])
+    for points, values in ((X, y[::-1]), (X["a"], y[::-1]), (X[::-1], y.to_frame())):
+        with pytest.raises(ValueError, match=r"y.loc\[X.index\]"):
+            optimizer.tell(points, values)
+    optimizer.tell(X, y).tell(X[1:], pd.Series([2.0, 3.0]))
+    assert optimizer.y.tolist() == [1, 2, 3, 2, 3]

@@ -1,6 +1,5 @@
 """Ask-and-tell minimisation."""
 
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -12,6 +11,7 @@ from scalegp._estimator.validation import check_count, draw_seed
 from scalegp._files import PathLike
 from scalegp.bo._proposals import History, best_tried, fit_surrogate, propose, visits
 from scalegp.bo._space import Integer, Real, Space, checked_ranges
+from scalegp.bo._told import Names, checked_told
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -30,6 +30,8 @@ class Optimizer:
             than twice the number of inputs. Points that are told count towards it.
         random_state: Seeds everything.
     """
+
+    _names: Names | None = None  # of the inputs, from the first table told
 
     def __init__(self, bounds: Any, *, n_initial: int | None = None, random_state: Any = 0) -> None:
         self._space = Space(checked_ranges(bounds))
@@ -76,37 +78,12 @@ class Optimizer:
         self._pending = np.r_[self._pending, X]
         return X
 
-    def _checked(self, X: ArrayLike, y: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
-        if isinstance(X, Mapping):
-            raise TypeError("Give a point as a sequence of numbers, in the order of the bounds.")
-        points, values = np.array(X, float), np.array(y, float).reshape(-1)
-        width = self._space.width
-        if points.ndim < 2:
-            points = points.reshape((-1, 1) if width == 1 else (1, -1))
-        if points.shape != (len(values), width):
-            raise ValueError(
-                f"X has shape {points.shape} and y has {len(values)} value(s). Give one value for "
-                f"each point, and {width} column(s), one for each bound."
-            )
-        for column, (bound, x) in enumerate(zip(self._space.ranges, points.T, strict=True)):
-            slack = 1e-7 * np.abs(x)  # float32 rounding
-            fits = np.isfinite(x) & (x + slack >= bound.low) & (x - slack <= bound.high)
-            if isinstance(bound, Integer) and len(split := np.flatnonzero(fits & (x % 1 != 0))):
-                raise ValueError(
-                    f"X has {x[split[0]]:g} in row {split[0]}, column {column}, but {bound} takes "
-                    "whole numbers. Round it, or use Real."
-                )
-            if not fits.all():
-                row = int(fits.argmin())
-                raise ValueError(
-                    f"X has {x[row]:g} in row {row}, column {column}, which is outside {bound}. "
-                    "Leave that point out, or widen the bounds."
-                )
-        return points, values
-
     def tell(self, X: ArrayLike, y: ArrayLike) -> Self:
-        """Record values (n,) at points (n, d), asked for or not. NaN records a failure."""
-        points, values = self._checked(X, y)
+        """Record values (n,) at points (n, d), asked for or not. NaN records a failure.
+
+        The first table's columns are in the order of the bounds. Later ones are matched by name.
+        """
+        points, values, self._names = checked_told(X, y, self._space.ranges, self._names)
         pending = self._pending
         if len(pending) and len(points):
             told, waiting = self._space.encode(points), self._space.encode(pending)
