@@ -9,8 +9,10 @@ from scipy.spatial import KDTree
 from scalegp._estimator.model_file import read_model, write_model
 from scalegp._estimator.validation import check_count, draw_seed
 from scalegp._files import PathLike
-from scalegp.bo._proposals import History, best_tried, fit_surrogate, propose, visits
+from scalegp.bo._history import History, visits
+from scalegp.bo._proposals import propose
 from scalegp.bo._space import Integer, Real, Space, checked_ranges
+from scalegp.bo._surrogate import fit_surrogate
 from scalegp.bo._told import Names, checked_told
 
 if TYPE_CHECKING:
@@ -19,6 +21,20 @@ if TYPE_CHECKING:
 
 # A told point settles a pending one this near, as a share of each range; so it may be rounded.
 _SETTLES_WITHIN = 1e-3
+
+
+def _unsettled(pending: np.ndarray, told: np.ndarray) -> np.ndarray:
+    """Which (m,) of `pending` (m, width) still wait. Each told point settles at most one."""
+    waiting = np.ones(len(pending), bool)
+    if not len(pending) or not len(told):
+        return waiting
+    # A long history may be told at once, so the tree first finds the few rows that matter.
+    to_pending, _ = KDTree(pending).query(told, p=np.inf)
+    for point in told[to_pending < _SETTLES_WITHIN]:
+        distances = np.where(waiting, np.abs(pending - point).max(1), np.inf)
+        if distances.min() < _SETTLES_WITHIN:
+            waiting[distances.argmin()] = False
+    return waiting
 
 
 class Optimizer:
@@ -36,11 +52,13 @@ class Optimizer:
     def __init__(self, bounds: Any, *, n_initial: int | None = None, random_state: Any = 0) -> None:
         self._space = Space(checked_ranges(bounds))
         width = self._space.width
-        self._n_initial = check_count(
-            "n_initial", 2 * width + 2 if n_initial is None else n_initial
-        )
+        if n_initial is None:
+            n_initial = 2 * width + 2
+        self._n_initial = check_count("n_initial", n_initial)
         self._seed = draw_seed(random_state)
-        self._X, self._y, self._pending = np.empty((0, width)), np.empty(0), np.empty((0, width))
+        self._X = np.empty((0, width))
+        self._y = np.empty(0)
+        self._pending = np.empty((0, width))
 
     @property
     def X(self) -> np.ndarray:
@@ -58,11 +76,12 @@ class Optimizer:
         return self._pending.copy()
 
     def _history(self) -> History:
-        points, ok = self._space.encode(self._X), np.isfinite(self._y)
+        points = self._space.encode(self._X)
+        succeeded = np.isfinite(self._y)
         return History(
-            points=points[ok],
-            values=self._y[ok],
-            failed=points[~ok],
+            points=points[succeeded],
+            values=self._y[succeeded],
+            failed=points[~succeeded],
             pruned=points[:0],
             pending=self._space.encode(self._pending),
         )
@@ -83,21 +102,18 @@ class Optimizer:
 
         The first table's columns are in the order of the bounds. Later ones are matched by name.
         """
-        points, values, self._names = checked_told(X, y, self._space.ranges, self._names)
-        pending = self._pending
-        if len(pending) and len(points):
-            told, waiting = self._space.encode(points), self._space.encode(pending)
-            near = KDTree(waiting).query(told, p=np.inf)[0] < _SETTLES_WITHIN
-            for point in told[near]:
-                gaps = np.abs(waiting - point).max(1)
-                if gaps.min() < _SETTLES_WITHIN:
-                    waiting[gaps.argmin()] = np.inf
-            pending = pending[np.isfinite(waiting[:, 0])]
-        self._X, self._y, self._pending = np.r_[self._X, points], np.r_[self._y, values], pending
+        told = checked_told(X, y, self._space.ranges, self._names)
+        waiting = _unsettled(self._space.encode(self._pending), self._space.encode(told.points))
+        self._X = np.r_[self._X, told.points]
+        self._y = np.r_[self._y, told.values]
+        self._pending = self._pending[waiting]
+        self._names = told.names
         return self
 
     def _successes(self) -> np.ndarray:
-        if not len(rows := np.flatnonzero(np.isfinite(self._y))):
+        """The rows with a finite value, of which there must be one."""
+        rows = np.flatnonzero(np.isfinite(self._y))
+        if not len(rows):
             raise ValueError("No evaluation has succeeded yet. Call tell with a finite value.")
         return rows
 
@@ -110,9 +126,11 @@ class Optimizer:
 
     def recommend(self) -> np.ndarray:
         """The tried point (d,) with the lowest posterior mean. Under noise, prefer it to `best`."""
-        rows, history = self._successes(), self._history()
+        rows = self._successes()
+        history = self._history()
         gp = fit_surrogate(history.points, history.values, self._seed)
-        return self._X[rows[best_tried(gp, history, 1)[0][0]]].copy()
+        gains = gp.predict(history.points)
+        return self._X[rows[gains.argmax()]].copy()
 
     def plot(self, ax: "Axes | None" = None) -> "Figure":
         """Draw each value and the best so far, on `ax` or a new figure, and return the figure."""
@@ -124,17 +142,28 @@ class Optimizer:
     def save(self, path: PathLike) -> None:
         """Write the whole state to one file, atomically."""
         ranges = [[isinstance(r, Integer), r.low, r.high, r.log] for r in self._space.ranges]
-        state = {"X": self._X, "y": self._y, "pending": self._pending}
-        write_model(
-            path, state | {"ranges": ranges, "n_initial": self._n_initial, "seed": self._seed}
-        )
+        state = {
+            "X": self._X,
+            "y": self._y,
+            "pending": self._pending,
+            "ranges": ranges,
+            "n_initial": self._n_initial,
+            "seed": self._seed,
+        }
+        write_model(path, state)
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
         """An optimiser that goes on exactly as the saved one would have."""
-        if "ranges" not in (state := read_model(path)):
+        state = read_model(path)
+        if "ranges" not in state:
             raise ValueError(f"{path} is not a saved Optimizer. Open a model with scalegp.load.")
-        ranges = [(Integer if whole else Real)(*rest) for whole, *rest in state["ranges"]]
+        ranges = []
+        for is_whole, low, high, log in state["ranges"]:
+            kind = Integer if is_whole else Real
+            ranges.append(kind(low, high, log))
         optimizer = cls(ranges, n_initial=state["n_initial"], random_state=state["seed"])
-        optimizer._X, optimizer._y, optimizer._pending = state["X"], state["y"], state["pending"]
+        optimizer._X = state["X"]
+        optimizer._y = state["y"]
+        optimizer._pending = state["pending"]
         return optimizer

@@ -18,7 +18,8 @@ from optuna.trial import FrozenTrial, TrialState
 
 from scalegp._estimator.validation import check_count, draw_seed
 from scalegp.bo._distributions import random_value, range_of, to_internal, to_number
-from scalegp.bo._proposals import History, propose, visits
+from scalegp.bo._history import History, visits
+from scalegp.bo._proposals import propose
 from scalegp.bo._space import Space
 
 Distributions = dict[str, BaseDistribution]

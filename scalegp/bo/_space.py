@@ -18,9 +18,8 @@ class Real:
     log: bool = False
 
     def __post_init__(self) -> None:
-        if not all(
-            isinstance(end, numbers.Real) and math.isfinite(end) for end in (self.low, self.high)
-        ):
+        ends = self.low, self.high
+        if not all(isinstance(end, numbers.Real) and math.isfinite(end) for end in ends):
             raise ValueError(f"{self} must have finite numbers as its bounds.")
         if self.low > self.high:
             raise ValueError(f"{self} has reversed bounds. Give the low one first.")
@@ -28,6 +27,7 @@ class Real:
             raise ValueError(f"{self} is log-scaled, so its low bound must be above 0.")
 
     def _ends(self) -> tuple[float, float]:
+        """The values that map to 0 and 1."""
         return self.low, self.high
 
     def _warp(self, values: Any) -> np.ndarray:
@@ -40,7 +40,9 @@ class Real:
     def _from_unit(self, shares: np.ndarray) -> np.ndarray:
         low, high = self._warp(self._ends())
         values = low + shares * (high - low)
-        return (np.exp(values) if self.log else values).clip(self.low, self.high)
+        if self.log:
+            values = np.exp(values)
+        return values.clip(self.low, self.high)
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,7 @@ class Integer(Real):
             raise ValueError(f"{self} must have whole numbers as its bounds.")
 
     def _ends(self) -> tuple[float, float]:
+        """Half a step wider, so that the first and last numbers get a full share of the cube."""
         return self.low - 0.5, self.high + 0.5
 
     def _from_unit(self, shares: np.ndarray) -> np.ndarray:
@@ -63,20 +66,27 @@ class Choice(Integer):
     """The number of a category. The cube has a column for each."""
 
 
-def checked_ranges(bounds: Any) -> list[Real]:
-    def as_range(bound: Any) -> Real:
-        if isinstance(bound, Real):
-            return bound
-        if np.shape(bound) != (2,):
-            raise ValueError(
-                "bounds must list one (low, high), Real or Integer for each input, as in "
-                f"[(0, 1), Integer(1, 5)], but it holds {bound!r}."
-            )
-        return Real(*np.asarray(bound).tolist())
+def _as_range(bound: Any) -> Real:
+    if isinstance(bound, Real):
+        return bound
+    if np.shape(bound) != (2,):
+        raise ValueError(
+            "bounds must list one (low, high), Real or Integer for each input, as in "
+            f"[(0, 1), Integer(1, 5)], but it holds {bound!r}."
+        )
+    low, high = np.asarray(bound).tolist()
+    return Real(low, high)
 
+
+def checked_ranges(bounds: Any) -> list[Real]:
+    """The user's bounds, with each `(low, high)` as a `Real`."""
     if isinstance(bounds, Real) or not len(bounds):
         raise ValueError("bounds must list at least one range, as in [(0, 1)].")
-    return [as_range(bound) for bound in bounds]
+    return [_as_range(bound) for bound in bounds]
+
+
+def _n_columns(bound: Real) -> int:
+    return int(bound.high) + 1 if isinstance(bound, Choice) else 1
 
 
 class Space:
@@ -84,30 +94,36 @@ class Space:
 
     def __init__(self, ranges: Sequence[Real]) -> None:
         self.ranges = list(ranges)
-        self._edges = np.cumsum(
-            [0] + [int(r.high) + 1 if isinstance(r, Choice) else 1 for r in ranges]
-        )
+        # Where each range's columns start in the cube, and where the last one's end.
+        self._edges = np.cumsum([0, *map(_n_columns, ranges)])
         self.width = int(self._edges[-1])
 
     def encode(self, X: np.ndarray) -> np.ndarray:
-        return np.column_stack(
-            [
-                np.eye(int(r.high) + 1)[x.astype(int)] if isinstance(r, Choice) else r._to_unit(x)
-                for r, x in zip(self.ranges, X.T, strict=True)
-            ]
-        )
+        """The images (n, width) of points (n, d)."""
+        columns = []
+        for bound, values in zip(self.ranges, X.T, strict=True):
+            if isinstance(bound, Choice):
+                columns.append(np.eye(_n_columns(bound))[values.astype(int)])
+            else:
+                columns.append(bound._to_unit(values))
+        return np.column_stack(columns)
 
     def decode(self, U: np.ndarray) -> np.ndarray:
-        parts = zip(self.ranges, np.split(U, self._edges[1:-1], axis=1), strict=True)
-        return np.column_stack(
-            [u.argmax(1) if isinstance(r, Choice) else r._from_unit(u[:, 0]) for r, u in parts]
-        ).astype(float)
+        """The points (n, d) whose images are nearest to U (n, width)."""
+        columns = []
+        for bound, shares in zip(self.ranges, np.split(U, self._edges[1:-1], axis=1), strict=True):
+            if isinstance(bound, Choice):
+                columns.append(shares.argmax(1))
+            else:
+                columns.append(bound._from_unit(shares[:, 0]))
+        return np.column_stack(columns).astype(float)
 
     def snap(self, U: np.ndarray) -> np.ndarray:
-        """The nearest images of real points."""
+        """The nearest images (n, width) of real points."""
         return self.encode(self.decode(U))
 
     @property
     def continuous(self) -> np.ndarray:
-        """Which columns of the cube take any value."""
-        return np.repeat([not isinstance(r, Integer) for r in self.ranges], np.diff(self._edges))
+        """Which columns (width,) of the cube take any value."""
+        is_real = [not isinstance(bound, Integer) for bound in self.ranges]
+        return np.repeat(is_real, np.diff(self._edges))

@@ -1,4 +1,7 @@
-"""Thompson sampling of a batch."""
+"""Thompson sampling of a batch (Thompson, 1933), on pathwise draws (Wilson and others, 2020).
+
+x_j = argmin f_j(x) over the candidates not yet chosen, where each f_j is a posterior draw.
+"""
 
 from typing import Any
 
@@ -21,11 +24,12 @@ def thompson(
     if check_count("n", n) > len(candidates):
         raise ValueError(f"There are {len(candidates)} candidates, too few for a batch of {n}.")
     rng = np.random.default_rng(draw_seed(random_state))
+    draws_at_once = max(_VALUES_AT_ONCE // len(candidates), 1)
     chosen: list[int] = []
     while len(chosen) < n:
-        count = min(n - len(chosen), max(_VALUES_AT_ONCE // len(candidates), 1))
-        for values in gp.sample_paths(count, rng)(candidates).T:
-            values = -values if maximize else values
+        paths = gp.sample_paths(min(n - len(chosen), draws_at_once), rng)
+        for draw in paths(candidates).T:
+            values = -draw if maximize else draw
             values[chosen] = np.inf
             chosen.append(int(values.argmin()))
     return np.array(chosen)
