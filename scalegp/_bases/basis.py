@@ -1,4 +1,9 @@
-"""What the weight-space backends need from a feature map."""
+"""What the weight-space backends need from a feature map.
+
+    f(x) = phi(x)'v + r(x),      v ~ N(0, I),      var r(x) = k(x, x) - |phi(x)|^2
+
+The residual r is what the features leave out of the prior. It is zero if they are the prior.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -15,7 +20,8 @@ class Basis(ABC):
 
     @property
     @abstractmethod
-    def size(self) -> int: ...
+    def size(self) -> int:
+        """How many features there are."""
 
     @abstractmethod
     def features(self, X: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
@@ -39,5 +45,5 @@ class Basis(ABC):
     def residual_paths(
         self, n_samples: int, rng: np.random.Generator
     ) -> Callable[[Tensor, Tensor], Tensor | float]:
-        """Draws (n, n_samples) of the part that is left out, given inputs and their features."""
+        """Draws (n, n_samples) of r, given inputs (n, d) and their features (n, size)."""
         return lambda X, features: 0.0

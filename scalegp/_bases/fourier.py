@@ -1,7 +1,12 @@
-"""Random Fourier features, in cosine and sine pairs (Rahimi and Recht, 2007)."""
+"""Random Fourier features, in cosine and sine pairs (Rahimi and Recht, 2007).
+
+    k(x, z) = s2 E[cos(w'(x - z))],      phi(x) = sqrt(2 s2 / D) [cos(W x), sin(W x)]
+
+s2 is the kernel's variance, and the D/2 rows of W are draws of w from its spectral density.
+"""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +22,7 @@ class _Waves(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, phase: Tensor, amplitude: Tensor) -> Tensor:
+        """(..., 2, D/2), from phases (..., D/2) and amplitudes (D/2,)."""
         waves = phase.new_empty((*phase.shape[:-1], 2, phase.shape[-1]))
         torch.mul(phase.cos(), amplitude, out=waves[..., 0, :])
         torch.mul(phase.sin(), amplitude, out=waves[..., 1, :])
@@ -26,9 +32,11 @@ class _Waves(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
         waves, amplitude = ctx.saved_tensors
-        (cos, sin), (to_cos, to_sin) = waves.unbind(-2), grad.unbind(-2)
-        to_phase = (to_sin * cos).addcmul_(to_cos, sin, value=-1)
-        return to_phase, (grad * waves).sum_to_size(amplitude.shape) / amplitude
+        cos, sin = waves.unbind(-2)
+        grad_cos, grad_sin = grad.unbind(-2)
+        grad_phase = (grad_sin * cos).addcmul_(grad_cos, sin, value=-1)
+        grad_amplitude = (grad * waves).sum_to_size(amplitude.shape) / amplitude
+        return grad_phase, grad_amplitude
 
 
 @dataclass(frozen=True)
@@ -54,10 +62,18 @@ class FourierBasis(Basis):
         return {"frequencies": self.frequencies, "amplitudes": self.amplitudes}
 
 
+class _DrawnFactor(NamedTuple):
+    """One factor of a product of kernels, and its frequencies before any length scale."""
+
+    kernel: Spectral
+    draws: Tensor
+
+
 class FourierDraw:
     """One draw from a spectrum, which stays the same while length scales and variances change.
 
-    Each term of a sum gets an equal share of the frequencies; those of a product add.
+    Each term of a sum gets an equal share of the frequencies; those of a product add. `spectrum`
+    lists the terms, and each term its factors.
     """
 
     def __init__(
@@ -66,30 +82,36 @@ class FourierDraw:
         if not isinstance(method, str) or method not in METHODS:
             raise ValueError(f"method must be one of {list(METHODS)}, not {method!r}.")
         source = METHODS[method]
-        if source.needs_isotropy and not all(f.isotropic for term in spectrum for f in term):
+        isotropic = all(factor.isotropic for term in spectrum for factor in term)
+        if source.needs_isotropy and not isotropic:
             raise ValueError(
                 f'method="{method}" needs an isotropic kernel, which Laplacian and Periodic are '
                 'not. Use "sobol" or "iid".'
             )
-        pairs = -(-n_features // 2)
-        if pairs < len(spectrum):
+        n_pairs = (n_features + 1) // 2
+        if n_pairs < len(spectrum):
             raise ValueError(
                 f"This kernel has {len(spectrum)} terms, so it needs n_features of at least "
                 f"{2 * len(spectrum)}, not {n_features}."
             )
         rng = np.random.default_rng(seed)
-        counts = [len(part) for part in np.array_split(range(pairs), len(spectrum))]
-        self._terms = [
-            [(factor, factor.draw(source(count, len(factor.inputs), rng))) for factor in term]
-            for term, count in zip(spectrum, counts, strict=True)
-        ]
+        counts = [len(share) for share in np.array_split(range(n_pairs), len(spectrum))]
+        self._terms: list[list[_DrawnFactor]] = []
+        for term, count in zip(spectrum, counts, strict=True):
+            drawn = []
+            for factor in term:
+                randomness = source(count, len(factor.inputs), rng)
+                drawn.append(_DrawnFactor(factor, factor.draw(randomness)))
+            self._terms.append(drawn)
 
     def basis(self) -> FourierBasis:
         """The features at the kernel's current parameters."""
-        frequencies, amplitudes = [], []
+        frequencies = []
+        amplitudes = []
         for term in self._terms:
-            summed = torch.stack([factor.frequencies(draws) for factor, draws in term]).sum(0)
-            variance = torch.stack([factor.variance() for factor, _ in term]).prod()
+            summed = torch.stack([kernel.frequencies(draws) for kernel, draws in term]).sum(0)
+            variance = torch.stack([kernel.variance() for kernel, _ in term]).prod()
+            n_pairs = len(summed)
             frequencies.append(summed)
-            amplitudes.append((variance / len(summed)).sqrt().expand(len(summed)))
+            amplitudes.append((variance / n_pairs).sqrt().expand(n_pairs))
         return FourierBasis(torch.cat(frequencies), torch.cat(amplitudes))

@@ -1,4 +1,10 @@
-"""Choosing the points of a Nyström basis."""
+"""Choosing the points Z of a Nyström basis, so that the variance that they leave out is small:
+
+    t(x) = k(x, x) - k(x, Z) k(Z, Z)^-1 k(Z, x)
+
+Each method takes a pool of candidates and a count, and gives at most that many points (M, d) in
+internal units.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,12 +26,18 @@ _ROWS_PER_LANDMARK = 16
 # Rare classes and the corners of the data need a larger sample.
 _WIDE_SAMPLE = 200_000
 _CENTRES_IN_A_MIX = 0.8
-_MOST_CLASSES, _QUANTILES = 100, 10
+_MOST_CLASSES = 100  # targets with more distinct values are cut at quantiles
+_QUANTILES = 10
+_LOG_RIDGE_LIMIT = 22  # either way from the largest eigenvalue
+_MOST_GRID_INPUTS = 3
 
 
 @dataclass(frozen=True)
 class _Candidates:
-    """Distinct rows in random order. `X` is on the model's device."""
+    """Distinct rows in random order.
+
+    `X` (n, d) is on the model's device. Distances between `coordinates` are in length scales.
+    """
 
     X: Tensor
     y: np.ndarray
@@ -44,6 +56,7 @@ def _stratified(pool: _Candidates, count: int) -> Tensor:
     values, strata = np.unique(pool.y, return_inverse=True)
     if len(values) > _MOST_CLASSES:
         strata = np.searchsorted(np.quantile(pool.y, np.arange(1, _QUANTILES) / _QUANTILES), pool.y)
+    # Each stratum's rows are spaced evenly from 0 to 1, so any first few are in proportion.
     turn = np.empty(len(strata))
     for stratum in np.unique(strata):
         members = strata == stratum
@@ -52,48 +65,77 @@ def _stratified(pool: _Candidates, count: int) -> Tensor:
 
 
 def _kmeans(pool: _Candidates, count: int) -> Tensor:
+    """The mean inputs of clusters that are found in the kernel's coordinates."""
     labels = cluster_labels(pool.coordinates, count, pool.seed)
-    X, members = pool.X.cpu(), torch.from_numpy(np.unique(labels, return_inverse=True)[1])
-    sizes = members.bincount()
-    return X.new_zeros(len(sizes), X.shape[1]).index_add_(0, members, X) / sizes[:, None]
+    _, consecutive = np.unique(labels, return_inverse=True)  # without the empty clusters
+    clusters = torch.from_numpy(consecutive)
+    sizes = clusters.bincount()
+    X = pool.X.cpu()
+    totals = X.new_zeros(len(sizes), X.shape[1]).index_add_(0, clusters, X)
+    return totals / sizes[:, None]
 
 
 def _mixed(pool: _Candidates, count: int) -> Tensor:
-    points = torch.cat([_kmeans(pool, round(_CENTRES_IN_A_MIX * count)), pool.X.cpu().flip(0)])
+    """Mostly k-means centres, and then random rows."""
+    centres = _kmeans(pool, round(_CENTRES_IN_A_MIX * count))
+    rows = pool.X.cpu().flip(0)  # from the end, as k-means started from the first ones
+    points = torch.cat([centres, rows])
     return points[_first_of_equals(points.numpy())[:count]]
 
 
-def _leverage(pool: _Candidates, count: int) -> Tensor:
-    """In proportion to ridge leverage, at the ridge whose effective dimension is `count / 2`."""
-    pilot, matrix = pool.X[: 2 * count], pool.covariance.matrix
-    values, vectors = torch.linalg.eigh(matrix(pilot, pilot))
-    values = values.clamp_min(0)
-    spectrum = (values / values[-1]).cpu().numpy()
+def _ridge_for(eigenvalues: Tensor, dimension: float) -> float:
+    """The ridge at which `sum(e / (e + ridge))`, over ascending eigenvalues e, is `dimension`."""
+    largest = eigenvalues[-1]
+    relative = (eigenvalues / largest).cpu().numpy()
 
     def excess(log_ridge: float) -> float:
-        return (spectrum / (spectrum + np.exp(log_ridge))).sum() - count / 2
+        return (relative / (relative + np.exp(log_ridge))).sum() - dimension
 
-    ridge = np.exp(brentq(excess, -22, 22) if excess(-22) > 0 else -22) * float(values[-1])
-    whitener, parts = vectors / (values + ridge).sqrt(), spans(len(pool.X), chunk_rows(len(pilot)))
-    explained = torch.cat([(matrix(pool.X[p], pilot) @ whitener).square().sum(1) for p in parts])
-    scores = (pool.covariance.diagonal(pool.X) - explained).clamp(1e-6 * ridge, None).cpu().numpy()
+    log_ridge = -_LOG_RIDGE_LIMIT
+    is_reachable = excess(log_ridge) > 0
+    if is_reachable:
+        log_ridge = brentq(excess, -_LOG_RIDGE_LIMIT, _LOG_RIDGE_LIMIT)
+    return np.exp(log_ridge) * float(largest)
+
+
+def _leverage(pool: _Candidates, count: int) -> Tensor:
+    """In proportion to ridge leverage (Alaoui and Mahoney, 2015), estimated from pilot rows J:
+
+    k(x, x) - k(x, J) (k(J, J) + ridge I)^-1 k(J, x), at an effective dimension of `count / 2`.
+    """
+    covariance = pool.covariance
+    pilot = pool.X[: 2 * count]
+    eigenvalues, eigenvectors = torch.linalg.eigh(covariance.matrix(pilot, pilot))
+    eigenvalues = eigenvalues.clamp_min(0)
+    ridge = _ridge_for(eigenvalues, count / 2)
+    whitener = eigenvectors / (eigenvalues + ridge).sqrt()
+    explained = [
+        (covariance.matrix(pool.X[part], pilot) @ whitener).square().sum(1)
+        for part in spans(len(pool.X), chunk_rows(len(pilot)))
+    ]
+    unexplained = covariance.diagonal(pool.X) - torch.cat(explained)
+    scores = unexplained.clamp_min(1e-6 * ridge).cpu().numpy()
     rng = np.random.default_rng(pool.seed)
     return pool.X[rng.choice(len(scores), count, replace=False, p=scores / scores.sum())]
 
 
 def _greedy(pool: _Candidates, count: int) -> Tensor:
-    """The pivots of a Cholesky factorisation: each time, the row that is least explained."""
-    X, what = pool.X, "Greedy selection"
-    require_matrix(count, len(X), copies=1, what=what, remedy='Ask for fewer, or use "kmeans".')
-    left = pool.covariance.diagonal(X).clone()
+    """The pivots of a Cholesky factorisation: each time, the row with the largest t(x)."""
+    X = pool.X
+    remedy = 'Ask for fewer, or use "kmeans".'
+    require_matrix(count, len(X), copies=1, what="Greedy selection", remedy=remedy)
+    residual_variance = pool.covariance.diagonal(X).clone()
+    negligible = 1e-12 * float(residual_variance.max())
+    factor = X.new_empty(count, len(X))
     chosen: list[int] = []
-    factor, least = X.new_empty(count, len(X)), 1e-12 * float(left.max())
     for step in range(count):
-        if left[pivot := int(left.argmax())] <= least and chosen:
+        pivot = int(residual_variance.argmax())
+        if chosen and residual_variance[pivot] <= negligible:
             break
-        column = pool.covariance.matrix(X[pivot, None], X)[0] - factor[:step, pivot] @ factor[:step]
-        factor[step] = column / left[pivot].sqrt()
-        left -= factor[step].square()
+        explained = factor[:step, pivot] @ factor[:step]
+        column = pool.covariance.matrix(X[pivot, None], X)[0] - explained
+        factor[step] = column / residual_variance[pivot].sqrt()
+        residual_variance -= factor[step].square()
         chosen.append(pivot)
     return X[chosen]
 
@@ -101,13 +143,18 @@ def _greedy(pool: _Candidates, count: int) -> Tensor:
 def _grid(pool: _Candidates, count: int) -> Tensor:
     """The centres of equal cells that fill the bounding box."""
     X = pool.scaling.decode(pool.X.cpu())
-    low, sides = X.amin(0), X.amax(0) - X.amin(0)
-    if (width := int((sides > 0).sum())) > 3:
-        raise ValueError(f'A "grid" suits at most 3 inputs, not {width}. Use "kmeans".')
-    cells = int(count ** (1 / width) + 1e-9)
-    steps = [(np.arange(cells) + 0.5) / cells if side else [0.0] for side in sides]
-    unit = as_tensor(np.stack(np.meshgrid(*steps), -1).reshape(-1, len(sides)))
-    return pool.scaling.encode(low + sides * unit)
+    low = X.amin(0)
+    sides = X.amax(0) - low
+    n_varying = int((sides > 0).sum())
+    if n_varying > _MOST_GRID_INPUTS:
+        raise ValueError(
+            f'A "grid" suits at most {_MOST_GRID_INPUTS} inputs, not {n_varying}. Use "kmeans".'
+        )
+    cells_a_side = int(count ** (1 / n_varying) + 1e-9)  # an exact root may round down
+    centres = (np.arange(cells_a_side) + 0.5) / cells_a_side
+    axes = [centres if side > 0 else [0.0] for side in sides]
+    shares = as_tensor(np.stack(np.meshgrid(*axes), -1).reshape(-1, len(sides)))
+    return pool.scaling.encode(low + sides * shares)
 
 
 _METHODS: dict[str, Callable[[_Candidates, int], Tensor]] = {
@@ -122,6 +169,7 @@ _METHODS: dict[str, Callable[[_Candidates, int], Tensor]] = {
 
 
 def check_method(argument: str, method: str) -> None:
+    """`argument` is what the user called it, for the error."""
     if method not in _METHODS:
         raise ValueError(
             f"{argument} must be one of {list(_METHODS)} or an array of points, not {method!r}."
@@ -130,7 +178,8 @@ def check_method(argument: str, method: str) -> None:
 
 def given_landmarks(argument: str, points: object, scaling: Scaling) -> Tensor:
     """The user's points (M, d) in internal units, on the CPU."""
-    names, width = scaling.names, scaling.n_columns
+    names = scaling.names
+    width = scaling.n_columns
     if names and tuple(getattr(points, "columns", names)) != names:
         raise ValueError(f"{argument} must have the columns of X, in their order: {names}.")
     values = as_tensor(np.asarray(points))
@@ -145,29 +194,44 @@ def given_landmarks(argument: str, points: object, scaling: Scaling) -> Tensor:
 
 
 def _first_of_equals(points: np.ndarray) -> np.ndarray:
-    return np.sort(np.unique(points, axis=0, return_index=True)[1])
+    """The positions, in order, of the rows that repeat no earlier one."""
+    _, positions = np.unique(points, axis=0, return_index=True)
+    return np.sort(positions)
 
 
 @torch.no_grad()
 def choose_landmarks(
     method: str, count: int, rows: Rows, covariance: Covariance, scaling: Scaling, seed: int
 ) -> tuple[Tensor, bool]:
-    """At most `count` points on the CPU, and whether they are every distinct row."""
+    """At most `count` points (M, d) on the CPU, and whether they are every distinct row."""
     size = _ROWS_PER_LANDMARK * count
-    X, y, _ = rows.sample(
-        max(size, _WIDE_SAMPLE) if method in ("stratified", "grid") else size, seed
+    if method in ("stratified", "grid"):
+        size = max(size, _WIDE_SAMPLE)
+    sample = rows.sample(size, seed)
+    coordinates = covariance.coordinates(sample.X).cpu().numpy()
+    distinct = _first_of_equals(coordinates)
+    all_are_wanted = len(distinct) <= count and method != "grid"
+    if all_are_wanted or len(distinct) == 1:
+        sampled_every_row = len(sample.X) == rows.count
+        return sample.X[distinct].cpu(), sampled_every_row
+    pool = _Candidates(
+        X=sample.X[distinct],
+        y=sample.y.cpu().numpy()[distinct],
+        coordinates=coordinates[distinct],
+        covariance=covariance,
+        scaling=scaling,
+        seed=seed,
     )
-    coordinates = covariance.coordinates(X).cpu().numpy()
-    keep = _first_of_equals(coordinates)
-    if len(keep) == 1 or (len(keep) <= count and method != "grid"):
-        return X[keep].cpu(), len(X) == rows.count
-    pool = _Candidates(X[keep], y.cpu().numpy()[keep], coordinates[keep], covariance, scaling, seed)
     return _METHODS[method](pool, count).cpu(), False
 
 
 def spacing(points: Tensor, coordinates: Tensor) -> np.ndarray:
-    """For each column, the mean gap between a point and the one nearest in `coordinates`."""
+    """In each column (d,), the mean distance from one of `points` (M, d) to its nearest.
+
+    Which is nearest is judged in the kernel's `coordinates` of those points.
+    """
     if len(points) == 1:
         return np.ones(points.shape[1])
-    nearest = torch.cdist(coordinates, coordinates).fill_diagonal_(torch.inf).argmin(1).cpu()
+    distances = torch.cdist(coordinates, coordinates).fill_diagonal_(torch.inf)
+    nearest = distances.argmin(1).cpu()
     return (points - points[nearest]).abs().mean(0).clamp_min(1e-3).numpy()

@@ -1,4 +1,10 @@
-"""Whitened Nyström features: `phi(x) = L^-1 k(Z, x)`, where `L L' = k(Z, Z) + jitter I`."""
+"""Whitened Nyström features (Williams and Seeger, 2001), on M points Z.
+
+    phi(x) = W k(Z, x),      W = L^-1,      L L' = k(Z, Z) + jitter I
+
+So `phi(x)'phi(z) = k(x, Z) k(Z, Z)^-1 k(Z, z)`. In the code W is the `whitener`, k(Z, Z) is `inner`
+and k(X, Z) is `cross`.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,7 +30,10 @@ _JITTER = {torch.float64: 1e-10, torch.float32: 1e-6}
 
 
 def whitening_gradient(triangle: Tensor, whitener: Tensor) -> Tensor:
-    """The gradient in k(Z, Z), from `tril(G' features)` for a gradient G. Overwrites `triangle`."""
+    """The gradient (M, M) in k(Z, Z), given the gradient G (n, M) in the features.
+
+    `triangle` is `tril(G' features)`, and is overwritten.
+    """
     # dW = -tril(W d(inner) W') W, with the diagonal of the triangle halved.
     triangle.diagonal().mul_(0.5)
     return times_lower(times_lower(triangle, whitener).T, whitener).neg_()
@@ -42,8 +51,9 @@ class _Whiten(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         features, whitener = ctx.saved_tensors
-        to_inner = whitening_gradient(lower_product(grad, features), whitener)
-        return times_lower(grad, whitener), to_inner, None
+        grad_inner = whitening_gradient(lower_product(grad, features), whitener)
+        grad_cross = times_lower(grad, whitener)
+        return grad_cross, grad_inner, None
 
 
 @dataclass(frozen=True)
@@ -60,7 +70,8 @@ class NystromBasis(Basis):
         """The basis on `points`, with enough jitter for features computed in `dtype`."""
         inner = covariance.matrix(points, points)
         factor, _ = cholesky(inner.detach(), _JITTER[dtype])
-        return cls(covariance, points, invert_lower(factor), inner if inner.requires_grad else None)
+        learned_inner = inner if inner.requires_grad else None
+        return cls(covariance, points, invert_lower(factor), learned_inner)
 
     @property
     def size(self) -> int:
@@ -71,7 +82,8 @@ class NystromBasis(Basis):
         return self.covariance
 
     def features(self, X: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
-        cross, whitener = self.covariance.matrix(X, self.points, dtype), self.whitener.to(dtype)
+        cross = self.covariance.matrix(X, self.points, dtype)
+        whitener = self.whitener.to(dtype)
         if self.inner is None:
             return times_lower_transposed(cross, whitener)
         return _Whiten.apply(cross, self.inner, whitener)
@@ -79,12 +91,13 @@ class NystromBasis(Basis):
     def residual_paths(
         self, n_samples: int, rng: np.random.Generator
     ) -> Callable[[Tensor, Tensor], Tensor]:
+        """`r(x) = f(x) - phi(x)'W f(Z)`, for draws f from the prior."""
         prior = PriorPaths(self.covariance, self.points, n_samples, rng)
         # The first pivot reveals the jitter, which acts as noise at the points.
         jitter = self.whitener[0, 0] ** -2 - self.covariance.diagonal(self.points[:1])
         observed = prior.observed(self.points, jitter.clamp_min(0).expand(self.size), rng)
-        spanned = self.whitener @ observed
-        return lambda X, features: prior(X) - features @ spanned
+        weights = self.whitener @ observed
+        return lambda X, features: prior(X) - features @ weights
 
     def state(self) -> dict[str, Tensor]:
         return {"points": self.points, "whitener": self.whitener}
