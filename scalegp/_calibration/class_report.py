@@ -1,4 +1,9 @@
-"""The report on a classifier: accuracy, and whether its probabilities can be trusted."""
+"""The report on a classifier: accuracy, and whether its probabilities can be trusted.
+
+    log loss = -log p_t,      Brier score = sum_c (p_c - [c = t])^2      (Brier, 1950)
+
+for a row with probabilities p and true class t.
+"""
 
 import textwrap
 from dataclasses import dataclass
@@ -12,9 +17,11 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_BINS, _FEWEST_ROWS = 10, 30
-# A smaller gap between confidence and accuracy does not matter, however many rows prove it.
+_BINS = 10
+_FEWEST_ROWS = 30
+# Confidence and accuracy may differ by this much, however many rows prove it.
 _SLACK = 0.03
+_STANDARD_ERRORS_BY_CHANCE = 2.5
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -50,13 +57,14 @@ class ClassReport:
         if self.n_rows < _FEWEST_ROWS:
             return f"Too few rows to judge the probabilities: use at least {_FEWEST_ROWS}."
         facts = f"it is {self.confidence:.1%} sure, and right {self.accuracy:.1%} of the time"
-        gap = self.confidence - self.accuracy
-        chance = np.sqrt(self.confidence * (1 - self.confidence) / self.n_rows)
-        if abs(gap) <= max(_SLACK, 2.5 * chance):
+        overconfidence = self.confidence - self.accuracy
+        standard_error = np.sqrt(self.confidence * (1 - self.confidence) / self.n_rows)
+        if abs(overconfidence) <= max(_SLACK, _STANDARD_ERRORS_BY_CHANCE * standard_error):
             return f"The probabilities match the outcomes on average: {facts}."
+        fault = "overconfident" if overconfidence > 0 else "underconfident"
         return (
-            f"The model is {'over' if gap > 0 else 'under'}confident: {facts}. Fit more rows like "
-            "these, or wrap it in scikit-learn's CalibratedClassifierCV."
+            f"The model is {fault}: {facts}. Fit more rows like these, or wrap it in "
+            "scikit-learn's CalibratedClassifierCV."
         )
 
     def to_dict(self) -> dict[str, Any]:
@@ -71,34 +79,43 @@ class ClassReport:
 
     def __repr__(self) -> str:
         titles = {"accuracy": "Accuracy", "log_loss": "Log loss", "brier": "Brier score"}
-        lines = [
-            f"  {title:<14}{getattr(self, name):.4f} +- {self.standard_errors[name]:.2g}"
-            for name, title in titles.items()
-        ]
-        return "\n".join(
-            [f"Report on {self.n_rows:,} rows", *lines, textwrap.fill(self.verdict, 90)]
-        )
+        lines = [f"Report on {self.n_rows:,} rows"]
+        for name, title in titles.items():
+            score = getattr(self, name)
+            lines.append(f"  {title:<14}{score:.4f} +- {self.standard_errors[name]:.2g}")
+        lines.append(textwrap.fill(self.verdict, 90))
+        return "\n".join(lines)
 
 
 def score_classes(truth: np.ndarray, probabilities: np.ndarray) -> ClassReport:
     """From the numbers (n,) of the right classes, and probabilities (n, classes)."""
-    count, classes = probabilities.shape
-    right, top = probabilities[np.arange(count), truth], probabilities.max(1)
-    squared = np.square(probabilities).sum(1) - 2 * right + 1
-    terms = {
-        "accuracy": probabilities.argmax(1) == truth,
-        "log_loss": -np.log(right.clip(1e-300)),
-        "brier": squared / 2 if classes == 2 else squared,
-    }
-    stated, happened = (probabilities[:, 1], truth) if classes == 2 else (top, terms["accuracy"])
-    bins = np.unique((stated * _BINS).astype(int).clip(max=_BINS - 1), return_inverse=True)[1]
+    n_rows, n_classes = probabilities.shape
+    of_truth = probabilities[np.arange(n_rows), truth]
+    of_predicted = probabilities.max(1)
+    is_right = probabilities.argmax(1) == truth
+    brier = np.square(probabilities).sum(1) - 2 * of_truth + 1
+    if n_classes == 2:
+        brier = brier / 2
+        stated = probabilities[:, 1]
+        happened = truth == 1
+    else:
+        stated = of_predicted
+        happened = is_right
+
+    terms = {"accuracy": is_right, "log_loss": -np.log(of_truth.clip(1e-300)), "brier": brier}
+    scores = {name: float(values.mean()) for name, values in terms.items()}
+    root_n = max(n_rows - 1, 1) ** 0.5
+    standard_errors = {name: float(values.std() / root_n) for name, values in terms.items()}
+
+    bins = (stated * _BINS).astype(int).clip(max=_BINS - 1)
+    _, bins = np.unique(bins, return_inverse=True)  # numbered without the empty ones
     counts = np.bincount(bins)
     return ClassReport(
-        n_rows=count,
-        standard_errors={k: float(v.std() / max(count - 1, 1) ** 0.5) for k, v in terms.items()},
-        confidence=float(top.mean()),
+        n_rows=n_rows,
+        standard_errors=standard_errors,
+        confidence=float(of_predicted.mean()),
         predicted=np.bincount(bins, stated) / counts,
         observed=np.bincount(bins, happened) / counts,
         counts=counts,
-        **{name: float(values.mean()) for name, values in terms.items()},
+        **scores,
     )

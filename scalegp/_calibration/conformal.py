@@ -1,18 +1,23 @@
 """Locally adaptive conformal intervals (Lei and others, 2018).
 
-A row's score is `|y - mean| / (std * s(x))`, where `s(x)` is the typical standardised error of the
-nearest known rows. The interval at any level is a quantile of those scores.
+    score = |y - mean| / (std * s(x)),      interval = mean +- q * std * s(x)
+
+`s(x)` is the typical standardised error of the nearest known rows, relative to that of all. Of n
+scores, q is the `ceil((n + 1) * level)`-th smallest.
 """
 
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from scalegp._calibration.scores import interval_score
 from scalegp._numerics.linalg import spans
+
+if TYPE_CHECKING:
+    from scalegp._numerics.kdtree import Tree
 
 _NEIGHBOURS = 20
 # The overall error has this share in every local one, so that no interval shrinks to nothing.
@@ -23,11 +28,13 @@ _LOCAL_FROM = 200
 # cannot. Scaling it by those would flatter it.
 _ECHOES = 2
 _MOST_SCORES = 100_000
+_POINTS_AT_ONCE = 2**15
+_ROUNDING = 1e-9  # keeps a whole number from being rounded up to the next
 
 
 def rows_needed(level: float) -> int:
     """How many scores it takes for the quantile at `level` to be one of them."""
-    return math.ceil(level / (1 - level) - 1e-9)
+    return math.ceil(level / (1 - level) - _ROUNDING)
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,39 +45,53 @@ class LocalErrors:
     errors: np.ndarray
 
     @cached_property
-    def _search(self) -> tuple[Any, np.ndarray, float]:
+    def _tree(self) -> "Tree":
+        """It holds the rows in an order of its own, whose positions it calls slots."""
         from scalegp._numerics.kdtree import Tree
 
-        tree = Tree(self.points, np.zeros(len(self.points), np.int64))
-        return tree, self.errors[tree.order], float(self.errors.mean()) or 1.0
+        return Tree(self.points, np.zeros(len(self.points), np.int64))
 
-    def _scale(self, points: np.ndarray, slots: np.ndarray, passed_over: int) -> np.ndarray:
-        """From the rows nearest each point, but not its own slot or the very nearest few."""
-        (tree, errors, overall), sums = self._search, np.zeros(len(points))
-        for part in spans(len(points), 2**15):
-            skip = slots[part], slots[part] + 1
-            for count, sign in ((_NEIGHBOURS + passed_over, 1), (passed_over, -1)):
-                if count:
-                    sums[part] += sign * errors[tree.nearest(points[part], count, skip=skip)].sum(1)
-        return (1 - _SHRINKAGE) * sums / _NEIGHBOURS / overall + _SHRINKAGE
+    @cached_property
+    def _errors_by_slot(self) -> np.ndarray:
+        return self.errors[self._tree.order]
+
+    @cached_property
+    def _overall_error(self) -> float:
+        return float(self.errors.mean()) or 1.0
+
+    def _nearest_sum(self, points: np.ndarray, own_slots: np.ndarray, count: int) -> np.ndarray:
+        """The summed errors (q,) of the `count` rows nearest each point, other than its own."""
+        sums = np.empty(len(points))
+        for part in spans(len(points), _POINTS_AT_ONCE):
+            own = own_slots[part]
+            nearest = self._tree.nearest(points[part], count, skip=(own, own + 1))
+            sums[part] = self._errors_by_slot[nearest].sum(1)
+        return sums
+
+    def _scale_of(self, sums: np.ndarray) -> np.ndarray:
+        return (1 - _SHRINKAGE) * sums / _NEIGHBOURS / self._overall_error + _SHRINKAGE
 
     def scale(self, points: np.ndarray) -> np.ndarray:
-        """`s(x)` at new points."""
-        return self._scale(self._search[0].snap(points), np.full(len(points), -1), 0)
+        """`s(x)` (q,) at new points (q, k)."""
+        no_slots = np.full(len(points), -1)
+        return self._scale_of(self._nearest_sum(self._tree.snap(points), no_slots, _NEIGHBOURS))
 
     def own_scales(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """The errors of `count` of its rows, and `s(x)` at each from the others."""
-        tree, errors, _ = self._search
-        slots = np.sort(rng.choice(len(errors), min(count, len(errors)), replace=False))
-        return errors[slots], self._scale(self.points[tree.order[slots]], slots, _ECHOES)
+        n_rows = len(self.errors)
+        slots = np.sort(rng.choice(n_rows, min(count, n_rows), replace=False))
+        points = self.points[self._tree.order[slots]]
+        with_echoes = self._nearest_sum(points, slots, _NEIGHBOURS + _ECHOES)
+        echoes = self._nearest_sum(points, slots, _ECHOES)
+        return self._errors_by_slot[slots], self._scale_of(with_echoes - echoes)
 
 
 def _scales_help(errors: np.ndarray, scales: np.ndarray) -> bool:
     """Whether they give better 95% intervals. Where the errors are even, they only add noise."""
 
     def loss(scale: np.ndarray | float) -> float:
-        reach = np.quantile(errors / scale, 0.95) * scale
-        return float(interval_score(errors, -reach, reach, 0.95).mean())
+        half_width = np.quantile(errors / scale, 0.95) * scale
+        return float(interval_score(errors, -half_width, half_width, 0.95).mean())
 
     return loss(scales) < loss(1.0)
 
@@ -85,43 +106,58 @@ class Calibration:
 
     @classmethod
     def fit(cls, points: np.ndarray, errors: np.ndarray, *, held_out: bool) -> "Calibration":
-        """Held-out rows are split, as the guarantee needs scales that owe nothing to the scores."""
-        count, rng = len(errors), np.random.default_rng([len(errors), 4])
-        if count < (needed := rows_needed(0.95)):
+        """From absolute standardised errors (n,) at points (n, k), in length scales.
+
+        Held-out rows are split, as the guarantee needs scales that owe nothing to the scores.
+        """
+        count = len(errors)
+        needed = rows_needed(0.95)
+        if count < needed:
             raise ValueError(
                 f"Calibrating 95% intervals takes at least {needed} rows, and there are {count}."
             )
         if count < _LOCAL_FROM:
             return cls(np.sort(errors), None, held_out)
-        order, cut = rng.permutation(count), min(count // 2, _MOST_SCORES) * held_out
-        scored, others = order[:cut], np.sort(order[cut:])
-        local = LocalErrors(points[others], errors[others])
-        own, scales = local.own_scales(_MOST_SCORES, rng)
-        if not _scales_help(own, scales):
-            return cls(np.sort(errors[scored] if held_out else own), None, held_out)
-        scores = errors[scored] / local.scale(points[scored]) if held_out else own / scales
-        return cls(np.sort(scores), local, held_out)
+
+        rng = np.random.default_rng([count, 4])
+        order = rng.permutation(count)
+        n_set_aside = min(count // 2, _MOST_SCORES) if held_out else 0
+        set_aside = order[:n_set_aside]
+        for_scales = np.sort(order[n_set_aside:])
+        local = LocalErrors(points[for_scales], errors[for_scales])
+        own_errors, own_scales = local.own_scales(_MOST_SCORES, rng)
+
+        scores = errors[set_aside] if held_out else own_errors
+        if not _scales_help(own_errors, own_scales):
+            return cls(np.sort(scores), None, held_out)
+        scales = local.scale(points[set_aside]) if held_out else own_scales
+        return cls(np.sort(scores / scales), local, held_out)
 
     def scale(self, points: np.ndarray) -> np.ndarray | float:
+        """`s(x)` (q,) at points (q, k), or 1 if it is the same everywhere."""
         return 1.0 if self.local is None else self.local.scale(points)
 
     def quantile(self, level: float) -> float:
-        count, needed = len(self.scores), rows_needed(level)
+        """q, for intervals that hold a share `level` of new rows."""
+        count = len(self.scores)
+        needed = rows_needed(level)
         if needed > _MOST_SCORES:
             raise ValueError(
                 f"Calibrated intervals reach a level of {1 - 1 / _MOST_SCORES} at most."
             )
         if count < needed:
-            split = self.held_out and needed > _LOCAL_FROM // 2
+            would_be_split = self.held_out and needed > _LOCAL_FROM // 2
+            rows = 2 * needed if would_be_split else needed
             raise ValueError(
-                f"A calibrated interval at level {level} takes at least {needed * (1 + split):,} "
+                f"A calibrated interval at level {level} takes at least {rows:,} "
                 f"calibration rows, but the quantile rests on {count:,}. Calibrate on more rows, "
                 "or ask for a lower level."
             )
-        return float(self.scores[max(math.ceil((count + 1) * level - 1e-9), 1) - 1])
+        rank = max(math.ceil((count + 1) * level - _ROUNDING), 1)
+        return float(self.scores[rank - 1])
 
     def least_level(self, scores: np.ndarray) -> np.ndarray:
-        """For each score, the level above which its interval holds it."""
+        """For each score (n,), the level above which its interval holds it."""
         return np.searchsorted(self.scores, scores) / (len(self.scores) + 1)
 
     def state(self) -> dict[str, Any]:

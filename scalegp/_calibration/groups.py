@@ -1,16 +1,20 @@
 """Ways to split rows into groups, whose coverage a report shows one by one."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from itertools import pairwise
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 _FEWEST_A_GROUP = 50
-_SPREAD_GROUPS, _REGION_CUTS = 5, 3
+_WIDTH_GROUPS = 5
+_HALVINGS = 3
 
 
 class Grouping(Protocol):
+    """`by` names the kind of grouping, and `labels` its groups."""
+
     @property
     def by(self) -> str: ...
 
@@ -18,74 +22,99 @@ class Grouping(Protocol):
     def labels(self) -> list[str]: ...
 
     def __call__(self, X: np.ndarray, width: np.ndarray) -> np.ndarray:
-        """Each row's place in `labels`, from its inputs and the width of its interval."""
+        """Each row's place (n,) in `labels`, from its inputs (n, d) and its interval's width."""
 
 
 @dataclass(frozen=True)
 class BySpread:
-    """Fifths by the width of the 95% interval."""
+    """Fifths by the width of the 95% interval. `edges` (groups + 1,) are in the units of y."""
 
     edges: np.ndarray
     by = "spread"
 
     @classmethod
     def of(cls, width: np.ndarray) -> "BySpread":
-        count = max(min(_SPREAD_GROUPS, len(width) // _FEWEST_A_GROUP), 1)
+        count = max(min(_WIDTH_GROUPS, len(width) // _FEWEST_A_GROUP), 1)
         return cls(np.quantile(width, np.linspace(0, 1, count + 1)))
 
     @property
     def labels(self) -> list[str]:
-        pairs = zip(self.edges, self.edges[1:], strict=False)
-        return [f"width {low:.4g} to {high:.4g}" for low, high in pairs]
+        return [f"width {low:.4g} to {high:.4g}" for low, high in pairwise(self.edges)]
 
     def __call__(self, X: np.ndarray, width: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.edges[1:-1], width)
 
 
+class _Box(NamedTuple):
+    """The points with `low < x <= high`. Both are (d,), and infinite where there is no cut."""
+
+    low: np.ndarray
+    high: np.ndarray
+
+    def holds(self, X: np.ndarray) -> np.ndarray:
+        return np.all((self.low < X) & (self.high >= X), axis=1)
+
+    def cut(self, column: int, value: float) -> tuple["_Box", "_Box"]:
+        """The parts below and above."""
+        below = _Box(self.low, self.high.copy())
+        above = _Box(self.low.copy(), self.high)
+        below.high[column] = value
+        above.low[column] = value
+        return below, above
+
+    def label(self, names: list[str]) -> str:
+        limits = []
+        for name, low, high in zip(names, self.low, self.high, strict=True):
+            if np.isfinite(low) and np.isfinite(high):
+                limits.append(f"{low:.6g} < {name} <= {high:.6g}")
+            elif np.isfinite(low):
+                limits.append(f"{name} > {low:.6g}")
+            elif np.isfinite(high):
+                limits.append(f"{name} <= {high:.6g}")
+        return ", ".join(limits) or "everywhere"
+
+
 @dataclass(frozen=True)
 class ByRegion:
-    """Up to eight boxes, made by halving the rows. Each box has bounds (2, d)."""
+    """Up to eight boxes, made by halving the rows. `names` are those of the columns."""
 
-    boxes: list[np.ndarray]
+    boxes: list[_Box]
     names: list[str]
     by = "region"
 
     @classmethod
     def of(cls, X: np.ndarray, names: list[str], relevance: np.ndarray) -> "ByRegion":
-        """Cuts go across the column whose spread times its `relevance` is largest."""
+        """Cuts go across the column of X (n, d) whose std times its `relevance` (d,) is largest."""
 
-        def halve(rows: np.ndarray, box: np.ndarray, cuts: int) -> list[np.ndarray]:
+        def halve(rows: np.ndarray, box: _Box, halvings: int) -> list[_Box]:
+            if halvings == 0:
+                return [box]
             column = int(np.argmax(rows.std(0) * relevance))
             middle = np.median(rows[:, column])
-            below = rows[:, column] <= middle
-            if not cuts or min(below.sum(), (~below).sum()) < _FEWEST_A_GROUP:
+            is_below = rows[:, column] <= middle
+            n_below = np.count_nonzero(is_below)
+            if min(n_below, len(rows) - n_below) < _FEWEST_A_GROUP:
                 return [box]
-            lower, upper = box.copy(), box.copy()
-            lower[1, column] = upper[0, column] = middle
-            return halve(rows[below], lower, cuts - 1) + halve(rows[~below], upper, cuts - 1)
+            below, above = box.cut(column, middle)
+            return [
+                *halve(rows[is_below], below, halvings - 1),
+                *halve(rows[~is_below], above, halvings - 1),
+            ]
 
-        return cls(halve(X, np.outer([-np.inf, np.inf], np.ones(X.shape[1])), _REGION_CUTS), names)
+        unbounded = np.full(X.shape[1], np.inf)
+        return cls(halve(X, _Box(-unbounded, unbounded), _HALVINGS), names)
 
     @property
     def labels(self) -> list[str]:
-        def limits(name: str, low: float, high: float) -> str:
-            if np.isinf(high):
-                return f"{name} > {low:.6g}"
-            return ("" if np.isinf(low) else f"{low:.6g} < ") + f"{name} <= {high:.6g}"
-
-        cut = [np.flatnonzero(np.isfinite(box).any(0)) for box in self.boxes]
-        return [
-            ", ".join(limits(self.names[c], *box[:, c]) for c in columns) or "everywhere"
-            for box, columns in zip(self.boxes, cut, strict=True)
-        ]
+        return [box.label(self.names) for box in self.boxes]
 
     def __call__(self, X: np.ndarray, width: np.ndarray) -> np.ndarray:
-        return np.argmax([((low < X) & (high >= X)).all(1) for low, high in self.boxes], axis=0)
+        return np.argmax([box.holds(X) for box in self.boxes], axis=0)
 
 
 @dataclass(frozen=True)
 class ByLabel:
-    """The user's labels, for all the rows at once."""
+    """The user's labels, for all the rows at once. `places` (n,) are positions in `labels`."""
 
     labels: list[str]
     places: np.ndarray
@@ -95,12 +124,14 @@ class ByLabel:
     def of(cls, labels: ArrayLike, n_rows: int) -> "ByLabel":
         values = np.asarray(labels)
         if values.shape != (n_rows,):
+            given = labels if values.ndim == 0 else values.shape
             raise ValueError(
                 f'groups must be "spread", "region" or one label for each of the {n_rows} rows, '
-                f"not {labels if values.ndim == 0 else values.shape!r}."
+                f"not {given!r}."
             )
-        text = values.astype(str) if values.dtype == object else values
-        distinct, places = np.unique(text, return_inverse=True)
+        if values.dtype == object:
+            values = values.astype(str)  # mixed objects cannot be sorted
+        distinct, places = np.unique(values, return_inverse=True)
         return cls([str(label) for label in distinct], places)
 
     def __call__(self, X: np.ndarray, width: np.ndarray) -> np.ndarray:

@@ -13,23 +13,31 @@ if TYPE_CHECKING:
 
 LEVEL = 0.95
 # Departures in coverage smaller than these do not matter, however many rows prove them.
-_TAIL_SLACK, _GROUP_SLACK, _CENTRE_SLACK = 0.015, 0.04, 0.07
-_BY_CHANCE = 0.02
-_FEWEST_ROWS, _MOST_PRINTED = 30, 20
+_TAIL_SLACK = 0.015  # of 95% intervals, over all rows
+_GROUP_SLACK = 0.04  # of 95% intervals, in one group
+_CENTRE_SLACK = 0.07  # of 50% intervals
+_BY_CHANCE = 0.02  # the p-value below which a departure is believed
+_FEWEST_ROWS = 30
+_MOST_PRINTED = 20  # groups
 
 
 def plain_values(record: Any) -> dict[str, Any]:
     """A dataclass with a verdict, as values that JSON can hold."""
-    values = {k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in asdict(record).items()}
-    lists = {key: list(value) for key, value in values.items() if isinstance(value, tuple)}
-    return values | lists | {"verdict": record.verdict}
+    values = asdict(record)
+    for name, value in values.items():
+        if isinstance(value, np.ndarray):
+            values[name] = value.tolist()
+        elif isinstance(value, tuple):
+            values[name] = list(value)
+    return values | {"verdict": record.verdict}
 
 
 def _departs(share: float, n_rows: int, level: float, slack: float, tests: int = 1) -> bool:
     """Whether a coverage is off by more than `slack`, and not by chance in so many `tests`."""
     if abs(share - level) <= slack:
         return False
-    return binomtest(round(share * n_rows), n_rows, level).pvalue < _BY_CHANCE / tests
+    n_covered = round(share * n_rows)
+    return binomtest(n_covered, n_rows, level).pvalue < _BY_CHANCE / tests
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,19 +96,24 @@ class Report:
         return float(np.interp(level, self.levels, self.observed))
 
     def _fault(self) -> str | None:
+        """The gravest thing that is wrong with the error bars, as a sentence."""
         covers = f"95% intervals cover {self.coverage:.1%} of these rows"
         # The curve, unlike the coverage, allows for intervals of counts being rounded outwards.
-        if _departs(tail := self._observed_at(LEVEL), self.n_rows, LEVEL, _TAIL_SLACK):
+        tail = self._observed_at(LEVEL)
+        if _departs(tail, self.n_rows, LEVEL, _TAIL_SLACK):
             if tail < LEVEL:
                 return f"The error bars are too narrow: {covers}, so the model is overconfident."
             return f"The error bars are wider than they need be: {covers}."
         average = f"The 95% intervals hold on average ({self.coverage:.1%} covered), but"
         for group in sorted(self.groups, key=lambda group: group.coverage):
-            arguments = group.coverage, group.n_rows, LEVEL, _GROUP_SLACK, len(self.groups)
-            if group.coverage < LEVEL and _departs(*arguments):
+            falls_short = group.coverage < LEVEL and _departs(
+                group.coverage, group.n_rows, LEVEL, _GROUP_SLACK, tests=len(self.groups)
+            )
+            if falls_short:
                 where = f"the {group.by} group '{group.label}'"
                 return f"{average} cover only {group.coverage:.0%} of {where}."
-        if _departs(centre := self._observed_at(0.5), self.n_rows, 0.5, _CENTRE_SLACK):
+        centre = self._observed_at(0.5)
+        if _departs(centre, self.n_rows, 0.5, _CENTRE_SLACK):
             return (
                 f"{average} 50% intervals cover {centre:.0%}: the errors are not Gaussian, or "
                 "their size varies from place to place."
@@ -110,7 +123,8 @@ class Report:
     @property
     def verdict(self) -> str:
         """Whether the error bars can be trusted, and what to do next, in plain words."""
-        if (fault := self._fault()) is None:
+        fault = self._fault()
+        if fault is None:
             if self.n_rows < _FEWEST_ROWS:
                 return f"Too few rows to judge the error bars: use at least {_FEWEST_ROWS}."
             return (
@@ -138,12 +152,13 @@ class Report:
         return plot_report(self.levels, self.observed, self.n_rows, self.pit, groups)
 
     def _shown_groups(self) -> list[Group]:
+        """The worst few, without any automatic group that merely holds every row."""
         groups = [g for g in self.groups if g.n_rows < self.n_rows or g.by == "label"]
         if len(groups) > _MOST_PRINTED:
             return sorted(groups, key=lambda group: group.coverage)[:_MOST_PRINTED]
         return groups
 
-    def __repr__(self) -> str:
+    def _score_lines(self) -> list[str]:
         def score(name: str) -> str:
             return f"{getattr(self, name):.4g} +- {self.standard_errors[name]:.2g}"
 
@@ -156,16 +171,24 @@ class Report:
             "95% coverage": f"{self.coverage:.1%} +- {self.standard_errors['coverage']:.1%}",
             "95% interval score": score("interval_score"),
         }
-        lines = [
-            f"Report on {self.n_rows:,} rows" + ", with calibrated intervals" * self.calibrated
-        ]
-        lines += [f"  {name:<20}{value}" for name, value in scores.items()]
+        return [f"  {name:<20}{value}" for name, value in scores.items()]
+
+    def _group_lines(self) -> list[str]:
         groups = self._shown_groups()
+        note = " (the lowest)" if len(self.groups) > _MOST_PRINTED else ""
+        lines = []
         for by in dict.fromkeys(group.by for group in groups):
-            lines.append(f"Coverage by {by}" + " (the lowest)" * (len(self.groups) > _MOST_PRINTED))
+            lines.append(f"Coverage by {by}{note}")
             lines += [
                 f"  {g.coverage:>6.1%} +- {g.standard_error:<6.1%}{g.n_rows:>9,} rows  {g.label}"
                 for g in groups
                 if g.by == by
             ]
-        return "\n".join([*lines, textwrap.fill(self.verdict, 90)])
+        return lines
+
+    def __repr__(self) -> str:
+        title = f"Report on {self.n_rows:,} rows"
+        if self.calibrated:
+            title += ", with calibrated intervals"
+        verdict = textwrap.fill(self.verdict, 90)
+        return "\n".join([title, *self._score_lines(), *self._group_lines(), verdict])
