@@ -20,8 +20,8 @@ class Diagnosis:
 
     Attributes:
         findings: By topic, each with `ok`, a `text` and a dict of `numbers`. The topics are those
-            that apply of "fill values", "length scales", "spectrum", "against exact", "starvation", "bounds",
-            "seeds" and "size".
+            that apply of "fill values", "length scales", "spectrum", "against exact",
+            "starvation", "bounds", "seeds" and "size".
     """
 
     findings: dict[str, checks.Finding]

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Self
 
-import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
