@@ -53,7 +53,7 @@ class Effort:
 
     def timed_pass(self, fit: Callable[[], Any]) -> Row:
         """The times of the closed-form pass within a fit, and of the whole."""
-        from scalegp.backends._low_rank import LowRank
+        from scalegp.backends._lowrank.backend import LowRank
 
         runs, last_pass = [], LowRank._last_pass
 

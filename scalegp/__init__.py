@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from scalegp import backends, bo, features, kernels, sources, spatial
-    from scalegp._calibration.class_report import ClassReport
-    from scalegp._calibration.report import Report
     from scalegp._diagnostics.comparison import compare
     from scalegp._diagnostics.diagnosis import Diagnosis, diagnose
     from scalegp._estimator.classifier import GPClassifier
     from scalegp._estimator.loading import load
     from scalegp._estimator.regressor import GPRegressor
+    from scalegp._evaluation.class_report import ClassReport
+    from scalegp._evaluation.report import Report
 
 __version__ = "0.1.0"
 __all__ = [
@@ -33,11 +33,11 @@ __all__ = [
 
 # Exports load on first use, so that importing the package does not import torch.
 _HOMES = {
-    "ClassReport": "scalegp._calibration.class_report",
+    "ClassReport": "scalegp._evaluation.class_report",
     "Diagnosis": "scalegp._diagnostics.diagnosis",
     "GPClassifier": "scalegp._estimator.classifier",
     "GPRegressor": "scalegp._estimator.regressor",
-    "Report": "scalegp._calibration.report",
+    "Report": "scalegp._evaluation.report",
     "compare": "scalegp._diagnostics.comparison",
     "diagnose": "scalegp._diagnostics.diagnosis",
     "load": "scalegp._estimator.loading",

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
-from scalegp._files import PathLike
+from scalegp._runtime.files import PathLike
 
 __all__ = ["Parquet"]
 

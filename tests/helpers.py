@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from scalegp import GPRegressor
-from scalegp.backends._registry import BACKENDS
+from scalegp._registry import BACKENDS
 
 ROOT = Path(__file__).parent.parent
 NAMES = list(BACKENDS)

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from scalegp._numerics import devices
+from scalegp._runtime import devices
 
 _setup_privateuseone_for_python_backend("mock")
 devices.KINDS.append("mock")

@@ -9,9 +9,10 @@ from sklearn.base import clone
 from sklearn.model_selection import cross_val_score
 
 from scalegp import GPRegressor, load
-from scalegp._numerics import journal
-from scalegp._numerics.memory import TooLargeError
-from scalegp.backends import SVGP, _vecchia
+from scalegp._runtime import checkpoint as journal
+from scalegp._runtime.memory import TooLargeError
+from scalegp.backends import SVGP
+from scalegp.backends._vecchia import backend as _vecchia
 from scalegp.kernels import RBF, Matern
 from tests.helpers import ROOT, assert_agree, small, wavy
 
@@ -66,7 +67,8 @@ def test_a_killed_process_resumes(tmp_path):
     code = """
 import os, signal, sys
 from scalegp import GPRegressor
-from scalegp._numerics import journal, optimize
+from scalegp._numerics import optimize
+from scalegp._runtime import checkpoint as journal
 from tests.helpers import small, wavy
 journal._SHORTEST_PAUSE, journal._WRITING_SHARE, step = 0, 1e9, optimize.Adam.step
 def last_step(adam, *arguments):

@@ -5,7 +5,7 @@ import stat
 
 import pytest
 
-from scalegp._files import check_writable, is_stream, replacing
+from scalegp._runtime.files import check_writable, is_stream, replacing
 
 
 def write(path, content=b"new"):

@@ -7,12 +7,12 @@ import torch
 from scalegp._data.rows import ArrayRows
 from scalegp._data.scaling import Scaling
 from scalegp._data.trend import Trend
-from scalegp._numerics.progress import Progress
+from scalegp._runtime.progress import Progress
 from scalegp.backends import FITC, RFF, VFE
-from scalegp.backends._dense import dense_objective
-from scalegp.backends._dense_small import ExactEvidence
+from scalegp.backends._exact.evidence import ExactEvidence
+from scalegp.backends._exact.posterior import dense_objective
+from scalegp.backends._lowrank.bound import full_objective
 from scalegp.backends._problem import Problem
-from scalegp.backends._weight_objective import full_objective
 from scalegp.kernels import RBF, Cauchy, Laplacian, Matern, Periodic, Polynomial, RationalQuadratic
 from tests.helpers import wavy
 from tests.oracles import central_differences

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from scalegp import GPRegressor
-from scalegp.backends._registry import BACKENDS
+from scalegp._registry import BACKENDS
 from scalegp.kernels import RBF, Matern
 from tests.helpers import WEIGHT_SPACE, assert_agree, held, small, wavy
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from scalegp import GPRegressor
-from scalegp._numerics import devices, free_memory
+from scalegp._runtime import devices, free_memory
 from scalegp.backends import Vecchia
 from tests.helpers import ROOT, assert_agree, run_python, wavy
 
@@ -59,7 +59,7 @@ def test_without_compiled_code_the_torch_route_runs_and_says_so(obstacle, tmp_pa
 import os, sys, warnings
 {obstacle}
 from scalegp import GPRegressor, backends, load
-from scalegp.backends import _low_rank
+from scalegp.backends._lowrank import backend as _low_rank
 from tests.helpers import wavy
 _low_rank._COMPILED_FROM = 0
 with warnings.catch_warnings(record=True, action="always") as caught:
@@ -149,7 +149,7 @@ def test_a_job_takes_no_more_memory_than_it_asked_for(job):
     code = f"""
 import pathlib, re
 from scalegp import GPClassifier, GPRegressor
-from scalegp._numerics import memory
+from scalegp._runtime import memory
 from scalegp.backends import *
 from scalegp.kernels import *
 from tests.helpers import held, wavy

@@ -11,11 +11,11 @@ from sklearn import metrics
 from sklearn.datasets import load_iris, make_moons
 
 from scalegp import GPClassifier, GPRegressor, load
-from scalegp._calibration import predictive
-from scalegp._data import likelihoods
 from scalegp.backends import SVGP
-from scalegp.backends._sites import SiteBound, first_sites
+from scalegp.backends._lowrank.sites import SiteBound, first_sites
 from scalegp.kernels import RBF, Matern
+from scalegp.likelihoods import _predictive as predictive
+from scalegp.likelihoods import _training as likelihoods
 from tests.helpers import assert_agree, small, wavy
 from tests.test_gradients import assert_gradient, problem_of
 

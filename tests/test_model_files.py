@@ -10,7 +10,7 @@ import safetensors
 import safetensors.torch
 
 from scalegp import GPRegressor, load
-from scalegp._estimator.model_file import FORMAT_VERSION
+from scalegp._persistence.container import FORMAT_VERSION
 from scalegp.kernels import RBF
 from tests.helpers import NAMES, assert_agree, held, run_python, small, wavy
 from tests.saved_models.write import FOLDER, answers

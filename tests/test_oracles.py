@@ -6,7 +6,8 @@ from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process import kernels as sk
 
 from scalegp import GPRegressor
-from scalegp.backends import FITC, RFF, SVGP, VFE, _low_rank
+from scalegp.backends import FITC, RFF, SVGP, VFE
+from scalegp.backends._lowrank import backend as _low_rank
 from scalegp.kernels import RBF, Cauchy, Laplacian, Matern, RationalQuadratic
 from tests import oracles
 from tests.helpers import assert_agree, held, wavy

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from scalegp import GPRegressor
-from scalegp._data.parquet import ParquetRows
+from scalegp._data.parquet_rows import ParquetRows
 from scalegp.sources import Parquet
 from tests.helpers import assert_agree, wavy
 

@@ -6,9 +6,9 @@ import pytest
 from scipy.integrate import quad
 from scipy.stats import norm, sem
 
-from scalegp._calibration.predictive import Gaussian
-from scalegp._calibration.tally import Scored, report_of, tally
+from scalegp._evaluation.tally import Scored, report_of, tally
 from scalegp.kernels import RBF
+from scalegp.likelihoods._predictive import Gaussian
 from tests.helpers import held, wavy
 
 

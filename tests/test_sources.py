@@ -15,7 +15,8 @@ import torch
 from distributed import Client, LocalCluster
 
 from scalegp import GPRegressor
-from scalegp._data import cluster, parquet
+from scalegp._data import dask_rows as cluster
+from scalegp._data import parquet_rows as parquet
 from scalegp.backends import RFF, SVGP, VFE
 from scalegp.kernels import Matern
 from scalegp.sources import Parquet

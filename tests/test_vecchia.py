@@ -6,11 +6,11 @@ import torch
 from scipy.spatial.distance import cdist
 
 from scalegp import GPRegressor
-from scalegp._numerics.kdtree import CompiledTree
+from scalegp._numerics.compiled.kdtree import CompiledTree
 from scalegp._numerics.trees import PlainTree
 from scalegp.backends import Vecchia
-from scalegp.backends._nearest import likelihood, posterior
-from scalegp.backends._nearest.neighbours import Neighbourhood
+from scalegp.backends._vecchia import likelihood, posterior
+from scalegp.backends._vecchia.neighbours import Neighbourhood
 from scalegp.kernels import RBF, Cauchy, Laplacian, Matern, Periodic, RationalQuadratic
 from tests import oracles
 from tests.helpers import assert_agree, held, wavy

@@ -9,8 +9,8 @@ among rows that all but coincide, and a filter on that warning would act on ever
 import numpy as np
 from sklearn.cluster import kmeans_plusplus
 
-from scalegp._numerics.linalg import spans
-from scalegp._numerics.threads import serial_blas
+from scalegp._runtime.memory import spans
+from scalegp._runtime.threads import serial_blas
 
 _START_ROWS_PER_CENTRE = 4
 _MOST_STEPS = 8

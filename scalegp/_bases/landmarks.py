@@ -17,10 +17,9 @@ from torch import Tensor
 from scalegp._bases.kmeans import cluster_labels
 from scalegp._data.rows import Rows
 from scalegp._data.scaling import Scaling
-from scalegp._numerics.devices import on_host
-from scalegp._numerics.linalg import spans
-from scalegp._numerics.memory import chunk_rows, require_matrix
 from scalegp._numerics.parameters import as_tensor
+from scalegp._runtime.devices import on_host
+from scalegp._runtime.memory import chunk_rows, require_matrix, spans
 from scalegp.kernels._covariance import Covariance
 
 _ROWS_PER_LANDMARK = 16

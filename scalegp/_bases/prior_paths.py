@@ -14,9 +14,8 @@ import torch
 from torch import Tensor
 
 from scalegp._bases.fourier import FourierBasis
-from scalegp._numerics.linalg import spans
-from scalegp._numerics.memory import chunk_rows, require_matrix
 from scalegp._numerics.randomness import Independent
+from scalegp._runtime.memory import chunk_rows, require_matrix, spans
 from scalegp.kernels._covariance import Covariance, Finite, Spectral
 
 _FREQUENCIES = 1024

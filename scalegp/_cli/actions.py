@@ -19,9 +19,9 @@ from scalegp._cli.writing import write_table
 from scalegp._data.parquet_files import PARQUET_ENDINGS
 from scalegp._estimator import validation
 from scalegp._estimator.regressor import GPRegressor
-from scalegp._files import replacing
-from scalegp._numerics.progress import Progress
-from scalegp.backends._auto import check_backend
+from scalegp._runtime.files import replacing
+from scalegp._runtime.progress import Progress
+from scalegp._selection.auto import check_backend
 from scalegp.sources import Parquet
 from scalegp.spatial._rasters import writer_for
 

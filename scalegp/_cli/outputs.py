@@ -9,7 +9,7 @@ from pyarrow.fs import FileSelector, LocalFileSystem
 
 from scalegp._cli import formats
 from scalegp._data.parquet_files import PARQUET_ENDINGS, is_pattern, matches
-from scalegp._files import check_writable
+from scalegp._runtime.files import check_writable
 
 
 def _real(path: Path | str) -> Path:

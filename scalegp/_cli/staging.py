@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from scalegp._cli.table import Table
 from scalegp._cli.writing import write_parquet
-from scalegp._numerics.progress import Progress
+from scalegp._runtime.progress import Progress
 from scalegp.sources import Parquet
 
 

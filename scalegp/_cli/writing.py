@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from scalegp._cli import formats
 from scalegp._data.parquet_files import PARQUET_ENDINGS
-from scalegp._files import replacing
+from scalegp._runtime.files import replacing
 
 
 def _widened(column: pa.Array, field: pa.Field) -> pa.Array:

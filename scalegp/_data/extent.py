@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from scalegp._data.rows import Batch, Rows, Sums
-from scalegp._numerics.memory import chunk_rows
+from scalegp._runtime.memory import chunk_rows
 
 LONGITUDES = frozenset({"lon", "long", "lng", "longitude"})
 LATITUDES = frozenset({"lat", "latitude"})

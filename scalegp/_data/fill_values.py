@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from scalegp._data.rows import Batch, Rows, Sums
-from scalegp._numerics.memory import chunk_rows
+from scalegp._runtime.memory import chunk_rows
 
 # What instruments, NetCDF, GDAL and integer types commonly use. Beyond `_HUGE`, any value counts.
 _USUAL = (99.99, 999, 999.9, 999.99, 8888, 9999, 9999.9, 32767, 32768, 65535, 99999, 999999)

@@ -10,7 +10,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.dataset as ds
 
-from scalegp._files import PathLike
+from scalegp._runtime.files import PathLike
 
 PARQUET_ENDINGS = (".parquet", ".pq", ".parq")
 _CODEC_ENDING = re.compile(r"\.(gz|gzip|snappy|zst|zstd|br|brotli|lz4)$")

@@ -13,7 +13,7 @@ import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 
 from scalegp._data.parquet_files import find_files, fixed_part
-from scalegp._files import PathLike
+from scalegp._runtime.files import PathLike
 
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
 

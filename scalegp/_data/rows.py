@@ -10,11 +10,11 @@ import torch
 from scipy.spatial import KDTree
 from torch import Tensor
 
-from scalegp._numerics.devices import one_ahead
-from scalegp._numerics.journal import UNRECORDED, Slot
-from scalegp._numerics.linalg import spans
 from scalegp._numerics.parameters import as_tensor
-from scalegp._numerics.progress import Tick, no_tick
+from scalegp._runtime.checkpoint import UNRECORDED, Slot
+from scalegp._runtime.devices import one_ahead
+from scalegp._runtime.memory import spans
+from scalegp._runtime.progress import Tick, no_tick
 
 Sums = tuple[Tensor, ...]
 Add = Callable[[Tensor, Tensor], Tensor]

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from scalegp._data.rows import Batch, Rows, Sums
-from scalegp._numerics.devices import CPU, upload
-from scalegp._numerics.memory import chunk_rows
+from scalegp._runtime.devices import CPU, upload
+from scalegp._runtime.memory import chunk_rows
 
 EARTH_RADIUS_KM = 6371.0
 _FEWEST_SPARE_ROWS = 10

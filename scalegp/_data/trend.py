@@ -8,7 +8,7 @@ from torch import Tensor
 
 from scalegp._data.rows import Batch, Rows, Sums
 from scalegp._data.scaling import Scaling
-from scalegp._numerics.memory import chunk_rows
+from scalegp._runtime.memory import chunk_rows
 
 
 def _with_ones(X: Tensor) -> Tensor:

@@ -10,12 +10,12 @@ from sklearn.base import clone
 
 from scalegp._data.extent import Extent
 from scalegp._data.rows import ArrayRows
-from scalegp._estimator.cautions import fill_value_cautions
+from scalegp._estimator.fit_warnings import fill_value_cautions
 from scalegp._estimator.regressor import GPRegressor
 from scalegp._numerics.parameters import as_tensor
 from scalegp.backends import VFE, Exact
-from scalegp.backends._backend import Backend
-from scalegp.backends._weights import WeightPosterior
+from scalegp.backends._base import Backend
+from scalegp.backends._lowrank.posterior import WeightPosterior
 
 _MATRIX_ROWS, _EXACT_ROWS, _SEARCH_ROWS, _REFIT_ROWS, _TEST_ROWS = 1000, 2000, 200_000, 30_000, 2000
 _SEEDS, _SIZE_FACTORS = 5, (1 / 8, 1 / 4, 1 / 2, 1, 2)

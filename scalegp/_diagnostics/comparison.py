@@ -10,9 +10,9 @@ from sklearn.model_selection import train_test_split
 
 from scalegp._estimator import validation
 from scalegp._estimator.regressor import GPRegressor
-from scalegp.backends._auto import check_backend
-from scalegp.backends._backend import Backend
-from scalegp.backends._registry import BACKENDS
+from scalegp._registry import BACKENDS
+from scalegp._selection.auto import check_backend
+from scalegp.backends._base import Backend
 
 _EXACT_UP_TO = 5000
 _SCORES = ["rmse", "nll", "crps", "coverage", "interval_score"]

@@ -7,18 +7,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from scalegp._calibration.conformal import Calibration
-from scalegp._calibration.groups import ByLabel, ByRegion, BySpread, Grouping
-from scalegp._calibration.predictive import Predictive
-from scalegp._calibration.report import LEVEL, Report
-from scalegp._calibration.tally import Scored, report_of, tally
 from scalegp._data.dask_arrays import PERSIST
 from scalegp._data.rows import ArrayRows, Batch, Rows, Sums
 from scalegp._estimator.predictions import Predictor
-from scalegp._numerics.linalg import spans
+from scalegp._evaluation.conformal import Calibration
+from scalegp._evaluation.groups import ByLabel, ByRegion, BySpread, Grouping
+from scalegp._evaluation.report import LEVEL, Report
+from scalegp._evaluation.tally import Scored, report_of, tally
 from scalegp._numerics.parameters import as_tensor
-from scalegp._numerics.progress import Progress
-from scalegp._numerics.threads import serial_blas
+from scalegp._runtime.memory import spans
+from scalegp._runtime.progress import Progress
+from scalegp._runtime.threads import serial_blas
+from scalegp.likelihoods._predictive import Predictive
 
 _SCORED_AT_ONCE = 2**14
 # Arrays with more numbers than this are scored as a stream, like Parquet and Dask.

@@ -16,24 +16,25 @@ from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
 
 from scalegp._data.extent import Extent
-from scalegp._data.likelihoods import Likelihood
 from scalegp._data.rows import Rows
 from scalegp._data.scaling import Scaling
 from scalegp._data.trend import Trend
-from scalegp._estimator import cautions, validation
-from scalegp._estimator.checkpoint import open_journal
-from scalegp._estimator.model_file import write_model
+from scalegp._estimator import fit_warnings as cautions
+from scalegp._estimator import validation
 from scalegp._estimator.summary import describe_fit
-from scalegp._files import PathLike
-from scalegp._numerics.devices import check_device
 from scalegp._numerics.parameters import as_tensor
-from scalegp._numerics.progress import Progress
-from scalegp._numerics.threads import serial_blas
-from scalegp.backends._auto import check_backend, fit_problem
-from scalegp.backends._backend import Backend, Posterior
+from scalegp._persistence.checkpoint_file import open_journal
+from scalegp._persistence.container import write_model
+from scalegp._runtime.devices import check_device
+from scalegp._runtime.files import PathLike
+from scalegp._runtime.progress import Progress
+from scalegp._runtime.threads import serial_blas
+from scalegp._selection.auto import check_backend, fit_problem
+from scalegp.backends._base import Backend, Posterior
 from scalegp.backends._problem import SAMPLE_ROWS, Model, Problem
 from scalegp.kernels._kernel import check_kernel
 from scalegp.kernels._restart import restarted
+from scalegp.likelihoods._training import Likelihood
 
 
 @contextmanager

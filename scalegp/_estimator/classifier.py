@@ -10,18 +10,18 @@ from sklearn.base import ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, column_or_1d
 
-from scalegp._calibration.class_report import ClassReport, score_classes
 from scalegp._data.column_types import warn_of_reordered_index
-from scalegp._data.likelihoods import Classes, class_probabilities
 from scalegp._data.rows import ArrayRows
 from scalegp._estimator import validation
 from scalegp._estimator.base import GPModel
 from scalegp._estimator.predictions import in_chunks
-from scalegp._files import PathLike
-from scalegp._numerics.devices import on_host
-from scalegp._numerics.memory import require_matrix
-from scalegp.backends._backend import Backend
-from scalegp.backends._sites import SitePosterior
+from scalegp._evaluation.class_report import ClassReport, score_classes
+from scalegp._runtime.devices import on_host
+from scalegp._runtime.files import PathLike
+from scalegp._runtime.memory import require_matrix
+from scalegp.backends._base import Backend
+from scalegp.backends._lowrank.sites import SitePosterior
+from scalegp.likelihoods._training import Classes, class_probabilities
 
 
 def _check_labels(y: Any, n_rows: int) -> np.ndarray:

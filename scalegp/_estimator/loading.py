@@ -4,9 +4,9 @@ from typing import Any
 
 from scalegp._estimator.base import own_settings
 from scalegp._estimator.classifier import GPClassifier
-from scalegp._estimator.model_file import read_model
 from scalegp._estimator.regressor import GPRegressor
-from scalegp._files import PathLike
+from scalegp._persistence.container import read_model
+from scalegp._runtime.files import PathLike
 
 
 def load(path: PathLike, *, kernel: Any = None, device: str = "cpu") -> Any:

@@ -7,16 +7,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from scalegp._calibration.conformal import Calibration
-from scalegp._calibration.predictive import Gaussian, Poisson, Predictive, StudentT
-from scalegp._data.likelihoods import check_counts
 from scalegp._data.scaling import Scaling
-from scalegp._numerics.linalg import spans
-from scalegp._numerics.memory import chunk_rows, require_matrix
+from scalegp._evaluation.conformal import Calibration
 from scalegp._numerics.parameters import as_tensor
-from scalegp._numerics.progress import Progress
-from scalegp._numerics.threads import serial_blas
-from scalegp.backends._backend import Paths, Posterior
+from scalegp._runtime.memory import chunk_rows, require_matrix, spans
+from scalegp._runtime.progress import Progress
+from scalegp._runtime.threads import serial_blas
+from scalegp.backends._base import Paths, Posterior
+from scalegp.likelihoods._predictive import Gaussian, Poisson, Predictive, StudentT
+from scalegp.likelihoods._training import check_counts
 
 _FEW_POINTS = 4
 

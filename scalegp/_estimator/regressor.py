@@ -11,24 +11,24 @@ import torch
 from numpy.typing import ArrayLike
 from sklearn.base import RegressorMixin
 
-from scalegp._calibration.conformal import Calibration
-from scalegp._calibration.report import Report
 from scalegp._data.dask_arrays import is_dask
 from scalegp._data.extent import Extent
-from scalegp._data.likelihoods import Poisson, StudentT
 from scalegp._data.rows import Batch, Rows, mean_noise_var, merged_sample, seem_among
 from scalegp._estimator import assessment, validation
 from scalegp._estimator.base import GPModel, own_settings
-from scalegp._estimator.cautions import fill_value_cautions, jitter_caution
+from scalegp._estimator.fit_warnings import fill_value_cautions, jitter_caution
 from scalegp._estimator.lazy import predict_lazily
 from scalegp._estimator.predictions import Predictor, SamplePaths
 from scalegp._estimator.staleness import Watch
 from scalegp._estimator.summary import short
 from scalegp._estimator.tables import open_rows, target_name
-from scalegp._files import PathLike
+from scalegp._evaluation.conformal import Calibration
+from scalegp._evaluation.report import Report
 from scalegp._numerics.linalg import covariance_root
-from scalegp._numerics.memory import require_matrix
-from scalegp.backends._backend import Backend, Posterior
+from scalegp._runtime.files import PathLike
+from scalegp._runtime.memory import require_matrix
+from scalegp.backends._base import Backend, Posterior
+from scalegp.likelihoods._training import Poisson, StudentT
 
 _KEPT_ROWS = 100_000
 

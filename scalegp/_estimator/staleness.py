@@ -7,10 +7,10 @@ import torch
 from scipy.stats import binom
 
 from scalegp._data.rows import ArrayRows, Batch, Rows, merged_sample
-from scalegp._numerics.progress import Progress
-from scalegp.backends._backend import Posterior
-from scalegp.backends._dense import dense_evidence
-from scalegp.backends._dense_search import learn_dense
+from scalegp._runtime.progress import Progress
+from scalegp.backends._base import Posterior
+from scalegp.backends._exact.learning import learn_dense
+from scalegp.backends._exact.posterior import dense_evidence
 from scalegp.backends._problem import Problem
 
 # A look costs about as much as adding this many rows, so it waits for enough of them.

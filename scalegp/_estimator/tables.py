@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from sklearn.base import BaseEstimator
 
-from scalegp._data.cluster import DaskRows
 from scalegp._data.column_types import check_column_types, warn_of_reordered_index
 from scalegp._data.dask_arrays import is_dask
+from scalegp._data.dask_rows import DaskRows
 from scalegp._data.rows import ArrayRows, Batch, Rows
 from scalegp._estimator import validation
 from scalegp.sources import Parquet
@@ -37,7 +37,7 @@ def _on_the_globe(batch: Batch) -> Batch:
 
 
 def _parquet_rows(source: Parquet, known: Sequence[str] | None, seed: int) -> Any:
-    from scalegp._data.parquet import ParquetRows
+    from scalegp._data.parquet_rows import ParquetRows
 
     inputs = [source.inputs] if isinstance(source.inputs, str) else source.inputs
     outputs = [source.target] + ([] if source.noise_var is None else [source.noise_var])

@@ -11,9 +11,8 @@ from sklearn.utils.validation import check_array, column_or_1d, validate_data
 
 from scalegp._data.column_types import check_column_types
 from scalegp._data.extent import named_north_first
-from scalegp._numerics.devices import on_host
-from scalegp._numerics.linalg import spans
-from scalegp._numerics.memory import chunk_rows
+from scalegp._runtime.devices import on_host
+from scalegp._runtime.memory import chunk_rows, spans
 from scalegp.sources import Parquet
 
 # Float32 is kept as it is, since rows are cast one chunk at a time.

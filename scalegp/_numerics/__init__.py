@@ -1,1 +1,1 @@
-"""Factorisations, memory limits and optimisers. Nothing here knows about kernels or rows."""
+"""Factorisations, optimisers and searches. Nothing here knows about kernels or rows."""

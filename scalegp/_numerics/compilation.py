@@ -11,7 +11,7 @@ def _obstacle(module: str) -> str | None:
     try:
         if import_module("numba").config.DISABLE_JIT:
             return "NUMBA_DISABLE_JIT is set"
-        import_module(f"scalegp._numerics.{module}").build()
+        import_module(module).build()
     except Exception as error:  # numba and LLVM raise errors of many kinds
         first_line = str(error).strip().partition("\n")[0]
         return f"{type(error).__name__}: {first_line}"
@@ -28,7 +28,7 @@ def _warn_once(obstacle: str) -> None:
 
 
 def builds(module: str) -> bool:
-    """Whether this module beside ours compiles. The first call builds it, or loads it from disk."""
+    """Whether the module of this name compiles. The first call builds it, or loads it from disk."""
     obstacle = _obstacle(module)
     if obstacle is not None:
         _warn_once(obstacle)

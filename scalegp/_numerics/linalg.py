@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from scalegp._runtime.memory import spans
+
 _BLOCK = 128
 JITTERS = (1e-10, 1e-9, 1e-8, 1e-7, 1e-6, 1e-5, 1e-4)
 # A squared pivot this far below its diagonal entry is rounding error, not information.
@@ -25,11 +27,6 @@ NOT_POSITIVE_DEFINITE = (
     "diagonal. Check that the kernel is valid for these inputs and that its values do not "
     "overflow, or give a larger noise."
 )
-
-
-def spans(count: int, size: int) -> list[slice]:
-    """Consecutive slices of at most `size` that cover `range(count)`."""
-    return [slice(start, min(start + size, count)) for start in range(0, count, size)]
 
 
 def add_diagonal(matrix: Tensor, values: Tensor | float) -> Tensor:

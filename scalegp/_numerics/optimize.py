@@ -8,7 +8,7 @@ from scipy.optimize import Bounds, lsq_linear, minimize
 
 from scalegp._numerics.linalg import FactorisationError
 from scalegp._numerics.parameters import ParameterVector
-from scalegp._numerics.progress import Tick, no_tick
+from scalegp._runtime.progress import Tick, no_tick
 
 Objective = Callable[[], tuple[float, np.ndarray]]
 CurvedObjective = Callable[[], tuple[float, np.ndarray, np.ndarray]]

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from scalegp._numerics.devices import on_host
+from scalegp._runtime.devices import on_host
 
 Role = Literal[
     "lengthscale", "variance", "noise", "shape", "period", "rotation", "points", "network", "other"

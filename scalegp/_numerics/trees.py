@@ -4,16 +4,15 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from scalegp._numerics.compilation import builds
-from scalegp._numerics.linalg import spans
-from scalegp._numerics.memory import chunk_rows
 from scalegp._numerics.search import LEAF, Tree
+from scalegp._runtime.memory import chunk_rows, spans
 
 
 def build_tree(points: np.ndarray, ranks: np.ndarray) -> Tree:
     """For points (n, d) with whole-number ranks (n,) below n."""
-    if not builds("kdtree"):
+    if not builds("scalegp._numerics.compiled.kdtree"):
         return PlainTree(points, ranks)
-    from scalegp._numerics.kdtree import CompiledTree
+    from scalegp._numerics.compiled.kdtree import CompiledTree
 
     return CompiledTree(points, ranks)
 

@@ -7,8 +7,8 @@ import torch
 from scipy.spatial.distance import cdist
 from torch import Tensor
 
-from scalegp._numerics.radial import Profile
 from scalegp.backends._problem import Model
+from scalegp.kernels._profiles import Profile
 from scalegp.kernels._stationary import RadialCovariance
 
 

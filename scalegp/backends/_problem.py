@@ -8,17 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scalegp._data.likelihoods import Likelihood
 from scalegp._data.rows import Batch, Rows
 from scalegp._data.scaling import Scaling
 from scalegp._data.trend import Trend
-from scalegp._numerics.journal import Journal
 from scalegp._numerics.optimize import Objective
 from scalegp._numerics.parameters import BoundReached, Parameter, ParameterVector, Positive
-from scalegp._numerics.progress import Progress
+from scalegp._runtime.checkpoint import Journal
+from scalegp._runtime.progress import Progress
 from scalegp.kernels import Matern
 from scalegp.kernels._covariance import Context, Covariance
 from scalegp.kernels._kernel import bind
+from scalegp.likelihoods._training import Likelihood
 
 SAMPLE_ROWS = 2000
 _TYPICAL_NOISE = 0.03

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from scalegp._extras import needing
+from scalegp._runtime.extras import needing
 
 if TYPE_CHECKING:
     from scalegp.bo._adapter import as_botorch

@@ -17,9 +17,9 @@ from torch import Tensor
 
 from scalegp._estimator.predictions import check_tensor
 from scalegp._estimator.regressor import GPRegressor, require_regressor
-from scalegp._numerics.linalg import JITTERS, add_diagonal, solve_lower, spans
-from scalegp._numerics.memory import chunk_rows, require_matrix
-from scalegp.backends._backend import Posterior
+from scalegp._numerics.linalg import JITTERS, add_diagonal, solve_lower
+from scalegp._runtime.memory import chunk_rows, require_matrix, spans
+from scalegp.backends._base import Posterior
 
 Moments = tuple[Tensor, Tensor]
 # BoTorch's own jitter and floors are absolute, so ours follow the scale of y.

@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.spatial import KDTree
 
-from scalegp._estimator.model_file import read_model, write_model
 from scalegp._estimator.validation import check_count, draw_seed
-from scalegp._files import PathLike
+from scalegp._persistence.container import read_model, write_model
+from scalegp._runtime.files import PathLike
 from scalegp.bo._history import History, visits
 from scalegp.bo._proposals import propose
 from scalegp.bo._space import Integer, Real, Space, checked_ranges

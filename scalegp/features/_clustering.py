@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from scalegp._estimator import validation
-from scalegp._numerics.threads import serial_openmp
+from scalegp._runtime.threads import serial_openmp
 from scalegp.features._choice import fitted_map
 from scalegp.features._feature_map import FeatureMap
 from scalegp.features._gram import leading_eigenpairs, lower_gram, sum_in_place

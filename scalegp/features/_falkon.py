@@ -23,8 +23,8 @@ from scalegp._numerics.linalg import (
     solve_lower,
     solve_lower_transposed,
 )
-from scalegp._numerics.memory import chunk_rows
 from scalegp._numerics.parameters import as_tensor
+from scalegp._runtime.memory import chunk_rows
 from scalegp.features._product import KernelExpansion
 
 _ROWS_PER_LANDMARK = 16

@@ -14,10 +14,9 @@ from torch import Tensor
 from scalegp._bases.basis import Basis
 from scalegp._data.rows import Rows
 from scalegp._estimator import validation
-from scalegp._numerics.linalg import spans
-from scalegp._numerics.memory import chunk_rows, require_matrix
 from scalegp._numerics.parameters import as_tensor
-from scalegp._numerics.threads import serial_blas
+from scalegp._runtime.memory import chunk_rows, require_matrix, spans
+from scalegp._runtime.threads import serial_blas
 from scalegp.features._binding import bind_to_rows
 from scalegp.kernels._covariance import Covariance
 

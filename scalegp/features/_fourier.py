@@ -14,7 +14,7 @@ from torch import Tensor
 from scalegp._bases.basis import Basis
 from scalegp._bases.fourier import FourierDraw
 from scalegp._data.rows import Rows
-from scalegp._numerics.memory import require_matrix
+from scalegp._runtime.memory import require_matrix
 from scalegp.features._feature_map import FeatureMap
 from scalegp.kernels._covariance import Covariance
 

@@ -17,8 +17,8 @@ from scalegp._bases.landmarks import check_method, choose_landmarks, given_landm
 from scalegp._bases.nystrom import NystromBasis
 from scalegp._data.rows import Rows
 from scalegp._estimator import validation
-from scalegp._numerics.devices import on_host
-from scalegp._numerics.memory import require_matrix
+from scalegp._runtime.devices import on_host
+from scalegp._runtime.memory import require_matrix
 from scalegp.features._feature_map import FeatureMap
 from scalegp.kernels._covariance import Covariance
 

@@ -11,10 +11,9 @@ from sklearn.utils.validation import check_array
 from torch import Tensor
 
 from scalegp._data.scaling import Scaling
-from scalegp._numerics.devices import on_host
-from scalegp._numerics.linalg import spans
-from scalegp._numerics.memory import chunk_rows
 from scalegp._numerics.parameters import as_tensor
+from scalegp._runtime.devices import on_host
+from scalegp._runtime.memory import chunk_rows, spans
 from scalegp.kernels._covariance import Covariance
 from scalegp.kernels._kernel import bind_alone
 

@@ -19,11 +19,11 @@ from torch import Tensor
 
 from scalegp._bases.nystrom import NystromBasis
 from scalegp._estimator import validation
-from scalegp._numerics.devices import on_host
 from scalegp._numerics.linalg import add_diagonal, cholesky, lower_product
-from scalegp._numerics.memory import require_matrix
 from scalegp._numerics.parameters import as_tensor
-from scalegp._numerics.threads import serial_blas
+from scalegp._runtime.devices import on_host
+from scalegp._runtime.memory import require_matrix
+from scalegp._runtime.threads import serial_blas
 from scalegp.features._binding import bind_to_rows
 from scalegp.features._choice import fitted_map, wants_exact
 from scalegp.features._falkon import solve_falkon

@@ -9,8 +9,8 @@ from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 
 from scalegp._data.scaling import Scaling
-from scalegp._numerics.memory import require_matrix
 from scalegp._numerics.parameters import as_tensor
+from scalegp._runtime.memory import require_matrix
 from scalegp.kernels._bridge import BridgedCovariance, is_gpytorch_kernel
 from scalegp.kernels._covariance import Combined, Context, Covariance
 

@@ -11,8 +11,8 @@ from sklearn.base import clone
 from torch import Tensor
 
 from scalegp._data.scaling import Scaling
-from scalegp._numerics.devices import on_host
 from scalegp._numerics.parameters import Parameter, Positive, Role
+from scalegp._runtime.devices import on_host
 from scalegp.kernels._covariance import Context, Covariance
 
 Names = str | tuple[str, ...] | list[str]

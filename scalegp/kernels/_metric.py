@@ -10,10 +10,10 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from scalegp._numerics.parameters import Parameter, as_tensor
-from scalegp._numerics.radial import Family
 from scalegp._numerics.randomness import Independent
 from scalegp.kernels._covariance import Context, Expansion
 from scalegp.kernels._leaf import Leaf, median_distance
+from scalegp.kernels._profiles import Family
 
 
 def _principal_axes(mapping: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

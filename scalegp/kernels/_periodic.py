@@ -7,13 +7,13 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from scalegp._numerics.linalg import spans
 from scalegp._numerics.parameters import as_tensor
-from scalegp._numerics.radial import GaussianProfile, radial_matrix
 from scalegp._numerics.randomness import Independent
+from scalegp._runtime.memory import spans
 from scalegp.kernels._covariance import Context, Covariance, Expansion
 from scalegp.kernels._kernel import Kernel
 from scalegp.kernels._leaf import Columns, Leaf, Names
+from scalegp.kernels._profiles import GaussianProfile, radial_matrix
 
 
 class Periodic(Kernel):

@@ -9,7 +9,12 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from scalegp._numerics.parameters import as_tensor
-from scalegp._numerics.radial import (
+from scalegp._numerics.randomness import Independent
+from scalegp.kernels._covariance import Context, Covariance
+from scalegp.kernels._kernel import Kernel
+from scalegp.kernels._leaf import Columns, Names
+from scalegp.kernels._metric import MetricCovariance
+from scalegp.kernels._profiles import (
     Family,
     GaussianProfile,
     MaternProfile,
@@ -17,11 +22,6 @@ from scalegp._numerics.radial import (
     SquaredDistance,
     radial_matrix,
 )
-from scalegp._numerics.randomness import Independent
-from scalegp.kernels._covariance import Context, Covariance
-from scalegp.kernels._kernel import Kernel
-from scalegp.kernels._leaf import Columns, Names
-from scalegp.kernels._metric import MetricCovariance
 
 _ROUGHEST, _SMOOTHEST = 0.1, 20.0
 

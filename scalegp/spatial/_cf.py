@@ -3,7 +3,7 @@
 import re
 from typing import TYPE_CHECKING, Any
 
-from scalegp._extras import needing
+from scalegp._runtime.extras import needing
 from scalegp.spatial._crs import GRID_MAPPING, wkt_of
 
 if TYPE_CHECKING:

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from scalegp._extras import needing
+from scalegp._runtime.extras import needing
 
 if TYPE_CHECKING:
     from xarray import DataArray, Dataset

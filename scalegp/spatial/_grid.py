@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike
 
 from scalegp._data.extent import named_north_first
 from scalegp._estimator.regressor import GPRegressor, require_regressor
-from scalegp._extras import needing
-from scalegp._numerics.memory import require_matrix
+from scalegp._runtime.extras import needing
+from scalegp._runtime.memory import require_matrix
 from scalegp.spatial._cells import (
     Axis,
     cell_centres,

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from scalegp._calibration.predictive import Predictive
 from scalegp._data.extent import ranges_of
 from scalegp._estimator.regressor import GPRegressor
 from scalegp._numerics.parameters import as_tensor
+from scalegp.likelihoods._predictive import Predictive
 
 
 class ModelView:

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from scalegp._extras import needing
-from scalegp._files import PathLike, check_writable, replacing
+from scalegp._runtime.extras import needing
+from scalegp._runtime.files import PathLike, check_writable, replacing
 from scalegp.spatial._cf import with_cf_metadata
 from scalegp.spatial._crs import wkt_of
 from scalegp.spatial._drawing import plot_map

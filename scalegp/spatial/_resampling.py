@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from scalegp._data.extent import LONGITUDES
-from scalegp._extras import needing
+from scalegp._runtime.extras import needing
 from scalegp.spatial._cells import Axis
 from scalegp.spatial._crs import in_degrees, wkt_of
 from scalegp.spatial._positions import runs_east, runs_north

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from scalegp._extras import needing
+from scalegp._runtime.extras import needing
 
 # Metadata, overviews and masks, each added to the raster's whole name.
 _ADDED_ENDINGS = (".aux.xml", ".aux", ".ovr", ".ovr.aux.xml", ".msk", ".msk.ovr", ".msk.aux.xml")

@@ -10,9 +10,9 @@ import numpy as np
 import pandas as pd
 
 from scalegp import GPClassifier, GPRegressor
-from scalegp._estimator.model_file import FORMAT_VERSION
+from scalegp._persistence.container import FORMAT_VERSION
+from scalegp._registry import BACKENDS
 from scalegp.backends import SVGP
-from scalegp.backends._registry import BACKENDS
 from scalegp.kernels import Matern, Periodic
 from tests.helpers import wavy
 

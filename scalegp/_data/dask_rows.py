@@ -1,0 +1,125 @@
+"""Rows in Dask collections. Workers turn partitions into sums, and a tree adds those."""
+
+import pickle
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from scalegp._data.dask_arrays import aligned_arrays, unordered_steps
+from scalegp._data.rows import Add, ArrayRows, Batch, Rows, Sums, add_sums, pool_places
+from scalegp._runtime.checkpoint import UNRECORDED, Slot
+from scalegp._runtime.progress import Tick, no_tick
+from scalegp._runtime.threads import serial_blas
+
+_POOL_NUMBERS = 2**20
+_BRANCHES = 8
+
+# The blocks of X, y and perhaps noise_var that make up one partition, by name.
+Partition = dict[str, Any]
+
+
+def _checked_rows(partition: Partition, number: int, start: int, places: np.ndarray) -> Partition:
+    """The rows at `places`, once every row of the partition has proved valid."""
+    checked = {}
+    for name, block in partition.items():
+        if block.dtype.kind in "mM":
+            raise ValueError("X or y holds dates or times. Convert them to numbers, such as days.")
+        values = np.ma.filled(block.astype(float, copy=False), np.nan)
+        bad = ~np.isfinite(values)
+        if name == "noise_var":
+            bad |= values < 0
+        if bad.any():
+            row = int(np.argwhere(bad)[0, 0])
+            raise ValueError(
+                f"{name} has {values[bad][0]} in partition {number}, row {row} (row {start + row} "
+                "of the whole, from 0). Drop or fill the rows with missing or invalid values."
+            )
+        checked[name] = values[places]
+    return checked
+
+
+def _sum_partition(job: bytes, partition: Partition) -> Sums:
+    # Each task has its own copy of the function, so that threads share no autograd graph.
+    function, transforms, chunk, add = pickle.loads(job)
+    with serial_blas():
+        return ArrayRows(**partition, transforms=transforms).map_add(function, chunk, add=add)
+
+
+@dataclass(frozen=True)
+class DaskRows(Rows):
+    """`partitions` are delayed."""
+
+    remote = True
+    partitions: list[Partition]
+    n_rows: int
+    sampled: ArrayRows
+
+    @classmethod
+    def open(cls, X: Any, y: Any, noise_var: Any, seed: int) -> "DaskRows":
+        """Check every row where it lies, and fetch the pool."""
+        import dask
+
+        columns = {"y": y} if noise_var is None else {"y": y, "noise_var": noise_var}
+        arrays = aligned_arrays(X, columns)
+        count, width = arrays["X"].shape
+        ordered = not unordered_steps(arrays["X"])
+        # Optimising each array alone could undo the sharing of their unordered steps.
+        blocks = {name: array.to_delayed(ordered).ravel() for name, array in arrays.items()}
+        places = pool_places(count, width, _POOL_NUMBERS, seed)
+        partitions, fetches = [], []
+        start = 0
+        for number, length in enumerate(arrays["X"].chunks[0]):
+            if length:
+                partition = {name: blocks[name][number] for name in arrays}
+                first, last = np.searchsorted(places, [start, start + length])
+                wanted = places[first:last] - start
+                partitions.append(partition)
+                fetches.append(dask.delayed(_checked_rows)(partition, number, start, wanted))
+            start += length
+        fetched = dask.compute(*fetches)
+        pool = {name: np.concatenate([part[name] for part in fetched]) for name in arrays}
+        sampled = ArrayRows(pool["X"], pool["y"], pool.get("noise_var"))
+        return cls(partitions, count, sampled, ordered=ordered)
+
+    @property
+    def count(self) -> int:
+        return self.n_rows
+
+    @property
+    def pool(self) -> ArrayRows:
+        return self.sampled
+
+    def batches(self, size: int) -> Iterator[Batch]:
+        import dask
+
+        for partition in self.partitions:
+            (arrays,) = dask.compute(partition, optimize_graph=self.ordered)
+            yield from ArrayRows(**arrays, transforms=self.transforms).batches(size)
+
+    def map_add(
+        self,
+        function: Callable[[Batch], Sums],
+        chunk: int,
+        tick: Tick = no_tick,
+        *,
+        add: Add = torch.add,
+        slot: Slot = UNRECORDED,
+    ) -> Sums:
+        import cloudpickle
+        from dask import delayed
+
+        if slot.saved:
+            return slot.saved[-1]
+        job = delayed(cloudpickle.dumps((function, self.transforms, chunk, add)), traverse=False)
+        level = [delayed(_sum_partition)(job, partition) for partition in self.partitions]
+        # The tree's shape is fixed, so the sum does not depend on which worker finishes first.
+        while len(level) > 1:
+            starts = range(0, len(level), _BRANCHES)
+            level = [delayed(add_sums)(level[i : i + _BRANCHES], add) for i in starts]
+        total: Sums = level[0].compute()
+        slot.keep((chunk, self.count, total))
+        tick(self.count)
+        return total

@@ -1,0 +1,1 @@
+"""What the host provides: devices, memory, threads, files and progress bars."""

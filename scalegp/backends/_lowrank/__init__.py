@@ -1,0 +1,1 @@
+"""RFF, FITC, VFE and SVGP: linear regression on a finite basis."""

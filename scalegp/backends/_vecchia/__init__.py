@@ -1,0 +1,1 @@
+"""Vecchia's nearest-neighbour GP."""

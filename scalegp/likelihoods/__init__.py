@@ -1,0 +1,1 @@
+"""The law of an observation, given the latent function."""
