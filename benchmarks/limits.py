@@ -60,7 +60,7 @@ def _measure(effort: Effort) -> list[Row]:
     ]
 
     fitted, n = held("exact", arm, 2.0)._posterior, len(arm.y)
-    given = ArrayRows.of(fitted.data), fitted.model.scaling, fitted.model.trend
+    given = ArrayRows.of(fitted.data), fitted.prior.scaling, fitted.prior.trend
     model = Problem(*given, None, None, True, 0, None).bind(kernels.Matern())
     gradient = lambda: dense_objective(model, fitted.data, model.vector(n))  # noqa: E731
     rows.append(

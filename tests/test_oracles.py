@@ -57,7 +57,7 @@ def test_inducing_points_equal_their_dense_formula(backend, method, mean):
 def test_rff_is_the_exact_gp_of_its_own_features(mean):
     gp = held(KERNEL, 0.2, RFF(n_features=40), mean).fit(X, y, KNOWN)
     posterior = gp._posterior
-    frequencies = (posterior.linear.basis.frequencies / posterior.model.scaling.scale).numpy()
+    frequencies = (posterior.linear.basis.frequencies / posterior.prior.scaling.scale).numpy()
 
     def kernel(A, B=None):
         offsets = A[:, None] - (A if B is None else B)

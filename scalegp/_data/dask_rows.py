@@ -10,7 +10,7 @@ import torch
 
 from scalegp._data.dask_arrays import aligned_arrays, unordered_steps
 from scalegp._data.rows import Add, ArrayRows, Batch, Rows, Sums, add_sums, pool_places
-from scalegp._runtime.checkpoint import UNRECORDED, Slot
+from scalegp._runtime.checkpoint import UNRECORDED, Entry
 from scalegp._runtime.progress import Tick, no_tick
 from scalegp._runtime.threads import serial_blas
 
@@ -106,13 +106,13 @@ class DaskRows(Rows):
         tick: Tick = no_tick,
         *,
         add: Add = torch.add,
-        slot: Slot = UNRECORDED,
+        entry: Entry = UNRECORDED,
     ) -> Sums:
         import cloudpickle
         from dask import delayed
 
-        if slot.saved:
-            return slot.saved[-1]
+        if entry.saved:
+            return entry.saved[-1]
         job = delayed(cloudpickle.dumps((function, self.transforms, chunk, add)), traverse=False)
         level = [delayed(_sum_partition)(job, partition) for partition in self.partitions]
         # The tree's shape is fixed, so the sum does not depend on which worker finishes first.
@@ -120,6 +120,6 @@ class DaskRows(Rows):
             starts = range(0, len(level), _BRANCHES)
             level = [delayed(add_sums)(level[i : i + _BRANCHES], add) for i in starts]
         total: Sums = level[0].compute()
-        slot.keep((chunk, self.count, total))
+        entry.keep((chunk, self.count, total))
         tick(self.count)
         return total

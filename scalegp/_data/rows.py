@@ -11,7 +11,7 @@ from scipy.spatial import KDTree
 from torch import Tensor
 
 from scalegp._numerics.parameters import as_tensor
-from scalegp._runtime.checkpoint import UNRECORDED, Slot
+from scalegp._runtime.checkpoint import UNRECORDED, Entry
 from scalegp._runtime.devices import one_ahead
 from scalegp._runtime.memory import spans
 from scalegp._runtime.progress import Tick, no_tick
@@ -107,10 +107,10 @@ class Rows(ABC):
         tick: Tick = no_tick,
         *,
         add: Add = torch.add,
-        slot: Slot = UNRECORDED,
+        entry: Entry = UNRECORDED,
     ) -> Sums:
-        """The sum over chunks of a picklable function's results. `slot` lets the pass resume."""
-        chunk, done, total = slot.saved or (chunk, 0, ())
+        """The sum over chunks of a picklable function's results. `entry` lets the pass resume."""
+        chunk, done, total = entry.saved or (chunk, 0, ())
         if done == self.count:
             return total
         batches, seen = self.batches(chunk), 0
@@ -120,7 +120,7 @@ class Rows(ABC):
             seen += len(batch.y)
             if seen > done:
                 total = add_sums([total, function(batch)], add)
-                slot.keep((chunk, seen, total))
+                entry.keep((chunk, seen, total))
             tick(len(batch.y))
         return total
 

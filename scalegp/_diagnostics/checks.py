@@ -10,7 +10,7 @@ from sklearn.base import clone
 
 from scalegp._data.extent import Extent
 from scalegp._data.rows import ArrayRows
-from scalegp._estimator.fit_warnings import fill_value_cautions
+from scalegp._estimator.fit_warnings import fill_value_warnings
 from scalegp._estimator.regressor import GPRegressor
 from scalegp._numerics.parameters import as_tensor
 from scalegp.backends import VFE, Exact
@@ -69,7 +69,7 @@ class Subject:
 
 @torch.no_grad()
 def check_kernel(subject: Subject) -> dict[str, Finding]:
-    model = subject.gp._posterior.model
+    model = subject.gp._posterior.prior
     covariance, X = model.covariance, model.scaling.encode(as_tensor(subject.X[:_SEARCH_ROWS]))
     matrix = covariance.matrix(X[:_MATRIX_ROWS], X[:_MATRIX_ROWS]).cpu().numpy()
     spread = np.sqrt(matrix.diagonal().clip(1e-300))
@@ -195,7 +195,7 @@ def check_size(subject: Subject) -> dict[str, Finding]:
 def check_fill_values(gp: GPRegressor, X: np.ndarray, y: np.ndarray) -> dict[str, Finding]:
     rows = ArrayRows(X, y)
     robust = gp._predictor.likelihood == "student_t"
-    texts = fill_value_cautions(
+    texts = fill_value_warnings(
         rows, rows.sample(2000, 0), Extent.of(rows, False), gp._scaling.names, robust=robust
     )
     return {"fill values": Finding(False, " ".join(texts), {})} if texts else {}

@@ -49,14 +49,14 @@ def predict_rows(predictor: Predictor, batch: Batch, verbose: bool | str = False
 def leave_out(predictor: Predictor, rows: Batch | None) -> Predicted:
     """Each of `rows`, in internal units, or of the posterior's own, predicted from all others."""
     posterior, scaling = predictor.posterior, predictor.scaling
-    if posterior.count <= max(posterior.model.trend.size, 1):
+    if posterior.count <= max(posterior.prior.trend.size, 1):
         raise ValueError("Leave-one-out needs more training rows than the mean has coefficients.")
     with serial_blas():
         mean, variance = posterior.leave_one_out(rows)
     rows = posterior.training_rows if rows is None else rows
     assert rows is not None
     unit, centre = scaling.y_scale, scaling.y_centre
-    latent = (variance - posterior.model.noise_of(rows)).clamp_min(0)
+    latent = (variance - posterior.prior.noise_of(rows)).clamp_min(0)
     moments = mean * unit + centre, latent * unit**2, rows.noise_var * unit**2
     parts = scaling.decode(rows.X), rows.y * unit + centre, *moments
     return Predicted(*(part.cpu().numpy() for part in parts))

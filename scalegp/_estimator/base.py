@@ -19,11 +19,10 @@ from scalegp._data.extent import Extent
 from scalegp._data.rows import Rows
 from scalegp._data.scaling import Scaling
 from scalegp._data.trend import Trend
-from scalegp._estimator import fit_warnings as cautions
-from scalegp._estimator import validation
+from scalegp._estimator import fit_warnings, validation
 from scalegp._estimator.summary import describe_fit
 from scalegp._numerics.parameters import as_tensor
-from scalegp._persistence.checkpoint_file import open_journal
+from scalegp._persistence.checkpoint_file import open_checkpoint
 from scalegp._persistence.container import write_model
 from scalegp._runtime.devices import check_device
 from scalegp._runtime.files import PathLike
@@ -31,7 +30,7 @@ from scalegp._runtime.progress import Progress
 from scalegp._runtime.threads import serial_blas
 from scalegp._selection.auto import check_backend, fit_problem
 from scalegp.backends._base import Backend, Posterior
-from scalegp.backends._problem import SAMPLE_ROWS, Model, Problem
+from scalegp.backends._problem import SAMPLE_ROWS, Prior, Problem
 from scalegp.kernels._kernel import check_kernel
 from scalegp.kernels._restart import restarted
 from scalegp.likelihoods._training import Likelihood
@@ -103,7 +102,7 @@ class GPModel(BaseEstimator):
         kernel = None if self.kernel is None else check_kernel(self.kernel)
         if not (self.warm_start and self.optimize and self.__sklearn_is_fitted__()):
             return kernel, None
-        before = self._posterior.model
+        before = self._posterior.prior
         if (columns := before.scaling.n_columns) != scaling.n_columns:
             raise ValueError(
                 f"X has {scaling.n_columns} columns, but warm_start=True would start from a fit "
@@ -129,7 +128,7 @@ class GPModel(BaseEstimator):
         rows, (kernel, warm_noise) = raw.mapped(scaling), self._start(scaling)
         settings = self._arguments() if self.checkpoint is not None else {}
         settings |= {"kernel": kernel, "warm": warm_noise, "verbose": None, "checkpoint": None}
-        journal = open_journal(self.checkpoint, settings, raw, shared=self._is_clone)
+        checkpoint = open_checkpoint(self.checkpoint, settings, raw, shared=self._is_clone)
         problem = Problem(
             rows,
             scaling,
@@ -141,14 +140,14 @@ class GPModel(BaseEstimator):
             Progress(self.verbose),
             likelihood,
             warm_noise,
-            journal,
+            checkpoint,
         )
         fit = fit_problem(problem, check_backend(self.backend))
-        journal.flush()
+        checkpoint.flush()
 
         extent = Extent.of(raw, scaling.geographic)
         self.backend_ = fit.backend
-        self._choices = fit.choices + [cautions.describe_bound(bound) for bound in fit.bounds]
+        self._choices = fit.choices + [fit_warnings.describe_bound(bound) for bound in fit.bounds]
         self.converged_ = fit.trace.converged
         self._extremes = extent.inputs
         self._started_from = copy.deepcopy(self.kernel)
@@ -157,34 +156,34 @@ class GPModel(BaseEstimator):
         self.history_ = history if len(history) else np.array([self.log_evidence_])
         robust = likelihood is not None and not likelihood.log_concave
         raw_sample = raw.sample(SAMPLE_ROWS, seed)
-        texts = cautions.fill_value_cautions(raw, raw_sample, extent, names, robust=robust)
-        texts += fit.cautions + cautions.bound_cautions(fit.bounds)
+        texts = fit_warnings.fill_value_warnings(raw, raw_sample, extent, names, robust=robust)
+        texts += fit.cautions + fit_warnings.bound_warnings(fit.bounds)
         if fit.posterior.jitter:
-            texts.append(cautions.jitter_caution(fit.posterior))
+            texts.append(fit_warnings.jitter_warning(fit.posterior))
         sample = problem.sample if likelihood is None else likelihood.as_gaussian(problem.sample)
-        texts += cautions.flat_fit_cautions(fit.posterior, sample)
+        texts += fit_warnings.flat_fit_warnings(fit.posterior, sample)
         found: list[Warning] = [UserWarning(text) for text in texts]
         if not fit.trace.converged:
-            found.append(ConvergenceWarning(cautions.unfinished_caution(fit)))
+            found.append(ConvergenceWarning(fit_warnings.unfinished_warning(fit)))
         return found
 
     def _adopt(self, posterior: Posterior) -> None:
         self._posterior: Posterior = posterior
         self.backend_ = self.backend_._changed(**posterior.settings())
-        self.kernel_ = copy.deepcopy(posterior.model.kernel)
-        y_scale = posterior.model.scaling.y_scale
+        self.kernel_ = copy.deepcopy(posterior.prior.kernel)
+        y_scale = posterior.prior.scaling.y_scale
         self.log_evidence_ = posterior.log_evidence - posterior.count * math.log(y_scale)
 
     @property
     def _scaling(self) -> Scaling:
         self._require_fitted()
-        return self._posterior.model.scaling
+        return self._posterior.prior.scaling
 
     def _inputs(self, X: ArrayLike) -> np.ndarray:
         return validation.check_inputs(self, X, reset=False, geographic=self._scaling.geographic)
 
     def _trend_at(self, X: np.ndarray) -> np.ndarray:
-        model, scaling = self._posterior.model, self._scaling
+        model, scaling = self._posterior.prior, self._scaling
         trend = model.trend(scaling.encode(as_tensor(X))) @ self._posterior.coefficients
         return trend.cpu().numpy() * scaling.y_scale + scaling.y_centre
 
@@ -206,7 +205,7 @@ class GPModel(BaseEstimator):
         return arguments | {"checkpoint": path, "device": str(self.device)}
 
     def _contents(self) -> dict[str, Any]:
-        model, scaling = self._posterior.model, self._scaling
+        model, scaling = self._posterior.prior, self._scaling
         return {
             "arguments": self._arguments(),
             "kernel": model.kernel,
@@ -224,7 +223,7 @@ class GPModel(BaseEstimator):
     def _restore(self, contents: dict[str, Any]) -> None:
         device = check_device(self.device)
         scaling = Scaling(**contents["scaling"], device=device)
-        model = Model.held(contents["kernel"], contents["noise"], Trend(contents["trend"]), scaling)
+        model = Prior.held(contents["kernel"], contents["noise"], Trend(contents["trend"]), scaling)
         self.backend_, self._choices = contents["backend"], contents["choices"]
         self.converged_, self.history_ = contents["converged"], contents["history"]
         self._extremes, self._started_from = contents["extremes"], copy.deepcopy(self.kernel)

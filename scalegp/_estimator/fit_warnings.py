@@ -15,8 +15,8 @@ _FEWEST_ROWS = 10
 _FLAT = 0.02
 
 
-def jitter_caution(posterior: Posterior) -> str:
-    variance = posterior.jitter * posterior.model.scaling.y_scale**2
+def jitter_warning(posterior: Posterior) -> str:
+    variance = posterior.jitter * posterior.prior.scaling.y_scale**2
     return (
         f"A jitter of {variance:.3g} was added to the noise variance, because duplicate or very "
         "close rows make the covariance singular at this noise. If such rows disagree, the error "
@@ -25,7 +25,7 @@ def jitter_caution(posterior: Posterior) -> str:
 
 
 @torch.no_grad()
-def flat_fit_cautions(posterior: Posterior, sample: Batch) -> list[str]:
+def flat_fit_warnings(posterior: Posterior, sample: Batch) -> list[str]:
     """A caution if the mean is constant halfway between neighbouring rows, although y varies."""
     X, y, _ = sample.take(slice(_PROBE_ROWS))
     if len(y) < _FEWEST_ROWS or y.min() == y.max():
@@ -34,7 +34,7 @@ def flat_fit_cautions(posterior: Posterior, sample: Batch) -> list[str]:
     between = (X + X[distances.masked_fill_(distances == 0, torch.inf).argmin(1)]) / 2
     # Quartiles, so that neither outliers in y nor a few spikes in the mean decide.
     quartiles = y.new_tensor([0.25, 0.75])
-    mean = posterior.mean(posterior.model.scaling.project(between))
+    mean = posterior.mean(posterior.prior.scaling.project(between))
     if mean.quantile(quartiles).diff() > _FLAT * y.quantile(quartiles).diff():
         return []
     if y.quantile(quartiles).diff() == 0 and mean.std() > _FLAT * y.std():
@@ -46,7 +46,7 @@ def flat_fit_cautions(posterior: Posterior, sample: Batch) -> list[str]:
     ]
 
 
-def unfinished_caution(fit: Fit) -> str:
+def unfinished_warning(fit: Fit) -> str:
     name = fit.backend.name
     if fit.trace.stalled:
         return (
@@ -77,13 +77,13 @@ def describe_bound(bound: BoundReached) -> str:
     return f"Learning left {bound.name} on its {bound.end} bound: {meaning}."
 
 
-def bound_cautions(bounds: list[BoundReached]) -> list[str]:
+def bound_warnings(bounds: list[BoundReached]) -> list[str]:
     remedy = "Give it a starting value near the one that you expect, which widens its range."
     harmful = [bound for bound in bounds if (bound.role, bound.end) not in _HARMLESS_BOUNDS]
     return [f"{describe_bound(bound)} {remedy}" for bound in harmful]
 
 
-def fill_value_cautions(
+def fill_value_warnings(
     rows: Rows, sample: Batch, extent: Extent, names: Sequence[str] | None, *, robust: bool
 ) -> list[str]:
     """For raw `rows`, a random `sample` and their extent. `robust` allows outliers in y."""

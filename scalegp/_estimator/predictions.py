@@ -64,7 +64,7 @@ class Predictor:
 
     @property
     def scaling(self) -> Scaling:
-        return self.posterior.model.scaling
+        return self.posterior.prior.scaling
 
     def latent(self, X: np.ndarray, verbose: bool | str = False) -> tuple[np.ndarray, np.ndarray]:
         """The latent function's mean and variance (n,)."""
@@ -112,7 +112,7 @@ class Predictor:
 
     def points(self, X: np.ndarray) -> np.ndarray:
         """Coordinates in which distances are counted in length scales."""
-        return in_chunks(self.posterior.model.covariance.coordinates, X, self.scaling, 64)
+        return in_chunks(self.posterior.prior.covariance.coordinates, X, self.scaling, 64)
 
     def local_unit(self, X: np.ndarray, predictive: Predictive) -> np.ndarray:
         """The size of error that the calibration expects at each point."""
@@ -145,7 +145,7 @@ class SamplePaths:
 
     def __call__(self, X: Any) -> Any:
         """Values (q, n_samples) at X (q, d). A tensor (..., d) gives a differentiable tensor."""
-        scaling = self._posterior.model.scaling
+        scaling = self._posterior.prior.scaling
         if isinstance(X, torch.Tensor):
             flat = X.reshape(-1, X.shape[-1])
             check_tensor(flat, scaling.n_columns)

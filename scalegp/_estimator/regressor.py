@@ -16,7 +16,7 @@ from scalegp._data.extent import Extent
 from scalegp._data.rows import Batch, Rows, mean_noise_var, merged_sample, seem_among
 from scalegp._estimator import assessment, validation
 from scalegp._estimator.base import GPModel, own_settings
-from scalegp._estimator.fit_warnings import fill_value_cautions, jitter_caution
+from scalegp._estimator.fit_warnings import fill_value_warnings, jitter_warning
 from scalegp._estimator.lazy import predict_lazily
 from scalegp._estimator.predictions import Predictor, SamplePaths
 from scalegp._estimator.staleness import Watch
@@ -135,7 +135,7 @@ class GPRegressor(RegressorMixin, GPModel):
 
     def _adopt(self, posterior: Posterior) -> None:
         super()._adopt(posterior)
-        model = posterior.model
+        model = posterior.prior
         self.noise_ = float(model.noise.in_user_units())
         self.trend_ = model.trend.in_user_units(posterior.coefficients, model.scaling)
         self.jitter_ = posterior.jitter * model.scaling.y_scale**2
@@ -173,12 +173,12 @@ class GPRegressor(RegressorMixin, GPModel):
         self._mean_noise_var += share * (mean_noise_var(raw) - self._mean_noise_var)
         if self._sample is not None:
             self._sample = merged_sample(self._sample, before.count, rows, _KEPT_ROWS)
-        found = fill_value_cautions(raw, raw.sample(2000, 0), extent, scaling.names, robust=False)
+        found = fill_value_warnings(raw, raw.sample(2000, 0), extent, scaling.names, robust=False)
         if self._predictor.calibration:
             found.append("partial_fit cleared the calibration. Calibrate again.")
         self._observe("gaussian", None, None)
         if self._posterior.jitter and not before.jitter:
-            found.append(jitter_caution(self._posterior))
+            found.append(jitter_warning(self._posterior))
         if self._watch is not None:
             kept = self._posterior.training_rows or self._sample or rows.sample(2000, 0)
             kernel = self.kernel if self.optimize else None

@@ -36,7 +36,7 @@ def _undercoverage(posterior: Posterior, rows: Batch) -> str | None:
 
 
 def _poor_evidence(posterior: Posterior, rows: Batch, kernel: Any, noise: Any) -> str | None:
-    held = posterior.model
+    held = posterior.prior
     problem = Problem(
         ArrayRows.of(rows), held.scaling, held.trend, kernel, noise, True, 0, Progress()
     )

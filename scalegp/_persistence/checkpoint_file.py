@@ -1,4 +1,4 @@
-"""The file that holds a fit's journal, and the check that it belongs to this fit."""
+"""The file that holds a fit's checkpoint, and the check that it belongs to this fit."""
 
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ import torch
 from scalegp import __version__
 from scalegp._data.rows import Batch, Rows, Sums
 from scalegp._persistence.container import fingerprint, read_model, write_model
-from scalegp._runtime.checkpoint import Journal
+from scalegp._runtime.checkpoint import Checkpoint
 from scalegp._runtime.files import PathLike, check_writable
 
 _REMEDY = "It is left as it is. Give checkpoint= another path."
@@ -40,16 +40,16 @@ def _earlier_run(path: Path) -> dict[str, Any] | None:
     return contents
 
 
-def open_journal(
+def open_checkpoint(
     path: PathLike | None, settings: dict[str, Any], raw: Rows, *, shared: bool
-) -> Journal:
-    """A journal that is kept at `path`, with what an earlier run of this fit left there.
+) -> Checkpoint:
+    """A checkpoint that is kept at `path`, with what an earlier run of this fit left there.
 
     `shared` says that other fits, such as the folds of a search, were given the same path. Each
     then keeps a file of its own beside it.
     """
     if path is None:
-        return Journal()
+        return Checkpoint()
     check_writable(path)
     # The sample notices a change in the order of the rows.
     data = [*raw.map_add(_row_hashes, 2**15), *raw.sample(1000, seed=0)]
@@ -69,4 +69,6 @@ def open_journal(
             f"{file} is the checkpoint of a fit with other {' and '.join(changed)}. {_REMEDY}"
         )
     entries = None if earlier is None else earlier["entries"]
-    return Journal(entries, lambda kept: write_model(file, {"identity": identity, "entries": kept}))
+    return Checkpoint(
+        entries, lambda kept: write_model(file, {"identity": identity, "entries": kept})
+    )

@@ -19,14 +19,14 @@ _WRITING_SHARE = 0.03
 
 
 @dataclass(frozen=True)
-class Slot:
+class Entry:
     """`saved` is what an earlier run kept here, if anything. Kept values must not be changed."""
 
     saved: Any = None
     keep: Callable[[Any], None] = lambda value: None
 
 
-UNRECORDED = Slot()
+UNRECORDED = Entry()
 
 
 @dataclass
@@ -34,7 +34,7 @@ class _Timer:
     next_write: float = 0.0
 
 
-class Journal:
+class Checkpoint:
     """Passes its entries to `write` at intervals. Without `write` it records nothing."""
 
     def __init__(
@@ -50,15 +50,15 @@ class Journal:
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         """A copy on another machine records nothing."""
-        return Journal, ()
+        return Checkpoint, ()
 
-    def within(self, part: str) -> "Journal":
+    def within(self, part: str) -> "Checkpoint":
         """A view whose names start with that of a part of the fit."""
-        view = object.__new__(Journal)
+        view = object.__new__(Checkpoint)
         vars(view).update(vars(self), _prefix=f"{self._prefix}{part}/")
         return view
 
-    def slot(self, kind: str) -> Slot:
+    def entry(self, kind: str) -> Entry:
         """The place for the next step of this kind."""
         if self._write is None:
             return UNRECORDED
@@ -71,17 +71,17 @@ class Journal:
             if time.monotonic() >= self._timer.next_write:
                 self.flush()
 
-        return Slot(self._entries.get(name), keep)
+        return Entry(self._entries.get(name), keep)
 
     def remembering(self, kind: str, step: Callable[[], Result]) -> Callable[[], Result]:
         """`step`, with the result of each call recorded or replayed."""
 
         def recorded() -> Result:
-            slot = self.slot(kind)
-            if slot.saved is not None:
-                return slot.saved
+            entry = self.entry(kind)
+            if entry.saved is not None:
+                return entry.saved
             result = step()
-            slot.keep(result)
+            entry.keep(result)
             return result
 
         return recorded

@@ -61,7 +61,7 @@ def _fit_automatically(problem: Problem) -> Fit:
     if problem.rows.remote:
         return _because(SVGP()._fit(problem), "the rows should stay on the cluster")
     # Once a fit has gone without room, it resumes that way even if there is room by then.
-    no_room = problem.journal.slot("no room for Vecchia")
+    no_room = problem.checkpoint.entry("no room for Vecchia")
     try:
         nearest = None if no_room.saved else Vecchia()._fit(problem.within("vecchia"))
     except TooLargeError:
@@ -91,7 +91,7 @@ def _contest(problem: Problem, nearest: Fit) -> Fit:
     slots = np.flatnonzero(order >= rest)
     held = rival.rows.data.take(slots)
     # Rows of known large noise say little about either.
-    weight = (rival.model.noise_of(held) + 1e-12).rsqrt()
+    weight = (rival.prior.noise_of(held) + 1e-12).rsqrt()
 
     def error(mean: torch.Tensor, part: slice = slice(None)) -> float:
         return float((weight[part] * (held.y[part] - mean).abs()).sum()) + 1e-100
@@ -102,7 +102,7 @@ def _contest(problem: Problem, nearest: Fit) -> Fit:
     def keeping(count: int) -> ArrayRows:
         return ArrayRows.of(rival.rows.data.take(np.flatnonzero(order < count)))
 
-    kernel, glance = rival.model.kernel, slice(None, None, max(size // 2000, 1))
+    kernel, glance = rival.prior.kernel, slice(None, None, max(size // 2000, 1))
     pilot = problem.quiet(rows=keeping(min(rest, _PILOT_ROWS)), kernel=kernel, optimize=False)
     mean = _mean_at(SVGP()._fit(pilot.within("pilot")).posterior, held.take(glance))
     ratio = error(mean, glance) / rival_error(glance)

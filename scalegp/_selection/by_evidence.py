@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable
 
 from scalegp.backends._exact.learning import PILOT_ROWS, start_from_pilot
-from scalegp.backends._problem import Model, Problem
+from scalegp.backends._problem import Prior, Problem
 from scalegp.kernels import Matern
 
-Bind = Callable[[Matern], Model]
+Bind = Callable[[Matern], Prior]
 
 _FEWEST_ROWS = 15
 _CLEAR_WIN, _CLEAR_WIN_A_ROW = 2.0, 0.008  # nats
@@ -30,18 +30,18 @@ def rotation_pays(problem: Problem, gain: float, n_rows: int) -> tuple[bool, str
 
 def _choose(
     problem: Problem, bind: Bind, first: float, ways: list[tuple[float, ...]], margin: float
-) -> tuple[Model, list[str]]:
+) -> tuple[Prior, list[str]]:
     """Leave the smoothness `first` along one of `ways`, for as long as each step gains `margin`."""
     sample, best = problem.sample, bind(Matern(first))
     rows = min(len(sample.y), PILOT_ROWS)
     best_score = start_from_pilot(best, sample)
     for way in ways:
         for nu in way if best.kernel.nu == first else ():
-            model = bind(Matern(nu)).start_from(best)
-            score = start_from_pilot(model, sample, warm=True)
+            prior = bind(Matern(nu)).start_from(best)
+            score = start_from_pilot(prior, sample, warm=True)
             if score < best_score + margin:
                 break
-            best, best_score = model, score
+            best, best_score = prior, score
     among = ", ".join(f"{nu:g}" for nu in sorted({first}.union(*ways)))
     choices = [f"Smoothness nu={best.kernel.nu:g} of {among}, by the evidence of {rows} rows."]
     if can_rotate(problem):
@@ -52,14 +52,14 @@ def _choose(
     return best, choices
 
 
-def choose_for_all_rows(problem: Problem) -> tuple[Model, list[str]]:
-    """A model at rough values, and why, when the pilot holds every row."""
+def choose_for_all_rows(problem: Problem) -> tuple[Prior, list[str]]:
+    """A prior at rough values, and why, when the pilot holds every row."""
     if problem.rows.count < _FEWEST_ROWS:
         return problem.bind(Matern(2.5)), ["Smoothness nu=2.5, as so few rows cannot tell."]
     return _choose(problem, problem.bind, 2.5, [(1.5, 0.5), (math.inf,)], _CLEAR_WIN)
 
 
-def choose_for_basis(problem: Problem, bind: Bind) -> tuple[Model, list[str]]:
+def choose_for_basis(problem: Problem, bind: Bind) -> tuple[Prior, list[str]]:
     """The same for a few hundred basis functions, which cannot follow the roughest Matérn.
 
     A pilot cannot see fine detail, so a smoother kernel has to win clearly.

@@ -5,8 +5,8 @@ import math
 from scalegp._data.rows import Batch
 from scalegp._runtime.progress import Tick
 from scalegp._selection.by_evidence import can_rotate, rotation_pays
-from scalegp._selection.hold_out import Probes, gap_sizes
-from scalegp.backends._problem import Model, Problem
+from scalegp._selection.hold_out import HoldOut, gap_sizes
+from scalegp.backends._problem import Prior, Problem
 from scalegp.backends._vecchia.kriging import Kriging
 from scalegp.backends._vecchia.learning import Learner
 from scalegp.backends._vecchia.likelihood import evidence_of
@@ -14,7 +14,7 @@ from scalegp.backends._vecchia.neighbours import Neighbourhood
 from scalegp.kernels import Matern
 
 _SMOOTHNESSES = (0.5, 1.5, 2.5, math.inf)
-_PROBES, _PROBE_NEIGHBOURS = 4000, 60
+_HELD_OUT_ROWS, _HOLD_OUT_NEIGHBOURS = 4000, 60
 _NEIGHBOUR_COUNTS = (30, 60, 120, 240)
 # Twice the neighbours cost up to eight times the work, and must lower the CRPS by this share.
 _WORTH_DOUBLING = 0.005
@@ -22,7 +22,7 @@ _WORTH_DOUBLING = 0.005
 
 def choose_kernel(
     problem: Problem, data: Batch, k: int, tick: Tick
-) -> tuple[Model, Learner, list[str]]:
+) -> tuple[Prior, Learner, list[str]]:
     """A roughly fitted Matérn, its learner, and why.
 
     The likelihood rewards smoothness between adjacent rows, and a smooth kernel then overshoots in
@@ -33,20 +33,20 @@ def choose_kernel(
     learner = Learner(best, data, k, problem.seed, tick)
     learner.settle(best)
     gaps = gap_sizes(learner.rows, problem.scaling.n_columns)
-    probes = Probes(learner.rows, gaps, _PROBES, _PROBE_NEIGHBOURS)
+    hold_out = HoldOut(learner.rows, gaps, _HELD_OUT_ROWS, _HOLD_OUT_NEIGHBOURS)
 
-    def loss(model: Model) -> float:
-        return probes.loss(Kriging(model, learner.rows.data, evidence_of(model, learner.terms)))
+    def loss(prior: Prior) -> float:
+        return hold_out.loss(Kriging(prior, learner.rows.data, evidence_of(prior, learner.terms)))
 
     least = loss(best)
     for nu in _SMOOTHNESSES[1:]:
-        model = problem.bind(Matern(nu, rotation=rotation)).start_from(best)
-        learner.fit_roughly(model)
-        if not (value := loss(model)) < least:
+        prior = problem.bind(Matern(nu, rotation=rotation)).start_from(best)
+        learner.fit_roughly(prior)
+        if not (value := loss(prior)) < least:
             break
-        best, least = model, value
+        best, least = prior, value
     among = ", ".join(f"{nu:g}" for nu in _SMOOTHNESSES)
-    choices = [f"Smoothness nu={best.kernel.nu:g} of {among}, by predicting {probes.describe()}."]
+    choices = [f"Smoothness nu={best.kernel.nu:g} of {among}, by predicting {hold_out.describe()}."]
     if rotation:
         straight = problem.bind(Matern(best.kernel.nu)).start_from(best)
         gain = learner.fit_roughly(best) - learner.fit_roughly(straight)
@@ -68,14 +68,14 @@ def choose_neighbours(
     def choose(gaps: list[int], fewest: int, what: str) -> tuple[int, str]:
         best, least, counts = 0, math.inf, [k for k in _NEIGHBOUR_COUNTS if k >= fewest]
         for k in counts:
-            probes = Probes(rows, gaps, _PROBES if quick else _PROBES // 4, k)
-            if not (loss := probes.loss(kriging)) < least - _WORTH_DOUBLING:
+            hold_out = HoldOut(rows, gaps, _HELD_OUT_ROWS if quick else _HELD_OUT_ROWS // 4, k)
+            if not (loss := hold_out.loss(kriging)) < least - _WORTH_DOUBLING:
                 break
             best, least = k, loss
-        return best, f"{best} {what}, of {counts}, by predicting {probes.describe()}."
+        return best, f"{best} {what}, of {counts}, by predicting {hold_out.describe()}."
 
     near, reason = choose([1], 0, "prediction neighbours")
-    gaps = gap_sizes(rows, kriging.model.scaling.n_columns)[1:]
+    gaps = gap_sizes(rows, kriging.prior.scaling.n_columns)[1:]
     if not gaps or near == _NEIGHBOUR_COUNTS[-1]:
         return near, near, [reason]
     far, gap_reason = choose(gaps, near, "neighbours in gaps")

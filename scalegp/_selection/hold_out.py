@@ -20,7 +20,7 @@ def gap_sizes(rows: Neighbourhood, n_columns: int) -> list[int]:
     return [gap for gap in _GAPS if gap <= max(largest, 1)]
 
 
-class Probes:
+class HoldOut:
     """`count` random rows in all, shared among gaps of several sizes, with k neighbours each."""
 
     def __init__(self, rows: Neighbourhood, gaps: list[int], count: int, k: int) -> None:
@@ -43,9 +43,9 @@ class Probes:
     @torch.no_grad()
     def loss(self, kriging: Kriging) -> float:
         """The log of the mean CRPS, averaged over the gaps, so that each size counts alike."""
-        probes = kriging.data.take(self._slots.ravel())
-        estimate = kriging.at(probes.X, self._neighbours)
-        std = (estimate.variance.clamp_min(0) + kriging.model.noise_of(probes)).sqrt()
-        scores = gaussian_crps((probes.y - estimate.mean).cpu().numpy(), std.cpu().numpy())
+        hold_out = kriging.data.take(self._slots.ravel())
+        estimate = kriging.at(hold_out.X, self._neighbours)
+        std = (estimate.variance.clamp_min(0) + kriging.prior.noise_of(hold_out)).sqrt()
+        scores = gaussian_crps((hold_out.y - estimate.mean).cpu().numpy(), std.cpu().numpy())
         by_gap = scores.reshape(self._slots.shape).mean(1)
         return float(np.log(by_gap + 1e-12).mean())

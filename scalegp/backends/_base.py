@@ -14,7 +14,7 @@ from torch import Tensor
 from scalegp._data.rows import Batch, Rows
 from scalegp._numerics.optimize import Trace
 from scalegp._numerics.parameters import BoundReached
-from scalegp.backends._problem import Model, Problem
+from scalegp.backends._problem import Prior, Problem
 
 # Fixed draws of the latent function: (q, d) to (q, n_samples), differentiably.
 Paths = Callable[[Tensor], Tensor]
@@ -32,7 +32,7 @@ class Posterior(ABC):
         jitter: The variance that had to be added to the noise of the training rows.
     """
 
-    model: Model
+    prior: Prior
     count: int
     coefficients: Tensor
     log_evidence: float
@@ -114,7 +114,7 @@ class Backend(BaseEstimator, ABC):
     def _fit(self, problem: Problem) -> Fit: ...
 
     @abstractmethod
-    def _restore(self, model: Model, state: dict[str, Tensor]) -> Posterior: ...
+    def _restore(self, prior: Prior, state: dict[str, Tensor]) -> Posterior: ...
 
     def _changed(self, **settings: object) -> Self:
         changed = copy.deepcopy(self)

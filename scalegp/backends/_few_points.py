@@ -7,7 +7,7 @@ import torch
 from scipy.spatial.distance import cdist
 from torch import Tensor
 
-from scalegp.backends._problem import Model
+from scalegp.backends._problem import Prior
 from scalegp.kernels._profiles import Profile
 from scalegp.kernels._stationary import RadialCovariance
 
@@ -24,12 +24,12 @@ class QuickKernel:
 
     @classmethod
     @torch.no_grad()
-    def of(cls, model: Model, points: Tensor) -> "QuickKernel | None":
-        covariance = model.covariance
+    def of(cls, prior: Prior, points: Tensor) -> "QuickKernel | None":
+        covariance = prior.covariance
         if not (isinstance(covariance, RadialCovariance) and points.is_cpu):
             return None
         mapping = covariance.widen(covariance.mapping().T).T.numpy() * covariance.profile.stretch
-        numbers = float(covariance.variance()), covariance.profile, model.trend.mixing.numpy()
+        numbers = float(covariance.variance()), covariance.profile, prior.trend.mixing.numpy()
         return cls(mapping, points.numpy() @ mapping, *numbers)
 
     def __call__(self, X: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -13,7 +13,7 @@ from scalegp._data.scaling import Scaling
 from scalegp._data.trend import Trend
 from scalegp._numerics.optimize import Objective
 from scalegp._numerics.parameters import BoundReached, Parameter, ParameterVector, Positive
-from scalegp._runtime.checkpoint import Journal
+from scalegp._runtime.checkpoint import Checkpoint
 from scalegp._runtime.progress import Progress
 from scalegp.kernels import Matern
 from scalegp.kernels._covariance import Context, Covariance
@@ -26,7 +26,7 @@ LEAST_LEARNED_NOISE = 1e-8
 
 
 @dataclass(frozen=True)
-class Model:
+class Prior:
     """A GP prior in internal units. `kernel` is what `covariance` was bound from."""
 
     kernel: Any
@@ -35,16 +35,16 @@ class Model:
     trend: Trend
     scaling: Scaling
     likelihood: Likelihood | None = None
-    journal: Journal = field(default_factory=Journal)
+    checkpoint: Checkpoint = field(default_factory=Checkpoint)
 
     @classmethod
-    def held(cls, kernel: Any, noise: float, trend: Trend, scaling: Scaling) -> "Model":
-        """The model with this kernel and noise, in the user's units, and nothing to learn."""
+    def held(cls, kernel: Any, noise: float, trend: Trend, scaling: Scaling) -> "Prior":
+        """The prior with this kernel and noise, in the user's units, and nothing to learn."""
         unit = scaling.y_scale**2
         held_noise = Positive(noise, lambda: 1.0, role="noise", free=False, unit=unit)
         return cls(kernel, bind(kernel, Context(scaling, unit=unit)), held_noise, trend, scaling)
 
-    def frozen(self) -> "Model":
+    def frozen(self) -> "Prior":
         """Rebuilt from the numbers that the user will see, so that they reproduce the fit."""
         noise = float(self.noise.in_user_units())
         return self.held(self.covariance.describe(), noise, self.trend, self.scaling)
@@ -60,8 +60,8 @@ class Model:
         ]
         return [bound for number in numbers for bound in number.bounds_reached()]
 
-    def start_from(self, other: "Model") -> "Model":
-        """Take the values of a model that differs at most in smoothness and rotation."""
+    def start_from(self, other: "Prior") -> "Prior":
+        """Take the values of a prior that differs at most in smoothness and rotation."""
         theirs = {p.role: p.value for p in other.vector(1).parameters}
         with torch.no_grad():
             for parameter in self.vector(1).parameters:
@@ -80,10 +80,10 @@ class Model:
         """`evidence` plus the log prior."""
 
         def objective() -> tuple[float, np.ndarray]:
-            (value, gradient), (prior, prior_gradient) = evidence(), self.log_prior(vector)
-            return value + prior, gradient + prior_gradient
+            (value, gradient), (penalty, prior_gradient) = evidence(), self.log_prior(vector)
+            return value + penalty, gradient + prior_gradient
 
-        return self.journal.remembering("objective", objective)
+        return self.checkpoint.remembering("objective", objective)
 
     def noise_of(self, batch: Batch) -> Tensor:
         """The total noise variance (n,) of each row."""
@@ -107,7 +107,7 @@ class Problem:
     progress: Progress
     likelihood: Likelihood | None = None
     warm_noise: float | None = None
-    journal: Journal = field(default_factory=Journal)
+    checkpoint: Checkpoint = field(default_factory=Checkpoint)
 
     @property
     def warm(self) -> bool:
@@ -131,7 +131,7 @@ class Problem:
 
     def within(self, part: str) -> "Problem":
         """A copy whose steps are recorded under the name of a part of the fit."""
-        changed = replace(self, journal=self.journal.within(part))
+        changed = replace(self, checkpoint=self.checkpoint.within(part))
         vars(changed)["sample"] = self.sample
         return changed
 
@@ -141,8 +141,8 @@ class Problem:
 
     def bind(
         self, kernel: Any, *, least_noise: float = LEAST_LEARNED_NOISE, rigid: bool = False
-    ) -> Model:
-        """A model at its starting values. `least_noise` bounds a learned noise (internal units)."""
+    ) -> Prior:
+        """A prior at its starting values. `least_noise` bounds a learned noise (internal units)."""
         X, y, _ = self.sample.to("cpu")
         # About a known mean, the kernel must also explain any offset of y from it.
         target = 1.0 if self.trend.size else max(1.0, float(y.square().mean()))
@@ -153,4 +153,6 @@ class Problem:
         noise = Positive(given, lambda: _TYPICAL_NOISE, role="noise", free=free, unit=unit)
         noise.lower = np.log(least_noise)
         covariance = bind(kernel, context)
-        return Model(kernel, covariance, noise, self.trend, self.scaling, journal=self.journal)
+        return Prior(
+            kernel, covariance, noise, self.trend, self.scaling, checkpoint=self.checkpoint
+        )

@@ -46,7 +46,7 @@ class _Fitted:
     posterior: Posterior
 
     def __call__(self, X: Tensor) -> Moments:
-        scaling, (size, width) = self.posterior.model.scaling, X.shape[-2:]
+        scaling, (size, width) = self.posterior.prior.scaling, X.shape[-2:]
         sets = scaling.encode(X.reshape(-1, size, width))
         what, remedy = "A batch of posteriors", "Use fewer points, or a smaller batch_limit."
         require_matrix(len(sets) * size, size, copies=6, what=what, remedy=remedy)

@@ -62,11 +62,11 @@ class MetricCovariance(Leaf):
             per_column=True,
         )
         self._variance = self.number("variance", "variance", context, lambda: context.target)
-        self._turn = None
+        self._learned_rotation = None
         if learned or isinstance(kernel.rotation, StartingRotation):
             entries = as_tensor(np.zeros(size * (size - 1) // 2))
             entries.requires_grad_(self.is_free("rotation", context))
-            self._turn = Parameter(entries, "rotation", -50.0, 50.0, spread=1.0)
+            self._learned_rotation = Parameter(entries, "rotation", -50.0, 50.0, spread=1.0)
         self._sheared = euclidean and self._lengthscale.free and not (shared or context.rigid)
 
     def _checked_rotation(self, rotation: Any, size: int) -> Tensor | None:
@@ -108,9 +108,9 @@ class MetricCovariance(Leaf):
         return turn.value.new_zeros(size, size).index_put((rows, columns), turn.value)
 
     def _rigid_rotation(self) -> Tensor | None:
-        if self._turn is None or self._sheared:
+        if self._learned_rotation is None or self._sheared:
             return self._rotation
-        triangle = self._triangle(self._turn)
+        triangle = self._triangle(self._learned_rotation)
         turn = torch.linalg.matrix_exp(triangle - triangle.T)
         return turn if self._rotation is None else turn @ self._rotation
 
@@ -122,9 +122,9 @@ class MetricCovariance(Leaf):
         rotation = self._rigid_rotation()
         stretch = self.scale.diag() if rotation is None else self.scale[:, None] * rotation.T
         stretch = stretch / lengthscale
-        if self._turn is None or not self._sheared:
+        if self._learned_rotation is None or not self._sheared:
             return stretch
-        return stretch + stretch @ self._triangle(self._turn)
+        return stretch + stretch @ self._triangle(self._learned_rotation)
 
     def coordinates(self, A: Tensor) -> Tensor:
         return A[..., self.inputs] @ self.mapping().to(A)
@@ -146,9 +146,9 @@ class MetricCovariance(Leaf):
         return self.scale.new_ones(())
 
     @property
-    def turns(self) -> bool:
+    def learns_rotation(self) -> bool:
         """Whether learning can mix the coordinates, and not only stretch them."""
-        return self._turn is not None
+        return self._learned_rotation is not None
 
     def diagonal(self, A: Tensor) -> Tensor:
         return self.variance().to(A).expand(A.shape[:-1])
@@ -163,13 +163,15 @@ class MetricCovariance(Leaf):
         return [[self]]
 
     def parameters(self) -> list[Parameter]:
-        return super().parameters() + ([] if self._turn is None else [self._turn])
+        return super().parameters() + (
+            [] if self._learned_rotation is None else [self._learned_rotation]
+        )
 
     def numbers(self) -> dict[str, Any]:
         numbers = super().numbers()
         if np.ndim(numbers["lengthscale"]):
             self._tie_globe(numbers["lengthscale"])
-        if self._turn is not None:
+        if self._learned_rotation is not None:
             rotation = self._rigid_rotation()
             if rotation is None or self._sheared:
                 mapping = (self.mapping().detach() / self.scale[:, None]).numpy()

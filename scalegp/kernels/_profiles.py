@@ -41,7 +41,7 @@ class Profile(Protocol):
         """`c(r)` and, if asked, `-c'(r) / r`. May overwrite `r`."""
 
 
-def _decay(r: Tensor) -> Tensor:
+def _exp_neg(r: Tensor) -> Tensor:
     """`exp(-r)`, through `exp2`, which is twice as fast. Clamps `r` in place."""
     return r.clamp_(max=_LARGEST_DECAY).mul(-_LOG2_E).exp2_()
 
@@ -51,7 +51,7 @@ class GaussianProfile:
     stretch: float = 1.0
 
     def __call__(self, r: Tensor, slope: bool) -> tuple[Tensor, Tensor | None]:
-        value = _decay(r.square_().mul_(0.5))
+        value = _exp_neg(r.square_().mul_(0.5))
         return value, value
 
 
@@ -66,7 +66,7 @@ class MaternProfile:
     def __call__(self, r: Tensor, slope: bool) -> tuple[Tensor, Tensor | None]:
         if self.nu not in (0.5, 1.5, 2.5):
             return self._bessel(r, slope)
-        decay = _decay(r)
+        decay = _exp_neg(r)
         if self.nu == 0.5:
             # There is a kink at 0, where we take the slope to be 0.
             return decay, (decay / r).masked_fill_(r < 1e-12, 0.0) if slope else None

@@ -58,7 +58,7 @@ class ModelView:
     @torch.no_grad()
     def mean_semivariance(self, pairs: np.ndarray) -> float:
         """The mean of `(k(a, a) + k(b, b)) / 2 - k(a, b)` over pairs of inputs (m, 2, d)."""
-        prior = self._gp._posterior.model
+        prior = self._gp._posterior.prior
         ends = prior.scaling.encode(as_tensor(pairs))
         covariance = prior.covariance.matrix(ends, ends).mean(0)
         return float(covariance.trace() / 2 - covariance[0, 1]) * prior.scaling.y_scale**2

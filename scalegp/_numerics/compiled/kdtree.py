@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from scalegp._numerics.compiled import simd as lanes
-from scalegp._numerics.compiled.simd import LANES, any_below, at, compiled, inlined, spread
+from scalegp._numerics.compiled import simd
+from scalegp._numerics.compiled.simd import LANES, any_below, at, broadcast, compiled, inlined
 from scalegp._numerics.search import LEAF, NEVER, Tree
 from scalegp._runtime.threads import in_parallel
 
@@ -93,7 +93,7 @@ def _box_distance(boxes: Any, node: int, point: Any) -> float:
 
 @inlined
 def _scan(leaf: Any, point: Any, distances: Any) -> None:
-    a = b = c = d = spread(0.0)
+    a = b = c = d = broadcast(0.0)
     for axis in range(len(point)):
         x, i = point[axis], 4 * axis
         a += (leaf[i] - x) * (leaf[i] - x)
@@ -187,7 +187,7 @@ class CompiledTree(Tree):
         spare, starts = n_leaves * LEAF - count, np.arange(0, count, LEAF)
         low = _by_node(np.minimum.reduceat(axes, starts, 1).T, np.inf, np.minimum)
         high = _by_node(np.maximum.reduceat(axes, starts, 1).T, -np.inf, np.maximum)
-        leaves = lanes.zeros(n_leaves, width, LEAF // LANES)
+        leaves = simd.zeros(n_leaves, width, LEAF // LANES)
         for axis, values in enumerate(axes):
             leaves[:, axis] = np.pad(values, (0, spare)).reshape(n_leaves, -1, LANES)
         ranks = np.pad(ranks[self.order], (0, spare), constant_values=NEVER)
@@ -198,7 +198,7 @@ class CompiledTree(Tree):
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A copy has lost the alignment of its leaves."""
         vars(self).update(state)
-        leaves = lanes.zeros(*self._arrays[0].shape[:-1])
+        leaves = simd.zeros(*self._arrays[0].shape[:-1])
         leaves[:] = self._arrays[0]
         self._arrays = leaves, *self._arrays[1:]
 
@@ -206,7 +206,7 @@ class CompiledTree(Tree):
         found = np.empty((len(points), count), np.int64)
 
         def search(part: slice) -> None:
-            distances = lanes.zeros(LEAF // LANES)
+            distances = simd.zeros(LEAF // LANES)
             _search(self._arrays, points[part], limits[part], distances, found[part])
 
         in_parallel(search, len(points), _QUERIES_AT_ONCE)

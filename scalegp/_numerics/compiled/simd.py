@@ -114,7 +114,7 @@ _define("fsub", operator.sub, operator.isub)
 _define("fmul", operator.mul, operator.imul)
 _define("fdiv", operator.truediv)
 
-spread = _instruction(lambda _, x: x, 1)
+broadcast = _instruction(lambda _, x: x, 1)
 sqrt, log, absolute, _nearest = (_library(name) for name in ("sqrt", "log", "fabs", "rint"))
 copysign = _library("copysign", 2)
 # Where `x` is NaN, these two give `y`.
@@ -134,11 +134,11 @@ def any_below(x: Any, bound: float) -> bool:
 
 
 @inlined
-def decay(x: Any) -> Any:
+def exp_neg(x: Any) -> Any:
     """`exp(-x)` for x >= 0, and no less than `exp(-60)`, below which come slow subnormals."""
     x = 0.0 - minimum(x, 60.0)
     power = _nearest(x * (1 / math.log(2)))
-    rest, value = x - power * math.log(2), spread(0.0)
+    rest, value = x - power * math.log(2), broadcast(0.0)
     for coefficient in _TAYLOR:
         value = value * rest + coefficient
     # Adding 2^52 leaves the biased exponent in the lowest bits.

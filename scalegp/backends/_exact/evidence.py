@@ -11,7 +11,7 @@ from scalegp._data.rows import Batch
 from scalegp._numerics.linalg import SMALLEST_PIVOT
 from scalegp._numerics.parameters import ParameterVector
 from scalegp.backends._exact.posterior import dense_evidence, dense_objective
-from scalegp.backends._problem import Model
+from scalegp.backends._problem import Prior
 from scalegp.kernels._stationary import RadialCovariance
 
 _MOST_ROWS = 300
@@ -20,14 +20,14 @@ _MOST_ROWS = 300
 class ExactEvidence:
     """The restricted log evidence of `data`. What is not small and simple goes to `_dense.py`."""
 
-    def __init__(self, model: Model, data: Batch, vector: ParameterVector) -> None:
-        self._model, self._data, self._vector = model, data, vector
+    def __init__(self, prior: Prior, data: Batch, vector: ParameterVector) -> None:
+        self._model, self._data, self._vector = prior, data, vector
         self._radial: RadialCovariance | None = None
-        covariance = model.covariance
+        covariance = prior.covariance
         if isinstance(covariance, RadialCovariance) and data.X.is_cpu and len(data.y) <= _MOST_ROWS:
             self._radial = covariance
             self._X = data.X[:, covariance.inputs].numpy() * covariance.profile.stretch
-            self._columns = np.column_stack([model.trend(data.X).numpy(), data.y.numpy()])
+            self._columns = np.column_stack([prior.trend(data.X).numpy(), data.y.numpy()])
 
     @torch.no_grad()
     def value(self) -> float:

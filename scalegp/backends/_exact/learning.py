@@ -10,7 +10,7 @@ from scalegp._numerics.optimize import Trace, lbfgs
 from scalegp._numerics.parameters import ParameterVector
 from scalegp._runtime.progress import Tick, no_tick
 from scalegp.backends._exact.evidence import ExactEvidence
-from scalegp.backends._problem import Model
+from scalegp.backends._problem import Prior
 
 PILOT_ROWS = 500
 # Shifts of the log length scales and the log noise from their data-driven starts.
@@ -20,7 +20,7 @@ _STARTS = [(scale, noise) for scale in (0.0, -1.2, -2.4, -3.6) for noise in (0.0
 _LONGEST, _FAINTEST = 2.0, -2.5
 
 
-def try_starts(model: Model, vector: ParameterVector, evidence: Callable[[], float]) -> None:
+def try_starts(prior: Prior, vector: ParameterVector, evidence: Callable[[], float]) -> None:
     """Move to the best of a few starts: from too long a length scale, detail looks like noise."""
     guessed = vector.per_entry("guessed")
     scales, noise = (guessed & (vector.roles == role) for role in ("lengthscale", "noise"))
@@ -30,22 +30,22 @@ def try_starts(model: Model, vector: ParameterVector, evidence: Callable[[], flo
 
     def score(start: np.ndarray) -> float:
         vector.set(start)
-        return evidence() + model.log_prior(vector)[0]
+        return evidence() + prior.log_prior(vector)[0]
 
     if len(distinct) > 1:
         vector.set(max(distinct, key=score))
 
 
-def _climb(model: Model, data: Batch, max_iter: int, tolerance: float, tick: Tick) -> Trace:
-    vector = model.vector(len(data.y))
-    objective = model.with_prior(vector, ExactEvidence(model, data, vector))
+def _maximise(prior: Prior, data: Batch, max_iter: int, tolerance: float, tick: Tick) -> Trace:
+    vector = prior.vector(len(data.y))
+    objective = prior.with_prior(vector, ExactEvidence(prior, data, vector))
     return lbfgs(objective, vector, max_iter=max_iter, tolerance=tolerance, tick=tick)
 
 
 @contextmanager
-def networks_held(model: Model) -> Iterator[None]:
+def networks_held(prior: Prior) -> Iterator[None]:
     """Inside the block a deep kernel's weights stay put, as a few rows would overfit them."""
-    weights = [p.value for p in model.covariance.parameters() if p.free and p.role == "network"]
+    weights = [p.value for p in prior.covariance.parameters() if p.free and p.role == "network"]
     for tensor in weights:
         tensor.requires_grad_(False)
     try:
@@ -55,24 +55,24 @@ def networks_held(model: Model) -> Iterator[None]:
             tensor.requires_grad_(True)
 
 
-def start_from_pilot(model: Model, sample: Batch, *, warm: bool = False) -> float:
-    """Fit `model` roughly to the first rows of a random `sample`, as a start for more rows.
+def start_from_pilot(prior: Prior, sample: Batch, *, warm: bool = False) -> float:
+    """Fit `prior` roughly to the first rows of a random `sample`, as a start for more rows.
 
     Returns the objective reached. `warm` says that the current values are a good start.
     """
-    with networks_held(model):
-        return _fit_pilot(model, sample.take(slice(PILOT_ROWS)), warm)
+    with networks_held(prior):
+        return _fit_pilot(prior, sample.take(slice(PILOT_ROWS)), warm)
 
 
-def _fit_pilot(model: Model, pilot: Batch, warm: bool) -> float:
-    vector = model.vector(len(pilot.y))
+def _fit_pilot(prior: Prior, pilot: Batch, warm: bool) -> float:
+    vector = prior.vector(len(pilot.y))
     if not vector.size:
         return 0.0
     if not warm:
         try_starts(
-            model, vector, ExactEvidence(model, pilot.take(slice(PILOT_ROWS // 2)), vector).value
+            prior, vector, ExactEvidence(prior, pilot.take(slice(PILOT_ROWS // 2)), vector).value
         )
-    trace = _climb(model, pilot, max_iter=30, tolerance=0.3, tick=no_tick)
+    trace = _maximise(prior, pilot, max_iter=30, tolerance=0.3, tick=no_tick)
     offset = vector.get() - vector.centre
     offset[(vector.roles == "lengthscale") & (offset > _LONGEST)] = _LONGEST
     offset[(vector.roles == "variance") & (offset < _FAINTEST)] = _FAINTEST
@@ -81,23 +81,23 @@ def _fit_pilot(model: Model, pilot: Batch, warm: bool) -> float:
 
 
 def learn_dense(
-    model: Model, data: Batch, sample: Batch | None, max_iter: int, tick: Tick = no_tick
+    prior: Prior, data: Batch, sample: Batch | None, max_iter: int, tick: Tick = no_tick
 ) -> Trace:
     """Maximise the exact evidence of `data`, of which `sample` is a random part.
 
     Without a `sample`, the current values are taken to be a good start.
     """
     count = len(data.y)
-    vector = model.vector(count)
+    vector = prior.vector(count)
     if not vector.size:
         return Trace()
     if sample is not None:
         piloted = count > 2 * PILOT_ROWS
         if piloted:
-            start_from_pilot(model, sample)
+            start_from_pilot(prior, sample)
         # A pilot that saw mostly noise may have had too few rows to resolve the function.
-        if not piloted or float(model.noise().detach()) > 0.5:
-            try_starts(model, vector, ExactEvidence(model, data, vector).value)
+        if not piloted or float(prior.noise().detach()) > 0.5:
+            try_starts(prior, vector, ExactEvidence(prior, data, vector).value)
     # Small problems are cheap to solve precisely; on large ones a fraction of a nat is nothing.
     tolerance = max(1e-4, min(1e-7 * count**2, 1e-4 * count))
-    return _climb(model, data, max_iter, tolerance, tick)
+    return _maximise(prior, data, max_iter, tolerance, tick)

@@ -27,7 +27,7 @@ from scalegp._numerics.parameters import ParameterVector
 from scalegp._runtime.memory import require_matrix, spans
 from scalegp.backends._base import Paths, Posterior
 from scalegp.backends._few_points import QuickKernel
-from scalegp.backends._problem import Model
+from scalegp.backends._problem import Prior
 from scalegp.kernels._stationary import RadialCovariance
 
 _BAND_ROWS = 256
@@ -49,16 +49,16 @@ def require_dense(n_rows: int, device: torch.device, copies: int) -> None:
 
 
 def _factorise(
-    model: Model, data: Batch, bands: list[Tensor] | None = None
+    prior: Prior, data: Batch, bands: list[Tensor] | None = None
 ) -> tuple[Tensor, float]:
     """The factor of `K + noise`, and its jitter. Fills the lower triangle only, band by band."""
     matrix = data.X.new_empty(len(data.X), len(data.X))
     for part in spans(len(data.X), _BAND_ROWS):
-        band = model.covariance.matrix(data.X[part], data.X[: part.stop])
+        band = prior.covariance.matrix(data.X[part], data.X[: part.stop])
         matrix[part, : part.stop] = band.detach()
         if bands is not None:
             bands.append(band)
-    matrix.diagonal().add_(model.noise_of(data).detach())
+    matrix.diagonal().add_(prior.noise_of(data).detach())
     return cholesky(matrix)
 
 
@@ -73,8 +73,8 @@ class Whitened:
     log_evidence: float
 
     @classmethod
-    def solve(cls, model: Model, data: Batch, factor: Tensor) -> "Whitened":
-        columns = solve_lower(factor, torch.cat([model.trend(data.X), data.y[:, None]], 1))
+    def solve(cls, prior: Prior, data: Batch, factor: Tensor) -> "Whitened":
+        columns = solve_lower(factor, torch.cat([prior.trend(data.X), data.y[:, None]], 1))
         Q, R = torch.linalg.qr(columns[:, :-1])
         along = Q.T @ columns[:, -1]
         residual = columns[:, -1] - Q @ along
@@ -88,22 +88,22 @@ class Whitened:
         return self.log_evidence - float(self.R.diagonal().abs().log().sum())
 
 
-def dense_evidence(model: Model, data: Batch) -> float:
+def dense_evidence(prior: Prior, data: Batch) -> float:
     """The restricted log evidence."""
     with torch.no_grad():
-        return Whitened.solve(model, data, _factorise(model, data)[0]).restricted_evidence
+        return Whitened.solve(prior, data, _factorise(prior, data)[0]).restricted_evidence
 
 
-def dense_objective(model: Model, data: Batch, vector: ParameterVector) -> tuple[float, np.ndarray]:
+def dense_objective(prior: Prior, data: Batch, vector: ParameterVector) -> tuple[float, np.ndarray]:
     """The restricted log evidence and its gradient, `tr((A A' - C^-1) dC) / 2`.
 
     `A = L^-T [Q, residual]`. Only the lower triangle of `C^-1` is formed, one band at a time.
     """
-    keeps_graphs = isinstance(model.covariance, RadialCovariance) or len(data.y) <= _GRAPHS_UP_TO
+    keeps_graphs = isinstance(prior.covariance, RadialCovariance) or len(data.y) <= _GRAPHS_UP_TO
     bands: list[Tensor] = []
     with torch.set_grad_enabled(keeps_graphs):
-        factor, _ = _factorise(model, data, bands if keeps_graphs else None)
-    whitened = Whitened.solve(model, data, factor)
+        factor, _ = _factorise(prior, data, bands if keeps_graphs else None)
+    whitened = Whitened.solve(prior, data, factor)
     inverse = invert_lower(factor)
     del factor
     A = inverse.T @ torch.cat([whitened.Q, whitened.residual[:, None]], 1)
@@ -119,44 +119,44 @@ def dense_objective(model: Model, data: Batch, vector: ParameterVector) -> tuple
         if keeps_graphs:
             weights.append(weight)
         else:
-            band = model.covariance.matrix(data.X[part], data.X[: part.stop])
+            band = prior.covariance.matrix(data.X[part], data.X[: part.stop])
             gradient += vector.gradient([band], [weight])
-    gradient += vector.gradient([*bands, model.noise()], [*weights, noise_weight])
+    gradient += vector.gradient([*bands, prior.noise()], [*weights, noise_weight])
     return whitened.restricted_evidence, gradient
 
 
 class DensePosterior(Posterior):
     """The exact posterior. It keeps the training rows and their n x n factor."""
 
-    def __init__(self, model: Model, data: Batch, factor: Tensor, jitter: float) -> None:
-        self.model, self.data, self.factor, self.jitter = model, data, factor, jitter
+    def __init__(self, prior: Prior, data: Batch, factor: Tensor, jitter: float) -> None:
+        self.prior, self.data, self.factor, self.jitter = prior, data, factor, jitter
         self.count = len(data.y)
-        self.whitened = Whitened.solve(model, data, factor)
+        self.whitened = Whitened.solve(prior, data, factor)
         self.coefficients = self.whitened.coefficients
         self.log_evidence = self.whitened.log_evidence
         self._weights = solve_lower_transposed(factor, self.whitened.residual[:, None])[:, 0]
 
     @classmethod
-    def condition(cls, model: Model, data: Batch) -> "DensePosterior":
+    def condition(cls, prior: Prior, data: Batch) -> "DensePosterior":
         require_dense(len(data.y), data.X.device, copies=3)
-        return cls(model, data, *_factorise(model, data))
+        return cls(prior, data, *_factorise(prior, data))
 
     @property
     def width(self) -> int:
         return self.count
 
     def mean(self, X: Tensor) -> Tensor:
-        return self._mean(X, self.model.covariance.matrix(X, self.data.X))
+        return self._mean(X, self.prior.covariance.matrix(X, self.data.X))
 
     def _mean(self, X: Tensor, cross: Tensor) -> Tensor:
-        return cross @ self._weights + self.model.trend(X) @ self.coefficients
+        return cross @ self._weights + self.prior.trend(X) @ self.coefficients
 
     def _parts(self, X: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The mean, and roots of the variance that the rows remove and that the trend adds."""
         flat = X.reshape(-1, X.shape[-1])
-        cross = self.model.covariance.matrix(flat, self.data.X)
+        cross = self.prior.covariance.matrix(flat, self.data.X)
         explained = solve_lower(self.factor, cross.T).T
-        trend = solve_lower(self.whitened.R.T, self.model.trend(flat).T).T
+        trend = solve_lower(self.whitened.R.T, self.prior.trend(flat).T).T
         added = trend - explained @ self.whitened.Q
         shape = X.shape[:-1]
         mean = self._mean(flat, cross).reshape(shape)
@@ -164,12 +164,12 @@ class DensePosterior(Posterior):
 
     def marginals(self, X: Tensor) -> tuple[Tensor, Tensor]:
         mean, explained, added = self._parts(X)
-        prior = self.model.covariance.diagonal(X)
-        return mean, prior - explained.square().sum(-1) + added.square().sum(-1)
+        unconditioned = self.prior.covariance.diagonal(X)
+        return mean, unconditioned - explained.square().sum(-1) + added.square().sum(-1)
 
     @cached_property
     def _quick(self) -> QuickKernel | None:
-        return QuickKernel.of(self.model, self.data.X)
+        return QuickKernel.of(self.prior, self.data.X)
 
     def quick_marginals(self, X: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
         if self._quick is None:
@@ -184,22 +184,22 @@ class DensePosterior(Posterior):
 
     def joint(self, X: Tensor) -> tuple[Tensor, Tensor]:
         mean, explained, added = self._parts(X)
-        prior = self.model.covariance.matrix(X, X)
-        return mean, prior - explained @ explained.mT + added @ added.mT
+        unconditioned = self.prior.covariance.matrix(X, X)
+        return mean, unconditioned - explained @ explained.mT + added @ added.mT
 
     def paths(self, n_samples: int, rng: np.random.Generator) -> Paths:
         """A prior draw, plus the posterior mean given the rows less that draw (Matheron's rule)."""
-        model, data, (Q, R) = self.model, self.data, (self.whitened.Q, self.whitened.R)
-        prior = PriorPaths(model.covariance, data.X, n_samples, rng)
-        observed = prior.observed(data.X, model.noise_of(data) + self.jitter, rng)
+        prior, data, (Q, R) = self.prior, self.data, (self.whitened.Q, self.whitened.R)
+        unconditioned = PriorPaths(prior.covariance, data.X, n_samples, rng)
+        observed = unconditioned.observed(data.X, prior.noise_of(data) + self.jitter, rng)
         trend = normal_like(Q, (len(R), n_samples), rng)
         residual = self.whitened.residual[:, None] - solve_lower(self.factor, observed) - Q @ trend
         weights = solve_lower_transposed(self.factor, residual)
         coefficients = self.coefficients[:, None] + solve_lower_transposed(R.T, trend)
 
         def draw(X: Tensor) -> Tensor:
-            update = model.covariance.matrix(X, data.X) @ weights
-            return prior(X) + update + model.trend(X) @ coefficients
+            update = prior.covariance.matrix(X, data.X) @ weights
+            return unconditioned(X) + update + prior.trend(X) @ coefficients
 
         return draw
 
@@ -227,18 +227,18 @@ class DensePosterior(Posterior):
         """Extends the factor in O(n^2) a row, unless the new rows need more jitter."""
         old, total = self.count, self.count + rows.count
         require_dense(total, self.factor.device, copies=3)
-        new, covariance = rows.load(), self.model.covariance
+        new, covariance = rows.load(), self.prior.covariance
         data = self.data.join(new)
         side = solve_lower(self.factor, covariance.matrix(new.X, self.data.X).T).T
-        prior = add_diagonal(
-            covariance.matrix(new.X, new.X), self.model.noise_of(new) + self.jitter
+        unconditioned = add_diagonal(
+            covariance.matrix(new.X, new.X), self.prior.noise_of(new) + self.jitter
         )
-        corner = try_cholesky(prior - side @ side.T, scale=prior.diagonal())
+        corner = try_cholesky(unconditioned - side @ side.T, scale=unconditioned.diagonal())
         if corner is None:
-            return self.condition(self.model, data)
+            return self.condition(self.prior, data)
         factor = self.factor.new_zeros(total, total).T
         factor[:old, :old], factor[old:, :old], factor[old:, old:] = self.factor, side, corner
-        return DensePosterior(self.model, data, factor, self.jitter)
+        return DensePosterior(self.prior, data, factor, self.jitter)
 
     def state(self) -> dict[str, Tensor]:
         return self.data._asdict()

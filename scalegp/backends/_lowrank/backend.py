@@ -30,7 +30,7 @@ from scalegp.backends._lowrank.posterior import (
     WeightPosterior,
     fit_noise,
 )
-from scalegp.backends._problem import Model, Problem
+from scalegp.backends._problem import Prior, Problem
 
 # Up to this many rows, L-BFGS on all of them is quicker than minibatches.
 _MINIBATCHES_FROM = 5000
@@ -38,7 +38,7 @@ _MINIBATCHES_FROM = 5000
 _POLISH_ROWS = 600_000
 _DEFAULT_ITERATIONS = 500
 # The pilot's few rows are a poor start for this many, so cheap steps on a small basis come first.
-_REHEARSAL_FROM, _REHEARSAL_SIZE, _REHEARSAL = 100_000, 128, Schedule(max_iter=40)
+_WARM_UP_FROM, _WARM_UP_SIZE, _WARM_UP = 100_000, 128, Schedule(max_iter=40)
 # From this many multiply-adds a pass, loading the compiled code pays.
 _COMPILED_FROM = 3e10
 
@@ -57,80 +57,80 @@ class LowRank(Backend):
     precision: str
 
     @abstractmethod
-    def _check(self, problem: Problem, model: Model) -> int:
+    def _check(self, problem: Problem, prior: Prior) -> int:
         """Check the settings against the problem, and return the size of the basis."""
 
     @abstractmethod
-    def _learnable(self, problem: Problem, model: Model) -> Learnable:
-        """`model` with a basis at its start, held unless `problem.optimize`."""
+    def _learnable(self, problem: Problem, prior: Prior) -> Learnable:
+        """`prior` with a basis at its start, held unless `problem.optimize`."""
 
     @abstractmethod
     def _settled(self, learnable: Learnable) -> "LowRank":
         """The settings that give the current basis."""
 
     @abstractmethod
-    def _restore_basis(self, model: Model, state: dict[str, Tensor]) -> Basis: ...
+    def _restore_basis(self, prior: Prior, state: dict[str, Tensor]) -> Basis: ...
 
-    def _start(self, problem: Problem) -> tuple[Model, list[str]]:
-        """A model at the values of an exact fit to a few rows, and what was chosen."""
+    def _start(self, problem: Problem) -> tuple[Prior, list[str]]:
+        """A prior at the values of an exact fit to a few rows, and what was chosen."""
         self._require_counts("max_iter", optional=True)
         if self.precision not in ("auto", "float64"):
             raise ValueError(f'precision must be "auto" or "float64", not {self.precision!r}.')
         bind = partial(problem.bind, least_noise=NOISE_FLOOR, rigid=self._rigid)
-        model = bind(problem.given_kernel)
-        size, count = self._check(problem, model), problem.rows.count
+        prior = bind(problem.given_kernel)
+        size, count = self._check(problem, prior), problem.rows.count
         what, remedy, device = (
             f"A basis of size {size:,}",
             "Ask for a smaller one.",
             problem.scaling.device,
         )
-        copies = 16 + 4 * model.covariance.n_parts * (size + Schedule.batch_size) // size
+        copies = 16 + 4 * prior.covariance.n_parts * (size + Schedule.batch_size) // size
         require_matrix(size, size, copies=copies, what=what, remedy=remedy, device=device)
         choices: list[str] = []
         if problem.kernel is None and problem.optimize:
-            model, choices = choose_for_basis(problem, bind)
+            prior, choices = choose_for_basis(problem, bind)
         elif count > PILOT_ROWS and not problem.warm:
-            start_from_pilot(model, problem.sample)
+            start_from_pilot(prior, problem.sample)
         if count <= PILOT_ROWS and not problem.warm:
-            with networks_held(model):
-                learn_dense(model, problem.sample, problem.sample, _DEFAULT_ITERATIONS)
-        rehearses = count >= _REHEARSAL_FROM and size >= 2 * _REHEARSAL_SIZE
-        if rehearses and problem.optimize and not problem.warm:
-            small = self._resized(_REHEARSAL_SIZE)._learnable(problem, model)
-            MinibatchTraining(small, problem, _REHEARSAL, self.precision).run(no_tick)
-        return model, choices
+            with networks_held(prior):
+                learn_dense(prior, problem.sample, problem.sample, _DEFAULT_ITERATIONS)
+        warms_up = count >= _WARM_UP_FROM and size >= 2 * _WARM_UP_SIZE
+        if warms_up and problem.optimize and not problem.warm:
+            small = self._resized(_WARM_UP_SIZE)._learnable(problem, prior)
+            MinibatchTraining(small, problem, _WARM_UP, self.precision).run(no_tick)
+        return prior, choices
 
     def _fit(self, problem: Problem) -> Fit:
         problem, has_known_noise, cautions = self._floor_noise(problem)
-        (model, choices), count = self._start(problem), problem.rows.count
-        learnable = self._learnable(problem, model)
+        (prior, choices), count = self._start(problem), problem.rows.count
+        learnable = self._learnable(problem, prior)
         # With one noise for all rows, the sums of the final pass give the best noise directly.
-        solves_noise = model.noise.free and not (has_known_noise or self._absorbs)
+        solves_noise = prior.noise.free and not (has_known_noise or self._absorbs)
         to_learn = learnable.vector(count).size - solves_noise
         trace = self._learn(learnable, problem) if to_learn else Trace()
         settled = self._settled(learnable)
-        final = settled._learnable(replace(problem, optimize=False), model.frozen())
+        final = settled._learnable(replace(problem, optimize=False), prior.frozen())
         dtype = final.safe_dtype(self.precision, problem.sample, count)
         linear = final.at(dtype)
         with problem.progress.stage("Conditioning on all rows", count, "row") as tick:
             sums = self._last_pass(linear, dtype, problem, tick)
         if solves_noise:
-            sums = fit_noise(model, sums, linear.basis.size)
-            linear = replace(linear, model=replace(linear.model, noise=model.frozen().noise))
+            sums = fit_noise(prior, sums, linear.basis.size)
+            linear = replace(linear, prior=replace(linear.prior, noise=prior.frozen().noise))
         posterior = WeightPosterior(linear, sums)
-        return Fit(posterior, settled, trace, choices, cautions, model.bounds_reached())
+        return Fit(posterior, settled, trace, choices, cautions, prior.bounds_reached())
 
     def _last_pass(
         self, linear: LinearModel, dtype: torch.dtype, problem: Problem, tick: Tick
     ) -> RowSums:
-        rows, journal = problem.rows, problem.journal
+        rows, checkpoint = problem.rows, problem.checkpoint
         is_large = rows.count * linear.basis.size**2 >= _COMPILED_FROM
         if self.precision == "auto" and is_large and self._has_compiled_pass(linear, problem):
             from scalegp.backends._lowrank.compiled_pass import CompiledPass
 
             if route := CompiledPass.of(linear, problem.sample, rows.count):
-                return route.sums(rows, tick, journal.slot("compiled pass"))
-        return linear.sums(rows, dtype, tick, journal.slot("pass"))
+                return route.sums(rows, tick, checkpoint.entry("compiled pass"))
+        return linear.sums(rows, dtype, tick, checkpoint.entry("pass"))
 
     def _has_compiled_pass(self, linear: LinearModel, problem: Problem) -> bool:
         return False
@@ -164,7 +164,7 @@ class LowRank(Backend):
             dtype = learnable.safe_dtype(self.precision, problem.sample, count)
             evidence = partial(full_objective, learnable, problem.rows, dtype, vector)
             trace = lbfgs(
-                learnable.model.with_prior(vector, evidence),
+                learnable.prior.with_prior(vector, evidence),
                 vector,
                 max_iter=max_iter,
                 tolerance=min(1e-3, 2e-6 * count) * count,
@@ -174,6 +174,8 @@ class LowRank(Backend):
         converged = trace.converged or (rough.converged and self.max_iter is None)
         return Trace(rough.history + trace.history, converged, trace.stalled and not converged)
 
-    def _restore(self, model: Model, state: dict[str, Tensor]) -> Posterior:
-        linear = LinearModel(model, self._restore_basis(model, state), self._absorbs)
-        return WeightPosterior(linear, RowSums(*(state[name] for name in RowSums._fields)))
+    def _restore(self, prior: Prior, state: dict[str, Tensor]) -> Posterior:
+        linear = LinearModel(prior, self._restore_basis(prior, state), self._absorbs)
+        return WeightPosterior(
+            linear, RowSums(*(state[name] for name in ("gram", "log_noise", "left_out", "n_rows")))
+        )

@@ -1,4 +1,4 @@
-"""The variational bound of the weight-space model, and its gradient, one batch at a time.
+"""The variational bound of the weight-space prior, and its gradient, one batch at a time.
 
 For any Gaussian q over the weights the bound is a sum over rows, less a term that no
 hyperparameter enters. At the best q it equals the evidence of `_weights.py`, and so does its
@@ -28,7 +28,7 @@ from scalegp._numerics.linalg import (
 from scalegp._numerics.parameters import Parameter, ParameterVector
 from scalegp.backends._lowrank.posterior import LinearModel, Weights, weighted_gram
 from scalegp.backends._lowrank.precision import float32_pays
-from scalegp.backends._problem import Model
+from scalegp.backends._problem import Prior
 
 
 class Bound(Protocol):
@@ -52,10 +52,10 @@ class BatchBound:
         self._features = linear.basis.features(batch.X, dtype)
         features = self._features.detach()
         self.columns = linear.columns(batch, features)
-        self._left_out = linear.basis.residual_variance(batch.X, features)
+        self._residual_variance = linear.basis.residual_variance(batch.X, features)
         if self._features.requires_grad:
-            self._left_out.requires_grad_()
-        self.noise, self._charged = linear.noise_terms(batch, self._left_out)
+            self._residual_variance.requires_grad_()
+        self.noise, self._charged = linear.noise_terms(batch, self._residual_variance)
 
     def total(self, mean: Tensor, covariance: Tensor) -> Tensor:
         design = self.columns[:, :-1]
@@ -75,8 +75,12 @@ class BatchBound:
         to_features = self._spread[:, :size] * (-weight).to(dtype)[:, None]
         to_features.addr_((weight * self._residual).to(dtype), self._mean[:size])
         if self._linear.basis.target is not None and self._features.requires_grad:
-            (to_left_out,) = torch.autograd.grad(total, self._left_out, retain_graph=True)
-            to_features.addcmul_(self._features.detach(), to_left_out.to(dtype)[:, None], value=-2)
+            (to_residual_variance,) = torch.autograd.grad(
+                total, self._residual_variance, retain_graph=True
+            )
+            to_features.addcmul_(
+                self._features.detach(), to_residual_variance.to(dtype)[:, None], value=-2
+            )
         return vector.gradient([total, self._features], [torch.ones_like(total), to_features])
 
 
@@ -131,20 +135,20 @@ def gaussian_bound(linear: LinearModel, batch: Batch, dtype: torch.dtype) -> Bou
 
 @dataclass(frozen=True)
 class Learnable:
-    """A weight-space model whose basis follows its parameters."""
+    """A weight-space prior whose basis follows its parameters."""
 
-    model: Model
+    prior: Prior
     make_basis: Callable[[torch.dtype], Basis]
     absorbs: bool
     basis_parameters: list[Parameter] = field(default_factory=list)
     bound: Callable[[LinearModel, Batch, torch.dtype], Bound] = gaussian_bound
 
     def at(self, dtype: torch.dtype) -> LinearModel:
-        """The model at the current parameters."""
-        return LinearModel(self.model, self.make_basis(dtype), self.absorbs)
+        """The prior at the current parameters."""
+        return LinearModel(self.prior, self.make_basis(dtype), self.absorbs)
 
     def vector(self, n_rows: int) -> ParameterVector:
-        return self.model.vector(n_rows, *self.basis_parameters)
+        return self.prior.vector(n_rows, *self.basis_parameters)
 
     @torch.no_grad()
     def safe_dtype(self, precision: str, sample: Batch, n_rows: int) -> torch.dtype:

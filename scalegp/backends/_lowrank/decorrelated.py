@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from scalegp._numerics.compiled import simd as lanes
-from scalegp._numerics.compiled.simd import LANES, at, compiled, spread
+from scalegp._numerics.compiled import simd
+from scalegp._numerics.compiled.simd import LANES, at, broadcast, compiled
 from scalegp._runtime.threads import in_parallel
 from scalegp.backends._vecchia.conditionals import Formula, correlation, term
 
@@ -40,7 +40,7 @@ def _fill(formula: Formula, stencil: Stencil, X: Any, scale: Any, work: Any, til
             for axis in range(width):
                 own[group, axis, lane] = X[row, axis]
         for i in range(size):
-            a = b = c = d = spread(0.0)
+            a = b = c = d = broadcast(0.0)
             for axis in range(width):
                 z = points[i, axis]
                 a, b = (
@@ -64,7 +64,7 @@ def _fill(formula: Formula, stencil: Stencil, X: Any, scale: Any, work: Any, til
                 a, b, c, d = a - w * other[0], b - w * other[1], c - w * other[2], d - w * other[3]
             for group, total in enumerate((a, b, c, d)):
                 place = i * tile.shape[1] + first + group * LANES
-                lanes.store_single(tile, place, total * at(scales, 0)[group])
+                simd.store_single(tile, place, total * at(scales, 0)[group])
 
 
 def decorrelated_gram(
@@ -77,7 +77,7 @@ def decorrelated_gram(
     size, width = stencil.points.shape
 
     def add(part: slice) -> np.ndarray:
-        work = lanes.zeros(_GROUPS, width), lanes.zeros(_GROUPS), lanes.zeros(size, _GROUPS)
+        work = simd.zeros(_GROUPS, width), simd.zeros(_GROUPS), simd.zeros(size, _GROUPS)
         count = size + rest.shape[1]
         tile = np.empty((count, _TILE_ROWS + _PADDING), np.float32)
         product, total = np.empty((count, count), np.float32), np.zeros((count, count))

@@ -19,7 +19,7 @@ from scalegp.backends._lowrank.bound import Learnable
 from scalegp.backends._lowrank.minibatch import MinibatchTraining, Schedule
 from scalegp.backends._lowrank.posterior import LinearModel
 from scalegp.backends._lowrank.sites import SitePosterior, settle_sites, with_sites
-from scalegp.backends._problem import Model, Problem
+from scalegp.backends._problem import Prior, Problem
 
 # A move of this many gaps between inducing points counts as much as a factor e in a length scale.
 _STEP_IN_GAPS = 3.0
@@ -42,37 +42,37 @@ class _Inducing(LowRank):
         self.max_iter = max_iter
         self.precision = precision
 
-    def _check(self, problem: Problem, model: Model) -> int:
+    def _check(self, problem: Problem, prior: Prior) -> int:
         self._require_counts("n_inducing")
         if not isinstance(self.inducing, str):
             return len(given_landmarks("inducing", self.inducing, problem.scaling))
         check_method("inducing", self.inducing)
         return min(self.n_inducing, problem.rows.count)
 
-    def _learnable(self, problem: Problem, model: Model) -> Learnable:
+    def _learnable(self, problem: Problem, prior: Prior) -> Learnable:
         if isinstance(self.inducing, str):
             start, is_exact = choose_landmarks(
                 self.inducing,
                 self.n_inducing,
                 problem.rows,
-                model.covariance,
-                model.scaling,
+                prior.covariance,
+                prior.scaling,
                 problem.seed,
             )
         else:
-            start, is_exact = given_landmarks("inducing", self.inducing, model.scaling), False
-        # Points at every distinct row make the model exact, so moving them gains nothing.
+            start, is_exact = given_landmarks("inducing", self.inducing, prior.scaling), False
+        # Points at every distinct row make the prior exact, so moving them gains nothing.
         points = Parameter(
             start.clone().requires_grad_(problem.optimize and not is_exact), "points"
         )
         if points.free:
-            coordinates = model.covariance.coordinates(start.to(model.scaling.device)).detach()
+            coordinates = prior.covariance.coordinates(start.to(prior.scaling.device)).detach()
             points.step = _STEP_IN_GAPS * spacing(start, coordinates)
 
         def make_basis(dtype: torch.dtype) -> Basis:
-            return NystromBasis.at(model.covariance, model.scaling.project(points.value), dtype)
+            return NystromBasis.at(prior.covariance, prior.scaling.project(points.value), dtype)
 
-        return Learnable(model, make_basis, self._absorbs, [points])
+        return Learnable(prior, make_basis, self._absorbs, [points])
 
     def _has_compiled_pass(self, linear: LinearModel, problem: Problem) -> bool:
         return not self._absorbs and builds("scalegp.backends._lowrank.decorrelated")
@@ -84,13 +84,13 @@ class _Inducing(LowRank):
     def _settled(self, learnable: Learnable) -> "_Inducing":
         (points,) = learnable.basis_parameters
         if points.free or isinstance(self.inducing, str):
-            inducing = learnable.model.scaling.decode(points.value.detach()).numpy()
+            inducing = learnable.prior.scaling.decode(points.value.detach()).numpy()
         else:
             inducing = as_tensor(self.inducing).numpy()
         return self._changed(n_inducing=len(inducing), inducing=inducing)
 
-    def _restore_basis(self, model: Model, state: dict[str, Tensor]) -> Basis:
-        return NystromBasis(model.covariance, state["points"], state["whitener"])
+    def _restore_basis(self, prior: Prior, state: dict[str, Tensor]) -> Basis:
+        return NystromBasis(prior.covariance, state["points"], state["whitener"])
 
 
 class VFE(_Inducing):
@@ -154,10 +154,10 @@ class SVGP(_Inducing):
         self.learning_rate = learning_rate
         self.natural_rate = natural_rate
 
-    def _check(self, problem: Problem, model: Model) -> int:
+    def _check(self, problem: Problem, prior: Prior) -> int:
         self._require_counts("batch_size", optional=True)
         self._require_rates("learning_rate", "natural_rate")
-        return super()._check(problem, model)
+        return super()._check(problem, prior)
 
     def _training(self, learnable: Learnable, problem: Problem) -> MinibatchTraining:
         size, steps = Schedule.batch_size, self.max_iter or Schedule.max_iter
@@ -175,27 +175,27 @@ class SVGP(_Inducing):
         if (likelihood := problem.likelihood) is None:
             return super()._fit(problem)
         count, rows = problem.rows.count, problem.rows.mapped(likelihood.as_gaussian)
-        model, choices = self._start(replace(problem, rows=rows))
+        prior, choices = self._start(replace(problem, rows=rows))
         if not likelihood.has_noise:
-            model = replace(model, noise=Positive(0.0, lambda: 1.0, role="noise", free=False))
-        learnable = self._learnable(problem, replace(model, likelihood=likelihood))
+            prior = replace(prior, noise=Positive(0.0, lambda: 1.0, role="noise", free=False))
+        learnable = self._learnable(problem, replace(prior, likelihood=likelihood))
         training = self._training(with_sites(learnable, count), problem)
         with problem.progress.stage("Learning hyperparameters") as tick:
             trace = training.run(tick) if learnable.vector(count).size else Trace()
-        bounds = model.bounds_reached()
-        settled, model = self._settled(learnable), model.frozen()
-        final = settled._learnable(replace(problem, optimize=False), model)
+        bounds = prior.bounds_reached()
+        settled, prior = self._settled(learnable), prior.frozen()
+        final = settled._learnable(replace(problem, optimize=False), prior)
         natural = training.natural
-        linear = replace(final.at(natural.dtype), model=replace(model, likelihood=likelihood))
+        linear = replace(final.at(natural.dtype), prior=replace(prior, likelihood=likelihood))
         posterior, passes = settle_sites(linear, natural, problem)
         trace = Trace(trace.history + passes.history, trace.converged and passes.converged)
         return Fit(posterior, settled, trace, choices, bounds=bounds)
 
-    def _restore(self, model: Model, state: dict[str, Tensor]) -> Posterior:
+    def _restore(self, prior: Prior, state: dict[str, Tensor]) -> Posterior:
         if "grams" not in state:
-            return super()._restore(model, state)
+            return super()._restore(prior, state)
         linear, (count, bound) = (
-            LinearModel(model, self._restore_basis(model, state), False),
+            LinearModel(prior, self._restore_basis(prior, state), False),
             state["numbers"].tolist(),
         )
         return SitePosterior(linear, state["grams"], int(count), bound)

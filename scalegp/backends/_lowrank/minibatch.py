@@ -1,4 +1,4 @@
-"""Minibatch training of the weight-space model (Hensman, Fusi and Lawrence, 2013).
+"""Minibatch training of the weight-space prior (Hensman, Fusi and Lawrence, 2013).
 
 Two optimisers alternate: natural gradients for the Gaussian over the weights, and Adam for the
 kernel, the noise and the inducing points.
@@ -60,13 +60,13 @@ def _first_weights(
     learnable: Learnable, sample: Batch, trusted: int, dtype: torch.dtype
 ) -> NaturalGradient:
     """The best weights for a sample. Also sets the noise, which must absorb what they miss."""
-    if learnable.model.likelihood is not None:
+    if learnable.prior.likelihood is not None:
         return first_sites(learnable, sample, trusted, dtype)
     with torch.no_grad():
         linear = learnable.at(dtype)
     sums = linear.sums(ArrayRows.of(sample), dtype)
-    if learnable.model.noise.free and not (linear.absorbs or sample.noise_var.any()):
-        sums = fit_noise(learnable.model, sums, linear.basis.size)
+    if learnable.prior.noise.free and not (linear.absorbs or sample.noise_var.any()):
+        sums = fit_noise(learnable.prior, sums, linear.basis.size)
     return NaturalGradient(sums.gram * (trusted / len(sample.y)), linear.basis.size, dtype)
 
 
@@ -97,17 +97,17 @@ class MinibatchTraining:
         return _estimate_bound(self._learnable, self.natural, self._monitor, self._count)
 
     def _step(self, batch: Batch, pace: float, warmth: float) -> None:
-        model, dtype = self._learnable.model, self.natural.dtype
-        cautious = model.likelihood is not None and not model.likelihood.log_concave
+        prior, dtype = self._learnable.prior, self.natural.dtype
+        cautious = prior.likelihood is not None and not prior.likelihood.log_concave
         bound = self._learnable.bound(self._learnable.at(dtype), batch, dtype)
         target = bound.gram(self.natural.mean, self.natural.covariance)
         target *= self._trusted / len(batch.y)
         if whole := len(batch.y) == self._count:
-            rate = 1.0 if model.likelihood is None else _WHOLE_RATE
+            rate = 1.0 if prior.likelihood is None else _WHOLE_RATE
             self.natural = self.natural.stepped(target, rate, cautious=cautious)
         # Otherwise the weights must not have seen this batch, or the gradient would overfit it.
         gradient = bound.gradient(self.natural.mean, self.natural.covariance, self._vector)
-        gradient = gradient / len(batch.y) + model.log_prior(self._vector)[1] / self._count
+        gradient = gradient / len(batch.y) + prior.log_prior(self._vector)[1] / self._count
         if np.isfinite(gradient).all():
             self._adam.step(gradient, min(pace, warmth))
         if not whole:
@@ -117,10 +117,10 @@ class MinibatchTraining:
     def run(self, tick: Tick) -> Trace:
         """The trace holds the bound, estimated on a fixed sample of rows."""
         problem, schedule, vector = self._problem, self._schedule, self._vector
-        slot, size = problem.journal.slot("minibatches"), self.natural.n_features
+        entry, size = problem.checkpoint.entry("minibatches"), self.natural.n_features
         step, stage, history, best_point = 0, 0, [self._estimate()], vector.get()
-        if slot.saved:
-            step, stage, history, best_point, point, self._adam.state, gram, is_coarse = slot.saved
+        if entry.saved:
+            step, stage, history, best_point, point, self._adam.state, gram, is_coarse = entry.saved
             vector.set(point)
             dtype = torch.float32 if is_coarse else torch.float64
             self.natural = NaturalGradient(gram.to(problem.scaling.device), size, dtype)
@@ -141,7 +141,7 @@ class MinibatchTraining:
             if not step % (3 * _WINDOW):
                 self.natural = NaturalGradient(self.natural.gram, size, self._safe_dtype())
             weights = self.natural.gram, self.natural.dtype == torch.float32
-            slot.keep((step, stage, history, best_point, vector.get(), self._adam.state, *weights))
+            entry.keep((step, stage, history, best_point, vector.get(), self._adam.state, *weights))
         if not history[-1] > max(history) - _PLATEAU * self._count:
             vector.set(best_point)
         return Trace(history, converged=stage == len(_PACES))

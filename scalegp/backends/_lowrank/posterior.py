@@ -1,4 +1,4 @@
-"""The linear-Gaussian model that RFF, FITC, VFE and SVGP share.
+"""The linear-Gaussian prior that RFF, FITC, VFE and SVGP share.
 
     y_i = phi_i'v + h_i'beta + noise of variance lam_i,     v ~ N(0, I),  beta flat
 
@@ -29,12 +29,12 @@ from scalegp._numerics.linalg import (
     mirror_lower,
     times_lower_transposed,
 )
-from scalegp._runtime.checkpoint import UNRECORDED, Slot
+from scalegp._runtime.checkpoint import UNRECORDED, Entry
 from scalegp._runtime.memory import chunk_rows, spans
 from scalegp._runtime.progress import Tick, no_tick
 from scalegp.backends._base import Paths, Posterior
 from scalegp.backends._few_points import QuickKernel
-from scalegp.backends._problem import Model
+from scalegp.backends._problem import Prior
 
 NOISE_FLOOR = 1e-6
 
@@ -44,40 +44,44 @@ class RowSums(NamedTuple):
 
     gram: Tensor
     log_noise: Tensor
-    left_out: Tensor
+    residual_variance: Tensor
     n_rows: Tensor
 
     def with_noise_times(self, factor: float) -> "RowSums":
         """The sums had every `lam_i` been `factor` times as large."""
         log_noise = self.log_noise + self.n_rows * math.log(factor)
-        return RowSums(self.gram / factor, log_noise, self.left_out / factor, self.n_rows)
+        return RowSums(self.gram / factor, log_noise, self.residual_variance / factor, self.n_rows)
 
 
 @dataclass(frozen=True)
 class LinearModel:
-    """A model seen through a basis. `absorbs` puts `t_i` into the noise, as FITC does."""
+    """A prior seen through a basis. `absorbs` puts `t_i` into the noise, as FITC does."""
 
-    model: Model
+    prior: Prior
     basis: Basis
     absorbs: bool
 
     @property
     def chunk(self) -> int:
-        return max(1024, 2 * chunk_rows(self.basis.size, self.model.scaling.device))
+        return max(1024, 2 * chunk_rows(self.basis.size, self.prior.scaling.device))
 
     def floored_noise(self, batch: Batch) -> Tensor:
-        noise = self.model.noise_of(batch)
+        noise = self.prior.noise_of(batch)
         # The floor passes gradients, or a learned noise that reached it could never leave.
         return noise + (NOISE_FLOOR - noise).clamp_min(0).detach()
 
-    def noise_terms(self, batch: Batch, left_out: Tensor) -> tuple[Tensor, Tensor]:
+    def noise_terms(self, batch: Batch, residual_variance: Tensor) -> tuple[Tensor, Tensor]:
         """`lam_i`, and the part of `t_i` that is charged to the evidence."""
         noise = self.floored_noise(batch)
-        return (noise + left_out, torch.zeros_like(noise)) if self.absorbs else (noise, left_out)
+        return (
+            (noise + residual_variance, torch.zeros_like(noise))
+            if self.absorbs
+            else (noise, residual_variance)
+        )
 
     def columns(self, batch: Batch, features: Tensor) -> Tensor:
         """`[phi, h, y]`, in the precision of the features."""
-        rest = torch.cat([self.model.trend(batch.X), batch.y[:, None]], 1)
+        rest = torch.cat([self.prior.trend(batch.X), batch.y[:, None]], 1)
         return torch.cat([features, rest.to(features.dtype)], 1)
 
     @torch.no_grad()
@@ -88,11 +92,11 @@ class LinearModel:
         return gram, noise.log().sum(), (charged / noise).sum(), noise.new_tensor(len(noise))
 
     def sums(
-        self, rows: Rows, dtype: torch.dtype, tick: Tick = no_tick, slot: Slot = UNRECORDED
+        self, rows: Rows, dtype: torch.dtype, tick: Tick = no_tick, entry: Entry = UNRECORDED
     ) -> RowSums:
         """One pass over the rows. Products within a chunk are in `dtype`, their sum in float64."""
-        sums = rows.map_add(partial(self.chunk_sums, dtype), self.chunk, tick, slot=slot)
-        return RowSums(*(part.to(self.model.scaling.device) for part in sums))
+        sums = rows.map_add(partial(self.chunk_sums, dtype), self.chunk, tick, entry=entry)
+        return RowSums(*(part.to(self.prior.scaling.device) for part in sums))
 
 
 def weighted_gram(columns: Tensor, noise: Tensor) -> Tensor:
@@ -127,16 +131,16 @@ class Weights:
     def evidence(self, sums: RowSums, *, restricted: bool) -> float:
         """The log evidence, or its bound: at the best `beta`, or with it integrated out."""
         pivots = self.factor.diagonal()[: None if restricted else self.n_features]
-        noise = sums.n_rows * math.log(2 * math.pi) + sums.log_noise + sums.left_out
+        noise = sums.n_rows * math.log(2 * math.pi) + sums.log_noise + sums.residual_variance
         return -float((noise + self.misfit) / 2 + pivots.log().sum())
 
 
-def fit_noise(model: Model, sums: RowSums, n_features: int) -> RowSums:
-    """Set the model's noise to the best for these sums, and return them rescaled to it.
+def fit_noise(prior: Prior, sums: RowSums, n_features: int) -> RowSums:
+    """Set the prior's noise to the best for these sums, and return them rescaled to it.
 
     No further pass is needed, provided that every `lam_i` is that one noise.
     """
-    vector = model.vector(int(sums.n_rows))
+    vector = prior.vector(int(sums.n_rows))
     point, (entry,) = vector.get(), np.flatnonzero(vector.roles == "noise")
     start = point[entry]
 
@@ -158,7 +162,7 @@ class WeightPosterior(Posterior):
 
     def __init__(self, linear: LinearModel, sums: RowSums) -> None:
         self.linear, self.sums = linear, sums
-        self.model, self.count = linear.model, int(sums.n_rows)
+        self.prior, self.count = linear.prior, int(sums.n_rows)
         weights = Weights(sums.gram, linear.basis.size)
         # The covariance of the weights is `root' root`.
         self._mean, self._root = weights.mean, invert_lower(weights.factor)
@@ -171,7 +175,7 @@ class WeightPosterior(Posterior):
 
     def _parts(self, X: Tensor) -> tuple[Tensor, Tensor]:
         features = self.linear.basis.features(X)
-        return features, torch.cat([features, self.model.trend(X)], -1)
+        return features, torch.cat([features, self.prior.trend(X)], -1)
 
     def mean(self, X: Tensor) -> Tensor:
         return self._parts(X)[1] @ self._mean
@@ -187,7 +191,7 @@ class WeightPosterior(Posterior):
     @cached_property
     def _quick(self) -> tuple[QuickKernel, np.ndarray] | None:
         basis = self.linear.basis
-        if isinstance(basis, NystromBasis) and (kernel := QuickKernel.of(self.model, basis.points)):
+        if isinstance(basis, NystromBasis) and (kernel := QuickKernel.of(self.prior, basis.points)):
             return kernel, basis.whitener.numpy()
         return None
 
@@ -198,11 +202,13 @@ class WeightPosterior(Posterior):
         cross, trend = kernel(X)
         features = cross @ whitener.T
         columns = np.concatenate([features, trend], 1)
-        root, left_out = (
+        root, residual_variance = (
             columns @ self._root.numpy().T,
             kernel.variance - np.vecdot(features, features),
         )
-        return columns @ self._mean.numpy(), np.vecdot(root, root) + np.maximum(left_out, 0)
+        return columns @ self._mean.numpy(), np.vecdot(root, root) + np.maximum(
+            residual_variance, 0
+        )
 
     def joint(self, X: Tensor) -> tuple[Tensor, Tensor]:
         features, columns = self._parts(X)
@@ -216,11 +222,11 @@ class WeightPosterior(Posterior):
         """Drawn weights, plus a draw of the part of the prior that the features leave out."""
         noise = normal_like(self._mean, (self.width, n_samples), rng)
         weights = self._mean[:, None] + self._root.T @ noise
-        left_out = self.linear.basis.residual_paths(n_samples, rng)
+        residual_variance = self.linear.basis.residual_paths(n_samples, rng)
 
         def draw(X: Tensor) -> Tensor:
             features, columns = self._parts(X)
-            return columns @ weights + left_out(X, features)
+            return columns @ weights + residual_variance(X, features)
 
         return draw
 
@@ -231,8 +237,8 @@ class WeightPosterior(Posterior):
         for part in spans(len(rows.y), self.linear.chunk):
             batch = rows.take(part)
             features, columns = self._parts(batch.X)
-            left_out = self.linear.basis.residual_variance(batch.X, features)
-            noise, charged = self.linear.noise_terms(batch, left_out)
+            residual_variance = self.linear.basis.residual_variance(batch.X, features)
+            noise, charged = self.linear.noise_terms(batch, residual_variance)
             mean, variance = self._moments(columns)
             rest = 1 - variance / noise
             if rest.min() < -0.01 or len(rows.y) > self.count:
@@ -249,8 +255,8 @@ class WeightPosterior(Posterior):
     def upper_bound(self) -> float:
         """What the exact log evidence cannot exceed (Titsias, 2014), for VFE's sums."""
         size, sums = self.linear.basis.size, self.sums
-        misfits = [Weights(sums.gram / (1 + t), size).misfit for t in (0, sums.left_out)]
-        return self.log_evidence + (float(sums.left_out) + misfits[0] - misfits[1]) / 2
+        misfits = [Weights(sums.gram / (1 + t), size).misfit for t in (0, sums.residual_variance)]
+        return self.log_evidence + (float(sums.residual_variance) + misfits[0] - misfits[1]) / 2
 
     def update(self, rows: Rows) -> "WeightPosterior":
         added = self.linear.sums(rows, torch.float64)
@@ -258,4 +264,6 @@ class WeightPosterior(Posterior):
         return WeightPosterior(self.linear, total)
 
     def state(self) -> dict[str, Tensor]:
-        return self.linear.basis.state() | self.sums._asdict()
+        return self.linear.basis.state() | dict(
+            zip(("gram", "log_noise", "left_out", "n_rows"), self.sums, strict=True)
+        )

@@ -36,7 +36,7 @@ def float32_pays(linear: LinearModel, sample: Batch, n_rows: int) -> bool:
     """Whether the job is large, and the errors of float32 features would not matter."""
     if n_rows * linear.basis.size**2 < _FLOAT32_FROM:
         return False
-    probe, likelihood = sample.take(slice(PROBE_ROWS)), linear.model.likelihood
+    probe, likelihood = sample.take(slice(PROBE_ROWS)), linear.prior.likelihood
     probe = probe if likelihood is None else likelihood.as_gaussian(probe)
     coarse, fine = (linear.basis.features(probe.X, t) for t in (torch.float32, torch.float64))
     noise, _ = linear.noise_terms(probe, linear.basis.residual_variance(probe.X, fine))

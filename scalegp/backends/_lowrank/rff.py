@@ -6,7 +6,7 @@ from scalegp._bases.basis import Basis
 from scalegp._bases.fourier import FourierBasis, FourierDraw
 from scalegp.backends._lowrank.backend import LowRank
 from scalegp.backends._lowrank.bound import Learnable
-from scalegp.backends._problem import Model, Problem
+from scalegp.backends._problem import Prior, Problem
 
 
 class RFF(LowRank):
@@ -37,9 +37,9 @@ class RFF(LowRank):
         self.max_iter = max_iter
         self.precision = precision
 
-    def _check(self, problem: Problem, model: Model) -> int:
+    def _check(self, problem: Problem, prior: Prior) -> int:
         self._require_counts("n_features")
-        if model.covariance.spectrum() is None:
+        if prior.covariance.spectrum() is None:
             raise ValueError(
                 'The "rff" backend needs a kernel with a known spectral density, which Linear, '
                 "Polynomial, Deep and GPyTorch kernels lack. This kernel works on the backends "
@@ -48,18 +48,18 @@ class RFF(LowRank):
             )
         return self.n_features
 
-    def _learnable(self, problem: Problem, model: Model) -> Learnable:
+    def _learnable(self, problem: Problem, prior: Prior) -> Learnable:
         # Shapes change the law of the draw, not its scale, so they stay where the start put them.
-        for parameter in model.covariance.parameters():
+        for parameter in prior.covariance.parameters():
             if parameter.role == "shape":
                 parameter.value.requires_grad_(False)
         draw = FourierDraw(
-            model.covariance.spectrum() or [], self.n_features, self.method, problem.seed
+            prior.covariance.spectrum() or [], self.n_features, self.method, problem.seed
         )
-        return Learnable(model, lambda dtype: draw.basis(), self._absorbs)
+        return Learnable(prior, lambda dtype: draw.basis(), self._absorbs)
 
     def _settled(self, learnable: Learnable) -> "RFF":
         return self._changed(n_features=self.n_features + self.n_features % 2)
 
-    def _restore_basis(self, model: Model, state: dict[str, Tensor]) -> Basis:
+    def _restore_basis(self, prior: Prior, state: dict[str, Tensor]) -> Basis:
         return FourierBasis(state["frequencies"], state["amplitudes"])

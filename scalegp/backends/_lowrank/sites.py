@@ -30,13 +30,13 @@ class SiteBound:
     """As `BatchBound`, for weights with means (C, P) and covariances (C, P, P)."""
 
     def __init__(self, n_rows: int, linear: LinearModel, batch: Batch, dtype: torch.dtype) -> None:
-        assert linear.model.likelihood is not None
-        self._likelihood, self._batch = linear.model.likelihood, batch
+        assert linear.prior.likelihood is not None
+        self._likelihood, self._batch = linear.prior.likelihood, batch
         self._share = len(batch.y) / n_rows
         self._features = linear.basis.features(batch.X, dtype)
         self._columns = linear.columns(batch, self._features.detach())
-        self._left_out = linear.basis.residual_variance(batch.X, self._features.detach())
-        self._noise, _ = linear.noise_terms(batch, self._left_out)
+        self._residual_variance = linear.basis.residual_variance(batch.X, self._features.detach())
+        self._noise, _ = linear.noise_terms(batch, self._residual_variance)
         self._seen: Tensor | None = None
 
     def total(self, mean: Tensor, covariance: Tensor) -> Tensor:
@@ -45,7 +45,8 @@ class SiteBound:
             self._spread = design @ covariance
             self._latent = (design @ mean.to(design.dtype).T).double()
             variance = (
-                torch.linalg.vecdot(self._spread, design).T + self._left_out.detach()[:, None]
+                torch.linalg.vecdot(self._spread, design).T
+                + self._residual_variance.detach()[:, None]
             )
             moments = self._latent, variance.clamp_min(1e-12)
             self._sites = self._likelihood.sites(self._batch.y, *moments, self._noise)
@@ -79,7 +80,7 @@ class SiteBound:
         to_features.addcmul_(self._features.detach(), curvature.sum(1, keepdim=True))
         for spread, weight in zip(self._spread, curvature.T, strict=True):
             to_features.addcmul_(spread[:, :size], weight[:, None], value=-1)
-        total = total - self._sites.curvature.sum(1) @ self._left_out / 2
+        total = total - self._sites.curvature.sum(1) @ self._residual_variance / 2
         return vector.gradient([total, self._features], [torch.ones_like(total), to_features])
 
 
@@ -115,8 +116,8 @@ def settle_sites(
     def measure(weights: NaturalGradient) -> tuple[float, Tensor]:
         function = partial(_chunk_sites, count, linear, weights.mean, weights.covariance)
         with problem.progress.stage("Conditioning on all rows", count, "row") as tick:
-            slot = problem.journal.slot("natural-gradient pass")
-            value, gram = problem.rows.map_add(function, linear.chunk, tick, slot=slot)
+            entry = problem.checkpoint.entry("natural-gradient pass")
+            value, gram = problem.rows.map_add(function, linear.chunk, tick, entry=entry)
         return float(value) - weights.divergence(), gram.to(device)
 
     (bound, target), rate = measure(natural), 1.0
@@ -131,7 +132,7 @@ def settle_sites(
         bound, rate = (value, min(1.25 * rate, 1.0)) if gained else (bound, rate / 2)
         if trace.converged:
             break
-    linear = replace(linear, model=replace(linear.model, likelihood=None))
+    linear = replace(linear, prior=replace(linear.prior, likelihood=None))
     return SitePosterior(linear, natural.gram, count, bound), trace
 
 
@@ -149,8 +150,8 @@ class SitePosterior(WeightPosterior):
         """Means and variances (q, C)."""
         features, columns = self._parts(X)
         mean, variance = zip(*(p._moments(columns) for p in (self, *self._others)), strict=True)
-        left_out = self.linear.basis.residual_variance(X, features)
-        return torch.stack(mean, -1), torch.stack(variance, -1) + left_out[..., None]
+        residual_variance = self.linear.basis.residual_variance(X, features)
+        return torch.stack(mean, -1), torch.stack(variance, -1) + residual_variance[..., None]
 
     def update(self, rows: Rows) -> WeightPosterior:
         raise ValueError(

@@ -9,7 +9,7 @@ from scalegp._runtime.progress import Tick
 from scalegp._selection.by_evidence import choose_for_all_rows
 from scalegp.backends._base import Backend, Fit, Posterior
 from scalegp.backends._exact.learning import PILOT_ROWS, learn_dense, start_from_pilot
-from scalegp.backends._problem import Model, Problem
+from scalegp.backends._problem import Prior, Problem
 
 
 class Vecchia(Backend):
@@ -51,51 +51,51 @@ class Vecchia(Backend):
         require_room(problem)
         data = problem.rows.load()
         with problem.progress.stage("Learning hyperparameters") as tick:
-            model, trace, reasons = self._learn(problem, data, tick)
-        bounds = model.bounds_reached()
-        model = model.frozen()
+            prior, trace, reasons = self._learn(problem, data, tick)
+        bounds = prior.bounds_reached()
+        prior = prior.frozen()
         with problem.progress.stage("Conditioning on all rows", count, "row") as tick:
-            rows = neighbours.Neighbourhood(model.covariance, data, problem.seed)
-            evidence = posterior.whole_evidence(model, rows, self.n_neighbors)
+            rows = neighbours.Neighbourhood(prior.covariance, data, problem.seed)
+            evidence = posterior.whole_evidence(prior, rows, self.n_neighbors)
             if k is None:
-                quick = solvers.compiled_kernel(model, data) is not None
+                quick = solvers.compiled_kernel(prior, data) is not None
                 k, chosen, more = choices.choose_neighbours(
-                    rows, kriging.Kriging(model, rows.data, evidence), quick
+                    rows, kriging.Kriging(prior, rows.data, evidence), quick
                 )
                 in_gaps, reasons = in_gaps or chosen, reasons + more
             tick(count)
         counts = posterior.Counts(self.n_neighbors, k, max(k, in_gaps or 0))
-        conditioned = posterior.VecchiaPosterior(model, rows, evidence, counts)
+        conditioned = posterior.VecchiaPosterior(prior, rows, evidence, counts)
         return Fit(conditioned, self, trace, reasons, bounds=bounds)
 
-    def _learn(self, problem: Problem, data: Batch, tick: Tick) -> tuple[Model, Trace, list[str]]:
+    def _learn(self, problem: Problem, data: Batch, tick: Tick) -> tuple[Prior, Trace, list[str]]:
         from scalegp._selection import by_prediction as choices
         from scalegp.backends._vecchia import learning, solvers
 
         few, k = len(data.y) <= PILOT_ROWS, self.n_neighbors
         chooses = problem.kernel is None and problem.optimize
         if chooses and not few:
-            model, learner, reasons = choices.choose_kernel(problem, data, k, tick)
+            prior, learner, reasons = choices.choose_kernel(problem, data, k, tick)
         else:
             given = problem.given_kernel
-            model, reasons = choose_for_all_rows(problem) if chooses else (problem.bind(given), [])
-            if not model.vector(len(data.y)).size:
-                return model, Trace(), reasons
+            prior, reasons = choose_for_all_rows(problem) if chooses else (problem.bind(given), [])
+            if not prior.vector(len(data.y)).size:
+                return prior, Trace(), reasons
             if few:
-                learn_dense(model, data, None if problem.warm else problem.sample, self.max_iter)
-            elif solvers.compiled_kernel(model, data) is None and not problem.warm:
-                start_from_pilot(model, problem.sample)
-            learner = learning.Learner(model, data, k, problem.seed, tick)
+                learn_dense(prior, data, None if problem.warm else problem.sample, self.max_iter)
+            elif solvers.compiled_kernel(prior, data) is None and not problem.warm:
+                start_from_pilot(prior, problem.sample)
+            learner = learning.Learner(prior, data, k, problem.seed, tick)
             if not few and not problem.warm:
-                learner.start(model)
+                learner.start(prior)
         if not few:
-            learner.settle(model)
-        return model, learner.finish(model, self.max_iter), reasons
+            learner.settle(prior)
+        return prior, learner.finish(prior, self.max_iter), reasons
 
-    def _restore(self, model: Model, state: dict[str, Tensor]) -> Posterior:
+    def _restore(self, prior: Prior, state: dict[str, Tensor]) -> Posterior:
         from scalegp.backends._vecchia.posterior import VecchiaPosterior
 
-        return VecchiaPosterior.restore(model, state)
+        return VecchiaPosterior.restore(prior, state)
 
 
 def require_room(problem: Problem) -> None:

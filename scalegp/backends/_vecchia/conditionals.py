@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from scalegp._numerics.compiled import simd as lanes
+from scalegp._numerics.compiled import simd
 from scalegp._numerics.compiled.simd import (
     LANES,
     at,
+    broadcast,
     compiled,
-    decay,
+    exp_neg,
     inlined,
     maximum,
-    spread,
     sqrt,
 )
 from scalegp._numerics.linalg import ABSENT_NOISE
@@ -48,32 +48,32 @@ class _Scratch(NamedTuple):
     factor: np.ndarray
     inverse_pivots: np.ndarray
     u: np.ndarray
-    soundness: np.ndarray
+    min_pivot: np.ndarray
 
     @classmethod
     def of(cls, n_neighbours: int, width: int) -> "_Scratch":
         size = -(-(n_neighbours + 1) // 4) * 4
         shapes = (size, width), (size,), (size, size + 1), (size,), (size,), (1,)
-        return cls(*(lanes.zeros(*shape) for shape in shapes))
+        return cls(*(simd.zeros(*shape) for shape in shapes))
 
 
 @inlined
 def correlation(family: int, alpha: float, r: Any) -> tuple[Any, Any, Any]:
     """c, `c'(rho) / rho` and `dc / d log alpha` at `r = rho^2`. For L1: c and c' at `r = rho`."""
-    zero = spread(0.0)
+    zero = broadcast(0.0)
     if family == Family.CAUCHY:
         value = 1.0 / (1.0 + r)
         return value, -2.0 * value * value, zero
     if family == Family.RATIONAL:
         base = 1.0 + r * (0.5 / alpha)
-        power = alpha * lanes.log(base)
-        value = decay(power)
+        power = alpha * simd.log(base)
+        value = exp_neg(power)
         return value, zero - value / base, value * (0.5 * r / base - power)
     if family == Family.GAUSSIAN or family == Family.LAPLACIAN:
-        value = decay(r * (0.5 if family == Family.GAUSSIAN else 1.0))
+        value = exp_neg(r * (0.5 if family == Family.GAUSSIAN else 1.0))
         return value, zero - value, zero
     a = sqrt(r * family)
-    fall = decay(a)
+    fall = exp_neg(a)
     if family == Family.MATERN_1_2:
         return fall, zero - fall / maximum(a, 1e-100), zero
     linear = fall + a * fall
@@ -85,12 +85,12 @@ def correlation(family: int, alpha: float, r: Any) -> tuple[Any, Any, Any]:
 @inlined
 def term(family: int, gap: Any) -> Any:
     """One axis's share of the r that `correlation` takes."""
-    return lanes.absolute(gap) if family == Family.LAPLACIAN else gap * gap
+    return simd.absolute(gap) if family == Family.LAPLACIAN else gap * gap
 
 
 @inlined
 def _distance(family: int, x: Any, z: Any, width: int) -> Any:
-    total = spread(0.0)
+    total = broadcast(0.0)
     for axis in range(width):
         total += term(family, x[axis] - z[axis])
     return total
@@ -128,12 +128,12 @@ def _eliminate(factor: Any, i: int, j: int) -> None:
 @compiled
 def _factorise(work: _Scratch, variance: float) -> None:
     """Finish the blocks, turn them into L, and find u and the least relative squared pivot."""
-    factor, size, least = work.factor, len(work.factor), spread(1.0)
+    factor, size, least = work.factor, len(work.factor), broadcast(1.0)
     noise, inverse, u = at(work.noise, 0), at(work.inverse_pivots, 0), at(work.u, 0)
     for i in range(size):
-        at(factor, i)[i], u[i] = noise[i] + variance, spread(0.0)
+        at(factor, i)[i], u[i] = noise[i] + variance, broadcast(0.0)
         for j in range(i + 1, (i | 3) + 1):
-            at(factor, i)[j] = spread(0.0)
+            at(factor, i)[j] = broadcast(0.0)
     for i in range(0, size, 4):
         for j in range(0, i + 4, 2):
             _eliminate(factor, i, j)
@@ -143,11 +143,11 @@ def _factorise(work: _Scratch, variance: float) -> None:
                         at(factor, row)[k] -= at(factor, row)[j] * at(factor, k)[j]
                 if k >= i:
                     square = maximum(at(factor, k)[k], 1e-30 * variance)
-                    least = lanes.minimum(least, square / (noise[k] + variance))
+                    least = simd.minimum(least, square / (noise[k] + variance))
                     inverse[k] = 1.0 / sqrt(square)
                 for row in range(i, i + 4):
                     at(factor, row)[k] *= inverse[k]
-    at(work.soundness, 0)[0], u[size - 1] = least, spread(1.0)
+    at(work.min_pivot, 0)[0], u[size - 1] = least, broadcast(1.0)
     for i in range(size - 1, -1, -1):
         entry, above = u[i] * inverse[i], at(factor, i)
         u[i] = entry
@@ -160,7 +160,7 @@ def _krige(
     formula: Formula, table: Points, own: Points, neighbours: Any, work: _Scratch, results: Any
 ) -> None:
     (family, variance, alpha), (size, width) = formula, work.points.shape[:2]
-    (weights, remaining, soundness), u, count = results, work.u, neighbours.shape[1]
+    (weights, remaining, min_pivot), u, count = results, work.u, neighbours.shape[1]
     for first in range(0, len(neighbours), LANES):
         _gather(table, own, neighbours, first, work)
         for i in range(size):
@@ -172,7 +172,7 @@ def _krige(
         _factorise(work, variance)
         for lane in range(min(LANES, len(neighbours) - first)):
             query, pivot = first + lane, 1 / u[size - 1, lane]
-            remaining[query], soundness[query] = pivot**2, work.soundness[0, lane]
+            remaining[query], min_pivot[query] = pivot**2, work.min_pivot[0, lane]
             for i in range(count):
                 weights[query, i] = -pivot * u[size - 1 - count + i, lane]
 
@@ -220,7 +220,7 @@ class Scores(NamedTuple):
 
 @inlined
 def _dot(x: Any, z: Any, count: int) -> Any:
-    total = spread(0.0)
+    total = broadcast(0.0)
     for i in range(count):
         total += x[i] * z[i]
     return total
@@ -244,13 +244,13 @@ def _changes(formula: Formula, pairs: Any, work: _Scratch, slopes: Any, changes:
         change = at(changes, index)
         a, b = (pairs[index, 0], pairs[index, 1]) if index < count else (0, 0)
         for i in range(size):
-            total, x = spread(0.0), at(work.points, i)
+            total, x = broadcast(0.0), at(work.points, i)
             for j in range(i if index < count or formula.family == Family.RATIONAL else 0):
                 z = at(work.points, j)
                 if index == count:
                     entry = at(slopes, j)[i]
                 elif formula.family == Family.LAPLACIAN:
-                    entry = at(slopes, i)[j] * (x[a] - z[a]) * lanes.copysign(1.0, x[b] - z[b])
+                    entry = at(slopes, i)[j] * (x[a] - z[a]) * simd.copysign(1.0, x[b] - z[b])
                 else:
                     entry = at(slopes, i)[j] * (x[a] - z[a]) * (x[b] - z[b])
                 total += entry * u[j]
@@ -267,7 +267,7 @@ def _changes(formula: Formula, pairs: Any, work: _Scratch, slopes: Any, changes:
 def _accumulate(work: _Scratch, values: Any, changes: Any, weight: Any, sums: Scores) -> None:
     """Add eight blocks, given their whitened columns and changes (Guinness, 2021)."""
     last, count, share = len(work.u) - 1, len(values), at(weight, 0)[0]
-    at(sums.log_pivots, 0)[0] -= share * lanes.log(at(work.u, 0)[last])
+    at(sums.log_pivots, 0)[0] -= share * simd.log(at(work.u, 0)[last])
     for a in range(count):
         for b in range(count):
             at(sums.gram, a)[b] += share * at(values, a)[last] * at(values, b)[last]
@@ -310,7 +310,7 @@ def _score(formula: Formula, table: Points, own: Points, job: Any, work: Any, su
             _changes(formula, pairs, work, slopes, changes)
         _accumulate(work, values, changes, weight, sums)
         for lane in range(LANES):
-            least = min(least, work.soundness[0, lane])
+            least = min(least, work.min_pivot[0, lane])
     return least
 
 
@@ -334,9 +334,9 @@ def score(
         work = _Scratch.of(blocks.shape[1] - 1, table.coordinates.shape[1])
         size, own = len(work.u), Points(*(a[blocks[part, -1]] for a in table))
         more = (size, size + 1), (count, size), (directions, size), (1,)
-        sums = Scores(*(lanes.zeros(*shape) for shape in shapes))
+        sums = Scores(*(simd.zeros(*shape) for shape in shapes))
         job = columns, blocks[part], weights[part], pairs
-        least = _score(formula, table, own, job, (work, *(lanes.zeros(*s) for s in more)), sums)
+        least = _score(formula, table, own, job, (work, *(simd.zeros(*s) for s in more)), sums)
         return [total.sum(-1) for total in sums], least
 
     parts, least = zip(*in_parallel(add, len(blocks), _blocks_at_once(blocks)), strict=True)

@@ -15,7 +15,7 @@ from scalegp._numerics.linalg import (
     FactorisationError,
     solve_lower,
 )
-from scalegp.backends._problem import Model
+from scalegp.backends._problem import Prior
 from scalegp.backends._vecchia import solvers
 from scalegp.backends._vecchia.likelihood import Evidence
 
@@ -37,27 +37,27 @@ class Estimate(NamedTuple):
 
 
 class Kriging:
-    """Predicts from the rows `data`, at the model's present parameters."""
+    """Predicts from the rows `data`, at the prior's present parameters."""
 
-    def __init__(self, model: Model, data: Batch, evidence: Evidence) -> None:
-        self.model, self.data, self.evidence = model, data, evidence
-        self._columns = solvers.trend_and_target(model, data)
-        self._compiled = solvers.compiled_kernel(model, data)
+    def __init__(self, prior: Prior, data: Batch, evidence: Evidence) -> None:
+        self.prior, self.data, self.evidence = prior, data, evidence
+        self._columns = solvers.trend_and_target(prior, data)
+        self._compiled = solvers.compiled_kernel(prior, data)
         if self._compiled is not None:
-            self._table = solvers.points_of(model, data)
+            self._table = solvers.points_of(prior, data)
 
     def _solve(self, X: Tensor, neighbours: np.ndarray, level: int) -> tuple[Tensor, Tensor]:
         """Weights and variances. Only the points that need more jitter get it."""
         jitter = self.evidence.jitter
         if level:
-            scale = float(self.model.covariance.diagonal(self.data.X[:1000]).detach().mean())
+            scale = float(self.prior.covariance.diagonal(self.data.X[:1000]).detach().mean())
             jitter += JITTERS[level - 1] * (scale or 1.0)
         if self._compiled is None or (X.requires_grad and torch.is_grad_enabled()):
-            solved = solvers.krige_in_torch(self.model, self.data, X, neighbours, jitter)
+            solved = solvers.krige_in_torch(self.prior, self.data, X, neighbours, jitter)
         else:
             solved = solvers.krige_compiled(self._compiled, self._table, X, neighbours, jitter)
-        weights, variance, soundness = solved
-        unsound = soundness <= SMALLEST_PIVOT
+        weights, variance, min_pivot = solved
+        unsound = min_pivot <= SMALLEST_PIVOT
         if not unsound.any():
             return weights, variance
         if level == len(JITTERS):
@@ -73,7 +73,7 @@ class Kriging:
         """At points X (q, d), from `neighbours` (q, k)."""
         weights, variance = self._solve(X, neighbours, 0)
         kriged = weighted_sums(self._columns, neighbours, weights)
-        missed = self.model.trend(X) - kriged[:, :-1]
+        missed = self.prior.trend(X) - kriged[:, :-1]
         root = solve_lower(self.evidence.trend_factor, missed.T).T
         mean = kriged[:, -1] + missed @ self.evidence.coefficients
         return Estimate(mean, variance + root.square().sum(1), weights, root)

@@ -25,13 +25,13 @@ from scalegp._numerics.linalg import (
     solve_lower_transposed,
 )
 from scalegp._numerics.parameters import ParameterVector
-from scalegp.backends._problem import Model
+from scalegp.backends._problem import Prior
 from scalegp.backends._vecchia import solvers
-from scalegp.backends._vecchia.neighbours import Terms
+from scalegp.backends._vecchia.neighbours import Conditionals
 from scalegp.kernels._metric import MetricCovariance
 
 if TYPE_CHECKING:
-    from scalegp.backends._vecchia import conditionals as blocks
+    from scalegp.backends._vecchia import conditionals
 
 Result = TypeVar("Result")
 
@@ -46,7 +46,7 @@ class Evidence:
     jitter: float
 
     @classmethod
-    def of(cls, gram: Tensor, log_pivots: float, terms: Terms, jitter: float) -> Evidence:
+    def of(cls, gram: Tensor, log_pivots: float, terms: Conditionals, jitter: float) -> Evidence:
         factor = cholesky(gram[:-1, :-1])[0] if len(gram) > 1 else gram[:-1, :-1]
         along = solve_lower(factor, gram[:-1, -1:])
         misfit = float(gram[-1, -1] - along.square().sum())
@@ -67,49 +67,51 @@ class Evidence:
 
 
 def _with_jitter(
-    model: Model, terms: Terms, attempt: Callable[[float], tuple[Result, float]]
+    prior: Prior, terms: Conditionals, attempt: Callable[[float], tuple[Result, float]]
 ) -> tuple[Result, float]:
     """The first result whose pivots are sound, and the jitter that it took."""
-    scale = float(model.covariance.diagonal(terms.data.X[:1000]).detach().mean()) or 1.0
+    scale = float(prior.covariance.diagonal(terms.data.X[:1000]).detach().mean()) or 1.0
     for relative in (0.0, *JITTERS):
-        result, soundness = attempt(relative * scale)
-        if soundness > SMALLEST_PIVOT:
+        result, min_pivot = attempt(relative * scale)
+        if min_pivot > SMALLEST_PIVOT:
             return result, relative * scale
     raise FactorisationError(NOT_POSITIVE_DEFINITE)
 
 
 def _score_compiled(
-    model: Model, covariance: MetricCovariance, terms: Terms, pairs: np.ndarray | None
-) -> tuple[Evidence, blocks.Scores]:
-    from scalegp.backends._vecchia import conditionals as blocks
+    prior: Prior, covariance: MetricCovariance, terms: Conditionals, pairs: np.ndarray | None
+) -> tuple[Evidence, conditionals.Scores]:
+    from scalegp.backends._vecchia import conditionals
 
-    formula, table = solvers.formula_of(covariance), solvers.points_of(model, terms.data)
-    columns = solvers.trend_and_target(model, terms.data).numpy()
+    formula, table = solvers.formula_of(covariance), solvers.points_of(prior, terms.data)
+    columns = solvers.trend_and_target(prior, terms.data).numpy()
 
-    def attempt(jitter: float) -> tuple[blocks.Scores, float]:
+    def attempt(jitter: float) -> tuple[conditionals.Scores, float]:
         noisy = table._replace(noise=table.noise + jitter)
-        return blocks.score(formula, noisy, columns, terms.blocks, terms.weights, pairs)
+        return conditionals.score(formula, noisy, columns, terms.blocks, terms.weights, pairs)
 
-    scores, jitter = _with_jitter(model, terms, attempt)
+    scores, jitter = _with_jitter(prior, terms, attempt)
     return Evidence.of(
         torch.from_numpy(scores.gram), float(scores.log_pivots), terms, jitter
     ), scores
 
 
 def scored_objective(
-    model: Model, covariance: MetricCovariance, terms: Terms, vector: ParameterVector
+    prior: Prior, covariance: MetricCovariance, terms: Conditionals, vector: ParameterVector
 ) -> tuple[float, np.ndarray, np.ndarray]:
     """The restricted evidence, its gradient and Fisher's information, by the compiled route."""
     mapping = covariance.mapping()
     width = len(mapping)
-    pairs = np.argwhere(np.ones((width, width)) if covariance.turns else np.eye(width)).copy()
-    evidence, scores = _score_compiled(model, covariance, terms, pairs)
+    pairs = np.argwhere(
+        np.ones((width, width)) if covariance.learns_rotation else np.eye(width)
+    ).copy()
+    evidence, scores = _score_compiled(prior, covariance, terms, pairs)
     gradient = -scores.pivot_slopes - np.tensordot(scores.gram_slopes, evidence.by_gram().numpy())
     information = scores.information + np.tril(scores.information, -1).T
     # Rows of equal length keep the solve accurate when the length scales differ wildly.
     balanced = mapping / mapping.detach().norm(dim=1, keepdim=True)
     mixing = torch.linalg.solve(balanced.detach(), balanced)[pairs[:, 0], pairs[:, 1]]
-    others = torch.stack([covariance.alpha().log(), covariance.variance().log(), model.noise()])
+    others = torch.stack([covariance.alpha().log(), covariance.variance().log(), prior.noise()])
     directions = torch.cat([mixing, others])
     units = torch.eye(len(directions), dtype=directions.dtype, device=directions.device)
     chain = np.array([vector.gradient([directions], [unit]) for unit in units])
@@ -117,16 +119,16 @@ def scored_objective(
 
 
 @torch.no_grad()
-def _solve_in_torch(model: Model, terms: Terms) -> tuple[Evidence, Tensor, Tensor, Tensor]:
+def _solve_in_torch(prior: Prior, terms: Conditionals) -> tuple[Evidence, Tensor, Tensor, Tensor]:
     """The evidence; and for each block u, z, and the neighbours' `B^-1 [H, y]` with a last 0."""
-    columns = solvers.trend_and_target(model, terms.data)
+    columns = solvers.trend_and_target(prior, terms.data)
 
     def attempt(jitter: float) -> tuple[list[tuple[Tensor, Tensor]], float]:
         results = []
         for part in solvers.block_spans(terms.blocks):
-            matrices = solvers.block_matrices(model, terms.data, terms.blocks[part], jitter)
-            factors, soundness = solvers.factorise_blocks(matrices)
-            if soundness.min() <= SMALLEST_PIVOT:
+            matrices = solvers.block_matrices(prior, terms.data, terms.blocks[part], jitter)
+            factors, min_pivot = solvers.factorise_blocks(matrices)
+            if min_pivot.min() <= SMALLEST_PIVOT:
                 return [], 0.0
             whitened = solve_lower(factors, columns[terms.blocks[part]])
             right = torch.nn.functional.pad(whitened[:, :-1], (0, 1, 0, 1))
@@ -134,7 +136,7 @@ def _solve_in_torch(model: Model, terms: Terms) -> tuple[Evidence, Tensor, Tenso
             results.append((solve_lower_transposed(factors, right), whitened[:, -1]))
         return results, 1.0
 
-    results, jitter = _with_jitter(model, terms, attempt)
+    results, jitter = _with_jitter(prior, terms, attempt)
     solved, z = (torch.cat(parts) for parts in zip(*results, strict=True))
     u, weights = solved[..., -1], z.new_tensor(terms.weights)
     evidence = Evidence.of(z.T * weights @ z, -float(weights @ u[:, -1].log()), terms, jitter)
@@ -142,23 +144,23 @@ def _solve_in_torch(model: Model, terms: Terms) -> tuple[Evidence, Tensor, Tenso
 
 
 def torch_objective(
-    model: Model, terms: Terms, vector: ParameterVector
+    prior: Prior, terms: Conditionals, vector: ParameterVector
 ) -> tuple[float, np.ndarray]:
     """The restricted evidence and its gradient. Each block adds `a' dB u`, for a vector a."""
-    evidence, u, z, solved = _solve_in_torch(model, terms)
+    evidence, u, z, solved = _solve_in_torch(prior, terms)
     pull = z @ evidence.by_gram()
     a = (solved @ pull[..., None])[..., 0] + ((pull * z).sum(1, keepdim=True) - 1) / 2 * u
     a *= z.new_tensor(terms.weights)[:, None]
     gradient = np.zeros(vector.size)
     for part in solvers.block_spans(terms.blocks):
-        matrices = solvers.block_matrices(model, terms.data, terms.blocks[part], evidence.jitter)
+        matrices = solvers.block_matrices(prior, terms.data, terms.blocks[part], evidence.jitter)
         gradient += vector.gradient([matrices], [a[part, :, None] * u[part, None]])
     return evidence.restricted, gradient
 
 
-def evidence_of(model: Model, terms: Terms) -> Evidence:
-    """By the quicker route that takes this model."""
-    covariance = solvers.compiled_kernel(model, terms.data)
+def evidence_of(prior: Prior, terms: Conditionals) -> Evidence:
+    """By the quicker route that takes this prior."""
+    covariance = solvers.compiled_kernel(prior, terms.data)
     if covariance is None:
-        return _solve_in_torch(model, terms)[0]
-    return _score_compiled(model, covariance, terms, None)[0]
+        return _solve_in_torch(prior, terms)[0]
+    return _score_compiled(prior, covariance, terms, None)[0]

@@ -14,8 +14,8 @@ from scalegp.kernels._covariance import Covariance
 _GAP_RATIO = 0.4
 
 
-class Terms(NamedTuple):
-    """Terms of the likelihood. Each of `blocks` (n, k + 1) lists rows of `data`: the neighbours,
+class Conditionals(NamedTuple):
+    """Conditionals of the likelihood. Each of `blocks` (n, k + 1) lists rows of `data`: the neighbours,
     with -1 for none, and then the row itself. The `weights` (n,) sum to the number of all rows."""
 
     data: Batch
@@ -76,7 +76,7 @@ class Neighbourhood:
         start = slots - slots % gap
         return self.tree.nearest(self.points[slots], k, skip=(start, start + gap))
 
-    def terms(self, k: int, budget: int) -> Terms:
+    def terms(self, k: int, budget: int) -> Conditionals:
         """About `budget` rows, each with its k nearest earlier ones."""
         ranks, weights = sample_ranks(self.count, budget)
         by_rank = np.zeros(self.count)
@@ -90,4 +90,6 @@ class Neighbourhood:
         used[blocks] = True
         place = used.cumsum() - 1
         place[-1] = -1
-        return Terms(self.data.take(np.flatnonzero(used[:-1])), place[blocks], by_slot[slots])
+        return Conditionals(
+            self.data.take(np.flatnonzero(used[:-1])), place[blocks], by_slot[slots]
+        )

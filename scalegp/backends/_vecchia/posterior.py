@@ -10,7 +10,7 @@ from scalegp._bases.prior_paths import PriorPaths, normal_like
 from scalegp._data.rows import Batch, Rows, places_of
 from scalegp._runtime.memory import chunk_rows, require_matrix, spans
 from scalegp.backends._base import Paths, Posterior
-from scalegp.backends._problem import Model
+from scalegp.backends._problem import Prior
 from scalegp.backends._vecchia.kriging import Estimate, Kriging, weighted_sums
 from scalegp.backends._vecchia.likelihood import Evidence, evidence_of
 from scalegp.backends._vecchia.neighbours import Neighbourhood
@@ -35,24 +35,24 @@ def require_blocks(n_rows: int, k: int) -> None:
     require_matrix(min(n_rows, EVIDENCE_TERMS), k, copies=8, what=what, remedy="Ask for fewer.")
 
 
-def whole_evidence(model: Model, rows: Neighbourhood, k: int) -> Evidence:
+def whole_evidence(prior: Prior, rows: Neighbourhood, k: int) -> Evidence:
     terms = rows.terms(min(k, rows.count - 1), EVIDENCE_TERMS)
-    evidence = evidence_of(model, terms)
-    if len(terms.weights) == rows.count or not model.trend.size:
+    evidence = evidence_of(prior, terms)
+    if len(terms.weights) == rows.count or not prior.trend.size:
         return evidence
     # Weights would make the trend's estimate both noisier and surer than the sample warrants.
-    unweighted = evidence_of(model, terms._replace(weights=np.ones_like(terms.weights)))
+    unweighted = evidence_of(prior, terms._replace(weights=np.ones_like(terms.weights)))
     return replace(unweighted, log_evidence=evidence.log_evidence)
 
 
 class VecchiaPosterior(Posterior):
     """It keeps the training rows and a search tree."""
 
-    def __init__(self, model: Model, rows: Neighbourhood, evidence: Evidence, k: Counts) -> None:
-        self.model, self.rows, self.counts, self.count = model, rows, k, rows.count
+    def __init__(self, prior: Prior, rows: Neighbourhood, evidence: Evidence, k: Counts) -> None:
+        self.prior, self.rows, self.counts, self.count = prior, rows, k, rows.count
         self.coefficients, self.log_evidence = evidence.coefficients, evidence.log_evidence
         self.jitter = evidence.jitter
-        self.kriging = Kriging(model, rows.data, evidence)
+        self.kriging = Kriging(prior, rows.data, evidence)
 
     @property
     def width(self) -> int:
@@ -101,7 +101,7 @@ class VecchiaPosterior(Posterior):
             held = self.rows.data.take(slots[part])
             estimate = self.kriging.at(held.X, self.rows.outside(slots[part], k))
             of_trend = estimate.trend_root.square().sum(1)
-            variance = (estimate.variance - of_trend).clamp_min(0) + self.model.noise_of(held)
+            variance = (estimate.variance - of_trend).clamp_min(0) + self.prior.noise_of(held)
             variance += self.jitter
             rest = (1 - of_trend / variance).nan_to_num(1).clamp_min(1e-9)
             results.append((held.y - (held.y - estimate.mean) / rest, variance / rest))
@@ -136,8 +136,8 @@ class VecchiaPosterior(Posterior):
         local, size = local.reshape(-1, weights.shape[-1]), X.shape[1]
         what, remedy = f"The covariance of {size:,} points", "Pass fewer, or use sample_paths."
         require_matrix(len(union), len(local), copies=6, what=what, remedy=remedy)
-        rows, matrix = self.rows.data.take(union), self.model.covariance.matrix
-        noise, spread = self.model.noise_of(rows) + self.jitter, []
+        rows, matrix = self.rows.data.take(union), self.prior.covariance.matrix
+        noise, spread = self.prior.noise_of(rows) + self.jitter, []
         for part in spans(len(union), chunk_rows(len(union))):
             tile = matrix(rows.X, rows.X[part])
             tile[part].diagonal().add_(noise[part])
@@ -149,16 +149,16 @@ class VecchiaPosterior(Posterior):
         return matrix(X, X) + half + half.mT
 
     def paths(self, n_samples: int, rng: np.random.Generator) -> Paths:
-        prior, data = (
-            PriorPaths(self.model.covariance, self.rows.data.X, n_samples, rng),
+        unconditioned, data = (
+            PriorPaths(self.prior.covariance, self.rows.data.X, n_samples, rng),
             self.rows.data,
         )
-        observed = prior.observed(data.X, self.model.noise_of(data) + self.jitter, rng)
-        trend = normal_like(data.X, (self.model.trend.size, n_samples), rng)
+        observed = unconditioned.observed(data.X, self.prior.noise_of(data) + self.jitter, rng)
+        trend = normal_like(data.X, (self.prior.trend.size, n_samples), rng)
 
         def draw(X: Tensor) -> Tensor:
             estimate, neighbours = self._estimate(X)
-            error = prior(X) - weighted_sums(observed, neighbours, estimate.weights)
+            error = unconditioned(X) - weighted_sums(observed, neighbours, estimate.weights)
             return estimate.mean[:, None] + error + estimate.trend_root @ trend
 
         return draw
@@ -169,9 +169,9 @@ class VecchiaPosterior(Posterior):
     def update(self, rows: Rows) -> "VecchiaPosterior":
         require_blocks(self.count + rows.count, max(self.counts.likelihood, self.counts.in_gaps))
         data = self._given_rows().join(rows.load())
-        joined = Neighbourhood(self.model.covariance, data, self.rows.seed)
-        evidence = whole_evidence(self.model, joined, self.counts.likelihood)
-        return VecchiaPosterior(self.model, joined, evidence, self.counts)
+        joined = Neighbourhood(self.prior.covariance, data, self.rows.seed)
+        evidence = whole_evidence(self.prior, joined, self.counts.likelihood)
+        return VecchiaPosterior(self.prior, joined, evidence, self.counts)
 
     def state(self) -> dict[str, Tensor]:
         evidence, counts = self.kriging.evidence, self.counts
@@ -183,9 +183,9 @@ class VecchiaPosterior(Posterior):
         }
 
     @classmethod
-    def restore(cls, model: Model, state: dict[str, Tensor]) -> "VecchiaPosterior":
+    def restore(cls, prior: Prior, state: dict[str, Tensor]) -> "VecchiaPosterior":
         log_evidence, jitter, seed, *counts = state["numbers"].tolist()
         data = Batch(*(state[name] for name in Batch._fields))
         evidence = Evidence(state["trend_factor"], state["coefficients"], log_evidence, jitter)
-        rows = Neighbourhood(model.covariance, data, int(seed))
-        return cls(model, rows, evidence, Counts(*map(int, counts)))
+        rows = Neighbourhood(prior.covariance, data, int(seed))
+        return cls(prior, rows, evidence, Counts(*map(int, counts)))
