@@ -26,7 +26,7 @@ benchmark: .venv/ready
 	$(BIN)/python -m benchmarks $(ARGS)
 
 gpu: .venv/ready
-	$(BIN)/python -m pytest --device cuda tests/test_conformance.py tests/test_devices.py
+	$(BIN)/python -m pytest --device cuda tests/backends/test_conformance.py tests/runtime/test_devices.py
 	$(BIN)/python -m benchmarks --device cuda maps flights
 
 .venv/ready: pyproject.toml constraints.txt

@@ -56,7 +56,7 @@ def test_a_gpu_matches_the_cpu(name, tmp_path):
 def test_a_mock_device_matches_the_cpu(tmp_path):
     code = """
 import sys, tests.mock_device
-from tests.test_devices import NAMES, assert_matches_the_cpu
+from tests.runtime.test_devices import NAMES, assert_matches_the_cpu
 for name in NAMES:
     assert_matches_the_cpu("mock", name, sys.argv[1])
     print(name)

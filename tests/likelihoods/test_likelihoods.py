@@ -17,7 +17,7 @@ from scalegp.kernels import RBF, Matern
 from scalegp.likelihoods import _predictive as predictive
 from scalegp.likelihoods import _training as likelihoods
 from tests.helpers import assert_agree, small, wavy
-from tests.test_gradients import assert_gradient, problem_of
+from tests.backends.test_gradients import assert_gradient, problem_of
 
 NODES, WEIGHTS = (
     np.linspace(-9, 9, 40_001),
