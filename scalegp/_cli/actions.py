@@ -17,8 +17,8 @@ from scalegp._cli.staging import staged
 from scalegp._cli.table import Dialect, Table, note
 from scalegp._cli.writing import write_table
 from scalegp._data.parquet_files import PARQUET_ENDINGS
-from scalegp._estimator import validation
 from scalegp._estimator.regressor import GPRegressor
+from scalegp._runtime import arguments
 from scalegp._runtime.files import replacing
 from scalegp._runtime.progress import Progress
 from scalegp._selection.auto import check_backend
@@ -46,8 +46,8 @@ def fit(
     check_output(settings["checkpoint"], table)
     check_model_name(output)
     check_backend(settings["backend"])
-    validation.check_mean(settings["mean"])
-    validation.check_likelihood(settings["likelihood"], None, bool(noise_var))
+    arguments.check_mean(settings["mean"])
+    arguments.check_likelihood(settings["likelihood"], None, bool(noise_var))
     if calibrate and settings["likelihood"] != "gaussian":
         raise ValueError(
             "--calibrate needs Gaussian noise. Use `scalegp calibrate` on held-out rows."
@@ -91,7 +91,7 @@ def predict(
     check_output(output, model, table)
     check_table_name(output)
     gp = models.load_regressor(model)
-    level = validation.check_level(level)
+    level = arguments.check_level(level)
     wanted = _with_noise(columns.inputs_for(gp, inputs), noise_var)
     added = [prefix + name for name in models.Prediction._fields]
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from scalegp._estimator import validation
+from scalegp._data import arrays
 from scalegp._estimator.loading import load
 from scalegp._estimator.regressor import GPRegressor
 
@@ -47,7 +47,7 @@ def predict(
     The estimator's `predict` and `predict_interval` would each compute the posterior.
     """
     if gp._scaling.geographic:
-        validation.check_angles(X, located=False)
+        arrays.check_angles(X, located=False)
     predictor = gp._predictor
     known_noise = gp._known_noise(noise_var, len(X))
     observed = predictor.observed(*predictor.latent(X), known_noise)

@@ -8,9 +8,10 @@ import pandas as pd
 from sklearn.base import clone
 from sklearn.model_selection import train_test_split
 
-from scalegp._estimator import validation
+from scalegp._data import arrays
 from scalegp._estimator.regressor import GPRegressor
 from scalegp._registry import BACKENDS
+from scalegp._runtime import arguments
 from scalegp._selection.auto import check_backend
 from scalegp.backends._base import Backend
 
@@ -59,8 +60,8 @@ def compare(
         `note` with any warning or the reason why it could not run.
     """
     model = GPRegressor() if model is None else model
-    inputs = validation.check_inputs(clone(model), X, reset=True, geographic=model.geographic)
-    y, seed = validation.check_target(y, len(inputs)), validation.draw_seed(random_state)
+    inputs = arrays.check_inputs(clone(model), X, reset=True, geographic=model.geographic)
+    y, seed = arrays.check_target(y, len(inputs)), arguments.draw_seed(random_state)
     X, X_test, y, y_test = train_test_split(X, y, test_size=test_size, random_state=seed)
     if backends is None:
         backends = [name for name in BACKENDS if name != "exact" or len(y) <= _EXACT_UP_TO]

@@ -4,9 +4,10 @@ import textwrap
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from scalegp._data import arrays
 from scalegp._diagnostics import checks
-from scalegp._estimator import validation
 from scalegp._estimator.regressor import GPRegressor, require_regressor
+from scalegp._runtime import arguments
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -57,10 +58,10 @@ def diagnose(gp: GPRegressor, X: Any, y: Any, *, random_state: Any = 0) -> Diagn
     """
     require_regressor(gp, "diagnose")
     X = gp._inputs(X)
-    y = validation.check_target(y, len(X))
+    y = arrays.check_target(y, len(X))
     if len(y) < _FEWEST_ROWS:
         raise ValueError(f"diagnose needs at least {_FEWEST_ROWS} rows, and there are {len(y)}.")
-    subject = checks.Subject(gp, X, y, validation.draw_seed(random_state))
+    subject = checks.Subject(gp, X, y, arguments.draw_seed(random_state))
     findings = checks.check_fill_values(gp, X, y) | checks.check_kernel(subject)
     if gp.backend_._size is not None and gp._predictor.likelihood == "gaussian":
         findings |= checks.check_against_exact(subject) | checks.check_bounds(subject)

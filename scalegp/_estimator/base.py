@@ -15,15 +15,17 @@ from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
 
+from scalegp._data import arrays
 from scalegp._data.extent import Extent
 from scalegp._data.rows import Rows
 from scalegp._data.scaling import Scaling
 from scalegp._data.trend import Trend
-from scalegp._estimator import fit_warnings, validation
+from scalegp._estimator import fit_warnings
 from scalegp._estimator.summary import describe_fit
 from scalegp._numerics.parameters import as_tensor
 from scalegp._persistence.checkpoint_file import open_checkpoint
 from scalegp._persistence.container import write_model
+from scalegp._runtime import arguments
 from scalegp._runtime.devices import check_device
 from scalegp._runtime.files import PathLike
 from scalegp._runtime.progress import Progress
@@ -85,15 +87,15 @@ class GPModel(BaseEstimator):
         """
         check_backend(self.backend)
         check_device(self.device)
-        validation.check_mean(self.mean)
+        arguments.check_mean(self.mean)
         for flag in ("optimize", "geographic", "warm_start"):
-            validation.check_flag(flag, getattr(self, flag))
-        validation.check_flag("verbose", self.verbose, "auto")
+            arguments.check_flag(flag, getattr(self, flag))
+        arguments.check_flag("verbose", self.verbose, "auto")
         if self.checkpoint is not None and not isinstance(self.random_state, Integral):
             raise ValueError("checkpoint= needs a whole number as random_state, to resume alike.")
         fitted = copy.copy(self)
         with own_settings():
-            found = work(fitted, validation.draw_seed(self.random_state))
+            found = work(fitted, arguments.draw_seed(self.random_state))
         self.__dict__ = fitted.__dict__
         return found
 
@@ -116,7 +118,7 @@ class GPModel(BaseEstimator):
         self, raw: Rows, seed: int, noise: float | None, likelihood: Likelihood | None
     ) -> list[Warning]:
         """Fit to rows in the user's units, and return what to warn about."""
-        trend_kind, known_mean = validation.check_mean(self.mean)
+        trend_kind, known_mean = arguments.check_mean(self.mean)
         names = tuple(getattr(self, "feature_names_in_", ())) or None
         scaling = Scaling.of(raw, known_mean, bool(self.geographic), names)
         if likelihood is not None:
@@ -180,7 +182,7 @@ class GPModel(BaseEstimator):
         return self._posterior.prior.scaling
 
     def _inputs(self, X: ArrayLike) -> np.ndarray:
-        return validation.check_inputs(self, X, reset=False, geographic=self._scaling.geographic)
+        return arrays.check_inputs(self, X, reset=False, geographic=self._scaling.geographic)
 
     def _trend_at(self, X: np.ndarray) -> np.ndarray:
         model, scaling = self._posterior.prior, self._scaling

@@ -10,12 +10,13 @@ from sklearn.base import ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, column_or_1d
 
+from scalegp._data import arrays
 from scalegp._data.column_types import warn_of_reordered_index
 from scalegp._data.rows import ArrayRows
-from scalegp._estimator import validation
 from scalegp._estimator.base import GPModel
 from scalegp._estimator.predictions import in_chunks
 from scalegp._evaluation.class_report import ClassReport, score_classes
+from scalegp._runtime import arguments
 from scalegp._runtime.devices import on_host
 from scalegp._runtime.files import PathLike
 from scalegp._runtime.memory import require_matrix
@@ -25,11 +26,11 @@ from scalegp.likelihoods._training import Classes, class_probabilities
 
 
 def _check_labels(y: Any, n_rows: int) -> np.ndarray:
-    validation.require_target(y)
+    arrays.require_target(y)
     labels = column_or_1d(
         check_array(on_host(y), ensure_2d=False, dtype=None, input_name="y"), warn=True
     )
-    validation.require_length(labels, n_rows)
+    arrays.require_length(labels, n_rows)
     if labels.dtype == object and any(label is None for label in labels):
         raise ValueError("y has missing labels. Drop or fill those rows.")
     return labels
@@ -83,10 +84,10 @@ class GPClassifier(ClassifierMixin, GPModel):
         return self
 
     def _fit(self, X: ArrayLike, y: ArrayLike, seed: int) -> list[Warning]:
-        if validation.check_mean(self.mean)[1]:
+        if arguments.check_mean(self.mean)[1]:
             raise ValueError('A classifier\'s mean must be "constant", "linear" or "zero".')
         warn_of_reordered_index(X, y, "y")
-        X = validation.check_inputs(self, X, reset=True, geographic=self.geographic)
+        X = arrays.check_inputs(self, X, reset=True, geographic=self.geographic)
         check_classification_targets(labels := _check_labels(y, len(X)))
         self.classes_, codes = np.unique(labels, return_inverse=True)
         if (count := len(self.classes_)) < 2:

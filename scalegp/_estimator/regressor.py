@@ -11,10 +11,11 @@ import torch
 from numpy.typing import ArrayLike
 from sklearn.base import RegressorMixin
 
+from scalegp._data import arrays
 from scalegp._data.dask_arrays import is_dask
 from scalegp._data.extent import Extent
 from scalegp._data.rows import Batch, Rows, mean_noise_var, merged_sample, seem_among
-from scalegp._estimator import assessment, validation
+from scalegp._estimator import assessment
 from scalegp._estimator.base import GPModel, own_settings
 from scalegp._estimator.fit_warnings import fill_value_warnings, jitter_warning
 from scalegp._estimator.lazy import predict_lazily
@@ -25,6 +26,7 @@ from scalegp._estimator.tables import open_rows, target_name
 from scalegp._evaluation.conformal import Calibration
 from scalegp._evaluation.report import Report
 from scalegp._numerics.linalg import covariance_root
+from scalegp._runtime import arguments
 from scalegp._runtime.files import PathLike
 from scalegp._runtime.memory import require_matrix
 from scalegp.backends._base import Backend, Posterior
@@ -114,9 +116,9 @@ class GPRegressor(RegressorMixin, GPModel):
         return self._refit(lambda fitted, seed: fitted._fit(X, y, noise_var, seed))
 
     def _fit(self, X: Any, y: Any, noise_var: Any, seed: int) -> list[Warning]:
-        noise = validation.check_noise(self.noise)
+        noise = arguments.check_noise(self.noise)
         raw = open_rows(self, X, y, noise_var, reset=True, geographic=self.geographic, seed=seed)
-        validation.check_likelihood(self.likelihood, noise, raw.pool.noise_var is not None)
+        arguments.check_likelihood(self.likelihood, noise, raw.pool.noise_var is not None)
         heavy = StudentT() if self.likelihood == "student_t" else None
         likelihood = Poisson() if self.likelihood == "poisson" else heavy
         cautions = self._fit_rows(raw, seed, noise, likelihood)
@@ -149,7 +151,7 @@ class GPRegressor(RegressorMixin, GPModel):
     def _rows(self, X: Any, y: Any, noise_var: Any) -> Rows:
         rows = open_rows(self, X, y, noise_var, reset=False, geographic=self._scaling.geographic)
         known = rows.pool.noise_var is not None
-        validation.check_likelihood(self._predictor.likelihood, None, known)
+        arguments.check_likelihood(self._predictor.likelihood, None, known)
         return rows
 
     def partial_fit(self, X: Any, y: Any = None, noise_var: Any = None) -> Self:
@@ -188,10 +190,10 @@ class GPRegressor(RegressorMixin, GPModel):
 
     def _known_noise(self, noise_var: Any, n_rows: int, latent: bool = False) -> np.ndarray | None:
         if noise_var is not None:
-            validation.check_likelihood(self._predictor.likelihood, None, True)
+            arguments.check_likelihood(self._predictor.likelihood, None, True)
             if latent:
                 raise ValueError("noise_var describes observations. Leave it out with latent=True.")
-        return validation.check_noise_var(noise_var, n_rows)
+        return arrays.check_noise_var(noise_var, n_rows)
 
     def _bare(self) -> Self:
         """A copy that keeps this fit, whatever comes later, but not the sample of rows."""
@@ -239,7 +241,7 @@ class GPRegressor(RegressorMixin, GPModel):
         self, X: ArrayLike, level: float = 0.95, *, noise_var: ArrayLike | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """`(lower, upper)`, each (q,): a new observation falls between with probability `level`."""
-        level = validation.check_level(level)
+        level = arguments.check_level(level)
         if is_dask(X):
             method = partial(type(self).predict_interval, level=level)
             return predict_lazily(self._bare(), method, X, noise_var, 2)
@@ -258,9 +260,9 @@ class GPRegressor(RegressorMixin, GPModel):
         noise_var: ArrayLike | None = None,
     ) -> np.ndarray:
         """Joint draws (q, n_samples) of new observations, or with `latent` of the function."""
-        X, n_samples = self._inputs(X), validation.check_count("n_samples", n_samples)
+        X, n_samples = self._inputs(X), arguments.check_count("n_samples", n_samples)
         known = self._known_noise(noise_var, len(X), latent)
-        rng = np.random.default_rng(validation.draw_seed(random_state))
+        rng = np.random.default_rng(arguments.draw_seed(random_state))
         require_matrix(len(X), n_samples, copies=4, what="The draws", remedy="Ask for fewer.")
         remedy = "Pass fewer points, or use sample_paths, whose cost is linear in them."
         mean, covariance = self._predictor.joint(X, "A joint draw", remedy)
@@ -276,8 +278,8 @@ class GPRegressor(RegressorMixin, GPModel):
         the callable returns a differentiable one.
         """
         self._require_fitted()
-        n_samples = validation.check_count("n_samples", n_samples)
-        rng = np.random.default_rng(validation.draw_seed(random_state))
+        n_samples = arguments.check_count("n_samples", n_samples)
+        rng = np.random.default_rng(arguments.draw_seed(random_state))
         with own_settings(), torch.no_grad():
             draw = self._posterior.paths(n_samples, rng)
         return SamplePaths(draw, self._posterior, self._bare()._inputs, n_samples)

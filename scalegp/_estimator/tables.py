@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from sklearn.base import BaseEstimator
 
+from scalegp._data import arrays
 from scalegp._data.column_types import check_column_types, warn_of_reordered_index
 from scalegp._data.dask_arrays import is_dask
 from scalegp._data.dask_rows import DaskRows
 from scalegp._data.rows import ArrayRows, Batch, Rows
-from scalegp._estimator import validation
 from scalegp.sources import Parquet
 
 
@@ -21,7 +21,7 @@ def check_columns(
     import pandas as pd
 
     example = pd.DataFrame(np.zeros((1, len(names))), columns=list(names))
-    validation.check_inputs(estimator, example, reset=reset, geographic=geographic)
+    arrays.check_inputs(estimator, example, reset=reset, geographic=geographic)
 
 
 def dask_columns(X: Any) -> Sequence[Any]:
@@ -32,7 +32,7 @@ def dask_columns(X: Any) -> Sequence[Any]:
 
 
 def _on_the_globe(batch: Batch) -> Batch:
-    validation.check_angles(batch.X.numpy(), located=False)
+    arrays.check_angles(batch.X.numpy(), located=False)
     return batch
 
 
@@ -69,12 +69,12 @@ def open_rows(
         check_column_types(getattr(y, "_meta", y), "y", "For classes, use GPClassifier.")
         rows = DaskRows.open(X, y, noise_var, seed)
     else:
-        validation.require_target(y)
+        arrays.require_target(y)
         warn_of_reordered_index(X, y, "y")
         warn_of_reordered_index(X, noise_var, "noise_var")
-        X = validation.check_inputs(estimator, X, reset=reset, geographic=geographic)
-        y = validation.check_target(y, len(X))
-        return ArrayRows(X, y, validation.check_noise_var(noise_var, len(X)))
+        X = arrays.check_inputs(estimator, X, reset=reset, geographic=geographic)
+        y = arrays.check_target(y, len(X))
+        return ArrayRows(X, y, arrays.check_noise_var(noise_var, len(X)))
     return rows.mapped(_on_the_globe) if geographic else rows
 
 

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.spatial import KDTree
 
-from scalegp._estimator.validation import check_count, draw_seed
 from scalegp._persistence.container import read_model, write_model
+from scalegp._runtime.arguments import check_count, draw_seed
 from scalegp._runtime.files import PathLike
 from scalegp.bo._history import History, visits
 from scalegp.bo._proposals import propose

@@ -16,7 +16,7 @@ from optuna.search_space import intersection_search_space
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
-from scalegp._estimator.validation import check_count, draw_seed
+from scalegp._runtime.arguments import check_count, draw_seed
 from scalegp.bo._distributions import random_value, range_of, to_internal, to_number
 from scalegp.bo._history import History, visits
 from scalegp.bo._proposals import propose

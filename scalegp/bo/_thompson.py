@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from scalegp._estimator.regressor import GPRegressor, require_regressor
-from scalegp._estimator.validation import check_count, draw_seed
+from scalegp._runtime.arguments import check_count, draw_seed
 
 _VALUES_AT_ONCE = 2**24
 

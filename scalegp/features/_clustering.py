@@ -18,7 +18,8 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from scalegp._estimator import validation
+from scalegp._data import arrays
+from scalegp._runtime import arguments
 from scalegp._runtime.threads import serial_openmp
 from scalegp.features._choice import fitted_map
 from scalegp.features._feature_map import FeatureMap
@@ -71,9 +72,9 @@ class SpectralClustering(ClusterMixin, BaseEstimator):
 
     def fit(self, X: ArrayLike, y: ArrayLike | None = None) -> Self:
         """Cluster inputs (n, d), in three passes."""
-        count = validation.check_count("n_clusters", self.n_clusters)
-        seed = validation.draw_seed(self.random_state)
-        inputs = validation.check_inputs(self, X, reset=True, geographic=False)
+        count = arguments.check_count("n_clusters", self.n_clusters)
+        seed = arguments.draw_seed(self.random_state)
+        inputs = arrays.check_inputs(self, X, reset=True, geographic=False)
         self.features_ = fitted_map(self, X, y, len(inputs))
 
         gram = _normalised_gram(self.features_, inputs)
@@ -97,5 +98,5 @@ class SpectralClustering(ClusterMixin, BaseEstimator):
     def predict(self, X: ArrayLike) -> np.ndarray:
         """The cluster (q,) of new inputs (q, d)."""
         check_is_fitted(self, "labels_")
-        X = validation.check_inputs(self, X, reset=False, geographic=False)
+        X = arrays.check_inputs(self, X, reset=False, geographic=False)
         return self._kmeans.predict(self._embed(X))

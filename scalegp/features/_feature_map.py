@@ -12,9 +12,10 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from scalegp._bases.basis import Basis
+from scalegp._data import arrays
 from scalegp._data.rows import Rows
-from scalegp._estimator import validation
 from scalegp._numerics.parameters import as_tensor
+from scalegp._runtime import arguments
 from scalegp._runtime.memory import chunk_rows, require_matrix, spans
 from scalegp._runtime.threads import serial_blas
 from scalegp.features._binding import bind_to_rows
@@ -43,9 +44,9 @@ class FeatureMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
 
     def fit(self, X: ArrayLike, y: ArrayLike | None = None) -> Self:
         """Draw the map for inputs (n, d). Nothing is optimised."""
-        validation.check_count("n_features", self.n_features)
-        seed = validation.draw_seed(self.random_state)
-        X = validation.check_inputs(self, X, reset=True, geographic=False)
+        arguments.check_count("n_features", self.n_features)
+        seed = arguments.draw_seed(self.random_state)
+        X = arrays.check_inputs(self, X, reset=True, geographic=False)
         with torch.no_grad(), serial_blas():
             strata = self._strata(y, len(X))
             bound = bind_to_rows(self, self.kernel, X, strata, seed)
@@ -73,7 +74,7 @@ class FeatureMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
     def transform(self, X: ArrayLike) -> np.ndarray:
         """The features (n, size) of inputs (n, d)."""
         check_is_fitted(self, "kernel_")
-        X = validation.check_inputs(self, X, reset=False, geographic=False)
+        X = arrays.check_inputs(self, X, reset=False, geographic=False)
         remedy = "Transform fewer rows at a time."
         require_matrix(len(X), self._n_features_out, copies=1, what="The features", remedy=remedy)
         result = np.empty((len(X), self._n_features_out), np.result_type(X, np.float32))

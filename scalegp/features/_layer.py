@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from scalegp._bases.fourier import FourierBasis
-from scalegp._estimator.validation import check_count
+from scalegp._runtime.arguments import check_count
 from scalegp.features._fourier import RandomFourier
 from scalegp.kernels import RBF
 

@@ -15,8 +15,8 @@ from sklearn.utils.validation import column_or_1d
 from scalegp._bases.basis import Basis
 from scalegp._bases.landmarks import check_method, choose_landmarks, given_landmarks
 from scalegp._bases.nystrom import NystromBasis
+from scalegp._data import arrays
 from scalegp._data.rows import Rows
-from scalegp._estimator import validation
 from scalegp._runtime.devices import on_host
 from scalegp._runtime.memory import require_matrix
 from scalegp.features._feature_map import FeatureMap
@@ -60,7 +60,7 @@ class Nystrom(FeatureMap):
         if y is None:
             raise ValueError('landmarks="stratified" needs y. Call fit(X, y).')
         labels = column_or_1d(on_host(y))
-        validation.require_length(labels, n_rows)
+        arrays.require_length(labels, n_rows)
         _, strata = np.unique(labels, return_inverse=True)
         return strata
 

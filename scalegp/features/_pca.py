@@ -11,7 +11,8 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Transfo
 from sklearn.utils.validation import check_is_fitted
 from torch.nn.functional import pad
 
-from scalegp._estimator import validation
+from scalegp._data import arrays
+from scalegp._runtime import arguments
 from scalegp.features._choice import fitted_map
 from scalegp.features._feature_map import FeatureMap
 from scalegp.features._gram import leading_eigenpairs, lower_gram
@@ -46,8 +47,8 @@ class KernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
 
     def fit(self, X: ArrayLike, y: ArrayLike | None = None) -> Self:
         """Find the components of inputs (n, d), in one pass."""
-        count = validation.check_count("n_components", self.n_components)
-        inputs = validation.check_inputs(self, X, reset=True, geographic=False)
+        count = arguments.check_count("n_components", self.n_components)
+        inputs = arrays.check_inputs(self, X, reset=True, geographic=False)
         n_rows = len(inputs)
         self.features_ = fitted_map(self, X, y, n_rows)
 
@@ -65,7 +66,7 @@ class KernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
     def transform(self, X: ArrayLike) -> np.ndarray:
         """The scores (n, n_components) of inputs (n, d)."""
         check_is_fitted(self, "eigenvalues_")
-        X = validation.check_inputs(self, X, reset=False, geographic=False)
+        X = arrays.check_inputs(self, X, reset=False, geographic=False)
         scores = np.empty((len(X), self._n_features_out))
         for part, values in self.features_._chunks(X):
             scores[part] = ((values - self._centre) @ self._axes).numpy()

@@ -18,9 +18,10 @@ from sklearn.utils.validation import check_array, check_is_fitted
 from torch import Tensor
 
 from scalegp._bases.nystrom import NystromBasis
-from scalegp._estimator import validation
+from scalegp._data import arrays
 from scalegp._numerics.linalg import add_diagonal, cholesky, lower_product
 from scalegp._numerics.parameters import as_tensor
+from scalegp._runtime import arguments
 from scalegp._runtime.devices import on_host
 from scalegp._runtime.memory import require_matrix
 from scalegp._runtime.threads import serial_blas
@@ -79,15 +80,15 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, BaseEstimator):
 
     def fit(self, X: ArrayLike, y: Any) -> Self:
         """Learn from inputs (n, d) and targets (n,) or (n, t)."""
-        validation.check_positive("alpha", self.alpha)
-        validation.check_positive("tol", self.tol)
-        validation.check_count("max_iter", self.max_iter)
-        validation.require_target(y)
+        arguments.check_positive("alpha", self.alpha)
+        arguments.check_positive("tol", self.tol)
+        arguments.check_count("max_iter", self.max_iter)
+        arrays.require_target(y)
         if self.solver not in ("auto", "direct", "falkon"):
             raise ValueError(f'solver must be "auto", "direct" or "falkon", not {self.solver!r}.')
-        inputs = validation.check_inputs(self, X, reset=True, geographic=False)
+        inputs = arrays.check_inputs(self, X, reset=True, geographic=False)
         y = check_array(on_host(y), ensure_2d=False, dtype=np.float64, input_name="y")
-        validation.require_length(y, len(inputs))
+        arrays.require_length(y, len(inputs))
         targets = as_tensor(y).reshape(len(y), -1)
 
         self.n_iter_ = 1
@@ -164,7 +165,7 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, BaseEstimator):
     def predict(self, X: ArrayLike) -> np.ndarray:
         """Predictions (q,) or (q, t) at inputs (q, d)."""
         check_is_fitted(self, "_weights")
-        X = validation.check_inputs(self, X, reset=False, geographic=False)
+        X = arrays.check_inputs(self, X, reset=False, geographic=False)
         if self._map is None:
             return self._expansion.evaluate(X, self._weights)
         parts = [values @ self._weights for _, values in self._map._chunks(X)]

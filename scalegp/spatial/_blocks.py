@@ -7,7 +7,7 @@ import numpy as np
 from scipy.spatial import KDTree
 from sklearn.model_selection import BaseCrossValidator
 
-from scalegp._estimator.validation import check_count, check_positive, draw_seed
+from scalegp._runtime.arguments import check_count, check_positive, draw_seed
 from scalegp.spatial._positions import Column, positions
 
 _BLOCKS_PER_FOLD = 5

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from scalegp._estimator.regressor import GPRegressor
-from scalegp._estimator.validation import check_count, draw_seed
+from scalegp._runtime.arguments import check_count, draw_seed
 from scalegp.spatial._grid import Grid, Layer
 from scalegp.spatial._model import ModelView
 from scalegp.spatial._positions import Column

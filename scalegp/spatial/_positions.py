@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from scalegp._data.arrays import check_inputs
 from scalegp._data.extent import named_north_first
 from scalegp._data.scaling import embed
 from scalegp._estimator.regressor import GPRegressor
-from scalegp._estimator.validation import check_inputs
 from scalegp._numerics.parameters import as_tensor
 from scalegp._runtime.devices import on_host
 

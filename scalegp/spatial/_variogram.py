@@ -15,9 +15,10 @@ import numpy as np
 from scipy.spatial import KDTree
 from scipy.spatial.distance import pdist
 
+from scalegp._data import arrays
 from scalegp._data.extent import named_north_first
-from scalegp._estimator import validation
 from scalegp._estimator.regressor import GPRegressor
+from scalegp._runtime import arguments
 from scalegp.spatial._model import ModelView
 from scalegp.spatial._positions import Column, column_names, positions
 
@@ -130,8 +131,8 @@ def variogram(
     if geographic is None:
         geographic = view is not None and view.geographic
     points = positions(X, columns, geographic)
-    n_bins = validation.check_count("n_bins", n_bins)
-    residuals = validation.check_target(y, len(points)).astype(float)
+    n_bins = arguments.check_count("n_bins", n_bins)
+    residuals = arrays.check_target(y, len(points)).astype(float)
     if view is not None:
         residuals = residuals - view.trend_at(inputs)
 
@@ -139,7 +140,7 @@ def variogram(
         diagonal = float(np.linalg.norm(np.ptp(points, axis=0)))
         reach = diagonal / 3
     else:
-        reach = validation.check_positive("max_distance", max_distance)
+        reach = arguments.check_positive("max_distance", max_distance)
     pairs = _pairs_within(points, reach)
     lags = points[pairs[:, 0]] - points[pairs[:, 1]]
     if direction is not None:

@@ -13,8 +13,8 @@ from scalegp.backends._vecchia import likelihood, posterior
 from scalegp.backends._vecchia.neighbours import Neighbourhood
 from scalegp.kernels import RBF, Cauchy, Laplacian, Matern, Periodic, RationalQuadratic
 from tests import oracles
-from tests.helpers import assert_agree, held, wavy
 from tests.backends.test_gradients import assert_gradient, problem_of
+from tests.helpers import assert_agree, held, wavy
 
 COMPILED = [
     RBF(),

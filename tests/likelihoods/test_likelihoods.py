@@ -16,8 +16,8 @@ from scalegp.backends._lowrank.sites import SiteBound, first_sites
 from scalegp.kernels import RBF, Matern
 from scalegp.likelihoods import _predictive as predictive
 from scalegp.likelihoods import _training as likelihoods
-from tests.helpers import assert_agree, small, wavy
 from tests.backends.test_gradients import assert_gradient, problem_of
+from tests.helpers import assert_agree, small, wavy
 
 NODES, WEIGHTS = (
     np.linspace(-9, 9, 40_001),

@@ -15,8 +15,13 @@ _GAP_RATIO = 0.4
 
 
 class Conditionals(NamedTuple):
-    """Conditionals of the likelihood. Each of `blocks` (n, k + 1) lists rows of `data`: the neighbours,
-    with -1 for none, and then the row itself. The `weights` (n,) sum to the number of all rows."""
+    """Factors of the likelihood, each the density of one row given its neighbours.
+
+    Attributes:
+        data: The rows that they involve.
+        blocks: (n, k + 1) places in `data`: the neighbours, with -1 for none, then the row itself.
+        weights: (n,) how many rows each stands for. They sum to the number of all rows.
+    """
 
     data: Batch
     blocks: np.ndarray
