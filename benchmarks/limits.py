@@ -15,9 +15,9 @@ def _rate(work: Callable[[], object], amount: float) -> float:
 
 def _measure(effort: Effort) -> list[Row]:
     from scalegp import GPRegressor, backends, kernels
-    from scalegp._data.rows import ArrayRows
+    from scalegp._model.training import pose_problem
+    from scalegp._runtime.checkpoint import Checkpoint
     from scalegp.backends._exact.posterior import dense_objective
-    from scalegp.backends._problem import Problem
 
     flops, exps = {}, {}
     for dtype in (torch.float32, torch.float64):
@@ -59,10 +59,14 @@ def _measure(effort: Effort) -> list[Row]:
         )
     ]
 
-    fitted, n = held("exact", arm, 2.0)._posterior, len(arm.y)
-    given = ArrayRows.of(fitted.data), fitted.prior.scaling, fitted.prior.trend
-    model = Problem(*given, None, None, True, 0, None).bind(kernels.Matern())
-    gradient = lambda: dense_objective(model, fitted.data, model.vector(n))  # noqa: E731
+    gp, n = GPRegressor(), len(arm.y)
+    settings, schema, raw = gp._read(gp._settings(), arm.X, arm.y, None)
+    problem = pose_problem(schema, raw, settings, Checkpoint())
+    prior = problem.bind(kernels.Matern())
+
+    def gradient() -> object:
+        return dense_objective(prior, problem.data, prior.vector(n))
+
     rows.append(
         row("kin40k: one exact gradient, n^3 flops", gradient, torch.float64, n**3, n**2 / 2)
     )

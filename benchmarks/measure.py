@@ -53,16 +53,16 @@ class Effort:
 
     def timed_pass(self, fit: Callable[[], Any]) -> Row:
         """The times of the closed-form pass within a fit, and of the whole."""
-        from scalegp.backends._lowrank.backend import LowRank
+        from scalegp.backends._lowrank.inducing import Inducing
 
-        runs, last_pass = [], LowRank._last_pass
+        runs, last_pass = [], Inducing._last_pass
 
         def timed(*arguments: Any) -> Any:
             start, sums = time.perf_counter(), last_pass(*arguments)
             runs.append(time.perf_counter() - start)
             return sums
 
-        with patch.object(LowRank, "_last_pass", timed):
+        with patch.object(Inducing, "_last_pass", timed):
             whole = self.timed(fit)[1]["seconds"]
         return {"seconds": statistics.median(runs), "runs": runs, "whole": whole}
 

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from scalegp import backends, bo, features, kernels, sources, spatial
+    from scalegp import backends, bo, features, kernels, likelihoods, sources, spatial
     from scalegp._diagnostics.comparison import compare
     from scalegp._diagnostics.diagnosis import Diagnosis, diagnose
     from scalegp._estimator.classifier import GPClassifier
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from scalegp._evaluation.class_report import ClassReport
     from scalegp._evaluation.report import Report
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "ClassReport",
     "Diagnosis",
@@ -26,6 +26,7 @@ __all__ = [
     "diagnose",
     "features",
     "kernels",
+    "likelihoods",
     "load",
     "sources",
     "spatial",

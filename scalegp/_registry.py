@@ -1,16 +1,55 @@
-"""The backends by name."""
+"""The kernels, likelihoods and backends by name.
 
+A class listed here can be asked for by its name, and kept in a model file. Each backend is also
+put through the conformance tests.
+"""
+
+from scalegp import kernels
+from scalegp.backends import FITC, RFF, SVGP, VFE, Exact, Vecchia
 from scalegp.backends._base import Backend
-from scalegp.backends._exact.backend import Exact
-from scalegp.backends._lowrank.inducing import FITC, SVGP, VFE
-from scalegp.backends._lowrank.rff import RFF
-from scalegp.backends._vecchia.backend import Vecchia
+from scalegp.likelihoods import Gaussian, Poisson, StudentT
+from scalegp.likelihoods._base import Likelihood
+from scalegp.likelihoods._classes import Classes
 
-BACKENDS: dict[str, type[Backend]] = {
-    Exact.name: Exact,
-    RFF.name: RFF,
-    FITC.name: FITC,
-    VFE.name: VFE,
-    SVGP.name: SVGP,
-    Vecchia.name: Vecchia,
-}
+_BACKENDS: list[type[Backend]] = [Exact, RFF, FITC, VFE, SVGP, Vecchia]
+_LIKELIHOODS: list[type[Likelihood]] = [Gaussian, StudentT, Poisson]
+_KERNELS: list[type] = [getattr(kernels, name) for name in kernels.__all__]
+
+BACKENDS = {backend.name: backend for backend in _BACKENDS}
+LIKELIHOODS = {likelihood.name: likelihood for likelihood in _LIKELIHOODS}
+# By the names that model files use, which must therefore never change.
+SAVED_CLASSES = {kind.__name__: kind for kind in (*_KERNELS, *_LIKELIHOODS, Classes, *_BACKENDS)}
+
+
+def _refuse_class(value: object, what: str) -> None:
+    if isinstance(value, type):
+        raise ValueError(f"The {what} is a class. Call it, as in {value.__name__}().")
+
+
+def resolve_backend(backend: object) -> Backend | None:
+    """The settings that the user's argument names, or None for "auto"."""
+    _refuse_class(backend, "backend")
+    if isinstance(backend, Backend):
+        return backend
+    name = backend.lower() if isinstance(backend, str) else None
+    if name == "auto":
+        return None
+    if name in BACKENDS:
+        return BACKENDS[name]()
+    raise ValueError(
+        f"backend must be one of {['auto', *BACKENDS]}, or a settings object from "
+        f"scalegp.backends such as SVGP(n_inducing=256), not {backend!r}."
+    )
+
+
+def resolve_likelihood(likelihood: object) -> Likelihood:
+    """The likelihood that the user's argument names."""
+    _refuse_class(likelihood, "likelihood")
+    if isinstance(likelihood, Likelihood):
+        return likelihood
+    if isinstance(likelihood, str) and likelihood in LIKELIHOODS:
+        return LIKELIHOODS[likelihood]()
+    raise ValueError(
+        f"likelihood must be one of {list(LIKELIHOODS)}, or an object from scalegp.likelihoods "
+        f"such as StudentT(df=4), not {likelihood!r}. For classes, use GPClassifier."
+    )

@@ -17,11 +17,12 @@ from scalegp._cli.staging import staged
 from scalegp._cli.table import Dialect, Table, note
 from scalegp._cli.writing import write_table
 from scalegp._data.parquet_files import PARQUET_ENDINGS
+from scalegp._estimator.arguments import check_mean
 from scalegp._estimator.regressor import GPRegressor
+from scalegp._registry import resolve_backend, resolve_likelihood
 from scalegp._runtime import arguments
 from scalegp._runtime.files import replacing
 from scalegp._runtime.progress import Progress
-from scalegp._selection.auto import check_backend
 from scalegp.sources import Parquet
 from scalegp.spatial._rasters import writer_for
 
@@ -45,10 +46,11 @@ def fit(
     check_output(output, table, settings["checkpoint"])
     check_output(settings["checkpoint"], table)
     check_model_name(output)
-    check_backend(settings["backend"])
-    arguments.check_mean(settings["mean"])
-    arguments.check_likelihood(settings["likelihood"], None, bool(noise_var))
-    if calibrate and settings["likelihood"] != "gaussian":
+    resolve_backend(settings["backend"])
+    check_mean(settings["mean"])
+    likelihood = resolve_likelihood(settings["likelihood"])
+    likelihood._check_noise(None, bool(noise_var))
+    if calibrate and not likelihood._conjugate:
         raise ValueError(
             "--calibrate needs Gaussian noise. Use `scalegp calibrate` on held-out rows."
         )

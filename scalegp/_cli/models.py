@@ -1,13 +1,13 @@
-"""Saved models, as the commands use them. Only this module reads a model's private state."""
+"""Saved models, as the commands use them."""
 
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from scalegp._data import arrays
 from scalegp._estimator.loading import load
-from scalegp._estimator.regressor import GPRegressor
+from scalegp._estimator.regressor import GPRegressor, fitted_model
+from scalegp._model.fitted import FittedModel
 
 
 class Prediction(NamedTuple):
@@ -26,30 +26,29 @@ def load_regressor(path: Path) -> GPRegressor:
     return gp.set_params(verbose="auto")
 
 
+def _model(gp: GPRegressor) -> FittedModel:
+    return fitted_model(gp, "The command")
+
+
 def input_names(gp: GPRegressor) -> list[str]:
     """Empty if the model was fitted to an array."""
-    return list(gp._scaling.names or ())
+    return list(_model(gp).schema.names or ())
 
 
 def target_name(gp: GPRegressor) -> str | None:
-    return gp._target_name
+    return _model(gp).schema.target_name
 
 
 def keeps_rows(gp: GPRegressor) -> bool:
-    return gp._posterior.training_rows is not None
+    return _model(gp).kept_rows is not None
 
 
 def predict(
     gp: GPRegressor, X: np.ndarray, noise_var: np.ndarray | None, level: float
 ) -> Prediction:
-    """At inputs (n, d), with any known noise variances (n,).
-
-    The estimator's `predict` and `predict_interval` would each compute the posterior.
-    """
-    if gp._scaling.geographic:
-        arrays.check_angles(X, located=False)
-    predictor = gp._predictor
-    known_noise = gp._known_noise(noise_var, len(X))
-    observed = predictor.observed(*predictor.latent(X), known_noise)
-    lower, upper = predictor.interval(X, observed, level)
-    return Prediction(observed.mean, observed.std, lower, upper)
+    """At a part (n, d) of a table, with any known noise variances (n,)."""
+    model = _model(gp)
+    model.schema.check_part(X)
+    predictive = model.predictive(X, model.known_noise(noise_var, len(X)))
+    lower, upper = model.interval(X, predictive, level)
+    return Prediction(predictive.mean, predictive.std, lower, upper)

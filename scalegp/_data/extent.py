@@ -1,4 +1,4 @@
-"""What a model remembers of its raw rows, and which columns are named like map axes."""
+"""The range of a model's raw rows, and which columns are named like map axes."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -22,7 +22,13 @@ def named_north_first(first: str, second: str) -> bool:
 
 def _extremes(geographic: bool, batch: Batch) -> Sums:
     X = torch.cat([batch.X, batch.X[:, :1] % 360], 1) if geographic else batch.X
-    return torch.stack([-X.amin(0), X.amax(0)]), torch.stack([-batch.y.min(), batch.y.max()])
+    of_inputs = torch.stack([-X.amin(0), X.amax(0)])
+    of_target = torch.stack([-batch.y.min(), batch.y.max()])
+    return of_inputs, of_target
+
+
+def _as_ranges(extremes: Tensor) -> np.ndarray:
+    return extremes.numpy().T * [-1, 1]
 
 
 @dataclass(frozen=True)
@@ -31,7 +37,7 @@ class Extent:
 
     Attributes:
         inputs: (2, d). On the globe, a last column holds longitudes from 0 to 360.
-        target: (2,).
+        target: (2,). Both are minus infinity if it is not known.
     """
 
     inputs: Tensor
@@ -42,14 +48,19 @@ class Extent:
         chunk = chunk_rows(8 * rows.sample(1, seed=0).X.shape[1])
         return cls(*rows.map_add(partial(_extremes, geographic), chunk, add=torch.maximum))
 
+    def join(self, other: "Extent") -> "Extent":
+        return Extent(self.inputs.maximum(other.inputs), self.target.maximum(other.target))
+
     def ranges(self, n_columns: int) -> np.ndarray:
         """`(low, high)` of each input and then of the target, (d + 1, 2)."""
-        return np.vstack([self.inputs.numpy().T[:n_columns], self.target.numpy()]) * [-1, 1]
+        return np.vstack([_as_ranges(self.inputs)[:n_columns], _as_ranges(self.target)])
 
-
-def ranges_of(extremes: Tensor, geographic: bool) -> np.ndarray:
-    """`(low, high)` of each column, (d, 2). Longitudes run past 180 if that is much shorter."""
-    ranges = extremes.numpy().T * [-1, 1]
-    if geographic and np.ptp(ranges[-1]) < 0.9 * np.ptp(ranges[0]):
-        ranges[0] = ranges[-1]
-    return ranges[:-1] if geographic else ranges
+    def map_ranges(self, geographic: bool) -> np.ndarray:
+        """`(low, high)` of each input, (d, 2). Longitudes run past 180 if that is much shorter."""
+        ranges = _as_ranges(self.inputs)
+        if not geographic:
+            return ranges
+        from_0_to_360 = ranges[-1]
+        if np.ptp(from_0_to_360) < 0.9 * np.ptp(ranges[0]):
+            ranges[0] = from_0_to_360
+        return ranges[:-1]

@@ -1,12 +1,13 @@
 """The map from the user's units to the standardised ones in which every backend works."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from scalegp._data.rows import Batch, Rows, Sums
+from scalegp._data.target import TargetTransform
 from scalegp._runtime.devices import CPU, upload
 from scalegp._runtime.memory import chunk_rows
 
@@ -20,23 +21,37 @@ def embed(X: Tensor, geographic: bool) -> Tensor:
     """Replace longitude and latitude by a position in km, so that distances are chords."""
     if not geographic:
         return X
-    lon, lat = torch.deg2rad(X[..., 0]), torch.deg2rad(X[..., 1])
+    lon = torch.deg2rad(X[..., 0])
+    lat = torch.deg2rad(X[..., 1])
     position = torch.stack([lat.cos() * lon.cos(), lat.cos() * lon.sin(), lat.sin()], -1)
     return torch.cat([EARTH_RADIUS_KM * position, X[..., 2:]], -1)
 
 
-def _table(batch: Batch, geographic: bool) -> Tensor:
+def _inputs_and_target(batch: Batch, geographic: bool) -> Tensor:
     return torch.cat([embed(batch.X, geographic), batch.y[:, None]], 1)
 
 
-def _moments(origin: Tensor, geographic: bool, batch: Batch) -> Sums:
-    shifted = _table(batch, geographic) - origin
+def _sums_and_squares(origin: Tensor, geographic: bool, batch: Batch) -> Sums:
+    shifted = _inputs_and_target(batch, geographic) - origin
     return shifted.sum(0), shifted.square().sum(0)
+
+
+def _means_and_stds(rows: Rows, geographic: bool) -> tuple[Tensor, Tensor]:
+    """Of each internal input, and last of the target."""
+    # Summing about one of the rows keeps the digits of columns with a large offset.
+    origin = _inputs_and_target(rows.sample(1, seed=0), geographic)[0]
+    of_chunk = partial(_sums_and_squares, origin, geographic)
+    total, squares = rows.map_add(of_chunk, chunk_rows(8 * len(origin)))
+    if not squares.isfinite().all():
+        raise ValueError("X or y has values too large to square. Divide them by a constant.")
+    shift = total / rows.count
+    variances = (squares / rows.count - shift**2).clamp_min(0)
+    return origin + shift, variances.sqrt()
 
 
 @dataclass(frozen=True)
 class Scaling:
-    """`(X - centre) / scale` and `(y - y_centre) / y_scale`.
+    """`(X - centre) / scale` for the inputs, and `target` for y.
 
     With `geographic`, the user's first two columns become three internal ones. Internal rows lie
     on `device`, while this and the kernels' numbers stay on the CPU.
@@ -44,8 +59,7 @@ class Scaling:
 
     centre: Tensor
     scale: Tensor
-    y_centre: float = 0.0
-    y_scale: float = 1.0
+    target: TargetTransform = field(default_factory=TargetTransform)
     geographic: bool = False
     names: tuple[str, ...] | None = None
     device: torch.device = CPU
@@ -55,42 +69,42 @@ class Scaling:
         cls, rows: Rows, known_mean: float | None, geographic: bool, names: tuple[str, ...] | None
     ) -> "Scaling":
         """Standardise `rows`. A constant column or target gets the scale 1."""
-        # Summing about one of the rows keeps the digits of columns with a large offset.
-        origin = _table(rows.sample(1, seed=0), geographic)[0]
-        total, squares = rows.map_add(
-            partial(_moments, origin, geographic), chunk_rows(8 * len(origin))
-        )
-        if not squares.isfinite().all():
-            raise ValueError("X or y has values too large to square. Divide them by a constant.")
-        shift = total / rows.count
-        centre, spread = origin + shift, (squares / rows.count - shift**2).clamp_min(0).sqrt()
+        means, stds = _means_and_stds(rows, geographic)
         if geographic:
-            spread[:3] = spread[:3].square().mean().sqrt()
-        varies = spread > 4 * torch.finfo(spread.dtype).eps * centre.abs()
-        scale = spread.where(varies, 1.0)
-        y_centre = float(centre[-1]) if known_mean is None else known_mean
-        y_scale = float(scale[-1]) if varies[-1] else abs(float(centre[-1]) - y_centre) or 1.0
-        return cls(centre[:-1], scale[:-1], y_centre, y_scale, geographic, names)
+            # One scale for all three axes, or the globe would be squashed.
+            stds[:3] = stds[:3].square().mean().sqrt()
+        varies = stds > 4 * torch.finfo(stds.dtype).eps * means.abs()
+        scales = stds.where(varies, 1.0)
+
+        y_mean = float(means[-1])
+        y_centre = y_mean if known_mean is None else known_mean
+        y_scale = float(scales[-1]) if varies[-1] else abs(y_mean - y_centre)
+        target = TargetTransform(y_centre, y_scale or 1.0)
+        return cls(means[:-1], scales[:-1], target, geographic, names)
 
     def about_linear_trend(self, sample: Batch) -> "Scaling":
         """With y's scale taken about its best plane, as only the rest is left to the kernel."""
-        X, y, _ = self(sample)
-        spare = len(y) - X.shape[1] - 1
-        if spare < _FEWEST_SPARE_ROWS:
+        rows = self(sample)
+        spare_rows = len(rows.y) - rows.X.shape[1] - 1
+        if spare_rows < _FEWEST_SPARE_ROWS:
             return self
-        columns = torch.cat([torch.ones_like(y)[:, None], X], 1)
-        residual = y - columns @ (torch.linalg.pinv(columns, rtol=1e-6) @ y)
-        share = max(float(residual.norm()) / spare**0.5, _LEAST_SHARE)
-        return replace(self, y_scale=self.y_scale * share)
+        columns = torch.cat([torch.ones_like(rows.y)[:, None], rows.X], 1)
+        plane = columns @ (torch.linalg.pinv(columns, rtol=1e-6) @ rows.y)
+        share = max(float((rows.y - plane).norm()) / spare_rows**0.5, _LEAST_SHARE)
+        return replace(self, target=replace(self.target, scale=self.target.scale * share))
 
     @property
     def n_columns(self) -> int:
         """How many columns the user has."""
-        return len(self.centre) - self.geographic
+        return len(self.centre) - 1 if self.geographic else len(self.centre)
 
     def __call__(self, batch: Batch) -> Batch:
-        y, known = (batch.y - self.y_centre) / self.y_scale, batch.noise_var / self.y_scale**2
-        return Batch(*(upload(t, self.device) for t in (self._standardised(batch.X), y, known)))
+        """Raw rows as internal ones."""
+        return Batch(
+            upload(self._standardised(batch.X), self.device),
+            upload(self.target.forward(batch.y), self.device),
+            upload(batch.noise_var / self.target.variance_unit, self.device),
+        )
 
     def _standardised(self, X: Tensor) -> Tensor:
         return (embed(X, self.geographic) - self.centre.to(X)) / self.scale.to(X)

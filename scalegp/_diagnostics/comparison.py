@@ -9,10 +9,9 @@ from sklearn.base import clone
 from sklearn.model_selection import train_test_split
 
 from scalegp._data import arrays
-from scalegp._estimator.regressor import GPRegressor
-from scalegp._registry import BACKENDS
+from scalegp._estimator.regressor import GPRegressor, fit_quietly
+from scalegp._registry import BACKENDS, resolve_backend
 from scalegp._runtime import arguments
-from scalegp._selection.auto import check_backend
 from scalegp.backends._base import Backend
 
 _EXACT_UP_TO = 5000
@@ -23,7 +22,7 @@ def _fit_and_score(
     gp: GPRegressor, train: tuple[Any, Any], test: tuple[Any, Any]
 ) -> dict[str, Any]:
     start = time.perf_counter()
-    found = gp._fit_quietly(*train)
+    found = fit_quietly(gp, *train)
     fitted = time.perf_counter()
     report = gp.evaluate(*test)
     return {
@@ -61,13 +60,15 @@ def compare(
     """
     model = GPRegressor() if model is None else model
     inputs = arrays.check_inputs(clone(model), X, reset=True, geographic=model.geographic)
-    y, seed = arrays.check_target(y, len(inputs)), arguments.draw_seed(random_state)
+    y = arrays.check_target(y, len(inputs))
+    seed = arguments.draw_seed(random_state)
     X, X_test, y, y_test = train_test_split(X, y, test_size=test_size, random_state=seed)
     if backends is None:
-        backends = [name for name in BACKENDS if name != "exact" or len(y) <= _EXACT_UP_TO]
+        # A backend without a size to set approximates nothing, and so cannot scale.
+        backends = [name for name, kind in BACKENDS.items() if kind._size or len(y) <= _EXACT_UP_TO]
     backends = [backends] if isinstance(backends, str | Backend) else list(backends)
     for backend in backends:
-        check_backend(backend)
+        resolve_backend(backend)
     rows = []
     for backend in backends:
         gp = clone(model).set_params(backend=backend, checkpoint=None)

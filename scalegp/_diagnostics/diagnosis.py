@@ -4,10 +4,19 @@ import textwrap
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from scalegp._data import arrays
-from scalegp._diagnostics import checks
-from scalegp._estimator.regressor import GPRegressor, require_regressor
-from scalegp._runtime import arguments
+import numpy as np
+
+from scalegp._data.arrays import check_target
+from scalegp._data.extent import Extent
+from scalegp._data.rows import ArrayRows
+from scalegp._diagnostics.approximation_checks import check_against_exact, check_bounds, check_size
+from scalegp._diagnostics.kernel_checks import check_kernel
+from scalegp._diagnostics.subject import Finding, Subject
+from scalegp._estimator.regressor import GPRegressor, fitted_model
+from scalegp._model.fit_warnings import fill_value_warnings
+from scalegp._model.fitted import FittedModel
+from scalegp._runtime.arguments import draw_seed
+from scalegp.backends._problem import SAMPLE_ROWS
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -25,7 +34,7 @@ class Diagnosis:
             "starvation", "bounds", "seeds" and "size".
     """
 
-    findings: dict[str, checks.Finding]
+    findings: dict[str, Finding]
 
     @property
     def ok(self) -> bool:
@@ -50,19 +59,27 @@ class Diagnosis:
         )
 
 
+def _check_fill_values(model: FittedModel, X: np.ndarray, y: np.ndarray) -> dict[str, Finding]:
+    rows = ArrayRows(X, y)
+    extent = Extent.of(rows, geographic=False)
+    texts = fill_value_warnings(model, rows, rows.sample(SAMPLE_ROWS, 0), extent)
+    return {"fill values": Finding(False, " ".join(texts), {})} if texts else {}
+
+
 def diagnose(gp: GPRegressor, X: Any, y: Any, *, random_state: Any = 0) -> Diagnosis:
     """Is the kernel sensible, and is the approximation big enough?
 
     It refits copies of the model to samples of the training rows X (n, d) and y (n,), with the
     hyperparameters held, and leaves the model as it is.
     """
-    require_regressor(gp, "diagnose")
-    X = gp._inputs(X)
-    y = arrays.check_target(y, len(X))
+    model = fitted_model(gp, "diagnose")
+    X = model.schema.inputs(X)
+    y = check_target(y, len(X))
     if len(y) < _FEWEST_ROWS:
         raise ValueError(f"diagnose needs at least {_FEWEST_ROWS} rows, and there are {len(y)}.")
-    subject = checks.Subject(gp, X, y, arguments.draw_seed(random_state))
-    findings = checks.check_fill_values(gp, X, y) | checks.check_kernel(subject)
-    if gp.backend_._size is not None and gp._predictor.likelihood == "gaussian":
-        findings |= checks.check_against_exact(subject) | checks.check_bounds(subject)
-    return Diagnosis(findings | checks.check_size(subject))
+    subject = Subject(gp, X, y, draw_seed(random_state))
+    findings = _check_fill_values(model, X, y) | check_kernel(subject)
+    approximates = model.backend._size is not None
+    if approximates and model.likelihood._conjugate:
+        findings |= check_against_exact(subject) | check_bounds(subject)
+    return Diagnosis(findings | check_size(subject))

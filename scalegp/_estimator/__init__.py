@@ -1,1 +1,1 @@
-"""The public estimator: validate, scale, delegate to a backend, unscale, save."""
+"""The scikit-learn estimators: they check arguments and inputs, and hold a `FittedModel`."""

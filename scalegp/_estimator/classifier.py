@@ -1,39 +1,52 @@
 """`GPClassifier`."""
 
 import warnings
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
-import torch
 from numpy.typing import ArrayLike
 from sklearn.base import ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, column_or_1d
+from torch import Tensor
 
 from scalegp._data import arrays
 from scalegp._data.column_types import warn_of_reordered_index
-from scalegp._data.rows import ArrayRows
+from scalegp._data.rows import ArrayRows, Rows
+from scalegp._data.schema import Schema
 from scalegp._estimator.base import GPModel
-from scalegp._estimator.predictions import in_chunks
 from scalegp._evaluation.class_report import ClassReport, score_classes
-from scalegp._runtime import arguments
+from scalegp._model.chunks import in_chunks
+from scalegp._model.fitted import FittedModel
+from scalegp._model.training import Settings
 from scalegp._runtime.devices import on_host
 from scalegp._runtime.files import PathLike
 from scalegp._runtime.memory import require_matrix
 from scalegp.backends._base import Backend
-from scalegp.backends._lowrank.sites import SitePosterior
-from scalegp.likelihoods._training import Classes, class_probabilities
+from scalegp.likelihoods._classes import Classes, class_probabilities
 
 
 def _check_labels(y: Any, n_rows: int) -> np.ndarray:
     arrays.require_target(y)
-    labels = column_or_1d(
-        check_array(on_host(y), ensure_2d=False, dtype=None, input_name="y"), warn=True
-    )
+    as_array = check_array(on_host(y), ensure_2d=False, dtype=None, input_name="y")
+    labels = column_or_1d(as_array, warn=True)
     arrays.require_length(labels, n_rows)
     if labels.dtype == object and any(label is None for label in labels):
         raise ValueError("y has missing labels. Drop or fill those rows.")
     return labels
+
+
+def _require_room(n_classes: int, n_rows: int, backend: Backend | None) -> None:
+    """Each class has matrices of its own, among the inducing points and with a batch."""
+    size = min(getattr(backend, "n_inducing", 512), n_rows)
+    require_matrix(
+        n_classes * size,
+        8 * size + 4096,
+        copies=2,
+        what=f"{n_classes} classes",
+        remedy="Use fewer classes or inducing points.",
+    )
 
 
 class GPClassifier(ClassifierMixin, GPModel):
@@ -51,6 +64,9 @@ class GPClassifier(ClassifierMixin, GPModel):
         converged_: Whether that bound levelled off.
         history_: The bound over the course of the fit.
     """
+
+    _kind = "classifier"
+    classes_: np.ndarray
 
     def __init__(
         self,
@@ -79,35 +95,37 @@ class GPClassifier(ClassifierMixin, GPModel):
 
     def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
         """Learn from inputs (n, d) and labels (n,). A failed fit leaves the model as it was."""
-        for warning in self._refit(lambda fitted, seed: fitted._fit(X, y, seed)):
+        for warning in self._fit_quietly(X, y):
             warnings.warn(warning, stacklevel=2)
         return self
 
-    def _fit(self, X: ArrayLike, y: ArrayLike, seed: int) -> list[Warning]:
-        if arguments.check_mean(self.mean)[1]:
+    def _read(self, settings: Settings, *data: Any) -> tuple[Settings, Schema, Rows]:
+        X, y = data
+        if settings.known_mean:
             raise ValueError('A classifier\'s mean must be "constant", "linear" or "zero".')
         warn_of_reordered_index(X, y, "y")
-        X = arrays.check_inputs(self, X, reset=True, geographic=self.geographic)
-        check_classification_targets(labels := _check_labels(y, len(X)))
-        self.classes_, codes = np.unique(labels, return_inverse=True)
-        if (count := len(self.classes_)) < 2:
+        schema, X = Schema.of_inputs("GPClassifier", X, bool(self.geographic))
+        labels = _check_labels(y, len(X))
+        check_classification_targets(labels)
+        classes, codes = np.unique(labels, return_inverse=True)
+        if len(classes) < 2:
             raise ValueError(f"y has only one class, '{labels[0]}', but at least two are needed.")
-        size = min(getattr(self.backend, "n_inducing", 512), len(X))
-        remedy = "Use fewer classes or inducing points."
-        require_matrix(
-            count * size, 8 * size + 4096, copies=2, what=f"{count} classes", remedy=remedy
-        )
-        return self._fit_rows(ArrayRows(X, codes), seed, None, Classes(count))
+        _require_room(len(classes), len(X), settings.backend)
+        settings = replace(settings, likelihood=Classes(len(classes)))
+        return settings, replace(schema, classes=classes), ArrayRows(X, codes)
+
+    def _attributes(self, model: FittedModel) -> dict[str, Any]:
+        return super()._attributes(model) | {"classes_": np.array(model.schema.classes)}
 
     def predict_proba(self, X: ArrayLike) -> np.ndarray:
         """The probabilities (q, classes) at inputs (q, d), in the order of `classes_`."""
-        X, posterior = self._inputs(X), self._posterior
-        assert isinstance(posterior, SitePosterior)
+        model = self._fitted()
+        X = model.schema.inputs(X)
 
-        def probabilities(points: torch.Tensor) -> torch.Tensor:
-            return class_probabilities(*posterior.latent_moments(points))
+        def probabilities(points: Tensor) -> Tensor:
+            return class_probabilities(*model.posterior.latent_marginals(points))
 
-        return in_chunks(probabilities, X, self._scaling, posterior.width, self.verbose)
+        return in_chunks(probabilities, X, model.scaling, model.posterior.width, self.verbose)
 
     def predict(self, X: ArrayLike) -> np.ndarray:
         """The most probable labels (q,)."""
@@ -120,16 +138,7 @@ class GPClassifier(ClassifierMixin, GPModel):
         probabilities = self.predict_proba(X)
         labels = _check_labels(y, len(probabilities)).tolist()
         places = {label: place for place, label in enumerate(self.classes_.tolist())}
-        if unknown := set(labels) - set(places):
+        unknown = set(labels) - set(places)
+        if unknown:
             raise ValueError(f"y has {unknown.pop()!r}, but the classes are {list(places)}.")
         return score_classes(np.array([places[label] for label in labels]), probabilities)
-
-    def _facts(self) -> list[tuple[str, str]]:
-        return [("Classes", ", ".join(map(str, self.classes_)))]
-
-    def _contents(self) -> dict[str, Any]:
-        return super()._contents() | {"classes": self.classes_}
-
-    def _restore(self, contents: dict[str, Any]) -> None:
-        self.classes_ = np.asarray(contents["classes"])
-        super()._restore(contents)

@@ -2,38 +2,52 @@
 
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from scalegp._data.dask_arrays import PERSIST, as_dask_array, unordered_steps
-from scalegp._estimator.tables import check_columns, dask_columns
+from scalegp._model.fitted import FittedModel
+
+# Takes a model, inputs (q, d) and their `noise_var`, and gives one vector (q,) or several.
+Answer = Callable[[FittedModel, Any, Any], Any]
 
 
-def _predict_block(X: np.ndarray, model: Any, method: Any, noise_var: Any, count: int) -> Any:
+def _answer_block(
+    X: np.ndarray, model: FittedModel, answer: Answer, noise_var: Any, n_vectors: int
+) -> np.ndarray:
     if not len(X):
-        return np.empty((0, count))
-    return np.array(method(model, X, noise_var=noise_var)).reshape(count, -1).T
+        return np.empty((0, n_vectors))
+    return np.array(answer(model, X, noise_var)).reshape(n_vectors, -1).T
 
 
-def predict_lazily(
-    model: Any, method: Callable[..., Any], X: Any, noise_var: Any, count: int
+def answer_lazily(
+    model: FittedModel, answer: Answer, X: Any, noise_var: Any, n_vectors: int
 ) -> Any:
-    """`method(model, block)`, which gives `count` vectors, for each block. `model` is a copy."""
+    """What `answer` would give for the whole of X, block by block."""
     import dask
 
-    check_columns(model, dask_columns(X), reset=False, geographic=model._scaling.geographic)
+    model.schema.check_dask(X)
     if np.ndim(noise_var):
         raise ValueError("With a Dask collection, noise_var must be one number for all the rows.")
-    # The names have been checked, and the blocks have none.
-    vars(model).pop("feature_names_in_", None)
-    array, held = as_dask_array(X), dask.delayed(model, traverse=False)
+    array = as_dask_array(X)
     if unordered_steps(array):
         warnings.warn(
             "A merge, shuffle or sort puts these rows in another order each time that they are "
             f"computed, so the predictions will not line up with the frame. {PERSIST}",
             stacklevel=3,
         )
-    shape = {"chunks": (array.chunks[0], (count,)), "meta": np.empty((0, count))}
-    results = array.map_blocks(_predict_block, held, method, noise_var, count, **shape)
-    return results[:, 0] if count == 1 else tuple(results[:, i] for i in range(count))
+    # The names have been checked, and the blocks have none.
+    nameless = replace(model.without_sample(), schema=replace(model.schema, names=None))
+    results = array.map_blocks(
+        _answer_block,
+        dask.delayed(nameless, traverse=False),
+        answer,
+        noise_var,
+        n_vectors,
+        chunks=(array.chunks[0], (n_vectors,)),
+        meta=np.empty((0, n_vectors)),
+    )
+    vectors = tuple(results[:, place] for place in range(n_vectors))
+    return vectors[0] if n_vectors == 1 else vectors

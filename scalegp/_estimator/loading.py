@@ -2,11 +2,13 @@
 
 from typing import Any
 
-from scalegp._estimator.base import own_settings
 from scalegp._estimator.classifier import GPClassifier
 from scalegp._estimator.regressor import GPRegressor
-from scalegp._persistence.container import read_model
+from scalegp._model.state import model_from
+from scalegp._persistence.container import read_file
+from scalegp._runtime.devices import check_device
 from scalegp._runtime.files import PathLike
+from scalegp._runtime.settings import own_settings
 
 
 def load(path: PathLike, *, kernel: Any = None, device: str = "cpu") -> Any:
@@ -19,12 +21,12 @@ def load(path: PathLike, *, kernel: Any = None, device: str = "cpu") -> Any:
         device: Where the model is to predict, wherever it was fitted.
     """
     with own_settings():
-        contents = read_model(path, kernel)
-        if "entries" in contents:
+        kind, contents = read_file(path, kernel)
+        if kind == "checkpoint":
             raise ValueError(f"{path} is a checkpoint, not a model. Resume it with checkpoint=.")
-        if "ranges" in contents:
+        if kind == "search":
             raise ValueError(f"{path} is an optimiser, not a model. Open it with Optimizer.load.")
-        kind = GPClassifier if "classes" in contents else GPRegressor
-        model = kind(**contents["arguments"] | {"device": device})
-        model._restore(contents)
-    return model
+        arguments = contents["arguments"] | {"device": device}
+        estimator = GPClassifier(**arguments) if kind == "classifier" else GPRegressor(**arguments)
+        estimator._hold_new_fit(model_from(contents, check_device(device)))
+    return estimator

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from scalegp._evaluation.scores import interval_score
+from scalegp._numerics.scores import interval_score
 from scalegp._numerics.search import Tree
 from scalegp._numerics.trees import build_tree
 from scalegp._runtime.memory import spans
@@ -158,10 +158,12 @@ class Calibration:
         return np.searchsorted(self.scores, scores) / (len(self.scores) + 1)
 
     def state(self) -> dict[str, Any]:
-        local = None if self.local is None else [self.local.points, self.local.errors]
+        local = None
+        if self.local is not None:
+            local = {"points": self.local.points, "errors": self.local.errors}
         return {"scores": self.scores, "local": local, "held_out": self.held_out}
 
     @classmethod
     def restore(cls, state: dict[str, Any]) -> "Calibration":
-        local = None if state["local"] is None else LocalErrors(*state["local"])
+        local = None if state["local"] is None else LocalErrors(**state["local"])
         return cls(state["scores"], local, state["held_out"])

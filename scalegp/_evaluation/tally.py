@@ -12,7 +12,7 @@ import numpy as np
 
 from scalegp._evaluation.groups import Grouping
 from scalegp._evaluation.report import LEVEL, Group, Report
-from scalegp._evaluation.scores import interval_score
+from scalegp._numerics.scores import interval_score
 from scalegp.likelihoods._predictive import Predictive
 
 _LEVELS = np.append(np.arange(1, 20) / 20, 0.99)

@@ -8,7 +8,7 @@ import torch
 
 from scalegp import __version__
 from scalegp._data.rows import Batch, Rows, Sums
-from scalegp._persistence.container import fingerprint, read_model, write_model
+from scalegp._persistence.container import fingerprint, read_file, write_file
 from scalegp._runtime.checkpoint import Checkpoint
 from scalegp._runtime.files import PathLike, check_writable
 
@@ -30,10 +30,10 @@ def _earlier_run(path: Path) -> dict[str, Any] | None:
     if not path.exists():
         return None
     try:
-        contents = read_model(path)
+        kind, contents = read_file(path)
     except ValueError:
-        contents = {}
-    if "identity" not in contents:
+        kind, contents = None, {}
+    if kind != "checkpoint":
         raise ValueError(
             f"{path} holds something that is not a checkpoint, or is damaged. {_REMEDY}"
         )
@@ -41,15 +41,13 @@ def _earlier_run(path: Path) -> dict[str, Any] | None:
 
 
 def open_checkpoint(
-    path: PathLike | None, settings: dict[str, Any], raw: Rows, *, shared: bool
+    path: PathLike, settings: dict[str, Any], raw: Rows, *, shared: bool
 ) -> Checkpoint:
     """A checkpoint that is kept at `path`, with what an earlier run of this fit left there.
 
     `shared` says that other fits, such as the folds of a search, were given the same path. Each
     then keeps a file of its own beside it.
     """
-    if path is None:
-        return Checkpoint()
     check_writable(path)
     # The sample notices a change in the order of the rows.
     data = [*raw.map_add(_row_hashes, 2**15), *raw.sample(1000, seed=0)]
@@ -68,7 +66,8 @@ def open_checkpoint(
         raise ValueError(
             f"{file} is the checkpoint of a fit with other {' and '.join(changed)}. {_REMEDY}"
         )
-    entries = None if earlier is None else earlier["entries"]
-    return Checkpoint(
-        entries, lambda kept: write_model(file, {"identity": identity, "entries": kept})
-    )
+
+    def write(entries: dict[str, Any]) -> None:
+        write_file(file, "checkpoint", {"identity": identity, "entries": entries})
+
+    return Checkpoint(None if earlier is None else earlier["entries"], write)

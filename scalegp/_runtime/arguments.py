@@ -7,38 +7,8 @@ from typing import Any
 import numpy as np
 
 
-def _is_number(value: Any) -> bool:
+def is_number(value: Any) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
-
-
-def check_noise(noise: Any) -> float | None:
-    if noise is not None and not (_is_number(noise) and noise >= 0):
-        raise ValueError(
-            f"noise must be None, to learn it, or one variance of at least 0, not {noise!r}. "
-            "For a variance per row, pass noise_var to fit."
-        )
-    return None if noise is None else float(noise)
-
-
-def check_mean(mean: Any) -> tuple[str, float | None]:
-    """The kind of trend, and the mean if it is known."""
-    if _is_number(mean):
-        return "known", float(mean)
-    if not isinstance(mean, str) or mean not in ("constant", "linear", "zero"):
-        raise ValueError(f'mean must be "constant", "linear", "zero" or a number, not {mean!r}.')
-    return ("known", 0.0) if mean == "zero" else (mean, None)
-
-
-def check_likelihood(name: Any, noise: float | None, has_known_noise: bool) -> None:
-    if not isinstance(name, str) or name not in ("gaussian", "student_t", "poisson"):
-        raise ValueError(
-            f'likelihood must be "gaussian", "student_t" or "poisson", not {name!r}. For classes, '
-            "use GPClassifier."
-        )
-    if name == "poisson" and (noise is not None or has_known_noise):
-        raise ValueError("A count's variance follows from its rate. Leave out noise and noise_var.")
-    if name == "student_t" and noise == 0:
-        raise ValueError('likelihood="student_t" needs a noise above 0, or None to learn it.')
 
 
 def check_flag(name: str, value: Any, *others: str) -> None:
@@ -53,13 +23,13 @@ def check_count(name: str, value: Any) -> int:
 
 
 def check_positive(name: str, value: Any) -> float:
-    if not (_is_number(value) and value > 0):
+    if not (is_number(value) and value > 0):
         raise ValueError(f"{name} must be a number above 0, not {value!r}.")
     return float(value)
 
 
 def check_level(level: Any) -> float:
-    if not (_is_number(level) and 0 < level < 1):
+    if not (is_number(level) and 0 < level < 1):
         raise ValueError(f"level must be between 0 and 1, such as 0.95, not {level!r}.")
     return float(level)
 

@@ -1,120 +1,102 @@
-"""The contract between the estimator and its backends."""
+"""What every backend does: check a problem, learn a prior, and condition it on the rows.
+
+`_selection/fitting.py` takes a backend through these steps, and finds the start in between.
+"""
 
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from numbers import Integral, Real
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
-import numpy as np
 from sklearn.base import BaseEstimator
-from torch import Tensor
 
-from scalegp._data.rows import Batch, Rows
 from scalegp._numerics.optimize import Trace
-from scalegp._numerics.parameters import BoundReached
-from scalegp.backends._problem import Prior, Problem
+from scalegp._runtime.progress import Tick
+from scalegp.backends._posterior import Posterior, State
+from scalegp.backends._prior import Prior
+from scalegp.backends._problem import Problem
 
-# Fixed draws of the latent function: (q, d) to (q, n_samples), differentiably.
-Paths = Callable[[Tensor], Tensor]
 
-
-class Posterior(ABC):
-    """An immutable posterior over the latent function, trend included, in internal units.
-
-    Inputs are (..., q, d), and results are differentiable in them.
+@dataclass(frozen=True)
+class Learned:
+    """What learning hands to conditioning.
 
     Attributes:
-        count: How many rows it is conditioned on.
-        coefficients: The trend's estimated coefficients.
-        log_evidence: At those coefficients; or the backend's bound on it.
-        jitter: The variance that had to be added to the noise of the training rows.
+        prior: At its best values.
+        backend: The settings, with anything that was learned, such as inducing points.
+        state: Whatever else saves conditioning some work.
     """
 
     prior: Prior
-    count: int
-    coefficients: Tensor
-    log_evidence: float
-    jitter: float = 0.0
-
-    @property
-    @abstractmethod
-    def width(self) -> int:
-        """How many numbers one query point needs at a time, which sets the size of chunks."""
-
-    @abstractmethod
-    def mean(self, X: Tensor) -> Tensor:
-        """The mean (..., q)."""
-
-    @abstractmethod
-    def marginals(self, X: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean and variance (..., q). Rounding may leave the variance just below 0."""
-
-    def quick_marginals(self, X: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
-        """The same for a few points (q, d) in NumPy, where there is such a shortcut."""
-        return None
-
-    @abstractmethod
-    def joint(self, X: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean (..., q) and covariance (..., q, q)."""
-
-    @abstractmethod
-    def paths(self, n_samples: int, rng: np.random.Generator) -> Paths: ...
-
-    @property
-    def training_rows(self) -> Batch | None:
-        """The rows, if it keeps them."""
-        return None
-
-    @abstractmethod
-    def leave_one_out(self, rows: Batch | None) -> tuple[Tensor, Tensor]:
-        """The mean and variance (n,) of each observation, given all the others.
-
-        `rows` are some of the training rows; None stands for `training_rows`.
-        """
-
-    @abstractmethod
-    def update(self, rows: Rows) -> "Posterior":
-        """The posterior given `rows` as well, with the same prior."""
-
-    @abstractmethod
-    def state(self) -> dict[str, Tensor]:
-        """The tensors from which `Backend._restore` rebuilds it."""
-
-    def settings(self) -> dict[str, int]:
-        """The backend's settings that are capped by the number of rows, as they now stand."""
-        return {}
-
-
-@dataclass
-class Fit:
-    """A posterior, the settings that reproduce it, and how it came about.
-
-    `choices` are sentences for `summary()`; `cautions` are raised as warnings.
-    """
-
-    posterior: Posterior
     backend: "Backend"
-    trace: Trace
-    choices: list[str] = field(default_factory=list)
-    cautions: list[str] = field(default_factory=list)
-    bounds: list[BoundReached] = field(default_factory=list)
+    trace: Trace = field(default_factory=Trace)
+    state: State = field(default_factory=dict)
+
+
+class Learner(ABC):
+    """Maximises one backend's objective on one problem. `tick` counts its steps."""
+
+    # Whether that objective is the exact evidence.
+    is_exact: ClassVar[bool] = False
+
+    def __init__(self, problem: Problem, tick: Tick) -> None:
+        self.problem = problem
+        self.tick = tick
+
+    def bind(self, kernel: Any) -> Prior:
+        """A prior at its starting values, within what this backend can learn."""
+        return self.problem.bind(kernel)
+
+    def is_slow(self, prior: Prior) -> bool:
+        """Whether each step costs so much that a pilot fit to a few rows should come first."""
+        return True
+
+    def start_score(self, prior: Prior) -> Callable[[], float] | None:
+        """The objective at the prior's current values, if it is fit to compare starts by."""
+        return None
+
+    @abstractmethod
+    def learn(self, prior: Prior) -> Learned:
+        """Move the prior from its current values to the nearest maximum."""
 
 
 class Backend(BaseEstimator, ABC):
     """The settings of one method of inference."""
 
     name: ClassVar[str]
+    # Whether it takes likelihoods other than the Gaussian.
     _any_likelihood: ClassVar[bool] = False
+    # Whether it holds every row in memory, and so can follow the finest detail in them.
+    _keeps_rows: ClassVar[bool] = False
     # The setting that says how good the approximation is.
     _size: ClassVar[str | None] = None
 
-    @abstractmethod
-    def _fit(self, problem: Problem) -> Fit: ...
+    def _refusal(self, problem: Problem) -> str | None:
+        """Why this method cannot fit such a model, or None if it can."""
+        if not (problem.likelihood._conjugate or self._any_likelihood):
+            return "needs Gaussian noise"
+        return None
 
     @abstractmethod
-    def _restore(self, prior: Prior, state: dict[str, Tensor]) -> Posterior: ...
+    def _check(self, problem: Problem) -> None:
+        """Raise if the settings are wrong, or if the fit would not find room in memory."""
+
+    def _adapt(self, problem: Problem) -> tuple[Problem, list[str]]:
+        """The nearest problem that this method can solve, and a warning for each change."""
+        return problem, []
+
+    @abstractmethod
+    def _learner(self, problem: Problem, tick: Tick) -> Learner: ...
+
+    @abstractmethod
+    def _condition(self, problem: Problem, learned: Learned) -> Posterior:
+        """The posterior given all the rows. It may put a last touch to a free noise."""
+
+    @abstractmethod
+    def _restore(self, prior: Prior, state: State) -> Posterior:
+        """The posterior whose `state()` this was."""
 
     def _changed(self, **settings: object) -> Self:
         changed = copy.deepcopy(self)
@@ -128,8 +110,10 @@ class Backend(BaseEstimator, ABC):
     def _require_counts(self, *names: str, optional: bool = False) -> None:
         for name in names:
             value = getattr(self, name)
-            whole = isinstance(value, Integral) and type(value) is not bool and int(value) >= 1
-            if not (whole or (optional and value is None)):
+            if optional and value is None:
+                continue
+            is_whole = isinstance(value, Integral) and not isinstance(value, bool)
+            if not (is_whole and value >= 1):
                 raise ValueError(
                     f"{type(self).__name__}'s {name} must be a whole number of at least 1, "
                     f"not {value!r}."

@@ -7,7 +7,7 @@ import torch
 from scipy.spatial.distance import cdist
 from torch import Tensor
 
-from scalegp.backends._problem import Prior
+from scalegp.backends._prior import Prior
 from scalegp.kernels._profiles import Profile
 from scalegp.kernels._stationary import RadialCovariance
 

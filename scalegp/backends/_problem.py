@@ -1,158 +1,130 @@
-"""What a backend is given: standardised rows, and a kernel and noise to bind to them."""
+"""What a backend is given: standardised rows, and the model to fit to them."""
 
+import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-import torch
-from torch import Tensor
-
-from scalegp._data.rows import Batch, Rows
+from scalegp._data.rows import Batch, Rows, Sums
 from scalegp._data.scaling import Scaling
 from scalegp._data.trend import Trend
-from scalegp._numerics.optimize import Objective
-from scalegp._numerics.parameters import BoundReached, Parameter, ParameterVector, Positive
+from scalegp._numerics.parameters import Positive
 from scalegp._runtime.checkpoint import Checkpoint
 from scalegp._runtime.progress import Progress
+from scalegp.backends._prior import Prior
+from scalegp.backends._tuning import Tuning
 from scalegp.kernels import Matern
-from scalegp.kernels._covariance import Context, Covariance
+from scalegp.kernels._covariance import Context
 from scalegp.kernels._kernel import bind
-from scalegp.likelihoods._training import Likelihood
+from scalegp.likelihoods import Gaussian
+from scalegp.likelihoods._base import Likelihood, ObservationModel
 
 SAMPLE_ROWS = 2000
+# Both are shares of y's variance.
 _TYPICAL_NOISE = 0.03
 LEAST_LEARNED_NOISE = 1e-8
 
 
-@dataclass(frozen=True)
-class Prior:
-    """A GP prior in internal units. `kernel` is what `covariance` was bound from."""
-
-    kernel: Any
-    covariance: Covariance
-    noise: Positive
-    trend: Trend
-    scaling: Scaling
-    likelihood: Likelihood | None = None
-    checkpoint: Checkpoint = field(default_factory=Checkpoint)
-
-    @classmethod
-    def held(cls, kernel: Any, noise: float, trend: Trend, scaling: Scaling) -> "Prior":
-        """The prior with this kernel and noise, in the user's units, and nothing to learn."""
-        unit = scaling.y_scale**2
-        held_noise = Positive(noise, lambda: 1.0, role="noise", free=False, unit=unit)
-        return cls(kernel, bind(kernel, Context(scaling, unit=unit)), held_noise, trend, scaling)
-
-    def frozen(self) -> "Prior":
-        """Rebuilt from the numbers that the user will see, so that they reproduce the fit."""
-        noise = float(self.noise.in_user_units())
-        return self.held(self.covariance.describe(), noise, self.trend, self.scaling)
-
-    def vector(self, n_rows: int, *more: Parameter) -> ParameterVector:
-        """The free parameters, for a fit to `n_rows` rows."""
-        own = [] if self.likelihood is None else self.likelihood.parameters()
-        return ParameterVector([*self.covariance.parameters(), self.noise, *own, *more], n_rows)
-
-    def bounds_reached(self) -> list[BoundReached]:
-        numbers = [
-            p for p in (*self.covariance.parameters(), self.noise) if isinstance(p, Positive)
-        ]
-        return [bound for number in numbers for bound in number.bounds_reached()]
-
-    def start_from(self, other: "Prior") -> "Prior":
-        """Take the values of a prior that differs at most in smoothness and rotation."""
-        theirs = {p.role: p.value for p in other.vector(1).parameters}
-        with torch.no_grad():
-            for parameter in self.vector(1).parameters:
-                parameter.value.copy_(theirs.get(parameter.role, parameter.value))
-        return self
-
-    def log_prior(self, vector: ParameterVector) -> tuple[float, np.ndarray]:
-        """The weak priors and any of the user's, with the gradient."""
-        value, gradient = vector.log_prior()
-        for term in self.covariance.log_priors():
-            value += float(term.detach())
-            gradient = gradient + vector.gradient([term], [torch.ones_like(term)])
-        return value, gradient
-
-    def with_prior(self, vector: ParameterVector, evidence: Objective) -> Objective:
-        """`evidence` plus the log prior."""
-
-        def objective() -> tuple[float, np.ndarray]:
-            (value, gradient), (penalty, prior_gradient) = evidence(), self.log_prior(vector)
-            return value + penalty, gradient + prior_gradient
-
-        return self.checkpoint.remembering("objective", objective)
-
-    def noise_of(self, batch: Batch) -> Tensor:
-        """The total noise variance (n,) of each row."""
-        return self.noise() + batch.noise_var
+def _count_known_noise(batch: Batch) -> Sums:
+    return (batch.noise_var.count_nonzero(),)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Problem:
-    """One call of `fit`. `kernel` and `noise` are the user's arguments, in the user's units.
+    """One call of `fit`.
 
-    A `likelihood` of None is Gaussian. With `warm_noise`, it and the kernel are an earlier fit's.
+    Attributes:
+        rows: In internal units.
+        kernel: The user's, or `None` to leave the choice to the fit.
+        noise: The user's, in squared units of y, or `None` to learn it.
+        optimize: Whether to learn the kernel's numbers and any inducing points.
+        warm_noise: An earlier fit's noise. If there is one, `kernel` is that fit's too.
     """
 
     rows: Rows
     scaling: Scaling
     trend: Trend
-    kernel: Any
-    noise: float | None
-    optimize: bool
-    seed: int
-    progress: Progress
-    likelihood: Likelihood | None = None
+    observations: ObservationModel
+    tuning: Tuning
+    kernel: Any = None
+    noise: float | None = None
+    optimize: bool = True
     warm_noise: float | None = None
+    seed: int = 0
+    progress: Progress = field(default_factory=Progress)
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
 
     @property
-    def warm(self) -> bool:
+    def likelihood(self) -> Likelihood:
+        return self.observations.likelihood
+
+    @property
+    def is_warm(self) -> bool:
         return self.warm_noise is not None
 
-    @cached_property
-    def sample(self) -> Batch:
-        """Random rows from which to start."""
-        return self.rows.sample(SAMPLE_ROWS, self.seed)
+    @property
+    def chooses_kernel(self) -> bool:
+        return self.kernel is None and self.optimize
 
     @property
     def given_kernel(self) -> Any:
         """The user's kernel, or what stands for `None` when nothing is chosen."""
         return Matern() if self.kernel is None else self.kernel
 
-    def on(self, rows: Rows) -> "Problem":
-        """A copy for most of the rows, which starts from the same sample and so chooses alike."""
-        changed = replace(self, rows=rows)
+    @cached_property
+    def data(self) -> Batch:
+        """Every row, for the backends that keep them."""
+        return self.rows.load()
+
+    @cached_property
+    def sample(self) -> Batch:
+        """Random rows from which to start, as stand-ins with Gaussian noise."""
+        return self.observations.as_gaussian(self.rows.sample(SAMPLE_ROWS, self.seed))
+
+    @cached_property
+    def has_known_noise(self) -> bool:
+        """Whether any row has a noise of its own."""
+        (count,) = self.rows.map_add(_count_known_noise, 2**15)
+        return bool(count)
+
+    def changed(self, **changes: Any) -> "Problem":
+        """A copy that starts from the same sample, and so chooses alike."""
+        changed = replace(self, **changes)
         vars(changed)["sample"] = self.sample
         return changed
 
     def within(self, part: str) -> "Problem":
         """A copy whose steps are recorded under the name of a part of the fit."""
-        changed = replace(self, checkpoint=self.checkpoint.within(part))
-        vars(changed)["sample"] = self.sample
-        return changed
+        return self.changed(checkpoint=self.checkpoint.within(part))
 
-    def quiet(self, **changes: Any) -> "Problem":
-        """A changed copy that shows no progress, for pilot fits."""
-        return replace(self, progress=Progress(), **changes)
+    def as_gaussian(self) -> "Problem":
+        """The problem of the likelihood's stand-in rows."""
+        return self.changed(
+            rows=self.rows.mapped(self.observations.as_gaussian),
+            observations=ObservationModel(Gaussian(), self.observations.target),
+        )
 
     def bind(
         self, kernel: Any, *, least_noise: float = LEAST_LEARNED_NOISE, rigid: bool = False
     ) -> Prior:
-        """A prior at its starting values. `least_noise` bounds a learned noise (internal units)."""
-        X, y, _ = self.sample.to("cpu")
+        """A prior at its starting values.
+
+        `least_noise` bounds a learned noise, in internal units. `rigid` is as for `Context`.
+        """
+        sample = self.sample.to("cpu")
         # About a known mean, the kernel must also explain any offset of y from it.
-        target = 1.0 if self.trend.size else max(1.0, float(y.square().mean()))
-        unit = self.scaling.y_scale**2
-        context = Context(self.scaling, (X, y), self.optimize, rigid, unit, target)
-        free = self.noise is None
-        given = (self.warm_noise or None) if free else self.noise
-        noise = Positive(given, lambda: _TYPICAL_NOISE, role="noise", free=free, unit=unit)
-        noise.lower = np.log(least_noise)
-        covariance = bind(kernel, context)
-        return Prior(
-            kernel, covariance, noise, self.trend, self.scaling, checkpoint=self.checkpoint
+        to_explain = 1.0 if self.trend.size else max(1.0, float(sample.y.square().mean()))
+        unit = self.scaling.target.variance_unit
+        context = Context(
+            self.scaling,
+            sample=(sample.X, sample.y),
+            learn=self.optimize,
+            rigid=rigid,
+            unit=unit,
+            target=to_explain,
         )
+        learns_noise = self.noise is None
+        start = (self.warm_noise or None) if learns_noise else self.noise
+        noise = Positive(start, lambda: _TYPICAL_NOISE, role="noise", free=learns_noise, unit=unit)
+        noise.lower = math.log(least_noise)
+        return Prior(kernel, bind(kernel, context), noise, self.trend, self.scaling)

@@ -1,4 +1,8 @@
-"""A fitted model as a BoTorch `Model`."""
+"""A fitted model as a BoTorch `Model`.
+
+Fantasies need no backend: conditioning on m more points is Gaussian algebra on the joint posterior
+of those points and the ones asked for.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,14 +19,14 @@ from linear_operator.operators import (
 )
 from torch import Tensor
 
-from scalegp._estimator.predictions import check_tensor
-from scalegp._estimator.regressor import GPRegressor, require_regressor
+from scalegp._estimator.regressor import GPRegressor, fitted_model
+from scalegp._model.fitted import FittedModel
 from scalegp._numerics.linalg import JITTERS, add_diagonal, solve_lower
 from scalegp._runtime.memory import chunk_rows, require_matrix, spans
-from scalegp.backends._base import Posterior
 
+# The latent mean (..., q) and covariance (..., q, q), in the user's units.
 Moments = tuple[Tensor, Tensor]
-# BoTorch's own jitter and floors are absolute, so ours follow the scale of y.
+# As a share of y's variance. BoTorch's own jitter and floors are absolute.
 _LEAST_VARIANCE = 1e-12
 
 
@@ -40,62 +44,73 @@ def _factor(covariance: Tensor, unit: float) -> Tensor:
 
 
 @dataclass(frozen=True)
-class _Fitted:
-    """The latent mean (..., q) and covariance (..., q, q) in the user's units."""
+class _OfModel:
+    """The moments at X (..., q, d), given the training rows."""
 
-    posterior: Posterior
+    model: FittedModel
 
     def __call__(self, X: Tensor) -> Moments:
-        scaling, (size, width) = self.posterior.prior.scaling, X.shape[-2:]
-        sets = scaling.encode(X.reshape(-1, size, width))
-        what, remedy = "A batch of posteriors", "Use fewer points, or a smaller batch_limit."
-        require_matrix(len(sets) * size, size, copies=6, what=what, remedy=remedy)
-        together = max(4 * chunk_rows(self.posterior.width, scaling.device) // size, 1)
-        parts = [self._of(sets[part]) for part in spans(len(sets), together)]
-        mean, covariance = parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))
-        mean = mean.reshape(X.shape[:-1]) * scaling.y_scale + scaling.y_centre
-        return mean.to(X), covariance.reshape(*X.shape[:-1], size).to(X) * scaling.y_scale**2
+        scaling = self.model.scaling
+        set_size, n_columns = X.shape[-2:]
+        sets = scaling.encode(X.reshape(-1, set_size, n_columns))
+        require_matrix(
+            len(sets) * set_size,
+            set_size,
+            copies=6,
+            what="A batch of posteriors",
+            remedy="Use fewer points, or a smaller batch_limit.",
+        )
+        points_at_once = 4 * chunk_rows(self.model.posterior.width, scaling.device)
+        parts = spans(len(sets), max(points_at_once // set_size, 1))
+        means, covariances = zip(*(self._internal(sets[part]) for part in parts), strict=True)
+        mean = torch.cat(means).reshape(X.shape[:-1])
+        covariance = torch.cat(covariances).reshape(*X.shape[:-1], set_size)
+        target = self.model.target
+        return target.inverse(mean).to(X), covariance.to(X) * target.variance_unit
 
-    def _of(self, sets: Tensor) -> Moments:
+    def _internal(self, sets: Tensor) -> Moments:
         if sets.shape[1] > 1:
-            return self.posterior.joint(sets)
-        mean, variance = self.posterior.marginals(sets[:, 0])
+            return self.model.posterior.joint(sets)
+        mean, variance = self.model.posterior.marginals(sets[:, 0])
         return mean, variance.clamp_min(_LEAST_VARIANCE)
 
 
 @dataclass(frozen=True)
 class _Conditioned:
-    """`prior`, given y (..., m) at X (..., m, d) with this noise (..., m). Batches broadcast."""
+    """The moments `before`, given y (..., m) at X (..., m, d) with this noise (..., m).
 
-    prior: Callable[[Tensor], Moments]
+    Batches broadcast. `unit` is the variance of the training targets.
+    """
+
+    before: Callable[[Tensor], Moments]
     X: Tensor
     y: Tensor
     noise: Tensor
     unit: float
 
     def __call__(self, X: Tensor) -> Moments:
-        batch, m = torch.broadcast_shapes(X.shape[:-2], self.X.shape[:-2]), self.X.shape[-2]
-        mean, covariance = self.prior(
-            torch.cat([p.expand(*batch, -1, -1) for p in (self.X, X)], -2)
-        )
-        factor = _factor(covariance[..., :m, :m] + self.noise.diag_embed(), self.unit)
-        explained = solve_lower(factor, covariance[..., :m, m:])
-        surprise = solve_lower(factor, (self.y - mean[..., :m])[..., None])
-        mean = mean[..., m:] + (explained * surprise).sum(-2)
-        covariance = covariance[..., m:, m:] - explained.mT @ explained
+        batch_shape = torch.broadcast_shapes(X.shape[:-2], self.X.shape[:-2])
+        both = torch.cat([points.expand(*batch_shape, -1, -1) for points in (self.X, X)], -2)
+        mean, covariance = self.before(both)
+        seen = slice(self.X.shape[-2])
+        asked = slice(seen.stop, None)
+        factor = _factor(covariance[..., seen, seen] + self.noise.diag_embed(), self.unit)
+        explained = solve_lower(factor, covariance[..., seen, asked])
+        surprise = solve_lower(factor, (self.y - mean[..., seen])[..., None])
+        mean = mean[..., asked] + (explained * surprise).sum(-2)
+        covariance = covariance[..., asked, asked] - explained.mT @ explained
         return mean, covariance.expand(*mean.shape, -1)
 
 
 class _Surrogate(Model, FantasizeMixin):
     def __init__(
-        self,
-        moments: Callable[[Tensor], Moments],
-        gp: GPRegressor,
-        batch_shape: torch.Size,
+        self, moments: Callable[[Tensor], Moments], fitted: FittedModel, batch_shape: torch.Size
     ) -> None:
         super().__init__()
-        self._moments, self._gp, self._batch_shape = moments, gp, batch_shape
-        self._unit = gp._scaling.y_scale**2
+        self._moments = moments
+        self._fitted = fitted
+        self._batch_shape = batch_shape
+        self._unit = fitted.target.variance_unit
         self.likelihood = None  # FantasizeMixin looks for one
 
     @property
@@ -108,7 +123,7 @@ class _Surrogate(Model, FantasizeMixin):
 
     def _noise(self, given: Tensor | None, like: Tensor) -> Tensor:
         """Variances in the shape of `like` (..., q). Given ones replace the model's own."""
-        if self._gp._predictor.likelihood != "gaussian":
+        if not self._fitted.likelihood._conjugate:
             raise ValueError(
                 'Noisy posteriors and fantasies need likelihood="gaussian", which every backend '
                 "takes. With this likelihood, use LogEI, UCB, qLogEI or qLogNEI."
@@ -116,7 +131,7 @@ class _Surrogate(Model, FantasizeMixin):
         if given is not None:
             return given[..., 0].to(like)
         # As in BoTorch, a new point is taken to have the mean known noise of the training rows.
-        return torch.full_like(like, self._gp.noise_ + self._gp._mean_noise_var)
+        return torch.full_like(like, self._fitted.noise + self._fitted.mean_noise_var)
 
     def posterior(  # type: ignore[override]
         self,
@@ -125,7 +140,7 @@ class _Surrogate(Model, FantasizeMixin):
         observation_noise: bool | Tensor = False,
         posterior_transform: Any = None,
     ) -> Any:
-        check_tensor(X, self._gp.n_features_in_)
+        self._fitted.schema.check_tensor(X)
         mean, covariance = self._moments(X.double())
         if observation_noise is not False:
             given = observation_noise if isinstance(observation_noise, Tensor) else None
@@ -133,28 +148,28 @@ class _Surrogate(Model, FantasizeMixin):
         if X.shape[-2] == 1:
             operator = DenseLinearOperator(covariance.clamp_min(_LEAST_VARIANCE * self._unit).to(X))
         else:
-            operator = CholLinearOperator(
-                TriangularLinearOperator(_factor(covariance, self._unit).to(X))
-            )
+            factor = _factor(covariance, self._unit).to(X)
+            operator = CholLinearOperator(TriangularLinearOperator(factor))
         posterior = _Posterior(MultivariateNormal(mean.to(X), operator))
-        return (
-            posterior
-            if posterior_transform is None
-            else posterior_transform(posterior=posterior, X=X)
-        )
+        if posterior_transform is None:
+            return posterior
+        return posterior_transform(posterior=posterior, X=X)
 
     def condition_on_observations(
         self, X: Tensor, Y: Tensor, noise: Tensor | None = None, **_: Any
     ) -> "_Surrogate":
-        check_tensor(X, self._gp.n_features_in_)
-        if Y.shape[-2:] != (X.shape[-2], 1) or not Y.isfinite().all():
+        self._fitted.schema.check_tensor(X)
+        n_points = X.shape[-2]
+        if Y.shape[-2:] != (n_points, 1) or not Y.isfinite().all():
             raise ValueError(
-                f"Y must be finite, with shape (..., {X.shape[-2]}, 1), not {tuple(Y.shape)}."
+                f"Y must be finite, with shape (..., {n_points}, 1), not {tuple(Y.shape)}."
             )
         variances = self._noise(noise, X[..., 0].double())
-        given = _Conditioned(self._moments, X.double(), Y[..., 0].double(), variances, self._unit)
+        moments = self._moments
+        if n_points:
+            moments = _Conditioned(moments, X.double(), Y[..., 0].double(), variances, self._unit)
         shape = torch.broadcast_shapes(self.batch_shape, X.shape[:-2], Y.shape[:-2])
-        return _Surrogate(given if X.shape[-2] else self._moments, self._gp, shape)
+        return _Surrogate(moments, self._fitted, shape)
 
     def subset_output(self, idcs: list[int]) -> "_Surrogate":
         return self
@@ -173,5 +188,5 @@ def as_botorch(gp: GPRegressor) -> Model:
     It is batched, differentiable in its inputs, and can be conditioned and fantasised. It never
     negates, so BoTorch maximises y. Later changes to `gp` do not reach it.
     """
-    require_regressor(gp, "as_botorch")
-    return _Surrogate(_Fitted(gp._posterior), gp._bare(), torch.Size())
+    model = fitted_model(gp, "as_botorch").without_sample()
+    return _Surrogate(_OfModel(model), model, torch.Size())

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.spatial import KDTree
 
-from scalegp._persistence.container import read_model, write_model
+from scalegp._persistence.container import read_file, write_file
 from scalegp._runtime.arguments import check_count, draw_seed
 from scalegp._runtime.files import PathLike
 from scalegp.bo._history import History, visits
@@ -141,7 +141,10 @@ class Optimizer:
 
     def save(self, path: PathLike) -> None:
         """Write the whole state to one file, atomically."""
-        ranges = [[isinstance(r, Integer), r.low, r.high, r.log] for r in self._space.ranges]
+        ranges = [
+            {"whole": isinstance(r, Integer), "low": r.low, "high": r.high, "log": r.log}
+            for r in self._space.ranges
+        ]
         state = {
             "X": self._X,
             "y": self._y,
@@ -149,21 +152,23 @@ class Optimizer:
             "ranges": ranges,
             "n_initial": self._n_initial,
             "seed": self._seed,
+            "names": self._names,
         }
-        write_model(path, state)
+        write_file(path, "search", state)
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
         """An optimiser that goes on exactly as the saved one would have."""
-        state = read_model(path)
-        if "ranges" not in state:
+        kind, state = read_file(path)
+        if kind != "search":
             raise ValueError(f"{path} is not a saved Optimizer. Open a model with scalegp.load.")
         ranges = []
-        for is_whole, low, high, log in state["ranges"]:
-            kind = Integer if is_whole else Real
-            ranges.append(kind(low, high, log))
+        for saved in state["ranges"]:
+            make_range = Integer if saved["whole"] else Real
+            ranges.append(make_range(saved["low"], saved["high"], saved["log"]))
         optimizer = cls(ranges, n_initial=state["n_initial"], random_state=state["seed"])
         optimizer._X = state["X"]
         optimizer._y = state["y"]
         optimizer._pending = state["pending"]
+        optimizer._names = state["names"]
         return optimizer

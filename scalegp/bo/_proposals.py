@@ -9,8 +9,8 @@ from botorch.acquisition import AcquisitionFunction
 from scipy.spatial import KDTree
 from scipy.stats import qmc
 
-from scalegp._estimator.base import own_settings
 from scalegp._estimator.regressor import GPRegressor
+from scalegp._runtime.settings import own_settings
 from scalegp.bo._acquisition import avoiding_failures, best_first, local_maxima, log_improvement
 from scalegp.bo._adapter import as_botorch
 from scalegp.bo._history import History, allowed, visits

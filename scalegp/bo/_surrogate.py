@@ -5,7 +5,7 @@ g = (mean(y) - y) / std(y).
 
 import numpy as np
 
-from scalegp._estimator.regressor import GPRegressor
+from scalegp._estimator.regressor import GPRegressor, fit_quietly
 from scalegp.backends import SVGP
 from scalegp.kernels import Matern
 
@@ -31,9 +31,9 @@ def fit_surrogate(points: np.ndarray, values: np.ndarray, seed: int) -> GPRegres
         gp.backend = SVGP(inducing=np.unique(points[rows], axis=0))
     elif len(values) > _MOST_LEARNED_ROWS:
         rows = _best_and_random(values, _MOST_LEARNED_ROWS, seed)
-        gp._fit_quietly(points[rows], gains[rows])
+        fit_quietly(gp, points[rows], gains[rows])
         gp = GPRegressor(
             gp.kernel_, noise=gp.noise_, backend="exact", optimize=False, verbose=False
         )
-    gp._fit_quietly(points, gains)  # the user could not act on its warnings
+    fit_quietly(gp, points, gains)  # the user could not act on its warnings
     return gp

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from scalegp._estimator.regressor import GPRegressor, require_regressor
+from scalegp._estimator.regressor import GPRegressor, fitted_model
 from scalegp._runtime.arguments import check_count, draw_seed
 
 _VALUES_AT_ONCE = 2**24
@@ -20,7 +20,7 @@ def thompson(
 
     The cost is linear in m, so 10^5 candidates are no trouble.
     """
-    require_regressor(gp, "thompson")
+    fitted_model(gp, "thompson")
     if check_count("n", n) > len(candidates):
         raise ValueError(f"There are {len(candidates)} candidates, too few for a batch of {n}.")
     rng = np.random.default_rng(draw_seed(random_state))

@@ -9,7 +9,8 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from scalegp._data.extent import named_north_first
-from scalegp._estimator.regressor import GPRegressor, require_regressor
+from scalegp._data.schema import Schema
+from scalegp._estimator.regressor import GPRegressor, fitted_model
 from scalegp._runtime.extras import needing
 from scalegp._runtime.memory import require_matrix
 from scalegp.spatial._cells import (
@@ -22,7 +23,6 @@ from scalegp.spatial._cells import (
 )
 from scalegp.spatial._covariates import cell_values
 from scalegp.spatial._crs import GRID_MAPPING, checked_wkt, in_degrees
-from scalegp.spatial._model import ModelView
 from scalegp.spatial._positions import Column, column_index
 
 if TYPE_CHECKING:
@@ -44,11 +44,11 @@ class Layer:
     dimensions: tuple[str, ...] = ("y", "x")
 
 
-def _map_columns(model: ModelView, held: Collection[int]) -> list[int]:
+def _map_columns(schema: Schema, held: Collection[int]) -> list[int]:
     """The two inputs that are not `held`: the one that runs east, then the one that runs north."""
-    columns = [column for column in range(model.n_columns) if column not in held]
-    labels = [model.names[column] if model.names else str(column) for column in columns]
-    holds_the_position = model.geographic and columns != [0, 1]
+    columns = [column for column in range(schema.n_columns) if column not in held]
+    labels = [schema.names[column] if schema.names else str(column) for column in columns]
+    holds_the_position = schema.geographic and columns != [0, 1]
     if len(columns) != 2 or holds_the_position:
         raise ValueError(
             f"A map runs over two inputs, but this one would run over {labels}. Give a value "
@@ -77,34 +77,34 @@ class Grid:
     ) -> None:
         with needing("geo"):
             import xarray  # noqa: F401  (fails now, not after the predictions)
-        require_regressor(gp, "A map")
-        model = ModelView(gp)
-        self._model = model
+        fitted = fitted_model(gp, "A map")
+        schema = fitted.schema
+        self._schema = schema
         at = at or {}
-        held = {column_index(key, model.names, model.n_columns): key for key in at}
-        x_column, y_column = _map_columns(model, held)
-        self._wkt = checked_wkt(crs, model.geographic)
+        held = {column_index(key, schema.names or (), schema.n_columns): key for key in at}
+        x_column, y_column = _map_columns(schema, held)
+        self._wkt = checked_wkt(crs, schema.geographic)
 
         if bounds is None:
-            bounds = model.input_ranges()[[x_column, y_column]].T
-        edges = checked_bounds(bounds, model.geographic)
+            bounds = fitted.extent.map_ranges(schema.geographic)[[x_column, y_column]].T
+        edges = checked_bounds(bounds, schema.geographic)
         width, height = edges.sides
         x_step, y_step = checked_steps(resolution, edges)
         require_matrix(
             cell_count(width, x_step),
             cell_count(height, y_step),
-            copies=2 * model.n_columns + 4 * n_layers,
+            copies=2 * schema.n_columns + 4 * n_layers,
             what="The grid",
             remedy="The resolution is a cell's size, so give a larger one.",
         )
 
         x_centres = cell_centres(edges.west, edges.east, x_step)
-        if model.geographic:
+        if schema.geographic:
             y_centres = latitude_centres(edges.south, edges.north, y_step)
         else:
             y_centres = cell_centres(edges.south, edges.north, y_step)
-        self._x = Axis(x_column, model.names[x_column] if model.names else "x", x_centres, x_step)
-        self._y = Axis(y_column, model.names[y_column] if model.names else "y", y_centres, y_step)
+        self._x = Axis(x_column, schema.names[x_column] if schema.names else "x", x_centres, x_step)
+        self._y = Axis(y_column, schema.names[y_column] if schema.names else "y", y_centres, y_step)
         self.shape = (len(y_centres), len(x_centres))
 
         self._covariates = {
@@ -125,8 +125,7 @@ class Grid:
         X = np.empty((self.complete.sum(), len(columns)))
         for column, values in columns.items():
             X[:, column] = np.broadcast_to(values, self.shape)[self.complete]
-        names = self._model.names
-        return pd.DataFrame(X, columns=names, copy=False) if names else X
+        return self._schema.as_table(X)
 
     def dataset(self, *layers: Layer) -> "Dataset":
         """The layers, labelled with the cells' centres and the coordinate system."""
@@ -134,7 +133,7 @@ class Grid:
 
         grid = xarray.Dataset(attrs={"Conventions": "CF-1.8"})
         for layer in layers:
-            attributes = {"long_name": f"{layer.description} {self._model.target_name}"}
+            attributes = {"long_name": f"{layer.description} {self._schema.target_name or 'y'}"}
             if self._wkt:
                 attributes["grid_mapping"] = GRID_MAPPING
             grid[layer.name] = (layer.dimensions, layer.values, attributes)

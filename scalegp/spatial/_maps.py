@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from scalegp._estimator.regressor import GPRegressor
+from scalegp._estimator.regressor import GPRegressor, fitted_model
 from scalegp._runtime.arguments import check_count, draw_seed
 from scalegp.spatial._grid import Grid, Layer
-from scalegp.spatial._model import ModelView
 from scalegp.spatial._positions import Column
 
 if TYPE_CHECKING:
@@ -70,5 +69,8 @@ def simulate_grid(
     if grid.complete.any():
         paths = gp.sample_paths(n_samples, rng)
         draws = paths(grid.inputs()).T
-        surfaces[:, grid.complete] = draws if latent else ModelView(gp).observe(draws, rng)
+        if not latent:
+            noise = fitted_model(gp, "A map").noise_law()
+            draws = noise.observe(draws.reshape(1, -1), rng).reshape(draws.shape)
+        surfaces[:, grid.complete] = draws
     return grid.dataset(Layer("simulation", "Simulated", surfaces, ("sample", "y", "x")))

@@ -17,9 +17,9 @@ from scipy.spatial.distance import pdist
 
 from scalegp._data import arrays
 from scalegp._data.extent import named_north_first
-from scalegp._estimator.regressor import GPRegressor
+from scalegp._estimator.regressor import GPRegressor, fitted_model
+from scalegp._model.fitted import FittedModel
 from scalegp._runtime import arguments
-from scalegp.spatial._model import ModelView
 from scalegp.spatial._positions import Column, column_names, positions
 
 if TYPE_CHECKING:
@@ -91,13 +91,15 @@ def _bin_numbers(distances: np.ndarray, reach: float, n_bins: int) -> np.ndarray
 
 
 def _model_semivariances(
-    model: ModelView, X: np.ndarray, pairs: np.ndarray, bins: np.ndarray
+    model: FittedModel, X: np.ndarray, pairs: np.ndarray, bins: np.ndarray
 ) -> np.ndarray:
     """What the model expects in each bin, from a sample of its pairs of rows of X (n, d)."""
+    nugget = float(model.noise_law().noise_variance)
     semivariances = []
     for number in range(bins.max() + 1):
         sample = pairs[bins == number][:_MODEL_PAIRS_PER_BIN]
-        semivariances.append(model.mean_semivariance(X[sample]) + model.nugget)
+        covariance = model.prior_covariance(X[sample]).mean(0)  # between a pair's two ends
+        semivariances.append(covariance.trace() / 2 - covariance[0, 1] + nugget)
     return np.array(semivariances)
 
 
@@ -123,18 +125,21 @@ def variogram(
         geographic: Whether they are longitude and latitude, which makes distances km. By default,
             as in `model`.
     """
-    view = None if model is None else ModelView(model)
-    if view is not None:
-        inputs = view.checked_inputs(X)
-        if view.is_poisson:
-            raise ValueError("A Poisson model describes log rates, not y. Leave out the model.")
+    fitted = None if model is None else fitted_model(model, "variogram")
+    if fitted is not None:
+        inputs = fitted.schema.inputs(X)
+        if not fitted.likelihood._identity_link:
+            raise ValueError(
+                f"A {type(fitted.likelihood).__name__} model describes log rates, not y. "
+                "Leave out the model."
+            )
     if geographic is None:
-        geographic = view is not None and view.geographic
+        geographic = fitted is not None and fitted.schema.geographic
     points = positions(X, columns, geographic)
     n_bins = arguments.check_count("n_bins", n_bins)
     residuals = arrays.check_target(y, len(points)).astype(float)
-    if view is not None:
-        residuals = residuals - view.trend_at(inputs)
+    if fitted is not None:
+        residuals = residuals - fitted.trend_at(inputs)
 
     if max_distance is None:
         diagonal = float(np.linalg.norm(np.ptp(points, axis=0)))
@@ -162,6 +167,6 @@ def variogram(
         distance=np.bincount(bins, weights=distances) / n_pairs,
         semivariance=np.bincount(bins, weights=differences**2) / n_pairs / 2,
         n_pairs=n_pairs,
-        fitted=None if view is None else _model_semivariances(view, inputs, pairs, bins),
+        fitted=None if fitted is None else _model_semivariances(fitted, inputs, pairs, bins),
         _unit=" (km)" if geographic else "",
     )

@@ -113,7 +113,7 @@ def test_survives_pickling_copying_and_saving(name, tmp_path):
 
 
 def test_posterior_takes_batches_and_is_differentiable(name):
-    posterior = fitted(name)._posterior
+    posterior = fitted(name)._model.posterior
     points = torch.from_numpy(np.random.default_rng(0).normal(size=(2, 3, 4, 2)))
     for method in (posterior.marginals, posterior.joint):
         for batched, single in zip(method(points), method(points[1, 2]), strict=True):

@@ -4,18 +4,13 @@ import numpy as np
 import pytest
 import torch
 
-from scalegp._data.rows import ArrayRows
-from scalegp._data.scaling import Scaling
-from scalegp._data.trend import Trend
-from scalegp._runtime.progress import Progress
 from scalegp.backends import FITC, RFF, VFE
 from scalegp.backends._exact.evidence import ExactEvidence
 from scalegp.backends._exact.posterior import dense_objective
 from scalegp.backends._lowrank.bound import full_objective
-from scalegp.backends._problem import Problem
 from scalegp.kernels import RBF, Cauchy, Laplacian, Matern, Periodic, Polynomial, RationalQuadratic
-from tests.helpers import wavy
 from tests.oracles import central_differences
+from tests.problems import problem_of
 
 STATIONARY = [
     RBF(),
@@ -27,14 +22,6 @@ STATIONARY = [
     Cauchy() + Laplacian(columns=0),
     Periodic(0.7, columns=1) * RBF(),
 ]
-
-
-def problem_of(kernel, n, known_noise=True):
-    X, y = wavy(n)
-    raw = ArrayRows(X, y, np.linspace(0, 0.05, n) if known_noise else None)
-    scaling = Scaling.of(raw, None, False, None)
-    rows = raw.mapped(scaling)
-    return Problem(rows, scaling, Trend.of("linear", rows), kernel, None, True, 0, Progress())
 
 
 def assert_gradient(objective, vector):
@@ -53,7 +40,9 @@ def test_exact_evidence(kernel):
     problem = problem_of(kernel, 300)
     model = problem.bind(kernel)
     vector, data = model.vector(5), problem.rows.load()
-    assert_gradient(model.with_prior(vector, lambda: dense_objective(model, data, vector)), vector)
+    assert_gradient(
+        model.with_hyperprior(vector, lambda: dense_objective(model, data, vector)), vector
+    )
     quick, (value, gradient) = (
         ExactEvidence(model, data, vector),
         dense_objective(model, data, vector),
@@ -75,5 +64,5 @@ def test_exact_evidence(kernel):
 def test_weight_space_evidence(kernel, backend, known_noise):
     problem = problem_of(kernel, 150, known_noise)
     learnable = backend._learnable(problem, problem.bind(kernel, rigid=backend._rigid))
-    vector = learnable.vector(150)
+    vector = learnable.vector(problem)
     assert_gradient(lambda: full_objective(learnable, problem.rows, torch.float64, vector), vector)

@@ -7,10 +7,10 @@ from sklearn.gaussian_process import kernels as sk
 
 from scalegp import GPRegressor
 from scalegp.backends import FITC, RFF, SVGP, VFE
-from scalegp.backends._lowrank import backend as _low_rank
 from scalegp.kernels import RBF, Cauchy, Laplacian, Matern, RationalQuadratic
 from tests import oracles
 from tests.helpers import assert_agree, held, wavy
+from tests.problems import always_compile_the_pass
 
 X, y = wavy(300)
 X, y = X * [3, 50] + [10, -200], 4 * y + 1
@@ -56,7 +56,7 @@ def test_inducing_points_equal_their_dense_formula(backend, method, mean):
 @pytest.mark.parametrize("mean", ["zero", "linear"])
 def test_rff_is_the_exact_gp_of_its_own_features(mean):
     gp = held(KERNEL, 0.2, RFF(n_features=40), mean).fit(X, y, KNOWN)
-    posterior = gp._posterior
+    posterior = gp._model.posterior
     frequencies = (posterior.linear.basis.frequencies / posterior.prior.scaling.scale).numpy()
 
     def kernel(A, B=None):
@@ -135,7 +135,7 @@ def test_float32_products_change_nothing_that_matters(backend):
     ids=repr,
 )
 def test_the_compiled_pass_equals_the_float64_one(kernel, monkeypatch):
-    monkeypatch.setattr(_low_rank, "_COMPILED_FROM", 0)
+    always_compile_the_pass(monkeypatch.setattr)
     (X, y), points = wavy(2501, d=6, noise=0.3), wavy(20, d=6, seed=1)[0]
     known, backend = np.linspace(0, 0.5, len(y)), VFE(inducing=X[:70] + 0.01)
     fine, coarse = (
@@ -149,7 +149,7 @@ def test_the_compiled_pass_equals_the_float64_one(kernel, monkeypatch):
 
 
 def test_float32_is_refused_where_it_would_matter(monkeypatch):
-    monkeypatch.setattr(_low_rank, "_COMPILED_FROM", 0)
+    always_compile_the_pass(monkeypatch.setattr)
     X, y = wavy(40_000, noise=0.002)
     fits = [
         held(RBF(0.5, 1.0), 4e-6, VFE(n_inducing=256, precision=precision)).fit(X, y)
@@ -166,7 +166,7 @@ def test_snelson_gives_gpflows_published_optimum(data_folder):
 
 
 def test_a_steep_trend_does_not_drown_the_noise_in_float32(monkeypatch):
-    monkeypatch.setattr(_low_rank, "_COMPILED_FROM", 0)
+    always_compile_the_pass(monkeypatch.setattr)
     X, y = wavy(40_000, d=6, noise=0.05)
     gp = held(Matern(2.5, 0.8, 1.0), None, SVGP(n_inducing=256), "linear")
     flat, steep = (gp.fit(X, y + slope * X[:, 1]).noise_ for slope in (0, 3000))

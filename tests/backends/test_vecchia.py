@@ -13,8 +13,9 @@ from scalegp.backends._vecchia import likelihood, posterior
 from scalegp.backends._vecchia.neighbours import Neighbourhood
 from scalegp.kernels import RBF, Cauchy, Laplacian, Matern, Periodic, RationalQuadratic
 from tests import oracles
-from tests.backends.test_gradients import assert_gradient, problem_of
+from tests.backends.test_gradients import assert_gradient
 from tests.helpers import assert_agree, held, wavy
+from tests.problems import problem_of
 
 COMPILED = [
     RBF(),
@@ -83,7 +84,7 @@ def test_compiled_route_equals_the_torch_one(kernel):
     np.testing.assert_allclose(gradient, slope, rtol=1e-6, atol=1e-7)
     assert np.linalg.eigvalsh(information).min() > -1e-8
 
-    posterior = held(kernel, 0.02, Vecchia(n_predict_neighbors=17)).fit(*wavy(150))._posterior
+    posterior = held(kernel, 0.02, Vecchia(n_predict_neighbors=17)).fit(*wavy(150))._model.posterior
     points = torch.from_numpy(wavy(21, seed=1)[0])
     compiled, plain = (
         posterior.marginals(points),
@@ -116,7 +117,7 @@ def test_auto_takes_vecchia_for_fine_detail(rng):
 
 def test_the_order_does_not_undo_a_callers_shuffle():
     x = np.linspace(0, 1, 2000)[np.random.default_rng(0).permutation(2000)]
-    rows = held(RBF(0.1), 0.1, "vecchia").fit(x[:, None], x)._posterior.rows
+    rows = held(RBF(0.1), 0.1, "vecchia").fit(x[:, None], x)._model.posterior.rows
     assert abs(np.corrcoef(rows.tree.ranks, rows.data.y)[0, 1]) < 0.1
 
 

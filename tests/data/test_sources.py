@@ -100,7 +100,7 @@ def test_memory_maps_are_not_converted(tmp_path):
     np.save(tmp_path / "X.npy", (1000 * X).astype(np.int16))
     mapped = np.load(tmp_path / "X.npy", mmap_mode="r")
     gp = held(Matern(1.5, 400.0, 1.0), 0.01, small("vfe"))
-    assert np.shares_memory(gp.fit(mapped, y)._inputs(mapped), mapped)
+    assert np.shares_memory(gp.fit(mapped, y)._model.schema.inputs(mapped), mapped)
     assert_agree(gp.predict(mapped[:9]), gp.fit(np.array(mapped, float), y).predict(mapped[:9]), 0)
 
 
@@ -158,7 +158,9 @@ def test_a_worker_killed_in_mid_fit_changes_nothing(client, tmp_path):
     model = partial(held, Matern(1.5, 0.4, 1.0), 0.01, small("rff"))
     hurt = model().fit(inputs.map_blocks(block, meta=np.empty((0, 2))), targets)
     assert len(list(tmp_path.iterdir())) > 3
-    assert torch.equal(hurt._posterior.sums.gram, model().fit(inputs, targets)._posterior.sums.gram)
+    assert torch.equal(
+        hurt._model.posterior.sums.gram, model().fit(inputs, targets)._model.posterior.sums.gram
+    )
 
 
 def test_bad_files_and_partitions_are_named(folder, client):

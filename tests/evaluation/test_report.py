@@ -8,12 +8,12 @@ from scipy.stats import norm, sem
 
 from scalegp._evaluation.tally import Scored, report_of, tally
 from scalegp.kernels import RBF
-from scalegp.likelihoods._predictive import Gaussian
+from scalegp.likelihoods._gaussian import GaussianPredictive
 from tests.helpers import held, wavy
 
 
 def score_gaussian(y, mean, std):
-    predictive = Gaussian(mean, std**2, 0.0)
+    predictive = GaussianPredictive(mean, std**2, 0.0)
     scored = Scored.of(y, predictive, predictive.interval(0.95))
     return report_of(tally(scored, y, [], y[0]), [], calibrated=False)
 

@@ -1,7 +1,5 @@
 """Outliers, counts and classes."""
 
-from dataclasses import replace
-
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
@@ -12,12 +10,16 @@ from sklearn.datasets import load_iris, make_moons
 
 from scalegp import GPClassifier, GPRegressor, load
 from scalegp.backends import SVGP
-from scalegp.backends._lowrank.sites import SiteBound, first_sites
+from scalegp.backends._lowrank.natural_gradient import NaturalGradient
+from scalegp.backends._lowrank.sites import SiteBound
 from scalegp.kernels import RBF, Matern
-from scalegp.likelihoods import _predictive as predictive
-from scalegp.likelihoods import _training as likelihoods
-from tests.backends.test_gradients import assert_gradient, problem_of
+from scalegp.likelihoods import Gaussian, Poisson, StudentT
+from scalegp.likelihoods._poisson import PoissonPredictive
+from scalegp.likelihoods._student_t import StudentTPredictive
+from tests.backends.test_gradients import assert_gradient
 from tests.helpers import assert_agree, small, wavy
+from tests.oracles import central_differences
+from tests.problems import posed
 
 NODES, WEIGHTS = (
     np.linspace(-9, 9, 40_001),
@@ -30,7 +32,7 @@ NODES, WEIGHTS = (
 )
 def test_student_t_predictions_equal_direct_integration(variance, degrees):
     y = np.array([1.2, -3.0, 60.0, 1e7])
-    ours = predictive.StudentT(np.ones(4), np.full(4, variance), 0.25, degrees)
+    ours = StudentTPredictive(np.ones(4), np.full(4, variance), 0.25, degrees)
     given = stats.t(degrees, 1 + variance**0.5 * NODES[::10], 0.5)
     weights = 10 * WEIGHTS[::10]
 
@@ -53,7 +55,7 @@ def test_poisson_predictions_equal_direct_summation(mean, variance):
     counts, rates = np.arange(2000), np.exp(mean + variance**0.5 * NODES[::40])
     mass = stats.poisson.pmf(counts[:, None], rates) @ (40 * WEIGHTS[::40])
     y = np.searchsorted(mass.cumsum(), [0.01, 0.5, 0.999]).astype(float)
-    ours = predictive.Poisson(np.full(3, float(mean)), np.full(3, variance), 0.0)
+    ours = PoissonPredictive(np.full(3, float(mean)), np.full(3, variance), 0.0)
     assert_agree(ours.log_density(y), np.log(mass[y.astype(int)]), 1e-5)
     assert_agree(
         np.array(ours.interval(0.9))[:, 0], np.searchsorted(mass.cumsum(), [0.05, 0.95]), 0
@@ -63,24 +65,94 @@ def test_poisson_predictions_equal_direct_summation(mean, variance):
     np.testing.assert_allclose(ours.crps(y), expected, rtol=3e-3)
 
 
-@pytest.mark.parametrize("kind", ["StudentT", "Poisson", "Classes"])
-def test_gradient_of_the_bound(kind):
-    problem, likelihood = (
-        problem_of(Matern(), 60),
-        getattr(likelihoods, kind)(*[2] * (kind == "Classes")),
-    )
-    batch = problem.rows.load()
-    batch = batch if kind == "StudentT" else batch._replace(y=(batch.y > 0).double())
-    model = replace(problem.bind(Matern()), likelihood=likelihood)
-    learnable = SVGP(n_inducing=6)._learnable(problem, model)
-    vector, weights = learnable.vector(60), first_sites(learnable, batch, 60, torch.float64)
+def bound_and_vector(problem):
+    """The bound of 60 rows and its gradient, at fixed weights, as the parameters stand."""
+    rows, dtype = problem.data, torch.float64
+    learnable = SVGP(n_inducing=6)._learnable(problem, problem.bind(Matern()))
+    vector = learnable.vector(problem)
+
+    def bound():
+        return SiteBound(problem.observations, 60, learnable.at(dtype), rows, dtype)
+
+    weights = NaturalGradient(bound().first_gram().detach(), 6, dtype)
 
     def objective():
-        bound = SiteBound(60, learnable.at(torch.float64), batch, torch.float64)
-        moments = weights.mean, weights.covariance
-        return float(bound.total(*moments).detach()), bound.gradient(*moments, vector)
+        moments, current = (weights.mean, weights.covariance), bound()
+        return float(current.total(*moments).detach()), current.gradient(*moments, vector)
 
-    assert_gradient(objective, vector)
+    return objective, vector
+
+
+@pytest.mark.parametrize("kind", ["student_t", "poisson", "probit"])
+def test_gradient_of_the_bound(kind):
+    X, y = wavy(60)
+    if kind == "probit":
+        problem = posed(GPClassifier(mean="linear"), X, y > 0)
+    else:
+        targets = y if kind == "student_t" else np.exp(y).round()
+        problem = posed(GPRegressor(likelihood=kind, mean="linear"), X, targets, None)
+    assert_gradient(*bound_and_vector(problem))
+
+
+def test_gradient_of_the_softmax_bound(monkeypatch):
+    """Its curvature is that of the true expectation, which many draws approach."""
+    monkeypatch.setattr("scalegp.likelihoods._classes._TRAINING_PAIRS", 4096)
+    X, y = wavy(60)
+    objective, vector = bound_and_vector(posed(GPClassifier(), X, np.digitize(y, [0, 1])))
+
+    def value(point):
+        vector.set(point)
+        return objective()[0]
+
+    start, gradient = vector.get(), objective()[1]
+    expected = central_differences(value, start)
+    assert_agree(gradient, expected, 2e-3 * np.abs(expected).max())
+
+
+def test_student_t_expectation_equals_direct_integration():
+    X, y = wavy(60)
+    observations = posed(GPRegressor(likelihood=StudentT(3.5)), X, y, None).observations
+    y, mean, variance, noise = torch.tensor([[0.3, -4], [0.1, 1], [0.02, 0.3], [0.1, 0.5]]).double()
+    found = observations.expectation(y, mean[:, None], variance[:, None], noise).value
+    latent = mean.numpy() + variance.sqrt().numpy() * NODES[:, None]
+    expected = WEIGHTS @ stats.t.logpdf(y.numpy(), 3.5, latent, noise.sqrt().numpy())
+    assert_agree(found.detach(), expected, 1e-6)
+
+
+@pytest.mark.parametrize("likelihood", [Gaussian(), StudentT(), Poisson()], ids=repr)
+def test_an_object_fits_as_its_name_does_and_the_fitted_one_reproduces_the_model(
+    likelihood, tmp_path
+):
+    X, y = wavy(150)
+    y = np.exp(y).round()
+    by_name, gp = (
+        GPRegressor(RBF(), likelihood=given, backend=SVGP(n_inducing=10)).fit(X, y)
+        for given in (likelihood.name, likelihood)
+    )
+    assert_agree(gp.predict(X, True), by_name.predict(X, True), 0)
+    assert type(gp.likelihood_) is type(likelihood)
+    assert likelihood.get_params() == type(likelihood)().get_params()
+
+    noise = None if isinstance(likelihood, Poisson) else gp.noise_
+    settings = {"noise": noise, "backend": gp.backend_, "likelihood": gp.likelihood_}
+    again = GPRegressor(gp.kernel_, optimize=False, **settings).fit(X, y)
+    assert again.likelihood_.get_params() == gp.likelihood_.get_params()
+    assert_agree(again.predict(X, True), gp.predict(X, True), 0.02)
+
+    gp.save(tmp_path / "model.sgp")
+    loaded = load(tmp_path / "model.sgp")
+    assert loaded.likelihood_.get_params() == gp.likelihood_.get_params()
+    assert type(loaded.likelihood) is type(likelihood)
+
+
+def test_degrees_of_freedom_are_a_start_unless_they_are_fixed():
+    def fitted(likelihood):
+        return GPRegressor(RBF(), likelihood=likelihood, backend=small("svgp")).fit(*wavy(200))
+
+    assert fitted(StudentT(3, fixed="df")).df_ == 3
+    gp = fitted(StudentT(3))
+    assert gp.df_ == gp.likelihood_.df > 4
+    assert not hasattr(gp.set_params(likelihood="gaussian").fit(*wavy(50)), "df_")
 
 
 def test_poisson_posterior_is_the_best_gaussian():
@@ -159,6 +231,10 @@ def test_counts_of_any_size(level, rng):
         ({"likelihood": "poisson"}, [1, 2.5, 3], "holds 2.5"),
         ({"likelihood": "poisson", "noise": 1}, [1, 2, 3], "Leave out noise"),
         ({"likelihood": "student_t", "backend": "vecchia"}, [1, 2, 3], 'use backend="svgp"'),
+        ({"likelihood": StudentT}, [1, 2, 3], r"Call it, as in StudentT\(\)"),
+        ({"likelihood": StudentT(2)}, [1, 2, 3], "df must be a number above 2"),
+        ({"likelihood": StudentT(4, fixed="nu")}, [1, 2, 3], 'only number is "df"'),
+        ({"likelihood": StudentT(fixed="df")}, [1, 2, 3], "fixed, but not given"),
         ({"likelihood": "bernoulli"}, [1, 0, 1], "GPClassifier"),
     ],
 )

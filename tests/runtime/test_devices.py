@@ -25,7 +25,7 @@ def assert_matches_the_cpu(device, name, path):
         backend = small(name).set_params(max_iter=8)
         gp = GPRegressor(kernel, backend=backend, mean=mean, device=device)
         assert gp.fit(X[:rows], y[:rows]).score(points, values) > 0.9
-        assert gp._posterior.coefficients.device.type == device
+        assert gp._model.posterior.coefficients.device.type == device
         twin = held(gp.kernel_, gp.noise_, gp.backend_, mean).fit(X[:rows], y[:rows])
         for model in (gp, twin):
             model.partial_fit(points[:5] / 2, values[:5])

@@ -59,9 +59,9 @@ def test_without_compiled_code_the_torch_route_runs_and_says_so(obstacle, tmp_pa
 import os, sys, warnings
 {obstacle}
 from scalegp import GPRegressor, backends, load
-from scalegp.backends._lowrank import backend as _low_rank
+from tests.problems import always_compile_the_pass
 from tests.helpers import wavy
-_low_rank._COMPILED_FROM = 0
+always_compile_the_pass()
 with warnings.catch_warnings(record=True, action="always") as caught:
     print(*load(sys.argv[1]).predict(wavy(5, seed=1)[0]))
     for backend in ("auto", backends.VFE(n_inducing=20)):

@@ -11,7 +11,7 @@ from scalegp._data.rows import Batch
 from scalegp._numerics.linalg import SMALLEST_PIVOT
 from scalegp._numerics.parameters import ParameterVector
 from scalegp.backends._exact.posterior import dense_evidence, dense_objective
-from scalegp.backends._problem import Prior
+from scalegp.backends._prior import Prior
 from scalegp.kernels._stationary import RadialCovariance
 
 _MOST_ROWS = 300

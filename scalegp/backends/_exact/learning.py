@@ -1,103 +1,66 @@
-"""Learning hyperparameters from the exact evidence. The other backends start here too."""
+"""Learning from the exact evidence, with the trend integrated out (REML).
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+log p(y) = -(r' C^-1 r + log |C| + log |H' C^-1 H|) / 2 + constant,    r = y - H beta
+"""
 
-import numpy as np
+from collections.abc import Callable
 
 from scalegp._data.rows import Batch
 from scalegp._numerics.optimize import Trace, lbfgs
-from scalegp._numerics.parameters import ParameterVector
+from scalegp._runtime.checkpoint import Checkpoint
 from scalegp._runtime.progress import Tick, no_tick
+from scalegp.backends._base import Backend, Learned, Learner
 from scalegp.backends._exact.evidence import ExactEvidence
-from scalegp.backends._problem import Prior
-
-PILOT_ROWS = 500
-# Shifts of the log length scales and the log noise from their data-driven starts.
-_STARTS = [(scale, noise) for scale in (0.0, -1.2, -2.4, -3.6) for noise in (0.0, 2.8)]
-# How far a pilot on few rows may lead towards "this column or this kernel does not matter".
-# The gradient vanishes out there, so the full fit could not come back.
-_LONGEST, _FAINTEST = 2.0, -2.5
+from scalegp.backends._prior import Prior
+from scalegp.backends._problem import Problem
 
 
-def try_starts(prior: Prior, vector: ParameterVector, evidence: Callable[[], float]) -> None:
-    """Move to the best of a few starts: from too long a length scale, detail looks like noise."""
-    guessed = vector.per_entry("guessed")
-    scales, noise = (guessed & (vector.roles == role) for role in ("lengthscale", "noise"))
-    typical = np.where(guessed, vector.centre, vector.get())
-    starts = [vector.get(), *(typical + a * scales + b * noise for a, b in _STARTS)]
-    distinct = {start.tobytes(): start for start in starts}.values()
-
-    def score(start: np.ndarray) -> float:
-        vector.set(start)
-        return evidence() + prior.log_prior(vector)[0]
-
-    if len(distinct) > 1:
-        vector.set(max(distinct, key=score))
+def _tolerance(n_rows: int) -> float:
+    """In nats. Small problems are cheap to solve precisely; on large ones a nat is nothing."""
+    return max(1e-4, min(1e-7 * n_rows**2, 1e-4 * n_rows))
 
 
-def _maximise(prior: Prior, data: Batch, max_iter: int, tolerance: float, tick: Tick) -> Trace:
-    vector = prior.vector(len(data.y))
-    objective = prior.with_prior(vector, ExactEvidence(prior, data, vector))
-    return lbfgs(objective, vector, max_iter=max_iter, tolerance=tolerance, tick=tick)
+def exact_score(prior: Prior, data: Batch) -> Callable[[], float]:
+    """The evidence of `data` at whatever values the prior has when this is called."""
+    return ExactEvidence(prior, data, prior.vector(len(data.y))).value
 
 
-@contextmanager
-def networks_held(prior: Prior) -> Iterator[None]:
-    """Inside the block a deep kernel's weights stay put, as a few rows would overfit them."""
-    weights = [p.value for p in prior.covariance.parameters() if p.free and p.role == "network"]
-    for tensor in weights:
-        tensor.requires_grad_(False)
-    try:
-        yield
-    finally:
-        for tensor in weights:
-            tensor.requires_grad_(True)
-
-
-def start_from_pilot(prior: Prior, sample: Batch, *, warm: bool = False) -> float:
-    """Fit `prior` roughly to the first rows of a random `sample`, as a start for more rows.
-
-    Returns the objective reached. `warm` says that the current values are a good start.
-    """
-    with networks_held(prior):
-        return _fit_pilot(prior, sample.take(slice(PILOT_ROWS)), warm)
-
-
-def _fit_pilot(prior: Prior, pilot: Batch, warm: bool) -> float:
-    vector = prior.vector(len(pilot.y))
-    if not vector.size:
-        return 0.0
-    if not warm:
-        try_starts(
-            prior, vector, ExactEvidence(prior, pilot.take(slice(PILOT_ROWS // 2)), vector).value
-        )
-    trace = _maximise(prior, pilot, max_iter=30, tolerance=0.3, tick=no_tick)
-    offset = vector.get() - vector.centre
-    offset[(vector.roles == "lengthscale") & (offset > _LONGEST)] = _LONGEST
-    offset[(vector.roles == "variance") & (offset < _FAINTEST)] = _FAINTEST
-    vector.set(vector.centre + offset)
-    return trace.history[-1]
-
-
-def learn_dense(
-    prior: Prior, data: Batch, sample: Batch | None, max_iter: int, tick: Tick = no_tick
+def maximise_exact(
+    prior: Prior,
+    data: Batch,
+    checkpoint: Checkpoint,
+    *,
+    max_iter: int,
+    tolerance: float | None = None,
+    tick: Tick = no_tick,
 ) -> Trace:
-    """Maximise the exact evidence of `data`, of which `sample` is a random part.
-
-    Without a `sample`, the current values are taken to be a good start.
-    """
-    count = len(data.y)
-    vector = prior.vector(count)
+    """Maximise the evidence of `data` from the prior's current values, to `tolerance` nats."""
+    vector = prior.vector(len(data.y))
     if not vector.size:
         return Trace()
-    if sample is not None:
-        piloted = count > 2 * PILOT_ROWS
-        if piloted:
-            start_from_pilot(prior, sample)
-        # A pilot that saw mostly noise may have had too few rows to resolve the function.
-        if not piloted or float(prior.noise().detach()) > 0.5:
-            try_starts(prior, vector, ExactEvidence(prior, data, vector).value)
-    # Small problems are cheap to solve precisely; on large ones a fraction of a nat is nothing.
-    tolerance = max(1e-4, min(1e-7 * count**2, 1e-4 * count))
-    return _maximise(prior, data, max_iter, tolerance, tick)
+    objective = prior.with_hyperprior(vector, ExactEvidence(prior, data, vector))
+    recorded = checkpoint.remembering("exact evidence", objective)
+    tolerance = tolerance or _tolerance(len(data.y))
+    return lbfgs(recorded, vector, max_iter=max_iter, tolerance=tolerance, tick=tick)
+
+
+class ExactLearner(Learner):
+    is_exact = True
+
+    def __init__(self, backend: Backend, max_iter: int, problem: Problem, tick: Tick) -> None:
+        super().__init__(problem, tick)
+        self._backend = backend
+        self._max_iter = max_iter
+
+    def is_slow(self, prior: Prior) -> bool:
+        return self.problem.rows.count > self.problem.tuning.exact_is_quick_up_to
+
+    def start_score(self, prior: Prior) -> Callable[[], float]:
+        return exact_score(prior, self.problem.data)
+
+    def learn(self, prior: Prior) -> Learned:
+        problem = self.problem
+        trace = maximise_exact(
+            prior, problem.data, problem.checkpoint, max_iter=self._max_iter, tick=self.tick
+        )
+        return Learned(prior, self._backend, trace)

@@ -25,9 +25,9 @@ from scalegp._numerics.linalg import (
 )
 from scalegp._numerics.parameters import ParameterVector
 from scalegp._runtime.memory import require_matrix, spans
-from scalegp.backends._base import Paths, Posterior
 from scalegp.backends._few_points import QuickKernel
-from scalegp.backends._problem import Prior
+from scalegp.backends._posterior import Paths, Posterior
+from scalegp.backends._prior import Prior
 from scalegp.kernels._stationary import RadialCovariance
 
 _BAND_ROWS = 256

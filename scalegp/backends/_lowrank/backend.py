@@ -1,64 +1,47 @@
-"""The course of a fit that RFF, FITC, VFE and SVGP share: start, learn, then one pass."""
+"""What RFF, FITC, VFE and SVGP share: learn a basis, then sum over the rows in one pass."""
 
 from abc import abstractmethod
 from dataclasses import replace
 from functools import partial
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
 
 from scalegp._bases.basis import Basis
 from scalegp._data.rows import Batch, Sums
 from scalegp._numerics.optimize import Trace, lbfgs
 from scalegp._runtime.memory import require_matrix
 from scalegp._runtime.progress import Tick, no_tick
-from scalegp._selection.by_evidence import choose_for_basis
-from scalegp.backends._base import Backend, Fit, Posterior
-from scalegp.backends._exact.learning import (
-    PILOT_ROWS,
-    learn_dense,
-    networks_held,
-    start_from_pilot,
-)
-from scalegp.backends._lowrank.bound import Learnable, full_objective
+from scalegp.backends._base import Backend, Learned, Learner
+from scalegp.backends._lowrank.bound import full_objective
+from scalegp.backends._lowrank.learnable import Learnable
 from scalegp.backends._lowrank.minibatch import MinibatchTraining, Schedule
-from scalegp.backends._lowrank.posterior import (
-    NOISE_FLOOR,
-    LinearModel,
-    RowSums,
-    WeightPosterior,
-    fit_noise,
-)
-from scalegp.backends._problem import Prior, Problem
+from scalegp.backends._lowrank.posterior import WeightPosterior
+from scalegp.backends._lowrank.weights import NOISE_FLOOR, LinearModel, RowSums, fit_noise
+from scalegp.backends._posterior import Posterior, State
+from scalegp.backends._prior import Prior
+from scalegp.backends._problem import Problem
 
-# Up to this many rows, L-BFGS on all of them is quicker than minibatches.
-_MINIBATCHES_FROM = 5000
-# After minibatches, L-BFGS polishes for as many iterations as this many rows allow.
-_POLISH_ROWS = 600_000
 _DEFAULT_ITERATIONS = 500
-# The pilot's few rows are a poor start for this many, so cheap steps on a small basis come first.
-_WARM_UP_FROM, _WARM_UP_SIZE, _WARM_UP = 100_000, 128, Schedule(max_iter=40)
-# From this many multiply-adds a pass, loading the compiled code pays.
-_COMPILED_FROM = 3e10
+_FEWEST_ITERATIONS = 3
 
 
-def _count_noise(least: float, batch: Batch) -> Sums:
-    """How many rows have a known noise, and how many have less than `least`."""
-    return batch.noise_var.count_nonzero(), (batch.noise_var < least).sum()
+def _count_quieter(least: float, batch: Batch) -> Sums:
+    return ((batch.noise_var < least).sum(),)
 
 
 class LowRank(Backend):
     """A backend whose posterior is over the weights of a finite basis."""
 
+    # As for `LinearModel`.
     _absorbs: ClassVar[bool] = False
+    # As for a kernel's `Context`.
     _rigid: ClassVar[bool] = False
     max_iter: int | None
     precision: str
 
     @abstractmethod
-    def _check(self, problem: Problem, prior: Prior) -> int:
-        """Check the settings against the problem, and return the size of the basis."""
+    def _basis_size(self, problem: Problem) -> int: ...
 
     @abstractmethod
     def _learnable(self, problem: Problem, prior: Prior) -> Learnable:
@@ -69,113 +52,135 @@ class LowRank(Backend):
         """The settings that give the current basis."""
 
     @abstractmethod
-    def _restore_basis(self, prior: Prior, state: dict[str, Tensor]) -> Basis: ...
+    def _restore_basis(self, prior: Prior, state: State) -> Basis: ...
 
-    def _start(self, problem: Problem) -> tuple[Prior, list[str]]:
-        """A prior at the values of an exact fit to a few rows, and what was chosen."""
+    def _check(self, problem: Problem) -> None:
         self._require_counts("max_iter", optional=True)
         if self.precision not in ("auto", "float64"):
             raise ValueError(f'precision must be "auto" or "float64", not {self.precision!r}.')
-        bind = partial(problem.bind, least_noise=NOISE_FLOOR, rigid=self._rigid)
-        prior = bind(problem.given_kernel)
-        size, count = self._check(problem, prior), problem.rows.count
-        what, remedy, device = (
-            f"A basis of size {size:,}",
-            "Ask for a smaller one.",
-            problem.scaling.device,
+        size = self._basis_size(problem)
+        # For a gradient, each part of the kernel keeps its matrices among the basis and a batch.
+        n_parts = problem.bind(problem.given_kernel).covariance.n_parts
+        require_matrix(
+            size,
+            size,
+            copies=16 + 4 * n_parts * (size + Schedule.batch_size) // size,
+            what=f"A basis of size {size:,}",
+            remedy="Ask for a smaller one.",
+            device=problem.scaling.device,
         )
-        copies = 16 + 4 * prior.covariance.n_parts * (size + Schedule.batch_size) // size
-        require_matrix(size, size, copies=copies, what=what, remedy=remedy, device=device)
-        choices: list[str] = []
-        if problem.kernel is None and problem.optimize:
-            prior, choices = choose_for_basis(problem, bind)
-        elif count > PILOT_ROWS and not problem.warm:
-            start_from_pilot(prior, problem.sample)
-        if count <= PILOT_ROWS and not problem.warm:
-            with networks_held(prior):
-                learn_dense(prior, problem.sample, problem.sample, _DEFAULT_ITERATIONS)
-        warms_up = count >= _WARM_UP_FROM and size >= 2 * _WARM_UP_SIZE
-        if warms_up and problem.optimize and not problem.warm:
-            small = self._resized(_WARM_UP_SIZE)._learnable(problem, prior)
-            MinibatchTraining(small, problem, _WARM_UP, self.precision).run(no_tick)
-        return prior, choices
 
-    def _fit(self, problem: Problem) -> Fit:
-        problem, has_known_noise, cautions = self._floor_noise(problem)
-        (prior, choices), count = self._start(problem), problem.rows.count
-        learnable = self._learnable(problem, prior)
-        # With one noise for all rows, the sums of the final pass give the best noise directly.
-        solves_noise = prior.noise.free and not (has_known_noise or self._absorbs)
-        to_learn = learnable.vector(count).size - solves_noise
-        trace = self._learn(learnable, problem) if to_learn else Trace()
-        settled = self._settled(learnable)
-        final = settled._learnable(replace(problem, optimize=False), prior.frozen())
-        dtype = final.safe_dtype(self.precision, problem.sample, count)
-        linear = final.at(dtype)
-        with problem.progress.stage("Conditioning on all rows", count, "row") as tick:
-            sums = self._last_pass(linear, dtype, problem, tick)
-        if solves_noise:
-            sums = fit_noise(prior, sums, linear.basis.size)
-            linear = replace(linear, prior=replace(linear.prior, noise=prior.frozen().noise))
-        posterior = WeightPosterior(linear, sums)
-        return Fit(posterior, settled, trace, choices, cautions, prior.bounds_reached())
-
-    def _last_pass(
-        self, linear: LinearModel, dtype: torch.dtype, problem: Problem, tick: Tick
-    ) -> RowSums:
-        rows, checkpoint = problem.rows, problem.checkpoint
-        is_large = rows.count * linear.basis.size**2 >= _COMPILED_FROM
-        if self.precision == "auto" and is_large and self._has_compiled_pass(linear, problem):
-            from scalegp.backends._lowrank.compiled_pass import CompiledPass
-
-            if route := CompiledPass.of(linear, problem.sample, rows.count):
-                return route.sums(rows, tick, checkpoint.entry("compiled pass"))
-        return linear.sums(rows, dtype, tick, checkpoint.entry("pass"))
-
-    def _has_compiled_pass(self, linear: LinearModel, problem: Problem) -> bool:
-        return False
-
-    def _floor_noise(self, problem: Problem) -> tuple[Problem, bool, list[str]]:
-        """Raise a held noise that is too small, and find out whether any row has its own."""
-        unit = problem.scaling.y_scale**2
-        shortfall = 0.0 if problem.noise is None else 0.999 * NOISE_FLOOR - problem.noise / unit
-        known, too_quiet = problem.rows.map_add(partial(_count_noise, shortfall), 2**15)
-        if not too_quiet:
-            return problem, bool(known), []
-        caution = (
+    def _adapt(self, problem: Problem) -> tuple[Problem, list[str]]:
+        """Raise a held noise that is too small."""
+        if problem.noise is None or not problem.likelihood._conjugate:
+            return problem, []
+        unit = problem.scaling.target.variance_unit
+        shortfall = 0.999 * NOISE_FLOOR - problem.noise / unit
+        if shortfall <= 0:
+            return problem, []
+        (n_too_quiet,) = problem.rows.map_add(partial(_count_quieter, shortfall), 2**15)
+        if not n_too_quiet:
+            return problem, []
+        warning = (
             f'The "{self.name}" backend cannot interpolate, so it uses a noise variance of at '
             f"least {NOISE_FLOOR * unit:.3g} in place of noise={problem.noise:g}. To interpolate, "
             'use backend="exact" or "vecchia".'
         )
-        floored = problem if known else replace(problem, noise=NOISE_FLOOR * unit)
-        return floored, bool(known), [caution]
+        # Rows with noises of their own are floored one by one.
+        if not problem.has_known_noise:
+            problem = problem.changed(noise=NOISE_FLOOR * unit)
+        return problem, [warning]
 
-    def _learn(self, learnable: Learnable, problem: Problem) -> Trace:
-        """L-BFGS on all rows, after minibatches have done most of the work if there are many."""
-        count, rough = problem.rows.count, Trace(converged=False)
-        max_iter = self.max_iter or _DEFAULT_ITERATIONS
-        with problem.progress.stage("Learning hyperparameters") as tick:
-            if count > _MINIBATCHES_FROM:
-                rough = MinibatchTraining(learnable, problem, Schedule(), self.precision).run(tick)
-                max_iter = self.max_iter or _POLISH_ROWS // count
-                if max_iter < 3 and self.max_iter is None:
-                    return rough
-            vector = learnable.vector(count)
-            dtype = learnable.safe_dtype(self.precision, problem.sample, count)
-            evidence = partial(full_objective, learnable, problem.rows, dtype, vector)
-            trace = lbfgs(
-                learnable.prior.with_prior(vector, evidence),
-                vector,
-                max_iter=max_iter,
-                tolerance=min(1e-3, 2e-6 * count) * count,
-                patience=3,
-                tick=tick,
-            )
-        converged = trace.converged or (rough.converged and self.max_iter is None)
-        return Trace(rough.history + trace.history, converged, trace.stalled and not converged)
+    def _learner(self, problem: Problem, tick: Tick) -> Learner:
+        return LowRankLearner(self, problem, tick)
 
-    def _restore(self, prior: Prior, state: dict[str, Tensor]) -> Posterior:
+    def _held(self, problem: Problem, prior: Prior) -> Learnable:
+        """`prior` as it stands, with the basis that these settings give."""
+        return self._learnable(problem.changed(optimize=False), prior.frozen())
+
+    def _condition(self, problem: Problem, learned: Learned) -> Posterior:
+        held = self._held(problem, learned.prior)
+        dtype = held.safe_dtype(self.precision, problem, problem.sample)
+        linear = held.at(dtype)
+        with problem.progress.stage("Conditioning on all rows", problem.rows.count, "row") as tick:
+            sums = self._last_pass(linear, dtype, problem, tick)
+        if replace(held, prior=learned.prior).noise_follows_from_sums(problem):
+            sums = fit_noise(learned.prior, sums, linear.basis.size)
+            best_noise = learned.prior.frozen().noise
+            linear = replace(linear, prior=replace(linear.prior, noise=best_noise))
+        return WeightPosterior(linear, sums)
+
+    def _last_pass(
+        self, linear: LinearModel, dtype: torch.dtype, problem: Problem, tick: Tick
+    ) -> RowSums:
+        return linear.sums(problem.rows, dtype, tick, problem.checkpoint.entry("pass"))
+
+    def _restore(self, prior: Prior, state: State) -> Posterior:
         linear = LinearModel(prior, self._restore_basis(prior, state), self._absorbs)
-        return WeightPosterior(
-            linear, RowSums(*(state[name] for name in ("gram", "log_noise", "left_out", "n_rows")))
+        return WeightPosterior(linear, RowSums(*(state[name] for name in RowSums._fields)))
+
+
+class LowRankLearner(Learner):
+    """L-BFGS on all the rows, after minibatches have done most of the work if there are many."""
+
+    def __init__(self, backend: LowRank, problem: Problem, tick: Tick) -> None:
+        super().__init__(problem, tick)
+        self._backend = backend
+        self._tuning = problem.tuning.low_rank
+
+    def bind(self, kernel: Any) -> Prior:
+        return self.problem.bind(kernel, least_noise=NOISE_FLOOR, rigid=self._backend._rigid)
+
+    def learn(self, prior: Prior) -> Learned:
+        self._warm_up(prior)
+        learnable = self._backend._learnable(self.problem, prior)
+        n_free = learnable.vector(self.problem).size
+        if learnable.noise_follows_from_sums(self.problem):
+            n_free -= 1  # conditioning finds it
+        trace = self._maximise(learnable) if n_free else Trace()
+        return Learned(prior, self._backend._settled(learnable), trace)
+
+    def _warm_up(self, prior: Prior) -> None:
+        """Cheap steps on a small basis, as a pilot's few rows are a poor start for very many."""
+        problem, tuning = self.problem, self._tuning
+        has_many_rows = problem.rows.count >= tuning.warm_up_from
+        has_large_basis = self._backend._basis_size(problem) >= 2 * tuning.warm_up_size
+        starts_afresh = problem.optimize and not problem.is_warm
+        if not (has_many_rows and has_large_basis and starts_afresh):
+            return
+        stand_in = problem.as_gaussian()
+        small = self._backend._resized(tuning.warm_up_size)._learnable(stand_in, prior)
+        schedule = Schedule(max_iter=tuning.warm_up_steps)
+        MinibatchTraining(small, stand_in, schedule, self._backend.precision).run(no_tick)
+
+    def _maximise(self, learnable: Learnable) -> Trace:
+        n_rows = self.problem.rows.count
+        max_iter = self._backend.max_iter
+        if n_rows <= self._tuning.minibatches_from:
+            return self._on_all_rows(learnable, max_iter or _DEFAULT_ITERATIONS)
+
+        training = MinibatchTraining(learnable, self.problem, Schedule(), self._backend.precision)
+        rough = training.run(self.tick)
+        affordable = self._tuning.polish_rows // n_rows
+        if max_iter is None and affordable < _FEWEST_ITERATIONS:
+            return rough
+        polish = self._on_all_rows(learnable, max_iter or affordable)
+        # Running out of the iterations that we allowed ourselves is no failure.
+        converged = polish.converged or (rough.converged and max_iter is None)
+        return Trace(rough.history + polish.history, converged, polish.stalled and not converged)
+
+    def _on_all_rows(self, learnable: Learnable, max_iter: int) -> Trace:
+        problem = self.problem
+        n_rows = problem.rows.count
+        vector = learnable.vector(problem)
+        dtype = learnable.safe_dtype(self._backend.precision, problem, problem.sample)
+        bound = partial(full_objective, learnable, problem.rows, dtype, vector)
+        objective = learnable.prior.with_hyperprior(vector, bound)
+        return lbfgs(
+            problem.checkpoint.remembering("bound", objective),
+            vector,
+            max_iter=max_iter,
+            tolerance=min(1e-3, 2e-6 * n_rows) * n_rows,
+            patience=3,
+            tick=self.tick,
         )

@@ -1,13 +1,14 @@
-"""The variational bound of the weight-space prior, and its gradient, one batch at a time.
+"""The variational bound for Gaussian noise, and its gradient, one batch at a time.
 
-For any Gaussian q over the weights the bound is a sum over rows, less a term that no
-hyperparameter enters. At the best q it equals the evidence of `_weights.py`, and so does its
-gradient. One function therefore serves minibatch and full-batch training.
+    bound(q) = sum_i E_q log N(y_i | a_i'w, lam_i) - t_i / (2 lam_i)  -  KL(q || prior)
+
+The notation is that of `weights.py`, and q is any Gaussian over the weights w. No hyperparameter
+enters the last term. At the best q the bound equals the evidence, and so does its gradient; one
+function therefore serves minibatch and full-batch training (Hensman, Fusi and Lawrence, 2013).
 """
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
 
@@ -16,7 +17,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from scalegp._bases.basis import Basis
 from scalegp._bases.nystrom import NystromBasis, whitening_gradient
 from scalegp._data.rows import Batch, Rows, Sums
 from scalegp._numerics.linalg import (
@@ -25,136 +25,116 @@ from scalegp._numerics.linalg import (
     times_lower,
     times_lower_transposed,
 )
-from scalegp._numerics.parameters import Parameter, ParameterVector
-from scalegp.backends._lowrank.posterior import LinearModel, Weights, weighted_gram
-from scalegp.backends._lowrank.precision import float32_pays
-from scalegp.backends._problem import Prior
+from scalegp._numerics.parameters import ParameterVector
+from scalegp.backends._lowrank.learnable import Learnable
+from scalegp.backends._lowrank.weights import LinearModel, Weights, weighted_gram
 
 
 class Bound(Protocol):
-    """A batch's expected log likelihood, under weights with a given mean and covariance."""
+    """A batch's share of the sum, under weights with a given mean and covariance."""
 
     def total(self, mean: Tensor, covariance: Tensor) -> Tensor:
-        """Its sum over the rows, differentiable in everything but the features."""
+        """Its value, differentiable in everything but the features."""
 
     def gram(self, mean: Tensor, covariance: Tensor) -> Tensor:
         """Where a natural-gradient step of full length would lead, on this batch."""
 
     def gradient(self, mean: Tensor, covariance: Tensor, vector: ParameterVector) -> np.ndarray:
-        """The gradient of `total`."""
+        """The gradient of `total`. Its part through the features is written out, to save memory."""
 
 
-class BatchBound:
+class RowBound:
     """The `Bound` for Gaussian noise, row by row."""
 
     def __init__(self, linear: LinearModel, batch: Batch, dtype: torch.dtype) -> None:
-        self._linear, self._batch = linear, batch
+        self._linear = linear
+        self._y = batch.y
         self._features = linear.basis.features(batch.X, dtype)
-        features = self._features.detach()
-        self.columns = linear.columns(batch, features)
-        self._residual_variance = linear.basis.residual_variance(batch.X, features)
+        held_features = self._features.detach()
+        self._columns = linear.columns(batch, held_features)
+        self._residual_variance = linear.basis.residual_variance(batch.X, held_features)
         if self._features.requires_grad:
             self._residual_variance.requires_grad_()
-        self.noise, self._charged = linear.noise_terms(batch, self._residual_variance)
+        self._noise, self._charged = linear.noise_terms(batch, self._residual_variance)
 
     def total(self, mean: Tensor, covariance: Tensor) -> Tensor:
-        design = self.columns[:, :-1]
-        self._mean = mean.to(design.dtype)
-        self._spread = design @ covariance
-        self._residual = self._batch.y - design @ self._mean
-        error = self._residual**2 + torch.linalg.vecdot(self._spread, design) + self._charged
-        return -0.5 * (torch.log(2 * math.pi * self.noise) + error / self.noise).sum()
+        design = self._columns[:, :-1]
+        # The gradient reuses these two.
+        self._design_times_covariance = design @ covariance
+        self._residual = self._y - design @ mean.to(design.dtype)
+        variance = torch.linalg.vecdot(self._design_times_covariance, design)
+        expected_square = self._residual**2 + variance + self._charged
+        return -0.5 * (torch.log(2 * math.pi * self._noise) + expected_square / self._noise).sum()
 
     def gram(self, mean: Tensor, covariance: Tensor) -> Tensor:
-        return weighted_gram(self.columns.clone(), self.noise.detach())
+        return weighted_gram(self._columns.clone(), self._noise.detach())
 
     def gradient(self, mean: Tensor, covariance: Tensor, vector: ParameterVector) -> np.ndarray:
         total = self.total(mean, covariance)
-        size, dtype = self._features.shape[1], self._features.dtype
-        weight = self.noise.detach().reciprocal()
-        to_features = self._spread[:, :size] * (-weight).to(dtype)[:, None]
-        to_features.addr_((weight * self._residual).to(dtype), self._mean[:size])
+        size = self._features.shape[1]
+        dtype = self._features.dtype
+        precision = self._noise.detach().reciprocal()
+        by_features = self._design_times_covariance[:, :size] * (-precision).to(dtype)[:, None]
+        by_features.addr_((precision * self._residual).to(dtype), mean[:size].to(dtype))
         if self._linear.basis.target is not None and self._features.requires_grad:
-            (to_residual_variance,) = torch.autograd.grad(
-                total, self._residual_variance, retain_graph=True
-            )
-            to_features.addcmul_(
-                self._features.detach(), to_residual_variance.to(dtype)[:, None], value=-2
-            )
-        return vector.gradient([total, self._features], [torch.ones_like(total), to_features])
+            # Through `t = k(x, x) - |phi|^2`.
+            (by_t,) = torch.autograd.grad(total, self._residual_variance, retain_graph=True)
+            by_features.addcmul_(self._features.detach(), by_t.to(dtype)[:, None], value=-2)
+        return vector.gradient([total, self._features], [torch.ones_like(total), by_features])
 
 
 class GramBound:
     """The same for inducing points and one noise, where the gram matrix G does most of the work.
 
-    The expected squared errors add up to `tr(E G) + sum k(x, x)`, for the matrix E of `total`.
+    With `u = [w, -1]`, the expected squared errors and the `t_i` add up to
+    `tr(E G) + sum k(x, x)`, where E is `E_q[u u']` less 1 on the diagonal of the features.
     """
 
     def __init__(self, linear: LinearModel, batch: Batch, dtype: torch.dtype) -> None:
         assert isinstance(linear.basis, NystromBasis)
-        self._basis = basis = linear.basis
-        self._cross = basis.covariance.matrix(batch.X, basis.points, dtype)
-        self._whitener = basis.whitener.to(dtype)
+        self._basis = linear.basis
+        self._cross = self._basis.covariance.matrix(batch.X, self._basis.points, dtype)
+        self._whitener = self._basis.whitener.to(dtype)
         features = times_lower_transposed(self._cross.detach(), self._whitener)
         self._columns = linear.columns(batch, features)
-        self._lower = lower_product(self._columns, self._columns)
-        self._prior = basis.covariance.diagonal(batch.X).sum()
+        self._lower_gram = lower_product(self._columns, self._columns)
+        self._summed_variance = self._basis.covariance.diagonal(batch.X).sum()
         self._noise = linear.floored_noise(batch.take(slice(1)))[0]
 
     def total(self, mean: Tensor, covariance: Tensor) -> Tensor:
-        to_residual = pad(mean.to(covariance.dtype), (0, 1), value=-1.0)
-        self._errors = pad(covariance, (0, 1, 0, 1)).addr_(to_residual, to_residual)
-        self._errors.diagonal()[: self._basis.size] -= 1
-        self._gram = mirror_lower(self._lower)
-        error = torch.linalg.vecdot(self._errors, self._gram).double().sum() + self._prior
+        mean_u = pad(mean.to(covariance.dtype), (0, 1), value=-1.0)
+        # The gradient reuses these two.
+        self._E = pad(covariance, (0, 1, 0, 1)).addr_(mean_u, mean_u)
+        self._E.diagonal()[: self._basis.size] -= 1
+        self._G = mirror_lower(self._lower_gram)
+        squares = torch.linalg.vecdot(self._E, self._G).double().sum() + self._summed_variance
         logs = len(self._columns) * torch.log(2 * math.pi * self._noise)
-        return -0.5 * (logs + error / self._noise)
+        return -0.5 * (logs + squares / self._noise)
 
     def gram(self, mean: Tensor, covariance: Tensor) -> Tensor:
-        return self._lower.double() / self._noise.detach()
+        return self._lower_gram.double() / self._noise.detach()
 
     def gradient(self, mean: Tensor, covariance: Tensor, vector: ParameterVector) -> np.ndarray:
-        total, size = self.total(mean, covariance), self._basis.size
-        # The gradient in the features is `columns @ pull`.
-        pull = self._errors[:, :size] / -float(self._noise.detach())
+        total = self.total(mean, covariance)
+        size = self._basis.size
+        # The gradient in the features is `columns @ mixing`.
+        mixing = self._E[:, :size] / -float(self._noise.detach())
+        by_cross = self._columns @ times_lower(mixing, self._whitener)
         outputs = [total, self._cross]
-        cotangents = [torch.ones_like(total), self._columns @ times_lower(pull, self._whitener)]
+        cotangents = [torch.ones_like(total), by_cross]
         if self._basis.inner is not None:
+            triangle = lower_product(mixing, self._G[:, :size])
             outputs.append(self._basis.inner)
-            triangle = lower_product(pull, self._gram[:, :size])
             cotangents.append(whitening_gradient(triangle, self._whitener))
         return vector.gradient(outputs, cotangents)
 
 
 def gaussian_bound(linear: LinearModel, batch: Batch, dtype: torch.dtype) -> Bound:
     """The quicker of the two that applies."""
-    alike = not (linear.absorbs or batch.noise_var.any())
-    kind = GramBound if alike and isinstance(linear.basis, NystromBasis) else BatchBound
-    return kind(linear, batch, dtype)
-
-
-@dataclass(frozen=True)
-class Learnable:
-    """A weight-space prior whose basis follows its parameters."""
-
-    prior: Prior
-    make_basis: Callable[[torch.dtype], Basis]
-    absorbs: bool
-    basis_parameters: list[Parameter] = field(default_factory=list)
-    bound: Callable[[LinearModel, Batch, torch.dtype], Bound] = gaussian_bound
-
-    def at(self, dtype: torch.dtype) -> LinearModel:
-        """The prior at the current parameters."""
-        return LinearModel(self.prior, self.make_basis(dtype), self.absorbs)
-
-    def vector(self, n_rows: int) -> ParameterVector:
-        return self.prior.vector(n_rows, *self.basis_parameters)
-
-    @torch.no_grad()
-    def safe_dtype(self, precision: str, sample: Batch, n_rows: int) -> torch.dtype:
-        """Float32 if the job is large and a probe shows that its errors would not matter."""
-        coarse = precision != "float64" and float32_pays(self.at(torch.float32), sample, n_rows)
-        return torch.float32 if coarse else torch.float64
+    has_one_noise = not (linear.absorbs or batch.noise_var.any())
+    if has_one_noise and isinstance(linear.basis, NystromBasis):
+        return GramBound(linear, batch, dtype)
+    return RowBound(linear, batch, dtype)
 
 
 @dataclass
@@ -183,8 +163,6 @@ def full_objective(
         linear = learnable.at(dtype)
     sums = linear.sums(rows, dtype)
     weights = Weights(sums.gram, linear.basis.size)
-    covariance = weights.covariance(dtype)
-    (gradient,) = rows.map_add(
-        _ChunkGradient(learnable, weights.mean, covariance, vector), linear.chunk
-    )
+    of_chunk = _ChunkGradient(learnable, weights.mean, weights.covariance(dtype), vector)
+    (gradient,) = rows.map_add(of_chunk, linear.chunk)
     return weights.evidence(sums, restricted=True), gradient.numpy()

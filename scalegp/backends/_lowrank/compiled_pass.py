@@ -15,13 +15,13 @@ from scalegp._data.rows import ArrayRows, Batch, Rows, Sums
 from scalegp._runtime.checkpoint import UNRECORDED, Entry
 from scalegp._runtime.progress import Tick, no_tick
 from scalegp.backends._lowrank.decorrelated import Stencil, decorrelated_gram
-from scalegp.backends._lowrank.posterior import LinearModel, RowSums
 from scalegp.backends._lowrank.precision import (
     FLOAT32_ERROR,
     PROBE_ROWS,
     gram_error,
     targets_fit_float32,
 )
+from scalegp.backends._lowrank.weights import LinearModel, RowSums
 from scalegp.backends._vecchia import conditionals
 from scalegp.backends._vecchia.solvers import compiled_kernel, formula_of, trend_and_target
 

@@ -1,12 +1,14 @@
-"""Minibatch training of the weight-space prior (Hensman, Fusi and Lawrence, 2013).
+"""Minibatch training of the variational bound (Hensman, Fusi and Lawrence, 2013).
 
 Two optimisers alternate: natural gradients for the Gaussian over the weights, and Adam for the
-kernel, the noise and the inducing points.
+kernel, the noise and the inducing points. After each window of steps the bound is estimated on a
+fixed sample. When it levels off the steps shrink, which removes their own noise.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from itertools import islice
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,23 +17,19 @@ from scalegp._data.rows import ArrayRows, Batch
 from scalegp._numerics.optimize import Adam, Trace
 from scalegp._runtime.memory import spans
 from scalegp._runtime.progress import Tick
-from scalegp.backends._lowrank.bound import Learnable
+from scalegp.backends._lowrank.bound import Bound, gaussian_bound
+from scalegp.backends._lowrank.learnable import Learnable
 from scalegp.backends._lowrank.natural_gradient import NaturalGradient
-from scalegp.backends._lowrank.posterior import fit_noise
-from scalegp.backends._lowrank.sites import first_sites
+from scalegp.backends._lowrank.weights import LinearModel, fit_noise
 from scalegp.backends._problem import Problem
 
-_WINDOW = 20
+_WINDOW_STEPS = 20
 _MONITOR_ROWS = 8192
-# Two windows that together gain less than this, in nats a row, are a plateau. The steps then
-# shrink, which removes their own noise, after each window that gains less than half as much.
-_PLATEAU = 0.006
+# Each stage's steps, as a share of the learning rate.
 _PACES = (1.0, 0.35, 0.1)
-# The natural gradient remembers a few batches. Weights that took them for millions of rows would
-# be overconfident and overfit, so they stand for at most this many batches.
-_TRUSTED_BATCHES = 10
-# With all rows in one batch, a full step is exact for Gaussian noise but may overshoot otherwise.
-_WHOLE_RATE = 0.6
+# Adam's first steps rest on too few gradients, so they are shortened.
+_RAMP_STEPS = 5
+_STEPS_BETWEEN_PROBES = 3 * _WINDOW_STEPS
 
 
 @dataclass(frozen=True)
@@ -44,104 +42,155 @@ class Schedule:
     natural_rate: float = 0.3
 
 
-@torch.no_grad()
-def _estimate_bound(
-    learnable: Learnable, natural: NaturalGradient, monitor: Batch, count: int
-) -> float:
-    dtype = natural.dtype
-    linear, total = learnable.at(dtype), 0.0
-    for part in spans(len(monitor.y), linear.chunk):
-        bound = learnable.bound(linear, monitor.take(part), dtype)
-        total += float(bound.total(natural.mean, natural.covariance))
-    return total * count / len(monitor.y) - natural.divergence()
+@dataclass
+class _Progress:
+    """How far training has come.
 
+    Attributes:
+        stage: A place in `_PACES`, or just past its end when training has converged.
+        history: The estimated bound, at the start and after each window.
+        best_point: The parameters where that was highest.
+    """
 
-def _first_weights(
-    learnable: Learnable, sample: Batch, trusted: int, dtype: torch.dtype
-) -> NaturalGradient:
-    """The best weights for a sample. Also sets the noise, which must absorb what they miss."""
-    if learnable.prior.likelihood is not None:
-        return first_sites(learnable, sample, trusted, dtype)
-    with torch.no_grad():
-        linear = learnable.at(dtype)
-    sums = linear.sums(ArrayRows.of(sample), dtype)
-    if learnable.prior.noise.free and not (linear.absorbs or sample.noise_var.any()):
-        sums = fit_noise(learnable.prior, sums, linear.basis.size)
-    return NaturalGradient(sums.gram * (trusted / len(sample.y)), linear.basis.size, dtype)
+    step: int
+    stage: int
+    history: list[float]
+    best_point: np.ndarray
 
 
 class MinibatchTraining:
-    """Learns the free parameters.
+    """Learns the free parameters, for Gaussian noise.
 
     Attributes:
         natural: The weights as they stand.
     """
 
+    # The natural-gradient rate when one batch holds all the rows. A full step is then exact.
+    _whole_batch_rate = 1.0
+
     def __init__(
         self, learnable: Learnable, problem: Problem, schedule: Schedule, precision: str
     ) -> None:
-        self._learnable, self._problem, self._schedule = learnable, problem, schedule
-        self._count, self._precision = problem.rows.count, precision
-        self._vector = learnable.vector(self._count)
+        self._learnable = learnable
+        self._problem = problem
+        self._schedule = schedule
+        self._precision = precision
+        self._n_rows = problem.rows.count
+        self._tuning = problem.tuning.low_rank
+        self._vector = learnable.vector(problem)
         self._adam = Adam(self._vector, schedule.learning_rate * self._vector.per_entry("step"))
         self._monitor = problem.rows.sample(_MONITOR_ROWS, problem.seed)
         batch_size = max(schedule.batch_size, Schedule.batch_size)
-        self._trusted = min(self._count, _TRUSTED_BATCHES * batch_size)
+        self._trusted_rows = min(self._n_rows, self._tuning.trusted_batches * batch_size)
         sample = problem.rows.sample(_MONITOR_ROWS, problem.seed + 2)
-        self.natural = _first_weights(learnable, sample, self._trusted, self._safe_dtype())
+        self.natural = self._first_weights(sample, self._safe_dtype())
+
+    def _bound(self, linear: LinearModel, batch: Batch, dtype: torch.dtype) -> Bound:
+        return gaussian_bound(linear, batch, dtype)
+
+    def _first_weights(self, sample: Batch, dtype: torch.dtype) -> NaturalGradient:
+        """The best weights for a sample. Also sets the noise, which must absorb what they miss."""
+        prior = self._learnable.prior
+        with torch.no_grad():
+            linear = self._learnable.at(dtype)
+        sums = linear.sums(ArrayRows.of(sample), dtype)
+        if prior.noise.free and not (linear.absorbs or sample.noise_var.any()):
+            sums = fit_noise(prior, sums, linear.basis.size)
+        gram = sums.gram * (self._trusted_rows / len(sample.y))
+        return NaturalGradient(gram, linear.basis.size, dtype)
 
     def _safe_dtype(self) -> torch.dtype:
-        return self._learnable.safe_dtype(self._precision, self._monitor, self._count)
+        sample = self._problem.observations.as_gaussian(self._monitor)
+        return self._learnable.safe_dtype(self._precision, self._problem, sample)
 
-    def _estimate(self) -> float:
-        return _estimate_bound(self._learnable, self.natural, self._monitor, self._count)
+    @torch.no_grad()
+    def _estimate_bound(self) -> float:
+        natural = self.natural
+        linear = self._learnable.at(natural.dtype)
+        total = 0.0
+        for part in spans(len(self._monitor.y), linear.chunk):
+            bound = self._bound(linear, self._monitor.take(part), natural.dtype)
+            total += float(bound.total(natural.mean, natural.covariance))
+        return total * self._n_rows / len(self._monitor.y) - natural.divergence()
 
-    def _step(self, batch: Batch, pace: float, warmth: float) -> None:
-        prior, dtype = self._learnable.prior, self.natural.dtype
-        cautious = prior.likelihood is not None and not prior.likelihood.log_concave
-        bound = self._learnable.bound(self._learnable.at(dtype), batch, dtype)
+    def _step(self, batch: Batch, pace: float, ramp: float) -> None:
+        dtype = self.natural.dtype
+        cautious = self._problem.likelihood._heavy_tailed
+        bound = self._bound(self._learnable.at(dtype), batch, dtype)
         target = bound.gram(self.natural.mean, self.natural.covariance)
-        target *= self._trusted / len(batch.y)
-        if whole := len(batch.y) == self._count:
-            rate = 1.0 if prior.likelihood is None else _WHOLE_RATE
-            self.natural = self.natural.stepped(target, rate, cautious=cautious)
-        # Otherwise the weights must not have seen this batch, or the gradient would overfit it.
-        gradient = bound.gradient(self.natural.mean, self.natural.covariance, self._vector)
-        gradient = gradient / len(batch.y) + prior.log_prior(self._vector)[1] / self._count
-        if np.isfinite(gradient).all():
-            self._adam.step(gradient, min(pace, warmth))
-        if not whole:
+        target *= self._trusted_rows / len(batch.y)
+        # Unless it is all the rows, the weights see a batch last, or the gradient would overfit it.
+        is_all_rows = len(batch.y) == self._n_rows
+        if is_all_rows:
+            self.natural = self.natural.stepped(target, self._whole_batch_rate, cautious=cautious)
+
+        of_batch = bound.gradient(self.natural.mean, self.natural.covariance, self._vector)
+        _, of_hyperprior = self._learnable.prior.log_hyperprior(self._vector)
+        gradient_a_row = of_batch / len(batch.y) + of_hyperprior / self._n_rows
+        if np.isfinite(gradient_a_row).all():
+            self._adam.step(gradient_a_row, min(pace, ramp))
+
+        if not is_all_rows:
             rate = self._schedule.natural_rate * math.sqrt(pace)
             self.natural = self.natural.stepped(target, rate, cautious=cautious)
 
+    def _end_window(self, progress: _Progress) -> None:
+        value = self._estimate_bound()
+        if value > max(progress.history):
+            progress.best_point = self._vector.get()
+        progress.history = [*progress.history, value]
+
+        # The first stage has the noisiest steps, so it is judged over two windows.
+        n_windows = 2 if progress.stage == 0 else 1
+        best_before = max(progress.history[:-n_windows], default=-math.inf)
+        gain = max(progress.history) - best_before
+        improving = gain > self._tuning.plateau * n_windows * self._n_rows  # False for NaN too
+        window_was_whole = progress.step % _WINDOW_STEPS == 0
+        if window_was_whole and not improving:
+            progress.stage += 1
+
+        if progress.step % _STEPS_BETWEEN_PROBES == 0:
+            size = self.natural.n_features
+            self.natural = NaturalGradient(self.natural.gram, size, self._safe_dtype())
+
+    def _state(self, progress: _Progress) -> dict[str, Any]:
+        return {
+            "progress": asdict(progress),
+            "point": self._vector.get(),
+            "adam": self._adam.state,
+            "gram": self.natural.gram,
+            "float32": self.natural.dtype == torch.float32,
+        }
+
+    def _resume(self, state: dict[str, Any]) -> _Progress:
+        self._vector.set(state["point"])
+        self._adam.state = state["adam"]
+        gram = state["gram"].to(self._problem.scaling.device)
+        dtype = torch.float32 if state["float32"] else torch.float64
+        self.natural = NaturalGradient(gram, self.natural.n_features, dtype)
+        return _Progress(**state["progress"])
+
     def run(self, tick: Tick) -> Trace:
         """The trace holds the bound, estimated on a fixed sample of rows."""
-        problem, schedule, vector = self._problem, self._schedule, self._vector
-        entry, size = problem.checkpoint.entry("minibatches"), self.natural.n_features
-        step, stage, history, best_point = 0, 0, [self._estimate()], vector.get()
+        entry = self._problem.checkpoint.entry("minibatches")
         if entry.saved:
-            step, stage, history, best_point, point, self._adam.state, gram, is_coarse = entry.saved
-            vector.set(point)
-            dtype = torch.float32 if is_coarse else torch.float64
-            self.natural = NaturalGradient(gram.to(problem.scaling.device), size, dtype)
-        batches = islice(
-            problem.rows.minibatches(schedule.batch_size, problem.seed + 1), step, None
-        )
-        while step < schedule.max_iter and stage < len(_PACES):
-            step += 1
-            self._step(next(batches), _PACES[stage], step / 5)
+            progress = self._resume(entry.saved)
+        else:
+            progress = _Progress(0, 0, [self._estimate_bound()], self._vector.get())
+        batches = self._problem.rows.minibatches(self._schedule.batch_size, self._problem.seed + 1)
+        batches = islice(batches, progress.step, None)
+        max_iter = self._schedule.max_iter
+
+        while progress.step < max_iter and progress.stage < len(_PACES):
+            progress.step += 1
+            self._step(next(batches), _PACES[progress.stage], progress.step / _RAMP_STEPS)
             tick(1)
-            if step % _WINDOW and step < schedule.max_iter:
-                continue
-            if (value := self._estimate()) > max(history):
-                best_point = vector.get()
-            history, lag = [*history, value], 1 if stage else 2
-            gain = max(history) - max(history[:-lag], default=-math.inf)
-            stage += not step % _WINDOW and not gain > _PLATEAU * lag / 2 * self._count
-            if not step % (3 * _WINDOW):
-                self.natural = NaturalGradient(self.natural.gram, size, self._safe_dtype())
-            weights = self.natural.gram, self.natural.dtype == torch.float32
-            entry.keep((step, stage, history, best_point, vector.get(), self._adam.state, *weights))
-        if not history[-1] > max(history) - _PLATEAU * self._count:
-            vector.set(best_point)
-        return Trace(history, converged=stage == len(_PACES))
+            if progress.step % _WINDOW_STEPS == 0 or progress.step == max_iter:
+                self._end_window(progress)
+                entry.keep(self._state(progress))
+
+        slack = 2 * self._tuning.plateau * self._n_rows
+        ended_near_best = progress.history[-1] > max(progress.history) - slack
+        if not ended_near_best:
+            self._vector.set(progress.best_point)
+        return Trace(progress.history, converged=progress.stage == len(_PACES))

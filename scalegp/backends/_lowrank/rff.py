@@ -1,12 +1,16 @@
-"""The random Fourier feature backend."""
+"""The random Fourier feature backend (Rahimi and Recht, 2007).
 
-from torch import Tensor
+Sines and cosines at frequencies drawn from the kernel's spectrum, from `_bases/fourier.py`, are
+the features of the linear model in `weights.py`.
+"""
 
 from scalegp._bases.basis import Basis
 from scalegp._bases.fourier import FourierBasis, FourierDraw
 from scalegp.backends._lowrank.backend import LowRank
-from scalegp.backends._lowrank.bound import Learnable
-from scalegp.backends._problem import Prior, Problem
+from scalegp.backends._lowrank.learnable import Learnable
+from scalegp.backends._posterior import State
+from scalegp.backends._prior import Prior
+from scalegp.backends._problem import Problem
 
 
 class RFF(LowRank):
@@ -22,7 +26,8 @@ class RFF(LowRank):
     """
 
     name = "rff"
-    _rigid, _size = True, "n_features"
+    _rigid = True
+    _size = "n_features"
 
     def __init__(
         self,
@@ -37,15 +42,16 @@ class RFF(LowRank):
         self.max_iter = max_iter
         self.precision = precision
 
-    def _check(self, problem: Problem, prior: Prior) -> int:
-        self._require_counts("n_features")
-        if prior.covariance.spectrum() is None:
-            raise ValueError(
-                'The "rff" backend needs a kernel with a known spectral density, which Linear, '
-                "Polynomial, Deep and GPyTorch kernels lack. This kernel works on the backends "
-                '"exact", "fitc", "vfe", "svgp" and "vecchia". For a linear term, use '
-                'mean="linear".'
+    def _refusal(self, problem: Problem) -> str | None:
+        if problem.bind(problem.given_kernel).covariance.spectrum() is None:
+            return (
+                "needs a kernel with a known spectral density, which Linear, Polynomial, Deep and "
+                'GPyTorch kernels lack. A linear term can be had from mean="linear"'
             )
+        return super()._refusal(problem)
+
+    def _basis_size(self, problem: Problem) -> int:
+        self._require_counts("n_features")
         return self.n_features
 
     def _learnable(self, problem: Problem, prior: Prior) -> Learnable:
@@ -53,13 +59,13 @@ class RFF(LowRank):
         for parameter in prior.covariance.parameters():
             if parameter.role == "shape":
                 parameter.value.requires_grad_(False)
-        draw = FourierDraw(
-            prior.covariance.spectrum() or [], self.n_features, self.method, problem.seed
-        )
+        spectrum = prior.covariance.spectrum()
+        assert spectrum is not None
+        draw = FourierDraw(spectrum, self.n_features, self.method, problem.seed)
         return Learnable(prior, lambda dtype: draw.basis(), self._absorbs)
 
     def _settled(self, learnable: Learnable) -> "RFF":
         return self._changed(n_features=self.n_features + self.n_features % 2)
 
-    def _restore_basis(self, prior: Prior, state: dict[str, Tensor]) -> Basis:
+    def _restore_basis(self, prior: Prior, state: State) -> Basis:
         return FourierBasis(state["frequencies"], state["amplitudes"])

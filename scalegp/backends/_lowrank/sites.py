@@ -1,11 +1,12 @@
 """SVGP with a likelihood that is not Gaussian (Hensman, Matthews and Ghahramani, 2015).
 
-A natural-gradient step treats row i as a Gaussian observation with precision `r_i`, the expected
-log likelihood's curvature, so the gram matrices and weights of `_weights.py` serve here too. Each
-of the C latent functions has its own, and they share the kernel.
+    bound(q) = sum_i E_q log p(y_i | f_i) - KL(q || prior)
+
+A natural-gradient step treats row i as a Gaussian observation, its site, whose precision is the
+curvature of that expectation (Khan and Lin, 2017). So the gram matrices of `weights.py` serve here
+too. Each of the C latent functions has its own, and they share the kernel.
 """
 
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -16,142 +17,196 @@ from scalegp._data.rows import Batch, Rows, Sums
 from scalegp._numerics.linalg import lower_product
 from scalegp._numerics.optimize import Trace
 from scalegp._numerics.parameters import ParameterVector
-from scalegp.backends._lowrank.bound import Learnable
+from scalegp.backends._lowrank.minibatch import MinibatchTraining
 from scalegp.backends._lowrank.natural_gradient import NaturalGradient
-from scalegp.backends._lowrank.posterior import LinearModel, RowSums, WeightPosterior
+from scalegp.backends._lowrank.posterior import WeightPosterior
+from scalegp.backends._lowrank.weights import LinearModel, RowSums
+from scalegp.backends._posterior import State
 from scalegp.backends._problem import Problem
+from scalegp.likelihoods._base import NonGaussianModel, ObservationModel
 
 # A wide prior on the trend keeps it finite when, say, every count is 0.
 _TREND_PRECISION = 0.01
 _MOST_PASSES = 200
+_LEAST_RATE = 1e-3
 
 
 class SiteBound:
-    """As `BatchBound`, for weights with means (C, P) and covariances (C, P, P)."""
+    """A `Bound` for weights with means (C, P) and covariances (C, P, P).
 
-    def __init__(self, n_rows: int, linear: LinearModel, batch: Batch, dtype: torch.dtype) -> None:
-        assert linear.prior.likelihood is not None
-        self._likelihood, self._batch = linear.prior.likelihood, batch
+    `batch` stands for its share of `n_rows` rows.
+    """
+
+    def __init__(
+        self,
+        observations: ObservationModel,
+        n_rows: int,
+        linear: LinearModel,
+        batch: Batch,
+        dtype: torch.dtype,
+    ) -> None:
+        assert isinstance(observations, NonGaussianModel)
+        self._observations = observations
+        self._batch = batch
         self._share = len(batch.y) / n_rows
         self._features = linear.basis.features(batch.X, dtype)
         self._columns = linear.columns(batch, self._features.detach())
         self._residual_variance = linear.basis.residual_variance(batch.X, self._features.detach())
         self._noise, _ = linear.noise_terms(batch, self._residual_variance)
-        self._seen: Tensor | None = None
+        self._evaluated_at: Tensor | None = None
+
+    def _evaluate(self, mean: Tensor, covariance: Tensor) -> None:
+        """Find the latent moments and the expectations, unless that was done for these weights."""
+        if self._evaluated_at is mean:
+            return
+        self._evaluated_at = mean
+        design = self._columns[:, :-1]
+        self._design_times_covariance = design @ covariance
+        self._latent = (design @ mean.to(design.dtype).T).double()
+        of_weights = torch.linalg.vecdot(self._design_times_covariance, design).T
+        variance = (of_weights + self._residual_variance.detach()[:, None]).clamp_min(1e-12)
+        self._expected = self._observations.expectation(
+            self._batch.y, self._latent, variance, self._noise
+        )
 
     def total(self, mean: Tensor, covariance: Tensor) -> Tensor:
-        if self._seen is not mean:
-            design, self._seen = self._columns[:, :-1], mean
-            self._spread = design @ covariance
-            self._latent = (design @ mean.to(design.dtype).T).double()
-            variance = (
-                torch.linalg.vecdot(self._spread, design).T
-                + self._residual_variance.detach()[:, None]
-            )
-            moments = self._latent, variance.clamp_min(1e-12)
-            self._sites = self._likelihood.sites(self._batch.y, *moments, self._noise)
-        return self._sites.value.sum()
+        self._evaluate(mean, covariance)
+        return self._expected.value.sum()
 
-    def _grams(self, precision: Tensor, pull: Tensor) -> Tensor:
-        columns, size = self._columns, self._features.shape[1]
-        weighted = (columns * r[:, None] for r in precision.T.to(columns.dtype))
+    def _grams(self, precision: Tensor, precision_times_value: Tensor) -> Tensor:
+        """The gram matrices (C, P + 1, P + 1) of sites, whose parameters are (n, C)."""
+        columns = self._columns
+        weighted = (columns * of_rows[:, None] for of_rows in precision.T.to(columns.dtype))
         grams = torch.stack([lower_product(part, columns) for part in weighted]).double()
-        grams[:, -1] = pull.T.to(columns.dtype) @ columns
-        grams.diagonal(dim1=1, dim2=2)[:, size:] += _TREND_PRECISION * self._share
+        grams[:, -1] = precision_times_value.T.to(columns.dtype) @ columns
+        n_features = self._features.shape[1]
+        grams.diagonal(dim1=1, dim2=2)[:, n_features:] += _TREND_PRECISION * self._share
         return grams
 
     def gram(self, mean: Tensor, covariance: Tensor) -> Tensor:
-        """Where a natural-gradient step of full length would lead, on this batch."""
-        self.total(mean, covariance)
-        _, slope, curvature = self._sites
+        self._evaluate(mean, covariance)
+        _, slope, curvature = self._expected
         return self._grams(curvature, slope + curvature * self._latent)
 
     def first_gram(self) -> Tensor:
-        targets = self._likelihood.first_targets(self._batch)
-        variance = self._noise.detach() - self._batch.noise_var
-        precision = 1 / (variance + self._likelihood.as_gaussian(self._batch).noise_var)[:, None]
-        return self._grams(precision.expand_as(targets), precision * targets)
+        """Of sites at the likelihood's rough latent values."""
+        values = self._observations.first_latent(self._batch)
+        shared_noise = self._noise.detach() - self._batch.noise_var
+        own_noise = self._observations.as_gaussian(self._batch).noise_var
+        precision = 1 / (shared_noise + own_noise)[:, None]
+        return self._grams(precision.expand_as(values), precision * values)
 
     def gradient(self, mean: Tensor, covariance: Tensor, vector: ParameterVector) -> np.ndarray:
         total = self.total(mean, covariance)
-        size, dtype = self._features.shape[1], self._features.dtype
-        slope, curvature = self._sites.slope.to(dtype), self._sites.curvature.to(dtype)
-        to_features = slope @ mean[:, :size].to(dtype)
-        to_features.addcmul_(self._features.detach(), curvature.sum(1, keepdim=True))
-        for spread, weight in zip(self._spread, curvature.T, strict=True):
-            to_features.addcmul_(spread[:, :size], weight[:, None], value=-1)
-        total = total - self._sites.curvature.sum(1) @ self._residual_variance / 2
-        return vector.gradient([total, self._features], [torch.ones_like(total), to_features])
+        size = self._features.shape[1]
+        dtype = self._features.dtype
+        slope = self._expected.slope.to(dtype)
+        curvature = self._expected.curvature.to(dtype)
+        # The features enter through the latent mean, the residual variance and the weights' own.
+        by_features = slope @ mean[:, :size].to(dtype)
+        by_features.addcmul_(self._features.detach(), curvature.sum(1, keepdim=True))
+        for product, of_rows in zip(self._design_times_covariance, curvature.T, strict=True):
+            by_features.addcmul_(product[:, :size], of_rows[:, None], value=-1)
+        # This term brings in the gradient through `k(x, x)`. Its value is not used.
+        total = total - self._expected.curvature.sum(1) @ self._residual_variance / 2
+        return vector.gradient([total, self._features], [torch.ones_like(total), by_features])
 
 
-def with_sites(learnable: Learnable, n_rows: int) -> Learnable:
-    return replace(learnable, bound=partial(SiteBound, n_rows))
+class SiteTraining(MinibatchTraining):
+    """Minibatch training for such a likelihood."""
+
+    # A full step may overshoot.
+    _whole_batch_rate = 0.6
+
+    def _bound(self, linear: LinearModel, batch: Batch, dtype: torch.dtype) -> SiteBound:
+        return SiteBound(self._problem.observations, self._n_rows, linear, batch, dtype)
+
+    @torch.no_grad()
+    def _first_weights(self, sample: Batch, dtype: torch.dtype) -> NaturalGradient:
+        linear = self._learnable.at(dtype)
+        bound = SiteBound(self._problem.observations, self._trusted_rows, linear, sample, dtype)
+        gram = bound.first_gram() * (self._trusted_rows / len(sample.y))
+        return NaturalGradient(gram, linear.basis.size, dtype)
 
 
 @torch.no_grad()
-def first_sites(
-    learnable: Learnable, sample: Batch, n_rows: int, dtype: torch.dtype
-) -> NaturalGradient:
-    """Weights near the likelihood's rough targets, as sure as `n_rows` rows would make them."""
-    linear = learnable.at(dtype)
-    gram = SiteBound(n_rows, linear, sample, dtype).first_gram() * (n_rows / len(sample.y))
-    return NaturalGradient(gram, linear.basis.size, dtype)
-
-
-@torch.no_grad()
-def _chunk_sites(
-    n_rows: int, linear: LinearModel, mean: Tensor, covariance: Tensor, batch: Batch
+def _chunk_sums(
+    observations: ObservationModel,
+    n_rows: int,
+    linear: LinearModel,
+    weights: tuple[Tensor, Tensor],
+    batch: Batch,
 ) -> Sums:
-    bound = SiteBound(n_rows, linear, batch, covariance.dtype)
+    mean, covariance = weights
+    bound = SiteBound(observations, n_rows, linear, batch, covariance.dtype)
     return bound.total(mean, covariance), bound.gram(mean, covariance)
+
+
+def _one_pass(
+    linear: LinearModel, natural: NaturalGradient, problem: Problem
+) -> tuple[float, Tensor]:
+    """The bound over all the rows, and where a full natural-gradient step would lead."""
+    n_rows = problem.rows.count
+    weights = natural.mean, natural.covariance
+    of_chunk = partial(_chunk_sums, problem.observations, n_rows, linear, weights)
+    with problem.progress.stage("Conditioning on all rows", n_rows, "row") as tick:
+        entry = problem.checkpoint.entry("natural-gradient pass")
+        expected, gram = problem.rows.map_add(of_chunk, linear.chunk, tick, entry=entry)
+    return float(expected) - natural.divergence(), gram.to(problem.scaling.device)
 
 
 def settle_sites(
     linear: LinearModel, natural: NaturalGradient, problem: Problem
-) -> tuple["SitePosterior", Trace]:
+) -> "SitePosterior":
     """Natural-gradient steps on all rows, shortened whenever the bound falls."""
-    count, device = problem.rows.count, problem.scaling.device
-    tolerance = max(1e-5, min(1e-8 * count**2, 2e-4 * count))
-
-    def measure(weights: NaturalGradient) -> tuple[float, Tensor]:
-        function = partial(_chunk_sites, count, linear, weights.mean, weights.covariance)
-        with problem.progress.stage("Conditioning on all rows", count, "row") as tick:
-            entry = problem.checkpoint.entry("natural-gradient pass")
-            value, gram = problem.rows.map_add(function, linear.chunk, tick, entry=entry)
-        return float(value) - weights.divergence(), gram.to(device)
-
-    (bound, target), rate = measure(natural), 1.0
+    n_rows = problem.rows.count
+    tolerance = max(1e-5, min(1e-8 * n_rows**2, 2e-4 * n_rows))  # nats
+    bound, target = _one_pass(linear, natural, problem)
     trace = Trace([bound], converged=False)
+    rate = 1.0
     for _ in range(_MOST_PASSES):
         trial = natural.stepped(target, rate, cautious=True)
-        value, gram = measure(trial)
-        if gained := value > bound:
-            natural, target = trial, gram
-            trace.history.append(value)
-        trace.converged = abs(value - bound) < tolerance * rate or rate < 1e-3
-        bound, rate = (value, min(1.25 * rate, 1.0)) if gained else (bound, rate / 2)
+        trial_bound, trial_target = _one_pass(linear, trial, problem)
+        trace.converged = abs(trial_bound - bound) < tolerance * rate or rate < _LEAST_RATE
+        if trial_bound > bound:
+            natural, bound, target = trial, trial_bound, trial_target
+            trace.history.append(bound)
+            rate = min(1.25 * rate, 1.0)
+        else:
+            rate /= 2
         if trace.converged:
             break
-    linear = replace(linear, prior=replace(linear.prior, likelihood=None))
-    return SitePosterior(linear, natural.gram, count, bound), trace
+    return SitePosterior(linear, natural.gram, n_rows, bound, trace)
 
 
 class SitePosterior(WeightPosterior):
-    """The first latent function's posterior, with any others in `latent_moments`."""
+    """The first latent function's posterior, with any others in `latent_marginals`."""
 
-    def __init__(self, linear: LinearModel, grams: Tensor, count: int, bound: float) -> None:
-        zero, self._grams = grams.new_zeros(()), grams
-        sums = [RowSums(gram, zero, zero, zero + count) for gram in grams]
-        super().__init__(linear, sums[0])
-        self._others = [WeightPosterior(linear, part) for part in sums[1:]]
+    def __init__(
+        self,
+        linear: LinearModel,
+        grams: Tensor,
+        n_rows: int,
+        bound: float,
+        trace: Trace | None = None,
+    ) -> None:
+        zero = grams.new_zeros(())
+        first, *others = (RowSums(gram, zero, zero, zero + n_rows) for gram in grams)
+        super().__init__(linear, first)
+        self._grams = grams
+        self._others = [WeightPosterior(linear, sums) for sums in others]
         self.log_evidence = bound
+        self.trace = trace
 
-    def latent_moments(self, X: Tensor) -> tuple[Tensor, Tensor]:
-        """Means and variances (q, C)."""
-        features, columns = self._parts(X)
-        mean, variance = zip(*(p._moments(columns) for p in (self, *self._others)), strict=True)
+    def latent_marginals(self, X: Tensor) -> tuple[Tensor, Tensor]:
+        features, columns = self._features_and_columns(X)
+        moments = [posterior._moments(columns) for posterior in (self, *self._others)]
+        means, variances = zip(*moments, strict=True)
         residual_variance = self.linear.basis.residual_variance(X, features)
-        return torch.stack(mean, -1), torch.stack(variance, -1) + residual_variance[..., None]
+        return torch.stack(means, -1), torch.stack(variances, -1) + residual_variance[..., None]
+
+    def evidence_gap(self) -> None:
+        return None
 
     def update(self, rows: Rows) -> WeightPosterior:
         raise ValueError(
@@ -159,6 +214,6 @@ class SitePosterior(WeightPosterior):
             "warm_start=True makes that quicker."
         )
 
-    def state(self) -> dict[str, Tensor]:
-        numbers = self._grams.new_tensor([self.count, self.log_evidence])
-        return self.linear.basis.state() | {"grams": self._grams, "numbers": numbers}
+    def state(self) -> State:
+        own = {"grams": self._grams, "n_rows": self.count, "bound": self.log_evidence}
+        return self.linear.basis.state() | own

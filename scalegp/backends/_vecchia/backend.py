@@ -1,15 +1,17 @@
 """The Vecchia backend."""
 
-from torch import Tensor
-
-from scalegp._data.rows import Batch
-from scalegp._numerics.optimize import Trace
 from scalegp._runtime.memory import require_matrix
 from scalegp._runtime.progress import Tick
-from scalegp._selection.by_evidence import choose_for_all_rows
-from scalegp.backends._base import Backend, Fit, Posterior
-from scalegp.backends._exact.learning import PILOT_ROWS, learn_dense, start_from_pilot
-from scalegp.backends._problem import Prior, Problem
+from scalegp.backends._base import Backend, Learned
+from scalegp.backends._posterior import Posterior, State
+from scalegp.backends._prior import Prior
+from scalegp.backends._problem import Problem
+from scalegp.backends._vecchia.learning import VecchiaLearner
+from scalegp.backends._vecchia.posterior import (
+    NeighbourCounts,
+    VecchiaPosterior,
+    require_neighbours,
+)
 
 
 class Vecchia(Backend):
@@ -25,6 +27,7 @@ class Vecchia(Backend):
     """
 
     name = "vecchia"
+    _keeps_rows = True
     _size = "n_predict_neighbors"
 
     def __init__(
@@ -40,61 +43,35 @@ class Vecchia(Backend):
         self.n_gap_neighbors = n_gap_neighbors
         self.max_iter = max_iter
 
-    def _fit(self, problem: Problem) -> Fit:
-        from scalegp._selection import by_prediction as choices
-        from scalegp.backends._vecchia import kriging, neighbours, posterior, solvers
+    def _counts(self) -> NeighbourCounts:
+        """Until a number for prediction has been chosen, it is that of the likelihood."""
+        prediction = self.n_predict_neighbors or self.n_neighbors
+        in_gaps = max(prediction, self.n_gap_neighbors or 0)
+        return NeighbourCounts(self.n_neighbors, prediction, in_gaps)
 
+    def _check(self, problem: Problem) -> None:
         self._require_counts("n_neighbors", "max_iter")
         self._require_counts("n_predict_neighbors", "n_gap_neighbors", optional=True)
-        count, k, in_gaps = problem.rows.count, self.n_predict_neighbors, self.n_gap_neighbors
-        posterior.require_blocks(count, max(self.n_neighbors, k or 0, in_gaps or 0))
+        require_neighbours(problem.rows.count, max(self._counts()))
         require_room(problem)
-        data = problem.rows.load()
-        with problem.progress.stage("Learning hyperparameters") as tick:
-            prior, trace, reasons = self._learn(problem, data, tick)
-        bounds = prior.bounds_reached()
-        prior = prior.frozen()
-        with problem.progress.stage("Conditioning on all rows", count, "row") as tick:
-            rows = neighbours.Neighbourhood(prior.covariance, data, problem.seed)
-            evidence = posterior.whole_evidence(prior, rows, self.n_neighbors)
-            if k is None:
-                quick = solvers.compiled_kernel(prior, data) is not None
-                k, chosen, more = choices.choose_neighbours(
-                    rows, kriging.Kriging(prior, rows.data, evidence), quick
-                )
-                in_gaps, reasons = in_gaps or chosen, reasons + more
-            tick(count)
-        counts = posterior.Counts(self.n_neighbors, k, max(k, in_gaps or 0))
-        conditioned = posterior.VecchiaPosterior(prior, rows, evidence, counts)
-        return Fit(conditioned, self, trace, reasons, bounds=bounds)
 
-    def _learn(self, problem: Problem, data: Batch, tick: Tick) -> tuple[Prior, Trace, list[str]]:
-        from scalegp._selection import by_prediction as choices
-        from scalegp.backends._vecchia import learning, solvers
+    def _learner(self, problem: Problem, tick: Tick) -> VecchiaLearner:
+        return VecchiaLearner(self, self.n_neighbors, self.max_iter, problem, tick)
 
-        few, k = len(data.y) <= PILOT_ROWS, self.n_neighbors
-        chooses = problem.kernel is None and problem.optimize
-        if chooses and not few:
-            prior, learner, reasons = choices.choose_kernel(problem, data, k, tick)
-        else:
-            given = problem.given_kernel
-            prior, reasons = choose_for_all_rows(problem) if chooses else (problem.bind(given), [])
-            if not prior.vector(len(data.y)).size:
-                return prior, Trace(), reasons
-            if few:
-                learn_dense(prior, data, None if problem.warm else problem.sample, self.max_iter)
-            elif solvers.compiled_kernel(prior, data) is None and not problem.warm:
-                start_from_pilot(prior, problem.sample)
-            learner = learning.Learner(prior, data, k, problem.seed, tick)
-            if not few and not problem.warm:
-                learner.start(prior)
-        if not few:
-            learner.settle(prior)
-        return prior, learner.finish(prior, self.max_iter), reasons
+    def _condition(self, problem: Problem, learned: Learned) -> Posterior:
+        n_rows = problem.rows.count
+        with problem.progress.stage("Conditioning on all rows", n_rows, "row") as tick:
+            posterior = VecchiaPosterior.condition(
+                learned.prior.frozen(),
+                problem.data,
+                self._counts(),
+                gap_ratio=problem.tuning.vecchia.gap_ratio,
+                seed=problem.seed,
+            )
+            tick(n_rows)
+        return posterior
 
-    def _restore(self, prior: Prior, state: dict[str, Tensor]) -> Posterior:
-        from scalegp.backends._vecchia.posterior import VecchiaPosterior
-
+    def _restore(self, prior: Prior, state: State) -> Posterior:
         return VecchiaPosterior.restore(prior, state)
 
 

@@ -15,7 +15,7 @@ from scalegp._numerics.linalg import (
     FactorisationError,
     solve_lower,
 )
-from scalegp.backends._problem import Prior
+from scalegp.backends._prior import Prior
 from scalegp.backends._vecchia import solvers
 from scalegp.backends._vecchia.likelihood import Evidence
 

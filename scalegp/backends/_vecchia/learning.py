@@ -1,114 +1,163 @@
-"""Learning hyperparameters from Vecchia's likelihood."""
+"""Learning from Vecchia's likelihood, `log p(y) ~ sum_i log p(y_i | earlier neighbours of i)`.
 
+A weighted sample of those conditionals stands for the sum. The neighbours depend on the length
+scales, so rough fits alternate with fresh searches. The compiled route maximises by Fisher scoring
+(Guinness, 2021), and the torch route by L-BFGS.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import torch
 
-from scalegp._data.rows import Batch
 from scalegp._numerics.optimize import Trace, fisher_scoring, lbfgs
 from scalegp._runtime.progress import Tick
-from scalegp.backends._exact.learning import try_starts
-from scalegp.backends._problem import Prior
+from scalegp.backends._base import Backend, Learned, Learner
+from scalegp.backends._prior import Prior
+from scalegp.backends._problem import Problem
 from scalegp.backends._vecchia import solvers
 from scalegp.backends._vecchia.kriging import Kriging
 from scalegp.backends._vecchia.likelihood import evidence_of, scored_objective, torch_objective
 from scalegp.backends._vecchia.neighbours import Conditionals, Neighbourhood
 
-_PILOT_TERMS, _FINAL_TERMS = 8000, 50_000
-# The torch route takes some fifty times as long for each term, and more evaluations.
-_TORCH_THINNING = 8
-# With heavy tails a few terms decide the fit, so the sample grows with the errors' kurtosis.
-_MILD_KURTOSIS, _MOST_FOR_TAILS = 10.0, 4.0
-_MOST_SEARCHES = 5
-# Neighbours are searched again if distances have changed unevenly by more than this share.
-_DISTORTION = 0.1
-
-
-def maximise(
-    prior: Prior, terms: Conditionals, max_iter: int, nats_a_row: float, tick: Tick
-) -> Trace:
-    """Maximise the restricted evidence of `terms`, until less than `nats_a_row` is left."""
-    count = round(terms.weights.sum())
-    vector, tolerance = prior.vector(count), nats_a_row * count
-    covariance = solvers.compiled_kernel(prior, terms.data)
-    if not vector.size:
-        return Trace([evidence_of(prior, terms).restricted])
-    if covariance is None:
-        objective = prior.with_prior(vector, partial(torch_objective, prior, terms, vector))
-        return lbfgs(objective, vector, max_iter=max_iter, tolerance=10 * tolerance, tick=tick)
-
-    def curved() -> tuple[float, np.ndarray, np.ndarray]:
-        value, gradient, information = scored_objective(prior, covariance, terms, vector)
-        penalty, slope = prior.log_prior(vector)
-        return value + penalty, gradient + slope, information + np.diag(vector.prior_precision)
-
-    recorded = prior.checkpoint.remembering("objective and information", curved)
-    return fisher_scoring(recorded, vector, max_iter=max_iter, tolerance=tolerance, tick=tick)
+_ROUGH_ITERATIONS = 15
+# A fit stops when less than this is left to gain, in nats a row.
+_ROUGH_TOLERANCE = 1e-4
+_FINAL_TOLERANCE = 1e-5
+# Pairs of rows whose distances show whether the metric has changed.
+_WATCHED_PAIRS = 500
 
 
 @torch.no_grad()
-def _kurtosis(prior: Prior, terms: Conditionals) -> float:
-    own = terms.data.take(terms.blocks[:, -1])
-    estimate = Kriging(prior, terms.data, evidence_of(prior, terms)).at(
-        own.X, terms.blocks[:, :-1].copy()
-    )
-    squares = (own.y - estimate.mean).square() / (
-        estimate.variance + prior.noise_of(own)
-    ).clamp_min(1e-12)
+def _kurtosis(prior: Prior, conditionals: Conditionals) -> float:
+    """Of each row's standardised error, given its neighbours."""
+    own = conditionals.data.take(conditionals.blocks[:, -1])
+    neighbours = conditionals.blocks[:, :-1].copy()
+    kriging = Kriging(prior, conditionals.data, evidence_of(prior, conditionals))
+    estimate = kriging.at(own.X, neighbours)
+    variance = (estimate.variance + prior.noise_of(own)).clamp_min(1e-12)
+    squares = (own.y - estimate.mean).square() / variance
     return float((squares.square().mean() / squares.mean().square()).nan_to_num(3.0))
 
 
-class Learner:
-    """Fits models to `data`, and keeps the neighbours in step with their length scales."""
+@dataclass(frozen=True)
+class Search:
+    """The neighbours under one metric.
 
-    def __init__(self, prior: Prior, data: Batch, k: int, seed: int, tick: Tick) -> None:
-        self._data, self._k, self._seed, self._tick = data, min(k, len(data.y) - 1), seed, tick
-        self._pairs = data.X[np.random.default_rng(seed).integers(len(data.y), size=(2, 500))]
-        self._thinning = 1 if solvers.compiled_kernel(prior, data) else _TORCH_THINNING
-        self._search(prior)
+    Attributes:
+        conditionals: The sample for rough fits.
+        distances: Of the watched pairs of rows, in that metric.
+    """
+
+    rows: Neighbourhood
+    conditionals: Conditionals
+    distances: np.ndarray
+
+
+class VecchiaLearner(Learner):
+    """Fits any number of priors, and keeps the neighbours in step with their length scales."""
+
+    def __init__(
+        self, backend: Backend, n_neighbours: int, max_iter: int, problem: Problem, tick: Tick
+    ) -> None:
+        super().__init__(problem, tick)
+        self._backend = backend
+        self._n_neighbours = min(n_neighbours, problem.rows.count - 1)
+        self._max_iter = max_iter
+        self._tuning = problem.tuning.vecchia
+        self._search: Search | None = None
+
+    def search(self, prior: Prior) -> Search:
+        """The neighbours as they stand. The first search is by this prior."""
+        return self._search or self._search_again(prior)
+
+    def _search_again(self, prior: Prior) -> Search:
+        rows = Neighbourhood(prior.covariance, self.problem.data, self.problem.seed)
+        conditionals = self._sample(prior, rows, self._tuning.rough_conditionals)
+        self._search = Search(rows, conditionals, self._watched_distances(prior))
+        return self._search
+
+    def _sample(self, prior: Prior, rows: Neighbourhood, size: int) -> Conditionals:
+        if not solvers.is_compiled(prior, rows.data):
+            size //= self._tuning.torch_thinning
+        return rows.conditionals(self._n_neighbours, size)
 
     @torch.no_grad()
-    def _distances(self, prior: Prior) -> np.ndarray:
-        first, second = (prior.covariance.coordinates(X) for X in self._pairs)
+    def _watched_distances(self, prior: Prior) -> np.ndarray:
+        X = self.problem.data.X
+        pairs = np.random.default_rng(self.problem.seed).integers(len(X), size=(2, _WATCHED_PAIRS))
+        first, second = (prior.covariance.coordinates(X[ends]) for ends in pairs)
         return (first - second).norm(dim=1).cpu().numpy()
 
-    def _search(self, prior: Prior) -> None:
-        self.rows = Neighbourhood(prior.covariance, self._data, self._seed)
-        self.terms = self.rows.terms(self._k, _PILOT_TERMS // self._thinning)
-        self._searched_at = self._distances(prior)
-
-    def _follow(self, prior: Prior) -> bool:
-        """Search again if the length scales have moved, and say whether they had."""
-        now, then = self._distances(prior), self._searched_at
+    def _neighbours_are_stale(self, prior: Prior) -> bool:
+        """Whether distances have changed unevenly since the last search."""
+        now = self._watched_distances(prior)
+        then = self.search(prior).distances
         apart = (now > 0) & (then > 0)
-        if not apart.any() or np.log(now[apart] / then[apart]).std() < _DISTORTION:
+        if not apart.any():
             return False
-        self._search(prior)
-        return True
+        return np.log(now[apart] / then[apart]).std() >= self._tuning.distortion
 
-    def start(self, prior: Prior) -> None:
-        """Move to the best of a few starting values."""
-        vector = prior.vector(self.rows.count)
-        terms = self.rows.terms(self._k, _PILOT_TERMS // (4 * self._thinning))
-        try_starts(prior, vector, lambda: evidence_of(prior, terms).restricted)
+    def _maximise(
+        self, prior: Prior, conditionals: Conditionals, max_iter: int, nats_a_row: float
+    ) -> Trace:
+        n_rows = round(conditionals.weights.sum())
+        vector = prior.vector(n_rows)
+        tolerance = nats_a_row * n_rows
+        checkpoint = self.problem.checkpoint
+        if not vector.size:
+            return Trace([evidence_of(prior, conditionals).restricted])
+        if not solvers.is_compiled(prior, conditionals.data):
+            evidence = partial(torch_objective, prior, conditionals, vector)
+            objective = checkpoint.remembering("evidence", prior.with_hyperprior(vector, evidence))
+            return lbfgs(
+                objective, vector, max_iter=max_iter, tolerance=10 * tolerance, tick=self.tick
+            )
+
+        def with_information() -> tuple[float, np.ndarray, np.ndarray]:
+            value, gradient, information = scored_objective(prior, conditionals, vector)
+            penalty, slope = prior.log_hyperprior(vector)
+            return value + penalty, gradient + slope, information + np.diag(vector.prior_precision)
+
+        scored = checkpoint.remembering("evidence and information", with_information)
+        return fisher_scoring(
+            scored, vector, max_iter=max_iter, tolerance=tolerance, tick=self.tick
+        )
+
+    def is_slow(self, prior: Prior) -> bool:
+        return not solvers.is_compiled(prior, self.problem.data)
+
+    def start_score(self, prior: Prior) -> Callable[[], float]:
+        few = self._sample(prior, self.search(prior).rows, self._tuning.rough_conditionals // 4)
+        return lambda: evidence_of(prior, few).restricted
 
     def fit_roughly(self, prior: Prior) -> float:
-        """Fit to the pilot's terms as they stand, and return the objective."""
-        return maximise(prior, self.terms, 15, 1e-4, self._tick).history[-1]
+        """Fit with the neighbours as they stand, and return the objective."""
+        conditionals = self.search(prior).conditionals
+        return self._maximise(prior, conditionals, _ROUGH_ITERATIONS, _ROUGH_TOLERANCE).history[-1]
 
     def settle(self, prior: Prior) -> None:
         """Alternate between rough fits and searches until the neighbours stay."""
-        for _ in range(_MOST_SEARCHES):
+        for _ in range(self._tuning.most_searches):
             self.fit_roughly(prior)
-            if not self._follow(prior):
+            if not self._neighbours_are_stale(prior):
                 break
+            self._search_again(prior)
 
-    def finish(self, prior: Prior, max_iter: int) -> Trace:
-        """Fit closely, to many more terms."""
-        self._follow(prior)
-        terms = self.terms
-        if len(terms.weights) < self.rows.count:
-            more = np.clip(_kurtosis(prior, terms) / _MILD_KURTOSIS, 1, _MOST_FOR_TAILS)
-            terms = self.rows.terms(self._k, int(more * _FINAL_TERMS) // self._thinning)
-        return maximise(prior, terms, max_iter, 1e-5, self._tick)
+    def _final_sample(self, prior: Prior) -> Conditionals:
+        """With heavy tails a few conditionals decide the fit, so the sample grows with them."""
+        search = self.search(prior)
+        if len(search.conditionals.weights) == search.rows.count:
+            return search.conditionals
+        growth = _kurtosis(prior, search.conditionals) / self._tuning.mild_kurtosis
+        growth = min(max(growth, 1), self._tuning.most_growth_for_tails)
+        return self._sample(prior, search.rows, int(growth * self._tuning.final_conditionals))
+
+    def learn(self, prior: Prior) -> Learned:
+        if prior.is_held:
+            return Learned(prior, self._backend)
+        self.settle(prior)
+        trace = self._maximise(prior, self._final_sample(prior), self._max_iter, _FINAL_TOLERANCE)
+        return Learned(prior, self._backend, trace)

@@ -25,7 +25,7 @@ from scalegp._numerics.linalg import (
     solve_lower_transposed,
 )
 from scalegp._numerics.parameters import ParameterVector
-from scalegp.backends._problem import Prior
+from scalegp.backends._prior import Prior
 from scalegp.backends._vecchia import solvers
 from scalegp.backends._vecchia.neighbours import Conditionals
 from scalegp.kernels._metric import MetricCovariance
@@ -97,9 +97,11 @@ def _score_compiled(
 
 
 def scored_objective(
-    prior: Prior, covariance: MetricCovariance, terms: Conditionals, vector: ParameterVector
+    prior: Prior, terms: Conditionals, vector: ParameterVector
 ) -> tuple[float, np.ndarray, np.ndarray]:
     """The restricted evidence, its gradient and Fisher's information, by the compiled route."""
+    covariance = solvers.compiled_kernel(prior, terms.data)
+    assert covariance is not None
     mapping = covariance.mapping()
     width = len(mapping)
     pairs = np.argwhere(

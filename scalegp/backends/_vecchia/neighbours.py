@@ -1,4 +1,7 @@
-"""Which rows condition which: the random order, the search, and the sample of terms."""
+"""Which rows condition which: the random order, the search, and the sample of conditionals.
+
+A random order is nearly as good as the maximin one (Guinness, 2018), and costs nothing.
+"""
 
 from typing import NamedTuple
 
@@ -9,9 +12,6 @@ from torch import Tensor
 from scalegp._data.rows import Batch
 from scalegp._numerics.trees import build_tree
 from scalegp.kernels._covariance import Covariance
-
-# Among evenly scattered rows on a map, under 1% of points exceed this with 30 neighbours.
-_GAP_RATIO = 0.4
 
 
 class Conditionals(NamedTuple):
@@ -28,36 +28,47 @@ class Conditionals(NamedTuple):
     weights: np.ndarray
 
 
-def sample_ranks(count: int, budget: int) -> tuple[np.ndarray, np.ndarray]:
-    """About `budget` places in the order, and how many places each stands for.
+def sample_ranks(n_rows: int, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """About `size` places in the order, and how many places each stands for.
 
-    The early rows are far apart and carry the long range, so half the budget thins out as 1 / rank.
+    The early rows are far apart and carry the long range. So half the sample is spread evenly,
+    and the other half thins out as 1 / rank.
     """
-    if count <= budget:
-        return np.arange(count), np.ones(count)
-    early = budget / 2 / (1 + np.log(8 * count / budget))
-    chance = (early / np.arange(1, count + 1) + budget / 2 / count).clip(max=1)
-    ranks = np.flatnonzero(np.diff(np.floor(chance.cumsum()), prepend=0))
-    weights = 1 / chance[ranks]
+    if n_rows <= size:
+        return np.arange(n_rows), np.ones(n_rows)
+    half = size / 2
+    n_certain = half / (1 + np.log(8 * n_rows / size))
+    chances = (n_certain / np.arange(1, n_rows + 1) + half / n_rows).clip(max=1)
+    # Systematic sampling: a rank is taken whenever the summed chances pass a whole number.
+    ranks = np.flatnonzero(np.diff(np.floor(chances.cumsum()), prepend=0))
+    weights = 1 / chances[ranks]
     thinned = weights > 1
-    weights[thinned] *= (count - np.count_nonzero(~thinned)) / weights[thinned].sum()
+    weights[thinned] *= (n_rows - np.count_nonzero(~thinned)) / weights[thinned].sum()
     return ranks, weights
 
 
 class Neighbourhood:
     """Rows in a seeded random order, searchable by a covariance's present length scales.
 
+    The search tree lays the rows out so that near ones are mostly side by side. A row's place in
+    that layout is its slot, and its place in the random order is its rank.
+
     Attributes:
-        data: The rows, in the slots of the tree. Searches return positions in it.
+        data: The rows, by slot. Searches return slots.
+        points: Their coordinates (n, d), in length scales.
     """
 
     @torch.no_grad()
     def __init__(self, covariance: Covariance, data: Batch, seed: int) -> None:
-        self._covariance, self.seed, self.count = covariance, seed, len(data.y)
+        self._covariance = covariance
+        self.seed = seed
+        self.count = len(data.y)
         points = covariance.coordinates(data.X).cpu().numpy()
         # A stream of its own: the same seed's plain permutation would undo a caller's shuffle.
-        self.tree = build_tree(points, np.random.default_rng([seed, 1]).permutation(self.count))
-        self.data, self.points = data.take(self.tree.order), points[self.tree.order]
+        ranks = np.random.default_rng([seed, 1]).permutation(self.count)
+        self.tree = build_tree(points, ranks)
+        self.data = data.take(self.tree.order)
+        self.points = points[self.tree.order]
 
     def in_given_order(self) -> np.ndarray:
         """The slot of each row, in the order in which the rows were given."""
@@ -70,31 +81,30 @@ class Neighbourhood:
         """The tree's coordinates of X (q, d)."""
         return self.tree.snap(self._covariance.coordinates(X).cpu().numpy())
 
-    def in_gap(self, points: np.ndarray, neighbours: np.ndarray) -> np.ndarray:
-        """Whether each point's nearest neighbour is not much nearer than its farthest."""
+    def in_gap(self, points: np.ndarray, neighbours: np.ndarray, ratio: float) -> np.ndarray:
+        """Whether each point's nearest neighbour is over `ratio` times as far as its farthest."""
         offsets = self.points[neighbours] - points[:, None]
-        squares = np.einsum("qkd,qkd->qk", offsets, offsets)
-        return squares.min(1) > _GAP_RATIO**2 * squares.max(1)
+        squared_distances = np.einsum("qkd,qkd->qk", offsets, offsets)
+        return squared_distances.min(1) > ratio**2 * squared_distances.max(1)
 
     def outside(self, slots: np.ndarray, k: int, gap: int = 1) -> np.ndarray:
-        """The k rows nearest each of `slots`, leaving out its block of `gap` slots."""
+        """The k rows nearest each of `slots`, leaving out the run of `gap` slots that holds it."""
         start = slots - slots % gap
         return self.tree.nearest(self.points[slots], k, skip=(start, start + gap))
 
-    def terms(self, k: int, budget: int) -> Conditionals:
-        """About `budget` rows, each with its k nearest earlier ones."""
-        ranks, weights = sample_ranks(self.count, budget)
-        by_rank = np.zeros(self.count)
-        by_rank[ranks] = weights
-        by_slot = by_rank[self.tree.ranks]
-        slots = np.flatnonzero(by_slot)
+    def conditionals(self, k: int, size: int) -> Conditionals:
+        """About `size` rows, each with its k nearest earlier ones."""
+        ranks, weights = sample_ranks(self.count, size)
+        weight_by_rank = np.zeros(self.count)
+        weight_by_rank[ranks] = weights
+        weight_by_slot = weight_by_rank[self.tree.ranks]
+        slots = np.flatnonzero(weight_by_slot)
         neighbours = self.tree.nearest(self.points[slots], k, before=self.tree.ranks[slots])
         blocks = np.column_stack([neighbours, slots])
         # Keep only the rows in use. The spare last entry takes -1 to itself.
-        used = np.zeros(self.count + 1, bool)
-        used[blocks] = True
-        place = used.cumsum() - 1
-        place[-1] = -1
-        return Conditionals(
-            self.data.take(np.flatnonzero(used[:-1])), place[blocks], by_slot[slots]
-        )
+        is_used = np.zeros(self.count + 1, bool)
+        is_used[blocks] = True
+        new_place = is_used.cumsum() - 1
+        new_place[-1] = -1
+        used_rows = self.data.take(np.flatnonzero(is_used[:-1]))
+        return Conditionals(used_rows, new_place[blocks], weight_by_slot[slots])

@@ -1,6 +1,13 @@
-"""Vecchia's predictions: each point from its nearest training rows, and from nothing else."""
+"""Vecchia's predictions: each point from its nearest training rows N, and from nothing else.
 
-from dataclasses import dataclass, replace
+    mean(x) = w' y_N + (h(x) - H_N' w)' beta,     w = C_NN^-1 k(N, x)
+
+The trend's coefficients beta come from the likelihood, and so from all over the data.
+"""
+
+import copy
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,18 +16,18 @@ from torch import Tensor
 from scalegp._bases.prior_paths import PriorPaths, normal_like
 from scalegp._data.rows import Batch, Rows, places_of
 from scalegp._runtime.memory import chunk_rows, require_matrix, spans
-from scalegp.backends._base import Paths, Posterior
-from scalegp.backends._problem import Prior
+from scalegp.backends._posterior import Paths, Posterior, State
+from scalegp.backends._prior import Prior
 from scalegp.backends._vecchia.kriging import Estimate, Kriging, weighted_sums
 from scalegp.backends._vecchia.likelihood import Evidence, evidence_of
 from scalegp.backends._vecchia.neighbours import Neighbourhood
 
-EVIDENCE_TERMS = 50_000
+EVIDENCE_CONDITIONALS = 50_000
+# Up to this many rows, sets of points have much the same neighbours and can share their work.
 _FEW_ROWS = 2000
 
 
-@dataclass(frozen=True)
-class Counts:
+class NeighbourCounts(NamedTuple):
     """The numbers of neighbours asked for, which later rows may come to allow."""
 
     likelihood: int
@@ -28,65 +35,99 @@ class Counts:
     in_gaps: int
 
 
-def require_blocks(n_rows: int, k: int) -> None:
-    """Refuse blocks that would not fit."""
-    k, what = min(k, n_rows), f"Vecchia with {k:,} neighbours"
-    require_matrix(k, k, copies=24 * torch.get_num_threads(), what=what, remedy="Ask for fewer.")
-    require_matrix(min(n_rows, EVIDENCE_TERMS), k, copies=8, what=what, remedy="Ask for fewer.")
+def require_neighbours(n_rows: int, k: int) -> None:
+    """Refuse so many neighbours that their matrices would not fit."""
+    k = min(k, n_rows)
+    what = f"Vecchia with {k:,} neighbours"
+    remedy = "Ask for fewer."
+    require_matrix(k, k, copies=24 * torch.get_num_threads(), what=what, remedy=remedy)
+    require_matrix(min(n_rows, EVIDENCE_CONDITIONALS), k, copies=20, what=what, remedy=remedy)
 
 
 def whole_evidence(prior: Prior, rows: Neighbourhood, k: int) -> Evidence:
-    terms = rows.terms(min(k, rows.count - 1), EVIDENCE_TERMS)
-    evidence = evidence_of(prior, terms)
-    if len(terms.weights) == rows.count or not prior.trend.size:
+    """The evidence of all the rows, and the trend."""
+    conditionals = rows.conditionals(min(k, rows.count - 1), EVIDENCE_CONDITIONALS)
+    evidence = evidence_of(prior, conditionals)
+    if len(conditionals.weights) == rows.count or not prior.trend.size:
         return evidence
     # Weights would make the trend's estimate both noisier and surer than the sample warrants.
-    unweighted = evidence_of(prior, terms._replace(weights=np.ones_like(terms.weights)))
-    return replace(unweighted, log_evidence=evidence.log_evidence)
+    unweighted = conditionals._replace(weights=np.ones_like(conditionals.weights))
+    return replace(evidence_of(prior, unweighted), log_evidence=evidence.log_evidence)
 
 
 class VecchiaPosterior(Posterior):
-    """It keeps the training rows and a search tree."""
+    """It keeps the training rows and a search tree. `gap_ratio` is as for `in_gap`."""
 
-    def __init__(self, prior: Prior, rows: Neighbourhood, evidence: Evidence, k: Counts) -> None:
-        self.prior, self.rows, self.counts, self.count = prior, rows, k, rows.count
-        self.coefficients, self.log_evidence = evidence.coefficients, evidence.log_evidence
+    def __init__(
+        self,
+        prior: Prior,
+        rows: Neighbourhood,
+        evidence: Evidence,
+        counts: NeighbourCounts,
+        gap_ratio: float,
+    ) -> None:
+        self.prior = prior
+        self.rows = rows
+        self.counts = counts
+        self._gap_ratio = gap_ratio
+        self.count = rows.count
+        self.coefficients = evidence.coefficients
+        self.log_evidence = evidence.log_evidence
         self.jitter = evidence.jitter
         self.kriging = Kriging(prior, rows.data, evidence)
+
+    @classmethod
+    def condition(
+        cls, prior: Prior, data: Batch, counts: NeighbourCounts, *, gap_ratio: float, seed: int
+    ) -> "VecchiaPosterior":
+        rows = Neighbourhood(prior.covariance, data, seed)
+        return cls(prior, rows, whole_evidence(prior, rows, counts.likelihood), counts, gap_ratio)
+
+    def predicting_from(self, prediction: int, in_gaps: int) -> "VecchiaPosterior":
+        """The same with other numbers of neighbours."""
+        changed = copy.copy(self)
+        changed.counts = self.counts._replace(prediction=prediction, in_gaps=in_gaps)
+        return changed
 
     @property
     def width(self) -> int:
         return min(self.counts.in_gaps, self.count)
 
     @property
-    def _near(self) -> int:
+    def _n_near(self) -> int:
         return min(self.counts.prediction, self.count)
 
     def settings(self) -> dict[str, int]:
         return {
             "n_neighbors": min(self.counts.likelihood, max(self.count - 1, 1)),
-            "n_predict_neighbors": self._near,
+            "n_predict_neighbors": self._n_near,
             "n_gap_neighbors": self.width,
         }
 
     def _estimate(self, X: Tensor) -> tuple[Estimate, np.ndarray]:
         """Predictions at X (q, d), and the neighbours that their weights belong to."""
         points = self.rows.locate(X)
-        neighbours = self.rows.tree.nearest(points, self._near)
-        estimate, more = self.kriging.at(X, neighbours), self.width - self._near
-        if not more or not len(far := np.flatnonzero(self.rows.in_gap(points, neighbours))):
+        neighbours = self.rows.tree.nearest(points, self._n_near)
+        estimate = self.kriging.at(X, neighbours)
+        n_more = self.width - self._n_near
+        if not n_more:
             return estimate, neighbours
-        neighbours = np.pad(neighbours, ((0, 0), (0, more)), constant_values=-1)
-        neighbours[far] = self.rows.tree.nearest(points[far], self.width)
-        padded = estimate._replace(weights=torch.nn.functional.pad(estimate.weights, (0, more)))
-        pairs = zip(padded, self.kriging.at(X[far], neighbours[far]), strict=True)
-        index = torch.from_numpy(far).to(X.device)
-        return Estimate(*(old.index_copy(0, index, new) for old, new in pairs)), neighbours
+        in_gaps = np.flatnonzero(self.rows.in_gap(points, neighbours, self._gap_ratio))
+        if not len(in_gaps):
+            return estimate, neighbours
+
+        neighbours = np.pad(neighbours, ((0, 0), (0, n_more)), constant_values=-1)
+        neighbours[in_gaps] = self.rows.tree.nearest(points[in_gaps], self.width)
+        padded = estimate._replace(weights=torch.nn.functional.pad(estimate.weights, (0, n_more)))
+        better = self.kriging.at(X[in_gaps], neighbours[in_gaps])
+        index = torch.from_numpy(in_gaps).to(X.device)
+        merged = (old.index_copy(0, index, new) for old, new in zip(padded, better, strict=True))
+        return Estimate(*merged), neighbours
 
     @torch.no_grad()
     def from_earlier(self, slots: np.ndarray, before: int) -> Tensor:
         """The mean at training rows, given only those ranked below `before`."""
-        neighbours = self.rows.tree.nearest(self.rows.points[slots], self._near, before)
+        neighbours = self.rows.tree.nearest(self.rows.points[slots], self._n_near, before)
         return self.kriging.at(self.rows.data.X[slots], neighbours).mean
 
     @property
@@ -96,17 +137,19 @@ class VecchiaPosterior(Posterior):
     def leave_one_out(self, rows: Batch | None) -> tuple[Tensor, Tensor]:
         """Each row from its nearest others, with its share taken out of the trend's estimate."""
         slots = np.arange(self.count) if rows is None else places_of(rows, self.rows.data)
-        k, results = min(self._near, self.count - 1), []
+        k = min(self._n_near, self.count - 1)
+        means, variances = [], []
         for part in spans(len(slots), chunk_rows(k)):
             held = self.rows.data.take(slots[part])
             estimate = self.kriging.at(held.X, self.rows.outside(slots[part], k))
             of_trend = estimate.trend_root.square().sum(1)
-            variance = (estimate.variance - of_trend).clamp_min(0) + self.prior.noise_of(held)
-            variance += self.jitter
-            rest = (1 - of_trend / variance).nan_to_num(1).clamp_min(1e-9)
-            results.append((held.y - (held.y - estimate.mean) / rest, variance / rest))
-        mean, variance = (torch.cat(parts) for parts in zip(*results, strict=True))
-        return mean, variance
+            given_trend = (estimate.variance - of_trend).clamp_min(0)
+            variance = given_trend + self.prior.noise_of(held) + self.jitter
+            # As in regression, where `of_trend / variance` is the row's leverage.
+            shrinkage = (1 - of_trend / variance).nan_to_num(1).clamp_min(1e-9)
+            means.append(held.y - (held.y - estimate.mean) / shrinkage)
+            variances.append(variance / shrinkage)
+        return torch.cat(means), torch.cat(variances)
 
     def mean(self, X: Tensor) -> Tensor:
         return self.marginals(X)[0]
@@ -117,49 +160,65 @@ class VecchiaPosterior(Posterior):
 
     def joint(self, X: Tensor) -> tuple[Tensor, Tensor]:
         """The covariance of the prediction errors, which keeps the marginals and is valid."""
-        shape, sets = X.shape[:-1], X.reshape(-1, *X.shape[-2:])
+        shape = X.shape[:-1]
+        sets = X.reshape(-1, *X.shape[-2:])
+        n_sets, set_size = sets.shape[:2]
         estimate, neighbours = self._estimate(sets.flatten(0, 1))
-        if shape[-1] == 1:
-            return estimate.mean.reshape(shape), estimate.variance.reshape(*shape, 1)
-        weights = estimate.weights.unflatten(0, sets.shape[:2])
+        mean = estimate.mean.reshape(shape)
+        if set_size == 1:
+            return mean, estimate.variance.reshape(*shape, 1)
+        weights = estimate.weights.unflatten(0, (n_sets, set_size))
         neighbours = neighbours.reshape(weights.shape)
-        # Few rows give every set much the same neighbours, so many sets can share the work.
-        together = chunk_rows(self.count) // shape[-1] if self.count <= _FEW_ROWS else 1
-        parts = spans(len(sets), max(together, 1))
-        covariance = torch.cat([self._errors(sets[p], neighbours[p], weights[p]) for p in parts])
-        root = estimate.trend_root.unflatten(0, shape)
-        return estimate.mean.reshape(shape), covariance.reshape(*shape, -1) + root @ root.mT
+        at_once = max(chunk_rows(self.count) // set_size, 1) if self.count <= _FEW_ROWS else 1
+        of_errors = [
+            self._error_covariance(sets[part], neighbours[part], weights[part])
+            for part in spans(n_sets, at_once)
+        ]
+        trend_root = estimate.trend_root.unflatten(0, shape)
+        return mean, torch.cat(of_errors).reshape(*shape, -1) + trend_root @ trend_root.mT
 
-    def _errors(self, X: Tensor, neighbours: np.ndarray, weights: Tensor) -> Tensor:
-        """`K(X, X) - W K(N, X) - K(X, N) W' + W C W'` for sets X (b, q, d), with neighbours N."""
-        union, local = np.unique(neighbours.clip(0), return_inverse=True)
-        local, size = local.reshape(-1, weights.shape[-1]), X.shape[1]
-        what, remedy = f"The covariance of {size:,} points", "Pass fewer, or use sample_paths."
-        require_matrix(len(union), len(local), copies=6, what=what, remedy=remedy)
-        rows, matrix = self.rows.data.take(union), self.prior.covariance.matrix
-        noise, spread = self.prior.noise_of(rows) + self.jitter, []
-        for part in spans(len(union), chunk_rows(len(union))):
-            tile = matrix(rows.X, rows.X[part])
-            tile[part].diagonal().add_(noise[part])
-            spread.append(weighted_sums(tile, local, weights.flatten(0, 1)))
-        index = torch.from_numpy(local).to(X.device).view(weights.shape)
-        W = weights.new_zeros(len(X), size, len(union)).scatter_add(2, index, weights)
+    def _error_covariance(self, X: Tensor, neighbours: np.ndarray, weights: Tensor) -> Tensor:
+        """`K(X, X) - W K(N, X) - K(X, N) W' + W C W'` for sets X (b, q, d).
+
+        N are the rows among their `neighbours` (b, q, k), and C is their covariance with noise.
+        """
+        n_sets, set_size, k = weights.shape
+        slots, places = np.unique(neighbours.clip(0), return_inverse=True)
+        places = places.reshape(-1, k)
+        require_matrix(
+            len(slots),
+            len(places),
+            copies=6,
+            what=f"The covariance of {set_size:,} points",
+            remedy="Pass fewer, or use sample_paths.",
+        )
+        rows = self.rows.data.take(slots)
+        matrix = self.prior.covariance.matrix
+        noise = self.prior.noise_of(rows) + self.jitter
+        # C is formed a few columns at a time, and W is applied to it as a sparse matrix.
+        columns_of_WC = []
+        for part in spans(len(slots), chunk_rows(len(slots))):
+            columns = matrix(rows.X, rows.X[part])
+            columns[part].diagonal().add_(noise[part])
+            columns_of_WC.append(weighted_sums(columns, places, weights.flatten(0, 1)))
+        index = torch.from_numpy(places).to(X.device).view(weights.shape)
+        W = weights.new_zeros(n_sets, set_size, len(slots)).scatter_add(2, index, weights)
+        WC = torch.cat(columns_of_WC, 1).view(W.shape)
         cross = matrix(X.flatten(0, 1), rows.X).view(W.shape)
-        half = (torch.cat(spread, 1).view(W.shape) / 2 - cross) @ W.mT
+        half = (WC / 2 - cross) @ W.mT
         return matrix(X, X) + half + half.mT
 
     def paths(self, n_samples: int, rng: np.random.Generator) -> Paths:
-        unconditioned, data = (
-            PriorPaths(self.prior.covariance, self.rows.data.X, n_samples, rng),
-            self.rows.data,
-        )
+        """The mean, plus the error that kriging makes on a draw from the prior."""
+        data = self.rows.data
+        unconditioned = PriorPaths(self.prior.covariance, data.X, n_samples, rng)
         observed = unconditioned.observed(data.X, self.prior.noise_of(data) + self.jitter, rng)
-        trend = normal_like(data.X, (self.prior.trend.size, n_samples), rng)
+        trend_draws = normal_like(data.X, (self.prior.trend.size, n_samples), rng)
 
         def draw(X: Tensor) -> Tensor:
             estimate, neighbours = self._estimate(X)
             error = unconditioned(X) - weighted_sums(observed, neighbours, estimate.weights)
-            return estimate.mean[:, None] + error + estimate.trend_root @ trend
+            return estimate.mean[:, None] + error + estimate.trend_root @ trend_draws
 
         return draw
 
@@ -167,25 +226,29 @@ class VecchiaPosterior(Posterior):
         return self.rows.data.take(self.rows.in_given_order())
 
     def update(self, rows: Rows) -> "VecchiaPosterior":
-        require_blocks(self.count + rows.count, max(self.counts.likelihood, self.counts.in_gaps))
+        require_neighbours(self.count + rows.count, max(self.counts))
         data = self._given_rows().join(rows.load())
-        joined = Neighbourhood(self.prior.covariance, data, self.rows.seed)
-        evidence = whole_evidence(self.prior, joined, self.counts.likelihood)
-        return VecchiaPosterior(self.prior, joined, evidence, self.counts)
+        return self.condition(
+            self.prior, data, self.counts, gap_ratio=self._gap_ratio, seed=self.rows.seed
+        )
 
-    def state(self) -> dict[str, Tensor]:
-        evidence, counts = self.kriging.evidence, self.counts
-        numbers = [self.log_evidence, self.jitter, self.rows.seed, *vars(counts).values()]
+    def state(self) -> State:
         return self._given_rows()._asdict() | {
-            "trend_factor": evidence.trend_factor,
-            "coefficients": evidence.coefficients,
-            "numbers": evidence.coefficients.new_tensor(numbers),
+            "trend_factor": self.kriging.evidence.trend_factor,
+            "coefficients": self.coefficients,
+            "log_evidence": self.log_evidence,
+            "jitter": self.jitter,
+            "seed": self.rows.seed,
+            "neighbours": self.counts._asdict(),
+            "gap_ratio": self._gap_ratio,
         }
 
     @classmethod
-    def restore(cls, prior: Prior, state: dict[str, Tensor]) -> "VecchiaPosterior":
-        log_evidence, jitter, seed, *counts = state["numbers"].tolist()
-        data = Batch(*(state[name] for name in Batch._fields))
-        evidence = Evidence(state["trend_factor"], state["coefficients"], log_evidence, jitter)
-        rows = Neighbourhood(prior.covariance, data, int(seed))
-        return cls(prior, rows, evidence, Counts(*map(int, counts)))
+    def restore(cls, prior: Prior, state: State) -> "VecchiaPosterior":
+        data = Batch(state["X"], state["y"], state["noise_var"])
+        rows = Neighbourhood(prior.covariance, data, state["seed"])
+        evidence = Evidence(
+            state["trend_factor"], state["coefficients"], state["log_evidence"], state["jitter"]
+        )
+        counts = NeighbourCounts(**state["neighbours"])
+        return cls(prior, rows, evidence, counts, state["gap_ratio"])

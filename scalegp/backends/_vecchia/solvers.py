@@ -16,7 +16,7 @@ from scalegp._data.rows import Batch
 from scalegp._numerics.compilation import builds
 from scalegp._numerics.linalg import ABSENT_NOISE, add_diagonal, solve_lower, solve_lower_transposed
 from scalegp._runtime.memory import spans
-from scalegp.backends._problem import Prior
+from scalegp.backends._prior import Prior
 from scalegp.kernels._metric import MetricCovariance
 
 if TYPE_CHECKING:
@@ -111,3 +111,7 @@ def krige_compiled(
         torch.from_numpy, conditionals.krige(formula, table, own, neighbours)
     )
     return weights, variance - formula.variance, sound
+
+
+def is_compiled(prior: Prior, data: Batch) -> bool:
+    return compiled_kernel(prior, data) is not None

@@ -7,16 +7,21 @@ import torch
 from scipy.stats import binom
 
 from scalegp._data.rows import ArrayRows, Batch, Rows, merged_sample
-from scalegp._runtime.progress import Progress
-from scalegp.backends._base import Posterior
-from scalegp.backends._exact.learning import learn_dense
+from scalegp._selection.starts import fit_exactly
+from scalegp._selection.thresholds import TUNING
 from scalegp.backends._exact.posterior import dense_evidence
+from scalegp.backends._posterior import Posterior
 from scalegp.backends._problem import Problem
+from scalegp.likelihoods import Gaussian
+from scalegp.likelihoods._base import ObservationModel
 
 # A look costs about as much as adding this many rows, so it waits for enough of them.
-_SAMPLE_ROWS, _FEWEST_ROWS, _GROWTH = 300, 50, 0.1
+_SAMPLE_ROWS = 300
+_FEWEST_ROWS = 50
+_GROWTH = 0.1
 # Sound fits to real data cover 92% or more, so 95% intervals must fall clearly below this.
-_LEAST_COVERAGE, _BY_CHANCE = 0.9, 1e-3
+_LEAST_COVERAGE = 0.9
+_BY_CHANCE = 1e-3
 # Error bars can hold while the mean is poor, as when a few rows were taken for noise. A fresh fit
 # shows that, once the sample has this many times the rows that were learned from.
 _TIMES_THE_ROWS = 4
@@ -38,10 +43,16 @@ def _undercoverage(posterior: Posterior, rows: Batch) -> str | None:
 def _poor_evidence(posterior: Posterior, rows: Batch, kernel: Any, noise: Any) -> str | None:
     held = posterior.prior
     problem = Problem(
-        ArrayRows.of(rows), held.scaling, held.trend, kernel, noise, True, 0, Progress()
+        rows=ArrayRows.of(rows),
+        scaling=held.scaling,
+        trend=held.trend,
+        observations=ObservationModel(Gaussian(), held.scaling.target),
+        tuning=TUNING,
+        kernel=kernel,
+        noise=noise,
     )
     fresh = problem.bind(problem.given_kernel)
-    learn_dense(fresh, rows, rows, max_iter=50)
+    fit_exactly(fresh, problem)
     overfitting = fresh.vector(len(rows.y)).size  # as in Akaike's criterion
     gain = (dense_evidence(fresh, rows) - overfitting - dense_evidence(held, rows)) / len(rows.y)
     if gain < _CLEAR_GAIN:
@@ -61,6 +72,14 @@ class Watch:
     learned_from: int
     looked_at: int
     recent: Batch | None = None
+
+    def state(self) -> dict[str, int]:
+        """Without the sample, as a file of inducing points must not give rows away."""
+        return {"learned_from": self.learned_from, "looked_at": self.looked_at}
+
+    @classmethod
+    def restore(cls, state: dict[str, int]) -> "Watch":
+        return cls(state["learned_from"], state["looked_at"])
 
     def after(
         self, added: Rows, posterior: Posterior, kept: Batch, kernel: Any, noise: Any

@@ -1,0 +1,31 @@
+"""Checks of the arguments that describe a model."""
+
+from typing import Any
+
+from scalegp._data.trend import TrendKind
+from scalegp._runtime.arguments import is_number
+
+
+def check_noise(noise: Any) -> float | None:
+    if noise is None:
+        return None
+    if not (is_number(noise) and noise >= 0):
+        raise ValueError(
+            f"noise must be None, to learn it, or one variance of at least 0, not {noise!r}. "
+            "For a variance per row, pass noise_var to fit."
+        )
+    return float(noise)
+
+
+def check_mean(mean: Any) -> tuple[TrendKind, float | None]:
+    """The kind of trend, and the mean if it is known."""
+    if is_number(mean):
+        return "known", float(mean)
+    match mean:
+        case str("zero"):
+            return "known", 0.0
+        case str("constant"):
+            return "constant", None
+        case str("linear"):
+            return "linear", None
+    raise ValueError(f'mean must be "constant", "linear", "zero" or a number, not {mean!r}.')

@@ -1,0 +1,161 @@
+"""Scoring a fitted model on held-out rows or by leave-one-out, and calibrating it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from scalegp._data.dask_arrays import PERSIST
+from scalegp._data.rows import ArrayRows, Batch, Rows, Sums
+from scalegp._evaluation.conformal import Calibration
+from scalegp._evaluation.groups import ByLabel, ByRegion, BySpread, Grouping
+from scalegp._evaluation.report import LEVEL, Report
+from scalegp._evaluation.tally import Scored, report_of, tally
+from scalegp._model.fitted import FittedModel
+from scalegp._numerics.parameters import as_tensor
+from scalegp._runtime.memory import spans
+from scalegp._runtime.progress import Progress
+from scalegp._runtime.threads import serial_blas
+from scalegp.likelihoods._predictive import Predictive
+
+_SCORED_AT_ONCE = 2**14
+# Arrays with more numbers than this are scored as a stream, like Parquet and Dask.
+_STREAMED_FROM = 2**24
+_GROUPING_ROWS = 20_000
+
+
+class Predicted(NamedTuple):
+    """Rows in the user's units, with the latent moments and the known noise of each."""
+
+    X: np.ndarray
+    y: np.ndarray
+    mean: np.ndarray
+    variance: np.ndarray
+    known_noise: np.ndarray
+
+    def take(self, part: slice) -> "Predicted":
+        return Predicted(*(values[part] for values in self))
+
+    def predictive(self, model: FittedModel) -> Predictive:
+        return model.observed(self.mean, self.variance, self.known_noise)
+
+
+def predict_rows(model: FittedModel, raw: Batch, verbose: bool | str = False) -> Predicted:
+    model.likelihood._check_targets(raw.y)
+    X = raw.X.numpy()
+    mean, variance = model.latent(X, verbose)
+    return Predicted(X, raw.y.numpy(), mean, variance, raw.noise_var.numpy())
+
+
+def require_leave_one_out(model: FittedModel) -> None:
+    if not model.likelihood._conjugate:
+        raise ValueError('Leave-one-out needs likelihood="gaussian". Use held-out rows.')
+    if model.posterior.count <= max(model.posterior.prior.trend.size, 1):
+        raise ValueError("Leave-one-out needs more training rows than the mean has coefficients.")
+
+
+@torch.no_grad()
+def leave_out(model: FittedModel, rows: Batch | None = None) -> Predicted:
+    """Each of some training `rows` (in internal units) predicted from all the others.
+
+    By default they are the rows that the model keeps.
+    """
+    require_leave_one_out(model)
+    scored = rows or model.kept_rows
+    if scored is None:
+        raise ValueError(
+            f'A saved "{model.backend.name}" model keeps no rows. Pass the training rows to '
+            "loo(X, y), or held-out rows to calibrate(X, y)."
+        )
+    with serial_blas():
+        mean, variance = model.posterior.leave_one_out(rows or model.sample)
+    latent_variance = (variance - model.posterior.prior.noise_of(scored)).clamp_min(0)
+    target = model.target
+    in_user_units = (
+        model.scaling.decode(scored.X),
+        target.inverse(scored.y),
+        target.inverse(mean),
+        latent_variance * target.variance_unit,
+        scored.noise_var * target.variance_unit,
+    )
+    return Predicted(*(values.cpu().numpy() for values in in_user_units))
+
+
+def _score_chunk(model: FittedModel, rows: Predicted) -> Scored:
+    predictive = rows.predictive(model)
+    if model.calibration is None:
+        return Scored.of(rows.y, predictive, predictive.interval(LEVEL))
+    expected_error = model.expected_error(rows.X, predictive)
+    interval = model.calibrated_interval(predictive, expected_error, LEVEL)
+    least_level = model.calibration.least_level(np.abs(rows.y - predictive.mean) / expected_error)
+    return Scored.of(rows.y, predictive, interval, least_level)
+
+
+def _score(model: FittedModel, rows: Predicted) -> Scored:
+    chunks = [_score_chunk(model, rows.take(part)) for part in spans(len(rows.y), _SCORED_AT_ONCE)]
+    return Scored(*map(np.concatenate, zip(*chunks, strict=True)))
+
+
+def _relevance(model: FittedModel, X: np.ndarray) -> np.ndarray:
+    """How many length scales one unit of each column spans."""
+    steps = 1e-3 * X.std(0)
+    start = model.coordinates(X[:1])
+    moved = model.coordinates(X[0] + np.diag(steps))
+    return np.linalg.norm(moved - start, axis=1) / np.where(steps > 0, steps, 1)
+
+
+def are_labels(groups: Any) -> bool:
+    """Whether the user's `groups` is a label for each row, and not a way to make groups."""
+    return not (groups is None or isinstance(groups, str))
+
+
+def _groupings(model: FittedModel, X: np.ndarray, scored: Scored, groups: Any) -> list[Grouping]:
+    if are_labels(groups) or groups not in (None, "spread", "region"):
+        return [ByLabel.of(groups, len(X))]
+    groupings: list[Grouping] = []
+    if groups != "region":
+        groupings.append(BySpread.of(scored.width))
+    if groups != "spread":
+        names = [model.schema.label(column) for column in range(X.shape[1])]
+        groupings.append(ByRegion.of(X, names, _relevance(model, X)))
+    return groupings
+
+
+def report_on(model: FittedModel, rows: Predicted, groups: Any) -> Report:
+    scored = _score(model, rows)
+    groupings = _groupings(model, rows.X, scored, groups)
+    sums = tally(scored, rows.X, groupings, rows.y[0])
+    return report_of(sums, groupings, model.calibration is not None)
+
+
+def _tally_chunk(
+    model: FittedModel, groupings: Sequence[Grouping], origin: float, batch: Batch
+) -> Sums:
+    rows = predict_rows(model, batch)
+    return tuple(map(as_tensor, tally(_score(model, rows), rows.X, groupings, origin)))
+
+
+def evaluate(model: FittedModel, rows: Rows, groups: Any, verbose: bool | str) -> Report:
+    """The report on held-out rows. A large table is never held whole, unless it has labels."""
+    if are_labels(groups) and not rows.ordered:
+        raise ValueError(f"These rows have no fixed order in which to label them. {PERSIST}")
+    is_small = isinstance(rows, ArrayRows) and rows.X.size <= _STREAMED_FROM
+    if is_small or are_labels(groups):
+        return report_on(model, predict_rows(model, rows.load(), verbose), groups)
+    sample = predict_rows(model, rows.sample(_GROUPING_ROWS, seed=0))
+    groupings = _groupings(model, sample.X, _score(model, sample), groups)
+    of_chunk = partial(_tally_chunk, model.without_sample(), groupings, sample.y[0])
+    with Progress(verbose).stage("Scoring", rows.count, "row") as tick:
+        sums = rows.map_add(of_chunk, 2**16, tick)
+    return report_of([part.numpy() for part in sums], groupings, model.calibration is not None)
+
+
+def calibrated(model: FittedModel, rows: Predicted, *, held_out: bool) -> FittedModel:
+    """The model with its intervals fitted to the errors at `rows`."""
+    predictive = rows.predictive(model)
+    errors = np.abs(rows.y - predictive.mean) / predictive.scale
+    calibration = Calibration.fit(model.coordinates(rows.X), errors, held_out=held_out)
+    return replace(model, calibration=calibration)

@@ -1,0 +1,125 @@
+"""What to warn about after a fit."""
+
+import torch
+
+from scalegp._data.extent import Extent
+from scalegp._data.fill_values import find_fill_values
+from scalegp._data.rows import Batch, Rows
+from scalegp._model.fitted import FittedModel
+from scalegp._numerics.parameters import BoundReached
+from scalegp._selection.fitting import Fit
+from scalegp.backends._posterior import Posterior
+from scalegp.backends._problem import SAMPLE_ROWS
+
+_CHECKED_ROWS = 200
+_FEWEST_ROWS = 10
+# A mean that varies by less than this share of y's spread is flat.
+_FLAT = 0.02
+
+# Where a bound is as good as the limit beyond it, the summary only says what it means.
+_HARMLESS_BOUNDS = {
+    ("noise", "lower"): "the rows look free of noise",
+    ("lengthscale", "upper"): "y hardly varies along that input",
+    ("variance", "lower"): "that kernel explains nothing",
+    ("variance", "upper"): "y looks like a polynomial",
+    ("shape", "lower"): "a simpler kernel would do",
+    ("shape", "upper"): "a simpler kernel would do",
+}
+
+
+def jitter_warning(variance: float) -> str:
+    return (
+        f"A jitter of {variance:.3g} was added to the noise variance, because duplicate or very "
+        "close rows make the covariance singular at this noise. If such rows disagree, the error "
+        "bars there are too narrow: use noise=None, or a larger noise."
+    )
+
+
+def _interquartile_range(values: torch.Tensor) -> float:
+    lower, upper = values.quantile(values.new_tensor([0.25, 0.75]))
+    return float(upper - lower)
+
+
+@torch.no_grad()
+def flat_fit_warnings(posterior: Posterior, sample: Batch) -> list[str]:
+    """A warning if the mean is constant halfway between neighbouring rows, although y varies."""
+    rows = sample.take(slice(_CHECKED_ROWS))
+    X, y = rows.X, rows.y
+    if len(y) < _FEWEST_ROWS or y.min() == y.max():
+        return []
+    distances = torch.cdist(X, X, compute_mode="donot_use_mm_for_euclid_dist")
+    nearest = distances.masked_fill_(distances == 0, torch.inf).argmin(1)
+    mean = posterior.mean(posterior.prior.scaling.project((X + X[nearest]) / 2))
+    # Quartiles, so that neither outliers in y nor a few spikes in the mean decide.
+    if _interquartile_range(mean) > _FLAT * _interquartile_range(y):
+        return []
+    y_is_mostly_one_value = _interquartile_range(y) == 0
+    if y_is_mostly_one_value and mean.std() > _FLAT * y.std():
+        return []
+    return [
+        "The fit is flat: between the training rows it predicts nearly the same value everywhere. "
+        "Either the inputs say little about y, or the kernel's length scales or variance are far "
+        "off. Check their units, or leave them as None."
+    ]
+
+
+def unfinished_warning(fit: Fit) -> str:
+    name = fit.backend.name
+    if fit.trace.stalled:
+        return (
+            f'The "{name}" fit stalled: no step improved it, though it was not at an optimum. That '
+            "happens when the covariance is nearly singular. Allow more noise, use a rougher "
+            "kernel, or give the kernel other starting values."
+        )
+    return (
+        f'The "{name}" fit reached max_iter while it was still improving. Pass '
+        f"backend={type(fit.backend).__name__}(max_iter=...) with a larger number; history_ shows "
+        "the progress."
+    )
+
+
+def describe_bound(bound: BoundReached) -> str:
+    meaning = _HARMLESS_BOUNDS.get((bound.role, bound.end), "the best value may lie beyond")
+    return f"Learning left {bound.name} on its {bound.end} bound: {meaning}."
+
+
+def bound_warnings(bounds: list[BoundReached]) -> list[str]:
+    remedy = "Give it a starting value near the one that you expect, which widens its range."
+    harmful = [bound for bound in bounds if (bound.role, bound.end) not in _HARMLESS_BOUNDS]
+    return [f"{describe_bound(bound)} {remedy}" for bound in harmful]
+
+
+def fill_value_warnings(model: FittedModel, raw: Rows, sample: Batch, extent: Extent) -> list[str]:
+    """For `raw` rows and their extent. `sample` is as for `find_fill_values`."""
+    schema = model.schema
+    texts = []
+    for found in find_fill_values(raw, sample, extent.ranges(schema.n_columns)):
+        if found.column < schema.n_columns:
+            where = f"The column {schema.names[found.column] if schema.names else found.column!r}"
+            where += " of X"
+            if_real = "if it is real, transform that column, as by a logarithm."
+        elif model.likelihood._heavy_tailed:
+            continue
+        else:
+            where = "y"
+            if_real = 'if it is a real outlier, use likelihood="student_t".'
+        texts.append(
+            f"{where} has {found.value:.6g} in row {found.row} (from 0), while its other values "
+            f"lie between {found.low:.6g} and {found.high:.6g}. That can spoil the whole fit. "
+            f"If it marks a missing value, drop or fill those rows; {if_real}"
+        )
+    return texts
+
+
+def added_fill_value_warnings(model: FittedModel, raw: Rows, extent: Extent) -> list[str]:
+    """The same for rows that are added to `model`, judged beside its earlier ones."""
+    sample = raw.sample(SAMPLE_ROWS, 0)
+    ranges = torch.from_numpy(model.extent.ranges(model.schema.n_columns).T)
+    if ranges.isfinite().all():
+        sample = sample.join(Batch(ranges[:, :-1], ranges[:, -1], ranges.new_zeros(2)))
+    kept = model.kept_rows
+    if kept is not None:
+        earlier = kept.take(slice(None, None, max(len(kept.y) // _CHECKED_ROWS, 1))).to("cpu")
+        X = model.scaling.exactly_decoded(earlier.X)
+        sample = sample.join(Batch(X, model.target.inverse(earlier.y), earlier.noise_var))
+    return fill_value_warnings(model, raw, sample, extent)

@@ -1,0 +1,215 @@
+"""`FittedModel`: the one record of a fit, and its predictions in the user's units."""
+
+import copy
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from scalegp._data import arrays
+from scalegp._data.extent import Extent
+from scalegp._data.rows import Batch, Rows
+from scalegp._data.scaling import Scaling
+from scalegp._data.schema import Schema
+from scalegp._data.target import TargetTransform
+from scalegp._evaluation.conformal import Calibration
+from scalegp._model.chunks import in_chunks, require_finite
+from scalegp._model.staleness import Watch
+from scalegp._numerics.parameters import as_tensor
+from scalegp._runtime.memory import require_matrix
+from scalegp._runtime.threads import serial_blas
+from scalegp.backends._base import Backend
+from scalegp.backends._posterior import Posterior
+from scalegp.likelihoods._base import Likelihood
+from scalegp.likelihoods._predictive import Predictive
+
+# Up to this many points, torch's overhead would be most of a prediction's time.
+_FEW_POINTS = 4
+# How many rows a model keeps for leave-one-out, if its posterior keeps none.
+KEPT_ROWS = 100_000
+
+
+@dataclass(frozen=True, eq=False)
+class FitRecord:
+    """How a fit went.
+
+    Attributes:
+        history: The objective after each iteration, on the scale of the log evidence of y.
+        choices: What it chose and why, in sentences.
+    """
+
+    converged: bool
+    history: np.ndarray
+    choices: list[str]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FittedModel:
+    """It never changes. Its methods take checked arrays (n, d) in the user's units.
+
+    Attributes:
+        posterior: Its prior holds the kernel, the noise and the scaling of X and y.
+        backend: The settings that reproduce the posterior.
+        mean_noise_var: The mean known noise of the training rows, in squared units of y.
+        sample: Some training rows, in internal units, if the posterior keeps none. Never saved.
+        watch: Looks after hyperparameters that were learned, as more rows are added.
+    """
+
+    schema: Schema
+    posterior: Posterior
+    likelihood: Likelihood
+    backend: Backend
+    extent: Extent
+    record: FitRecord
+    mean_noise_var: float = 0.0
+    calibration: Calibration | None = None
+    sample: Batch | None = None
+    watch: Watch | None = None
+
+    @property
+    def scaling(self) -> Scaling:
+        return self.posterior.prior.scaling
+
+    @property
+    def target(self) -> TargetTransform:
+        return self.scaling.target
+
+    @property
+    def kernel(self) -> Any:
+        """A copy of the fitted kernel."""
+        return copy.deepcopy(self.posterior.prior.kernel)
+
+    @property
+    def noise(self) -> float:
+        """In squared units of y."""
+        return float(self.posterior.prior.noise.in_user_units())
+
+    @property
+    def jitter(self) -> float:
+        """In squared units of y."""
+        return self.posterior.jitter * self.target.variance_unit
+
+    @property
+    def trend(self) -> np.ndarray:
+        """The intercept and any slopes."""
+        return self.posterior.prior.trend.in_user_units(self.posterior.coefficients, self.scaling)
+
+    @property
+    def log_evidence(self) -> float:
+        return self.posterior.log_evidence + self.target.log_jacobian(self.posterior.count)
+
+    @property
+    def kept_rows(self) -> Batch | None:
+        """All the training rows or a sample of them, in internal units, if it has any."""
+        return self.posterior.training_rows or self.sample
+
+    def without_sample(self) -> "FittedModel":
+        """A lighter copy, to send to other processes."""
+        return replace(self, sample=None)
+
+    def rows(self, X: Any, y: Any, noise_var: Any) -> Rows:
+        """More observations, of any kind that `fit` takes, checked and in the user's units."""
+        rows = self.schema.rows(X, y, noise_var)
+        self.likelihood._check_noise(None, rows.pool.noise_var is not None)
+        return rows
+
+    def known_noise(self, noise_var: Any, n_rows: int) -> np.ndarray | None:
+        """The user's `noise_var` for new observations, checked, (n,)."""
+        self.likelihood._check_noise(None, noise_var is not None)
+        return arrays.check_noise_var(noise_var, n_rows)
+
+    def _quick_marginals(self, X: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+        scaling = self.scaling
+        if len(X) > _FEW_POINTS or scaling.geographic:
+            return None
+        with np.errstate(all="ignore"):
+            standardised = (X - scaling.centre.numpy()) / scaling.scale.numpy()
+            return self.posterior.quick_marginals(standardised)
+
+    def latent(self, X: np.ndarray, verbose: bool | str = False) -> tuple[np.ndarray, np.ndarray]:
+        """The latent function's mean and variance (n,)."""
+
+        def marginals(points: Tensor) -> Tensor:
+            return torch.stack(self.posterior.marginals(points), 1)
+
+        moments = self._quick_marginals(X)
+        if moments is None:
+            moments = tuple(in_chunks(marginals, X, self.scaling, self.posterior.width, verbose).T)
+        mean, variance = moments
+        require_finite(mean, variance)
+        return self.target.inverse(mean), variance.clip(0) * self.target.variance_unit
+
+    def latent_mean(self, X: np.ndarray, verbose: bool | str = False) -> np.ndarray:
+        """Its mean (n,) alone, which is quicker."""
+        mean = in_chunks(self.posterior.mean, X, self.scaling, self.posterior.width, verbose)
+        return self.target.inverse(mean)
+
+    def latent_joint(self, X: np.ndarray, what: str, remedy: str) -> tuple[np.ndarray, np.ndarray]:
+        """Its mean (n,) and covariance (n, n). `what` and `remedy` word a refusal."""
+        what = f"{what} of {len(X):,} points"
+        device = self.scaling.device
+        for width in (len(X), self.posterior.width):
+            require_matrix(len(X), width, copies=5, what=what, remedy=remedy, device=device)
+        with torch.no_grad(), serial_blas():
+            mean, covariance = self.posterior.joint(self.scaling.encode(as_tensor(X)))
+            covariance = (covariance + covariance.T).mul_(self.target.variance_unit / 2)
+            covariance.diagonal().clamp_(min=0)
+        results = self.target.inverse(mean.cpu().numpy()), covariance.cpu().numpy()
+        require_finite(*results)
+        return results
+
+    def trend_at(self, X: np.ndarray) -> np.ndarray:
+        """The estimated trend (n,) alone."""
+        columns = self.posterior.prior.trend(self.scaling.encode(as_tensor(X)))
+        return self.target.inverse((columns @ self.posterior.coefficients).cpu().numpy())
+
+    @torch.no_grad()
+    def prior_covariance(self, X: np.ndarray) -> np.ndarray:
+        """The kernel (..., q, q) within sets of points (..., q, d), in squared units of y."""
+        points = self.scaling.encode(as_tensor(X))
+        covariance = self.posterior.prior.covariance.matrix(points, points)
+        return covariance.cpu().numpy() * self.target.variance_unit
+
+    def coordinates(self, X: np.ndarray) -> np.ndarray:
+        """Points (n, k) whose distances are counted in length scales."""
+        return in_chunks(self.posterior.prior.covariance.coordinates, X, self.scaling, 64)
+
+    def observed(
+        self, mean: np.ndarray, variance: np.ndarray, known_noise: np.ndarray | None = None
+    ) -> Predictive:
+        """The law of observations with these latent moments and known noise variances (n,)."""
+        noise = self.noise if known_noise is None else self.noise + known_noise.astype(float)
+        return self.likelihood._predictive(mean, variance, noise)
+
+    def noise_law(self) -> Predictive:
+        """The law of one observation whose latent value is known, and is 0."""
+        return self.observed(np.zeros(1), np.zeros(1))
+
+    def predictive(
+        self, X: np.ndarray, known_noise: np.ndarray | None = None, verbose: bool | str = False
+    ) -> Predictive:
+        """The law of a new observation at each point."""
+        mean, variance = self.latent(X, verbose)
+        return self.observed(mean, variance, known_noise)
+
+    def expected_error(self, X: np.ndarray, predictive: Predictive) -> np.ndarray:
+        """The size of error (n,) that the calibration expects at each point."""
+        assert self.calibration is not None
+        return predictive.scale * self.calibration.scale(self.coordinates(X))
+
+    def calibrated_interval(
+        self, predictive: Predictive, expected_error: np.ndarray, level: float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        assert self.calibration is not None
+        half_width = self.calibration.quantile(level) * expected_error
+        return predictive.snap(predictive.mean - half_width, predictive.mean + half_width)
+
+    def interval(
+        self, X: np.ndarray, predictive: Predictive, level: float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """`(lower, upper)`, each (n,), for the observations that `predictive` describes at X."""
+        if self.calibration is None:
+            return predictive.interval(level)
+        return self.calibrated_interval(predictive, self.expected_error(X, predictive), level)

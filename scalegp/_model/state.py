@@ -1,0 +1,67 @@
+"""A `FittedModel` as the named contents of a model file. `docs/file-format.md` lists them."""
+
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from scalegp._data.extent import Extent
+from scalegp._data.scaling import Scaling
+from scalegp._data.schema import Schema
+from scalegp._data.target import TargetTransform
+from scalegp._data.trend import Trend
+from scalegp._evaluation.conformal import Calibration
+from scalegp._model.fitted import FitRecord, FittedModel
+from scalegp._model.staleness import Watch
+from scalegp.backends._prior import Prior
+
+
+def state_of(model: FittedModel) -> dict[str, Any]:
+    prior = model.posterior.prior
+    return {
+        "schema": asdict(model.schema),
+        "inputs": {"centre": model.scaling.centre, "scale": model.scaling.scale},
+        "target": asdict(model.target),
+        "trend": prior.trend.mixing,
+        "kernel": prior.kernel,
+        "noise": model.noise,
+        "likelihood": model.likelihood,
+        "backend": model.backend,
+        "posterior": model.posterior.state(),
+        "extent": asdict(model.extent),
+        "record": asdict(model.record),
+        "mean_noise_var": model.mean_noise_var,
+        "calibration": None if model.calibration is None else model.calibration.state(),
+        "watch": None if model.watch is None else model.watch.state(),
+    }
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    if isinstance(value, dict):
+        return {name: _moved(item, device) for name, item in value.items()}
+    return value.to(device) if isinstance(value, Tensor) else value
+
+
+def model_from(state: dict[str, Any], device: torch.device) -> FittedModel:
+    schema = Schema(**state["schema"])
+    scaling = Scaling(
+        **state["inputs"],
+        target=TargetTransform(**state["target"]),
+        geographic=schema.geographic,
+        names=schema.names,
+        device=device,
+    )
+    prior = Prior.held(state["kernel"], state["noise"], Trend(state["trend"]), scaling)
+    backend, calibration, watch = state["backend"], state["calibration"], state["watch"]
+    return FittedModel(
+        schema=schema,
+        posterior=backend._restore(prior, _moved(state["posterior"], device)),
+        likelihood=state["likelihood"],
+        backend=backend,
+        extent=Extent(**state["extent"]),
+        record=FitRecord(**state["record"]),
+        mean_noise_var=state["mean_noise_var"],
+        calibration=None if calibration is None else Calibration.restore(calibration),
+        watch=None if watch is None else Watch.restore(watch),
+    )

@@ -1,0 +1,53 @@
+"""A fitted model in words."""
+
+import textwrap
+
+from scalegp._model.fitted import FittedModel
+from scalegp.kernels._words import in_words, short
+
+_LABEL_WIDTH = 14
+
+
+def _data(model: FittedModel) -> str:
+    size = f"{model.posterior.count:,} rows x {model.schema.n_columns} inputs"
+    return f"{size}: {', '.join(model.schema.names)}" if model.schema.names else size
+
+
+def _backend(model: FittedModel) -> str:
+    settings = model.backend.get_params()
+    sizes = [f"{name}={value}" for name, value in settings.items() if name.startswith("n_")]
+    return ", ".join([model.backend.name, *sizes])
+
+
+def _observations(model: FittedModel, mean: object) -> list[tuple[str, str]]:
+    if model.schema.classes is not None:
+        return [("Classes", ", ".join(map(str, model.schema.classes)))]
+    trend = model.trend if len(model.trend) > 1 else model.trend[0]
+    lines = [
+        ("Noise", model.likelihood._in_words(model.noise)),
+        ("Mean", f"{mean}: {short(trend)}"),
+    ]
+    if model.calibration is not None:
+        source = "held-out" if model.calibration.held_out else "leave-one-out"
+        lines.append(("Intervals", f"calibrated on {source} errors"))
+    if model.jitter:
+        lines.append(("Jitter", f"{model.jitter:.3g}"))
+    return lines
+
+
+def summarise(model: FittedModel, mean: object) -> str:
+    """`mean` is the estimator's argument."""
+    lines = [
+        ("Data", _data(model)),
+        ("Backend", _backend(model)),
+        ("Kernel", in_words(model.kernel)),
+        *_observations(model, mean),
+        ("Log evidence", f"{model.log_evidence:,.2f}"),
+        ("Converged", "yes" if model.record.converged else "no"),
+        *(("Chosen", choice) for choice in model.record.choices),
+    ]
+    indent = " " * _LABEL_WIDTH
+    return "\n".join(
+        textwrap.fill(text, 100, initial_indent=label.ljust(_LABEL_WIDTH), subsequent_indent=indent)
+        for label, text in lines
+    )

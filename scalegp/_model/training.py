@@ -1,0 +1,162 @@
+"""From raw rows to a `FittedModel`, and from that to one with more rows."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.exceptions import ConvergenceWarning
+
+from scalegp._data.extent import Extent
+from scalegp._data.rows import Rows, mean_noise_var, merged_sample
+from scalegp._data.scaling import Scaling
+from scalegp._data.schema import Schema
+from scalegp._data.trend import Trend, TrendKind
+from scalegp._model import fit_warnings
+from scalegp._model.fitted import KEPT_ROWS, FitRecord, FittedModel
+from scalegp._model.staleness import Watch
+from scalegp._runtime.checkpoint import Checkpoint
+from scalegp._runtime.progress import Progress
+from scalegp._selection.auto import fit_automatically
+from scalegp._selection.fitting import Fit, fit_backend
+from scalegp._selection.thresholds import TUNING
+from scalegp.backends._base import Backend
+from scalegp.backends._problem import SAMPLE_ROWS, Problem
+from scalegp.likelihoods._base import Likelihood, TrainingTargets
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """An estimator's arguments, checked. Those that `Problem` has too mean the same there.
+
+    Attributes:
+        backend: `None` leaves the choice to the fit.
+        known_mean: The mean of y, if the `trend` is "known".
+    """
+
+    kernel: Any
+    backend: Backend | None
+    likelihood: Likelihood
+    noise: float | None
+    trend: TrendKind
+    known_mean: float | None
+    optimize: bool
+    warm_noise: float | None
+    device: torch.device
+    seed: int
+    verbose: bool | str
+
+
+def pose_problem(schema: Schema, raw: Rows, settings: Settings, checkpoint: Checkpoint) -> Problem:
+    """Standardise the rows, in the way that the likelihood wants."""
+    sample = raw.sample(SAMPLE_ROWS, settings.seed)
+    scaling = Scaling.of(raw, settings.known_mean, schema.geographic, schema.names)
+    if settings.trend == "linear":
+        scaling = scaling.about_linear_trend(sample)
+    mean_known = settings.trend == "known"
+    targets = TrainingTargets(raw, sample, scaling.target, mean_known, settings.optimize)
+    observations = settings.likelihood._bind(targets)
+    scaling = replace(scaling, target=observations.target, device=settings.device)
+    rows = raw.mapped(scaling)
+    return Problem(
+        rows=rows,
+        scaling=scaling,
+        trend=Trend.of(settings.trend, rows),
+        observations=observations,
+        tuning=TUNING,
+        kernel=settings.kernel,
+        noise=settings.noise,
+        optimize=settings.optimize,
+        warm_noise=settings.warm_noise,
+        seed=settings.seed,
+        progress=Progress(settings.verbose),
+        checkpoint=checkpoint,
+    )
+
+
+def _record(fit: Fit, problem: Problem) -> FitRecord:
+    history = np.array(fit.trace.history or [fit.posterior.log_evidence])
+    history += problem.scaling.target.log_jacobian(problem.rows.count)
+    choices = fit.choices + [fit_warnings.describe_bound(bound) for bound in fit.bounds]
+    return FitRecord(fit.trace.converged, history, choices)
+
+
+def _warnings(model: FittedModel, fit: Fit, problem: Problem, raw: Rows) -> list[Warning]:
+    sample = raw.sample(SAMPLE_ROWS, problem.seed)
+    texts = fit_warnings.fill_value_warnings(model, raw, sample, model.extent)
+    texts += fit.warnings
+    texts += fit_warnings.bound_warnings(fit.bounds)
+    if model.jitter:
+        texts.append(fit_warnings.jitter_warning(model.jitter))
+    texts += fit_warnings.flat_fit_warnings(model.posterior, problem.sample)
+    found: list[Warning] = [UserWarning(text) for text in texts]
+    if not fit.trace.converged:
+        found.append(ConvergenceWarning(fit_warnings.unfinished_warning(fit)))
+    return found
+
+
+def fit_model(
+    schema: Schema, raw: Rows, settings: Settings, checkpoint: Checkpoint
+) -> tuple[FittedModel, list[Warning]]:
+    """The model of rows in the user's units, and what to warn about."""
+    problem = pose_problem(schema, raw, settings, checkpoint)
+    if settings.backend is None:
+        fit = fit_automatically(problem)
+    else:
+        fit = fit_backend(problem, settings.backend)
+    checkpoint.flush()
+
+    posterior = fit.posterior
+    needs_sample = problem.likelihood._conjugate and posterior.training_rows is None
+    # Hyperparameters that the user set are theirs to judge.
+    learned_any = settings.optimize or settings.noise is None
+    model = FittedModel(
+        schema=schema,
+        posterior=posterior,
+        likelihood=problem.observations.describe(),
+        backend=fit.backend._changed(**posterior.settings()),
+        extent=Extent.of(raw, schema.geographic),
+        record=_record(fit, problem),
+        mean_noise_var=mean_noise_var(raw),
+        sample=problem.rows.sample(KEPT_ROWS, settings.seed) if needs_sample else None,
+        watch=Watch(posterior.count, posterior.count) if learned_any else None,
+    )
+    return model, _warnings(model, fit, problem, raw)
+
+
+def add_rows(
+    model: FittedModel, raw: Rows, kernel: Any, noise: float | None
+) -> tuple[FittedModel, list[str]]:
+    """The model given more rows, with its hyperparameters held; and what to warn about.
+
+    `kernel` and `noise` are what a fresh fit would be given.
+    """
+    rows = raw.mapped(model.scaling)
+    extent = Extent.of(raw, model.schema.geographic)
+    posterior = model.posterior.update(rows)
+    new_share = raw.count / posterior.count
+    sample = model.sample
+    if sample is not None:
+        sample = merged_sample(sample, model.posterior.count, rows, KEPT_ROWS)
+    updated = replace(
+        model,
+        posterior=posterior,
+        backend=model.backend._changed(**posterior.settings()),
+        extent=model.extent.join(extent),
+        mean_noise_var=(1 - new_share) * model.mean_noise_var + new_share * mean_noise_var(raw),
+        calibration=None,
+        sample=sample,
+    )
+
+    found = fit_warnings.added_fill_value_warnings(model, raw, extent)
+    if model.calibration is not None:
+        found.append("partial_fit cleared the calibration. Calibrate again.")
+    if updated.jitter and not model.jitter:
+        found.append(fit_warnings.jitter_warning(updated.jitter))
+    if model.watch is not None:
+        kept = updated.kept_rows or rows.sample(SAMPLE_ROWS, 0)
+        watch, staleness = model.watch.after(rows, posterior, kept, kernel, noise)
+        updated = replace(updated, watch=watch)
+        if staleness is not None:
+            found.append(staleness)
+    return updated, found

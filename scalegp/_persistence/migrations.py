@@ -1,0 +1,117 @@
+"""Bringing the contents of an older file up to the current format, one version at a time.
+
+A step is never changed once it is released, and it spells out every value that it supplies.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from scalegp._registry import LIKELIHOODS
+from scalegp.likelihoods import StudentT
+from scalegp.likelihoods._classes import Classes
+
+Contents = dict[str, Any]
+
+
+def _posterior_from_1(state: Contents) -> Contents:
+    """Version 1 kept plain numbers in one tensor, by position."""
+    state = dict(state)
+    if "left_out" in state:
+        state["residual_variance"] = state.pop("left_out")
+    elif "grams" in state:
+        n_rows, bound = state.pop("numbers").tolist()
+        state |= {"n_rows": int(n_rows), "bound": bound}
+    elif "numbers" in state:
+        log_evidence, jitter, seed, *counts = state.pop("numbers").tolist()
+        uses = ("likelihood", "prediction", "in_gaps")
+        state |= {
+            "log_evidence": log_evidence,
+            "jitter": jitter,
+            "seed": int(seed),
+            "neighbours": dict(zip(uses, map(int, counts), strict=True)),
+            "gap_ratio": 0.4,
+        }
+    return state
+
+
+def _likelihood_from_1(old: Contents) -> Any:
+    if "classes" in old:
+        return Classes(len(old["classes"]))
+    return LIKELIHOODS[old["likelihood"]]() if old["df"] is None else StudentT(old["df"])
+
+
+def _mean_noise_var_from_1(old: Contents) -> float:
+    """From the rows if they were kept, and otherwise from the geometric mean of their noises."""
+    state = old["posterior"]
+    unit = old["scaling"]["y_scale"] ** 2
+    if "noise_var" in state:
+        return float(state["noise_var"].mean()) * unit
+    # FITC's noises include what its inducing points miss.
+    if "log_noise" not in state or old["backend"]._absorbs:
+        return 0.0
+    typical_noise = math.exp(state["log_noise"] / state["n_rows"]) * unit
+    excess = typical_noise - max(old["noise"], 1e-6 * unit)
+    return excess if excess > 1e-9 * typical_noise else 0.0
+
+
+def _model_from_1(old: Contents) -> Contents:
+    scaling, arguments, calibration = old["scaling"], old["arguments"], old.get("calibration")
+    is_classifier = "classes" in old
+    posterior = _posterior_from_1(old["posterior"])
+    n_rows = int(posterior["n_rows"]) if "n_rows" in posterior else len(posterior["y"])
+    learned_any = arguments["optimize"] or arguments.get("noise") is None
+    if calibration is not None and calibration["local"] is not None:
+        points, errors = calibration["local"]
+        calibration = calibration | {"local": {"points": points, "errors": errors}}
+    return {
+        "kind": "classifier" if is_classifier else "regressor",
+        "arguments": arguments,
+        "schema": {
+            "owner": "GPClassifier" if is_classifier else "GPRegressor",
+            "n_columns": len(scaling["centre"]) - (1 if scaling["geographic"] else 0),
+            "names": scaling["names"],
+            "geographic": scaling["geographic"],
+            "target_name": old.get("target"),
+            "classes": old.get("classes"),
+        },
+        "inputs": {"centre": scaling["centre"], "scale": scaling["scale"]},
+        "target": {"centre": scaling["y_centre"], "scale": scaling["y_scale"]},
+        "trend": old["trend"],
+        "kernel": old["kernel"],
+        "noise": old["noise"],
+        "likelihood": _likelihood_from_1(old),
+        "backend": old["backend"],
+        "posterior": posterior,
+        "extent": {"inputs": old["extremes"], "target": old["extremes"].new_full((2,), -torch.inf)},
+        "record": {name: old[name] for name in ("converged", "history", "choices")},
+        "mean_noise_var": _mean_noise_var_from_1(old),
+        "calibration": calibration,
+        "watch": {"learned_from": n_rows, "looked_at": n_rows} if learned_any else None,
+    }
+
+
+def _search_from_1(old: Contents) -> Contents:
+    fields = ("whole", "low", "high", "log")
+    ranges = [dict(zip(fields, values, strict=True)) for values in old["ranges"]]
+    return old | {"kind": "search", "ranges": ranges, "names": None}
+
+
+def _from_1(old: Contents) -> Contents:
+    """Version 1 did not say what kind of file it was."""
+    if "identity" in old:
+        return old | {"kind": "checkpoint"}
+    return _search_from_1(old) if "ranges" in old else _model_from_1(old)
+
+
+# The step that leads from each version to the next.
+_STEPS: dict[int, Callable[[Contents], Contents]] = {1: _from_1}
+FORMAT_VERSION = len(_STEPS) + 1
+
+
+def migrated(contents: Contents) -> Contents:
+    for version in range(contents.get("format_version", 1), FORMAT_VERSION):
+        contents = _STEPS[version](contents)
+    return contents

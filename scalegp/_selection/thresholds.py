@@ -1,0 +1,115 @@
+"""Every empirical threshold that steers a fit, beside its evidence.
+
+The data sets named are those of the benchmarks. "Judgement" marks a value that was not tuned, and
+the comment then says what it trades. Sizes of chunks and numerical tolerances change no choice,
+and stay beside their code.
+"""
+
+import math
+
+from scalegp.backends._tuning import LowRankTuning, Tuning, VecchiaTuning
+
+# Choosing a backend
+
+# A whole exact fit takes 5 s on 2,000 rows of kin40k, and the time grows as the cube.
+EXACT_UP_TO = 3000
+# Judgement. So many held-out rows measure a ratio of two mean errors to about 1%.
+CONTEST_HELD_OUT = 10_000
+# Judgement. The rows to which, and on which, untrained inducing points are tried.
+TRIAL_ROWS = 30_000
+TRIAL_HELD_OUT = 2000
+# Judgement. Inducing points are trained only if, untrained, their error is within this many times
+# Vecchia's. Trained, they have 1.2 times its RMSE on flights and 5 times on etopo, and 0.03 times
+# on a million smooth noisy rows; so few cases are close.
+WITHIN_REACH = 1.12
+
+# Starting
+
+# Judgement. An exact fit to so many rows takes a small part of a second.
+PILOT_ROWS = 500
+PILOT_ITERATIONS = 30
+PILOT_TOLERANCE = 0.3  # nats
+# Shifts of the log length scales and the log noise from their data-driven starts: down to a
+# 36th of the median distance, and a noise of 3% or 50% of y's variance.
+LENGTHSCALE_SHIFTS = (0.0, -1.2, -2.4, -3.6)
+NOISE_SHIFTS = (0.0, 2.8)
+# How far, on the log scale, a pilot may lead towards "this column or this kernel does not matter".
+# The gradient vanishes out there, so the full fit could not come back.
+LONGEST_AFTER_PILOT = 2.0
+FAINTEST_AFTER_PILOT = -2.5
+# Judgement. A pilot that took this share of y's variance for noise may have had too few rows.
+MOSTLY_NOISE = 0.5
+
+# Choosing the kernel
+
+SMOOTHNESSES = (0.5, 1.5, 2.5, math.inf)
+# Judgement. With fewer rows the evidence of one smoothness is as good as another's.
+FEWEST_ROWS_TO_CHOOSE = 15
+# In nats. Kass and Raftery (1995) call a Bayes factor above e positive, and above e^3 strong.
+CLEAR_WIN = 2.0
+# Judgement, in nats a row. A pilot cannot see fine detail, so a smoother kernel must win by more.
+CLEAR_WIN_FOR_BASIS = 0.008
+# Judgement, in nats a row. On very many rows any rotation passes Schwarz's rule, however useless.
+LEAST_GAIN_OF_ROTATION = 0.002
+
+# Holding rows out
+
+# Judgement. So many rows measure a mean CRPS to 1 or 2%, and a paired difference far better.
+HELD_OUT_ROWS = 4000
+HELD_OUT_NEIGHBOURS = 60
+# In rows. Without the two larger gaps heaton's RMSE is 2.61; with them it is 1.33.
+GAPS = (1, 32, 256, 2048)
+LARGEST_GAP_SHARE = 1 / 16
+# Beyond three columns every point is far from the rows, and gaps are no separate matter.
+MAP_COLUMNS = 3
+NEIGHBOUR_COUNTS = (30, 60, 120, 240)
+# Judgement. Twice the neighbours cost up to eight times the work, so they must lower the CRPS by
+# this share.
+WORTH_DOUBLING = 0.005
+
+# Learning
+
+TUNING = Tuning(
+    # Beyond twice a pilot's rows, one gradient costs as much as eight of the pilot's.
+    exact_is_quick_up_to=2 * PILOT_ROWS,
+    vecchia=VecchiaTuning(
+        # Judgement. The error of a fitted number goes as one over the root of these.
+        rough_conditionals=8000,
+        final_conditionals=50_000,
+        # The torch route takes some fifty times as long for each, and more evaluations.
+        torch_thinning=8,
+        # The variance of a fitted variance grows with the kurtosis, so beyond this the sample
+        # does too. Sized on flights.
+        mild_kurtosis=10.0,
+        most_growth_for_tails=4.0,
+        # Judgement. Neighbours are searched again when the log distances have changed unevenly
+        # by this much, at most so many times.
+        distortion=0.1,
+        most_searches=5,
+        # Among evenly scattered rows on a map, under 1% of points exceed this with 30 neighbours.
+        gap_ratio=0.4,
+    ),
+    low_rank=LowRankTuning(
+        # Judgement. Up to this many rows, L-BFGS on all of them is quicker than minibatches.
+        minibatches_from=5000,
+        # Judgement. L-BFGS then polishes for this many rows times iterations. On 100,000 flights
+        # that takes VFE's RMSE from 0.957 to 0.950, and its time from 11 s to 38 s.
+        polish_rows=600_000,
+        # Judgement. A step on a quarter of the usual basis costs a 16th of the work.
+        warm_up_from=100_000,
+        warm_up_size=128,
+        warm_up_steps=40,
+        # Judgement, in nats a row for a window of steps. It is 0.3% of the predictive std.
+        plateau=0.003,
+        # The natural gradient remembers a few batches. Weights that took them for millions of
+        # rows would be overconfident and overfit, so they stand for at most this many.
+        trusted_batches=10,
+        # With other likelihoods, batches grow until so many make a pass. Sized on flights.
+        batches_a_pass=120,
+        largest_batch=8192,
+        # In multiply-adds a pass. Below the first, float64 takes some hundredths of a second.
+        # From the second, the compiled pass saves the time that loading its code takes.
+        float32_from=2e9,
+        compiled_from=3e10,
+    ),
+)

@@ -1,0 +1,100 @@
+"""What every backend's posterior answers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from scalegp._data.rows import Batch, Rows
+from scalegp._numerics.optimize import Trace
+from scalegp.backends._prior import Prior
+
+# Fixed draws of the latent function: (q, d) to (q, n_samples), differentiably.
+Paths = Callable[[Tensor], Tensor]
+# Tensors and plain numbers, by name.
+State = dict[str, Any]
+
+
+class Posterior(ABC):
+    """An immutable posterior over the latent function, trend included, in internal units.
+
+    Inputs are (..., q, d), and results are differentiable in them.
+
+    Attributes:
+        count: How many rows it is conditioned on.
+        coefficients: The trend's estimated coefficients.
+        log_evidence: At those coefficients; or the backend's bound on it.
+        jitter: The variance that had to be added to the noise of the training rows.
+        trace: How conditioning went, if it had to iterate.
+    """
+
+    prior: Prior
+    count: int
+    coefficients: Tensor
+    log_evidence: float
+    jitter: float = 0.0
+    trace: Trace | None = None
+
+    @property
+    @abstractmethod
+    def width(self) -> int:
+        """How many numbers one query point needs at a time, which sets the size of chunks."""
+
+    @abstractmethod
+    def mean(self, X: Tensor) -> Tensor:
+        """The mean (..., q)."""
+
+    @abstractmethod
+    def marginals(self, X: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and variance (..., q). Rounding may leave the variance just below 0."""
+
+    def quick_marginals(self, X: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+        """The same for a few points (q, d) in NumPy, where there is such a shortcut."""
+        return None
+
+    def latent_marginals(self, X: Tensor) -> tuple[Tensor, Tensor]:
+        """The means and variances (q, C) of a likelihood's C latent functions, at X (q, d)."""
+        mean, variance = self.marginals(X)
+        return mean[:, None], variance[:, None]
+
+    @abstractmethod
+    def joint(self, X: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean (..., q) and covariance (..., q, q)."""
+
+    @abstractmethod
+    def paths(self, n_samples: int, rng: np.random.Generator) -> Paths: ...
+
+    @property
+    def training_rows(self) -> Batch | None:
+        """The rows, if it keeps them."""
+        return None
+
+    @abstractmethod
+    def leave_one_out(self, rows: Batch | None) -> tuple[Tensor, Tensor]:
+        """The mean and variance (n,) of each observation, given all the others.
+
+        `rows` are some of the training rows; None stands for `training_rows`.
+        """
+
+    @abstractmethod
+    def update(self, rows: Rows) -> "Posterior":
+        """The posterior given `rows` as well, with the same prior."""
+
+    @abstractmethod
+    def state(self) -> State:
+        """What `Backend._restore` rebuilds it from."""
+
+    def settings(self) -> dict[str, int]:
+        """The backend's settings that are capped by the number of rows, as they now stand."""
+        return {}
+
+    @property
+    def has_finite_rank(self) -> bool:
+        """Whether all its variance is that of a few weights, which many rows can use up."""
+        return False
+
+    def evidence_gap(self) -> float | None:
+        """How far the exact GP's log evidence can lie above `log_evidence`, if that is known."""
+        return None

@@ -1,0 +1,26 @@
+"""Problems as a backend sees them, for the tests that look inside one."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from scalegp import GPRegressor
+from scalegp._model import training
+from scalegp._runtime.checkpoint import Checkpoint
+from tests.helpers import wavy
+
+
+def posed(gp, *data):
+    """The problem that `gp.fit(*data)` would hand to its backend."""
+    settings, schema, raw = gp._read(gp._settings(), *data)
+    return training.pose_problem(schema, raw, settings, Checkpoint())
+
+
+def problem_of(kernel, n, known_noise=True):
+    noise_var = np.linspace(0, 0.05, n) if known_noise else None
+    return posed(GPRegressor(kernel, mean="linear"), *wavy(n), noise_var)
+
+
+def always_compile_the_pass(set_attribute=setattr):
+    low_rank = replace(training.TUNING.low_rank, compiled_from=0)
+    set_attribute(training, "TUNING", replace(training.TUNING, low_rank=low_rank))
