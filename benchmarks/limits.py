@@ -16,7 +16,7 @@ def _rate(work: Callable[[], object], amount: float) -> float:
 def _measure(effort: Effort) -> list[Row]:
     from scalegp import GPRegressor, backends, kernels
     from scalegp._data.rows import ArrayRows
-    from scalegp.backends._exact.posterior import dense_objective
+    from scalegp.backends._exact.evidence import dense_objective
     from scalegp.backends._problem import Problem
 
     flops, exps = {}, {}

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from scalegp._bases.basis import Basis
 from scalegp._numerics.randomness import METHODS
-from scalegp.kernels._covariance import Spectral
+from scalegp.kernels._terms import Spectral
 
 
 class _Waves(torch.autograd.Function):

@@ -16,7 +16,8 @@ from torch import Tensor
 from scalegp._bases.fourier import FourierBasis
 from scalegp._numerics.randomness import Independent
 from scalegp._runtime.memory import chunk_rows, require_matrix, spans
-from scalegp.kernels._covariance import Covariance, Finite, Spectral
+from scalegp.kernels._covariance import Covariance
+from scalegp.kernels._terms import Finite, Spectral
 
 _FREQUENCIES = 1024
 _POOL_NUMBERS = 2**20  # the pool's frequencies times their columns
@@ -74,19 +75,18 @@ class PriorPaths:
     def __init__(
         self, covariance: Covariance, X: Tensor, n_samples: int, rng: np.random.Generator
     ) -> None:
-        expansion = covariance.expansion()
-        if expansion is None:
+        terms = covariance.terms()
+        if terms is None:
             raise ValueError(
                 "sample_paths needs a kernel with a spectral density or finite features, which "
                 "GPyTorch and deep kernels lack. Use sample_y for joint draws at given points."
             )
         self._n_samples = n_samples
         self._terms: list[_Term] = []
-        for term in expansion:
-            maps: list[Finite] = [factor for factor in term if isinstance(factor, Finite)]
-            spectral = [factor for factor in term if not isinstance(factor, Finite)]
-            if spectral:
-                maps.append(_waves(spectral, rng))
+        for term in terms:
+            maps: list[Finite] = list(term.finite)
+            if term.stationary:
+                maps.append(_waves(list(term.stationary), rng))
             size = int(np.prod([feature_map.size for feature_map in maps]))
             remedy = "Ask for fewer, or use sample_y."
             require_matrix(size, max(n_samples, 256), copies=3, what="The paths", remedy=remedy)

@@ -4,14 +4,23 @@ Torch has no triangular or symmetric matrix product. Splitting a general one int
 about 40% of the work and runs on any device.
 """
 
+import math
+from collections.abc import Callable
+from typing import TypeVar
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from scalegp._runtime.memory import spans
 
+Result = TypeVar("Result")
+
 _BLOCK = 128
+# What is added to a singular matrix's diagonal, one after another, as shares of that diagonal.
 JITTERS = (1e-10, 1e-9, 1e-8, 1e-7, 1e-6, 1e-5, 1e-4)
+# Where the jitter shows in the result, as in a posterior's covariance, a finer step comes first.
+_FINEST_JITTER = 1e-12
 # A squared pivot this far below its diagonal entry is rounding error, not information.
 SMALLEST_PIVOT = 1e-13
 # A row with this noise variance has no effect on the others, so it can pad a batch of matrices.
@@ -22,7 +31,7 @@ class FactorisationError(np.linalg.LinAlgError):
     """A covariance matrix is not positive definite, even with jitter."""
 
 
-NOT_POSITIVE_DEFINITE = (
+_NOT_POSITIVE_DEFINITE = (
     f"The covariance matrix is not positive definite, even after adding {JITTERS[-1]:g} of its "
     "diagonal. Check that the kernel is valid for these inputs and that its values do not "
     "overflow, or give a larger noise."
@@ -41,8 +50,24 @@ def try_cholesky(matrix: Tensor, scale: Tensor | None = None) -> Tensor | None:
     factor, failed = torch.linalg.cholesky_ex(matrix)
     if scale is None:
         scale = matrix.diagonal(dim1=-2, dim2=-1)
-    sound = factor.diagonal(dim1=-2, dim2=-1).square() > SMALLEST_PIVOT * scale
-    return factor if not failed.any() and sound.all() else None
+    significant = factor.diagonal(dim1=-2, dim2=-1).square() > SMALLEST_PIVOT * scale
+    return factor if not failed.any() and significant.all() else None
+
+
+def with_jitter(
+    attempt: Callable[[float], Result | None], scale: float, least: float = 0.0
+) -> tuple[Result, float]:
+    """The first result of `attempt(jitter)` that is not None, and the jitter that it took.
+
+    The jitter starts at `least` times `scale`, a typical diagonal entry, and rises by `JITTERS`.
+    """
+    larger = [share for share in JITTERS if share > least]
+    for share in (least, *larger):
+        jitter = share * (scale or 1.0)
+        result = attempt(jitter)
+        if result is not None:
+            return result, jitter
+    raise FactorisationError(_NOT_POSITIVE_DEFINITE)
 
 
 def cholesky(matrix: Tensor, least_jitter: float = 0.0) -> tuple[Tensor, float]:
@@ -50,13 +75,33 @@ def cholesky(matrix: Tensor, least_jitter: float = 0.0) -> tuple[Tensor, float]:
 
     The jitter starts at `least_jitter` times the mean diagonal and grows until it works.
     """
-    scale = float(matrix.detach().diagonal(dim1=-2, dim2=-1).mean()) or 1.0
-    for relative in (least_jitter, *(j for j in JITTERS if j > least_jitter)):
-        jitter = relative * scale
-        factor = try_cholesky(add_diagonal(matrix, jitter) if jitter else matrix)
-        if factor is not None:
-            return factor, jitter
-    raise FactorisationError(NOT_POSITIVE_DEFINITE)
+
+    def attempt(jitter: float) -> Tensor | None:
+        return try_cholesky(add_diagonal(matrix, jitter) if jitter else matrix)
+
+    mean_diagonal = float(matrix.detach().diagonal(dim1=-2, dim2=-1).mean())
+    return with_jitter(attempt, mean_diagonal, least_jitter)
+
+
+def cholesky_each(matrices: Tensor, least_scale: float) -> Tensor:
+    """Lower factors (..., n, n). Each matrix gets the jitter that it needs, whatever its company.
+
+    A jitter is a share of its matrix's largest diagonal entry, or of `least_scale` if larger.
+    """
+    plain = matrices.detach()
+    scale = plain.diagonal(dim1=-2, dim2=-1).amax(-1, keepdim=True).clamp_min(least_scale)
+    jitters = torch.zeros_like(scale)
+    failed = torch.linalg.cholesky_ex(plain).info > 0
+
+    def attempt(share: float) -> Tensor | None:
+        nonlocal jitters, failed
+        jitters = torch.where(failed[..., None], share * scale, jitters)
+        failed = torch.linalg.cholesky_ex(add_diagonal(plain, jitters)).info > 0
+        return None if failed.any() else jitters
+
+    if failed.any():
+        with_jitter(attempt, 1.0, _FINEST_JITTER)
+    return torch.linalg.cholesky(add_diagonal(matrices, jitters))
 
 
 def covariance_root(matrix: Tensor) -> Tensor:
@@ -88,7 +133,8 @@ def times_lower(rows: Tensor, lower: Tensor) -> Tensor:
 
 def times_lower_transposed(rows: Tensor, lower: Tensor) -> Tensor:
     """`rows @ lower.T` for `rows` (..., n, m) and a lower-triangular `lower`."""
-    if rows.ndim > 2 or len(rows) < _BLOCK or (rows.requires_grad and torch.is_grad_enabled()):
+    needs_gradient = rows.requires_grad and torch.is_grad_enabled()
+    if rows.ndim > 2 or len(rows) < _BLOCK or needs_gradient:
         return rows @ lower.T
     result = rows.new_empty(rows.shape)
     for part in spans(len(lower), _BLOCK):
@@ -100,8 +146,8 @@ def lower_product(left: Tensor, right: Tensor) -> Tensor:
     """The lower triangle of `left.T @ right`, with zeros above it. Not differentiable."""
     size = left.shape[1]
     result = left.new_empty(size, size)
-    blocks = max(1, round(size / _BLOCK))
-    for part in spans(size, -(-size // blocks)):
+    n_blocks = max(1, round(size / _BLOCK))
+    for part in spans(size, math.ceil(size / n_blocks)):
         torch.mm(left[:, part].T, right[:, : part.stop], out=result[part, : part.stop])
     return result.tril_()
 
@@ -119,16 +165,18 @@ def invert_lower(factor: Tensor) -> Tensor:
 
 
 def _invert_into(inverse: Tensor, factor: Tensor) -> None:
+    """`[[A, 0], [B, C]]^-1 = [[A^-1, 0], [-C^-1 B A^-1, C^-1]]`, into a matrix of zeros."""
     size = len(factor)
     if size <= _BLOCK:
-        inverse.copy_(
-            solve_lower(factor, torch.eye(size, dtype=factor.dtype, device=factor.device))
-        )
+        identity = torch.eye(size, dtype=factor.dtype, device=factor.device)
+        inverse.copy_(solve_lower(factor, identity))
         return
-    top, bottom = slice(size // 2), slice(size // 2, size)
+    top = slice(size // 2)
+    bottom = slice(size // 2, size)
     _invert_into(inverse[top, top], factor[top, top])
     _invert_into(inverse[bottom, bottom], factor[bottom, bottom])
     half = times_lower(factor[bottom, top], inverse[top, top])
-    lower, corner = inverse[bottom, bottom], inverse[bottom, top]
+    lower = inverse[bottom, bottom]
+    corner = inverse[bottom, top]
     for part in spans(len(lower), _BLOCK):
         corner[part].addmm_(lower[part, : part.stop], half[: part.stop], alpha=-1)

@@ -13,7 +13,7 @@ from scalegp.backends._exact.backend import Exact
 from scalegp.backends._lowrank.inducing import SVGP
 from scalegp.backends._problem import Problem
 from scalegp.backends._vecchia.backend import Vecchia
-from scalegp.kernels._deep import deep_parts
+from scalegp.kernels._inspection import holds_network
 
 _EXACT_UP_TO = 3000
 _HELD_OUT, _PILOT_ROWS = 10_000, 30_000
@@ -54,7 +54,7 @@ def _fit_automatically(problem: Problem) -> Fit:
     """The exact GP while it is quick; beyond, Vecchia or inducing points, by held-out error."""
     if problem.likelihood is not None:
         return _because(SVGP()._fit(problem), "the likelihood is not Gaussian")
-    if deep_parts(problem.kernel):
+    if holds_network(problem.kernel):
         return _because(SVGP()._fit(problem), "the kernel holds a network")
     if problem.rows.count <= _EXACT_UP_TO:
         return _because(Exact()._fit(problem), f"there are at most {_EXACT_UP_TO:,} rows")

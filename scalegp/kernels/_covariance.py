@@ -3,14 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from scalegp._data.scaling import Scaling
 from scalegp._numerics.parameters import Parameter
-from scalegp._numerics.randomness import Independent
+from scalegp.kernels._terms import Factor, Spectral, Term
 
 
 @dataclass(frozen=True)
@@ -35,35 +35,6 @@ class Context:
     unit_variances: bool = False
 
 
-class Spectral(Protocol):
-    """A stationary kernel, `variance * E[cos(w'(x - z))]` with `w = frequencies(draw(...))`."""
-
-    inputs: Tensor
-    isotropic: bool
-
-    def variance(self) -> Tensor: ...
-
-    def draw(self, source: Independent) -> Tensor:
-        """Draws (count, len(inputs)) from the spectral density at unit length scale."""
-
-    def frequencies(self, draws: Tensor) -> Tensor:
-        """Angular frequencies (count, d) for standardised inputs, differentiable in the scales."""
-
-
-@runtime_checkable
-class Finite(Protocol):
-    """A kernel that is exactly the dot product of `size` features."""
-
-    @property
-    def size(self) -> int: ...
-
-    def features(self, X: Tensor, /) -> Tensor:
-        """(n, size) at standardised inputs (n, d)."""
-
-
-Expansion = list[list[Spectral | Finite]]
-
-
 class Covariance(ABC):
     """Inputs are standardised, float64, and may have leading batch dimensions."""
 
@@ -76,7 +47,8 @@ class Covariance(ABC):
         """Variances (..., n)."""
 
     @abstractmethod
-    def parameters(self) -> list[Parameter]: ...
+    def parameters(self) -> list[Parameter]:
+        """All of them, whether they are learned or held."""
 
     @abstractmethod
     def describe(self) -> Any:
@@ -86,15 +58,21 @@ class Covariance(ABC):
     def coordinates(self, A: Tensor) -> Tensor:
         """Coordinates (..., n, k) in which near points are the strongly correlated ones."""
 
-    def expansion(self) -> Expansion | None:
-        """The kernel as a sum of products of stationary and finite ones, if it is one."""
+    def terms(self) -> list[Term] | None:
+        """The kernel as a flat sum of products. GPyTorch and deep kernels have no such form."""
         return None
 
+    def single_factor(self) -> Factor | None:
+        """The only factor of a kernel that has terms, and is neither a sum nor a product."""
+        factors = [factor for term in self.terms() or [] for factor in term.factors]
+        return factors[0] if len(factors) == 1 else None
+
     def spectrum(self) -> list[list[Spectral]] | None:
-        """The expansion, if every factor is stationary."""
-        terms = self.expansion()
-        stationary = [[f for f in term if not isinstance(f, Finite)] for term in terms or []]
-        return stationary if stationary == terms else None
+        """The factors of each term, if all of them are stationary."""
+        terms = self.terms()
+        if terms is None or any(term.finite for term in terms):
+            return None
+        return [list(term.stationary) for term in terms]
 
     @property
     def n_parts(self) -> int:
@@ -130,11 +108,14 @@ class Combined(Covariance):
     def coordinates(self, A: Tensor) -> Tensor:
         return torch.cat([self.first.coordinates(A), self.second.coordinates(A)], -1)
 
-    def expansion(self) -> Expansion | None:
-        first, second = self.first.expansion(), self.second.expansion()
+    def terms(self) -> list[Term] | None:
+        first = self.first.terms()
+        second = self.second.terms()
         if first is None or second is None:
             return None
-        return [a + b for a in first for b in second] if self.multiply else first + second
+        if self.multiply:
+            return [left * right for left in first for right in second]
+        return first + second
 
     def log_priors(self) -> list[Tensor]:
         return self.first.log_priors() + self.second.log_priors()

@@ -10,7 +10,7 @@ from torch import Tensor
 from scalegp._data.scaling import Scaling
 from scalegp._numerics.parameters import Parameter
 from scalegp.kernels._covariance import Context, Covariance
-from scalegp.kernels._kernel import Kernel, Product, Sum, bind
+from scalegp.kernels._kernel import Kernel, bind
 from scalegp.kernels._stationary import RBF
 
 # A change of this size in a weight counts as much as a factor e in a length scale.
@@ -36,13 +36,6 @@ class Deep(Kernel):
         return _DeepCovariance(self, context)
 
 
-def deep_parts(kernel: Any) -> list[Deep]:
-    """The deep kernels in a sum or product."""
-    if isinstance(kernel, Sum | Product):
-        return deep_parts(kernel.k1) + deep_parts(kernel.k2)
-    return [kernel] if isinstance(kernel, Deep) else []
-
-
 class _DeepCovariance(Covariance):
     def __init__(self, kernel: Deep, context: Context) -> None:
         scaling = context.scaling
@@ -50,6 +43,7 @@ class _DeepCovariance(Covariance):
         self._trainable = [weight.requires_grad for weight in self._network.parameters()]
         if not context.learn:
             self._network.requires_grad_(False)
+        # Without a sample, any two rows tell how many features the network gives.
         X, y = context.sample or (scaling.centre.new_zeros(2, len(scaling.centre)), None)
         try:
             features = self._features(X.to(scaling.device)).detach().cpu()
@@ -57,16 +51,19 @@ class _DeepCovariance(Covariance):
             raise ValueError(
                 f"Deep's network must take inputs of shape (n, {X.shape[1]}), but failed: {error}"
             ) from error
-        ones = features.new_ones(features.shape[1])
+        # The inner kernel takes the features as they are.
+        centre = features.new_zeros(features.shape[1])
+        scale = features.new_ones(features.shape[1])
         inner = replace(
             context,
-            scaling=Scaling(0 * ones, ones, device=scaling.device),
+            scaling=Scaling(centre, scale, device=scaling.device),
             sample=None if y is None else (features, y),
         )
         self._inner = bind(RBF() if kernel.kernel is None else kernel.kernel, inner)
         self._device = scaling.device
 
     def _features(self, A: Tensor) -> Tensor:
+        """(..., n, k) for inputs (..., n, d)."""
         return self._network(A.reshape(-1, A.shape[-1])).reshape(*A.shape[:-1], -1)
 
     def matrix(self, A: Tensor, B: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:

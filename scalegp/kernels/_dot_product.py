@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 
 from scalegp._numerics.parameters import Positive
-from scalegp.kernels._covariance import Context, Covariance, Expansion
+from scalegp.kernels._covariance import Context, Covariance
 from scalegp.kernels._kernel import Kernel
 from scalegp.kernels._leaf import Columns, Leaf, Names
+from scalegp.kernels._profiles import PowerProfile
+from scalegp.kernels._terms import Term
 
 
 class Linear(Kernel):
@@ -29,7 +31,7 @@ class Linear(Kernel):
         self.columns = columns
 
     def _bind(self, context: Context) -> Covariance:
-        return _DotCovariance(self, context, ("variance",), degree=1, has_offset=False)
+        return _DotCovariance(self, context, ("variance",), PowerProfile(1, has_offset=False))
 
 
 class Polynomial(Kernel):
@@ -56,52 +58,60 @@ class Polynomial(Kernel):
     def _bind(self, context: Context) -> Covariance:
         if not isinstance(self.degree, Integral) or self.degree < 1:
             raise ValueError(f"Polynomial's degree must be 1, 2, 3, ..., not {self.degree!r}.")
-        names = ("degree", "offset", "variance")
-        return _DotCovariance(self, context, names, int(self.degree), has_offset=self.offset != 0)
+        profile = PowerProfile(int(self.degree), has_offset=self.offset != 0)
+        return _DotCovariance(self, context, ("degree", "offset", "variance"), profile)
 
 
 class _DotCovariance(Leaf):
+    """A power of the dot product of `[x, sqrt(offset)]`, with x in the user's units."""
+
     def __init__(
-        self, kernel: Any, context: Context, names: tuple[str, ...], degree: int, has_offset: bool
+        self, kernel: Any, context: Context, names: tuple[str, ...], profile: PowerProfile
     ) -> None:
         super().__init__(kernel, context, names)
-        self._degree = degree
+        self.profile = profile
         mean_square = float((self.centre.square() + self.scale.square()).sum())
+        typical_dot = mean_square
         self._offset: Positive | None = None
-        if has_offset:
+        if profile.has_offset:
             self._offset = self.number("offset", "shape", context, lambda: mean_square)
-        size = float(self._raised(self.scale.new_tensor(mean_square)).detach())
-        self._variance = self.number("variance", "variance", context, lambda: context.target / size)
+            typical_dot += float(self._offset().detach())
+        typical_value, _ = profile(self.scale.new_tensor(typical_dot))
+        typical_variance = context.target / float(typical_value)
+        self._variance = self.number("variance", "variance", context, lambda: typical_variance)
 
-    def _raised(self, dots: Tensor) -> Tensor:
-        return (dots if self._offset is None else dots + self._offset()) ** self._degree
-
-    def _raw(self, A: Tensor) -> Tensor:
-        return self.centred(A) + self.centre.to(A)
+    def embed(self, A: Tensor) -> Tensor:
+        raw = self.centred(A) + self.centre.to(A)
+        if self._offset is None:
+            return raw
+        constant = self._offset().sqrt().to(A).expand(*raw.shape[:-1], 1)
+        return torch.cat([raw, constant], -1)
 
     def matrix(self, A: Tensor, B: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
-        return (self._variance() * self._raised(self._raw(A) @ self._raw(B).mT)).to(dtype)
+        value, _ = self.profile(self.embed(A) @ self.embed(B).mT)
+        return (self.variance() * value).to(dtype)
 
     def diagonal(self, A: Tensor) -> Tensor:
-        return self._variance() * self._raised(self._raw(A).square().sum(-1))
+        value, _ = self.profile(self.embed(A).square().sum(-1))
+        return self.variance() * value
 
     def coordinates(self, A: Tensor) -> Tensor:
+        # There is no length scale, so nearness is that of the standardised inputs.
         return A[..., self.inputs] / len(self.inputs) ** 0.5
 
-    def expansion(self) -> Expansion:
-        return [[self]]
+    def terms(self) -> list[Term]:
+        return [Term(finite=(self,))]
 
     @property
     def size(self) -> int:
-        width = len(self.inputs) + (self._offset is not None)
-        return math.comb(width + self._degree - 1, self._degree)
+        width = len(self.inputs) if self._offset is None else len(self.inputs) + 1
+        return math.comb(width + self.profile.degree - 1, self.profile.degree)
 
     def features(self, X: Tensor) -> Tensor:
         """Every monomial, weighted as in the multinomial theorem."""
-        raw = self._raw(X)
-        if self._offset is not None:
-            raw = torch.cat([raw, self._offset().sqrt().to(X).expand(len(raw), 1)], 1)
-        monomials = list(combinations_with_replacement(range(raw.shape[1]), self._degree))
+        points = self.embed(X)
+        degree = self.profile.degree
+        monomials = list(combinations_with_replacement(range(points.shape[1]), degree))
         repeats = [math.prod(map(math.factorial, Counter(m).values())) for m in monomials]
-        weights = self._variance() * math.factorial(self._degree) / raw.new_tensor(repeats)
-        return raw[:, monomials].prod(-1) * weights.sqrt()
+        weights = self.variance() * math.factorial(degree) / points.new_tensor(repeats)
+        return points[:, monomials].prod(-1) * weights.sqrt()

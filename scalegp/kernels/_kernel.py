@@ -34,7 +34,8 @@ class Kernel(BaseEstimator):
         require_matrix(
             len(left), len(right), copies=3, what="The kernel", remedy="Pass fewer rows at a time."
         )
-        covariance, scaling = bind_alone(self, left, tuple(getattr(A, "columns", ())) or None)
+        names = tuple(getattr(A, "columns", ())) or None
+        covariance, scaling = bind_alone(self, left, names)
         with torch.no_grad():
             return covariance.matrix(scaling.encode(left), scaling.encode(right)).numpy()
 
@@ -94,7 +95,7 @@ class Sum(_Pair):
         # Unequal shares, or two kernels of one kind would start equal and stay equal.
         first = bind(self.k1, replace(context, target=0.6 * context.target))
         second = bind(self.k2, replace(context, target=0.4 * context.target))
-        return Combined(first, second, False, Sum)
+        return Combined(first, second, multiply=False, rebuild=Sum)
 
     def __repr__(self, N_CHAR_MAX: int = 700) -> str:
         return f"{self.k1!r} + {self.k2!r}"
@@ -105,15 +106,20 @@ class Product(_Pair):
 
     def _bind(self, context: Context) -> Covariance:
         def remainder(other: Covariance) -> float:
+            """The variance that, times that of `other`, makes up the target."""
             if context.sample is None:
                 return 1.0
-            return context.target / (float(other.diagonal(context.sample[0]).detach().mean()) or 1)
+            X, _ = context.sample
+            other_variance = float(other.diagonal(X).detach().mean()) or 1.0
+            return context.target / other_variance
 
         # Whichever factor has no variance given makes up what the other leaves.
         unitless = replace(context, unit=1.0, target=1.0)
-        first = bind(self.k1, replace(context, target=remainder(bind(self.k2, unitless))))
+        second_alone = bind(self.k2, unitless)
+        first = bind(self.k1, replace(context, target=remainder(second_alone)))
         second = bind(self.k2, replace(unitless, target=remainder(first)))
-        return Combined(first, second, True, Product)
+        return Combined(first, second, multiply=True, rebuild=Product)
 
     def __repr__(self, N_CHAR_MAX: int = 700) -> str:
-        return " * ".join(f"({k!r})" if isinstance(k, Sum) else repr(k) for k in (self.k1, self.k2))
+        factors = [f"({k!r})" if isinstance(k, Sum) else repr(k) for k in (self.k1, self.k2)]
+        return " * ".join(factors)

@@ -14,6 +14,7 @@ from scalegp._data.scaling import Scaling
 from scalegp._numerics.parameters import Parameter, Positive, Role
 from scalegp._runtime.devices import on_host
 from scalegp.kernels._covariance import Context, Covariance
+from scalegp.kernels._terms import Direction
 
 Names = str | tuple[str, ...] | list[str]
 Columns = int | str | tuple[int | str, ...] | list[int] | list[str] | None
@@ -31,7 +32,9 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _resolve_columns(kernel: Any, scaling: Scaling) -> list[int]:
-    count, names = scaling.n_columns, scaling.names or ()
+    """The positions of the kernel's `columns` among the user's."""
+    count = scaling.n_columns
+    names = scaling.names or ()
     if kernel.columns is None:
         return list(range(count))
     positions = []
@@ -55,29 +58,51 @@ def _resolve_columns(kernel: Any, scaling: Scaling) -> list[int]:
     return positions
 
 
+def _internal_columns(columns: list[int], geographic: bool) -> tuple[list[int], list[int]]:
+    """The internal columns behind the user's `columns`, and each one's place among those."""
+    if not geographic:
+        return columns, list(range(len(columns)))
+    inputs = []
+    owners = []
+    if 0 in columns:
+        # Longitude and latitude are the three axes of a position, which all go by the longitude.
+        inputs += [0, 1, 2]
+        owners += [columns.index(0)] * 3
+    for place, column in enumerate(columns):
+        if column > 1:
+            inputs.append(column + 1)
+            owners.append(place)
+    return inputs, owners
+
+
 class Leaf(Covariance):
-    """The covariance of a kernel that is not a sum or a product.
+    """The covariance of a kernel that is not a sum or a product. It is a `Factor`.
 
     Attributes:
         columns: The user's columns that it reads.
         inputs: The internal columns that it reads.
         owners: For each of `inputs`, its place in `columns`.
+        on_globe: Whether it reads longitude and latitude.
+        centre, scale: Of each of `inputs`, in the user's units.
     """
 
-    def __init__(self, kernel: Any, context: Context, learnable: tuple[str, ...]) -> None:
-        self.kernel, self.name = kernel, type(kernel).__name__
+    _variance: Positive
+
+    def __init__(self, kernel: Any, context: Context, names: tuple[str, ...]) -> None:
+        """`names` are those that the kernel's `fixed` may hold."""
+        self.kernel = kernel
+        self.name = type(kernel).__name__
         self._fixed = _listed(kernel.fixed or ())
-        if unknown := [name for name in self._fixed if name not in learnable]:
-            raise ValueError(f"{self.name} has {unknown} in fixed=. Choose from {learnable}.")
+        if unknown := [name for name in self._fixed if name not in names]:
+            raise ValueError(f"{self.name} has {unknown} in fixed=. Choose from {names}.")
         scaling = context.scaling
         self.columns = _resolve_columns(kernel, scaling)
         self.on_globe = scaling.geographic and 0 in self.columns
-        pairs = [(column, place) for place, column in enumerate(self.columns)]
-        if scaling.geographic:
-            globe = [(axis, self.columns.index(0)) for axis in range(3)] if self.on_globe else []
-            pairs = globe + [(column + 1, place) for column, place in pairs if column > 1]
-        self.inputs, self.owners = (torch.from_numpy(a) for a in np.array(pairs).T.copy())
-        self.scale, self.centre = scaling.scale[self.inputs], scaling.centre[self.inputs]
+        inputs, owners = _internal_columns(self.columns, scaling.geographic)
+        self.inputs = torch.from_numpy(np.array(inputs))
+        self.owners = torch.from_numpy(np.array(owners))
+        self.centre = scaling.centre[self.inputs]
+        self.scale = scaling.scale[self.inputs]
         self._width = len(scaling.scale)
         self._numbers: dict[str, Positive] = {}
 
@@ -111,21 +136,29 @@ class Leaf(Covariance):
         values = np.asarray(on_host(given))
         if values.dtype.kind not in "iuf" or not (np.isfinite(values) & (values > 0)).all():
             raise ValueError(f"{self.name}'s {name} must be positive and finite, not {given!r}.")
+        return self._shaped(name, values, per_column)
+
+    def _shaped(self, name: str, given: np.ndarray, per_column: bool) -> np.ndarray:
+        """`given` as one number, or as one for each of the kernel's columns."""
+        values = given
         count = len(self.columns)
-        if per_column and self.on_globe and values.shape == (count - 1,) and count > 2:
+        lacks_latitude = self.on_globe and count > 2 and values.shape == (count - 1,)
+        if per_column and lacks_latitude:
             values = np.insert(values, self.columns.index(1), values[0])
         if values.size == 1 and not (per_column and count == 1):
             values = values.reshape(())
-        if values.ndim and not (per_column and values.shape == (count,)):
+        if values.ndim == 0:
+            return values
+        if not (per_column and values.shape == (count,)):
             allowed = f"one number, or one for each of its {count} columns"
             raise ValueError(
                 f"{self.name}'s {name} has shape {values.shape}. "
                 f"Give {allowed if per_column else 'one number'}."
             )
-        if self.on_globe and values.ndim and np.ptp(values[np.isin(self.columns, (0, 1))]):
+        if self.on_globe and values[self.columns.index(0)] != values[self.columns.index(1)]:
             raise ValueError(
                 f"With geographic=True, longitude and latitude share one {name} in km, but "
-                f"{self.name} has {given!r}. Give the same number for both."
+                f"{self.name} has {given.tolist()}. Give the same number for both."
             )
         return values
 
@@ -136,6 +169,18 @@ class Leaf(Covariance):
     def widen(self, values: Tensor) -> Tensor:
         """Spread `values` (n, inputs) over all the internal columns, with zeros in the others."""
         return values.new_zeros(len(values), self._width).index_copy(1, self.inputs, values)
+
+    def variance(self) -> Tensor:
+        return self._variance()
+
+    def alpha(self) -> Tensor | None:
+        return None
+
+    def directions(self) -> list[Direction]:
+        return []
+
+    def tangents(self, A: Tensor) -> Tensor:
+        return A[..., :0]
 
     def parameters(self) -> list[Parameter]:
         return list(self._numbers.values())

@@ -1,6 +1,11 @@
-"""Length scales and rotations: the linear map under every stationary kernel."""
+"""Length scales and rotations: the linear map under every stationary kernel.
+
+u = R x / lengthscale                with a given rotation R, or one that is learned rigidly
+u = (I + T') (R x / lengthscale)   with a learned shear T, which is strictly lower triangular
+"""
 
 from abc import abstractmethod
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -11,9 +16,14 @@ from torch import Tensor
 
 from scalegp._numerics.parameters import Parameter, as_tensor
 from scalegp._numerics.randomness import Independent
-from scalegp.kernels._covariance import Context, Expansion
+from scalegp.kernels._covariance import Context
 from scalegp.kernels._leaf import Leaf, median_distance
-from scalegp.kernels._profiles import Family
+from scalegp.kernels._profiles import Profile
+from scalegp.kernels._radial import radial_matrix
+from scalegp.kernels._terms import Direction, FrozenMetric, Term
+
+# The bound on each entry of a learned shear, or of a learned rotation's generator.
+_LARGEST_ENTRY = 50.0
 
 
 def _principal_axes(mapping: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -24,7 +34,8 @@ def _principal_axes(mapping: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     vectors = vectors[np.argsort(order)]
     _, axes = linear_sum_assignment(-np.abs(vectors))
     rotation = vectors[:, axes].T
-    return rotation * np.where(np.diag(rotation) < 0, -1, 1)[:, None], 1 / values[axes]
+    signs = np.where(np.diag(rotation) < 0, -1, 1)
+    return rotation * signs[:, None], 1 / values[axes]
 
 
 class StartingRotation(np.ndarray):
@@ -38,13 +49,13 @@ class MetricCovariance(Leaf):
     matters: a shear has no units, and has a gradient even while the length scales are equal.
     """
 
-    family: Family | None = None
-
     def __init__(
         self, kernel: Any, context: Context, *, extra: tuple[str, ...] = (), euclidean: bool = True
     ) -> None:
+        """`extra` names the kernel's further numbers."""
         super().__init__(kernel, context, ("lengthscale", "variance", "rotation", *extra))
-        size, self.isotropic = len(self.inputs), euclidean
+        self.isotropic = euclidean
+        size = len(self.inputs)
         learned = isinstance(kernel.rotation, str) and kernel.rotation == "learn"
         if self.on_globe and (kernel.rotation is not None or not euclidean):
             raise ValueError(
@@ -66,8 +77,19 @@ class MetricCovariance(Leaf):
         if learned or isinstance(kernel.rotation, StartingRotation):
             entries = as_tensor(np.zeros(size * (size - 1) // 2))
             entries.requires_grad_(self.is_free("rotation", context))
-            self._learned_rotation = Parameter(entries, "rotation", -50.0, 50.0, spread=1.0)
-        self._sheared = euclidean and self._lengthscale.free and not (shared or context.rigid)
+            self._learned_rotation = Parameter(
+                entries, "rotation", -_LARGEST_ENTRY, _LARGEST_ENTRY, spread=1.0
+            )
+        # A shear changes the principal length scales too, so each must be free to move.
+        lengthscales_are_free = self._lengthscale.free and not shared
+        self._sheared = euclidean and lengthscales_are_free and not context.rigid
+
+    @property
+    @abstractmethod
+    def profile(self) -> Profile: ...
+
+    @abstractmethod
+    def draw(self, source: Independent) -> Tensor: ...
 
     def _checked_rotation(self, rotation: Any, size: int) -> Tensor | None:
         if rotation is None:
@@ -85,97 +107,125 @@ class MetricCovariance(Leaf):
         return as_tensor(matrix)
 
     def _typical_lengthscale(self, context: Context, shared: bool) -> float | np.ndarray:
+        """The median distance between rows, shared out by each axis's standard deviation."""
         assert context.sample is not None
         points = self.centred(context.sample[0])
         if shared:
             return median_distance(points)
-        spread = self.scale
+        deviation = self.scale
         if self._rotation is not None:
             points = points @ self._rotation.T
-            spread = (self._rotation.square() @ spread.square()).sqrt()
+            deviation = (self._rotation.square() @ deviation.square()).sqrt()
         typical = np.empty(len(self.columns))
-        typical[self.owners.numpy()] = median_distance(points / spread) * spread.numpy()
+        typical[self.owners.numpy()] = median_distance(points / deviation) * deviation.numpy()
         return self._tie_globe(typical)
 
     def _tie_globe(self, lengthscale: np.ndarray) -> np.ndarray:
+        """Give the latitude the length scale of the longitude, in place."""
         if self.on_globe:
             lengthscale[self.columns.index(1)] = lengthscale[self.columns.index(0)]
         return lengthscale
 
-    def _triangle(self, turn: Parameter) -> Tensor:
+    def _triangle(self, entries: Parameter) -> Tensor:
+        """The strictly lower triangular matrix (k, k) with these entries."""
         size = len(self.inputs)
         rows, columns = (torch.from_numpy(index) for index in np.tril_indices(size, -1))
-        return turn.value.new_zeros(size, size).index_put((rows, columns), turn.value)
+        return entries.value.new_zeros(size, size).index_put((rows, columns), entries.value)
 
     def _rigid_rotation(self) -> Tensor | None:
+        """R, which is applied before the length scales."""
         if self._learned_rotation is None or self._sheared:
             return self._rotation
         triangle = self._triangle(self._learned_rotation)
-        turn = torch.linalg.matrix_exp(triangle - triangle.T)
-        return turn if self._rotation is None else turn @ self._rotation
+        learned = torch.linalg.matrix_exp(triangle - triangle.T)
+        return learned if self._rotation is None else learned @ self._rotation
 
     def mapping(self) -> Tensor:
         """The matrix (k, k) that takes the standardised `inputs` to coordinates."""
         lengthscale = self._lengthscale()
-        if lengthscale.ndim:
+        if lengthscale.ndim > 0:
             lengthscale = lengthscale[self.owners]
         rotation = self._rigid_rotation()
-        stretch = self.scale.diag() if rotation is None else self.scale[:, None] * rotation.T
-        stretch = stretch / lengthscale
+        rotated = self.scale.diag() if rotation is None else self.scale[:, None] * rotation.T
+        scaled = rotated / lengthscale
         if self._learned_rotation is None or not self._sheared:
-            return stretch
-        return stretch + stretch @ self._triangle(self._learned_rotation)
+            return scaled
+        return scaled + scaled @ self._triangle(self._learned_rotation)
 
-    def coordinates(self, A: Tensor) -> Tensor:
+    def embed(self, A: Tensor) -> Tensor:
         return A[..., self.inputs] @ self.mapping().to(A)
 
-    @abstractmethod
-    def between(self, U: Tensor, V: Tensor, dtype: torch.dtype) -> Tensor:
-        """The covariances between two sets of coordinates."""
+    def coordinates(self, A: Tensor) -> Tensor:
+        return self.embed(A)
+
+    @torch.no_grad()
+    def frozen_metric(self) -> FrozenMetric:
+        return FrozenMetric(self.widen(self.mapping().T).T.numpy())
+
+    def directions(self) -> list[Direction]:
+        if self._learned_rotation is not None and self._learned_rotation.free:
+            return self._mixing_directions()
+        if not self._lengthscale.free:
+            return []
+        if self._learned_rotation is not None and self._sheared:
+            return self._mixing_directions()
+        # Each length scale stretches its own axes and no others.
+        log_lengthscale = self._lengthscale.value
+        if log_lengthscale.ndim == 0:
+            return [Direction(-log_lengthscale, [(axis, axis) for axis in range(len(self.inputs))])]
+        pairs: dict[int, list[tuple[int, int]]] = {}
+        for axis, owner in enumerate(self.owners.tolist()):
+            pairs.setdefault(owner, []).append((axis, axis))
+        return [Direction(-log_lengthscale[owner], pairs[owner]) for owner in pairs]
+
+    def _mixing_directions(self) -> list[Direction]:
+        """The entries of `M^-1 dM` for the mapping M, each of which adds one axis to another."""
+        mapping = self.mapping()
+        # Rows of equal length keep the solve accurate when the length scales differ wildly.
+        balanced = mapping / mapping.detach().norm(dim=1, keepdim=True)
+        mixing = torch.linalg.solve(balanced.detach(), balanced)
+        axes = range(len(mapping))
+        pairs = list(product(axes, axes))
+        if self.isotropic:
+            # Adding axis a to axis b changes a Euclidean distance just as adding b to a does.
+            mixing = mixing + mixing.triu(1).T
+            pairs = [(source, target) for source, target in pairs if source >= target]
+        return [Direction(mixing[pair], [pair]) for pair in pairs]
+
+    def _between(self, U: Tensor, V: Tensor, dtype: torch.dtype) -> Tensor:
+        """The covariances (..., n, m) between coordinates (..., n, k) and (..., m, k)."""
+        return radial_matrix(U, V, self.variance(), self.profile, dtype, self.alpha())
 
     def matrix(self, A: Tensor, B: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
         mapping = self.mapping().to(A)
         U = A[..., self.inputs] @ mapping
-        return self.between(U, U if B is A else B[..., self.inputs] @ mapping, dtype)
-
-    def variance(self) -> Tensor:
-        return self._variance()
-
-    def alpha(self) -> Tensor:
-        """The shape parameter, for the family that has one."""
-        return self.scale.new_ones(())
-
-    @property
-    def learns_rotation(self) -> bool:
-        """Whether learning can mix the coordinates, and not only stretch them."""
-        return self._learned_rotation is not None
+        V = U if B is A else B[..., self.inputs] @ mapping
+        return self._between(U, V, dtype)
 
     def diagonal(self, A: Tensor) -> Tensor:
         return self.variance().to(A).expand(A.shape[:-1])
 
-    @abstractmethod
-    def draw(self, source: Independent) -> Tensor: ...
-
     def frequencies(self, draws: Tensor) -> Tensor:
         return self.widen(draws @ self.mapping().T)
 
-    def expansion(self) -> Expansion:
-        return [[self]]
+    def terms(self) -> list[Term]:
+        return [Term(stationary=(self,))]
 
     def parameters(self) -> list[Parameter]:
-        return super().parameters() + (
-            [] if self._learned_rotation is None else [self._learned_rotation]
-        )
+        if self._learned_rotation is None:
+            return super().parameters()
+        return [*super().parameters(), self._learned_rotation]
 
     def numbers(self) -> dict[str, Any]:
         numbers = super().numbers()
-        if np.ndim(numbers["lengthscale"]):
+        if np.ndim(numbers["lengthscale"]) > 0:
             self._tie_globe(numbers["lengthscale"])
-        if self._learned_rotation is not None:
-            rotation = self._rigid_rotation()
-            if rotation is None or self._sheared:
-                mapping = (self.mapping().detach() / self.scale[:, None]).numpy()
-                numbers["rotation"], numbers["lengthscale"] = _principal_axes(mapping)
-            else:
-                numbers["rotation"] = rotation.detach().numpy()
+        if self._learned_rotation is None:
+            return numbers
+        rotation = self._rigid_rotation()
+        if rotation is None or self._sheared:
+            mapping = (self.mapping().detach() / self.scale[:, None]).numpy()
+            numbers["rotation"], numbers["lengthscale"] = _principal_axes(mapping)
+        else:
+            numbers["rotation"] = rotation.detach().numpy()
         return numbers

@@ -1,4 +1,7 @@
-"""The periodic kernel."""
+"""The periodic kernel (MacKay, 1998): an RBF kernel on each input wrapped round a circle.
+
+u = (cos(angle), sin(angle)) / lengthscale,      angle = 2 pi x / period
+"""
 
 import math
 
@@ -10,10 +13,16 @@ from torch import Tensor
 from scalegp._numerics.parameters import as_tensor
 from scalegp._numerics.randomness import Independent
 from scalegp._runtime.memory import spans
-from scalegp.kernels._covariance import Context, Covariance, Expansion
+from scalegp.kernels._covariance import Context, Covariance
 from scalegp.kernels._kernel import Kernel
 from scalegp.kernels._leaf import Columns, Leaf, Names
-from scalegp.kernels._profiles import GaussianProfile, radial_matrix
+from scalegp.kernels._profiles import GaussianProfile
+from scalegp.kernels._radial import radial_matrix
+from scalegp.kernels._terms import Direction, FrozenMetric, Term
+
+# The periodogram is searched in steps of this many cycles over the extent of the data.
+_CYCLE_STEP = 0.125
+_CYCLES_AT_ONCE = 512
 
 
 class Periodic(Kernel):
@@ -51,17 +60,22 @@ def _strongest_period(x: Tensor, y: Tensor) -> float:
     extent = float(x.max() - x.min())
     if extent == 0:
         return 1.0
-    y = y - y.mean() - x * (x @ (y - y.mean())) / (x @ x)
-    cycles = as_tensor(np.arange(1, max(len(x.unique()) / 2, 2), 0.125))
-    phases = (2 * math.pi / extent * cycles[part, None] * x for part in spans(len(cycles), 512))
-    power = torch.cat([torch.hypot(phase.cos() @ y, phase.sin() @ y) for phase in phases])
-    return extent / float(cycles[power.argmax()])
+    centred = y - y.mean()
+    residual = centred - x * (x @ centred) / (x @ x)
+    most_cycles = max(len(x.unique()) / 2, 2)
+    cycles = as_tensor(np.arange(1, most_cycles, _CYCLE_STEP))
+    amplitudes = []
+    for part in spans(len(cycles), _CYCLES_AT_ONCE):
+        phase = 2 * math.pi / extent * cycles[part, None] * x
+        amplitudes.append(torch.hypot(phase.cos() @ residual, phase.sin() @ residual))
+    return extent / float(cycles[torch.cat(amplitudes).argmax()])
 
 
 class _PeriodicCovariance(Leaf):
-    """An RBF kernel on each input wrapped round a circle."""
+    """Its coordinates are the cosines of all its inputs, and then their sines."""
 
     isotropic = False
+    profile = GaussianProfile()
 
     def __init__(self, kernel: Periodic, context: Context) -> None:
         super().__init__(kernel, context, ("period", "lengthscale", "variance"))
@@ -73,7 +87,7 @@ class _PeriodicCovariance(Leaf):
 
         def typical_period() -> ArrayLike:
             if kernel.period is not None:
-                return self._checked("period", kernel.period, True)
+                return self._checked("period", kernel.period, per_column=True)
             assert context.sample is not None
             X, y = context.sample
             return [_strongest_period(x - x.mean(), y) for x in self.centred(X).T]
@@ -88,17 +102,46 @@ class _PeriodicCovariance(Leaf):
         )
         self._variance = self.number("variance", "variance", context, lambda: context.target)
 
-    def coordinates(self, A: Tensor) -> Tensor:
-        angle = 2 * math.pi * self.centred(A) / self._period().to(A)
+    def _angles(self, A: Tensor) -> Tensor:
+        return 2 * math.pi * self.centred(A) / self._period().to(A)
+
+    def embed(self, A: Tensor) -> Tensor:
+        angle = self._angles(A)
         radius = 1 / self._lengthscale().to(A)
         return torch.cat([radius * angle.cos(), radius * angle.sin()], -1)
 
-    def matrix(self, A: Tensor, B: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
-        U, V = self.coordinates(A), self.coordinates(B)
-        return radial_matrix(U, V, self.variance(), GaussianProfile(), dtype)
+    def coordinates(self, A: Tensor) -> Tensor:
+        return self.embed(A)
 
-    def variance(self) -> Tensor:
-        return self._variance()
+    @torch.no_grad()
+    def frozen_metric(self) -> FrozenMetric:
+        to_angles = (2 * math.pi * self.scale / self._period()).diag()
+        return FrozenMetric(self.widen(to_angles).T.numpy(), 1 / self._lengthscale().numpy())
+
+    def tangents(self, A: Tensor) -> Tensor:
+        """The derivative of each coordinate by the logarithm of its frequency."""
+        if not self._period.free:
+            return super().tangents(A)
+        angle = self._angles(A)
+        arc = angle / self._lengthscale().to(A)
+        return torch.cat([-arc * angle.sin(), arc * angle.cos()], -1)
+
+    def directions(self) -> list[Direction]:
+        width = 2 * len(self.inputs)
+        directions = []
+        # A length scale moves each coordinate along itself, and a period along its tangent.
+        for number, first_source in ((self._lengthscale, 0), (self._period, width)):
+            if not number.free:
+                continue
+            logarithms = number.value.reshape(-1)
+            for entry, logarithm in enumerate(logarithms):
+                targets = range(entry, width, len(logarithms))
+                pairs = [(first_source + target, target) for target in targets]
+                directions.append(Direction(-logarithm, pairs))
+        return directions
+
+    def matrix(self, A: Tensor, B: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
+        return radial_matrix(self.embed(A), self.embed(B), self.variance(), self.profile, dtype)
 
     def diagonal(self, A: Tensor) -> Tensor:
         return self.variance().to(A).expand(A.shape[:-1])
@@ -111,5 +154,5 @@ class _PeriodicCovariance(Leaf):
     def frequencies(self, draws: Tensor) -> Tensor:
         return self.widen(2 * math.pi * draws * self.scale / self._period())
 
-    def expansion(self) -> Expansion:
-        return [[self]]
+    def terms(self) -> list[Term]:
+        return [Term(stationary=(self,))]

@@ -1,13 +1,14 @@
-"""Matrices of a function of distance, with a hand-written gradient.
+"""Each kernel's correlation c as a function of one number r, in torch.
 
-Autograd would keep a dozen full-size temporaries. Here a profile works in place and returns its
-own slope, and the backward pass is one elementwise product and two thin matrix products.
+The formulas are those of Rasmussen and Williams (2006, section 4.2). `_compiled_profiles.py` has
+their compiled twins, in the same order.
 """
 
 import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, Protocol
+from typing import ClassVar, Literal
 
 import numpy as np
 import torch
@@ -16,11 +17,13 @@ from torch import Tensor
 
 _LOG2_E = math.log2(math.e)
 # Correlations below exp(-60) are zero for every purpose, and smaller ones are slow subnormals.
-_LARGEST_DECAY = 60.0
+_LARGEST_EXPONENT = 60.0
+# Points that are closer than this coincide. A profile with a kink gets the slope 0 there.
+_COINCIDENT = 1e-12
 
 
 class Family(IntEnum):
-    """The correlations that compiled code knows. A Matérn's number is twice its nu."""
+    """The profiles that compiled code knows. A Matérn's number is twice its nu."""
 
     GAUSSIAN = 0
     MATERN_1_2 = 1
@@ -29,116 +32,150 @@ class Family(IntEnum):
     RATIONAL = 6
     CAUCHY = 7
     LAPLACIAN = 8
+    LINEAR = 9
 
 
-class Profile(Protocol):
-    """A correlation c(r), evaluated at `stretch` times the distance."""
+class Profile(ABC):
+    """A correlation c(r), where r is `stretch` times the `distance` between two points."""
+
+    distance: ClassVar[Literal["euclidean", "cityblock", "dot product"]] = "euclidean"
 
     @property
-    def stretch(self) -> float: ...
+    def stretch(self) -> float:
+        return 1.0
 
-    def __call__(self, r: Tensor, slope: bool) -> tuple[Tensor, Tensor | None]:
-        """`c(r)` and, if asked, `-c'(r) / r`. May overwrite `r`."""
+    @property
+    @abstractmethod
+    def family(self) -> Family | None:
+        """Its compiled twin, if it has one."""
+
+    @abstractmethod
+    def __call__(self, r: Tensor, with_slope: bool = False) -> tuple[Tensor, Tensor | None]:
+        """`c(r)`, and if asked the slope `-c'(r) / r`.
+
+        A profile of the Euclidean distance may overwrite `r`. The others have no slope, and are
+        left to autograd.
+        """
+
+    def by_alpha(self, r: Tensor) -> Tensor:
+        """The derivative of `c(r)` by the shape parameter."""
+        return torch.zeros_like(r)
 
 
-def _exp_neg(r: Tensor) -> Tensor:
-    """`exp(-r)`, through `exp2`, which is twice as fast. Clamps `r` in place."""
-    return r.clamp_(max=_LARGEST_DECAY).mul(-_LOG2_E).exp2_()
+def _exp_neg(x: Tensor) -> Tensor:
+    """`exp(-x)`, through `exp2`, which is twice as fast. Clamps `x` in place."""
+    return x.clamp_(max=_LARGEST_EXPONENT).mul(-_LOG2_E).exp2_()
 
 
 @dataclass(frozen=True)
-class GaussianProfile:
-    stretch: float = 1.0
+class GaussianProfile(Profile):
+    """`exp(-r^2 / 2)`."""
 
-    def __call__(self, r: Tensor, slope: bool) -> tuple[Tensor, Tensor | None]:
+    family = Family.GAUSSIAN
+
+    def __call__(self, r: Tensor, with_slope: bool = False) -> tuple[Tensor, Tensor | None]:
         value = _exp_neg(r.square_().mul_(0.5))
         return value, value
 
 
 @dataclass(frozen=True)
-class MaternProfile:
+class MaternProfile(Profile):
+    """`2^(1 - nu) / Gamma(nu) r^nu K_nu(r)`, a polynomial times `exp(-r)` at 1/2, 3/2 and 5/2."""
+
     nu: float
 
     @property
     def stretch(self) -> float:
         return math.sqrt(2 * self.nu)
 
-    def __call__(self, r: Tensor, slope: bool) -> tuple[Tensor, Tensor | None]:
+    @property
+    def family(self) -> Family | None:
+        return Family(round(2 * self.nu)) if self.nu in (0.5, 1.5, 2.5) else None
+
+    def __call__(self, r: Tensor, with_slope: bool = False) -> tuple[Tensor, Tensor | None]:
         if self.nu not in (0.5, 1.5, 2.5):
-            return self._bessel(r, slope)
-        decay = _exp_neg(r)
+            return self._by_bessel_functions(r, with_slope)
+        exponential = _exp_neg(r)
         if self.nu == 0.5:
-            # There is a kink at 0, where we take the slope to be 0.
-            return decay, (decay / r).masked_fill_(r < 1e-12, 0.0) if slope else None
+            slope = (exponential / r).masked_fill_(r < _COINCIDENT, 0.0) if with_slope else None
+            return exponential, slope
         if self.nu == 1.5:
-            return torch.addcmul(decay, r, decay, out=r), decay
-        linear = torch.addcmul(decay, r, decay)
-        value = torch.addcmul(linear, r.square_(), decay, value=1 / 3, out=r)
-        return value, linear.div_(3) if slope else None
+            # (1 + r) exp(-r)
+            return torch.addcmul(exponential, r, exponential, out=r), exponential
+        # (1 + r + r^2 / 3) exp(-r)
+        first_order = torch.addcmul(exponential, r, exponential)
+        value = torch.addcmul(first_order, r.square_(), exponential, value=1 / 3, out=r)
+        slope = first_order.div_(3) if with_slope else None
+        return value, slope
 
-    def _bessel(self, r: Tensor, slope: bool) -> tuple[Tensor, Tensor | None]:
-        apart = r > 1e-12
-        a = r.double().clamp(1e-12, 600).cpu().numpy()
-        log_front = (1 - self.nu) * math.log(2) - math.lgamma(self.nu) - a
+    def _by_bessel_functions(self, r: Tensor, with_slope: bool) -> tuple[Tensor, Tensor | None]:
+        apart = r > _COINCIDENT
+        x = r.double().clamp(_COINCIDENT, 600).cpu().numpy()
+        # `kve` is K times exp(x), which the last term takes out again.
+        log_front = (1 - self.nu) * math.log(2) - math.lgamma(self.nu) - x
 
-        def term(order: float) -> Tensor:
-            values = np.exp(log_front + order * np.log(a)) * special.kve(order, a)
+        def of_order(order: float) -> Tensor:
+            values = np.exp(log_front + order * np.log(x)) * special.kve(order, x)
             return torch.from_numpy(values).to(r)
 
-        return term(self.nu).where(apart, 1.0), term(self.nu - 1) * apart if slope else None
-
-
-def _distances(left: Tensor, right: Tensor) -> Tensor:
-    if left.dtype == torch.float64:
-        return torch.cdist(left, right, compute_mode="donot_use_mm_for_euclid_dist")
-    # Float32 is only used where it has been checked against float64, so it can take the quick,
-    # less accurate route of one matrix product.
-    left_norm, right_norm = (x.square().sum(-1, keepdim=True) for x in (left, right))
-    left = torch.cat([-2 * left, left_norm, torch.ones_like(left_norm)], -1)
-    right = torch.cat([right, torch.ones_like(right_norm), right_norm], -1)
-    return (left @ right.mT).clamp_(min=0).sqrt_()
+        value = of_order(self.nu).where(apart, 1.0)
+        slope = of_order(self.nu - 1) * apart if with_slope else None
+        return value, slope
 
 
 @dataclass(frozen=True)
-class SquaredDistance:
-    """Not a correlation, but lets autograd finish kernels with further parameters."""
+class RationalProfile(Profile):
+    """`(1 + r^2 / (2 alpha))^-alpha`."""
 
-    stretch: float = 1.0
+    alpha: float
+    family = Family.RATIONAL
 
-    def __call__(self, r: Tensor, slope: bool) -> tuple[Tensor, Tensor | None]:
-        return r.square_(), r.new_full((), -2.0)
+    def __call__(self, r: Tensor, with_slope: bool = False) -> tuple[Tensor, Tensor | None]:
+        excess = r.square_().div_(2 * self.alpha)
+        value = _exp_neg(excess.log1p().mul_(self.alpha))
+        slope = value / excess.add_(1) if with_slope else None
+        return value, slope
 
-
-class _Radial(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, left: Tensor, right: Tensor, height: Tensor, profile: Profile) -> Tensor:
-        value, slope = profile(_distances(left, right), True)
-        ctx.save_for_backward(left, right, height, value, slope)
-        return value * height
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        left, right, height, value, slope = ctx.saved_tensors
-        pull = grad * slope
-        to_left = to_right = to_height = None
-        if ctx.needs_input_grad[0]:
-            to_left = height * (pull @ right - pull.sum(-1, keepdim=True) * left)
-            to_left = to_left.sum_to_size(left.shape)
-        if ctx.needs_input_grad[1]:
-            to_right = height * ((left.mT @ pull).mT - pull.sum(-2).unsqueeze(-1) * right)
-            to_right = to_right.sum_to_size(right.shape)
-        if ctx.needs_input_grad[2]:
-            to_height = grad.reshape(-1) @ value.reshape(-1)
-        return to_left, to_right, to_height, None
+    def by_alpha(self, r: Tensor) -> Tensor:
+        excess = r.square().div_(2 * self.alpha)
+        log_slope = (excess / (1 + excess)).sub_(excess.log1p())
+        return log_slope.mul_(self(r.clone())[0])
 
 
-def radial_matrix(
-    left: Tensor, right: Tensor, height: Tensor, profile: Profile, dtype: torch.dtype
-) -> Tensor:
-    """`height * c(|left_i - right_j|)`, (..., n, m), for points (..., n, d) and (..., m, d)."""
-    left, right = (left * profile.stretch).to(dtype), (right * profile.stretch).to(dtype)
-    height = height.to(left)
-    if left.requires_grad or right.requires_grad or height.requires_grad:
-        return _Radial.apply(left, right, height, profile)
-    return profile(_distances(left, right), False)[0].mul_(height)
+@dataclass(frozen=True)
+class CauchyProfile(Profile):
+    """`1 / (1 + r^2)`."""
+
+    family = Family.CAUCHY
+
+    def __call__(self, r: Tensor, with_slope: bool = False) -> tuple[Tensor, Tensor | None]:
+        value = r.square_().add_(1).reciprocal_()
+        slope = value.square().mul_(2) if with_slope else None
+        return value, slope
+
+
+@dataclass(frozen=True)
+class LaplacianProfile(Profile):
+    """`exp(-r)` of the L1 distance."""
+
+    distance = "cityblock"
+    family = Family.LAPLACIAN
+
+    def __call__(self, r: Tensor, with_slope: bool = False) -> tuple[Tensor, Tensor | None]:
+        return torch.exp(-r), None
+
+
+@dataclass(frozen=True)
+class PowerProfile(Profile):
+    """`r^degree` of the dot product. `has_offset` says that a constant coordinate is appended."""
+
+    degree: int
+    has_offset: bool
+    distance = "dot product"
+
+    @property
+    def family(self) -> Family | None:
+        return Family.LINEAR if self.degree == 1 and not self.has_offset else None
+
+    def __call__(self, r: Tensor, with_slope: bool = False) -> tuple[Tensor, Tensor | None]:
+        return r**self.degree, None

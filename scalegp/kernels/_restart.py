@@ -10,6 +10,7 @@ from scalegp.kernels._metric import StartingRotation
 
 
 def _same(first: Any, second: Any) -> bool:
+    """Whether two kernels, or two of their settings, are equal."""
     if type(first) is not type(second):
         return False
     if isinstance(first, Kernel):
@@ -23,11 +24,12 @@ def _keep_learning(fitted: Any, given: Any) -> None:
     """Mark each rotation that was learned. A `given` of None is the default kernel."""
     if not isinstance(fitted, Kernel):
         return
-    for name, value in list(vars(fitted).items()):
-        before = getattr(given, name, "learn" if name == "rotation" else None)
-        if name == "rotation" and isinstance(before, str) and value is not None:
-            setattr(fitted, name, np.asarray(value).view(StartingRotation))
-        _keep_learning(value, before)
+    for name, value in vars(fitted).items():
+        _keep_learning(value, getattr(given, name, None))
+    rotation = getattr(fitted, "rotation", None)
+    was_learned = isinstance(getattr(given, "rotation", "learn"), str)
+    if rotation is not None and was_learned:
+        fitted.set_params(rotation=np.asarray(rotation).view(StartingRotation))
 
 
 def restarted(given: Any, given_before: Any, fitted: Any) -> Any:

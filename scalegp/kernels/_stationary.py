@@ -15,15 +15,16 @@ from scalegp.kernels._kernel import Kernel
 from scalegp.kernels._leaf import Columns, Names
 from scalegp.kernels._metric import MetricCovariance
 from scalegp.kernels._profiles import (
-    Family,
+    CauchyProfile,
     GaussianProfile,
+    LaplacianProfile,
     MaternProfile,
-    Profile,
-    SquaredDistance,
-    radial_matrix,
+    RationalProfile,
 )
 
-_ROUGHEST, _SMOOTHEST = 0.1, 20.0
+# The range of a Matérn's nu.
+_ROUGHEST = 0.1
+_SMOOTHEST = 20.0
 
 
 class _Stationary(Kernel):
@@ -56,7 +57,7 @@ class RBF(_Stationary):
     """
 
     def _bind(self, context: Context) -> Covariance:
-        return RadialCovariance(self, context, GaussianProfile())
+        return _GaussianCovariance(self, context)
 
 
 class Matern(_Stationary):
@@ -81,13 +82,13 @@ class Matern(_Stationary):
 
     def _bind(self, context: Context) -> Covariance:
         if self.nu == math.inf:
-            return RadialCovariance(self, context, GaussianProfile(), ("nu",))
+            return _GaussianCovariance(self, context, extra=("nu",))
         if not isinstance(self.nu, Real) or not _ROUGHEST <= self.nu <= _SMOOTHEST:
             raise ValueError(
                 f"Matern's nu must be between {_ROUGHEST} and {_SMOOTHEST:g}, not {self.nu!r}. "
                 "The usual values are 0.5, 1.5 and 2.5; for a smoother kernel use RBF."
             )
-        return RadialCovariance(self, context, MaternProfile(float(self.nu)), ("nu",))
+        return _MaternCovariance(self, context, float(self.nu))
 
 
 class RationalQuadratic(_Stationary):
@@ -127,67 +128,59 @@ class Laplacian(_Stationary):
         return _LaplacianCovariance(self, context, euclidean=False)
 
 
-class RadialCovariance(MetricCovariance):
-    """RBF and Matérn, whose spectra are Gaussian and Student-t."""
-
-    def __init__(
-        self, kernel: Kernel, context: Context, profile: Profile, extra: tuple[str, ...] = ()
-    ) -> None:
-        super().__init__(kernel, context, extra=extra)
-        self.profile = profile
-        if not isinstance(profile, MaternProfile):
-            self.family = Family.GAUSSIAN
-        elif profile.nu in (0.5, 1.5, 2.5):
-            self.family = Family(round(2 * profile.nu))
-
-    def between(self, U: Tensor, V: Tensor, dtype: torch.dtype) -> Tensor:
-        return radial_matrix(U, V, self.variance(), self.profile, dtype)
+class _GaussianCovariance(MetricCovariance):
+    profile = GaussianProfile()
 
     def draw(self, source: Independent) -> Tensor:
-        draws = source.normal()
-        if isinstance(self.profile, MaternProfile):
-            draws /= np.sqrt(source.gamma(self.profile.nu))
-        return as_tensor(draws)
+        return as_tensor(source.normal())
 
 
-def _squared_distances(U: Tensor, V: Tensor, dtype: torch.dtype) -> Tensor:
-    return radial_matrix(U, V, U.new_ones(()), SquaredDistance(), dtype)
+class _MaternCovariance(MetricCovariance):
+    def __init__(self, kernel: Kernel, context: Context, nu: float) -> None:
+        super().__init__(kernel, context, extra=("nu",))
+        self._nu = nu
+
+    @property
+    def profile(self) -> MaternProfile:
+        return MaternProfile(self._nu)
+
+    def draw(self, source: Independent) -> Tensor:
+        """Student's t with 2 nu degrees of freedom."""
+        return as_tensor(source.normal() / np.sqrt(source.gamma(self._nu)))
 
 
 class _RationalCovariance(MetricCovariance):
-    family = Family.RATIONAL
-
     def __init__(self, kernel: Kernel, context: Context) -> None:
         super().__init__(kernel, context, extra=("alpha",))
         self._alpha = self.number("alpha", "shape", context, lambda: 1.0)
 
+    @property
+    def profile(self) -> RationalProfile:
+        return RationalProfile(float(self._alpha().detach()))
+
     def alpha(self) -> Tensor:
         return self._alpha()
 
-    def between(self, U: Tensor, V: Tensor, dtype: torch.dtype) -> Tensor:
-        alpha = self._alpha()
-        log_base = torch.log1p(_squared_distances(U, V, dtype) / (2 * alpha))
-        return self.variance() * torch.exp(-alpha * log_base)
-
     def draw(self, source: Independent) -> Tensor:
-        return as_tensor(source.normal() * np.sqrt(source.gamma(float(self._alpha().detach()))))
+        """A normal whose variance has a gamma law."""
+        return as_tensor(source.normal() * np.sqrt(source.gamma(self.profile.alpha)))
 
 
 class _CauchyCovariance(MetricCovariance):
-    family = Family.CAUCHY
-
-    def between(self, U: Tensor, V: Tensor, dtype: torch.dtype) -> Tensor:
-        return self.variance() / (1 + _squared_distances(U, V, dtype))
+    profile = CauchyProfile()
 
     def draw(self, source: Independent) -> Tensor:
+        """A normal whose variance has an exponential law."""
         return as_tensor(source.normal() * np.sqrt(2 * source.gamma(1.0)))
 
 
 class _LaplacianCovariance(MetricCovariance):
-    family = Family.LAPLACIAN
+    profile = LaplacianProfile()
 
-    def between(self, U: Tensor, V: Tensor, dtype: torch.dtype) -> Tensor:
-        return self.variance() * torch.exp(-torch.cdist(U.to(dtype), V.to(dtype), p=1))
+    def _between(self, U: Tensor, V: Tensor, dtype: torch.dtype) -> Tensor:
+        value, _ = self.profile(torch.cdist(U.to(dtype), V.to(dtype), p=1))
+        return self.variance() * value
 
     def draw(self, source: Independent) -> Tensor:
+        """Cauchy's law on each axis."""
         return as_tensor(np.tan(math.pi * (source.uniform() - 0.5)))

@@ -9,8 +9,7 @@ from scalegp._data.scaling import Scaling
 from scalegp._data.trend import Trend
 from scalegp._runtime.progress import Progress
 from scalegp.backends import FITC, RFF, VFE
-from scalegp.backends._exact.evidence import ExactEvidence
-from scalegp.backends._exact.posterior import dense_objective
+from scalegp.backends._exact.evidence import ExactEvidence, dense_objective
 from scalegp.backends._lowrank.bound import full_objective
 from scalegp.backends._problem import Problem
 from scalegp.kernels import RBF, Cauchy, Laplacian, Matern, Periodic, Polynomial, RationalQuadratic
@@ -26,6 +25,7 @@ STATIONARY = [
     RationalQuadratic(),
     Cauchy() + Laplacian(columns=0),
     Periodic(0.7, columns=1) * RBF(),
+    (Cauchy(columns=0) + Matern(0.5)) * RationalQuadratic(columns=1),
 ]
 
 
@@ -51,13 +51,12 @@ def assert_gradient(objective, vector):
 @pytest.mark.parametrize("kernel", [*STATIONARY, Polynomial()], ids=repr)
 def test_exact_evidence(kernel):
     problem = problem_of(kernel, 300)
-    model = problem.bind(kernel)
-    vector, data = model.vector(5), problem.rows.load()
-    assert_gradient(model.with_prior(vector, lambda: dense_objective(model, data, vector)), vector)
-    quick, (value, gradient) = (
-        ExactEvidence(model, data, vector),
-        dense_objective(model, data, vector),
-    )
+    prior = problem.bind(kernel)
+    vector = prior.vector(5)
+    data = problem.rows.load()
+    assert_gradient(prior.with_prior(vector, lambda: dense_objective(prior, data, vector)), vector)
+    quick = ExactEvidence(prior, data, vector)
+    value, gradient = dense_objective(prior, data, vector)
     np.testing.assert_allclose([quick.value(), quick()[0]], value, rtol=1e-9)
     np.testing.assert_allclose(quick()[1], gradient, rtol=1e-6, atol=1e-8)
 

@@ -75,9 +75,7 @@ def test_compiled_route_equals_the_torch_one(kernel):
         Neighbourhood(model.covariance, problem.rows.load(), 0).terms(10, 90),
     )
     assert_gradient(lambda: likelihood.torch_objective(model, terms, vector), vector)
-    value, gradient, information = likelihood.scored_objective(
-        model, model.covariance, terms, vector
-    )
+    value, gradient, information = likelihood.scored_objective(model, terms, vector)
     expected, slope = likelihood.torch_objective(model, terms, vector)
     assert value == pytest.approx(expected, abs=1e-7)
     np.testing.assert_allclose(gradient, slope, rtol=1e-6, atol=1e-7)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from scalegp._numerics.compiled import simd
-from scalegp._numerics.compiled.simd import LANES, any_below, at, broadcast, compiled, inlined
+from scalegp._numerics.compiled.simd import SIMD_WIDTH, any_below, at, broadcast, compiled, inlined
 from scalegp._numerics.search import LEAF, NEVER, Tree
 from scalegp._runtime.threads import in_parallel
 
@@ -140,10 +140,10 @@ def _search(tree: Any, points: Any, limits: Any, distances: Any, found: Any) -> 
                 depth += 1
                 continue
             _scan(at(leaves, node - first_leaf), point, at(distances, 0))
-            for group in range(LEAF // LANES):
+            for group in range(LEAF // SIMD_WIDTH):
                 if any_below(at(distances, 0)[group], bound):
-                    for lane in range(LANES):
-                        slot, distance = start + group * LANES + lane, distances[group, lane]
+                    for lane in range(SIMD_WIDTH):
+                        slot, distance = start + group * SIMD_WIDTH + lane, distances[group, lane]
                         keys[count], ids[count] = distance, slot
                         outside = (slot < skip_from) | (slot >= skip_to)
                         count += (distance < bound) & (ranks[slot] < before) & outside
@@ -187,9 +187,9 @@ class CompiledTree(Tree):
         spare, starts = n_leaves * LEAF - count, np.arange(0, count, LEAF)
         low = _by_node(np.minimum.reduceat(axes, starts, 1).T, np.inf, np.minimum)
         high = _by_node(np.maximum.reduceat(axes, starts, 1).T, -np.inf, np.maximum)
-        leaves = simd.zeros(n_leaves, width, LEAF // LANES)
+        leaves = simd.zeros(n_leaves, width, LEAF // SIMD_WIDTH)
         for axis, values in enumerate(axes):
-            leaves[:, axis] = np.pad(values, (0, spare)).reshape(n_leaves, -1, LANES)
+            leaves[:, axis] = np.pad(values, (0, spare)).reshape(n_leaves, -1, SIMD_WIDTH)
         ranks = np.pad(ranks[self.order], (0, spare), constant_values=NEVER)
         earliest = _by_node(np.minimum.reduceat(ranks, starts), NEVER, np.minimum)
         self._arrays = leaves, np.ascontiguousarray(np.stack([low, high], 1)), ranks, earliest
@@ -206,7 +206,7 @@ class CompiledTree(Tree):
         found = np.empty((len(points), count), np.int64)
 
         def search(part: slice) -> None:
-            distances = simd.zeros(LEAF // LANES)
+            distances = simd.zeros(LEAF // SIMD_WIDTH)
             _search(self._arrays, points[part], limits[part], distances, found[part])
 
         in_parallel(search, len(points), _QUERIES_AT_ONCE)

@@ -15,9 +15,10 @@ from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
-LANES = 8
-_VECTOR = ir.VectorType(ir.DoubleType(), LANES)
-_BITS = ir.VectorType(ir.IntType(64), LANES)
+SIMD_WIDTH = 8
+_VECTOR = ir.VectorType(ir.DoubleType(), SIMD_WIDTH)
+_BITS = ir.VectorType(ir.IntType(64), SIMD_WIDTH)
+# The coefficients of exp, from the highest power down.
 _TAYLOR = tuple(1 / math.factorial(power) for power in range(12, -1, -1))
 
 inlined: Any = njit(error_model="numpy", forceinline=True)
@@ -31,43 +32,43 @@ def compiled(function: Callable[..., Any]) -> Any:
         return njit(error_model="numpy", nogil=True)(function)
 
 
-class _Lanes(types.Type):
+class _SimdType(types.Type):
     pass
 
 
-_lanes = _Lanes("lanes")
-register_model(_Lanes)(lambda manager, kind: models.PrimitiveModel(manager, kind, _VECTOR))
+_simd = _SimdType("simd")
+register_model(_SimdType)(lambda manager, kind: models.PrimitiveModel(manager, kind, _VECTOR))
 
 
 def zeros(*shape: int) -> np.ndarray:
-    """An array (*shape, LANES), aligned as `at` requires."""
-    size = math.prod(shape) * LANES
-    memory = np.zeros(size + LANES)
-    start = -memory.ctypes.data // 8 % LANES
-    return memory[start : start + size].reshape(*shape, LANES)
+    """An array (*shape, SIMD_WIDTH), aligned as `at` requires."""
+    size = math.prod(shape) * SIMD_WIDTH
+    memory = np.zeros(size + SIMD_WIDTH)
+    start = -memory.ctypes.data // 8 % SIMD_WIDTH
+    return memory[start : start + size].reshape(*shape, SIMD_WIDTH)
 
 
 def _at(_: Any, array: Any, index: Any) -> Any:
-    """`array[index]` of an array from `zeros`, as a flat run of lanes without bounds checks."""
+    """`array[index]` of an array from `zeros`, as a flat run of vectors without bounds checks."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         view = context.make_array(array)(context, builder, arguments[0])
         offset = builder.mul(arguments[1], builder.extract_value(view.strides, 0))
         return cgutils.pointer_add(builder, view.data, offset, _VECTOR.as_pointer())
 
-    return types.CPointer(_lanes)(array, types.intp), generate
+    return types.CPointer(_simd)(array, types.intp), generate
 
 
 def _store_single(_: Any, array: Any, index: Any, value: Any) -> Any:
-    """Round the lanes into a contiguous float32 array, from the flat position `index`."""
+    """Round a vector into a contiguous float32 array, from the flat position `index`."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        kind = ir.VectorType(ir.FloatType(), LANES)
+        kind = ir.VectorType(ir.FloatType(), SIMD_WIDTH)
         data = context.make_array(array)(context, builder, arguments[0]).data
         place = builder.bitcast(builder.gep(data, [arguments[1]]), kind.as_pointer())
         builder.store(builder.fptrunc(arguments[2], kind), place, align=4)
 
-    return types.void(array, types.intp, _lanes), generate
+    return types.void(array, types.intp, _simd), generate
 
 
 at: Any = intrinsic(_at)
@@ -75,15 +76,16 @@ store_single: Any = intrinsic(_store_single)
 
 
 def _widened(context: Any, builder: Any, value: Any, kind: Any) -> Any:
-    if kind == _lanes:
+    """A vector as it is, and a number repeated to fill one."""
+    if kind == _simd:
         return value
     number = context.cast(builder, value, kind, types.float64)
     first = builder.insert_element(_VECTOR(ir.Undefined), number, ir.IntType(32)(0))
-    return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), LANES)(None))
+    return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), SIMD_WIDTH)(None))
 
 
-def _instruction(emit: Callable[..., Any], count: int, result: Any = _lanes) -> Any:
-    """A function of one or two lanes or numbers, from the code that emits it."""
+def _instruction(emit: Callable[..., Any], count: int, result: Any = _simd) -> Any:
+    """A function of one or two vectors or numbers, from the code that emits it."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         pairs = zip(arguments, signature.args, strict=True)
@@ -95,18 +97,24 @@ def _instruction(emit: Callable[..., Any], count: int, result: Any = _lanes) -> 
 
 
 def _library(name: str, count: int = 1) -> Any:
+    """LLVM's function of this name, of `count` vectors."""
+
     def emit(builder: Any, *values: Any) -> Any:
         kind = ir.FunctionType(_VECTOR, [_VECTOR] * count)
-        function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{LANES}f64")
+        function = cgutils.get_or_insert_function(
+            builder.module, kind, f"llvm.{name}.v{SIMD_WIDTH}f64"
+        )
         return builder.call(function, values)
 
     return _instruction(emit, count)
 
 
 def _define(method: str, *operators: Any) -> None:
+    """Let Python's `operators` emit the LLVM instruction `method` if either side is a vector."""
+    # "contract" lets a product and a sum fuse into one instruction.
     apply = _instruction(lambda b, x, y: getattr(b, method)(x, y, flags=("contract",)), 2)
     for symbol in operators:
-        overload(symbol)(lambda x, y: (lambda x, y: apply(x, y)) if _lanes in (x, y) else None)
+        overload(symbol)(lambda x, y: (lambda x, y: apply(x, y)) if _simd in (x, y) else None)
 
 
 _define("fadd", operator.add, operator.iadd)
@@ -115,21 +123,25 @@ _define("fmul", operator.mul, operator.imul)
 _define("fdiv", operator.truediv)
 
 broadcast = _instruction(lambda _, x: x, 1)
-sqrt, log, absolute, _nearest = (_library(name) for name in ("sqrt", "log", "fabs", "rint"))
+sqrt = _library("sqrt")
+log = _library("log")
+absolute = _library("fabs")
+_nearest = _library("rint")
 copysign = _library("copysign", 2)
 # Where `x` is NaN, these two give `y`.
 minimum = _instruction(lambda b, x, y: b.select(b.fcmp_ordered("<", x, y), x, y), 2)
 maximum = _instruction(lambda b, x, y: b.select(b.fcmp_ordered(">", x, y), x, y), 2)
 _mask_below = _instruction(
-    lambda b, x, y: b.bitcast(b.fcmp_ordered("<", x, y), ir.IntType(LANES)), 2, types.uint8
+    lambda b, x, y: b.bitcast(b.fcmp_ordered("<", x, y), ir.IntType(SIMD_WIDTH)), 2, types.uint8
 )
 _into_exponent = _instruction(
-    lambda b, x: b.bitcast(b.shl(b.bitcast(x, _BITS), _BITS([52] * LANES)), _VECTOR), 1
+    lambda b, x: b.bitcast(b.shl(b.bitcast(x, _BITS), _BITS([52] * SIMD_WIDTH)), _VECTOR), 1
 )
 
 
 @inlined
 def any_below(x: Any, bound: float) -> bool:
+    """Whether any of the numbers in x is below `bound`."""
     return _mask_below(x, bound) != 0
 
 
@@ -137,8 +149,10 @@ def any_below(x: Any, bound: float) -> bool:
 def exp_neg(x: Any) -> Any:
     """`exp(-x)` for x >= 0, and no less than `exp(-60)`, below which come slow subnormals."""
     x = 0.0 - minimum(x, 60.0)
+    # exp(x) = 2^power exp(rest), where the rest is small enough for Taylor's series.
     power = _nearest(x * (1 / math.log(2)))
-    rest, value = x - power * math.log(2), broadcast(0.0)
+    rest = x - power * math.log(2)
+    value = broadcast(0.0)
     for coefficient in _TAYLOR:
         value = value * rest + coefficient
     # Adding 2^52 leaves the biased exponent in the lowest bits.

@@ -1,76 +1,80 @@
-"""The exact evidence of a few hundred rows in NumPy, where torch's overhead would outweigh it."""
+"""The exact GP's restricted log evidence and its gradient (Rasmussen and Williams, 2006, 5.4).
 
-import math
+    d evidence = tr((A A' - C^-1) dC) / 2,      A = L^-T [basis, residual]
+
+`C = L L'` is the covariance of y, and `basis` and `residual` are those of the trend's `Projection`.
+"""
 
 import numpy as np
 import torch
-from scipy.linalg import lapack
-from scipy.spatial.distance import pdist, squareform
+from torch import Tensor
 
 from scalegp._data.rows import Batch
-from scalegp._numerics.linalg import SMALLEST_PIVOT
+from scalegp._numerics.linalg import invert_lower
 from scalegp._numerics.parameters import ParameterVector
-from scalegp.backends._exact.posterior import dense_evidence, dense_objective
+from scalegp._runtime.memory import spans
+from scalegp.backends._exact.posterior import BAND_ROWS, dense_evidence, estimate_trend, factorise
+from scalegp.backends._exact.small_evidence import SmallEvidence
 from scalegp.backends._problem import Prior
-from scalegp.kernels._stationary import RadialCovariance
 
-_MOST_ROWS = 300
+# Every part of a kernel keeps matrices of its own for its gradient. Beyond this many rows, such a
+# kernel is evaluated a second time instead, so that memory does not grow with its parts.
+_GRAPHS_UP_TO = 1000
+
+
+def _keeps_graphs(prior: Prior, n_rows: int) -> bool:
+    """Whether the kernel's autograd graphs are small enough to keep until the gradient."""
+    factor = prior.covariance.single_factor()
+    is_one_radial_kernel = factor is not None and factor.profile.distance == "euclidean"
+    return is_one_radial_kernel or n_rows <= _GRAPHS_UP_TO
+
+
+def dense_objective(prior: Prior, data: Batch, vector: ParameterVector) -> tuple[float, np.ndarray]:
+    """The restricted log evidence and its gradient, for any kernel on any device.
+
+    Only the lower triangle of `A A' - C^-1` is formed, one band of rows at a time.
+    """
+    keeps_graphs = _keeps_graphs(prior, len(data.y))
+    bands: list[Tensor] = []
+    with torch.set_grad_enabled(keeps_graphs):
+        factor, _ = factorise(prior, data, bands if keeps_graphs else None)
+    estimate, projection = estimate_trend(prior, data, factor)
+    inverse = invert_lower(factor)
+    del factor
+    A = inverse.T @ torch.cat([projection.basis, projection.residual[:, None]], 1)
+
+    by_bands = []
+    by_noise = A.new_zeros(())
+    gradient = np.zeros(vector.size)
+    for part in spans(len(A), BAND_ROWS):
+        below = inverse[part.start :]
+        by_band = A[part] @ A[: part.stop].T
+        by_band.addmm_(below[:, part].T, below[:, : part.stop], alpha=-1)
+        # Entries left of the diagonal block stand for their mirror images too, so are not halved.
+        by_noise += by_band[:, part].mul_(0.5).trace()
+        if keeps_graphs:
+            by_bands.append(by_band)
+        else:
+            band = prior.covariance.matrix(data.X[part], data.X[: part.stop])
+            gradient += vector.gradient([band], [by_band])
+    gradient += vector.gradient([*bands, prior.noise()], [*by_bands, by_noise])
+    return estimate.restricted, gradient
 
 
 class ExactEvidence:
-    """The restricted log evidence of `data`. What is not small and simple goes to `_dense.py`."""
+    """The restricted log evidence of `data` at the present parameters, by the quickest route."""
 
     def __init__(self, prior: Prior, data: Batch, vector: ParameterVector) -> None:
-        self._model, self._data, self._vector = prior, data, vector
-        self._radial: RadialCovariance | None = None
-        covariance = prior.covariance
-        if isinstance(covariance, RadialCovariance) and data.X.is_cpu and len(data.y) <= _MOST_ROWS:
-            self._radial = covariance
-            self._X = data.X[:, covariance.inputs].numpy() * covariance.profile.stretch
-            self._columns = np.column_stack([prior.trend(data.X).numpy(), data.y.numpy()])
+        self._prior = prior
+        self._data = data
+        self._vector = vector
+        self._small = SmallEvidence.of(prior, data)
 
-    @torch.no_grad()
     def value(self) -> float:
-        found = self._compute(with_gradient=False)
-        return dense_evidence(self._model, self._data) if found is None else found[0]
+        found = None if self._small is None else self._small.value()
+        return dense_evidence(self._prior, self._data) if found is None else found
 
     def __call__(self) -> tuple[float, np.ndarray]:
-        """With its gradient."""
-        found = self._compute(with_gradient=True)
-        return found or dense_objective(self._model, self._data, self._vector)
-
-    def _compute(self, with_gradient: bool) -> tuple[float, np.ndarray] | None:
-        """None also where the matrix needs jitter."""
-        if self._radial is None:
-            return None
-        outputs = self._radial.mapping(), self._radial.variance(), self._model.noise()
-        mapping, variance, noise = (output.detach().numpy() for output in outputs)
-        U = self._X @ mapping
-        values, slopes = self._radial.profile(torch.from_numpy(pdist(U)), with_gradient)
-        matrix = squareform(values.numpy() * variance, checks=False)
-        diagonal = variance + noise + self._data.noise_var.numpy()
-        np.fill_diagonal(matrix, diagonal)
-        factor, failed = lapack.dpotrf(matrix.T, lower=True, overwrite_a=True)
-        if failed or not (factor.diagonal() ** 2 > SMALLEST_PIVOT * diagonal).all():
-            return None
-        # The last column of Q is the whitened residual, at unit length.
-        packed, reflectors, *_ = lapack.dgeqrf(lapack.dtrtrs(factor, self._columns, lower=True)[0])
-        if len(packed) < packed.shape[1]:
-            return None
-        lengths = packed.diagonal()
-        logs = np.log(factor.diagonal()).sum() + np.log(np.abs(lengths[:-1])).sum()
-        value = -float(logs + (lengths[-1] ** 2 + len(U) * math.log(2 * math.pi)) / 2)
-        if slopes is None or not with_gradient:
-            return value, np.empty(0)
-        Q = lapack.dorgqr(packed, reflectors)[0]
-        Q[:, -1] *= lengths[-1]
-        A = lapack.dtrtrs(factor, Q, lower=True, trans=1)[0]
-        # `A A' - C^-1`, which is right on and above the diagonal.
-        weight = A @ A.T - lapack.dpotri(factor, lower=True, overwrite_c=True)[0].T
-        pairs, by_noise = squareform(weight, checks=False), weight.trace() / 2
-        pull = squareform(pairs * slopes.numpy(), checks=False)
-        by_mapping = variance * self._X.T @ (pull @ U - pull.sum(1, keepdims=True) * U)
-        by_outputs = by_mapping, pairs @ values.numpy() + by_noise, by_noise
-        return value, self._vector.gradient(
-            outputs, [torch.from_numpy(np.asarray(b)) for b in by_outputs]
-        )
+        """With its gradient in the entries of the vector."""
+        found = None if self._small is None else self._small.with_gradient(self._vector)
+        return found or dense_objective(self._prior, self._data, self._vector)

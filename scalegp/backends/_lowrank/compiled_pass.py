@@ -1,17 +1,26 @@
 """The closed-form pass over many rows at half the arithmetic, for one stationary kernel.
 
-The features are `W k(Z, x)`. A sparse S makes `S k(Z, x)` nearly as well conditioned, so its gram
-matrix G is summed instead, and `T G T'` with `T = W S^-1` whitens the total once.
+The features are `W k(Z, x)`, for the whitener W of the inducing points Z. A sparse S makes
+`S k(Z, x)` nearly as well conditioned, so its gram matrix G is summed instead, and whitened once:
+
+    gram = T G T',      T = W S^-1
+
+Each row of S takes from one point's kernel value its prediction by a few earlier points.
 """
 
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from scalegp._bases.nystrom import NystromBasis
 from scalegp._data.rows import ArrayRows, Batch, Rows, Sums
+from scalegp._numerics.linalg import (
+    ABSENT_NOISE,
+    add_diagonal,
+    solve_lower,
+    solve_lower_transposed,
+)
 from scalegp._runtime.checkpoint import UNRECORDED, Entry
 from scalegp._runtime.progress import Tick, no_tick
 from scalegp.backends._lowrank.decorrelated import Stencil, decorrelated_gram
@@ -22,73 +31,108 @@ from scalegp.backends._lowrank.precision import (
     gram_error,
     targets_fit_float32,
 )
-from scalegp.backends._vecchia import conditionals
-from scalegp.backends._vecchia.solvers import compiled_kernel, formula_of, trend_and_target
+from scalegp.backends._trend_estimate import trend_and_target
+from scalegp.kernels._covariance import Covariance
+from scalegp.kernels._profiles import Family
+from scalegp.kernels._terms import Factor
 
 _NEIGHBOURS = 12
 _CHUNK_NUMBERS = 2**20
+# As a share of the variance. It keeps the weights small where points nearly coincide.
 _STENCIL_NOISE = 1e-9
 
 
-def _stencil(formula: conditionals.Formula, points: Tensor) -> Stencil:
+def _stencil(covariance: Covariance, factor: Factor, points: Tensor) -> Stencil:
+    """Krige each of the inducing `points` (M, d) from its nearest earlier ones."""
     size = len(points)
-    later = points.new_full((size, size), torch.inf).triu()
-    gaps, nearest = (torch.cdist(points, points) + later).topk(
-        min(_NEIGHBOURS, size), largest=False
+    coordinates = factor.embed(points)
+    not_earlier = points.new_full((size, size), torch.inf).triu()
+    distances = torch.cdist(coordinates, coordinates) + not_earlier
+    distances, neighbours = distances.topk(min(_NEIGHBOURS, size), largest=False)
+    absent = distances.isinf()
+
+    near = points[neighbours]
+    noise = torch.where(absent, ABSENT_NOISE, _STENCIL_NOISE * factor.variance().expand_as(absent))
+    # Weights from a failed factorisation are caught by the comparison with float64.
+    lower, _ = torch.linalg.cholesky_ex(add_diagonal(covariance.matrix(near, near), noise))
+    cross = covariance.matrix(near, points[:, None])
+    weights = solve_lower_transposed(lower, solve_lower(lower, cross))[..., 0]
+
+    alpha = factor.alpha()
+    assert factor.profile.family is not None
+    return Stencil(
+        family=int(factor.profile.family),
+        alpha=1.0 if alpha is None else float(alpha),
+        points=coordinates.numpy(),
+        neighbours=neighbours.masked_fill(absent, 0).numpy(),
+        weights=weights.masked_fill(absent, 0).contiguous().numpy(),
     )
-    neighbours = nearest.masked_fill(gaps.isinf(), -1).numpy()
-    table = conditionals.Points(points.numpy(), np.full(size, _STENCIL_NOISE * formula.variance))
-    weights = conditionals.krige(formula, table, table, neighbours)[0]
-    return Stencil(table.coordinates, neighbours.clip(0), np.where(neighbours < 0, 0, weights))
 
 
 @dataclass(frozen=True)
 class CompiledPass:
-    """Gives the sums of `linear`."""
+    """Gives the sums of `linear`, whose basis is `basis` and whose kernel is `factor`."""
 
     linear: LinearModel
-    formula: conditionals.Formula
+    basis: NystromBasis
+    factor: Factor
     stencil: Stencil
 
     @classmethod
     @torch.no_grad()
     def of(cls, linear: LinearModel, sample: Batch, n_rows: int) -> "CompiledPass | None":
-        """None unless it suits the prior, and a probe shows that its errors would not matter."""
-        basis, covariance = linear.basis, compiled_kernel(linear.prior, sample)
-        if covariance is None or linear.absorbs or not isinstance(basis, NystromBasis):
+        """None unless it suits the model, and its errors over `n_rows` rows would not matter."""
+        basis = linear.basis
+        if linear.absorbs or not isinstance(basis, NystromBasis) or not sample.X.is_cpu:
+            return None
+        covariance = linear.prior.covariance
+        factor = covariance.single_factor()
+        if factor is None or factor.profile.family in (None, Family.LINEAR):
             return None
         if not targets_fit_float32(sample.y, linear.floored_noise(sample)):
             return None
-        formula, probe = formula_of(covariance), ArrayRows.of(sample.take(slice(PROBE_ROWS)))
-        route = cls(linear, formula, _stencil(formula, covariance.coordinates(basis.points)))
-        coarse, fine, size = route.sums(probe), linear.sums(probe, torch.float64), basis.size
+        route = cls(linear, basis, factor, _stencil(covariance, factor, basis.points))
+        return route if route._is_accurate(sample, n_rows) else None
+
+    def _is_accurate(self, sample: Batch, n_rows: int) -> bool:
+        """By a comparison with the float64 pass on a few rows."""
+        rows = ArrayRows.of(sample.take(slice(PROBE_ROWS)))
+        coarse = self.sums(rows)
+        fine = self.linear.sums(rows, torch.float64)
+        size = self.basis.size
         errors = (
-            gram_error(coarse.gram[:size, :size], fine.gram[:size, :size], n_rows / probe.count),
-            float(coarse.residual_variance - fine.residual_variance) / probe.count,
+            gram_error(coarse.gram[:size, :size], fine.gram[:size, :size], n_rows / rows.count),
+            float(coarse.residual_variance - fine.residual_variance) / rows.count,
         )
-        return route if all(abs(error) < FLOAT32_ERROR for error in errors) else None
+        return all(abs(error) < FLOAT32_ERROR for error in errors)
 
     @torch.no_grad()
     def _chunk_sums(self, batch: Batch) -> Sums:
-        prior = self.linear.prior
+        """G, the sums of the noise's logarithm and of its reciprocal, and the number of rows."""
         noise = self.linear.floored_noise(batch)
-        parts = prior.covariance.coordinates(batch.X), trend_and_target(prior, batch), noise.rsqrt()
-        gram = decorrelated_gram(self.formula, self.stencil, *(part.numpy() for part in parts))
+        gram = decorrelated_gram(
+            self.stencil,
+            X=self.factor.embed(batch.X).numpy(),
+            rest=trend_and_target(self.linear.prior, batch).numpy(),
+            scale=noise.rsqrt().numpy(),
+        )
         count = noise.new_tensor(len(noise))
         return torch.from_numpy(gram), noise.log().sum(), noise.reciprocal().sum(), count
 
     def sums(self, rows: Rows, tick: Tick = no_tick, entry: Entry = UNRECORDED) -> RowSums:
-        basis, (_, neighbours, weights) = self.linear.basis, self.stencil
-        assert isinstance(basis, NystromBasis)
-        size, variance = basis.size, self.formula.variance
+        size = self.basis.size
+        variance = self.factor.variance().item()
         chunk = _CHUNK_NUMBERS // min(max(self.linear.prior.scaling.n_columns, 8), 128)
-        gram, log_noise, precision, count = rows.map_add(self._chunk_sums, chunk, tick, entry=entry)
-        sparse = torch.eye(size, dtype=gram.dtype, device=gram.device)
-        sparse.scatter_add_(1, torch.from_numpy(neighbours), torch.from_numpy(-weights))
-        to_features = torch.eye(len(gram), dtype=gram.dtype, device=gram.device)
-        to_features[:size, :size] = torch.linalg.solve_triangular(
-            sparse, variance * basis.whitener, upper=False, left=False
+        G, log_noise, precision, count = rows.map_add(self._chunk_sums, chunk, tick, entry=entry)
+
+        S = torch.eye(size, dtype=G.dtype, device=G.device)
+        neighbours = torch.from_numpy(self.stencil.neighbours)
+        S.scatter_add_(1, neighbours, torch.from_numpy(-self.stencil.weights))
+        # G holds correlations, hence the variance. The trend's columns and y pass unchanged.
+        T = torch.eye(len(G), dtype=G.dtype, device=G.device)
+        T[:size, :size] = torch.linalg.solve_triangular(
+            S, variance * self.basis.whitener, upper=False, left=False
         )
-        gram = (to_features @ gram @ to_features.T).tril_()
+        gram = (T @ G @ T.T).tril_()
         residual_variance = (variance * precision - gram[:size, :size].trace()).clamp_min(0)
         return RowSums(gram, log_noise, residual_variance, count)

@@ -58,7 +58,7 @@ class Vecchia(Backend):
             rows = neighbours.Neighbourhood(prior.covariance, data, problem.seed)
             evidence = posterior.whole_evidence(prior, rows, self.n_neighbors)
             if k is None:
-                quick = solvers.compiled_kernel(prior, data) is not None
+                quick = solvers.is_compiled(prior, data)
                 k, chosen, more = choices.choose_neighbours(
                     rows, kriging.Kriging(prior, rows.data, evidence), quick
                 )
@@ -83,7 +83,7 @@ class Vecchia(Backend):
                 return prior, Trace(), reasons
             if few:
                 learn_dense(prior, data, None if problem.warm else problem.sample, self.max_iter)
-            elif solvers.compiled_kernel(prior, data) is None and not problem.warm:
+            elif not solvers.is_compiled(prior, data) and not problem.warm:
                 start_from_pilot(prior, problem.sample)
             learner = learning.Learner(prior, data, k, problem.seed, tick)
             if not few and not problem.warm:

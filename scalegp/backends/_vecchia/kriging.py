@@ -1,4 +1,10 @@
-"""Universal kriging from given neighbours, with one trend for all of them."""
+"""Universal kriging from given neighbours, with one trend for all of them (Cressie, 1993, 3.4).
+
+With the weights w of simple kriging on the neighbours N, and the trend's estimate beta and F:
+
+    missed = h(x) - H_N' w
+    mean = w'y_N + missed' beta,      variance = that of simple kriging + |F^-1 missed|^2
+"""
 
 from typing import NamedTuple
 
@@ -8,14 +14,9 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from scalegp._data.rows import Batch
-from scalegp._numerics.linalg import (
-    JITTERS,
-    NOT_POSITIVE_DEFINITE,
-    SMALLEST_PIVOT,
-    FactorisationError,
-    solve_lower,
-)
+from scalegp._numerics.linalg import SMALLEST_PIVOT, solve_lower, with_jitter
 from scalegp.backends._problem import Prior
+from scalegp.backends._trend_estimate import trend_and_target
 from scalegp.backends._vecchia import solvers
 from scalegp.backends._vecchia.likelihood import Evidence
 
@@ -27,8 +28,14 @@ def weighted_sums(table: Tensor, neighbours: np.ndarray, weights: Tensor) -> Ten
 
 
 class Estimate(NamedTuple):
-    """Predictions at q points. `trend_root` (q, p) is a root of the covariance that the trend
-    adds, which the latent `variance` includes."""
+    """Predictions at q points, in internal units.
+
+    Attributes:
+        mean: (q,).
+        variance: (q,), of the latent function, with the trend's share.
+        weights: (q, k), of simple kriging.
+        trend_root: (q, p), a root of the covariance that the trend adds.
+    """
 
     mean: Tensor
     variance: Tensor
@@ -40,40 +47,43 @@ class Kriging:
     """Predicts from the rows `data`, at the prior's present parameters."""
 
     def __init__(self, prior: Prior, data: Batch, evidence: Evidence) -> None:
-        self.prior, self.data, self.evidence = prior, data, evidence
-        self._columns = solvers.trend_and_target(prior, data)
-        self._compiled = solvers.compiled_kernel(prior, data)
-        if self._compiled is not None:
-            self._table = solvers.points_of(prior, data)
+        self.prior = prior
+        self.data = data
+        self.evidence = evidence
+        self._columns = trend_and_target(prior, data)
+        self._typical_variance = solvers.typical_variance(prior, data)
+        self._in_torch = solvers.TorchSolver(prior, data)
+        self._quickest: solvers.TorchSolver | solvers.CompiledSolver = self._in_torch
+        if solvers.is_compiled(prior, data):
+            self._quickest = solvers.CompiledSolver(prior, data)
 
-    def _solve(self, X: Tensor, neighbours: np.ndarray, level: int) -> tuple[Tensor, Tensor]:
-        """Weights and variances. Only the points that need more jitter get it."""
-        jitter = self.evidence.jitter
-        if level:
-            scale = float(self.prior.covariance.diagonal(self.data.X[:1000]).detach().mean())
-            jitter += JITTERS[level - 1] * (scale or 1.0)
-        if self._compiled is None or (X.requires_grad and torch.is_grad_enabled()):
-            solved = solvers.krige_in_torch(self.prior, self.data, X, neighbours, jitter)
-        else:
-            solved = solvers.krige_compiled(self._compiled, self._table, X, neighbours, jitter)
-        weights, variance, min_pivot = solved
-        unsound = min_pivot <= SMALLEST_PIVOT
-        if not unsound.any():
-            return weights, variance
-        if level == len(JITTERS):
-            raise FactorisationError(NOT_POSITIVE_DEFINITE)
-        weights, variance = torch.empty_like(weights), torch.empty_like(variance)
-        for chosen, step in ((~unsound, 0), (unsound, 1)):
-            if chosen.any():
-                again = self._solve(X[chosen], neighbours[chosen.cpu().numpy()], level + step)
-                weights[chosen], variance[chosen] = again
-        return weights, variance
+    def _solve(self, X: Tensor, neighbours: np.ndarray) -> solvers.Solution:
+        """Simple kriging. Only the points that need more jitter than the evidence's get it."""
+        needs_gradient = X.requires_grad and torch.is_grad_enabled()
+        solver = self._in_torch if needs_gradient else self._quickest
+        solution: solvers.Solution | None = None
+
+        def attempt(more_jitter: float) -> solvers.Solution | None:
+            nonlocal solution
+            jitter = self.evidence.jitter + more_jitter
+            if solution is None:
+                solution = solver.solve(X, neighbours, jitter)
+            else:
+                (singular,) = torch.where(solution.min_pivot <= SMALLEST_PIVOT)
+                again = solver.solve(X[singular], neighbours[singular.cpu().numpy()], jitter)
+                pairs = zip(solution, again, strict=True)
+                solution = solvers.Solution(
+                    *(old.index_copy(0, singular, new) for old, new in pairs)
+                )
+            return solution if (solution.min_pivot > SMALLEST_PIVOT).all() else None
+
+        return with_jitter(attempt, self._typical_variance)[0]
 
     def at(self, X: Tensor, neighbours: np.ndarray) -> Estimate:
-        """At points X (q, d), from `neighbours` (q, k)."""
-        weights, variance = self._solve(X, neighbours, 0)
+        """At points X (q, d), from the rows `neighbours` (q, k)."""
+        weights, variance, _ = self._solve(X, neighbours)
         kriged = weighted_sums(self._columns, neighbours, weights)
         missed = self.prior.trend(X) - kriged[:, :-1]
-        root = solve_lower(self.evidence.trend_factor, missed.T).T
         mean = kriged[:, -1] + missed @ self.evidence.coefficients
-        return Estimate(mean, variance + root.square().sum(1), weights, root)
+        trend_root = solve_lower(self.evidence.trend_factor, missed.T).T
+        return Estimate(mean, variance + trend_root.square().sum(1), weights, trend_root)

@@ -31,15 +31,14 @@ def maximise(
     """Maximise the restricted evidence of `terms`, until less than `nats_a_row` is left."""
     count = round(terms.weights.sum())
     vector, tolerance = prior.vector(count), nats_a_row * count
-    covariance = solvers.compiled_kernel(prior, terms.data)
     if not vector.size:
         return Trace([evidence_of(prior, terms).restricted])
-    if covariance is None:
+    if not solvers.is_compiled(prior, terms.data):
         objective = prior.with_prior(vector, partial(torch_objective, prior, terms, vector))
         return lbfgs(objective, vector, max_iter=max_iter, tolerance=10 * tolerance, tick=tick)
 
     def curved() -> tuple[float, np.ndarray, np.ndarray]:
-        value, gradient, information = scored_objective(prior, covariance, terms, vector)
+        value, gradient, information = scored_objective(prior, terms, vector)
         penalty, slope = prior.log_prior(vector)
         return value + penalty, gradient + slope, information + np.diag(vector.prior_precision)
 
@@ -65,7 +64,7 @@ class Learner:
     def __init__(self, prior: Prior, data: Batch, k: int, seed: int, tick: Tick) -> None:
         self._data, self._k, self._seed, self._tick = data, min(k, len(data.y) - 1), seed, tick
         self._pairs = data.X[np.random.default_rng(seed).integers(len(data.y), size=(2, 500))]
-        self._thinning = 1 if solvers.compiled_kernel(prior, data) else _TORCH_THINNING
+        self._thinning = 1 if solvers.is_compiled(prior, data) else _TORCH_THINNING
         self._search(prior)
 
     @torch.no_grad()

@@ -1,12 +1,13 @@
 """Two routes to the algebra of a point and its neighbours: compiled, and plain torch.
 
-The compiled one takes a single stationary kernel on the CPU. The torch one takes any kernel on any
-device, is differentiable, and is the other's oracle.
+    weights = C^-1 k,      variance = k(x, x) - k' C^-1 k
+
+C is the neighbours' covariance with their noise, and k their covariance with the point x. The
+compiled route takes sums and products of the usual kernels on the CPU. The torch route takes any
+kernel on any device, is differentiable, and is the other's oracle.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,50 +15,57 @@ from torch import Tensor
 
 from scalegp._data.rows import Batch
 from scalegp._numerics.compilation import builds
-from scalegp._numerics.linalg import ABSENT_NOISE, add_diagonal, solve_lower, solve_lower_transposed
+from scalegp._numerics.linalg import (
+    ABSENT_NOISE,
+    SMALLEST_PIVOT,
+    add_diagonal,
+    solve_lower,
+    solve_lower_transposed,
+)
 from scalegp._runtime.memory import spans
 from scalegp.backends._problem import Prior
-from scalegp.kernels._metric import MetricCovariance
-
-if TYPE_CHECKING:
-    from scalegp.backends._vecchia import conditionals
+from scalegp.backends._vecchia.formula import Layout
 
 _NUMBERS_AT_ONCE = 2**20
+_ROWS_FOR_VARIANCE = 1000
+# Stands in for a prior variance of zero, as a linear kernel has at the origin.
+_LEAST_VARIANCE = 1e-100
 
 
-def compiled_kernel(prior: Prior, data: Batch) -> MetricCovariance | None:
-    """The prior's covariance, if the compiled route takes it."""
-    covariance = prior.covariance
-    if isinstance(covariance, MetricCovariance) and covariance.family is not None and data.X.is_cpu:
-        return covariance if builds("scalegp.backends._vecchia.conditionals") else None
-    return None
+class Solution(NamedTuple):
+    """What k neighbours say about each of q points, about a known mean.
+
+    Attributes:
+        weights: (q, k).
+        variance: (q,), of the latent function.
+        min_pivot: (q,), each block's least squared pivot as a share of its diagonal entry.
+    """
+
+    weights: Tensor
+    variance: Tensor
+    min_pivot: Tensor
+
+
+def is_compiled(prior: Prior, data: Batch) -> bool:
+    """Whether the compiled route takes this prior on these rows."""
+    terms = prior.covariance.terms()
+    if terms is None or not data.X.is_cpu or not all(term.is_compiled for term in terms):
+        return False
+    if prior.covariance.single_factor() is None:
+        return False
+    return builds("scalegp.backends._vecchia.scores")
 
 
 @torch.no_grad()
-def formula_of(covariance: MetricCovariance) -> conditionals.Formula:
-    from scalegp.backends._vecchia import conditionals
-
-    assert covariance.family is not None
-    numbers = float(covariance.variance()), float(covariance.alpha())
-    return conditionals.Formula(int(covariance.family), *numbers)
-
-
-@torch.no_grad()
-def points_of(prior: Prior, data: Batch) -> conditionals.Points:
-    from scalegp.backends._vecchia import conditionals
-
-    coordinates = prior.covariance.coordinates(data.X)
-    return conditionals.Points(coordinates.numpy(), prior.noise_of(data).numpy())
-
-
-def trend_and_target(prior: Prior, data: Batch) -> Tensor:
-    """The columns `[H, y]`."""
-    return torch.cat([prior.trend(data.X), data.y[:, None]], 1)
+def typical_variance(prior: Prior, data: Batch) -> float:
+    """The prior's mean variance at some of the rows, of which any jitter is a share."""
+    return float(prior.covariance.diagonal(data.X[:_ROWS_FOR_VARIANCE]).mean())
 
 
 def block_spans(rows: np.ndarray) -> list[slice]:
     """Chunks of the blocks `rows` (n, m) whose matrices stay in cache."""
-    return spans(len(rows), max(1, _NUMBERS_AT_ONCE // max(rows.shape[1], 1) ** 2))
+    entries_a_block = max(rows.shape[1], 1) ** 2
+    return spans(len(rows), max(1, _NUMBERS_AT_ONCE // entries_a_block))
 
 
 def block_matrices(prior: Prior, data: Batch, rows: np.ndarray, jitter: float) -> Tensor:
@@ -69,45 +77,61 @@ def block_matrices(prior: Prior, data: Batch, rows: np.ndarray, jitter: float) -
 
 
 def factorise_blocks(matrices: Tensor) -> tuple[Tensor, Tensor]:
-    """Lower factors, and each one's least squared pivot as a share of its diagonal."""
+    """Lower factors (n, m, m), and each one's least squared pivot as a share of its diagonal."""
     factors, failed = torch.linalg.cholesky_ex(matrices)
     shares = factors.diagonal(dim1=-2, dim2=-1).square() / matrices.diagonal(dim1=-2, dim2=-1)
     return factors, shares.amin(-1).masked_fill(failed > 0, 0).nan_to_num(0)
 
 
-def krige_in_torch(
-    prior: Prior, data: Batch, X: Tensor, neighbours: np.ndarray, jitter: float
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Weights (q, k), latent variances (q,) and min_pivot (q,) at X (q, d), about a known mean."""
-    results = []
-    for part in block_spans(neighbours):
+class TorchSolver:
+    """Kriges from the rows `data` with any kernel, differentiably in the points."""
+
+    def __init__(self, prior: Prior, data: Batch) -> None:
+        self._prior = prior
+        self._data = data
+
+    def solve(self, X: Tensor, neighbours: np.ndarray, jitter: float) -> Solution:
+        """At X (q, d), from the rows `neighbours` (q, k), whose noise is raised by `jitter`."""
+        chunks = [
+            self._chunk(X[part], neighbours[part], jitter) for part in block_spans(neighbours)
+        ]
+        return Solution(*(torch.cat(parts) for parts in zip(*chunks, strict=True)))
+
+    def _chunk(self, X: Tensor, neighbours: np.ndarray, jitter: float) -> Solution:
         with torch.no_grad():
-            factors, sound = factorise_blocks(block_matrices(prior, data, neighbours[part], jitter))
-        cross = prior.covariance.matrix(data.X[neighbours[part]], X[part, None])
+            matrices = block_matrices(self._prior, self._data, neighbours, jitter)
+            factors, min_pivot = factorise_blocks(matrices)
+            singular = min_pivot <= SMALLEST_PIVOT
+            if singular.any():
+                # Their results will be discarded, but a NaN would still reach the gradient.
+                identity = torch.eye(neighbours.shape[1], dtype=X.dtype, device=X.device)
+                factors = torch.where(singular[:, None, None], identity, factors)
+        covariance = self._prior.covariance
+        cross = covariance.matrix(self._data.X[neighbours], X[:, None])
         explained = solve_lower(factors, cross)
-        variance = prior.covariance.diagonal(X[part]) - explained.square().sum((1, 2))
-        results.append((solve_lower_transposed(factors, explained)[..., 0], variance, sound))
-    weights, variance, sound = (torch.cat(parts) for parts in zip(*results, strict=True))
-    return weights, variance, sound
+        weights = solve_lower_transposed(factors, explained)[..., 0]
+        variance = covariance.diagonal(X) - explained.square().sum((1, 2))
+        return Solution(weights, variance, min_pivot)
 
 
-def krige_compiled(
-    covariance: MetricCovariance,
-    table: conditionals.Points,
-    X: Tensor,
-    neighbours: np.ndarray,
-    jitter: float,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The same as `krige_in_torch`, for the training rows in `table`."""
-    from scalegp.backends._vecchia import conditionals
+class CompiledSolver:
+    """The same without gradients, for a prior that `is_compiled`, at its present parameters."""
 
-    formula = formula_of(covariance)
-    # A noise of its own keeps the point's pivot from vanishing at a training row.
-    own = conditionals.Points(
-        covariance.coordinates(X).detach().numpy(), np.full(len(X), formula.variance)
-    )
-    table = table._replace(noise=table.noise + jitter) if jitter else table
-    weights, variance, sound = map(
-        torch.from_numpy, conditionals.krige(formula, table, own, neighbours)
-    )
-    return weights, variance - formula.variance, sound
+    @torch.no_grad()
+    def __init__(self, prior: Prior, data: Batch) -> None:
+        self._covariance = prior.covariance
+        self._layout = Layout(prior.covariance.terms() or [], data.X)
+        self._coordinates = self._layout.table(data.X)
+        self._noise = prior.noise_of(data).numpy()
+
+    @torch.no_grad()
+    def solve(self, X: Tensor, neighbours: np.ndarray, jitter: float) -> Solution:
+        # Imported late, as it loads numba.
+        from scalegp.backends._vecchia.conditionals import Points, krige
+
+        table = Points(self._coordinates, self._noise + jitter if jitter else self._noise)
+        # A noise of its own keeps the point's pivot from vanishing at a training row.
+        own_noise = self._covariance.diagonal(X).clamp_min(_LEAST_VARIANCE).contiguous().numpy()
+        own = Points(self._layout.table(X), own_noise)
+        weights, variance, min_pivot = krige(self._layout.formula, table, own, neighbours)
+        return Solution(*map(torch.from_numpy, (weights, variance - own_noise, min_pivot)))

@@ -1,0 +1,69 @@
+"""What the rest of the package asks about a kernel as the user wrote it."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from scalegp.kernels._bridge import is_gpytorch_kernel
+from scalegp.kernels._deep import Deep
+from scalegp.kernels._gpytorch import GPyTorch
+from scalegp.kernels._kernel import Kernel, Product, Sum
+
+
+def short(value: Any) -> str:
+    """A setting as text, with its numbers to four digits."""
+    if isinstance(value, np.ndarray):
+        return "[" + ", ".join(short(item) for item in value) + "]"
+    return f"{value:.4g}" if isinstance(value, float) else repr(value)
+
+
+def in_one_line(kernel: Any) -> str:
+    """The kernel and its numbers, for a summary."""
+    if isinstance(kernel, Sum):
+        return f"({in_one_line(kernel.k1)} + {in_one_line(kernel.k2)})"
+    if isinstance(kernel, Product):
+        return f"{in_one_line(kernel.k1)} * {in_one_line(kernel.k2)}"
+    if isinstance(kernel, Deep):
+        return f"Deep({type(kernel.network).__name__}, {in_one_line(kernel.kernel)})"
+    if isinstance(kernel, GPyTorch):
+        return in_one_line(kernel.kernel) + ("" if kernel.standardize else " on the raw columns")
+    if not isinstance(kernel, Kernel):
+        return f"GPyTorch {type(kernel).__name__}"
+    settings = [
+        f"{name}={short(value)}"
+        for name, value in vars(kernel).items()
+        if value is not None and np.size(value) > 0
+    ]
+    return f"{type(kernel).__name__}({', '.join(settings)})"
+
+
+def holds_network(kernel: Any) -> bool:
+    """Whether the kernel is a deep one, or a sum or product with a deep one in it."""
+    if isinstance(kernel, Sum | Product):
+        return holds_network(kernel.k1) or holds_network(kernel.k2)
+    return isinstance(kernel, Deep)
+
+
+def torch_modules(kernel: Any) -> list[torch.nn.Module]:
+    """The networks and GPyTorch kernels inside a kernel, whose code a model file cannot hold."""
+    if isinstance(kernel, Kernel):
+        return [module for value in vars(kernel).values() for module in torch_modules(value)]
+    return [kernel] if isinstance(kernel, torch.nn.Module) else []
+
+
+def module_structure(module: torch.nn.Module) -> list[str]:
+    """For each part of a module, its class and the plain settings that its weights lack."""
+    if not is_gpytorch_kernel(module):
+        return [f"{type(part).__name__}({part.extra_repr()})" for part in module.modules()]
+    parts = []
+    for part in filter(is_gpytorch_kernel, module.modules()):
+        settings: dict[str, Any] = {
+            name: value
+            for name, value in sorted(vars(part).items())
+            if isinstance(value, int | float | str) and not name.startswith(("_", "training"))
+        }
+        dims: Any = part.active_dims
+        settings["active_dims"] = None if dims is None else dims.tolist()
+        parts.append(f"{type(part).__name__}({settings})")
+    return parts

@@ -1,0 +1,88 @@
+"""Matrices of a function of the Euclidean distance, with a hand-written gradient.
+
+    K_ij = v c(|a_i - b_j|),      dK_ij / da_i = v slope_ij (b_j - a_i),      slope = -c'(r) / r
+
+Autograd would keep a dozen full-size temporaries. Here a profile works in place and returns its
+own slope, and the backward pass is one elementwise product and two thin matrix products.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from scalegp.kernels._profiles import Profile
+
+
+def _distances(left: Tensor, right: Tensor) -> Tensor:
+    """(..., n, m) between points (..., n, k) and (..., m, k)."""
+    if left.dtype == torch.float64:
+        return torch.cdist(left, right, compute_mode="donot_use_mm_for_euclid_dist")
+    # Float32 is only used where it has been checked against float64, so it can take the quick,
+    # less accurate route of one matrix product.
+    left_norm = left.square().sum(-1, keepdim=True)
+    right_norm = right.square().sum(-1, keepdim=True)
+    left = torch.cat([-2 * left, left_norm, torch.ones_like(left_norm)], -1)
+    right = torch.cat([right, torch.ones_like(right_norm), right_norm], -1)
+    return (left @ right.mT).clamp_(min=0).sqrt_()
+
+
+class _Radial(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        left: Tensor,
+        right: Tensor,
+        variance: Tensor,
+        alpha: Tensor | None,
+        profile: Profile,
+    ) -> Tensor:
+        distances = _distances(left, right)
+        learns_alpha = ctx.needs_input_grad[3]
+        by_alpha = profile.by_alpha(distances) if learns_alpha else None
+        value, slope = profile(distances, with_slope=True)
+        ctx.save_for_backward(left, right, variance, value, slope, by_alpha)
+        return value * variance
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        left, right, variance, value, slope, by_alpha = ctx.saved_tensors
+        needs_left, needs_right, needs_variance, needs_alpha, _ = ctx.needs_input_grad
+        weighted = grad * slope
+        to_left = to_right = to_variance = to_alpha = None
+        if needs_left:
+            to_left = weighted @ right - weighted.sum(-1, keepdim=True) * left
+            to_left = (variance * to_left).sum_to_size(left.shape)
+        if needs_right:
+            to_right = (left.mT @ weighted).mT - weighted.sum(-2).unsqueeze(-1) * right
+            to_right = (variance * to_right).sum_to_size(right.shape)
+        if needs_variance:
+            to_variance = grad.reshape(-1) @ value.reshape(-1)
+        if needs_alpha:
+            to_alpha = variance * (grad.reshape(-1) @ by_alpha.reshape(-1))
+        return to_left, to_right, to_variance, to_alpha, None
+
+
+def radial_matrix(
+    left: Tensor,
+    right: Tensor,
+    variance: Tensor,
+    profile: Profile,
+    dtype: torch.dtype,
+    alpha: Tensor | None = None,
+) -> Tensor:
+    """`variance * c(|left_i - right_j|)`, (..., n, m), for points (..., n, k) and (..., m, k).
+
+    `alpha` is the profile's shape parameter, as the tensor that should get its gradient.
+    """
+    left = (left * profile.stretch).to(dtype)
+    right = (right * profile.stretch).to(dtype)
+    variance = variance.to(left)
+    alpha = None if alpha is None else alpha.to(left)
+    if any(
+        tensor is not None and tensor.requires_grad for tensor in (left, right, variance, alpha)
+    ):
+        return _Radial.apply(left, right, variance, alpha, profile)
+    value, _ = profile(_distances(left, right))
+    return value.mul_(variance)
