@@ -69,6 +69,16 @@ class _DrawnFactor(NamedTuple):
     draws: Tensor
 
 
+def _shares(spectrum: list[list[Spectral]], n_pairs: int) -> list[int]:
+    """How many frequencies each term gets. One is enough for a constant term."""
+    varies = np.array([not all(factor.is_constant for factor in term) for term in spectrum])
+    sharing = np.flatnonzero(varies) if varies.any() else np.arange(len(spectrum))
+    n_shared = n_pairs - (len(spectrum) - len(sharing))
+    counts = np.ones(len(spectrum), int)
+    counts[sharing] = [len(share) for share in np.array_split(range(n_shared), len(sharing))]
+    return counts.tolist()
+
+
 class FourierDraw:
     """One draw from a spectrum, which stays the same while length scales and variances change.
 
@@ -95,9 +105,8 @@ class FourierDraw:
                 f"{2 * len(spectrum)}, not {n_features}."
             )
         rng = np.random.default_rng(seed)
-        counts = [len(share) for share in np.array_split(range(n_pairs), len(spectrum))]
         self._terms: list[list[_DrawnFactor]] = []
-        for term, count in zip(spectrum, counts, strict=True):
+        for term, count in zip(spectrum, _shares(spectrum, n_pairs), strict=True):
             drawn = []
             for factor in term:
                 randomness = source(count, len(factor.inputs), rng)

@@ -53,6 +53,10 @@ def correlation(family: int, alpha: float, s: Any) -> tuple[Any, Any, Any]:
     if family == Family.CAUCHY:
         value = 1.0 / (1.0 + s)
         return value, -2.0 * value * value, zero
+    if family == Family.SPHERICAL:
+        r = simd.minimum(sqrt(s), 1.0)
+        value = (1.0 - r) * (1.0 - r) * (1.0 + 0.5 * r)
+        return value, 1.5 * (r - 1.0 / maximum(r, _LEAST_DISTANCE)), zero
     if family == Family.LAPLACIAN:
         value = exp_neg(s)
         return value, zero - value, zero

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from scalegp._numerics.parameters import Positive
+from scalegp.kernels._bounds import Bounds
 from scalegp.kernels._covariance import Context, Covariance
 from scalegp.kernels._kernel import Kernel
 from scalegp.kernels._leaf import Columns, Leaf, Names
@@ -20,24 +21,30 @@ from scalegp.kernels._terms import Term
 class Linear(Kernel):
     """`variance * x'z`: planes through the origin, whose slopes have that variance.
 
-    `fixed` and `columns` are as for `RBF`.
+    `fixed`, `columns` and `bounds` are as for `RBF`.
     """
 
     def __init__(
-        self, variance: float | None = None, *, fixed: Names = (), columns: Columns = None
+        self,
+        variance: float | None = None,
+        *,
+        fixed: Names = (),
+        columns: Columns = None,
+        bounds: Bounds = None,
     ) -> None:
         self.variance = variance
         self.fixed = fixed
         self.columns = columns
+        self.bounds = bounds
 
     def _bind(self, context: Context) -> Covariance:
-        return _DotCovariance(self, context, ("variance",), PowerProfile(1, has_offset=False))
+        return _DotCovariance(self, context, PowerProfile(1, has_offset=False), ("variance",))
 
 
 class Polynomial(Kernel):
     """`variance * (x'z + offset)^degree`.
 
-    `degree` is never learned, and an `offset` of 0 stays 0. `fixed` and `columns` are as for `RBF`.
+    `degree` is never learned, and an `offset` of 0 stays 0. The other arguments are as for `RBF`.
     """
 
     def __init__(
@@ -48,27 +55,36 @@ class Polynomial(Kernel):
         *,
         fixed: Names = (),
         columns: Columns = None,
+        bounds: Bounds = None,
     ) -> None:
         self.degree = degree
         self.offset = offset
         self.variance = variance
         self.fixed = fixed
         self.columns = columns
+        self.bounds = bounds
 
     def _bind(self, context: Context) -> Covariance:
         if not isinstance(self.degree, Integral) or self.degree < 1:
             raise ValueError(f"Polynomial's degree must be 1, 2, 3, ..., not {self.degree!r}.")
         profile = PowerProfile(int(self.degree), has_offset=self.offset != 0)
-        return _DotCovariance(self, context, ("degree", "offset", "variance"), profile)
+        if not profile.has_offset:
+            return _DotCovariance(self, context, profile, ("variance",), ("degree", "offset"))
+        return _DotCovariance(self, context, profile, ("offset", "variance"), ("degree",))
 
 
 class _DotCovariance(Leaf):
     """A power of the dot product of `[x, sqrt(offset)]`, with x in the user's units."""
 
     def __init__(
-        self, kernel: Any, context: Context, names: tuple[str, ...], profile: PowerProfile
+        self,
+        kernel: Any,
+        context: Context,
+        profile: PowerProfile,
+        learnable: tuple[str, ...],
+        others: tuple[str, ...] = (),
     ) -> None:
-        super().__init__(kernel, context, names)
+        super().__init__(kernel, context, learnable, others)
         self.profile = profile
         mean_square = float((self.centre.square() + self.scale.square()).sum())
         typical_dot = mean_square

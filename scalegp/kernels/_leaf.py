@@ -1,5 +1,6 @@
 """What the covariances of single kernels share: columns, checked numbers and starting values."""
 
+import math
 from collections.abc import Callable
 from numbers import Integral
 from typing import Any
@@ -13,6 +14,7 @@ from torch import Tensor
 from scalegp._data.scaling import Scaling
 from scalegp._numerics.parameters import Parameter, Positive, Role
 from scalegp._runtime.devices import on_host
+from scalegp.kernels._bounds import Bounded, Range, checked_bounds
 from scalegp.kernels._covariance import Context, Covariance
 from scalegp.kernels._terms import Direction
 
@@ -35,7 +37,7 @@ def _resolve_columns(kernel: Any, scaling: Scaling) -> list[int]:
     """The positions of the kernel's `columns` among the user's."""
     count = scaling.n_columns
     names = scaling.names or ()
-    if kernel.columns is None:
+    if getattr(kernel, "columns", None) is None:
         return list(range(count))
     positions = []
     for column in _listed(kernel.columns):
@@ -86,15 +88,24 @@ class Leaf(Covariance):
         centre, scale: Of each of `inputs`, in the user's units.
     """
 
+    is_constant = False
     _variance: Positive
 
-    def __init__(self, kernel: Any, context: Context, names: tuple[str, ...]) -> None:
-        """`names` are those that the kernel's `fixed` may hold."""
+    def __init__(
+        self,
+        kernel: Any,
+        context: Context,
+        learnable: tuple[str, ...],
+        others: tuple[str, ...] = (),
+    ) -> None:
+        """`bounds` may name the `learnable` positive numbers, and `fixed` the `others` too."""
         self.kernel = kernel
         self.name = type(kernel).__name__
         self._fixed = _listed(kernel.fixed or ())
+        names = learnable + others
         if unknown := [name for name in self._fixed if name not in names]:
             raise ValueError(f"{self.name} has {unknown} in fixed=. Choose from {names}.")
+        self._bounds = checked_bounds(kernel.bounds, self.name, learnable)
         scaling = context.scaling
         self.columns = _resolve_columns(kernel, scaling)
         self.on_globe = scaling.geographic and 0 in self.columns
@@ -109,6 +120,13 @@ class Leaf(Covariance):
     def is_free(self, name: str, context: Context) -> bool:
         return context.learn and name not in self._fixed
 
+    def range_of(self, name: str, per_column: bool) -> Range:
+        """The user's bounds on a number, which are 0 and infinity if there are none."""
+        if name not in self._bounds:
+            return Range(np.array(0.0), np.array(math.inf))
+        ends = [self._shaped(f"bound on {name}", end, per_column) for end in self._bounds[name]]
+        return Range(*(end.squeeze() for end in ends))
+
     def number(
         self,
         name: str,
@@ -119,16 +137,20 @@ class Leaf(Covariance):
         per_column: bool = False,
     ) -> Positive:
         """Check and register the kernel's attribute `name`. `typical` is its value by the data."""
+        allowed = self.range_of(name, per_column)
         given = getattr(self.kernel, name)
         if given is not None:
             given = self._checked(name, given, per_column)
         elif context.sample is None or (role == "variance" and context.unit_variances):
-            given = 1.0
+            given = allowed.clip(1.0)
         unit = context.unit if role == "variance" else 1.0
         free = self.is_free(name, context)
-        number = Positive(
-            given, typical, role=role, free=free, unit=unit, name=f"{self.name}'s {name}"
-        )
+        label = f"{self.name}'s {name}"
+        number: Positive
+        if name in self._bounds:
+            number = Bounded(given, typical, allowed, role=role, free=free, unit=unit, name=label)
+        else:
+            number = Positive(given, typical, role=role, free=free, unit=unit, name=label)
         self._numbers[name] = number
         return number
 

@@ -50,10 +50,18 @@ class MetricCovariance(Leaf):
     """
 
     def __init__(
-        self, kernel: Any, context: Context, *, extra: tuple[str, ...] = (), euclidean: bool = True
+        self,
+        kernel: Any,
+        context: Context,
+        *,
+        learnable: tuple[str, ...] = (),
+        others: tuple[str, ...] = (),
+        euclidean: bool = True,
     ) -> None:
-        """`extra` names the kernel's further numbers."""
-        super().__init__(kernel, context, ("lengthscale", "variance", "rotation", *extra))
+        """`learnable` and `others` name any further settings, as for a `Leaf`."""
+        super().__init__(
+            kernel, context, ("lengthscale", "variance", *learnable), ("rotation", *others)
+        )
         self.isotropic = euclidean
         size = len(self.inputs)
         learned = isinstance(kernel.rotation, str) and kernel.rotation == "learn"
@@ -81,7 +89,9 @@ class MetricCovariance(Leaf):
                 entries, "rotation", -_LARGEST_ENTRY, _LARGEST_ENTRY, spread=1.0
             )
         # A shear changes the principal length scales too, so each must be free to move.
-        lengthscales_are_free = self._lengthscale.free and not shared
+        lengthscales_are_free = (
+            self._lengthscale.free and not shared and "lengthscale" not in self._bounds
+        )
         self._sheared = euclidean and lengthscales_are_free and not context.rigid
 
     @property

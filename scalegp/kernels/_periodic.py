@@ -13,6 +13,7 @@ from torch import Tensor
 from scalegp._numerics.parameters import as_tensor
 from scalegp._numerics.randomness import Independent
 from scalegp._runtime.memory import spans
+from scalegp.kernels._bounds import Bounds
 from scalegp.kernels._covariance import Context, Covariance
 from scalegp.kernels._kernel import Kernel
 from scalegp.kernels._leaf import Columns, Leaf, Names
@@ -44,26 +45,33 @@ class Periodic(Kernel):
         *,
         fixed: Names = (),
         columns: Columns = None,
+        bounds: Bounds = None,
     ) -> None:
         self.period = period
         self.lengthscale = lengthscale
         self.variance = variance
         self.fixed = fixed
         self.columns = columns
+        self.bounds = bounds
 
     def _bind(self, context: Context) -> Covariance:
         return _PeriodicCovariance(self, context)
 
 
-def _strongest_period(x: Tensor, y: Tensor) -> float:
-    """The peak of the periodogram of `y` against centred `x`, less a straight line."""
+def _strongest_period(x: Tensor, y: Tensor, shortest: float, longest: float) -> float:
+    """The peak within a range of the periodogram of `y` against centred `x`, less a line."""
     extent = float(x.max() - x.min())
     if extent == 0:
         return 1.0
     centred = y - y.mean()
     residual = centred - x * (x @ centred) / (x @ x)
+    fewest_cycles = max(1.0, extent / longest)
     most_cycles = max(len(x.unique()) / 2, 2)
-    cycles = as_tensor(np.arange(1, most_cycles, _CYCLE_STEP))
+    if shortest > 0:
+        most_cycles = min(most_cycles, extent / shortest)
+    if most_cycles <= fewest_cycles:
+        return extent / fewest_cycles
+    cycles = as_tensor(np.arange(fewest_cycles, most_cycles, _CYCLE_STEP))
     amplitudes = []
     for part in spans(len(cycles), _CYCLES_AT_ONCE):
         phase = 2 * math.pi / extent * cycles[part, None] * x
@@ -90,7 +98,12 @@ class _PeriodicCovariance(Leaf):
                 return self._checked("period", kernel.period, per_column=True)
             assert context.sample is not None
             X, y = context.sample
-            return [_strongest_period(x - x.mean(), y) for x in self.centred(X).T]
+            allowed = self.range_of("period", per_column=True)
+            lows, highs = (np.broadcast_to(end, len(self.inputs)) for end in allowed)
+            return [
+                _strongest_period(x - x.mean(), y, low, high)
+                for x, low, high in zip(self.centred(X).T, lows, highs, strict=True)
+            ]
 
         def typical_lengthscale() -> ArrayLike:
             shared = kernel.lengthscale is not None and np.size(kernel.lengthscale) == 1

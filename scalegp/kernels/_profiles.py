@@ -31,8 +31,9 @@ class Family(IntEnum):
     MATERN_5_2 = 5
     RATIONAL = 6
     CAUCHY = 7
-    LAPLACIAN = 8
-    LINEAR = 9
+    SPHERICAL = 8
+    LAPLACIAN = 9
+    LINEAR = 10
 
 
 class Profile(ABC):
@@ -151,6 +152,21 @@ class CauchyProfile(Profile):
     def __call__(self, r: Tensor, with_slope: bool = False) -> tuple[Tensor, Tensor | None]:
         value = r.square_().add_(1).reciprocal_()
         slope = value.square().mul_(2) if with_slope else None
+        return value, slope
+
+
+@dataclass(frozen=True)
+class SphericalProfile(Profile):
+    """`1 - 1.5 r + 0.5 r^3`, which is `(1 - r)^2 (1 + r / 2)`, up to r = 1, and 0 beyond."""
+
+    family = Family.SPHERICAL
+
+    def __call__(self, r: Tensor, with_slope: bool = False) -> tuple[Tensor, Tensor | None]:
+        r.clamp_(max=1)
+        slope = None
+        if with_slope:
+            slope = r.reciprocal().sub_(r).mul_(1.5).masked_fill_(r < _COINCIDENT, 0.0)
+        value = (1 - r).square_().mul_(r.mul_(0.5).add_(1))
         return value, slope
 
 

@@ -1,6 +1,7 @@
 """The kernel from which a warm start begins."""
 
 import copy
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,11 @@ def _same(first: Any, second: Any) -> bool:
     if type(first) is not type(second):
         return False
     if isinstance(first, Kernel):
-        return all(_same(value, vars(second)[name]) for name, value in vars(first).items())
+        return _same(vars(first), vars(second))
+    if isinstance(first, Mapping):
+        return first.keys() == second.keys() and all(_same(first[k], second[k]) for k in first)
+    if isinstance(first, tuple | list):
+        return len(first) == len(second) and all(map(_same, first, second))
     if hasattr(first, "state_dict"):
         return repr(first) == repr(second)
     return np.array_equal(first, second)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from scalegp._numerics.parameters import as_tensor
 from scalegp._numerics.randomness import Independent
+from scalegp.kernels._bounds import Bounds
 from scalegp.kernels._covariance import Context, Covariance
 from scalegp.kernels._kernel import Kernel
 from scalegp.kernels._leaf import Columns, Names
@@ -27,7 +28,9 @@ _ROUGHEST = 0.1
 _SMOOTHEST = 20.0
 
 
-class _Stationary(Kernel):
+class Stationary(Kernel):
+    """The arguments that these kernels share, which `RBF` describes."""
+
     def __init__(
         self,
         lengthscale: ArrayLike | None = None,
@@ -36,15 +39,17 @@ class _Stationary(Kernel):
         rotation: ArrayLike | str | None = None,
         fixed: Names = (),
         columns: Columns = None,
+        bounds: Bounds = None,
     ) -> None:
         self.lengthscale = lengthscale
         self.variance = variance
         self.rotation = rotation
         self.fixed = fixed
         self.columns = columns
+        self.bounds = bounds
 
 
-class RBF(_Stationary):
+class RBF(Stationary):
     """`variance * exp(-r^2 / 2)`: infinitely smooth functions.
 
     Args:
@@ -54,13 +59,15 @@ class RBF(_Stationary):
         rotation: `None`, `"learn"`, or an orthogonal matrix R, applied before the length scales.
         fixed: The names of the numbers to hold.
         columns: The inputs to use, by position or name. All by default.
+        bounds: Ranges within which numbers are learned, such as `{"lengthscale": (10, 500)}`, in
+            their own units. An end may be `None`, or have one number for each column.
     """
 
     def _bind(self, context: Context) -> Covariance:
         return _GaussianCovariance(self, context)
 
 
-class Matern(_Stationary):
+class Matern(Stationary):
     """The Matérn kernel, whose functions have `ceil(nu) - 1` derivatives.
 
     `nu` of 0.5 (exponential), 1.5 and 2.5 are fast; others up to 20 need Bessel functions, and
@@ -76,13 +83,16 @@ class Matern(_Stationary):
         rotation: ArrayLike | str | None = None,
         fixed: Names = (),
         columns: Columns = None,
+        bounds: Bounds = None,
     ) -> None:
-        super().__init__(lengthscale, variance, rotation=rotation, fixed=fixed, columns=columns)
+        super().__init__(
+            lengthscale, variance, rotation=rotation, fixed=fixed, columns=columns, bounds=bounds
+        )
         self.nu = nu
 
     def _bind(self, context: Context) -> Covariance:
         if self.nu == math.inf:
-            return _GaussianCovariance(self, context, extra=("nu",))
+            return _GaussianCovariance(self, context, others=("nu",))
         if not isinstance(self.nu, Real) or not _ROUGHEST <= self.nu <= _SMOOTHEST:
             raise ValueError(
                 f"Matern's nu must be between {_ROUGHEST} and {_SMOOTHEST:g}, not {self.nu!r}. "
@@ -91,7 +101,7 @@ class Matern(_Stationary):
         return _MaternCovariance(self, context, float(self.nu))
 
 
-class RationalQuadratic(_Stationary):
+class RationalQuadratic(Stationary):
     """`variance * (1 + r^2 / (2 alpha))^-alpha`: a mixture of RBF kernels of many length scales.
 
     A small `alpha` mixes a wide range of them. The other arguments are those of `RBF`.
@@ -106,22 +116,25 @@ class RationalQuadratic(_Stationary):
         rotation: ArrayLike | str | None = None,
         fixed: Names = (),
         columns: Columns = None,
+        bounds: Bounds = None,
     ) -> None:
-        super().__init__(lengthscale, variance, rotation=rotation, fixed=fixed, columns=columns)
+        super().__init__(
+            lengthscale, variance, rotation=rotation, fixed=fixed, columns=columns, bounds=bounds
+        )
         self.alpha = alpha
 
     def _bind(self, context: Context) -> Covariance:
         return _RationalCovariance(self, context)
 
 
-class Cauchy(_Stationary):
+class Cauchy(Stationary):
     """`variance / (1 + r^2)`: smooth, with long-range correlation. Arguments as for `RBF`."""
 
     def _bind(self, context: Context) -> Covariance:
         return _CauchyCovariance(self, context)
 
 
-class Laplacian(_Stationary):
+class Laplacian(Stationary):
     """`variance * exp(-sum |u_j|)`, with the L1 distance. Arguments as for `RBF`."""
 
     def _bind(self, context: Context) -> Covariance:
@@ -137,7 +150,7 @@ class _GaussianCovariance(MetricCovariance):
 
 class _MaternCovariance(MetricCovariance):
     def __init__(self, kernel: Kernel, context: Context, nu: float) -> None:
-        super().__init__(kernel, context, extra=("nu",))
+        super().__init__(kernel, context, others=("nu",))
         self._nu = nu
 
     @property
@@ -151,7 +164,7 @@ class _MaternCovariance(MetricCovariance):
 
 class _RationalCovariance(MetricCovariance):
     def __init__(self, kernel: Kernel, context: Context) -> None:
-        super().__init__(kernel, context, extra=("alpha",))
+        super().__init__(kernel, context, learnable=("alpha",))
         self._alpha = self.number("alpha", "shape", context, lambda: 1.0)
 
     @property

@@ -52,7 +52,13 @@ class FrozenMetric:
 
 
 class Factor(Protocol):
-    """A single kernel, which is `variance()` times its `profile` between `embed`ded points."""
+    """A single kernel, which is `variance()` times its `profile` between `embed`ded points.
+
+    Attributes:
+        is_constant: Whether that is the variance itself, whatever the points.
+    """
+
+    is_constant: bool
 
     @property
     def profile(self) -> Profile: ...
@@ -117,6 +123,11 @@ class Term:
     @property
     def factors(self) -> tuple[Factor, ...]:
         return (*self.stationary, *self.finite)
+
+    @property
+    def varying_factors(self) -> tuple[Factor, ...]:
+        """All but the constant ones, which count only in the variance."""
+        return tuple(factor for factor in self.factors if not factor.is_constant)
 
     @property
     def is_radial(self) -> bool:

@@ -12,7 +12,17 @@ from scalegp.backends import FITC, RFF, VFE
 from scalegp.backends._exact.evidence import ExactEvidence, dense_objective
 from scalegp.backends._lowrank.bound import full_objective
 from scalegp.backends._problem import Problem
-from scalegp.kernels import RBF, Cauchy, Laplacian, Matern, Periodic, Polynomial, RationalQuadratic
+from scalegp.kernels import (
+    RBF,
+    Cauchy,
+    Constant,
+    Laplacian,
+    Matern,
+    Periodic,
+    Polynomial,
+    RationalQuadratic,
+    Spherical,
+)
 from tests.helpers import wavy
 from tests.oracles import central_differences
 
@@ -23,16 +33,17 @@ STATIONARY = [
     Matern(2.5, rotation="learn"),
     Matern(1.8),
     RationalQuadratic(),
+    Spherical(0.6) + Constant(),
     Cauchy() + Laplacian(columns=0),
     Periodic(0.7, columns=1) * RBF(),
     (Cauchy(columns=0) + Matern(0.5)) * RationalQuadratic(columns=1),
 ]
 
 
-def problem_of(kernel, n, known_noise=True):
-    X, y = wavy(n)
+def problem_of(kernel, n, known_noise=True, geographic=False):
+    X, y = wavy(n, d=3 if geographic else 2)
     raw = ArrayRows(X, y, np.linspace(0, 0.05, n) if known_noise else None)
-    scaling = Scaling.of(raw, None, False, None)
+    scaling = Scaling.of(raw, None, geographic, None)
     rows = raw.mapped(scaling)
     return Problem(rows, scaling, Trend.of("linear", rows), kernel, None, True, 0, Progress())
 

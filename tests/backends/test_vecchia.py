@@ -1,5 +1,7 @@
 """The nearest-neighbour backend: its exact limit, its two routes, and its choices."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -9,9 +11,20 @@ from scalegp import GPRegressor
 from scalegp._numerics.compiled.kdtree import CompiledTree
 from scalegp._numerics.trees import PlainTree
 from scalegp.backends import Vecchia
-from scalegp.backends._vecchia import likelihood, posterior
+from scalegp.backends._vecchia import likelihood, posterior, solvers
+from scalegp.backends._vecchia.kriging import Kriging
 from scalegp.backends._vecchia.neighbours import Neighbourhood
-from scalegp.kernels import RBF, Cauchy, Laplacian, Matern, Periodic, RationalQuadratic
+from scalegp.kernels import (
+    RBF,
+    Cauchy,
+    Constant,
+    Laplacian,
+    Linear,
+    Matern,
+    Periodic,
+    RationalQuadratic,
+    Spherical,
+)
 from tests import oracles
 from tests.backends.test_gradients import assert_gradient, problem_of
 from tests.helpers import assert_agree, held, wavy
@@ -24,7 +37,19 @@ COMPILED = [
     RationalQuadratic(),
     Cauchy(),
     Laplacian(rotation="learn"),
+    Spherical(0.3),
+    RBF(0.5, rotation="learn"),
+    RBF([0.3, 0.6], rotation="learn", fixed="rotation"),
+    Matern(1.5, [0.3, 0.6], fixed=("lengthscale", "variance")),
+    Periodic([0.7, 0.4]),
+    Periodic(0.7, 1.5, fixed="period"),
+    Linear(),
+    Matern(0.5) + RBF(columns=1) + Cauchy(0.4),
+    Periodic(0.7, columns=1) * RationalQuadratic() * Laplacian(columns=0),
+    (RationalQuadratic(columns=0) + Linear()) * (Matern(2.5, rotation="learn") + Constant()),
+    Constant() + Linear(columns=0) * Linear(columns=1) * RBF() + Spherical(0.3),
 ]
+ON_THE_GLOBE = Matern(1.5) * Periodic(0.7, columns=2) + Spherical(columns=[0, 1]) + RBF(columns=2)
 
 
 @pytest.mark.parametrize("width", [1, 2, 7])
@@ -66,40 +91,91 @@ def test_each_point_is_kriged_from_its_nearest_rows_and_more_in_a_gap():
         assert_agree([mean[i], covariance[i, i]], [expected[0], variance[0, 0]], 1e-9)
 
 
-@pytest.mark.parametrize("kernel", COMPILED, ids=repr)
-def test_compiled_route_equals_the_torch_one(kernel):
-    problem = problem_of(kernel, 150)
-    model = problem.bind(kernel)
-    vector, terms = (
-        model.vector(150),
-        Neighbourhood(model.covariance, problem.rows.load(), 0).terms(10, 90),
-    )
-    assert_gradient(lambda: likelihood.torch_objective(model, terms, vector), vector)
-    value, gradient, information = likelihood.scored_objective(model, terms, vector)
-    expected, slope = likelihood.torch_objective(model, terms, vector)
+def sampled_conditionals(kernel, n_neighbours=10, budget=90):
+    """A prior, its free parameters, and a weighted sample of its likelihood's factors."""
+    problem = problem_of(kernel, 150, geographic=kernel is ON_THE_GLOBE)
+    prior = problem.bind(kernel)
+    rows = Neighbourhood(prior.covariance, problem.rows.load(), 0)
+    return prior, prior.vector(150), rows.terms(n_neighbours, budget)
+
+
+@pytest.mark.parametrize("kernel", [*COMPILED, ON_THE_GLOBE], ids=repr)
+def test_compiled_likelihood_equals_the_torch_one(kernel):
+    prior, vector, conditionals = sampled_conditionals(kernel)
+    assert solvers.is_compiled(prior, conditionals.data)
+    assert_gradient(lambda: likelihood.torch_objective(prior, conditionals, vector), vector)
+    value, gradient, information = likelihood.scored_objective(prior, conditionals, vector)
+    expected, slope = likelihood.torch_objective(prior, conditionals, vector)
     assert value == pytest.approx(expected, abs=1e-7)
+    assert likelihood.evidence_of(prior, conditionals).restricted == pytest.approx(value, abs=1e-9)
     np.testing.assert_allclose(gradient, slope, rtol=1e-6, atol=1e-7)
     assert np.linalg.eigvalsh(information).min() > -1e-8
 
-    posterior = held(kernel, 0.02, Vecchia(n_predict_neighbors=17)).fit(*wavy(150))._posterior
-    points = torch.from_numpy(wavy(21, seed=1)[0])
-    compiled, plain = (
-        posterior.marginals(points),
-        posterior.marginals(points.clone().requires_grad_()),
-    )
-    assert_agree(compiled, [part.detach() for part in plain], 1e-9)
+
+@pytest.mark.parametrize("kernel", [*COMPILED, ON_THE_GLOBE], ids=repr)
+def test_with_every_earlier_row_the_information_is_the_dense_formula(kernel):
+    prior, vector, conditionals = sampled_conditionals(kernel, n_neighbours=149, budget=150)
+    data = conditionals.data
+    point = vector.get() + 0.1 * np.random.default_rng(0).standard_normal(vector.size)
+
+    @torch.no_grad()
+    def covariance_at(parameters):
+        vector.set(parameters)
+        return (prior.covariance.matrix(data.X, data.X) + prior.noise_of(data).diag()).numpy()
+
+    slopes = oracles.central_differences(covariance_at, point, 1e-6)
+    relative = np.linalg.solve(covariance_at(point), slopes)
+    expected = np.einsum("aij,bji->ab", relative, relative) / 2
+    _, _, information = likelihood.scored_objective(prior, conditionals, vector)
+    np.testing.assert_allclose(information, expected, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize(("nu", "turned"), [(0.5, True), (2.5, False)])
-def test_default_kernel_finds_the_smoothness_and_rotation(nu, turned, rng):
-    X, turn = rng.uniform(size=(1500, 2)), np.array([[0.8, 0.6], [-0.6, 0.8]])
-    kernel = Matern(nu, [0.06, 0.4], 1.0, rotation=turn if turned else None)
+@pytest.mark.parametrize("kernel", [*COMPILED, ON_THE_GLOBE], ids=repr)
+def test_compiled_kriging_equals_the_torch_one(kernel):
+    prior, _, conditionals = sampled_conditionals(kernel)
+    data = conditionals.data
+    X = data.X[conditionals.blocks[:, -1]] + 0.01
+    neighbours = conditionals.blocks[:, :-1]
+    compiled = solvers.CompiledSolver(prior, data).solve(X, neighbours, jitter=1e-3)
+    plain = solvers.TorchSolver(prior, data).solve(X, neighbours, jitter=1e-3)
+    assert_agree(compiled.weights, plain.weights.detach(), 1e-9)
+    assert_agree(compiled.variance, plain.variance.detach(), 1e-9)
+
+
+@pytest.mark.parametrize("with_gradient", [False, True])
+def test_only_the_points_whose_neighbours_coincide_get_jitter(with_gradient):
+    prior, _, conditionals = sampled_conditionals(Matern(1.5))
+    prior = replace(prior.frozen(), noise=lambda: torch.zeros((), dtype=torch.float64))
+    data = conditionals.data._replace(noise_var=0 * conditionals.data.noise_var)
+    kriging = Kriging(prior, data, likelihood.evidence_of(prior, conditionals))
+    X = (data.X[:2] + 0.1).requires_grad_(with_gradient)
+    mixed = kriging.at(X, np.array([[0, 1, 2], [3, 3, 4]]))
+    alone = kriging.at(X[:1], np.array([[0, 1, 2]]))
+    once = kriging.at(X[1:], np.array([[3, 4]]))
+    assert_agree(mixed.mean[:1].detach(), alone.mean.detach(), 1e-13)
+    assert_agree(mixed.mean[1:].detach(), once.mean.detach(), 1e-5)
+    if with_gradient:
+        (ours,) = torch.autograd.grad(mixed.mean.sum(), X)
+        (expected,) = torch.autograd.grad(alone.mean.sum() + once.mean.sum(), X)
+        assert_agree(ours, expected, 1e-4)
+
+
+def test_a_linear_kernel_predicts_zero_at_the_origin():
+    gp = held(Linear(1.0), 0.1, Vecchia(n_predict_neighbors=10)).fit(*wavy(50))
+    assert_agree(gp.predict(np.zeros((1, 2)), True, latent=True), np.zeros((2, 1)), 1e-9)
+
+
+@pytest.mark.parametrize(("nu", "rotated"), [(0.5, True), (2.5, False)])
+def test_default_kernel_finds_the_smoothness_and_rotation(nu, rotated, rng):
+    X = rng.uniform(size=(1500, 2))
+    rotation = np.array([[0.8, 0.6], [-0.6, 0.8]])
+    kernel = Matern(nu, [0.06, 0.4], 1.0, rotation=rotation if rotated else None)
     y = np.linalg.cholesky(kernel(X) + 1e-4 * np.eye(1500)) @ rng.standard_normal(1500)
     gp = GPRegressor(backend="vecchia").fit(X, y)
     assert gp.kernel_.nu == nu
     assert f"nu={nu}" in gp.summary()
-    if turned:
-        assert_agree(gp.kernel_.rotation, turn, 0.08)
+    if rotated:
+        assert_agree(gp.kernel_.rotation, rotation, 0.08)
     else:
         assert gp.kernel_.rotation is None
 

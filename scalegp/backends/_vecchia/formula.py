@@ -74,7 +74,7 @@ class Layout:
         self._columns: dict[Factor, _Columns] = {}
         width = 0
         for term in terms:
-            for factor in term.factors:
+            for factor in term.varying_factors:
                 if factor not in self._columns:
                     coordinates, tangents = self._parts(factor, X[:1])
                     self._columns[factor] = _Columns(width, width + coordinates.shape[1])
@@ -88,7 +88,8 @@ class Layout:
     def table(self, X: Tensor) -> np.ndarray:
         """The rows (n, width) for standardised inputs (n, d)."""
         parts = [part for factor in self._columns for part in self._parts(factor, X)]
-        return torch.cat([part for part in parts if part.shape[1] > 0], 1).contiguous().numpy()
+        # A constant kernel has no columns at all.
+        return torch.cat(parts or [X[:, :0]], 1).contiguous().numpy()
 
     def _formula(self) -> Formula:
         terms: list[tuple[float, int, int, int]] = []
@@ -96,7 +97,7 @@ class Layout:
         n_matrices = 0
         for term in self._terms:
             start = len(factors)
-            for factor in term.factors:
+            for factor in term.varying_factors:
                 alpha = factor.alpha()
                 shape = 1.0 if alpha is None else float(alpha)
                 factors.append((factor.profile.family, shape, *self._columns[factor], n_matrices))
@@ -116,7 +117,7 @@ class Layout:
                 summands.append((len(amounts), matrix, NO_COLUMN, NO_COLUMN, False))
                 amounts.append(amount)
 
-        factors = [factor for term in self._terms for factor in term.factors]
+        factors = [factor for term in self._terms for factor in term.varying_factors]
         for factor, matrix in zip(factors, self.formula.factors["matrix"], strict=True):
             start = self._columns[factor].start
             is_cityblock = factor.profile.distance == "cityblock"

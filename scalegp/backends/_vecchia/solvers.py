@@ -51,8 +51,6 @@ def is_compiled(prior: Prior, data: Batch) -> bool:
     terms = prior.covariance.terms()
     if terms is None or not data.X.is_cpu or not all(term.is_compiled for term in terms):
         return False
-    if prior.covariance.single_factor() is None:
-        return False
     return builds("scalegp.backends._vecchia.scores")
 
 

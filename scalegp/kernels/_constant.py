@@ -1,0 +1,67 @@
+"""The constant kernel: an RBF kernel on a metric that takes every input to one point."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from scalegp._numerics.parameters import as_tensor
+from scalegp._numerics.randomness import Independent
+from scalegp.kernels._bounds import Bounds
+from scalegp.kernels._covariance import Context, Covariance
+from scalegp.kernels._kernel import Kernel
+from scalegp.kernels._leaf import Leaf, Names
+from scalegp.kernels._profiles import GaussianProfile
+from scalegp.kernels._terms import FrozenMetric, Term
+
+
+class Constant(Kernel):
+    """`variance` between any two points: an unknown level in a sum, and a scale in a product.
+
+    `fixed` and `bounds` are as for `RBF`.
+    """
+
+    def __init__(
+        self, variance: float | None = None, *, fixed: Names = (), bounds: Bounds = None
+    ) -> None:
+        self.variance = variance
+        self.fixed = fixed
+        self.bounds = bounds
+
+    def _bind(self, context: Context) -> Covariance:
+        return _ConstantCovariance(self, context)
+
+
+class _ConstantCovariance(Leaf):
+    isotropic = True
+    is_constant = True
+    profile = GaussianProfile()
+
+    def __init__(self, kernel: Constant, context: Context) -> None:
+        super().__init__(kernel, context, ("variance",))
+        self._variance = self.number("variance", "variance", context, lambda: context.target)
+
+    def embed(self, A: Tensor) -> Tensor:
+        # A product, so that results have a gradient in the inputs, which is zero.
+        return 0 * A[..., :1]
+
+    def coordinates(self, A: Tensor) -> Tensor:
+        return self.embed(A)
+
+    def frozen_metric(self) -> FrozenMetric:
+        return FrozenMetric(np.zeros((self._width, 1)))
+
+    def matrix(self, A: Tensor, B: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
+        return (self.variance().to(A) + self.embed(A) + self.embed(B).mT).to(dtype)
+
+    def diagonal(self, A: Tensor) -> Tensor:
+        return self.variance().to(A).expand(A.shape[:-1])
+
+    def draw(self, source: Independent) -> Tensor:
+        """Its whole spectrum lies at the frequency zero."""
+        return as_tensor(np.zeros((source.count, source.width)))
+
+    def frequencies(self, draws: Tensor) -> Tensor:
+        return self.widen(draws)
+
+    def terms(self) -> list[Term]:
+        return [Term(stationary=(self,))]
