@@ -17,7 +17,7 @@ def _measure(effort: Effort) -> list[Row]:
     from scalegp import GPRegressor, backends, kernels
     from scalegp._model.training import pose_problem
     from scalegp._runtime.checkpoint import Checkpoint
-    from scalegp.backends._exact.posterior import dense_objective
+    from scalegp.backends._exact.evidence import dense_objective
 
     flops, exps = {}, {}
     for dtype in (torch.float32, torch.float64):

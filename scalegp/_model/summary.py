@@ -3,7 +3,7 @@
 import textwrap
 
 from scalegp._model.fitted import FittedModel
-from scalegp.kernels._words import in_words, short
+from scalegp.kernels._inspection import in_one_line, short
 
 _LABEL_WIDTH = 14
 
@@ -40,7 +40,7 @@ def summarise(model: FittedModel, mean: object) -> str:
     lines = [
         ("Data", _data(model)),
         ("Backend", _backend(model)),
-        ("Kernel", in_words(model.kernel)),
+        ("Kernel", in_one_line(model.kernel)),
         *_observations(model, mean),
         ("Log evidence", f"{model.log_evidence:,.2f}"),
         ("Converged", "yes" if model.record.converged else "no"),

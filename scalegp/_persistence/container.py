@@ -13,7 +13,7 @@ from scalegp import __version__
 from scalegp._persistence.encoding import Decoder, encode
 from scalegp._persistence.migrations import FORMAT_VERSION, migrated
 from scalegp._runtime.files import PathLike, replacing
-from scalegp.kernels._modules import modules_in
+from scalegp.kernels._inspection import torch_modules
 
 Kind = Literal["regressor", "classifier", "search", "checkpoint"]
 
@@ -72,5 +72,5 @@ def read_file(path: PathLike, kernel: Any = None) -> tuple[Kind, dict[str, Any]]
         )
     if not intact:
         raise ValueError(damaged)
-    contents = migrated(Decoder(tensors, modules_in(kernel))(json.loads(text)))
+    contents = migrated(Decoder(tensors, torch_modules(kernel))(json.loads(text)))
     return contents["kind"], contents

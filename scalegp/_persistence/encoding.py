@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from scalegp._registry import SAVED_CLASSES
-from scalegp.kernels._modules import structure_of
+from scalegp.kernels._inspection import module_structure
 
 
 def encode(value: Any, tensors: dict[str, Tensor]) -> Any:
@@ -38,7 +38,10 @@ def encode(value: Any, tensors: dict[str, Tensor]) -> Any:
             return encode(array.tolist(), tensors)
         return {"array": encode(torch.from_numpy(array), tensors)}
     if isinstance(value, torch.nn.Module):
-        return {"module": structure_of(value), "weights": encode(dict(value.state_dict()), tensors)}
+        return {
+            "module": module_structure(value),
+            "weights": encode(dict(value.state_dict()), tensors),
+        }
     if type(value) in SAVED_CLASSES.values():
         settings = encode(value.get_params(deep=False), tensors)
         return {"class": type(value).__name__, "settings": settings}
@@ -88,7 +91,7 @@ class Decoder:
         """A copy, holding `weights`, of the template that has this structure."""
         for template in self.templates:
             same_shapes = _shapes(template.state_dict()) == _shapes(weights)
-            if same_shapes and structure_of(template) == structure:
+            if same_shapes and module_structure(template) == structure:
                 module = copy.deepcopy(template).double()
                 module.load_state_dict(weights)
                 return module

@@ -15,7 +15,7 @@ from scalegp.backends import SVGP, Exact, Vecchia
 from scalegp.backends._posterior import Posterior
 from scalegp.backends._problem import Problem
 from scalegp.backends._vecchia.posterior import VecchiaPosterior
-from scalegp.kernels._deep import deep_parts
+from scalegp.kernels._inspection import holds_network
 
 
 def _because(fit: Fit, reason: str) -> Fit:
@@ -25,7 +25,7 @@ def _because(fit: Fit, reason: str) -> Fit:
 def fit_automatically(problem: Problem) -> Fit:
     if not problem.likelihood._conjugate:
         return _because(fit_backend(problem, SVGP()), "the likelihood is not Gaussian")
-    if deep_parts(problem.kernel):
+    if holds_network(problem.kernel):
         return _because(fit_backend(problem, SVGP()), "the kernel holds a network")
     if problem.rows.count <= thresholds.EXACT_UP_TO:
         reason = f"there are at most {thresholds.EXACT_UP_TO:,} rows"

@@ -21,26 +21,13 @@ from torch import Tensor
 
 from scalegp._estimator.regressor import GPRegressor, fitted_model
 from scalegp._model.fitted import FittedModel
-from scalegp._numerics.linalg import JITTERS, add_diagonal, solve_lower
+from scalegp._numerics.linalg import cholesky_each, solve_lower
 from scalegp._runtime.memory import chunk_rows, require_matrix, spans
 
 # The latent mean (..., q) and covariance (..., q, q), in the user's units.
 Moments = tuple[Tensor, Tensor]
 # As a share of y's variance. BoTorch's own jitter and floors are absolute.
 _LEAST_VARIANCE = 1e-12
-
-
-def _factor(covariance: Tensor, unit: float) -> Tensor:
-    """Cholesky factors. Each matrix gets the jitter that it needs, whatever its company."""
-    with torch.no_grad():
-        jitter = torch.zeros_like(covariance[..., 0, :1])
-        scale = covariance.diagonal(dim1=-2, dim2=-1).amax(-1, keepdim=True).clamp_min(unit)
-        for share in (_LEAST_VARIANCE, *JITTERS):
-            failed = torch.linalg.cholesky_ex(add_diagonal(covariance, jitter)).info > 0
-            if not failed.any():
-                break
-            jitter = torch.where(failed[..., None], share * scale, jitter)
-    return torch.linalg.cholesky(add_diagonal(covariance, jitter))
 
 
 @dataclass(frozen=True)
@@ -94,7 +81,7 @@ class _Conditioned:
         mean, covariance = self.before(both)
         seen = slice(self.X.shape[-2])
         asked = slice(seen.stop, None)
-        factor = _factor(covariance[..., seen, seen] + self.noise.diag_embed(), self.unit)
+        factor = cholesky_each(covariance[..., seen, seen] + self.noise.diag_embed(), self.unit)
         explained = solve_lower(factor, covariance[..., seen, asked])
         surprise = solve_lower(factor, (self.y - mean[..., seen])[..., None])
         mean = mean[..., asked] + (explained * surprise).sum(-2)
@@ -148,7 +135,7 @@ class _Surrogate(Model, FantasizeMixin):
         if X.shape[-2] == 1:
             operator = DenseLinearOperator(covariance.clamp_min(_LEAST_VARIANCE * self._unit).to(X))
         else:
-            factor = _factor(covariance, self._unit).to(X)
+            factor = cholesky_each(covariance, self._unit).to(X)
             operator = CholLinearOperator(TriangularLinearOperator(factor))
         posterior = _Posterior(MultivariateNormal(mean.to(X), operator))
         if posterior_transform is None:

@@ -11,6 +11,7 @@ from sklearn.base import BaseEstimator
 from scalegp._data.scaling import Scaling
 from scalegp._numerics.parameters import as_tensor
 from scalegp._runtime.memory import require_matrix
+from scalegp.kernels._bounds import Bounds
 from scalegp.kernels._bridge import BridgedCovariance, is_gpytorch_kernel
 from scalegp.kernels._covariance import Combined, Context, Covariance
 
@@ -19,8 +20,12 @@ class Kernel(BaseEstimator):
     """A covariance function, described by plain numbers in the user's units.
 
     A number is a starting value, unless its name is in `fixed`. `None` starts from the data.
-    `columns` restricts the kernel to some inputs, by position or by DataFrame name.
+    `columns` restricts the kernel to some inputs, by position or by DataFrame name. `bounds`
+    confines numbers to ranges while they are learned.
     """
+
+    # Kernels from a pickle may lack the attribute.
+    bounds: Bounds = None
 
     def __call__(self, A: ArrayLike, B: ArrayLike | None = None) -> np.ndarray:
         """The matrix (n, m) between the rows of A (n, d) and B (m, d). `None` numbers are 1."""
@@ -34,7 +39,8 @@ class Kernel(BaseEstimator):
         require_matrix(
             len(left), len(right), copies=3, what="The kernel", remedy="Pass fewer rows at a time."
         )
-        covariance, scaling = bind_alone(self, left, tuple(getattr(A, "columns", ())) or None)
+        names = tuple(getattr(A, "columns", ())) or None
+        covariance, scaling = bind_alone(self, left, names)
         with torch.no_grad():
             return covariance.matrix(scaling.encode(left), scaling.encode(right)).numpy()
 
@@ -94,7 +100,7 @@ class Sum(_Pair):
         # Unequal shares, or two kernels of one kind would start equal and stay equal.
         first = bind(self.k1, replace(context, target=0.6 * context.target))
         second = bind(self.k2, replace(context, target=0.4 * context.target))
-        return Combined(first, second, False, Sum)
+        return Combined(first, second, multiply=False, rebuild=Sum)
 
     def __repr__(self, N_CHAR_MAX: int = 700) -> str:
         return f"{self.k1!r} + {self.k2!r}"
@@ -105,15 +111,20 @@ class Product(_Pair):
 
     def _bind(self, context: Context) -> Covariance:
         def remainder(other: Covariance) -> float:
+            """The variance that, times that of `other`, makes up the target."""
             if context.sample is None:
                 return 1.0
-            return context.target / (float(other.diagonal(context.sample[0]).detach().mean()) or 1)
+            X, _ = context.sample
+            other_variance = float(other.diagonal(X).detach().mean()) or 1.0
+            return context.target / other_variance
 
         # Whichever factor has no variance given makes up what the other leaves.
         unitless = replace(context, unit=1.0, target=1.0)
-        first = bind(self.k1, replace(context, target=remainder(bind(self.k2, unitless))))
+        second_alone = bind(self.k2, unitless)
+        first = bind(self.k1, replace(context, target=remainder(second_alone)))
         second = bind(self.k2, replace(unitless, target=remainder(first)))
-        return Combined(first, second, True, Product)
+        return Combined(first, second, multiply=True, rebuild=Product)
 
     def __repr__(self, N_CHAR_MAX: int = 700) -> str:
-        return " * ".join(f"({k!r})" if isinstance(k, Sum) else repr(k) for k in (self.k1, self.k2))
+        factors = [f"({k!r})" if isinstance(k, Sum) else repr(k) for k in (self.k1, self.k2)]
+        return " * ".join(factors)

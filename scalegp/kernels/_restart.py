@@ -1,6 +1,7 @@
 """The kernel from which a warm start begins."""
 
 import copy
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,15 @@ from scalegp.kernels._metric import StartingRotation
 
 
 def _same(first: Any, second: Any) -> bool:
+    """Whether two kernels, or two of their settings, are equal."""
     if type(first) is not type(second):
         return False
     if isinstance(first, Kernel):
-        return all(_same(value, vars(second)[name]) for name, value in vars(first).items())
+        return _same(vars(first), vars(second))
+    if isinstance(first, Mapping):
+        return first.keys() == second.keys() and all(_same(first[k], second[k]) for k in first)
+    if isinstance(first, tuple | list):
+        return len(first) == len(second) and all(map(_same, first, second))
     if hasattr(first, "state_dict"):
         return repr(first) == repr(second)
     return np.array_equal(first, second)
@@ -23,11 +29,12 @@ def _keep_learning(fitted: Any, given: Any) -> None:
     """Mark each rotation that was learned. A `given` of None is the default kernel."""
     if not isinstance(fitted, Kernel):
         return
-    for name, value in list(vars(fitted).items()):
-        before = getattr(given, name, "learn" if name == "rotation" else None)
-        if name == "rotation" and isinstance(before, str) and value is not None:
-            setattr(fitted, name, np.asarray(value).view(StartingRotation))
-        _keep_learning(value, before)
+    for name, value in vars(fitted).items():
+        _keep_learning(value, getattr(given, name, None))
+    rotation = getattr(fitted, "rotation", None)
+    was_learned = isinstance(getattr(given, "rotation", "learn"), str)
+    if rotation is not None and was_learned:
+        fitted.set_params(rotation=np.asarray(rotation).view(StartingRotation))
 
 
 def restarted(given: Any, given_before: Any, fitted: Any) -> Any:

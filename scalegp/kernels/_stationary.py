@@ -10,23 +10,27 @@ from torch import Tensor
 
 from scalegp._numerics.parameters import as_tensor
 from scalegp._numerics.randomness import Independent
+from scalegp.kernels._bounds import Bounds
 from scalegp.kernels._covariance import Context, Covariance
 from scalegp.kernels._kernel import Kernel
 from scalegp.kernels._leaf import Columns, Names
 from scalegp.kernels._metric import MetricCovariance
 from scalegp.kernels._profiles import (
-    Family,
+    CauchyProfile,
     GaussianProfile,
+    LaplacianProfile,
     MaternProfile,
-    Profile,
-    SquaredDistance,
-    radial_matrix,
+    RationalProfile,
 )
 
-_ROUGHEST, _SMOOTHEST = 0.1, 20.0
+# The range of a Matérn's nu.
+_ROUGHEST = 0.1
+_SMOOTHEST = 20.0
 
 
-class _Stationary(Kernel):
+class Stationary(Kernel):
+    """The arguments that these kernels share, which `RBF` describes."""
+
     def __init__(
         self,
         lengthscale: ArrayLike | None = None,
@@ -35,15 +39,17 @@ class _Stationary(Kernel):
         rotation: ArrayLike | str | None = None,
         fixed: Names = (),
         columns: Columns = None,
+        bounds: Bounds = None,
     ) -> None:
         self.lengthscale = lengthscale
         self.variance = variance
         self.rotation = rotation
         self.fixed = fixed
         self.columns = columns
+        self.bounds = bounds
 
 
-class RBF(_Stationary):
+class RBF(Stationary):
     """`variance * exp(-r^2 / 2)`: infinitely smooth functions.
 
     Args:
@@ -53,13 +59,15 @@ class RBF(_Stationary):
         rotation: `None`, `"learn"`, or an orthogonal matrix R, applied before the length scales.
         fixed: The names of the numbers to hold.
         columns: The inputs to use, by position or name. All by default.
+        bounds: Ranges within which numbers are learned, such as `{"lengthscale": (10, 500)}`, in
+            their own units. An end may be `None`, or have one number for each column.
     """
 
     def _bind(self, context: Context) -> Covariance:
-        return RadialCovariance(self, context, GaussianProfile())
+        return _GaussianCovariance(self, context)
 
 
-class Matern(_Stationary):
+class Matern(Stationary):
     """The Matérn kernel, whose functions have `ceil(nu) - 1` derivatives.
 
     `nu` of 0.5 (exponential), 1.5 and 2.5 are fast; others up to 20 need Bessel functions, and
@@ -75,22 +83,25 @@ class Matern(_Stationary):
         rotation: ArrayLike | str | None = None,
         fixed: Names = (),
         columns: Columns = None,
+        bounds: Bounds = None,
     ) -> None:
-        super().__init__(lengthscale, variance, rotation=rotation, fixed=fixed, columns=columns)
+        super().__init__(
+            lengthscale, variance, rotation=rotation, fixed=fixed, columns=columns, bounds=bounds
+        )
         self.nu = nu
 
     def _bind(self, context: Context) -> Covariance:
         if self.nu == math.inf:
-            return RadialCovariance(self, context, GaussianProfile(), ("nu",))
+            return _GaussianCovariance(self, context, others=("nu",))
         if not isinstance(self.nu, Real) or not _ROUGHEST <= self.nu <= _SMOOTHEST:
             raise ValueError(
                 f"Matern's nu must be between {_ROUGHEST} and {_SMOOTHEST:g}, not {self.nu!r}. "
                 "The usual values are 0.5, 1.5 and 2.5; for a smoother kernel use RBF."
             )
-        return RadialCovariance(self, context, MaternProfile(float(self.nu)), ("nu",))
+        return _MaternCovariance(self, context, float(self.nu))
 
 
-class RationalQuadratic(_Stationary):
+class RationalQuadratic(Stationary):
     """`variance * (1 + r^2 / (2 alpha))^-alpha`: a mixture of RBF kernels of many length scales.
 
     A small `alpha` mixes a wide range of them. The other arguments are those of `RBF`.
@@ -105,89 +116,84 @@ class RationalQuadratic(_Stationary):
         rotation: ArrayLike | str | None = None,
         fixed: Names = (),
         columns: Columns = None,
+        bounds: Bounds = None,
     ) -> None:
-        super().__init__(lengthscale, variance, rotation=rotation, fixed=fixed, columns=columns)
+        super().__init__(
+            lengthscale, variance, rotation=rotation, fixed=fixed, columns=columns, bounds=bounds
+        )
         self.alpha = alpha
 
     def _bind(self, context: Context) -> Covariance:
         return _RationalCovariance(self, context)
 
 
-class Cauchy(_Stationary):
+class Cauchy(Stationary):
     """`variance / (1 + r^2)`: smooth, with long-range correlation. Arguments as for `RBF`."""
 
     def _bind(self, context: Context) -> Covariance:
         return _CauchyCovariance(self, context)
 
 
-class Laplacian(_Stationary):
+class Laplacian(Stationary):
     """`variance * exp(-sum |u_j|)`, with the L1 distance. Arguments as for `RBF`."""
 
     def _bind(self, context: Context) -> Covariance:
         return _LaplacianCovariance(self, context, euclidean=False)
 
 
-class RadialCovariance(MetricCovariance):
-    """RBF and Matérn, whose spectra are Gaussian and Student-t."""
-
-    def __init__(
-        self, kernel: Kernel, context: Context, profile: Profile, extra: tuple[str, ...] = ()
-    ) -> None:
-        super().__init__(kernel, context, extra=extra)
-        self.profile = profile
-        if not isinstance(profile, MaternProfile):
-            self.family = Family.GAUSSIAN
-        elif profile.nu in (0.5, 1.5, 2.5):
-            self.family = Family(round(2 * profile.nu))
-
-    def between(self, U: Tensor, V: Tensor, dtype: torch.dtype) -> Tensor:
-        return radial_matrix(U, V, self.variance(), self.profile, dtype)
+class _GaussianCovariance(MetricCovariance):
+    profile = GaussianProfile()
 
     def draw(self, source: Independent) -> Tensor:
-        draws = source.normal()
-        if isinstance(self.profile, MaternProfile):
-            draws /= np.sqrt(source.gamma(self.profile.nu))
-        return as_tensor(draws)
+        return as_tensor(source.normal())
 
 
-def _squared_distances(U: Tensor, V: Tensor, dtype: torch.dtype) -> Tensor:
-    return radial_matrix(U, V, U.new_ones(()), SquaredDistance(), dtype)
+class _MaternCovariance(MetricCovariance):
+    def __init__(self, kernel: Kernel, context: Context, nu: float) -> None:
+        super().__init__(kernel, context, others=("nu",))
+        self._nu = nu
+
+    @property
+    def profile(self) -> MaternProfile:
+        return MaternProfile(self._nu)
+
+    def draw(self, source: Independent) -> Tensor:
+        """Student's t with 2 nu degrees of freedom."""
+        return as_tensor(source.normal() / np.sqrt(source.gamma(self._nu)))
 
 
 class _RationalCovariance(MetricCovariance):
-    family = Family.RATIONAL
-
     def __init__(self, kernel: Kernel, context: Context) -> None:
-        super().__init__(kernel, context, extra=("alpha",))
+        super().__init__(kernel, context, learnable=("alpha",))
         self._alpha = self.number("alpha", "shape", context, lambda: 1.0)
+
+    @property
+    def profile(self) -> RationalProfile:
+        return RationalProfile(float(self._alpha().detach()))
 
     def alpha(self) -> Tensor:
         return self._alpha()
 
-    def between(self, U: Tensor, V: Tensor, dtype: torch.dtype) -> Tensor:
-        alpha = self._alpha()
-        log_base = torch.log1p(_squared_distances(U, V, dtype) / (2 * alpha))
-        return self.variance() * torch.exp(-alpha * log_base)
-
     def draw(self, source: Independent) -> Tensor:
-        return as_tensor(source.normal() * np.sqrt(source.gamma(float(self._alpha().detach()))))
+        """A normal whose variance has a gamma law."""
+        return as_tensor(source.normal() * np.sqrt(source.gamma(self.profile.alpha)))
 
 
 class _CauchyCovariance(MetricCovariance):
-    family = Family.CAUCHY
-
-    def between(self, U: Tensor, V: Tensor, dtype: torch.dtype) -> Tensor:
-        return self.variance() / (1 + _squared_distances(U, V, dtype))
+    profile = CauchyProfile()
 
     def draw(self, source: Independent) -> Tensor:
+        """A normal whose variance has an exponential law."""
         return as_tensor(source.normal() * np.sqrt(2 * source.gamma(1.0)))
 
 
 class _LaplacianCovariance(MetricCovariance):
-    family = Family.LAPLACIAN
+    profile = LaplacianProfile()
 
-    def between(self, U: Tensor, V: Tensor, dtype: torch.dtype) -> Tensor:
-        return self.variance() * torch.exp(-torch.cdist(U.to(dtype), V.to(dtype), p=1))
+    def _between(self, U: Tensor, V: Tensor, dtype: torch.dtype) -> Tensor:
+        value, _ = self.profile(torch.cdist(U.to(dtype), V.to(dtype), p=1))
+        return self.variance() * value
 
     def draw(self, source: Independent) -> Tensor:
+        """Cauchy's law on each axis."""
         return as_tensor(np.tan(math.pi * (source.uniform() - 0.5)))

@@ -5,10 +5,19 @@ import pytest
 import torch
 
 from scalegp.backends import FITC, RFF, VFE
-from scalegp.backends._exact.evidence import ExactEvidence
-from scalegp.backends._exact.posterior import dense_objective
+from scalegp.backends._exact.evidence import ExactEvidence, dense_objective
 from scalegp.backends._lowrank.bound import full_objective
-from scalegp.kernels import RBF, Cauchy, Laplacian, Matern, Periodic, Polynomial, RationalQuadratic
+from scalegp.kernels import (
+    RBF,
+    Cauchy,
+    Constant,
+    Laplacian,
+    Matern,
+    Periodic,
+    Polynomial,
+    RationalQuadratic,
+    Spherical,
+)
 from tests.oracles import central_differences
 from tests.problems import problem_of
 
@@ -19,8 +28,10 @@ STATIONARY = [
     Matern(2.5, rotation="learn"),
     Matern(1.8),
     RationalQuadratic(),
+    Spherical(0.6) + Constant(),
     Cauchy() + Laplacian(columns=0),
     Periodic(0.7, columns=1) * RBF(),
+    (Cauchy(columns=0) + Matern(0.5)) * RationalQuadratic(columns=1),
 ]
 
 
@@ -38,15 +49,14 @@ def assert_gradient(objective, vector):
 @pytest.mark.parametrize("kernel", [*STATIONARY, Polynomial()], ids=repr)
 def test_exact_evidence(kernel):
     problem = problem_of(kernel, 300)
-    model = problem.bind(kernel)
-    vector, data = model.vector(5), problem.rows.load()
+    prior = problem.bind(kernel)
+    vector = prior.vector(5)
+    data = problem.rows.load()
     assert_gradient(
-        model.with_hyperprior(vector, lambda: dense_objective(model, data, vector)), vector
+        prior.with_hyperprior(vector, lambda: dense_objective(prior, data, vector)), vector
     )
-    quick, (value, gradient) = (
-        ExactEvidence(model, data, vector),
-        dense_objective(model, data, vector),
-    )
+    quick = ExactEvidence(prior, data, vector)
+    value, gradient = dense_objective(prior, data, vector)
     np.testing.assert_allclose([quick.value(), quick()[0]], value, rtol=1e-9)
     np.testing.assert_allclose(quick()[1], gradient, rtol=1e-6, atol=1e-8)
 
