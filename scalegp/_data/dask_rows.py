@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from scalegp._data.dask_arrays import aligned_arrays, unordered_steps
-from scalegp._data.rows import Add, ArrayRows, Batch, Rows, Sums, add_sums, pool_places
+from scalegp._data.rows import Add, ArrayRows, Batch, Rows, Sums, add_sums
+from scalegp._data.samples import pool_places
 from scalegp._runtime.checkpoint import UNRECORDED, Entry
 from scalegp._runtime.progress import Tick, no_tick
 from scalegp._runtime.threads import serial_blas

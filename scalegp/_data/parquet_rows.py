@@ -9,7 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from scalegp._data.parquet_table import ParquetTable, Part
-from scalegp._data.rows import ArrayRows, Batch, Rows, pool_places
+from scalegp._data.rows import ArrayRows, Batch, Rows
+from scalegp._data.samples import pool_places
 from scalegp._runtime.files import PathLike
 
 # How many numbers are read at once, and how many are kept for random access.

@@ -7,7 +7,6 @@ from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
-from scipy.spatial import KDTree
 from torch import Tensor
 
 from scalegp._numerics.parameters import as_tensor
@@ -35,25 +34,6 @@ class Batch(NamedTuple):
 
     def to(self, device: torch.device | str) -> "Batch":
         return Batch(*(part.to(device) for part in self))
-
-
-def places_of(wanted: Batch, rows: Batch) -> np.ndarray:
-    """Where each of the `wanted` rows stands among `rows`, all in internal units."""
-    table, keys = (torch.cat([b.X, b.y[:, None]], 1).cpu().numpy() for b in (rows, wanted))
-    distances, places = KDTree(table).query(keys, distance_upper_bound=1e-8)
-    if len(missing := np.flatnonzero(np.isinf(distances))):
-        raise ValueError(
-            f"Row {missing[0]} (from 0) is not one of the training rows, so it cannot be left "
-            "out. For held-out rows, use evaluate."
-        )
-    return places
-
-
-def seem_among(some: Batch, rows: Batch) -> bool:
-    """Whether each of a few dozen rows from all over `some` is one of `rows`."""
-    probes = some.take(slice(None, None, max(len(some.y) // 30, 1)))
-    pairs = zip(probes.X, probes.y, strict=True)
-    return all(((rows.X[rows.y == y] - x).abs() < 1e-9).all(1).any() for x, y in pairs)
 
 
 def add_sums(parts: Iterable[Sums], add: Add = torch.add) -> Sums:
@@ -169,26 +149,6 @@ class ArrayRows(Rows):
         y = as_tensor(self.y[index])
         known = torch.zeros_like(y) if self.noise_var is None else as_tensor(self.noise_var[index])
         return Batch(as_tensor(self.X[index]), y, known)
-
-
-def pool_places(count: int, width: int, most_numbers: int, seed: int) -> np.ndarray:
-    """The sorted positions of the rows that stand for a table that is not in memory."""
-    size = max(most_numbers // max(width + 1, 8), 10_000)
-    if count <= size:
-        return np.arange(count)
-    # Drawing with replacement takes memory for the pool only, however long the table.
-    return np.unique(np.random.default_rng([seed, 2]).integers(count, size=size))
-
-
-def merged_sample(sample: Batch, stands_for: int, rows: Rows, size: int) -> Batch:
-    """A random sample of earlier rows and `rows` together, given one of the earlier ones."""
-    rng, total = np.random.default_rng([stands_for, 5]), stands_for + rows.count
-    new = rows.count if total <= size else int(rng.binomial(size, rows.count / total))
-    added = [rows.sample(new, stands_for)] if new else []
-    room = size - sum(len(batch.y) for batch in added)
-    if room < len(sample.y):
-        sample = sample.take(np.sort(rng.choice(len(sample.y), room, replace=False)))
-    return sample.join(*added)
 
 
 def _total_noise_var(batch: Batch) -> Sums:

@@ -14,7 +14,8 @@ from sklearn.base import RegressorMixin
 from scalegp._data import arrays
 from scalegp._data.dask_arrays import is_dask
 from scalegp._data.extent import Extent
-from scalegp._data.rows import Batch, Rows, mean_noise_var, merged_sample, seem_among
+from scalegp._data.rows import Batch, Rows, mean_noise_var
+from scalegp._data.samples import merged_sample, seem_among
 from scalegp._estimator import assessment
 from scalegp._estimator.base import GPModel, own_settings
 from scalegp._estimator.fit_warnings import fill_value_warnings, jitter_warning

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from scipy.stats import binom
 
-from scalegp._data.rows import ArrayRows, Batch, Rows, merged_sample
+from scalegp._data.rows import ArrayRows, Batch, Rows
+from scalegp._data.samples import merged_sample
 from scalegp._runtime.progress import Progress
 from scalegp.backends._base import Posterior
 from scalegp.backends._exact.learning import learn_dense

@@ -14,7 +14,8 @@ from scipy.linalg import lapack
 from torch import Tensor
 
 from scalegp._bases.prior_paths import PriorPaths, normal_like
-from scalegp._data.rows import Batch, Rows, places_of
+from scalegp._data.rows import Batch, Rows
+from scalegp._data.samples import places_of
 from scalegp._numerics.linalg import (
     add_diagonal,
     cholesky,

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from scalegp._bases.prior_paths import PriorPaths, normal_like
-from scalegp._data.rows import Batch, Rows, places_of
+from scalegp._data.rows import Batch, Rows
+from scalegp._data.samples import places_of
 from scalegp._runtime.memory import chunk_rows, require_matrix, spans
 from scalegp.backends._base import Paths, Posterior
 from scalegp.backends._problem import Prior
