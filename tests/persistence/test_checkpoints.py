@@ -71,8 +71,8 @@ from scalegp._numerics import optimize
 from scalegp._runtime import checkpoint
 from tests.helpers import small, wavy
 checkpoint._SHORTEST_PAUSE, checkpoint._WRITING_SHARE, step = 0, 1e9, optimize.Adam.step
-def last_step(adam, *arguments):
-    return os.kill(os.getpid(), signal.SIGKILL) if adam.state[0] == 50 else step(adam, *arguments)
+def last_step(adam, *more):
+    return os.kill(os.getpid(), signal.SIGKILL) if adam.state["steps"] == 50 else step(adam, *more)
 optimize.Adam.step = last_step
 GPRegressor(backend=small("svgp"), checkpoint=sys.argv[1]).fit(*wavy(700))
 """
