@@ -11,7 +11,8 @@ from numpy.typing import ArrayLike
 from sklearn.base import RegressorMixin, clone
 
 from scalegp._data.dask_arrays import is_dask
-from scalegp._data.rows import Rows, seem_among
+from scalegp._data.rows import Rows
+from scalegp._data.samples import seem_among
 from scalegp._data.schema import Schema
 from scalegp._estimator import answers
 from scalegp._estimator.arguments import check_noise

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from scipy.stats import binom
 
-from scalegp._data.rows import ArrayRows, Batch, Rows, merged_sample
+from scalegp._data.rows import ArrayRows, Batch, Rows
+from scalegp._data.samples import merged_sample
 from scalegp._selection.starts import fit_exactly
 from scalegp._selection.thresholds import TUNING
 from scalegp.backends._exact.posterior import dense_evidence

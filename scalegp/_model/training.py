@@ -8,7 +8,8 @@ import torch
 from sklearn.exceptions import ConvergenceWarning
 
 from scalegp._data.extent import Extent
-from scalegp._data.rows import Rows, mean_noise_var, merged_sample
+from scalegp._data.rows import Rows, mean_noise_var
+from scalegp._data.samples import merged_sample
 from scalegp._data.scaling import Scaling
 from scalegp._data.schema import Schema
 from scalegp._data.trend import Trend, TrendKind
