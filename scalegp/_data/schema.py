@@ -34,6 +34,7 @@ class Schema:
         names: Of the inputs, if the table had any.
         geographic: Whether the first two inputs are longitude and latitude.
         classes: A classifier's labels, in the order in which it numbers them.
+        time_column: The position of the input that holds the time, if one was named.
     """
 
     owner: str
@@ -42,6 +43,7 @@ class Schema:
     geographic: bool
     target_name: str | None = None
     classes: np.ndarray | None = None
+    time_column: int | None = None
 
     @classmethod
     def _recorded_on(cls, estimator: BaseEstimator, geographic: bool) -> "Schema":
@@ -65,6 +67,33 @@ class Schema:
         rows = _open_rows(X, y, noise_var, check, None, geographic, seed)
         schema = cls._recorded_on(estimator, geographic)
         return replace(schema, target_name=_target_name(X, y)), rows
+
+    def with_time(self, time: Any) -> "Schema":
+        """With the user's argument `time`: the name or position of an input, or None."""
+        if time is None:
+            return self
+        names = self.names or ()
+        if isinstance(time, str) and time in names:
+            column = names.index(time)
+        elif np.issubdtype(type(time), np.integer) and -self.n_columns <= time < self.n_columns:
+            column = int(time) % self.n_columns
+        else:
+            known = f"one of the names {list(names)}, or " if names else ""
+            raise ValueError(
+                f"time={time!r} is not a column of X. Give {known}a position from 0 to "
+                f"{self.n_columns - 1}."
+            )
+        if self.geographic and column < 2:
+            raise ValueError(
+                f"time={time!r} is one of the first two columns, which with geographic=True are "
+                "longitude and latitude. Put the time after them."
+            )
+        return replace(self, time_column=column)
+
+    @property
+    def place_columns(self) -> list[int]:
+        """The inputs that say where a row lies: the first two that are not the time."""
+        return [column for column in range(self.n_columns) if column != self.time_column][:2]
 
     def attributes(self) -> dict[str, Any]:
         """The columns, as scikit-learn's estimators show them."""

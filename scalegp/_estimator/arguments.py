@@ -1,5 +1,6 @@
 """Checks of the arguments that describe a model."""
 
+from numbers import Integral
 from typing import Any
 
 from scalegp._data.trend import TrendKind
@@ -29,3 +30,9 @@ def check_mean(mean: Any) -> tuple[TrendKind, float | None]:
         case str("linear"):
             return "linear", None
     raise ValueError(f'mean must be "constant", "linear", "zero" or a number, not {mean!r}.')
+
+
+def check_restarts(n_restarts: Any) -> int:
+    if not isinstance(n_restarts, Integral) or isinstance(n_restarts, bool) or int(n_restarts) < 0:
+        raise ValueError(f"n_restarts must be a whole number from 0, not {n_restarts!r}.")
+    return int(n_restarts)

@@ -13,7 +13,7 @@ from sklearn.exceptions import NotFittedError
 
 from scalegp._data.rows import Rows
 from scalegp._data.schema import Schema
-from scalegp._estimator.arguments import check_mean
+from scalegp._estimator.arguments import check_mean, check_restarts
 from scalegp._model.fitted import FittedModel
 from scalegp._model.state import state_of
 from scalegp._model.summary import summarise
@@ -39,7 +39,9 @@ class GPModel(BaseEstimator, ABC):
     backend: str | Backend
     mean: str | float
     optimize: bool
+    n_restarts: int
     geographic: bool
+    time: int | str | None
     warm_start: bool
     checkpoint: PathLike | None
     device: str
@@ -105,6 +107,7 @@ class GPModel(BaseEstimator, ABC):
             trend=trend,
             known_mean=known_mean,
             optimize=bool(self.optimize),
+            n_restarts=check_restarts(self.n_restarts),
             warm_noise=None,
             device=device,
             seed=draw_seed(self.random_state),
@@ -142,6 +145,7 @@ class GPModel(BaseEstimator, ABC):
         """`fit`, with its warnings returned. Filtering them would silence other threads too."""
         with own_settings():
             settings, schema, raw = self._read(self._settings(), *data)
+            schema = schema.with_time(self.time)
             settings = self._warmed(settings, schema)
             model, found = fit_model(schema, raw, settings, self._open_checkpoint(settings, raw))
         self._hold_new_fit(model)

@@ -75,7 +75,9 @@ class GPClassifier(ClassifierMixin, GPModel):
         backend: str | Backend = "auto",
         mean: str = "constant",
         optimize: bool = True,
+        n_restarts: int = 0,
         geographic: bool = False,
+        time: int | str | None = None,
         warm_start: bool = False,
         checkpoint: PathLike | None = None,
         device: str = "cpu",
@@ -86,7 +88,9 @@ class GPClassifier(ClassifierMixin, GPModel):
         self.backend = backend
         self.mean = mean
         self.optimize = optimize
+        self.n_restarts = n_restarts
         self.geographic = geographic
+        self.time = time
         self.warm_start = warm_start
         self.checkpoint = checkpoint
         self.device = device

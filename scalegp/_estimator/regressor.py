@@ -38,7 +38,8 @@ class GPRegressor(RegressorMixin, GPModel):
     Args:
         kernel: From `scalegp.kernels`, or any GPyTorch kernel, which is copied and sees
             standardised X and y. `None` is a Matérn with one length scale per column, whose
-            smoothness, and in 2-D and 3-D rotation, the fit chooses.
+            smoothness, and in 2-D and 3-D rotation, the fit chooses. `"auto"` also searches for a
+            second scale, a trend, seasons and an effect of each site.
         backend: `"auto"`, a backend's name, or a settings object from `scalegp.backends`.
         noise: The noise variance, in squared units of y. `None` learns it.
         mean: `"constant"` or `"linear"`, whose coefficients are estimated and add their
@@ -47,8 +48,11 @@ class GPRegressor(RegressorMixin, GPModel):
             `"poisson"` for counts, where the latent function is the log rate; or an object from
             `scalegp.likelihoods`.
         optimize: `False` holds the kernel's numbers and the inducing points.
+        n_restarts: How many random starts to try, on top of the fit's own.
         geographic: Whether the first two columns are longitude and latitude, in degrees. They
             then share one length scale, in km.
+        time: The column that holds the time, by name or position. A row's place is then given by
+            the first two other columns.
         warm_start: Whether a refit starts from the last fit's kernel and noise.
         checkpoint: A file that the fit writes at intervals, and from which the same call resumes.
         device: `"cpu"` or `"cuda"`.
@@ -81,7 +85,9 @@ class GPRegressor(RegressorMixin, GPModel):
         mean: str | float = "constant",
         likelihood: str | Likelihood = "gaussian",
         optimize: bool = True,
+        n_restarts: int = 0,
         geographic: bool = False,
+        time: int | str | None = None,
         warm_start: bool = False,
         checkpoint: PathLike | None = None,
         device: str = "cpu",
@@ -94,7 +100,9 @@ class GPRegressor(RegressorMixin, GPModel):
         self.mean = mean
         self.likelihood = likelihood
         self.optimize = optimize
+        self.n_restarts = n_restarts
         self.geographic = geographic
+        self.time = time
         self.warm_start = warm_start
         self.checkpoint = checkpoint
         self.device = device

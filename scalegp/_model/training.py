@@ -42,6 +42,7 @@ class Settings:
     trend: TrendKind
     known_mean: float | None
     optimize: bool
+    n_restarts: int
     warm_noise: float | None
     device: torch.device
     seed: int
@@ -68,6 +69,8 @@ def pose_problem(schema: Schema, raw: Rows, settings: Settings, checkpoint: Chec
         kernel=settings.kernel,
         noise=settings.noise,
         optimize=settings.optimize,
+        n_restarts=settings.n_restarts,
+        time_column=schema.time_column,
         warm_noise=settings.warm_noise,
         seed=settings.seed,
         progress=Progress(settings.verbose),

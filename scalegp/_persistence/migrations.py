@@ -76,6 +76,7 @@ def _model_from_1(old: Contents) -> Contents:
             "geographic": scaling["geographic"],
             "target_name": old.get("target"),
             "classes": old.get("classes"),
+            "time_column": None,
         },
         "inputs": {"centre": scaling["centre"], "scale": scaling["scale"]},
         "target": {"centre": scaling["y_centre"], "scale": scaling["y_scale"]},

@@ -38,6 +38,8 @@ class Problem:
         kernel: The user's, or `None` to leave the choice to the fit.
         noise: The user's, in squared units of y, or `None` to learn it.
         optimize: Whether to learn the kernel's numbers and any inducing points.
+        n_restarts: How many random starts to try as well.
+        time_column: Which of the user's columns is the time, if they said.
         warm_noise: An earlier fit's noise. If there is one, `kernel` is that fit's too.
     """
 
@@ -49,6 +51,8 @@ class Problem:
     kernel: Any = None
     noise: float | None = None
     optimize: bool = True
+    n_restarts: int = 0
+    time_column: int | None = None
     warm_noise: float | None = None
     seed: int = 0
     progress: Progress = field(default_factory=Progress)
