@@ -16,19 +16,33 @@ Role = Literal[
     "lengthscale", "variance", "noise", "shape", "period", "rotation", "points", "network", "other"
 ]
 
-# For each role: the prior's deviation on the log scale, and the bounds as multiples of the value
-# that is typical of the data.
-_POLICY: dict[Role, tuple[float, float, float]] = {
-    "lengthscale": (1.0, 1e-5, 1e4),
-    "variance": (1.5, 1e-6, 1e5),
-    "noise": (2.0, 1e-8, 1e3),
-    "shape": (1.5, 1e-3, 1e3),
-    "period": (2.0, 1e-3, 1e3),
+
+class _Policy(NamedTuple):
+    """How a kind of positive number is learned.
+
+    Attributes:
+        log_std: The prior's standard deviation, on the log scale.
+        lowest: The lower bound, as a multiple of the value that is typical of the data.
+        highest: The upper bound, likewise.
+    """
+
+    log_std: float
+    lowest: float
+    highest: float
+
+
+_POLICY: dict[Role, _Policy] = {
+    "lengthscale": _Policy(log_std=1.0, lowest=1e-5, highest=1e4),
+    "variance": _Policy(log_std=1.5, lowest=1e-6, highest=1e5),
+    "noise": _Policy(log_std=2.0, lowest=1e-8, highest=1e3),
+    "shape": _Policy(log_std=1.5, lowest=1e-3, highest=1e3),
+    "period": _Policy(log_std=2.0, lowest=1e-3, highest=1e3),
 }
 # The prior has full weight up to this many rows per hyperparameter, and then fades, so that it
 # stops tiny problems from collapsing and leaves the optimum of larger ones where it was.
 _ROWS_PER_PARAMETER = 4
 _FADED_WEIGHT = 0.01
+# A logarithm this near a bound counts as on it.
 _ON_BOUND = 1e-3
 
 
@@ -41,8 +55,13 @@ def as_tensor(values: ArrayLike) -> Tensor:
 class Parameter:
     """An unconstrained float64 tensor with box bounds and a Gaussian prior.
 
-    It is learned if `value.requires_grad`. `guessed` says that its start came from the data, and
-    `step` is the size of a change that matters.
+    It is learned if `value.requires_grad`. The arrays broadcast to the shape of `value`.
+
+    Attributes:
+        centre: The prior's mean.
+        spread: The prior's standard deviation. If it is infinite, there is no prior.
+        guessed: Whether its start came from the data, not from the user.
+        step: The size of a change that matters.
     """
 
     value: Tensor
@@ -82,18 +101,22 @@ class Positive(Parameter):
     ) -> None:
         """`given` is in the user's units, `typical()` in internal ones, and `unit` their ratio."""
         self.name = name
-        self._held, self._unit = None if free else given, unit
-        centre = np.log(np.asarray(typical(), dtype=float)) if free or given is None else 0.0
-        with np.errstate(divide="ignore"):
+        self._held = None if free else given
+        self._unit = unit
+        # The typical value may cost a look at the data, and one that is given and held needs none.
+        needs_typical = free or given is None
+        centre = np.log(np.asarray(typical(), dtype=float)) if needs_typical else 0.0
+        with np.errstate(divide="ignore"):  # the noise may be held at zero
             start = centre if given is None else np.log(np.asarray(given, dtype=float) / unit)
-        spread, lowest, highest = _POLICY[role]
+        policy = _POLICY[role]
         super().__init__(
             as_tensor(start).requires_grad_(free),
             role,
-            np.minimum(centre + math.log(lowest), start),
-            np.maximum(centre + math.log(highest), start),
-            centre,
-            spread,
+            # The bounds widen to take in the user's own start.
+            lower=np.minimum(centre + math.log(policy.lowest), start),
+            upper=np.maximum(centre + math.log(policy.highest), start),
+            centre=centre,
+            spread=policy.log_std,
             guessed=given is None,
         )
 
@@ -119,18 +142,31 @@ class Positive(Parameter):
         return values if values.ndim else float(values)
 
 
+def _flatten(tensors: Sequence[Tensor]) -> np.ndarray:
+    if not tensors:
+        return np.empty(0)
+    return np.concatenate([tensor.cpu().numpy().ravel() for tensor in tensors])
+
+
 class ParameterVector:
-    """The free parameters among `parameters`, seen as one flat vector."""
+    """The free parameters among `parameters`, seen as one flat vector (p,).
+
+    `lower`, `upper`, `centre`, `roles` and `prior_precision` have one value for each entry.
+    """
 
     def __init__(self, parameters: Iterable[Parameter], n_rows: int) -> None:
-        self.parameters = [p for p in parameters if p.free]
-        self.tensors = [p.value for p in self.parameters]
-        self.lower, self.upper = self.per_entry("lower"), self.per_entry("upper")
-        self.centre, self.roles = self.per_entry("centre"), self.per_entry("role")
+        self.parameters = [parameter for parameter in parameters if parameter.free]
+        self.tensors = [parameter.value for parameter in self.parameters]
+        self.lower = self.per_entry("lower")
+        self.upper = self.per_entry("upper")
+        self.centre = self.per_entry("centre")
+        self.roles = self.per_entry("role")
         self.size = len(self.lower)
-        spread = self.per_entry("spread")
-        weight = (_ROWS_PER_PARAMETER * np.isfinite(spread).sum() / n_rows) ** 2
-        self.prior_precision = np.clip(weight, _FADED_WEIGHT, 1.0) / spread**2
+
+        prior_std = self.per_entry("spread")
+        n_with_prior = np.count_nonzero(np.isfinite(prior_std))
+        weight = (_ROWS_PER_PARAMETER * n_with_prior / n_rows) ** 2
+        self.prior_precision = np.clip(weight, _FADED_WEIGHT, 1.0) / prior_std**2
 
     def per_entry(self, attribute: str) -> np.ndarray:
         """An attribute of the parameters, repeated for each of their entries."""
@@ -138,38 +174,36 @@ class ParameterVector:
         return np.concatenate(parts) if parts else np.empty(0)
 
     def get(self) -> np.ndarray:
-        return self._flatten([tensor.detach() for tensor in self.tensors])
+        """A copy (p,) of the present values."""
+        return _flatten([tensor.detach() for tensor in self.tensors])
 
     def set(self, vector: np.ndarray) -> None:
-        """Assign the vector, clipped to the bounds."""
+        """Assign the vector (p,), clipped to the bounds."""
+        if not self.size:
+            return
         values = torch.from_numpy(np.clip(vector, self.lower, self.upper))
-        parts = values.split([tensor.numel() for tensor in self.tensors]) if self.size else []
+        parts = values.split([tensor.numel() for tensor in self.tensors])
         with torch.no_grad():
             for tensor, part in zip(self.tensors, parts, strict=True):
                 tensor.copy_(part.view(tensor.shape))
 
     def gradient(self, outputs: Sequence[Tensor], cotangents: Sequence[Tensor]) -> np.ndarray:
-        """The gradient of `sum(<output, cotangent>)`. Graphs survive, as chunks share them."""
-        pairs = [
-            (o, c.to(o.device)) for o, c in zip(outputs, cotangents, strict=True) if o.requires_grad
-        ]
-        if not pairs or not self.size:
+        """The gradient (p,) of `sum(<output, cotangent>)`. Graphs survive, as chunks share them."""
+        live_outputs = []
+        live_cotangents = []
+        for output, cotangent in zip(outputs, cotangents, strict=True):
+            if output.requires_grad:
+                live_outputs.append(output)
+                live_cotangents.append(cotangent.to(output.device))
+        if not live_outputs or not self.size:
             return np.zeros(self.size)
-        live, weights = zip(*pairs, strict=True)
-        return self._flatten(
-            torch.autograd.grad(
-                live, self.tensors, weights, retain_graph=True, materialize_grads=True
-            )
+        gradients = torch.autograd.grad(
+            live_outputs, self.tensors, live_cotangents, retain_graph=True, materialize_grads=True
         )
+        return _flatten(gradients)
 
     def log_prior(self) -> tuple[float, np.ndarray]:
-        """The weak prior's log density, up to a constant, and its gradient."""
+        """The weak prior's log density, up to a constant, and its gradient (p,)."""
         offset = self.get() - self.centre
-        slope = self.prior_precision * offset
-        return -0.5 * float((slope * offset).sum()), -slope
-
-    @staticmethod
-    def _flatten(tensors: Sequence[Tensor]) -> np.ndarray:
-        return (
-            np.concatenate([t.cpu().numpy().ravel() for t in tensors]) if tensors else np.empty(0)
-        )
+        gradient = -self.prior_precision * offset
+        return 0.5 * float((gradient * offset).sum()), gradient

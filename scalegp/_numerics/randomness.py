@@ -1,50 +1,69 @@
-"""Sources of the random numbers behind `count` frequencies. Each gives every row its exact law."""
+"""Sources of the random numbers behind random Fourier features (Rahimi and Recht, 2007).
+
+A kernel builds `count` frequencies in `width` dimensions from uniform, normal, gamma and Poisson
+draws. Every source gives each row its exact law, so the features stay unbiased. The sources differ
+in how the rows depend on each other, which lowers the variance.
+"""
+
+import math
 
 import numpy as np
 from scipy import linalg, special, stats
 
 
 class Independent:
-    """Plain Monte Carlo. The other sources spread their rows more evenly."""
+    """Plain Monte Carlo. The other sources space their rows more evenly.
+
+    Attributes:
+        needs_isotropy: Whether it serves only kernels that look the same in every direction.
+    """
 
     needs_isotropy = False
 
     def __init__(self, count: int, width: int, rng: np.random.Generator) -> None:
-        self.count, self.width, self.rng = count, width, rng
+        self.count = count
+        self.width = width
+        self.rng = rng
 
     def uniform(self) -> np.ndarray:
-        """(count, width)."""
+        """Draws (count, width) between 0 and 1."""
         return self.rng.random((self.count, self.width))
 
     def normal(self) -> np.ndarray:
-        """(count, width)."""
+        """Standard normal draws (count, width)."""
         return self.rng.standard_normal((self.count, self.width))
 
     def gamma(self, shape: float) -> np.ndarray:
-        """(count, 1), with mean 1."""
+        """Gamma draws (count, 1) with mean 1."""
         return self.rng.gamma(shape, 1 / shape, (self.count, 1))
 
     def poisson(self, rate: np.ndarray) -> np.ndarray:
-        """(count, width)."""
+        """Poisson draws (count, width)."""
         return self.rng.poisson(rate, (self.count, self.width))
 
-    def _lengths(self, freedom: int) -> np.ndarray:
-        """The lengths (count, 1) of Gaussian vectors, one from each stratum."""
-        levels = (self.rng.permutation(self.count) + self.rng.random(self.count)) / self.count
-        return np.sqrt(2 * special.gammaincinv(freedom / 2, levels))[:, None]
+    def _lengths(self, dimension: int) -> np.ndarray:
+        """The lengths (count, 1) of standard normal vectors, one from each stratum of their law."""
+        strata = self.rng.permutation(self.count)
+        levels = (strata + self.rng.random(self.count)) / self.count
+        chi_squared = 2 * special.gammaincinv(dimension / 2, levels)
+        return np.sqrt(chi_squared)[:, None]
 
 
 class Sobol(Independent):
-    """Scrambled Sobol points through inverse distribution functions."""
+    """Scrambled Sobol points through inverse distribution functions (Avron and others, 2016)."""
 
     def __init__(self, count: int, width: int, rng: np.random.Generator) -> None:
         super().__init__(count, width, rng)
-        points = stats.qmc.Sobol(2 * width, seed=rng).random_base2((count - 1).bit_length())
+        # The sequence is balanced in runs whose length is a power of two.
+        exponent = (count - 1).bit_length()
+        points = stats.qmc.Sobol(2 * width, seed=rng).random_base2(exponent)
         # Shuffled, so that the factors of a product are independent of each other.
         self._unused = rng.permutation(points[:count]).clip(1e-10, 1 - 1e-10)
 
     def _take(self, columns: int) -> np.ndarray:
-        taken, self._unused = self._unused[:, :columns], self._unused[:, columns:]
+        """Uniform draws (count, columns) from dimensions that no earlier draw has used."""
+        taken = self._unused[:, :columns]
+        self._unused = self._unused[:, columns:]
         return taken
 
     def uniform(self) -> np.ndarray:
@@ -61,30 +80,38 @@ class Sobol(Independent):
 
 
 class Orthogonal(Independent):
-    """Blocks of directions at right angles (Yu and others, 2016)."""
+    """Sets of directions at right angles (Yu and others, 2016)."""
 
     needs_isotropy = True
 
     def normal(self) -> np.ndarray:
-        size = min(self.width, self.count)
-        Q, R = np.linalg.qr(self.rng.standard_normal((-(-self.count // size), self.width, size)))
+        set_size = min(self.width, self.count)
+        n_sets = math.ceil(self.count / set_size)
+        Q, R = np.linalg.qr(self.rng.standard_normal((n_sets, self.width, set_size)))
+        # Q is uniform over rotations only once the diagonal of R is made positive.
         Q *= np.sign(R.diagonal(axis1=1, axis2=2))[:, None]
-        return Q.mT.reshape(-1, self.width)[: self.count] * self._lengths(self.width)
+        directions = Q.mT.reshape(-1, self.width)[: self.count]
+        return directions * self._lengths(self.width)
 
 
 class Fastfood(Independent):
-    """Blocks `S H G Pi H B` of Hadamard and diagonal matrices (Le, Sarlos and Smola, 2013)."""
+    """Products `S H G Pi H B` of Hadamard and diagonal matrices (Le, Sarlos and Smola, 2013)."""
 
     needs_isotropy = True
 
     def normal(self) -> np.ndarray:
+        # Hadamard matrices have a power of two as their size. The spare columns are dropped.
         size = 1 << (self.width - 1).bit_length()
-        H, blocks = linalg.hadamard(size, float), []
-        for _ in range(-(-self.count // size)):
-            G, B = self.rng.standard_normal(size), self.rng.choice([-1, 1], self.width)
-            right = self.rng.permutation(H)[:, : self.width] * B
-            blocks.append(H * G @ right / (np.linalg.norm(G) * np.sqrt(size)))
-        return np.concatenate(blocks)[: self.count] * self._lengths(size)
+        H = linalg.hadamard(size, float)
+        products = []
+        for _ in range(math.ceil(self.count / size)):
+            G = self.rng.standard_normal(size)
+            B = self.rng.choice([-1, 1], self.width)
+            Pi_H_B = self.rng.permutation(H)[:, : self.width] * B
+            row_length = np.linalg.norm(G) * np.sqrt(size)
+            products.append(H * G @ Pi_H_B / row_length)
+        S = self._lengths(size)
+        return np.concatenate(products)[: self.count] * S
 
 
 METHODS = {"iid": Independent, "orthogonal": Orthogonal, "sobol": Sobol, "fastfood": Fastfood}

@@ -1,4 +1,4 @@
-"""Nearest-neighbour searches that can keep to earlier rows, or leave out a block.
+"""Nearest-neighbour searches that can keep to earlier rows, or leave out a run of slots.
 
 Vecchia's likelihood needs the first, and validation in gaps the second. Results are exact, and
 those of a query do not depend on the others.
@@ -10,7 +10,18 @@ import numpy as np
 
 # The number of slots in the smallest box.
 LEAF = 32
+# A rank later than any point's.
 NEVER = np.iinfo(np.int64).max
+# How many of a coordinate's 53 bits `snap` keeps.
+_SNAPPED_BITS = 36
+
+
+def root_span(count: int) -> int:
+    """The slots in the box that holds all `count` points: `LEAF` times a power of two."""
+    span = LEAF
+    while span < count:
+        span *= 2
+    return span
 
 
 class Tree(ABC):
@@ -27,8 +38,9 @@ class Tree(ABC):
     ranks: np.ndarray
 
     def __init__(self, points: np.ndarray) -> None:
-        _, exponent = np.frexp(max(-points.min(), points.max()))
-        self._grain = 2.0 ** (exponent - 36)
+        largest = max(-points.min(), points.max())
+        _, exponent = np.frexp(largest)
+        self._grain = 2.0 ** (exponent - _SNAPPED_BITS)
 
     def snap(self, points: np.ndarray) -> np.ndarray:
         """Drop the last digits, which depend on the batch and must not settle ties on a grid."""

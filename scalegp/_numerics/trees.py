@@ -4,7 +4,7 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from scalegp._numerics.compilation import builds
-from scalegp._numerics.search import LEAF, Tree
+from scalegp._numerics.search import LEAF, Tree, root_span
 from scalegp._runtime.memory import chunk_rows, spans
 
 
@@ -25,11 +25,12 @@ def _into_boxes(points: np.ndarray, members: np.ndarray, span: int) -> np.ndarra
     if len(members) <= half:
         return _into_boxes(points, members, half)
     inside = points[members]
-    widest = np.abs(inside - inside.mean(0)).sum(0).argmax()
+    deviations = np.abs(inside - inside.mean(axis=0)).sum(axis=0)
+    widest = deviations.argmax()
     members = members[inside[:, widest].argpartition(half)]
-    return np.r_[
-        _into_boxes(points, members[:half], half), _into_boxes(points, members[half:], half)
-    ]
+    lower = _into_boxes(points, members[:half], half)
+    upper = _into_boxes(points, members[half:], half)
+    return np.concatenate([lower, upper])
 
 
 class PlainTree(Tree):
@@ -37,29 +38,41 @@ class PlainTree(Tree):
 
     def __init__(self, points: np.ndarray, ranks: np.ndarray) -> None:
         super().__init__(points)
-        n_leaves = -(-len(points) // LEAF)
-        self.order = _into_boxes(
-            points, np.arange(len(points)), LEAF << (n_leaves - 1).bit_length()
-        )
+        self.order = _into_boxes(points, np.arange(len(points)), root_span(len(points)))
         self.ranks = ranks[self.order]
         self._whole = KDTree(points[self.order])
 
     def _nearest(self, points: np.ndarray, count: int, limits: np.ndarray) -> np.ndarray:
         found = np.full((len(points), count), -1)
+        if count == 0:
+            return found
         # Searching only the ranks below the next power of two keeps half the candidates allowed.
-        _, exponents = np.frexp(limits[:, 0].clip(1, len(self.ranks)))
+        before = limits[:, 0].clip(1, len(self.ranks))
+        _, exponents = np.frexp(before)
         for exponent in np.unique(exponents):
             slots = np.flatnonzero(self.ranks < 2.0**exponent)
-            tree = self._whole if len(slots) == len(self.ranks) else KDTree(self._whole.data[slots])
-            waiting = np.flatnonzero(exponents == exponent)
-            asked = 0
-            while len(waiting) and count and asked < len(slots):
-                asked = min(max(2 * asked, count), len(slots))
-                for part in spans(len(waiting), chunk_rows(asked)):
-                    queries = waiting[part]
-                    candidates = slots[tree.query(points[queries], range(1, asked + 1))[1]]
-                    found[queries, :asked] = self._allowed(candidates, limits[queries])[:, :count]
-                waiting = waiting[found[waiting, -1] < 0]
+            queries = exponents == exponent
+            found[queries] = self._nearest_among(slots, points[queries], count, limits[queries])
+        return found
+
+    def _nearest_among(
+        self, slots: np.ndarray, points: np.ndarray, count: int, limits: np.ndarray
+    ) -> np.ndarray:
+        """As `_nearest`, for queries that allow none but these `slots`."""
+        is_whole = len(slots) == len(self.ranks)
+        tree = self._whole if is_whole else KDTree(self._whole.data[slots])
+        found = np.full((len(points), count), -1)
+        waiting = np.arange(len(points))
+        n_asked = 0
+        while len(waiting) and n_asked < len(slots):
+            n_asked = min(max(2 * n_asked, count), len(slots))
+            for part in spans(len(waiting), chunk_rows(n_asked)):
+                queries = waiting[part]
+                _, nearest = tree.query(points[queries], range(1, n_asked + 1))
+                allowed = self._allowed(slots[nearest], limits[queries])
+                found[queries, :n_asked] = allowed[:, :count]
+            has_too_few = found[waiting, -1] < 0
+            waiting = waiting[has_too_few]
         return found
 
     def _allowed(self, candidates: np.ndarray, limits: np.ndarray) -> np.ndarray:

@@ -31,6 +31,8 @@ UNRECORDED = Entry()
 
 @dataclass
 class _Timer:
+    """When the next write is due, in monotonic seconds. All views of a checkpoint share one."""
+
     next_write: float = 0.0
 
 
@@ -87,8 +89,11 @@ class Checkpoint:
         return recorded
 
     def flush(self) -> None:
-        if self._write is not None:
-            start = time.monotonic()
-            self._write(self._entries)
-            now = time.monotonic()
-            self._timer.next_write = now + max(_SHORTEST_PAUSE, (now - start) / _WRITING_SHARE)
+        """Write the entries at once. The longer that takes, the later the next write is due."""
+        if self._write is None:
+            return
+        start = time.monotonic()
+        self._write(self._entries)
+        end = time.monotonic()
+        pause = max(_SHORTEST_PAUSE, (end - start) / _WRITING_SHARE)
+        self._timer.next_write = end + pause

@@ -16,19 +16,27 @@ KINDS = ["cpu", "cuda"]
 def check_device(name: Any) -> torch.device:
     """The device that the user's argument names, if it is there."""
     kind, _, index = str(name).partition(":")
-    if kind not in KINDS or (index and not index.isdigit()):
+    has_valid_index = index == "" or index.isdigit()
+    if kind not in KINDS or not has_valid_index:
         raise ValueError(f'device must be "cpu", "cuda" or one like "cuda:1", not {name!r}.')
-    if kind == "cuda" and int(index or 0) >= (count := torch.cuda.device_count()):
+    if kind == "cpu":
+        return CPU
+    number = int(index or 0)
+    if kind == "cuda":
+        _require_gpu(name, number)
+        if index == "":
+            number = torch.cuda.current_device()
+    return torch.device(kind, number)
+
+
+def _require_gpu(name: Any, number: int) -> None:
+    count = torch.cuda.device_count()
+    if number >= count:
         built = "" if torch.version.cuda else " This torch was built without CUDA."
         raise ValueError(
             f'device="{name}" was asked for, but torch finds {count} CUDA GPU(s).{built} '
             'Use device="cpu", or check the driver and the installation of torch.'
         )
-    if kind == "cpu":
-        return CPU
-    if kind == "cuda" and not index:
-        return torch.device(kind, torch.cuda.current_device())
-    return torch.device(kind, int(index or 0))
 
 
 def on_host(values: Any) -> Any:
@@ -36,7 +44,9 @@ def on_host(values: Any) -> Any:
     if not isinstance(values, Tensor):
         return values
     plain = values.detach().cpu()
-    return (plain.float() if plain.dtype == torch.bfloat16 else plain).numpy()
+    if plain.dtype == torch.bfloat16:  # NumPy has no such type
+        plain = plain.float()
+    return plain.numpy()
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
@@ -47,6 +57,7 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
     with torch.cuda.stream(stream):
         copy = tensor.pin_memory().to(device, non_blocking=True)
     stream.synchronize()
+    # Or its memory could be handed out again while the default stream still reads it.
     copy.record_stream(torch.cuda.default_stream(device))
     return copy
 

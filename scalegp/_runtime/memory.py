@@ -8,6 +8,8 @@ from scalegp._runtime.free_memory import free_bytes
 # A chunk of this many numbers stays in cache, yet is large enough for fast matrix products.
 _CHUNK_NUMBERS = 2**20
 _GPU_CHUNK_NUMBERS = 2**26
+_FEWEST_ROWS = 256
+# Requests up to this many bytes are not worth asking the system about.
 _ALWAYS_FITS = 2**26
 
 
@@ -24,9 +26,11 @@ def chunk_rows(width: int, device: torch.device = CPU) -> int:
     """How many rows to work on at once when each needs `width` numbers."""
     numbers = _CHUNK_NUMBERS
     if device.type == "cuda":
+        # A 32nd of the free memory, in numbers of 8 bytes.
+        affordable = available_bytes(device) // (32 * 8)
         # A power of two, so that small changes in free memory leave the rounding as it was.
-        numbers = min(2 ** (available_bytes(device) // 256).bit_length(), _GPU_CHUNK_NUMBERS)
-    return max(256, numbers // max(width, 1))
+        numbers = min(2 ** affordable.bit_length(), _GPU_CHUNK_NUMBERS)
+    return max(_FEWEST_ROWS, numbers // max(width, 1))
 
 
 def available_bytes(device: torch.device = CPU) -> int:
@@ -51,9 +55,13 @@ def require_matrix(
 ) -> None:
     """Raise unless `copies` float64 matrices of this shape fit in memory."""
     size = 8 * rows * columns
-    if size * copies > _ALWAYS_FITS and size * copies > (free := available_bytes(device)):
+    needed = size * copies
+    if needed <= _ALWAYS_FITS:
+        return
+    free = available_bytes(device)
+    if needed > free:
         raise TooLargeError(
             f"{what} needs a {rows:,} x {columns:,} matrix of {format_bytes(size)} "
-            f"({format_bytes(size * copies)} with working space), but {format_bytes(free)} "
+            f"({format_bytes(needed)} with working space), but {format_bytes(free)} "
             f"is free. {remedy}"
         )

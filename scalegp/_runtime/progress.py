@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+# Called with each amount of work done.
 Tick = Callable[[int], object]
+# With "auto", a stage that ends sooner than this shows no bar.
 _QUIET_SECONDS = 1.0
 
 
@@ -24,7 +26,8 @@ class Progress:
         """Yields a function to call with each amount of work done."""
         automatic = self.verbose == "auto"
         watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
-        if not (watched if automatic else self.verbose):
+        is_shown = watched if automatic else self.verbose
+        if not is_shown:
             yield no_tick
             return
         from tqdm import tqdm

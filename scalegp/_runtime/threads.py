@@ -22,8 +22,10 @@ from scalegp._runtime.memory import spans
 Result = TypeVar("Result")
 
 _lock = threading.Lock()
+# The limit on OpenBLAS, and how many callers are inside `serial_blas`.
 _limit = ExitStack()
 _holders = 0
+# Whether this process has done numerical work, and so may have started OpenMP's pool.
 _has_worked = False
 
 

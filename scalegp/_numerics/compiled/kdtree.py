@@ -1,76 +1,127 @@
-"""The compiled k-d tree.
+"""A compiled k-d tree (Friedman, Bentley and Finkel, 1977), searched by branch and bound.
 
-Leaves are scanned with vector instructions, so in many dimensions a search degrades to a quick
-brute force.
+The tree is a heap: the root is node 1, and the children of node i are 2i and 2i + 1. Each node
+covers a run of slots, and knows their bounding box and their lowest rank. A search passes over a
+node that is too far, too late in the order, or within the run to be skipped.
+
+Leaves are scanned with SIMD instructions, so in many dimensions a search degrades to a quick brute
+force. All distances here are squared.
 """
 
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from scalegp._numerics.compiled import simd
 from scalegp._numerics.compiled.simd import LANES, any_below, at, broadcast, compiled, inlined
-from scalegp._numerics.search import LEAF, NEVER, Tree
+from scalegp._numerics.search import LEAF, NEVER, Tree, root_span
 from scalegp._runtime.threads import in_parallel
 
 _QUERIES_AT_ONCE = 128
 _ROWS_AT_ONCE = 2**15
+_VECTORS_PER_LEAF = LEAF // LANES
+# About how many of a node's points choose its axis.
+_AXIS_SAMPLE = 64
+# The stack holds at most one node for each level of the tree.
+_STACK_SIZE = 64
+
+
+class _Heap(NamedTuple):
+    """The arrays of a tree.
+
+    Attributes:
+        leaves: The coordinates (leaves, d, vectors per leaf, LANES), aligned for SIMD.
+        boxes: The lower and the upper corner (nodes, 2, d) of each node.
+        ranks: The rank in each slot. Spare slots in the last leaf have the rank `NEVER`.
+        lowest_ranks: The lowest rank (nodes,) in each node.
+    """
+
+    leaves: np.ndarray
+    boxes: np.ndarray
+    ranks: np.ndarray
+    lowest_ranks: np.ndarray
+
+
+# Selection. `ids` say what each of the `keys` belongs to, and move with them.
 
 
 @inlined
 def _partition(keys: Any, ids: Any, start: int, stop: int, pivot: float) -> int:
-    """Move the keys below `pivot` to the front, without branches, and return where they end."""
+    """Move the keys below `pivot` to the front, and return where they end."""
+    # Unsigned indices spare numba its test for negative ones.
     end = np.uint64(start)
     for i in range(np.uint64(start), np.uint64(stop)):
-        key, tag = keys[i], ids[i]
-        keys[i], ids[i] = keys[end], ids[end]
-        keys[end], ids[end] = key, tag
+        key = keys[i]
+        keys[i], keys[end] = keys[end], key
+        ids[i], ids[end] = ids[end], ids[i]
+        # Always swapping, and counting the comparison, avoids a branch that cannot be predicted.
         end += np.uint64(key < pivot)
     return np.int64(end)  # type: ignore[return-value]
 
 
+@inlined
+def _median(a: float, b: float, c: float) -> float:
+    return max(min(a, b), min(max(a, b), c))
+
+
 @compiled
 def _select(keys: Any, ids: Any, count: int, wanted: int) -> None:
-    """Move the `wanted` smallest of the first `count` keys to the front."""
+    """Move the `wanted` smallest of the first `count` keys to the front, by quickselect."""
     start, stop = 0, count
     while start < wanted < stop:
-        a, b, c = keys[start], keys[(start + stop) // 2], keys[stop - 1]
-        pivot = max(min(a, b), min(max(a, b), c))
+        pivot = _median(keys[start], keys[(start + stop) // 2], keys[stop - 1])
         end = _partition(keys, ids, start, stop, pivot)
-        if end == start:
-            start = max(_partition(keys, ids, start, stop, np.nextafter(pivot, np.inf)), end + 1)
+        pivot_is_smallest = end == start
+        if pivot_is_smallest:
+            # Pass all the keys that equal it at once, or repeated rows would take quadratic time.
+            end_of_ties = _partition(keys, ids, start, stop, np.nextafter(pivot, np.inf))
+            start = max(end_of_ties, start + 1)
         elif end < wanted:
             start = end
         else:
             stop = end
 
 
+# Building. `axes` (d, n) are the coordinates of the point in each slot.
+
+
 @inlined
-def _widest(axes: Any, start: int, stop: int) -> int:
+def _widest_axis(axes: Any, start: int, stop: int) -> int:
     """The axis of largest mean deviation, which outliers sway less than the range."""
-    stride, widest, best = max((stop - start) // 64, 1), 0, -1.0
+    stride = max((stop - start) // _AXIS_SAMPLE, 1)
+    widest = 0
+    largest_deviation = -1.0
     for axis in range(len(axes)):
-        values, total, deviation = axes[axis, start:stop:stride], 0.0, 0.0
+        values = axes[axis, start:stop:stride]
+        total = 0.0
         for value in values:
             total += value
+        mean = total / len(values)
+        deviation = 0.0
         for value in values:
-            deviation += abs(value - total / len(values))
-        if deviation > best:
-            widest, best = axis, deviation
+            deviation += abs(value - mean)
+        if deviation > largest_deviation:
+            widest = axis
+            largest_deviation = deviation
     return widest
 
 
 @compiled
 def _split(axes: Any, order: Any, span: int, keys: Any, ids: Any, first: int, last: int) -> None:
     """Halve each node of `span` slots from slot `first` to `last`. `keys` and `ids` are scratch."""
+    half = span // 2
     for start in range(first, last, span):
         count = min(span, last - start)
-        if count <= span // 2:
+        if count <= half:
             continue
-        axis = _widest(axes, start, start + count)
+        axis = _widest_axis(axes, start, start + count)
         for i in range(count):
-            keys[i], ids[i] = axes[axis, start + i], start + i
-        _select(keys, ids, count, span // 2)
+            keys[i] = axes[axis, start + i]
+            ids[i] = start + i
+        _select(keys, ids, count, half)
+
+        # Slot `start + i` takes the point from slot `ids[i]`, by way of the scratch arrays.
         for values in axes:
             for i in range(count):
                 keys[i] = values[ids[i]]
@@ -82,20 +133,78 @@ def _split(axes: Any, order: Any, span: int, keys: Any, ids: Any, first: int, la
             order[start + i] = ids[i]
 
 
+def _sort_into_boxes(axes: np.ndarray) -> np.ndarray:
+    """Reorder `axes` in place, a level at a time. Returns the point (n,) in each slot."""
+    count = axes.shape[1]
+    order = np.arange(count)
+
+    def split(span: int, part: slice) -> None:
+        size = min(span, part.stop - part.start)
+        keys = np.empty(size)
+        ids = np.empty(size, np.int64)
+        _split(axes, order, span, keys, ids, part.start, part.stop)
+
+    span = root_span(count)
+    while span > LEAF:
+        in_parallel(partial(split, span), count, max(span, _ROWS_AT_ONCE))
+        span //= 2
+    return order
+
+
+def _by_node(by_slot: np.ndarray, reduce: np.ufunc, empty: float) -> np.ndarray:
+    """Values (n, ...) reduced over each node's slots. A node without points gets `empty`."""
+    by_leaf = reduce.reduceat(by_slot, np.arange(0, len(by_slot), LEAF))
+    # The level with `size` nodes starts at node `size`.
+    size = root_span(len(by_slot)) // LEAF
+    nodes = np.full((2 * size, *by_leaf.shape[1:]), empty, by_leaf.dtype)
+    nodes[size : size + len(by_leaf)] = by_leaf
+    while size > 1:
+        children = nodes[size : 2 * size]
+        nodes[size // 2 : size] = reduce(children[0::2], children[1::2])
+        size //= 2
+    return nodes
+
+
+def _build_heap(axes: np.ndarray, ranks: np.ndarray) -> _Heap:
+    """`axes` and `ranks` (n,) are in the order of the slots."""
+    width, count = axes.shape
+    n_spare = -count % LEAF
+    n_leaves = (count + n_spare) // LEAF
+    leaves = simd.zeros(n_leaves, width, _VECTORS_PER_LEAF)
+    for axis, values in enumerate(axes):
+        leaves[:, axis] = np.pad(values, (0, n_spare)).reshape(n_leaves, -1, LANES)
+    lower = _by_node(axes.T, np.minimum, np.inf)
+    upper = _by_node(axes.T, np.maximum, -np.inf)
+    return _Heap(
+        leaves,
+        boxes=np.ascontiguousarray(np.stack([lower, upper], axis=1)),
+        ranks=np.pad(ranks, (0, n_spare), constant_values=NEVER),
+        lowest_ranks=_by_node(ranks, np.minimum, NEVER),
+    )
+
+
+# Searching.
+
+
 @inlined
 def _box_distance(boxes: Any, node: int, point: Any) -> float:
+    """From `point` to the nearest point of the node's box."""
     total = 0.0
     for axis in range(len(point)):
-        gap = max(boxes[node, 0, axis] - point[axis], point[axis] - boxes[node, 1, axis], 0.0)
-        total += gap * gap
+        below = boxes[node, 0, axis] - point[axis]
+        above = point[axis] - boxes[node, 1, axis]
+        outside = max(below, above, 0.0)
+        total += outside * outside
     return total
 
 
 @inlined
 def _scan(leaf: Any, point: Any, distances: Any) -> None:
+    """From `point` to each slot of a leaf. Its four vectors are written out, to use registers."""
     a = b = c = d = broadcast(0.0)
     for axis in range(len(point)):
-        x, i = point[axis], 4 * axis
+        x = point[axis]
+        i = _VECTORS_PER_LEAF * axis
         a += (leaf[i] - x) * (leaf[i] - x)
         b += (leaf[i + 1] - x) * (leaf[i + 1] - x)
         c += (leaf[i + 2] - x) * (leaf[i + 2] - x)
@@ -105,65 +214,88 @@ def _scan(leaf: Any, point: Any, distances: Any) -> None:
 
 @inlined
 def _keep_nearest(keys: Any, ids: Any, count: int, wanted: int) -> float:
+    """Move the `wanted` nearest candidates to the front, and return the farthest's distance."""
     _select(keys, ids, count, wanted)
-    bound = 0.0
+    farthest = 0.0
     for i in range(wanted):
-        bound = max(bound, keys[i])
-    return bound
+        farthest = max(farthest, keys[i])
+    return farthest
 
 
 @compiled
-def _search(tree: Any, points: Any, limits: Any, distances: Any, found: Any) -> None:
-    """Depth first, nearer child first. Candidates pile up, and are thinned now and then."""
-    leaves, boxes, ranks, earliest = tree
-    wanted, first_leaf = found.shape[1], len(boxes) // 2
-    keys, ids = np.empty(2 * wanted + LEAF + 1), np.empty(2 * wanted + LEAF + 1, np.int64)
-    nodes, spans, gaps = np.empty(64, np.int64), np.empty(64, np.int64), np.empty(64)
+def _search(heap: Any, points: Any, limits: Any, scanned: Any, found: Any) -> None:
+    """Fill `found` (q, k) with the allowed slots nearest the `points` (q, d), and then -1.
+
+    It goes depth first, into the nearer child first. Candidates pile up and are thinned now and
+    then, which is quicker than a priority queue. `scanned` is scratch for one leaf's distances.
+    """
+    leaves, boxes, ranks, lowest_ranks = heap
+    wanted = found.shape[1]
+    first_leaf = len(boxes) // 2
+
+    # The candidates' distances and slots.
+    keys = np.empty(2 * wanted + LEAF + 1)
+    ids = np.empty(len(keys), np.int64)
+    # The nodes yet to be visited, with how many leaves each covers and how far away it is.
+    stack = np.empty(_STACK_SIZE, np.int64)
+    stack_leaves = np.empty(_STACK_SIZE, np.int64)
+    stack_distances = np.empty(_STACK_SIZE)
+
     for query in range(len(points)):
-        point, (before, skip_from, skip_to) = points[query], limits[query]
-        count, bound, full, depth = 0, np.inf, wanted, 1
-        nodes[0], spans[0], gaps[0] = 1, first_leaf, 0.0
-        while depth:
+        point = points[query]
+        before, skip_from, skip_to = limits[query]
+        n_candidates = 0
+        thin_at = wanted
+        bound = np.inf  # no slot this far away can be among the nearest
+        stack[0] = 1
+        stack_leaves[0] = first_leaf
+        stack_distances[0] = 0.0
+        depth = 1
+        while depth > 0:
             depth -= 1
-            node, span = nodes[depth], spans[depth]
-            start = (node * span - first_leaf) * LEAF
-            skipped = skip_from <= start and start + span * LEAF <= skip_to
-            if gaps[depth] >= bound or earliest[node] >= before or skipped:
+            node = stack[depth]
+            n_leaves = stack_leaves[depth]
+            start = (node * n_leaves - first_leaf) * LEAF
+            all_skipped = skip_from <= start and start + n_leaves * LEAF <= skip_to
+            if stack_distances[depth] >= bound or lowest_ranks[node] >= before or all_skipped:
                 continue
-            if span > 1:
-                left = _box_distance(boxes, 2 * node, point)
-                right = _box_distance(boxes, 2 * node + 1, point)
-                near = 2 * node + (right < left)
-                nodes[depth], spans[depth], gaps[depth] = near ^ 1, span // 2, max(left, right)
+
+            if n_leaves > 1:
+                left, right = 2 * node, 2 * node + 1
+                to_left = _box_distance(boxes, left, point)
+                to_right = _box_distance(boxes, right, point)
+                right_is_nearer = to_right < to_left
+                stack[depth] = left if right_is_nearer else right
+                stack_leaves[depth] = n_leaves // 2
+                stack_distances[depth] = max(to_left, to_right)
                 depth += 1
-                nodes[depth], spans[depth], gaps[depth] = near, span // 2, min(left, right)
+                stack[depth] = right if right_is_nearer else left
+                stack_leaves[depth] = n_leaves // 2
+                stack_distances[depth] = min(to_left, to_right)
                 depth += 1
                 continue
-            _scan(at(leaves, node - first_leaf), point, at(distances, 0))
-            for group in range(LEAF // LANES):
-                if any_below(at(distances, 0)[group], bound):
-                    for lane in range(LANES):
-                        slot, distance = start + group * LANES + lane, distances[group, lane]
-                        keys[count], ids[count] = distance, slot
-                        outside = (slot < skip_from) | (slot >= skip_to)
-                        count += (distance < bound) & (ranks[slot] < before) & outside
-            if count >= full:
-                bound = _keep_nearest(keys, ids, count, wanted)
-                count, full = wanted, wanted + wanted // 2 + 1
-        _select(keys, ids, count, wanted)
+
+            _scan(at(leaves, node - first_leaf), point, at(scanned, 0))
+            for vector in range(_VECTORS_PER_LEAF):
+                if not any_below(at(scanned, 0)[vector], bound):
+                    continue
+                for i in range(LANES):
+                    slot = start + vector * LANES + i
+                    distance = scanned[vector, i]
+                    not_skipped = (slot < skip_from) | (slot >= skip_to)
+                    is_candidate = (distance < bound) & (ranks[slot] < before) & not_skipped
+                    # No branch: every slot is written, and only a candidate is not overwritten.
+                    keys[n_candidates] = distance
+                    ids[n_candidates] = slot
+                    n_candidates += np.int64(is_candidate)  # type: ignore[assignment]
+            if n_candidates >= thin_at:
+                bound = _keep_nearest(keys, ids, n_candidates, wanted)
+                n_candidates = wanted
+                thin_at = wanted + wanted // 2 + 1
+
+        _select(keys, ids, n_candidates, wanted)
         for i in range(wanted):
-            found[query, i] = ids[i] if i < count else -1
-
-
-def _by_node(leaves: np.ndarray, empty: float, reduce: np.ufunc) -> np.ndarray:
-    """Values for a heap of nodes, whose root is 1, from those of its leaves."""
-    size = 1 << (len(leaves) - 1).bit_length()
-    nodes = np.full((2 * size, *leaves.shape[1:]), empty, leaves.dtype)
-    nodes[size : size + len(leaves)] = leaves
-    while size > 1:
-        nodes[size // 2 : size] = reduce(nodes[size : 2 * size : 2], nodes[size + 1 : 2 * size : 2])
-        size //= 2
-    return nodes
+            found[query, i] = ids[i] if i < n_candidates else -1
 
 
 class CompiledTree(Tree):
@@ -171,43 +303,25 @@ class CompiledTree(Tree):
 
     def __init__(self, points: np.ndarray, ranks: np.ndarray) -> None:
         super().__init__(points)
-        (count, width), axes = points.shape, points.T.copy()
-        self.order = np.arange(count)
-        n_leaves = -(-count // LEAF)
-        span = LEAF << (n_leaves - 1).bit_length()
-        while span > LEAF:
-
-            def split(part: slice, span: int = span) -> None:
-                size = min(span, part.stop - part.start)
-                scratch = np.empty(size), np.empty(size, np.int64)
-                _split(axes, self.order, span, *scratch, part.start, part.stop)
-
-            in_parallel(split, count, max(span, _ROWS_AT_ONCE))
-            span //= 2
-        spare, starts = n_leaves * LEAF - count, np.arange(0, count, LEAF)
-        low = _by_node(np.minimum.reduceat(axes, starts, 1).T, np.inf, np.minimum)
-        high = _by_node(np.maximum.reduceat(axes, starts, 1).T, -np.inf, np.maximum)
-        leaves = simd.zeros(n_leaves, width, LEAF // LANES)
-        for axis, values in enumerate(axes):
-            leaves[:, axis] = np.pad(values, (0, spare)).reshape(n_leaves, -1, LANES)
-        ranks = np.pad(ranks[self.order], (0, spare), constant_values=NEVER)
-        earliest = _by_node(np.minimum.reduceat(ranks, starts), NEVER, np.minimum)
-        self._arrays = leaves, np.ascontiguousarray(np.stack([low, high], 1)), ranks, earliest
-        self.ranks = ranks[:count]
+        axes = points.T.copy()
+        self.order = _sort_into_boxes(axes)
+        self._heap = _build_heap(axes, ranks[self.order])
+        self.ranks = self._heap.ranks[: len(points)]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A copy has lost the alignment of its leaves."""
         vars(self).update(state)
-        leaves = simd.zeros(*self._arrays[0].shape[:-1])
-        leaves[:] = self._arrays[0]
-        self._arrays = leaves, *self._arrays[1:]
+        aligned = simd.zeros(*self._heap.leaves.shape[:-1])
+        aligned[:] = self._heap.leaves
+        self._heap = self._heap._replace(leaves=aligned)
 
     def _nearest(self, points: np.ndarray, count: int, limits: np.ndarray) -> np.ndarray:
         found = np.empty((len(points), count), np.int64)
 
         def search(part: slice) -> None:
-            distances = simd.zeros(LEAF // LANES)
-            _search(self._arrays, points[part], limits[part], distances, found[part])
+            scanned = simd.zeros(_VECTORS_PER_LEAF)
+            # numba finds the type of a plain tuple sooner than that of a named one.
+            _search(tuple(self._heap), points[part], limits[part], scanned, found[part])
 
         in_parallel(search, len(points), _QUERIES_AT_ONCE)
         return found
