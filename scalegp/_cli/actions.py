@@ -109,7 +109,7 @@ def predict(
 
         def batches() -> Iterator[pa.RecordBatch]:
             with Progress("auto").stage("Predicting", unit="row") as tick:
-                for batch, numbers in opened.read(used):
+                for batch, numbers in opened.read(used, ends_in_noise=bool(noise_var)):
                     X = numbers[:, : gp.n_features_in_]
                     known_noise = numbers[:, -1] if noise_var else None
                     prediction = models.predict(gp, X, known_noise, level)

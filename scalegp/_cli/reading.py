@@ -54,7 +54,7 @@ def _open_parquet(path: Path, wanted: Sequence[str], dialect: Dialect) -> Table:
                 yield Chunk(batch, start)
                 start += len(batch)
 
-    return Table(path, pa.schema(types), chunks(), dialect, source.index)
+    return Table(path, pa.schema(types), chunks(), dialect, source.index, source.categories)
 
 
 class _Header(NamedTuple):

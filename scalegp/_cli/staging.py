@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from scalegp._cli.table import Table
 from scalegp._cli.writing import write_parquet
+from scalegp._data.column_types import warn_of_categories
 from scalegp._runtime.progress import Progress
 from scalegp.sources import Parquet
 
@@ -24,11 +25,14 @@ def staged(
     schema = pa.schema([(name, pa.float64()) for name in names])
     target = output_names[0]
     noise_var = output_names[1] if len(output_names) > 1 else None
+    # The copy holds plain numbers, so the model could not tell.
+    titles = [table.header[column] for column in columns[: len(input_names)]]
+    warn_of_categories([title for title in titles if title in table.categories], str(table.path))
 
     with TemporaryDirectory() as folder, Progress("auto").stage("Reading", unit="row") as tick:
 
         def batches() -> Iterator[pa.RecordBatch]:
-            for _, numbers in table.read(columns):
+            for _, numbers in table.read(columns, ends_in_noise=noise_var is not None):
                 tick(len(numbers))
                 yield pa.record_batch(list(numbers.T), names)
 

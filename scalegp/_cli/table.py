@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from scalegp._cli import cells
+from scalegp._data.cells import GIVE_VARIANCES, find_bad_cells, not_finite
 
 CHUNK_ROWS = 2**16
 _SKIP = "or skip such rows with --drop-bad-rows"
@@ -63,6 +64,7 @@ class Table:
         schema: The columns, with types that hold every chunk. Some names may be empty.
         header: Their names.
         index: The names of those that label the rows, and so are not inputs by default.
+        categories: The names of those that the file stores as categories.
     """
 
     def __init__(
@@ -72,11 +74,13 @@ class Table:
         chunks: Iterator[Chunk],
         dialect: Dialect,
         index: Collection[str] = (),
+        categories: Collection[str] = (),
     ) -> None:
         self.path = path
         self.schema = schema
         self.header: list[str] = schema.names
         self.index = index
+        self.categories = categories
         self._dialect = dialect
         first = next(filter(len, chunks), None)
         if first is None:
@@ -104,8 +108,13 @@ class Table:
             return bool(cells.written_as_number(first_cells).any())
         return not np.isnan(cells.to_numbers(first_cells, ".")).all()
 
-    def read(self, columns: Sequence[int]) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
-        """The usable rows of each chunk, with their numbers (n, len(columns)) in these columns."""
+    def read(
+        self, columns: Sequence[int], *, ends_in_noise: bool = False
+    ) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
+        """The usable rows of each chunk, with their numbers (n, len(columns)) in these columns.
+
+        `ends_in_noise` says that the last of them holds known noise variances.
+        """
         n_seen = 0
         n_kept = 0
         first_fault = ""
@@ -115,7 +124,7 @@ class Table:
         for chunk in self._chunks:
             used = [chunk.cells.column(column) for column in columns]
             numbers = np.column_stack([cells.to_numbers(values, mark) for values in used])
-            good = np.isfinite(numbers).all(axis=1)
+            good = np.asarray(~not_finite(numbers).any(axis=1))
             if chunk.short is not None:
                 good &= ~chunk.short
             if not good.all():
@@ -126,6 +135,8 @@ class Table:
             n_seen += len(chunk)
             if good.any():
                 numbers = numbers[good]
+                if ends_in_noise:
+                    self._refuse_negative_noise(chunk, columns[-1], numbers[:, -1], good)
                 n_kept += len(numbers)
                 totals += numbers.sum(axis=0)
                 last_row = numbers[-1]
@@ -142,6 +153,17 @@ class Table:
 
     def _place(self, chunk: Chunk, row: int, column: int) -> str:
         return f"{self.path}, column {self.header[column]!r}, {chunk.place(row)}"
+
+    def _refuse_negative_noise(
+        self, chunk: Chunk, column: int, noise_var: np.ndarray, good: np.ndarray
+    ) -> None:
+        """`noise_var` are those of the `good` rows. None is dropped: the column may be wrong."""
+        if bad := find_bad_cells(noise_var, ends_in_noise=True):
+            row = int(np.flatnonzero(good)[bad.where.row])
+            raise ValueError(
+                f"{self._place(chunk, row, column)}: the noise variance {bad.where.value:g} is "
+                f"negative. {GIVE_VARIANCES}"
+            )
 
     def _refuse_other_styles(self, chunk: Chunk, columns: Sequence[int], good: np.ndarray) -> None:
         """Such rows are never dropped: that would remove just the large or fractional values."""
@@ -167,14 +189,14 @@ class Table:
                 f"{self.path}, {chunk.place(row)}: it has fewer cells than the header has names, "
                 f"and any of them could be the missing one. Give it a cell for each name{ending}"
             )
-        finite = np.isfinite(numbers)
-        position = int(np.argmin(finite[row]))
+        bad = not_finite(numbers)
+        position = int(np.argmax(bad[row]))
         place = self._place(chunk, row, columns[position])
         value = chunk.cells.column(columns[position])[row].as_py()
         text = "" if value is None else str(value).strip()
         if not text:
             return f"{place}: the cell is empty. Fill it{ending}"
-        if not some_remain and not finite[:, position].any():
+        if not some_remain and bad[:, position].all():
             return (
                 f"{place}: the column holds values such as {text!r}, not numbers. Choose a column "
                 "of numbers, or convert this one."

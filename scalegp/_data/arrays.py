@@ -1,57 +1,54 @@
 """Checks of the user's arrays, with errors that name the cause and the remedy."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_array, column_or_1d, validate_data
 
+from scalegp._data.cells import GIVE_VARIANCES, Fault, Marked, find_bad_cells, find_marked
 from scalegp._data.column_types import check_column_types
 from scalegp._data.extent import named_north_first
 from scalegp._runtime.devices import on_host
-from scalegp._runtime.memory import chunk_rows, spans
 from scalegp.sources import Parquet
 
 # Float32 is kept as it is, since rows are cast one chunk at a time.
 _FLOATS = (np.float64, np.float32)
 _ORDER = "With geographic=True the first two columns are longitude, then latitude."
+_DROP_OR_FILL = "Drop or fill those rows."
 
 
-def _reject_rows(
-    values: np.ndarray, is_bad: Callable[[np.ndarray], np.ndarray], fault: str, remedy: str
-) -> None:
-    count, first = 0, ""
-    for part in spans(len(values), chunk_rows(values[:1].size)):
-        if (marks := is_bad(values[part])).any():
-            row, *column = np.argwhere(marks)[0]
-            first = first or ", column ".join(map(str, [part.start + row, *column[:1]]))
-            count += int(marks.reshape(len(marks), -1).any(1).sum())
-    if count:
-        rows = "1 row" if count == 1 else f"{count} rows"
-        raise ValueError(f"{fault} in {rows}; the first is row {first} (from 0). {remedy}")
+def _refusal(complaint: str, values: np.ndarray, where: Marked, remedy: str) -> ValueError:
+    """The error that says where the marked cells of `values` are."""
+    rows = "1 row" if where.n_rows == 1 else f"{where.n_rows} rows"
+    place = f"row {where.row}" if values.ndim == 1 else f"row {where.row}, column {where.column}"
+    return ValueError(f"{complaint} in {rows}; the first is {place} (from 0). {remedy}")
 
 
-def _require_finite(values: np.ndarray, name: str) -> None:
-    _reject_rows(
-        values,
-        lambda part: ~np.isfinite(part),
-        f"{name} has NaN or infinite values",
-        "Drop or fill those rows.",
-    )
+def _reject_bad_cells(values: np.ndarray, name: str, *, is_noise: bool = False) -> None:
+    bad = find_bad_cells(values, ends_in_noise=is_noise)
+    if bad is None:
+        return
+    if bad.fault is Fault.NEGATIVE_VARIANCE:
+        raise _refusal(f"{name} is negative", values, bad.where, GIVE_VARIANCES)
+    raise _refusal(f"{name} has NaN or infinite values", values, bad.where, _DROP_OR_FILL)
 
 
 def _reject_masked(values: Any, name: str) -> None:
     """Conversion would drop the mask, and fit whatever fill value lies under it."""
-    if np.ma.isMaskedArray(values) and values.ndim:
-        mask = np.ma.getmaskarray(values)
-        _reject_rows(mask, np.asarray, f"{name} has masked values", "Drop or fill those rows.")
+    if not np.ma.isMaskedArray(values) or values.ndim == 0:
+        return
+    mask = np.ma.getmaskarray(values)
+    if where := find_marked(mask, np.asarray):
+        raise _refusal(f"{name} has masked values", mask, where, _DROP_OR_FILL)
 
 
-def _check_names(estimator: BaseEstimator, X: Any) -> None:
+def _check_name_order(estimator: BaseEstimator, X: Any) -> None:
+    """scikit-learn refuses the right columns in the wrong order too, but gives no remedy."""
     expected = list(getattr(estimator, "feature_names_in_", ()))
     received = list(getattr(X, "columns", expected))
-    if expected and received != expected and sorted(map(str, received)) == sorted(expected):
+    has_same_names = sorted(map(str, received)) == sorted(expected)
+    if expected and has_same_names and received != expected:
         raise ValueError(
             "The feature names should match those that were passed during fit.\n"
             "Feature names must be in the same order as they were in fit.\n"
@@ -66,20 +63,38 @@ def _dtypes(values: Any) -> Any:
 
 def _is_ready(estimator: BaseEstimator, X: Any) -> bool:
     """Whether scikit-learn's checks, which take longer than one prediction, would pass X as is."""
-    plain = type(X) is np.ndarray and X.ndim == 2 and X.dtype == np.float64
+    is_plain = type(X) is np.ndarray and X.ndim == 2 and X.dtype == np.float64
     fitted = vars(estimator)
-    return (
-        plain and X.shape[1] == fitted.get("n_features_in_") and "feature_names_in_" not in fitted
-    )
+    expects_names = "feature_names_in_" in fitted
+    return is_plain and not expects_names and X.shape[1] == fitted.get("n_features_in_")
+
+
+def _check_angle(degrees: np.ndarray, name: str, limit: int, located: bool) -> None:
+    where = find_marked(degrees, lambda part: np.abs(part) > limit)
+    if where is None:
+        return
+    complaint = f"X has a {name} outside -{limit} to {limit} degrees"
+    if located:
+        raise _refusal(complaint, degrees, where, _ORDER)
+    raise ValueError(f"{complaint}. {_ORDER}")
 
 
 def check_angles(X: np.ndarray, *, located: bool = True) -> None:
-    """`located` says that the positions in X are those of the user's table."""
-    for column, name, limit in ((1, "latitude", 90), (0, "longitude", 720)):
-        fault = f"X has a {name} outside -{limit} to {limit} degrees"
-        if not located and (np.abs(X[:, column]) > limit).any():
-            raise ValueError(f"{fault}. {_ORDER}")
-        _reject_rows(X[:, column], lambda part, limit=limit: np.abs(part) > limit, fault, _ORDER)  # type: ignore[misc]
+    """Refuse X (n, d) unless it starts with a longitude and a latitude, in degrees.
+
+    `located` says that the rows of X are numbered as in the user's table.
+    """
+    _check_angle(X[:, 1], "latitude", 90, located)
+    _check_angle(X[:, 0], "longitude", 720, located)
+
+
+def _check_geographic(estimator: BaseEstimator, X: np.ndarray) -> None:
+    if X.shape[1] < 2:
+        raise ValueError(f"X has 1 feature(s). {_ORDER}")
+    names = list(getattr(estimator, "feature_names_in_", ()))
+    if names and named_north_first(*names[:2]):
+        raise ValueError(f"X starts with the columns {names[:2]}. {_ORDER} Swap them.")
+    check_angles(X)
 
 
 def check_inputs(estimator: BaseEstimator, X: Any, *, reset: bool, geographic: bool) -> np.ndarray:
@@ -92,21 +107,16 @@ def check_inputs(estimator: BaseEstimator, X: Any, *, reset: bool, geographic: b
     if not _is_ready(estimator, X):
         X = on_host(X)
         if not reset:
-            _check_names(estimator, X)
+            _check_name_order(estimator, X)
         _reject_masked(X, "X")
         check_column_types(X, "X", "Leave it out, or encode it as numbers.")
         checks = {"dtype": _dtypes(X), "ensure_all_finite": False, "ensure_min_samples": 0}
         X = validate_data(estimator, X, reset=reset, **checks)
     if not len(X):
         raise ValueError(f"X has no rows: 0 sample(s) (shape={X.shape}). Give at least one.")
-    _require_finite(X, "X")
+    _reject_bad_cells(X, "X")
     if geographic:
-        if X.shape[1] < 2:
-            raise ValueError(f"X has 1 feature(s). {_ORDER}")
-        names = list(getattr(estimator, "feature_names_in_", ()))
-        if names and named_north_first(*names[:2]):
-            raise ValueError(f"X starts with the columns {names[:2]}. {_ORDER} Swap them.")
-        check_angles(X)
+        _check_geographic(estimator, X)
     return X
 
 
@@ -124,7 +134,7 @@ def require_length(y: np.ndarray, n_rows: int) -> None:
 
 
 def check_target(y: Any, n_rows: int) -> np.ndarray:
-    """y as a finite float vector."""
+    """y as a finite float vector (n,)."""
     require_target(y)
     y = on_host(y)
     _reject_masked(y, "y")
@@ -137,9 +147,10 @@ def check_target(y: Any, n_rows: int) -> np.ndarray:
             f"y has shape {y.shape}, but one target is supported. For several, wrap the model "
             "in scikit-learn's MultiOutputRegressor."
         )
-    y = y if y.ndim == 1 else column_or_1d(y, warn=True)
+    if y.ndim != 1:
+        y = column_or_1d(y, warn=True)
     require_length(y, n_rows)
-    _require_finite(y, "y")
+    _reject_bad_cells(y, "y")
     return y
 
 
@@ -149,17 +160,13 @@ def check_noise_var(noise_var: Any, n_rows: int) -> np.ndarray | None:
         return None
     _reject_masked(noise_var, "noise_var")
     values = np.asarray(on_host(noise_var))
-    if values.dtype.kind not in "iuf" or values.shape not in ((), (n_rows,), (n_rows, 1)):
+    is_numeric = values.dtype.kind in "iuf"
+    fits_rows = values.shape in ((), (n_rows,), (n_rows, 1))
+    if not (is_numeric and fits_rows):
         raise ValueError(
             f"noise_var has shape {values.shape} and type {values.dtype}. Give one number, or "
             f"one for each of the {n_rows} rows."
         )
     values = np.broadcast_to(values.reshape(-1), n_rows)
-    _require_finite(values, "noise_var")
-    _reject_rows(
-        values,
-        lambda part: part < 0,
-        "noise_var is negative",
-        "Give variances, in squared units of y.",
-    )
+    _reject_bad_cells(values, "noise_var", is_noise=True)
     return values

@@ -8,14 +8,17 @@ from typing import Any
 import numpy as np
 import torch
 
+from scalegp._data.cells import DROP_OR_FILL, find_bad_cells
 from scalegp._data.dask_arrays import aligned_arrays, unordered_steps
-from scalegp._data.rows import Add, ArrayRows, Batch, Rows, Sums, add_sums
+from scalegp._data.rows import Add, ArrayRows, Batch, PassSoFar, Rows, Sums, add_sums
 from scalegp._data.samples import pool_places
 from scalegp._runtime.checkpoint import UNRECORDED, Entry
 from scalegp._runtime.progress import Tick, no_tick
 from scalegp._runtime.threads import serial_blas
 
+# How many numbers are fetched for random access.
 _POOL_NUMBERS = 2**20
+# How many sums each task of the tree adds.
 _BRANCHES = 8
 
 # The blocks of X, y and perhaps noise_var that make up one partition, by name.
@@ -23,20 +26,17 @@ Partition = dict[str, Any]
 
 
 def _checked_rows(partition: Partition, number: int, start: int, places: np.ndarray) -> Partition:
-    """The rows at `places`, once every row of the partition has proved valid."""
+    """The rows at `places`, once all have proved valid. The partition begins at row `start`."""
     checked = {}
     for name, block in partition.items():
         if block.dtype.kind in "mM":
             raise ValueError("X or y holds dates or times. Convert them to numbers, such as days.")
         values = np.ma.filled(block.astype(float, copy=False), np.nan)
-        bad = ~np.isfinite(values)
-        if name == "noise_var":
-            bad |= values < 0
-        if bad.any():
-            row = int(np.argwhere(bad)[0, 0])
+        if bad := find_bad_cells(values, ends_in_noise=name == "noise_var"):
+            row = bad.where.row
             raise ValueError(
-                f"{name} has {values[bad][0]} in partition {number}, row {row} (row {start + row} "
-                "of the whole, from 0). Drop or fill the rows with missing or invalid values."
+                f"{name} has {bad.where.value} in partition {number}, row {row} (row {start + row} "
+                f"of the whole, from 0). {DROP_OR_FILL}"
             )
         checked[name] = values[places]
     return checked
@@ -51,7 +51,12 @@ def _sum_partition(job: bytes, partition: Partition) -> Sums:
 
 @dataclass(frozen=True)
 class DaskRows(Rows):
-    """`partitions` are delayed."""
+    """Rows that stay where Dask has them.
+
+    Attributes:
+        partitions: The delayed blocks of each partition that has rows.
+        sampled: The pool, on this machine.
+    """
 
     remote = True
     partitions: list[Partition]
@@ -70,7 +75,8 @@ class DaskRows(Rows):
         # Optimising each array alone could undo the sharing of their unordered steps.
         blocks = {name: array.to_delayed(ordered).ravel() for name, array in arrays.items()}
         places = pool_places(count, width, _POOL_NUMBERS, seed)
-        partitions, fetches = [], []
+        partitions = []
+        fetches = []
         start = 0
         for number, length in enumerate(arrays["X"].chunks[0]):
             if length:
@@ -113,7 +119,7 @@ class DaskRows(Rows):
         from dask import delayed
 
         if entry.saved:
-            return entry.saved[-1]
+            return PassSoFar(*entry.saved).total
         job = delayed(cloudpickle.dumps((function, self.transforms, chunk, add)), traverse=False)
         level = [delayed(_sum_partition)(job, partition) for partition in self.partitions]
         # The tree's shape is fixed, so the sum does not depend on which worker finishes first.
@@ -121,6 +127,6 @@ class DaskRows(Rows):
             starts = range(0, len(level), _BRANCHES)
             level = [delayed(add_sums)(level[i : i + _BRANCHES], add) for i in starts]
         total: Sums = level[0].compute()
-        entry.keep((chunk, self.count, total))
+        entry.keep(PassSoFar(chunk, self.count, total))
         tick(self.count)
         return total

@@ -20,7 +20,8 @@ _USUAL = (99.99, 999, 999.9, 999.99, 8888, 9999, 9999.9, 32767, 32768, 65535, 99
 _HUGE = 2**31 - 1
 # How many ranges of the other values must lie empty. One sample in a hundred from a Cauchy law,
 # and one in ten thousand from Student's t with two degrees, leaves a hundred.
-_RANGES_IF_USUAL, _RANGES_OTHERWISE = 1, 100
+_RANGES_IF_USUAL = 1
+_RANGES_OTHERWISE = 100
 # The range of fewer distinct values says too little about a value that is not a usual one.
 _FEWEST_OTHERS = 10
 _MOST_AT_EACH_END = 2
@@ -47,6 +48,7 @@ def _is_usual(value: float) -> bool:
 
 
 def _stands_apart(value: float, low: float, high: float, n_others: int) -> bool:
+    """Whether `value` is far from `n_others` distinct values that run from `low` to `high`."""
     ranges_away = max(low - value, value - high) / (high - low)
     if _is_usual(value):
         return ranges_away > _RANGES_IF_USUAL
@@ -56,13 +58,16 @@ def _stands_apart(value: float, low: float, high: float, n_others: int) -> bool:
 def _suspects(distinct: list[float]) -> list[float]:
     """The most of these sorted values, taken from the ends, that all stand apart from the rest."""
     found: list[float] = []
-    for below, above in product(range(_MOST_AT_EACH_END + 1), repeat=2):
-        stop = len(distinct) - above
-        if stop - below < 2 or below + above <= len(found):
+    for n_below, n_above in product(range(_MOST_AT_EACH_END + 1), repeat=2):
+        stop = len(distinct) - n_above
+        n_others = stop - n_below
+        has_range = n_others >= 2
+        would_find_more = n_below + n_above > len(found)
+        if not (has_range and would_find_more):
             continue
-        ends = distinct[:below] + distinct[stop:]
-        low, high = distinct[below], distinct[stop - 1]
-        if all(_stands_apart(value, low, high, stop - below) for value in ends):
+        ends = distinct[:n_below] + distinct[stop:]
+        low, high = distinct[n_below], distinct[stop - 1]
+        if all(_stands_apart(value, low, high, n_others) for value in ends):
             found = ends
     return found
 
@@ -84,6 +89,33 @@ def _first_row(rows: Rows, column: int, value: float, chunk: int) -> int | None:
     return None
 
 
+def _fill_value_in(rows: Rows, column: int, sampled: np.ndarray, chunk: int) -> FillValue | None:
+    """`sampled` are some of the column's values, with its least and greatest among them."""
+    distinct = np.unique(sampled).tolist()
+    suspects = _suspects(distinct)
+    if not suspects:
+        return None
+    others = [value for value in distinct if value not in suspects]
+
+    # Other fill values, too rare for the sample, must not pass for the end of the range.
+    usual = [sign * size for size in _USUAL for sign in (-1, 1)]
+    unseen = [value for value in usual if _stands_apart(value, others[0], others[-1], 0)]
+    ignored = torch.from_numpy(np.array(suspects + unseen, dtype=float))
+    (extremes,) = rows.map_add(
+        partial(_extremes_without, column, ignored), chunk, add=torch.maximum
+    )
+    minus_least, greatest = extremes.tolist()
+    low = min(-minus_least, others[0])
+    high = max(greatest, others[-1])
+
+    for value in suspects:
+        if _stands_apart(value, low, high, len(others)):
+            row = _first_row(rows, column, value, chunk)
+            if row is not None:
+                return FillValue(column, row, value, low, high)
+    return None
+
+
 def find_fill_values(rows: Rows, sample: Batch, ranges: np.ndarray) -> list[FillValue]:
     """The likely fill value, if any, in each column of `[X, y]`, all in the user's units.
 
@@ -92,23 +124,5 @@ def find_fill_values(rows: Rows, sample: Batch, ranges: np.ndarray) -> list[Fill
     """
     table = np.vstack([_table(sample).numpy(), ranges.T])
     chunk = chunk_rows(8 * table.shape[1])
-    found = []
-    for column, values in enumerate(table.T):
-        distinct = np.unique(values).tolist()
-        suspects = _suspects(distinct)
-        if not suspects:
-            continue
-        others = [value for value in distinct if value not in suspects]
-        # Other fill values, too rare for the sample, must not pass for the end of the range.
-        usual = [sign * size for size in _USUAL for sign in (-1, 1)]
-        unseen = [value for value in usual if _stands_apart(value, others[0], others[-1], 0)]
-        extremes = partial(_extremes_without, column, sample.y.new_tensor(suspects + unseen))
-        minus_low, high = rows.map_add(extremes, chunk, add=torch.maximum)[0].tolist()
-        low, high = min(-minus_low, others[0]), max(high, others[-1])
-        for value in suspects:
-            if _stands_apart(value, low, high, len(others)):
-                row = _first_row(rows, column, value, chunk)
-                if row is not None:
-                    found.append(FillValue(column, row, value, low, high))
-                    break
-    return found
+    found = [_fill_value_in(rows, column, values, chunk) for column, values in enumerate(table.T)]
+    return [fill_value for fill_value in found if fill_value is not None]

@@ -8,6 +8,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from scalegp._data.cells import DROP_OR_FILL, find_bad_cells
+from scalegp._data.column_types import warn_of_categories
 from scalegp._data.parquet_table import ParquetTable, Part
 from scalegp._data.rows import ArrayRows, Batch, Rows
 from scalegp._data.samples import pool_places
@@ -89,6 +91,7 @@ class ParquetRows(Rows):
         columns = (*inputs, *outputs)
         for part in parts:
             _check_columns(table, part, columns)
+        warn_of_categories([name for name in inputs if name in table.categories], str(path))
         n_rows = sum(part.n_rows for part in parts)
         rows = cls(table, columns, noisy=len(outputs) > 1, n_rows=n_rows)
         return replace(rows, sampled=rows._draw_pool(seed))
@@ -145,12 +148,10 @@ class ParquetRows(Rows):
                 yield numbers
 
     def _check(self, numbers: np.ndarray, file: Path, start: int) -> None:
-        bad = ~np.isfinite(numbers)
-        if self.noisy:
-            bad[:, -1] |= numbers[:, -1] < 0
-        if bad.any():
-            row, column = np.argwhere(bad)[0]
+        """`numbers` begin at row `start` of the file."""
+        if bad := find_bad_cells(numbers, ends_in_noise=self.noisy):
+            where = bad.where
             raise ValueError(
-                f"{file}: the column {self.columns[column]!r} has {numbers[row, column]} in row "
-                f"{start + row} (from 0). Drop or fill the rows with missing or invalid values."
+                f"{file}: the column {self.columns[where.column]!r} has {where.value} in row "
+                f"{start + where.row} (from 0). {DROP_OR_FILL}"
             )

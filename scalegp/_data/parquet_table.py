@@ -1,5 +1,6 @@
 """Parquet files as one table, with the columns that pandas would give it."""
 
+import base64
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -30,6 +31,19 @@ def _opened(file: Path) -> Iterator[pq.ParquetFile]:
             f"{file} is cut short, damaged or not Parquet ({cause}). Copy it again, or leave it "
             "out."
         ) from error
+
+
+def _categories(reader: pq.ParquetFile) -> frozenset[str]:
+    """The columns that were written as categories.
+
+    Categories of numbers are read back as plain numbers, so only the writer's notes tell.
+    """
+    described = (reader.schema_arrow.pandas_metadata or {}).get("columns", [])
+    names = {column["name"] for column in described if column.get("pandas_type") == "categorical"}
+    if encoded := (reader.metadata.metadata or {}).get(b"ARROW:schema"):
+        written = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(encoded)))
+        names |= {field.name for field in written if pa.types.is_dictionary(field.type)}
+    return frozenset(names)
 
 
 def _partition_keys(folder: Path) -> dict[str, str | None]:
@@ -84,6 +98,7 @@ class Part:
         keys: The partition keys in its path, except those that it also stores.
         index: The names of the columns that are a pandas index.
         ranges: A named index of evenly spaced numbers, which pandas describes but does not store.
+        categories: The stored columns that were written as categories.
     """
 
     file: Path
@@ -92,12 +107,14 @@ class Part:
     keys: dict[str, str | None]
     index: frozenset[str]
     ranges: dict[str, range]
+    categories: frozenset[str]
 
     @classmethod
     def open(cls, file: Path) -> "Part":
         with _opened(file) as reader:
             schema = reader.schema_arrow
             n_rows = reader.metadata.num_rows
+            categories = _categories(reader)
         stored = {f.name: f.type for f in schema if not _UNNAMED_INDEX.fullmatch(f.name)}
         if repeated := [name for name in stored if schema.names.count(name) > 1]:
             raise ValueError(f"{file} has several columns named {repeated[0]!r}. Rename them.")
@@ -117,7 +134,9 @@ class Part:
             if is_named and name not in stored and len(values) == n_rows:
                 index.add(name)
                 ranges[name] = values
-        return cls(file, n_rows, stored, keys, frozenset(index), ranges)
+        return cls(
+            file, n_rows, stored, keys, frozenset(index), ranges, categories.intersection(stored)
+        )
 
     @property
     def names(self) -> list[str]:
@@ -134,6 +153,7 @@ class ParquetTable:
         outer_keys: Partition keys in the path that was given, such as `year` in `data/year=2020`.
             They are the same in all rows, and pandas leaves them out.
         text_keys: Partition keys that are not numbers.
+        categories: The columns that any part stores as categories.
     """
 
     parts: tuple[Part, ...]
@@ -141,6 +161,7 @@ class ParquetTable:
     index: frozenset[str]
     outer_keys: frozenset[str]
     text_keys: frozenset[str]
+    categories: frozenset[str]
 
     @classmethod
     def open(cls, path: PathLike) -> "ParquetTable":
@@ -169,6 +190,7 @@ class ParquetTable:
             index=frozenset().union(*(part.index for part in parts)),
             outer_keys=frozenset(key_names - inner_keys),
             text_keys=frozenset(name for name in key_names if not _are_numbers(key_texts[name])),
+            categories=frozenset().union(*(part.categories for part in parts)),
         )
 
     def batches(self, part: Part, names: Sequence[str], size: int) -> Iterator[pa.RecordBatch]:

@@ -15,6 +15,7 @@ from scalegp._runtime.devices import one_ahead
 from scalegp._runtime.memory import spans
 from scalegp._runtime.progress import Tick, no_tick
 
+# What a pass adds up over chunks of rows, and the operation that joins two of its terms.
 Sums = tuple[Tensor, ...]
 Add = Callable[[Tensor, Tensor], Tensor]
 
@@ -36,10 +37,20 @@ class Batch(NamedTuple):
         return Batch(*(part.to(device) for part in self))
 
 
+class PassSoFar(NamedTuple):
+    """What a checkpoint keeps of a pass: its chunk size, the rows that are done, and their sums."""
+
+    chunk: int
+    n_done: int
+    total: Sums
+
+
 def add_sums(parts: Iterable[Sums], add: Add = torch.add) -> Sums:
     """The total in float64. An empty tuple stands for no rows."""
     sums = [part for part in parts if part]
-    total = tuple(first.double() for first in sums[0]) if sums else ()
+    if not sums:
+        return ()
+    total = tuple(first.double() for first in sums[0])
     for part in sums[1:]:
         total = tuple(add(old.to(new.device), new) for old, new in zip(total, part, strict=True))
     return total
@@ -57,7 +68,8 @@ class Rows(ABC):
 
     @property
     @abstractmethod
-    def count(self) -> int: ...
+    def count(self) -> int:
+        """The number of rows."""
 
     @property
     @abstractmethod
@@ -74,11 +86,11 @@ class Rows(ABC):
 
     def minibatches(self, size: int, seed: int) -> Iterator[Batch]:
         """Random batches without end."""
-        rng, pool = np.random.default_rng(seed), self.pool
+        rng = np.random.default_rng(seed)
+        pool = self.pool
         while True:
-            yield self.transformed(
-                pool.raw(rng.choice(pool.count, min(size, pool.count), replace=False))
-            )
+            places = rng.choice(pool.count, min(size, pool.count), replace=False)
+            yield self.transformed(pool.raw(places))
 
     def map_add(
         self,
@@ -90,17 +102,23 @@ class Rows(ABC):
         entry: Entry = UNRECORDED,
     ) -> Sums:
         """The sum over chunks of a picklable function's results. `entry` lets the pass resume."""
-        chunk, done, total = entry.saved or (chunk, 0, ())
-        if done == self.count:
-            return total
-        batches, seen = self.batches(chunk), 0
-        if self.count > chunk and not self.sample(1, seed=0).X.is_cpu:
+        # A resumed pass keeps its chunk size, so that the rounding is the same.
+        earlier = PassSoFar(*entry.saved) if entry.saved else PassSoFar(chunk, 0, ())
+        if earlier.n_done == self.count:
+            return earlier.total
+        batches = self.batches(earlier.chunk)
+        has_several_chunks = self.count > earlier.chunk
+        if has_several_chunks and not self.sample(1, seed=0).X.is_cpu:
+            # Read and upload the next chunk while the device works on this one.
             batches = one_ahead(batches)
+
+        total = earlier.total
+        n_seen = 0
         for batch in batches:
-            seen += len(batch.y)
-            if seen > done:
+            n_seen += len(batch.y)
+            if n_seen > earlier.n_done:
                 total = add_sums([total, function(batch)], add)
-                entry.keep((chunk, seen, total))
+                entry.keep(PassSoFar(earlier.chunk, n_seen, total))
             tick(len(batch.y))
         return total
 
@@ -130,8 +148,11 @@ class ArrayRows(Rows):
     @classmethod
     def of(cls, batch: Batch) -> "ArrayRows":
         """The rows of `batch`, which are read back onto its device."""
-        rows, device = cls(*(part.numpy() for part in batch.to("cpu"))), batch.X.device
-        return rows if batch.X.is_cpu else rows.mapped(lambda part: part.to(device))
+        rows = cls(*(part.numpy() for part in batch.to("cpu")))
+        if batch.X.is_cpu:
+            return rows
+        device = batch.X.device
+        return rows.mapped(lambda part: part.to(device))
 
     @property
     def count(self) -> int:
@@ -156,6 +177,8 @@ def _total_noise_var(batch: Batch) -> Sums:
 
 
 def mean_noise_var(rows: Rows) -> float:
+    """The mean of the known noise variances, which is zero if there are none."""
     if rows.pool.noise_var is None:
         return 0.0
-    return float(rows.map_add(_total_noise_var, 2**15)[0]) / rows.count
+    (total,) = rows.map_add(_total_noise_var, chunk=2**15)
+    return float(total) / rows.count
