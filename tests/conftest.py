@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from scalegp import GPRegressor, load
-from tests.helpers import NAMES, ROOT
+from tests.helpers import NAMES
 
 matplotlib.use("Agg")
 
@@ -25,10 +25,10 @@ def rng():
 @pytest.fixture
 def data_folder():
     """Public data sets that the repository does not carry."""
-    folder = Path(os.environ.get("SCALEGP_DATA", ROOT.parent / "shared" / "data"))
-    if not folder.is_dir():
+    folder = os.environ.get("SCALEGP_DATA")
+    if not folder:
         pytest.skip("needs the public data sets; set SCALEGP_DATA to their folder")
-    return folder
+    return Path(folder)
 
 
 def pytest_addoption(parser):

@@ -10,6 +10,7 @@ from scalegp._registry import BACKENDS
 ROOT = Path(__file__).parent.parent
 NAMES = list(BACKENDS)
 WEIGHT_SPACE = ["rff", "fitc", "vfe", "svgp"]
+LAYOUTS = ["uniform", "clustered", "repeated"]
 _SMALL = {
     "rff": {"n_features": 200},
     "fitc": {"n_inducing": 25},
@@ -29,11 +30,34 @@ def held(kernel, noise, backend="exact", mean="zero", **more):
     return GPRegressor(kernel, backend=backend, noise=noise, mean=mean, optimize=False, **more)
 
 
+def wave(X):
+    """A smooth function of the first and the last column."""
+    return np.sin(5 * X[:, 0]) + np.cos(3 * X[:, -1])
+
+
 def wavy(n, d=2, seed=0, noise=0.1):
-    """Noisy rows of a smooth function on the unit cube."""
+    """Noisy rows of `wave` on the unit cube."""
     rng = np.random.default_rng(seed)
     X = rng.uniform(size=(n, d))
-    return X, np.sin(5 * X[:, 0]) + np.cos(3 * X[:, -1]) + noise * rng.standard_normal(n)
+    return X, wave(X) + noise * rng.standard_normal(n)
+
+
+def laid_out(layout, n, seed=0):
+    """Noisy rows of `wave` in two dimensions, in one of the `LAYOUTS`.
+
+    Clusters are the same for every seed, and differ a hundredfold in width. Repeated inputs come
+    three times each, with noise of their own.
+    """
+    rng = np.random.default_rng(seed)
+    X = rng.uniform(size=(n, 2))
+    if layout == "clustered":
+        centres = np.random.default_rng(99).uniform(size=(8, 2))
+        widths = np.geomspace(0.001, 0.1, 8)
+        cluster = rng.integers(8, size=n)
+        X = centres[cluster] + widths[cluster, None] * rng.standard_normal((n, 2))
+    elif layout == "repeated":
+        X = X[rng.permutation(n) // 3]
+    return X, wave(X) + 0.1 * rng.standard_normal(n)
 
 
 def assert_agree(first, second, tolerance):

@@ -22,7 +22,7 @@ from scalegp.kernels import (
     RationalQuadratic,
 )
 from tests import oracles
-from tests.helpers import assert_agree, held, small, wavy
+from tests.helpers import assert_agree, held, laid_out, small, wavy
 
 X, y = wavy(120)
 QUERIES, ANSWERS = wavy(400, seed=1)
@@ -43,6 +43,37 @@ def test_learns_the_function_the_noise_and_honest_intervals(name):
     # FITC explains part of the noise by the variance that its points miss.
     assert (0 if name == "fitc" else 0.005) < gp.noise_ < 0.02
     assert name in gp.summary()
+
+
+@pytest.mark.parametrize("layout", ["clustered", "repeated"])
+def test_clustered_and_repeated_rows_give_a_sound_and_honest_model(name, layout):
+    inputs, targets = laid_out(layout, 240)
+    gp = GPRegressor(Matern(), backend=small(name)).fit(inputs, targets)
+    report = gp.evaluate(*laid_out(layout, 900, seed=1))
+    assert gp.converged_
+    assert report.rmse < 0.125
+    assert 0.87 < report.coverage <= 0.99
+    assert (0 if name == "fitc" else 0.005) < gp.noise_ < 0.02
+
+    # At the training rows themselves, the covariance is as near singular as it gets.
+    _, covariance = gp.predict(inputs[:80], return_cov=True, latent=True)
+    _, std = gp.predict(inputs[:80], return_std=True, latent=True)
+    assert_agree(np.diag(covariance), std**2, 1e-9)
+    assert np.linalg.eigvalsh(covariance).min() > -1e-9
+
+
+@pytest.mark.parametrize("layout", ["clustered", "repeated"])
+def test_full_size_approximations_of_uneven_rows_equal_the_dense_formula(name, layout):
+    inputs, targets = laid_out(layout, 24)
+    kernel = Matern(1.5, [0.4, 0.6], 1.3)
+    gp = held(kernel, 0.02, name).fit(inputs, targets)
+    mean, covariance, evidence = oracles.exact(kernel, inputs, targets, 0.02, QUERIES[:25])
+    tolerance = 0.12 if name == "rff" else 1e-6
+    got = gp.predict(QUERIES[:25], return_cov=True, latent=True)
+    # Random features miss the mean by more where the rows leave it unsure.
+    assert_agree((got[0] - mean) / np.sqrt(np.diag(covariance)), 0, 0.5 if name == "rff" else 1e-5)
+    assert_agree(got[1], covariance, tolerance)
+    assert gp.log_evidence_ == pytest.approx(evidence, abs=10 * tolerance)
 
 
 def test_the_kinds_of_spread_agree(name):

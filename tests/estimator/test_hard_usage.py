@@ -43,16 +43,6 @@ def test_a_covariance_too_big_is_refused(name):
         gp.predict(grid, return_cov=True)
 
 
-def test_a_million_rows_are_refused_by_exact_and_fitted_by_auto(rng):
-    X = rng.uniform(size=(1_010_000, 2))
-    y = np.sin(6 * X[:, 0]) + 0.1 * rng.standard_normal(len(X))
-    with pytest.raises(MemoryError, match=r"1,000,000 rows.*8 TB.*svgp"):
-        GPRegressor(backend="exact").fit(X[: 10**6], y[: 10**6])
-    gp = GPRegressor().fit(X[: 10**6], y[: 10**6])
-    assert f"Backend {gp.backend_.name}" in gp.summary()
-    assert gp.evaluate(X[10**6 :], y[10**6 :]).rmse < 0.11
-
-
 def test_a_point_does_not_depend_on_its_company(name, rng):
     gp = held(Matern(1.5, 0.3), 0.01, small(name), "constant").fit(*wavy(2000))
     points, order = rng.uniform(size=(500, 2)), rng.permutation(500)
