@@ -113,7 +113,7 @@ class _DotCovariance(Leaf):
 
     def coordinates(self, A: Tensor) -> Tensor:
         # There is no length scale, so nearness is that of the standardised inputs.
-        return A[..., self.inputs] / len(self.inputs) ** 0.5
+        return self.selected(A) / len(self.inputs) ** 0.5
 
     def terms(self) -> list[Term]:
         return [Term(finite=(self,))]

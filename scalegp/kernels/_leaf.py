@@ -115,6 +115,7 @@ class Leaf(Covariance):
         self.centre = scaling.centre[self.inputs]
         self.scale = scaling.scale[self.inputs]
         self._width = len(scaling.scale)
+        self._reads_all = inputs == list(range(self._width))
         self._numbers: dict[str, Positive] = {}
 
     def is_free(self, name: str, context: Context) -> bool:
@@ -184,9 +185,13 @@ class Leaf(Covariance):
             )
         return values
 
+    def selected(self, A: Tensor) -> Tensor:
+        """The kernel's `inputs` among the columns of A (..., n, d), which may be A itself."""
+        return A if self._reads_all else A[..., self.inputs]
+
     def centred(self, A: Tensor) -> Tensor:
         """The kernel's inputs in the user's units, less their mean."""
-        return A[..., self.inputs] * self.scale.to(A)
+        return self.selected(A) * self.scale.to(A)
 
     def widen(self, values: Tensor) -> Tensor:
         """Spread `values` (n, inputs) over all the internal columns, with zeros in the others."""

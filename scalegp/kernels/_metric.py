@@ -153,7 +153,8 @@ class MetricCovariance(Leaf):
     def mapping(self) -> Tensor:
         """The matrix (k, k) that takes the standardised `inputs` to coordinates."""
         lengthscale = self._lengthscale()
-        if lengthscale.ndim > 0:
+        # Off the globe, the inputs are the columns.
+        if self.on_globe and lengthscale.ndim > 0:
             lengthscale = lengthscale[self.owners]
         rotation = self._rigid_rotation()
         rotated = self.scale.diag() if rotation is None else self.scale[:, None] * rotation.T
@@ -163,7 +164,7 @@ class MetricCovariance(Leaf):
         return scaled + scaled @ self._triangle(self._learned_rotation)
 
     def embed(self, A: Tensor) -> Tensor:
-        return A[..., self.inputs] @ self.mapping().to(A)
+        return self.selected(A) @ self.mapping().to(A)
 
     def coordinates(self, A: Tensor) -> Tensor:
         return self.embed(A)
@@ -208,8 +209,8 @@ class MetricCovariance(Leaf):
 
     def matrix(self, A: Tensor, B: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
         mapping = self.mapping().to(A)
-        U = A[..., self.inputs] @ mapping
-        V = U if B is A else B[..., self.inputs] @ mapping
+        U = self.selected(A) @ mapping
+        V = U if B is A else self.selected(B) @ mapping
         return self._between(U, V, dtype)
 
     def diagonal(self, A: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from scalegp._numerics.compiled import simd
-from scalegp._numerics.compiled.simd import at, broadcast, compiled, inlined, maximum
+from scalegp._numerics.compiled.simd import at, broadcast, inlined, maximum, subroutine
 
 _TILE_HEIGHT = 4
 _TILE_WIDTH = 2
@@ -72,7 +72,7 @@ def _eliminate(lower: Any, i: int, j: int) -> None:
     a[j + 1], b[j + 1], c[j + 1], d[j + 1] = aq, bq, cq, dq
 
 
-@compiled
+@subroutine
 def factorise(factors: Factors) -> None:
     """Turn each B into L, and fill in the rest of `factors`."""
     lower = factors.lower
@@ -116,7 +116,7 @@ def factorise(factors: Factors) -> None:
             last_row[j] -= row[j] * entry
 
 
-@compiled
+@subroutine
 def solve_lower(factors: Factors, vectors: Any) -> None:
     """Multiply each of `vectors` (count, size) by `L^-1`, in place."""
     lower = factors.lower

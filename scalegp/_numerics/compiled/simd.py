@@ -21,15 +21,21 @@ _BITS = ir.VectorType(ir.IntType(64), SIMD_WIDTH)
 # The coefficients of exp, from the highest power down.
 _TAYLOR = tuple(1 / math.factorial(power) for power in range(12, -1, -1))
 
-inlined: Any = njit(error_model="numpy", forceinline=True)
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True}
+
+# Only compiled code may call these two kinds of function. They have no wrapper for Python, which
+# would take longer to compile than they do.
+_INNER_OPTIONS = _OPTIONS | {"no_cpython_wrapper": True}
+subroutine: Any = njit(**_INNER_OPTIONS)
+inlined: Any = njit(**_INNER_OPTIONS, forceinline=True)
 
 
 def compiled(function: Callable[..., Any]) -> Any:
     """Compiled on first use, and kept on disk if there is a writable folder for that."""
     try:
-        return njit(error_model="numpy", nogil=True, cache=True)(function)
+        return njit(**_OPTIONS, nogil=True, cache=True)(function)
     except RuntimeError:
-        return njit(error_model="numpy", nogil=True)(function)
+        return njit(**_OPTIONS, nogil=True)(function)
 
 
 class _SimdType(types.Type):

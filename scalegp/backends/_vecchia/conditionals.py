@@ -16,7 +16,7 @@ import numpy as np
 
 from scalegp._numerics.compiled import simd
 from scalegp._numerics.compiled.cholesky import Factors, factorise
-from scalegp._numerics.compiled.simd import SIMD_WIDTH, at, broadcast, compiled
+from scalegp._numerics.compiled.simd import SIMD_WIDTH, at, broadcast, compiled, subroutine
 from scalegp._numerics.linalg import ABSENT_NOISE
 from scalegp._runtime.threads import in_parallel
 from scalegp.backends._vecchia.formula import Formula
@@ -84,7 +84,7 @@ def blocks_a_task(block_size: int) -> int:
     return SIMD_WIDTH * max(_LEAST_ROUNDS_A_TASK, rounds)
 
 
-@compiled
+@subroutine
 def gather(table: Points, own: Points, neighbours: Any, first: int, blocks: Blocks) -> None:
     """Load eight of the points `own`, from `first` on, with their `neighbours` in `table`."""
     points = blocks.points
@@ -105,7 +105,7 @@ def gather(table: Points, own: Points, neighbours: Any, first: int, blocks: Bloc
             points[axis, last, lane] = own.coordinates[query, axis]
 
 
-@compiled
+@subroutine
 def fill(formula: Formula, blocks: Blocks, lower: Any) -> None:
     """Write the lower triangle of each B, and those of the derivatives if there is room for them.
 
@@ -138,15 +138,17 @@ def fill(formula: Formula, blocks: Blocks, lower: Any) -> None:
                 alpha = factor.alpha
                 # A stationary factor is 1 on the diagonal.
                 count = i + 1 if family == Family.LINEAR else i
-                x = at(points, factor.start)
-                x_i = x[i]
-                for j in range(count):
-                    s[j] = axis_share(family, x_i, x[j])
-                for axis in range(factor.start + 1, factor.stop):
-                    x = at(points, axis)
-                    x_i = x[i]
-                    for j in range(count):
-                        s[j] += axis_share(family, x_i, x[j])
+                # Four sums at once stay in registers. A block's size is a multiple of four.
+                axes = range(factor.start, factor.stop)
+                for j in range(0, count, 4):
+                    a = b = c = d = broadcast(0.0)
+                    for axis in axes:
+                        x = at(points, axis)
+                        a += axis_share(family, x[i], x[j])
+                        b += axis_share(family, x[i], x[j + 1])
+                        c += axis_share(family, x[i], x[j + 2])
+                        d += axis_share(family, x[i], x[j + 3])
+                    s[j], s[j + 1], s[j + 2], s[j + 3] = a, b, c, d
 
                 if not with_derivatives:
                     for j in range(count):

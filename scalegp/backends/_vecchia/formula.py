@@ -76,13 +76,16 @@ class Layout:
         for term in terms:
             for factor in term.varying_factors:
                 if factor not in self._columns:
-                    coordinates, tangents = self._parts(factor, X[:1])
-                    self._columns[factor] = _Columns(width, width + coordinates.shape[1])
-                    width += coordinates.shape[1] + tangents.shape[1]
+                    widths = [part.shape[1] for part in self._parts(factor, X[:1])]
+                    self._columns[factor] = _Columns(width, width + widths[0])
+                    width += sum(widths)
         self.formula = self._formula()
 
-    def _parts(self, factor: Factor, X: Tensor) -> tuple[Tensor, Tensor]:
-        return factor.embed(X), factor.tangents(X) if self._with_tangents else X[:, :0]
+    def _parts(self, factor: Factor, X: Tensor) -> list[Tensor]:
+        """The factor's coordinates, and then any tangents."""
+        if self._with_tangents:
+            return [factor.embed(X), factor.tangents(X)]
+        return [factor.embed(X)]
 
     @torch.no_grad()
     def table(self, X: Tensor) -> np.ndarray:

@@ -12,7 +12,7 @@ import numpy as np
 
 from scalegp._numerics.compiled import simd
 from scalegp._numerics.compiled.cholesky import Factors, dot, factorise, solve_lower
-from scalegp._numerics.compiled.simd import SIMD_WIDTH, at, broadcast, compiled
+from scalegp._numerics.compiled.simd import SIMD_WIDTH, at, broadcast, compiled, subroutine
 from scalegp._runtime.threads import in_parallel
 from scalegp.backends._vecchia.conditionals import (
     Blocks,
@@ -77,7 +77,7 @@ class _Vectors(NamedTuple):
     weight: np.ndarray
 
 
-@compiled
+@subroutine
 def _find_changes(directions: Directions, blocks: Blocks, factors: Factors, changes: Any) -> None:
     """Write `g = L^-1 dB u` for each direction."""
     derivatives = blocks.derivatives
@@ -122,7 +122,7 @@ def _find_changes(directions: Directions, blocks: Blocks, factors: Factors, chan
     by_log_scale[size - 1] += 1.0
 
 
-@compiled
+@subroutine
 def _accumulate(last_row: Any, vectors: _Vectors, sums: Scores) -> None:
     """Add eight blocks to the sums."""
     columns = vectors.columns

@@ -28,8 +28,6 @@ from scalegp.backends._vecchia.formula import Layout
 
 _NUMBERS_AT_ONCE = 2**20
 _ROWS_FOR_VARIANCE = 1000
-# Stands in for a prior variance of zero, as a linear kernel has at the origin.
-_LEAST_VARIANCE = 1e-100
 
 
 class Solution(NamedTuple):
@@ -117,19 +115,17 @@ class CompiledSolver:
 
     @torch.no_grad()
     def __init__(self, prior: Prior, data: Batch) -> None:
-        self._covariance = prior.covariance
         self._layout = Layout(prior.covariance.terms() or [], data.X)
         self._coordinates = self._layout.table(data.X)
         self._noise = prior.noise_of(data).numpy()
+        # A noise of its own keeps a point's pivot from vanishing at a training row.
+        self._own_noise = typical_variance(prior, data) or 1.0
 
-    @torch.no_grad()
     def solve(self, X: Tensor, neighbours: np.ndarray, jitter: float) -> Solution:
         # Imported late, as it loads numba.
         from scalegp.backends._vecchia.conditionals import Points, krige
 
         table = Points(self._coordinates, self._noise + jitter if jitter else self._noise)
-        # A noise of its own keeps the point's pivot from vanishing at a training row.
-        own_noise = self._covariance.diagonal(X).clamp_min(_LEAST_VARIANCE).contiguous().numpy()
-        own = Points(self._layout.table(X), own_noise)
+        own = Points(self._layout.table(X), np.full(len(X), self._own_noise))
         weights, variance, min_pivot = krige(self._layout.formula, table, own, neighbours)
-        return Solution(*map(torch.from_numpy, (weights, variance - own_noise, min_pivot)))
+        return Solution(*map(torch.from_numpy, (weights, variance - own.noise, min_pivot)))
