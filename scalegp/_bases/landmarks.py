@@ -2,7 +2,7 @@
 
     t(x) = k(x, x) - k(x, Z) k(Z, Z)^-1 k(Z, x)
 
-Each method takes a pool of candidates and a count, and gives at most that many points (M, d) in
+Each method takes some candidates and a count, and gives at most that many points (M, d) in
 internal units.
 """
 
@@ -47,38 +47,38 @@ class _Candidates:
     seed: int
 
 
-def _uniform(pool: _Candidates, count: int) -> Tensor:
-    return pool.X[:count]
+def _uniform(candidates: _Candidates, count: int) -> Tensor:
+    return candidates.X[:count]
 
 
-def _stratified(pool: _Candidates, count: int) -> Tensor:
+def _stratified(candidates: _Candidates, count: int) -> Tensor:
     """From each class, or tenth of the targets, in proportion to its size but at least one."""
-    values, strata = np.unique(pool.y, return_inverse=True)
+    values, strata = np.unique(candidates.y, return_inverse=True)
     if len(values) > _MOST_CLASSES:
-        strata = np.searchsorted(np.quantile(pool.y, np.arange(1, _QUANTILES) / _QUANTILES), pool.y)
+        strata = np.searchsorted(np.quantile(candidates.y, np.arange(1, _QUANTILES) / _QUANTILES), candidates.y)
     # Each stratum's rows are spaced evenly from 0 to 1, so any first few are in proportion.
     turn = np.empty(len(strata))
     for stratum in np.unique(strata):
         members = strata == stratum
         turn[members] = np.arange(members.sum()) / members.sum()
-    return pool.X[np.argsort(turn, kind="stable")[:count]]
+    return candidates.X[np.argsort(turn, kind="stable")[:count]]
 
 
-def _kmeans(pool: _Candidates, count: int) -> Tensor:
+def _kmeans(candidates: _Candidates, count: int) -> Tensor:
     """The mean inputs of clusters that are found in the kernel's coordinates."""
-    labels = cluster_labels(pool.coordinates, count, pool.seed)
+    labels = cluster_labels(candidates.coordinates, count, candidates.seed)
     _, consecutive = np.unique(labels, return_inverse=True)  # without the empty clusters
     clusters = torch.from_numpy(consecutive)
     sizes = clusters.bincount()
-    X = pool.X.cpu()
+    X = candidates.X.cpu()
     totals = X.new_zeros(len(sizes), X.shape[1]).index_add_(0, clusters, X)
     return totals / sizes[:, None]
 
 
-def _mixed(pool: _Candidates, count: int) -> Tensor:
+def _mixed(candidates: _Candidates, count: int) -> Tensor:
     """Mostly k-means centres, and then random rows."""
-    centres = _kmeans(pool, round(_CENTRES_IN_A_MIX * count))
-    rows = pool.X.cpu().flip(0)  # from the end, as k-means started from the first ones
+    centres = _kmeans(candidates, round(_CENTRES_IN_A_MIX * count))
+    rows = candidates.X.cpu().flip(0)  # from the end, as k-means started from the first ones
     points = torch.cat([centres, rows])
     return points[_first_of_equals(points.numpy())[:count]]
 
@@ -98,33 +98,33 @@ def _ridge_for(eigenvalues: Tensor, dimension: float) -> float:
     return np.exp(log_ridge) * float(largest)
 
 
-def _leverage(pool: _Candidates, count: int) -> Tensor:
+def _leverage(candidates: _Candidates, count: int) -> Tensor:
     """In proportion to ridge leverage (Alaoui and Mahoney, 2015), estimated from pilot rows J:
 
     k(x, x) - k(x, J) (k(J, J) + ridge I)^-1 k(J, x), at an effective dimension of `count / 2`.
     """
-    covariance = pool.covariance
-    pilot = pool.X[: 2 * count]
+    covariance = candidates.covariance
+    pilot = candidates.X[: 2 * count]
     eigenvalues, eigenvectors = torch.linalg.eigh(covariance.matrix(pilot, pilot))
     eigenvalues = eigenvalues.clamp_min(0)
     ridge = _ridge_for(eigenvalues, count / 2)
     whitener = eigenvectors / (eigenvalues + ridge).sqrt()
     explained = [
-        (covariance.matrix(pool.X[part], pilot) @ whitener).square().sum(1)
-        for part in spans(len(pool.X), chunk_rows(len(pilot)))
+        (covariance.matrix(candidates.X[part], pilot) @ whitener).square().sum(1)
+        for part in spans(len(candidates.X), chunk_rows(len(pilot)))
     ]
-    unexplained = covariance.diagonal(pool.X) - torch.cat(explained)
+    unexplained = covariance.diagonal(candidates.X) - torch.cat(explained)
     scores = unexplained.clamp_min(1e-6 * ridge).cpu().numpy()
-    rng = np.random.default_rng(pool.seed)
-    return pool.X[rng.choice(len(scores), count, replace=False, p=scores / scores.sum())]
+    rng = np.random.default_rng(candidates.seed)
+    return candidates.X[rng.choice(len(scores), count, replace=False, p=scores / scores.sum())]
 
 
-def _greedy(pool: _Candidates, count: int) -> Tensor:
+def _greedy(candidates: _Candidates, count: int) -> Tensor:
     """The pivots of a Cholesky factorisation: each time, the row with the largest t(x)."""
-    X = pool.X
+    X = candidates.X
     remedy = 'Ask for fewer, or use "kmeans".'
     require_matrix(count, len(X), copies=1, what="Greedy selection", remedy=remedy)
-    residual_variance = pool.covariance.diagonal(X).clone()
+    residual_variance = candidates.covariance.diagonal(X).clone()
     negligible = 1e-12 * float(residual_variance.max())
     factor = X.new_empty(count, len(X))
     chosen: list[int] = []
@@ -133,16 +133,16 @@ def _greedy(pool: _Candidates, count: int) -> Tensor:
         if chosen and residual_variance[pivot] <= negligible:
             break
         explained = factor[:step, pivot] @ factor[:step]
-        column = pool.covariance.matrix(X[pivot, None], X)[0] - explained
+        column = candidates.covariance.matrix(X[pivot, None], X)[0] - explained
         factor[step] = column / residual_variance[pivot].sqrt()
         residual_variance -= factor[step].square()
         chosen.append(pivot)
     return X[chosen]
 
 
-def _grid(pool: _Candidates, count: int) -> Tensor:
+def _grid(candidates: _Candidates, count: int) -> Tensor:
     """The centres of equal cells that fill the bounding box."""
-    X = pool.scaling.decode(pool.X.cpu())
+    X = candidates.scaling.decode(candidates.X.cpu())
     low = X.amin(0)
     sides = X.amax(0) - low
     n_varying = int((sides > 0).sum())
@@ -154,7 +154,7 @@ def _grid(pool: _Candidates, count: int) -> Tensor:
     centres = (np.arange(cells_a_side) + 0.5) / cells_a_side
     axes = [centres if side > 0 else [0.0] for side in sides]
     shares = as_tensor(np.stack(np.meshgrid(*axes), -1).reshape(-1, len(sides)))
-    return pool.scaling.encode(low + sides * shares)
+    return candidates.scaling.encode(low + sides * shares)
 
 
 _METHODS: dict[str, Callable[[_Candidates, int], Tensor]] = {
@@ -214,7 +214,7 @@ def choose_landmarks(
     if all_are_wanted or len(distinct) == 1:
         sampled_every_row = len(sample.X) == rows.count
         return sample.X[distinct].cpu(), sampled_every_row
-    pool = _Candidates(
+    candidates = _Candidates(
         X=sample.X[distinct],
         y=sample.y.cpu().numpy()[distinct],
         coordinates=coordinates[distinct],
@@ -222,7 +222,7 @@ def choose_landmarks(
         scaling=scaling,
         seed=seed,
     )
-    return _METHODS[method](pool, count).cpu(), False
+    return _METHODS[method](candidates, count).cpu(), False
 
 
 def spacing(points: Tensor, coordinates: Tensor) -> np.ndarray:

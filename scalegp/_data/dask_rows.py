@@ -11,13 +11,13 @@ import torch
 from scalegp._data.cells import DROP_OR_FILL, find_bad_cells
 from scalegp._data.dask_arrays import aligned_arrays, unordered_steps
 from scalegp._data.rows import Add, ArrayRows, Batch, PassSoFar, Rows, Sums, add_sums
-from scalegp._data.samples import pool_places
+from scalegp._data.samples import reservoir_places
 from scalegp._runtime.checkpoint import UNRECORDED, Entry
 from scalegp._runtime.progress import Tick, no_tick
 from scalegp._runtime.threads import serial_blas
 
 # How many numbers are fetched for random access.
-_POOL_NUMBERS = 2**20
+_RESERVOIR_NUMBERS = 2**20
 # How many sums each task of the tree adds.
 _BRANCHES = 8
 
@@ -55,7 +55,7 @@ class DaskRows(Rows):
 
     Attributes:
         partitions: The delayed blocks of each partition that has rows.
-        sampled: The pool, on this machine.
+        sampled: The reservoir, on this machine.
     """
 
     remote = True
@@ -65,7 +65,7 @@ class DaskRows(Rows):
 
     @classmethod
     def open(cls, X: Any, y: Any, noise_var: Any, seed: int) -> "DaskRows":
-        """Check every row where it lies, and fetch the pool."""
+        """Check every row where it lies, and fetch the reservoir."""
         import dask
 
         columns = {"y": y} if noise_var is None else {"y": y, "noise_var": noise_var}
@@ -74,7 +74,7 @@ class DaskRows(Rows):
         ordered = not unordered_steps(arrays["X"])
         # Optimising each array alone could undo the sharing of their unordered steps.
         blocks = {name: array.to_delayed(ordered).ravel() for name, array in arrays.items()}
-        places = pool_places(count, width, _POOL_NUMBERS, seed)
+        places = reservoir_places(count, width, _RESERVOIR_NUMBERS, seed)
         partitions = []
         fetches = []
         start = 0
@@ -87,8 +87,8 @@ class DaskRows(Rows):
                 fetches.append(dask.delayed(_checked_rows)(partition, number, start, wanted))
             start += length
         fetched = dask.compute(*fetches)
-        pool = {name: np.concatenate([part[name] for part in fetched]) for name in arrays}
-        sampled = ArrayRows(pool["X"], pool["y"], pool.get("noise_var"))
+        reservoir = {name: np.concatenate([part[name] for part in fetched]) for name in arrays}
+        sampled = ArrayRows(reservoir["X"], reservoir["y"], reservoir.get("noise_var"))
         return cls(partitions, count, sampled, ordered=ordered)
 
     @property
@@ -96,7 +96,7 @@ class DaskRows(Rows):
         return self.n_rows
 
     @property
-    def pool(self) -> ArrayRows:
+    def reservoir(self) -> ArrayRows:
         return self.sampled
 
     def batches(self, size: int) -> Iterator[Batch]:

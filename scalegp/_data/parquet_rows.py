@@ -12,12 +12,12 @@ from scalegp._data.cells import DROP_OR_FILL, find_bad_cells
 from scalegp._data.column_types import warn_of_categories
 from scalegp._data.parquet_table import ParquetTable, Part
 from scalegp._data.rows import ArrayRows, Batch, Rows
-from scalegp._data.samples import pool_places
+from scalegp._data.samples import reservoir_places
 from scalegp._runtime.files import PathLike
 
 # How many numbers are read at once, and how many are kept for random access.
 _READ_NUMBERS = 2**20
-_POOL_NUMBERS = 2**23
+_RESERVOIR_NUMBERS = 2**23
 _NUMERIC = (pa.types.is_floating, pa.types.is_integer, pa.types.is_boolean, pa.types.is_decimal)
 
 
@@ -79,7 +79,7 @@ class ParquetRows(Rows):
         outputs: Sequence[str],
         seed: int,
     ) -> "ParquetRows":
-        """Check every file and row, and draw the pool. `outputs` are the target and any noise."""
+        """Check every row, and draw the reservoir. `outputs` are the target and any noise."""
         table = ParquetTable.open(path)
         parts = [part for part in table.parts if part.n_rows]
         if not parts:
@@ -94,7 +94,7 @@ class ParquetRows(Rows):
         warn_of_categories([name for name in inputs if name in table.categories], str(path))
         n_rows = sum(part.n_rows for part in parts)
         rows = cls(table, columns, noisy=len(outputs) > 1, n_rows=n_rows)
-        return replace(rows, sampled=rows._draw_pool(seed))
+        return replace(rows, sampled=rows._draw_reservoir(seed))
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -107,26 +107,26 @@ class ParquetRows(Rows):
         return self.n_rows
 
     @property
-    def pool(self) -> ArrayRows:
+    def reservoir(self) -> ArrayRows:
         assert self.sampled is not None
         return self.sampled
 
     def batches(self, size: int) -> Iterator[Batch]:
-        if self.pool.count == self.count:
-            yield from replace(self.pool, transforms=self.transforms).batches(size)
+        if self.reservoir.count == self.count:
+            yield from replace(self.reservoir, transforms=self.transforms).batches(size)
             return
         for numbers in self._read():
             yield from self._as_rows(numbers).batches(size)
 
-    def _draw_pool(self, seed: int) -> ArrayRows:
-        places = pool_places(self.count, len(self.names), _POOL_NUMBERS, seed)
-        pool = np.empty((len(places), len(self.columns)))
+    def _draw_reservoir(self, seed: int) -> ArrayRows:
+        places = reservoir_places(self.count, len(self.names), _RESERVOIR_NUMBERS, seed)
+        reservoir = np.empty((len(places), len(self.columns)))
         start = 0
         for numbers in self._read():
             first, last = np.searchsorted(places, [start, start + len(numbers)])
-            pool[first:last] = numbers[places[first:last] - start]
+            reservoir[first:last] = numbers[places[first:last] - start]
             start += len(numbers)
-        return self._as_rows(pool)
+        return self._as_rows(reservoir)
 
     def _as_rows(self, numbers: np.ndarray) -> ArrayRows:
         n_inputs = len(self.names)

@@ -21,20 +21,32 @@ Add = Callable[[Tensor, Tensor], Tensor]
 
 
 class Batch(NamedTuple):
-    """Float64 rows: inputs (n, d), targets (n,) and known noise variances (n,), zero if none."""
+    """Float64 rows: inputs (n, d), targets (n,) and known noise variances (n,), zero if none.
+
+    Rows that are means of several have only a `noise_share` (n,) of the model's noise variance.
+    """
 
     X: Tensor
     y: Tensor
     noise_var: Tensor
+    noise_share: Tensor | None = None
+
+    def _tensors(self) -> list[Tensor]:
+        return [part for part in self if part is not None]
 
     def take(self, index: slice | np.ndarray | Tensor) -> "Batch":
-        return Batch(self.X[index], self.y[index], self.noise_var[index])
+        return Batch(*(part[index] for part in self._tensors()))
 
     def join(self, *others: "Batch") -> "Batch":
-        return Batch(*(torch.cat(parts) for parts in zip(self, *others, strict=True)))
+        by_field = zip(*(batch._tensors() for batch in (self, *others)), strict=True)
+        return Batch(*(torch.cat(parts) for parts in by_field))
 
     def to(self, device: torch.device | str) -> "Batch":
-        return Batch(*(part.to(device) for part in self))
+        return Batch(*(part.to(device) for part in self._tensors()))
+
+    def shares(self) -> Tensor:
+        """Each row's share (n,) of the model's noise variance."""
+        return torch.ones_like(self.y) if self.noise_share is None else self.noise_share
 
 
 class PassSoFar(NamedTuple):
@@ -73,7 +85,7 @@ class Rows(ABC):
 
     @property
     @abstractmethod
-    def pool(self) -> "ArrayRows":
+    def reservoir(self) -> "ArrayRows":
         """All the rows, or a bounded random part of them, for random access."""
 
     @abstractmethod
@@ -87,10 +99,10 @@ class Rows(ABC):
     def minibatches(self, size: int, seed: int) -> Iterator[Batch]:
         """Random batches without end."""
         rng = np.random.default_rng(seed)
-        pool = self.pool
+        reservoir = self.reservoir
         while True:
-            places = rng.choice(pool.count, min(size, pool.count), replace=False)
-            yield self.transformed(pool.raw(places))
+            places = rng.choice(reservoir.count, min(size, reservoir.count), replace=False)
+            yield self.transformed(reservoir.raw(places))
 
     def map_add(
         self,
@@ -144,11 +156,12 @@ class ArrayRows(Rows):
     X: np.ndarray
     y: np.ndarray
     noise_var: np.ndarray | None = None
+    noise_share: np.ndarray | None = None
 
     @classmethod
     def of(cls, batch: Batch) -> "ArrayRows":
         """The rows of `batch`, which are read back onto its device."""
-        rows = cls(*(part.numpy() for part in batch.to("cpu")))
+        rows = cls(*(part.numpy() for part in batch.to("cpu")._tensors()))
         if batch.X.is_cpu:
             return rows
         device = batch.X.device
@@ -159,7 +172,7 @@ class ArrayRows(Rows):
         return len(self.y)
 
     @property
-    def pool(self) -> "ArrayRows":
+    def reservoir(self) -> "ArrayRows":
         return self
 
     def batches(self, size: int) -> Iterator[Batch]:
@@ -169,7 +182,8 @@ class ArrayRows(Rows):
         """Copies of some rows, before any transform."""
         y = as_tensor(self.y[index])
         known = torch.zeros_like(y) if self.noise_var is None else as_tensor(self.noise_var[index])
-        return Batch(as_tensor(self.X[index]), y, known)
+        share = None if self.noise_share is None else as_tensor(self.noise_share[index])
+        return Batch(as_tensor(self.X[index]), y, known, share)
 
 
 def _total_noise_var(batch: Batch) -> Sums:
@@ -178,7 +192,7 @@ def _total_noise_var(batch: Batch) -> Sums:
 
 def mean_noise_var(rows: Rows) -> float:
     """The mean of the known noise variances, which is zero if there are none."""
-    if rows.pool.noise_var is None:
+    if rows.reservoir.noise_var is None:
         return 0.0
     (total,) = rows.map_add(_total_noise_var, chunk=2**15)
     return float(total) / rows.count

@@ -6,26 +6,26 @@ from scipy.spatial import KDTree
 
 from scalegp._data.rows import Batch, Rows
 
-_SMALLEST_POOL = 10_000  # rows
+_SMALLEST_RESERVOIR = 10_000  # rows
 # Narrow tables count as this wide, as each row also costs memory where it is used.
 _LEAST_NUMBERS_PER_ROW = 8
 _SPOT_CHECKS = 30
 # Each purpose has a random stream of its own, so that one seed can serve them all.
-_POOL_STREAM = 2
+_RESERVOIR_STREAM = 2
 _MERGING_STREAM = 5
 
 
-def pool_places(count: int, width: int, most_numbers: int, seed: int) -> np.ndarray:
+def reservoir_places(count: int, width: int, most_numbers: int, seed: int) -> np.ndarray:
     """The sorted positions of the rows that stand for a table that is not in memory.
 
-    The table has `count` rows of `width` inputs, and the pool holds about `most_numbers` numbers.
+    The table has `count` rows of `width` inputs. They hold about `most_numbers` numbers.
     """
     numbers_per_row = max(width + 1, _LEAST_NUMBERS_PER_ROW)
-    size = max(most_numbers // numbers_per_row, _SMALLEST_POOL)
+    size = max(most_numbers // numbers_per_row, _SMALLEST_RESERVOIR)
     if count <= size:
         return np.arange(count)
-    rng = np.random.default_rng([seed, _POOL_STREAM])
-    # Drawing with replacement takes memory for the pool only, however long the table.
+    rng = np.random.default_rng([seed, _RESERVOIR_STREAM])
+    # Drawing with replacement takes memory for the reservoir only, however long the table.
     return np.unique(rng.integers(count, size=size))
 
 

@@ -5,6 +5,21 @@ from typing import Any
 
 from scalegp._data.trend import TrendKind
 from scalegp._runtime.arguments import is_number
+from scalegp.kernels._kernel import check_kernel
+
+
+def check_kernel_argument(kernel: Any, optimize: bool) -> Any:
+    """A kernel, None or "auto"."""
+    if kernel is None:
+        return None
+    if not (isinstance(kernel, str) and kernel == "auto"):
+        return check_kernel(kernel)
+    if not optimize:
+        raise ValueError(
+            'kernel="auto" is a search, so it needs optimize=True. To hold what a search found, '
+            "pass that model's kernel_."
+        )
+    return kernel
 
 
 def check_noise(noise: Any) -> float | None:

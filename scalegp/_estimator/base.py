@@ -13,7 +13,7 @@ from sklearn.exceptions import NotFittedError
 
 from scalegp._data.rows import Rows
 from scalegp._data.schema import Schema
-from scalegp._estimator.arguments import check_mean, check_restarts
+from scalegp._estimator.arguments import check_kernel_argument, check_mean, check_restarts
 from scalegp._model.fitted import FittedModel
 from scalegp._model.state import state_of
 from scalegp._model.summary import summarise
@@ -27,7 +27,6 @@ from scalegp._runtime.devices import check_device
 from scalegp._runtime.files import PathLike
 from scalegp._runtime.settings import own_settings
 from scalegp.backends._base import Backend
-from scalegp.kernels._kernel import check_kernel
 from scalegp.kernels._restart import restarted
 from scalegp.likelihoods import Gaussian
 
@@ -100,7 +99,7 @@ class GPModel(BaseEstimator, ABC):
         if self.checkpoint is not None and not isinstance(self.random_state, Integral):
             raise ValueError("checkpoint= needs a whole number as random_state, to resume alike.")
         return Settings(
-            kernel=None if self.kernel is None else check_kernel(self.kernel),
+            kernel=check_kernel_argument(self.kernel, bool(self.optimize)),
             backend=backend,
             likelihood=Gaussian(),
             noise=None,

@@ -127,7 +127,7 @@ class GPRegressor(RegressorMixin, GPModel):
         schema, raw = Schema.of_rows(
             "GPRegressor", X, y, noise_var, geographic=bool(self.geographic), seed=settings.seed
         )
-        likelihood._check_noise(noise, raw.pool.noise_var is not None)
+        likelihood._check_noise(noise, raw.reservoir.noise_var is not None)
         return replace(settings, likelihood=likelihood, noise=noise), schema, raw
 
     def _attributes(self, model: FittedModel) -> dict[str, Any]:
@@ -244,7 +244,7 @@ class GPRegressor(RegressorMixin, GPModel):
                 )
             return assessment.report_on(model, assessment.leave_out(model), groups)
         given = model.rows(X, y, noise_var).mapped(model.scaling)
-        is_in_memory = given.pool.count == given.count
+        is_in_memory = given.reservoir.count == given.count
         rows = given.load() if is_in_memory else given.sample(KEPT_ROWS, 0)
         return assessment.report_on(model, assessment.leave_out(model, rows), groups)
 
@@ -259,7 +259,7 @@ class GPRegressor(RegressorMixin, GPModel):
             self._hold(assessment.calibrated(model, assessment.leave_out(model), held_out=False))
             return self
         given = model.rows(X, y, noise_var)
-        raw = given.transformed(given.pool.raw(slice(None)))
+        raw = given.transformed(given.reservoir.raw(slice(None)))
         if model.kept_rows is not None and seem_among(model.scaling(raw), model.kept_rows):
             warnings.warn(
                 "These seem to be training rows, whose errors are too small to calibrate on. "

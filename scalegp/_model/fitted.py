@@ -103,7 +103,7 @@ class FittedModel:
     @property
     def kept_rows(self) -> Batch | None:
         """All the training rows or a sample of them, in internal units, if it has any."""
-        return self.posterior.training_rows or self.sample
+        return self.sample or self.posterior.training_rows
 
     def without_sample(self) -> "FittedModel":
         """A lighter copy, to send to other processes."""
@@ -112,7 +112,7 @@ class FittedModel:
     def rows(self, X: Any, y: Any, noise_var: Any) -> Rows:
         """More observations, of any kind that `fit` takes, checked and in the user's units."""
         rows = self.schema.rows(X, y, noise_var)
-        self.likelihood._check_noise(None, rows.pool.noise_var is not None)
+        self.likelihood._check_noise(None, rows.reservoir.noise_var is not None)
         return rows
 
     def known_noise(self, noise_var: Any, n_rows: int) -> np.ndarray | None:

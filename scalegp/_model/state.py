@@ -14,6 +14,7 @@ from scalegp._data.trend import Trend
 from scalegp._evaluation.conformal import Calibration
 from scalegp._model.fitted import FitRecord, FittedModel
 from scalegp._model.staleness import Watch
+from scalegp.backends._pooling.posterior import restored
 from scalegp.backends._prior import Prior
 
 
@@ -56,7 +57,7 @@ def model_from(state: dict[str, Any], device: torch.device) -> FittedModel:
     backend, calibration, watch = state["backend"], state["calibration"], state["watch"]
     return FittedModel(
         schema=schema,
-        posterior=backend._restore(prior, _moved(state["posterior"], device)),
+        posterior=restored(backend, prior, _moved(state["posterior"], device)),
         likelihood=state["likelihood"],
         backend=backend,
         extent=Extent(**state["extent"]),

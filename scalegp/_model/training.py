@@ -18,8 +18,9 @@ from scalegp._model.fitted import KEPT_ROWS, FitRecord, FittedModel
 from scalegp._model.staleness import Watch
 from scalegp._runtime.checkpoint import Checkpoint
 from scalegp._runtime.progress import Progress
-from scalegp._selection.auto import fit_automatically
-from scalegp._selection.fitting import Fit, fit_backend
+from scalegp._selection.auto import fit_problem
+from scalegp._selection.fitting import Fit
+from scalegp._selection.pooling import with_more_rows
 from scalegp._selection.thresholds import TUNING
 from scalegp.backends._base import Backend
 from scalegp.backends._problem import SAMPLE_ROWS, Problem
@@ -81,7 +82,7 @@ def pose_problem(schema: Schema, raw: Rows, settings: Settings, checkpoint: Chec
 def _record(fit: Fit, problem: Problem) -> FitRecord:
     history = np.array(fit.trace.history or [fit.posterior.log_evidence])
     history += problem.scaling.target.log_jacobian(problem.rows.count)
-    choices = fit.choices + [fit_warnings.describe_bound(bound) for bound in fit.bounds]
+    choices = [*fit.choices, *fit.conditioning, *map(fit_warnings.describe_bound, fit.bounds)]
     return FitRecord(fit.trace.converged, history, choices)
 
 
@@ -104,14 +105,11 @@ def fit_model(
 ) -> tuple[FittedModel, list[Warning]]:
     """The model of rows in the user's units, and what to warn about."""
     problem = pose_problem(schema, raw, settings, checkpoint)
-    if settings.backend is None:
-        fit = fit_automatically(problem)
-    else:
-        fit = fit_backend(problem, settings.backend)
+    fit = fit_problem(problem, settings.backend)
     checkpoint.flush()
 
     posterior = fit.posterior
-    needs_sample = problem.likelihood._conjugate and posterior.training_rows is None
+    needs_sample = problem.likelihood._conjugate and not fit.backend._keeps_rows
     # Hyperparameters that the user set are theirs to judge.
     learned_any = settings.optimize or settings.noise is None
     model = FittedModel(
@@ -137,7 +135,7 @@ def add_rows(
     """
     rows = raw.mapped(model.scaling)
     extent = Extent.of(raw, model.schema.geographic)
-    posterior = model.posterior.update(rows)
+    posterior = with_more_rows(model.posterior, model.backend, rows)
     new_share = raw.count / posterior.count
     sample = model.sample
     if sample is not None:

@@ -5,6 +5,7 @@ those of a query do not depend on the others.
 """
 
 from abc import ABC, abstractmethod
+from typing import Self
 
 import numpy as np
 
@@ -61,6 +62,16 @@ class Tree(ABC):
         for column, limit in enumerate((before, *skip)):
             limits[:, column] = limit
         return self._nearest(np.ascontiguousarray(points), count, limits)
+
+    def barring(self, barred: np.ndarray) -> Self:
+        """A copy that never finds the slots marked in `barred` (n,)."""
+        changed = object.__new__(type(self))
+        changed.__dict__.update(vars(self))
+        changed._set_ranks(np.where(barred, NEVER, self.ranks))
+        return changed
+
+    def _set_ranks(self, ranks: np.ndarray) -> None:
+        self.ranks = ranks
 
     @abstractmethod
     def _nearest(self, points: np.ndarray, count: int, limits: np.ndarray) -> np.ndarray:

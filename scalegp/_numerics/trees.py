@@ -4,12 +4,12 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from scalegp._numerics.compilation import builds
-from scalegp._numerics.search import LEAF, Tree, root_span
+from scalegp._numerics.search import LEAF, NEVER, Tree, root_span
 from scalegp._runtime.memory import chunk_rows, spans
 
 
 def build_tree(points: np.ndarray, ranks: np.ndarray) -> Tree:
-    """For points (n, d) with whole-number ranks (n,) below n."""
+    """For points (n, d) with whole-number ranks (n,)."""
     if not builds("scalegp._numerics.compiled.kdtree"):
         return PlainTree(points, ranks)
     from scalegp._numerics.compiled.kdtree import CompiledTree
@@ -47,7 +47,7 @@ class PlainTree(Tree):
         if count == 0:
             return found
         # Searching only the ranks below the next power of two keeps half the candidates allowed.
-        before = limits[:, 0].clip(1, len(self.ranks))
+        before = limits[:, 0].clip(1, self.ranks[self.ranks < NEVER].max(initial=0) + 1)
         _, exponents = np.frexp(before)
         for exponent in np.unique(exponents):
             slots = np.flatnonzero(self.ranks < 2.0**exponent)
@@ -59,6 +59,8 @@ class PlainTree(Tree):
         self, slots: np.ndarray, points: np.ndarray, count: int, limits: np.ndarray
     ) -> np.ndarray:
         """As `_nearest`, for queries that allow none but these `slots`."""
+        if not len(slots):
+            return np.full((len(points), count), -1)
         is_whole = len(slots) == len(self.ranks)
         tree = self._whole if is_whole else KDTree(self._whole.data[slots])
         found = np.full((len(points), count), -1)

@@ -32,9 +32,18 @@ def _posterior_from_1(state: Contents) -> Contents:
             "jitter": jitter,
             "seed": int(seed),
             "neighbours": dict(zip(uses, map(int, counts), strict=True)),
+            "noise_share": None,
+            "multiscale": False,
             "gap_ratio": 0.4,
         }
     return state
+
+
+def _backend_from_1(backend: Any) -> Any:
+    """Vecchia had one metric for a whole sum, and pooled nothing."""
+    if "multiscale" in backend.get_params():
+        backend.set_params(multiscale=False, pooling="none")
+    return backend
 
 
 def _likelihood_from_1(old: Contents) -> Any:
@@ -84,7 +93,7 @@ def _model_from_1(old: Contents) -> Contents:
         "kernel": old["kernel"],
         "noise": old["noise"],
         "likelihood": _likelihood_from_1(old),
-        "backend": old["backend"],
+        "backend": _backend_from_1(old["backend"]),
         "posterior": posterior,
         "extent": {"inputs": old["extremes"], "target": old["extremes"].new_full((2,), -torch.inf)},
         "record": {name: old[name] for name in ("converged", "history", "choices")},

@@ -6,12 +6,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scalegp._data.rows import ArrayRows
+from scalegp._data.rows import ArrayRows, Batch
+from scalegp._numerics.grid import label_rows
 from scalegp._runtime.memory import TooLargeError, chunk_rows, spans
 from scalegp._runtime.progress import Progress
 from scalegp._selection import thresholds
-from scalegp._selection.fitting import Fit, fit_backend
+from scalegp._selection.exact_beyond import exact_after
+from scalegp._selection.fitting import Fit, fit_backend, require_able
+from scalegp._selection.layout import kernel_columns, signs_of_structure
+from scalegp._selection.pooling import choose_pools
+from scalegp._selection.structure import find_structure
 from scalegp.backends import SVGP, Exact, Vecchia
+from scalegp.backends._pooling.posterior import PooledPosterior, without_pools
+from scalegp.backends._base import Backend
 from scalegp.backends._posterior import Posterior
 from scalegp.backends._problem import Problem
 from scalegp.backends._vecchia.posterior import VecchiaPosterior
@@ -22,19 +29,48 @@ def _because(fit: Fit, reason: str) -> Fit:
     return replace(fit, choices=[f"Backend {fit.backend.name}, as {reason}.", *fit.choices])
 
 
-def fit_automatically(problem: Problem) -> Fit:
+def fit_problem(problem: Problem, backend: Backend | None) -> Fit:
+    """Fit with these settings, or with None as "auto" does."""
+    problem = replace(problem, kernel_columns=kernel_columns(problem))
+    choices: list[str] = []
+    if isinstance(problem.kernel, str):
+        if backend is not None:
+            require_able(backend, replace(problem, kernel=None))
+        problem, choices = find_structure(replace(problem, kernel=None))
+    elif problem.chooses_kernel:
+        choices = [f'{sign} Try kernel="auto".' for sign in signs_of_structure(problem)]
+    fit = _fit_automatically(problem) if backend is None else fit_backend(problem, backend)
+    return replace(fit, choices=fit.choices + choices)
+
+
+def _has_few_distinct_rows(problem: Problem) -> bool:
+    """Whether the exact GP is quick once equal rows are pooled."""
+    if problem.rows.count <= thresholds.EXACT_UP_TO:
+        return True
+    # If so, a sample is sure to show many repeats, unless there are hardly more rows than that.
+    n_distinct = label_rows(problem.sample.X.cpu().numpy()).max() + 1
+    if problem.rows.remote or n_distinct > (1 - thresholds.POOLED_SHARE) * len(problem.sample.y):
+        return False
+    pools = choose_pools(problem, Exact())
+    return pools is not None and pools.count <= thresholds.EXACT_UP_TO
+
+
+def _fit_automatically(problem: Problem) -> Fit:
     if not problem.likelihood._conjugate:
         return _because(fit_backend(problem, SVGP()), "the likelihood is not Gaussian")
     if holds_network(problem.kernel):
         return _because(fit_backend(problem, SVGP()), "the kernel holds a network")
-    if problem.rows.count <= thresholds.EXACT_UP_TO:
-        reason = f"there are at most {thresholds.EXACT_UP_TO:,} rows"
+    if _has_few_distinct_rows(problem):
+        reason = f"there are at most {thresholds.EXACT_UP_TO:,} distinct rows"
         return _because(fit_backend(problem, Exact()), reason)
     if problem.rows.remote:
         return _because(fit_backend(problem, SVGP()), "the rows should stay on the cluster")
     vecchia = _fit_vecchia_if_room(problem)
     if vecchia is None:
         return _because(fit_backend(problem, SVGP()), "the rows are too many to hold in memory")
+    exact = exact_after(vecchia, problem)
+    if exact is not None:
+        return _because(exact, "even the most neighbours leave Vecchia short of it")
     if problem.noise == 0 and not problem.sample.noise_var.any():
         return _because(vecchia, "inducing points cannot interpolate")
     return _contest(problem, vecchia)
@@ -53,18 +89,39 @@ def _fit_vecchia_if_room(problem: Problem) -> Fit | None:
 
 
 class _Split:
-    """The last rows of Vecchia's random order, which it can predict without a refit."""
+    """The last rows of Vecchia's random order, which it can predict without a refit.
 
-    def __init__(self, vecchia: VecchiaPosterior) -> None:
+    If it has pooled the rows, these are whole pools.
+    """
+
+    def __init__(self, posterior: Posterior) -> None:
+        vecchia = without_pools(posterior)
+        assert isinstance(vecchia, VecchiaPosterior)
+        self._posterior = posterior
         self._vecchia = vecchia
         self.n_held_out = min(thresholds.CONTEST_HELD_OUT, vecchia.count // 5)
         self.n_kept = vecchia.count - self.n_held_out
         self._slots = np.flatnonzero(vecchia.rows.tree.ranks >= self.n_kept)
-        self.held_out = vecchia.rows.data.take(self._slots)
 
-    def first_rows(self, count: int) -> ArrayRows:
-        rows = self._vecchia.rows
-        return ArrayRows.of(rows.data.take(np.flatnonzero(rows.tree.ranks < count)))
+    def for_trial(self, problem: Problem) -> Problem:
+        """A few of the kept rows, with Vecchia's kernel held."""
+        rows, prior = self._vecchia.rows, self._vecchia.prior
+        size = min(self.n_kept, thresholds.TRIAL_ROWS)
+        some = rows.data.take(np.flatnonzero(rows.tree.ranks < size))
+        if some.noise_share is not None:
+            some = Batch(some.X, some.y, noise_var=prior.noise_of(some))
+        changes = {"kernel": prior.kernel, "optimize": False, "n_restarts": 0}
+        return replace(problem, rows=ArrayRows.of(some), progress=Progress(), **changes)
+
+    def kept_and_held_out(self) -> tuple[ArrayRows, ArrayRows]:
+        """The original rows on each side."""
+        rows, data = self._vecchia.rows, self._vecchia.rows.data
+        is_kept = rows.tree.ranks < self.n_kept
+        if isinstance(self._posterior, PooledPosterior):
+            data = self._posterior.pools.rows
+            is_kept = is_kept[rows.in_given_order()][self._posterior.pools.labels]
+        kept, held_out = data.take(np.flatnonzero(is_kept)), data.take(np.flatnonzero(~is_kept))
+        return ArrayRows.of(kept), ArrayRows.of(held_out)
 
     @torch.no_grad()
     def error_ratio(self, rival: Posterior, at_most: int) -> float:
@@ -84,25 +141,17 @@ class _Split:
 
 def _contest(problem: Problem, vecchia: Fit) -> Fit:
     """Try untrained inducing points on a sample, and train them only if they come close."""
-    assert isinstance(vecchia.posterior, VecchiaPosterior)
     split = _Split(vecchia.posterior)
-    trial = replace(
-        problem,
-        rows=split.first_rows(min(split.n_kept, thresholds.TRIAL_ROWS)),
-        kernel=vecchia.posterior.prior.kernel,
-        optimize=False,
-        progress=Progress(),
-    )
-    untrained = fit_backend(trial.within("trial"), SVGP())
+    untrained = fit_backend(split.for_trial(problem).within("trial"), SVGP())
     ratio = split.error_ratio(untrained.posterior, thresholds.TRIAL_HELD_OUT)
     if ratio > thresholds.WITHIN_REACH:
         return _because(vecchia, f"a pilot with inducing points had {ratio:.2f} times its error")
 
-    without_held_out = problem.changed(rows=split.first_rows(split.n_kept))
-    trained = fit_backend(without_held_out.within("rival"), SVGP())
+    kept, held_out = split.kept_and_held_out()
+    trained = fit_backend(problem.changed(rows=kept).within("rival"), SVGP())
     ratio = split.error_ratio(trained.posterior, split.n_held_out)
-    where = f"on {split.n_held_out:,} held-out training rows"
+    where = f"on {held_out.count:,} held-out training rows"
     if ratio > 1:
         return _because(vecchia, f"inducing points had {ratio:.3f} times its error {where}")
-    on_all_rows = replace(trained, posterior=trained.posterior.update(ArrayRows.of(split.held_out)))
+    on_all_rows = replace(trained, posterior=trained.posterior.update(held_out))
     return _because(on_all_rows, f"it had {ratio:.3f} times Vecchia's error {where}")

@@ -1,16 +1,19 @@
-"""The course of a fit on one backend: check, choose a kernel, start, learn, condition."""
+"""The course of a fit on one backend: pool, check, choose a kernel, start, learn, condition."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from scalegp._numerics.optimize import Trace
 from scalegp._numerics.parameters import BoundReached
 from scalegp._registry import BACKENDS
+from scalegp._selection import pooling, thresholds
 from scalegp._selection.kernel_by_evidence import choose_for_basis, choose_for_few_rows
 from scalegp._selection.kernel_by_prediction import choose_by_prediction
 from scalegp._selection.neighbour_counts import choose_neighbours
+from scalegp._selection.restarts import best_of_restarts
 from scalegp._selection.starts import find_start, has_few_rows
 from scalegp.backends import Vecchia
-from scalegp.backends._base import Backend, Learner
+from scalegp.backends._base import Backend, Learned, Learner
+from scalegp.backends._pooling.posterior import PooledPosterior
 from scalegp.backends._posterior import Posterior
 from scalegp.backends._prior import Prior
 from scalegp.backends._problem import Problem
@@ -25,6 +28,7 @@ class Fit:
     Attributes:
         backend: The settings that reproduce it.
         choices: Sentences for `summary()`.
+        conditioning: More of them, about how the posterior was formed.
         bounds: Those on which learning left a number.
     """
 
@@ -32,11 +36,12 @@ class Fit:
     backend: Backend
     trace: Trace
     choices: list[str]
+    conditioning: list[str]
     warnings: list[str]
     bounds: list[BoundReached]
 
 
-def _require_able(backend: Backend, problem: Problem) -> None:
+def require_able(backend: Backend, problem: Problem) -> None:
     refusal = backend._refusal(problem)
     if refusal is not None:
         able = [f'"{name}"' for name, kind in BACKENDS.items() if kind()._refusal(problem) is None]
@@ -60,7 +65,7 @@ def _choose_kernel(backend: Backend, learner: Learner) -> tuple[Prior, list[str]
     return prior, choices
 
 
-def _start(backend: Backend, learner: Learner) -> tuple[Prior, list[str]]:
+def start(backend: Backend, learner: Learner) -> tuple[Prior, list[str]]:
     """The prior from which to learn, and what was chosen."""
     problem = learner.problem
     if problem.chooses_kernel:
@@ -70,7 +75,7 @@ def _start(backend: Backend, learner: Learner) -> tuple[Prior, list[str]]:
     choice_gave_a_start = problem.chooses_kernel and not has_few_rows(problem)
     if not choice_gave_a_start:
         find_start(prior, learner)
-    return prior, choices
+    return prior, choices + best_of_restarts(prior, learner)
 
 
 def _joined(learning: Trace, conditioning: Trace | None) -> Trace:
@@ -80,21 +85,47 @@ def _joined(learning: Trace, conditioning: Trace | None) -> Trace:
     return Trace(learning.history + conditioning.history, converged)
 
 
+def condition(problem: Problem, learned: Learned) -> tuple[Posterior, list[str]]:
+    """The posterior given all the rows, and what was chosen. `problem` may be one of pools."""
+    backend = learned.backend
+    if problem.pools is not None:
+        # The weights within a pool may depend on the noise, which is now known.
+        noise = float(learned.prior.noise.in_user_units())
+        problem = pooling.on_pools(replace(problem, noise=noise), problem.pools)
+    posterior = backend._condition(problem, learned)
+    choices: list[str] = []
+    if isinstance(backend, Vecchia) and backend.n_predict_neighbors is None:
+        assert isinstance(posterior, VecchiaPosterior)
+        is_map = problem.n_kernel_columns <= thresholds.MAP_COLUMNS
+        posterior, choices = choose_neighbours(posterior, backend, is_map)
+    if problem.pools is None:
+        return posterior, choices
+    return PooledPosterior(posterior, problem.pools), [pooling.describe(problem.pools), *choices]
+
+
 def fit_backend(problem: Problem, backend: Backend) -> Fit:
-    _require_able(backend, problem)
+    require_able(backend, problem)
+    problem = pooling.on_pools(problem, pooling.choose_pools(problem, backend))
     backend._check(problem)
     problem, warnings = backend._adapt(problem)
 
     with problem.progress.stage("Learning hyperparameters") as tick:
         learner = backend._learner(problem, tick)
-        prior, choices = _start(backend, learner)
+        prior, choices = start(backend, learner)
         learned = learner.learn(prior)
     del learner  # its search tree may be as large as the posterior's
 
-    posterior = learned.backend._condition(problem, learned)
-    if isinstance(backend, Vecchia) and backend.n_predict_neighbors is None:
-        assert isinstance(posterior, VecchiaPosterior)
-        posterior, reasons = choose_neighbours(posterior, backend.n_gap_neighbors)
-        choices += reasons
-    trace = _joined(learned.trace, posterior.trace)
-    return Fit(posterior, learned.backend, trace, choices, warnings, learned.prior.bounds_reached())
+    posterior, conditioning = condition(problem, learned)
+    settings = learned.backend
+    if backend._pooling == "auto":
+        cell_width = None if problem.pools is None else problem.pools.cell_width
+        settings = settings._changed(pooling=cell_width or "equal")
+    return Fit(
+        posterior,
+        settings,
+        _joined(learned.trace, posterior.trace),
+        choices,
+        conditioning,
+        warnings,
+        learned.prior.bounds_reached(),
+    )

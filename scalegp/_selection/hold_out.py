@@ -1,4 +1,11 @@
-"""Validation on training rows, each predicted without the rows around it."""
+"""The one way in which a fit validates a choice: training rows, predicted without those around.
+
+A fold says which rows are predicted and which are left out with them. The rows are pools, so none
+is ever predicted from its own repeats. Hyperparameters are not refitted.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,39 +16,116 @@ from scalegp.backends._vecchia.kriging import Kriging
 from scalegp.backends._vecchia.neighbours import Neighbourhood
 
 
-def gap_sizes(rows: Neighbourhood, n_columns: int) -> list[int]:
-    """The sizes of gap, in rows, that are worth leaving. The first is 1."""
+@dataclass(frozen=True)
+class Fold:
+    """Rows are counted in the order in which they were given.
+
+    Attributes:
+        kind: What is left out, in words. Each kind counts alike in the loss.
+        rows: Those that are predicted.
+        barred: Marks the rows (n,) that are left out for all of them.
+        gap: Each is also left out with a block of this many rows around it.
+    """
+
+    kind: str
+    rows: np.ndarray
+    barred: np.ndarray | None = None
+    gap: int = 1
+
+
+class Scores(NamedTuple):
+    """Logs of the mean CRPS and of the mean latent variance, averaged over the kinds of fold."""
+
+    loss: float
+    log_variance: float
+
+
+def single_rows(rows: Neighbourhood, n_rows: int) -> list[Fold]:
+    return blocks(rows, n_rows, [1])
+
+
+def gap_sizes(n_rows: int, n_columns: int) -> list[int]:
+    """The sizes of block, in rows, that are worth leaving out. The first is 1."""
     if n_columns > thresholds.MAP_COLUMNS:
         return [1]
-    largest = max(thresholds.LARGEST_GAP_SHARE * rows.count, 1)
+    largest = max(thresholds.LARGEST_GAP_SHARE * n_rows, 1)
     return [gap for gap in thresholds.GAPS if gap <= largest]
 
 
-class HoldOut:
-    """`n_rows` random rows in all, shared among gaps of several sizes, with k neighbours each."""
+def blocks(rows: Neighbourhood, n_rows: int, gaps: list[int]) -> list[Fold]:
+    """About `n_rows` random rows in all, shared among blocks of several sizes."""
+    rng = np.random.default_rng(rows.seed)
+    n_each = min(n_rows // len(gaps), rows.count)
+    folds = []
+    for gap in gaps:
+        slots = np.sort(rng.choice(rows.count, n_each, replace=False))
+        kind = "single rows" if gap == 1 else f"blocks of {gap:,} rows"
+        folds.append(Fold(kind, rows.order[slots], gap=gap))
+    return folds
 
-    def __init__(self, rows: Neighbourhood, gaps: list[int], n_rows: int, k: int) -> None:
-        self.gaps = gaps
-        rng = np.random.default_rng(rows.seed)
-        n_each = min(n_rows // len(gaps), rows.count)
-        self._slots = np.sort([rng.choice(rows.count, n_each, replace=False) for _ in gaps])
-        by_gap = [
-            rows.outside(slots, min(k, rows.count - gap), gap)
-            for slots, gap in zip(self._slots, gaps, strict=True)
-        ]
-        self._neighbours = np.concatenate(by_gap)
+
+def groups(kind: str, labels: np.ndarray, n_rows: int, rng: np.random.Generator) -> list[Fold]:
+    """Whole groups of rows, labelled (n,) from 0. A small group counts as much as a large one."""
+    sizes = np.bincount(labels)
+    n_folds = min(thresholds.N_FOLDS, len(sizes))
+    fold_of_row = (rng.permutation(len(sizes)) % n_folds)[labels]
+    chances = 1 / sizes[labels] / len(sizes)
+    chosen = np.sort(rng.choice(len(labels), n_rows, p=chances))
+    folds = [
+        Fold(kind, chosen[fold_of_row[chosen] == fold], barred=fold_of_row == fold)
+        for fold in range(n_folds)
+    ]
+    return [fold for fold in folds if len(fold.rows)]
+
+
+def later_times(times: np.ndarray, n_rows: int, rng: np.random.Generator) -> list[Fold]:
+    """Forecasts from several origins, each as far as the next."""
+    origins = np.quantile(times, thresholds.FORECAST_ORIGINS)
+    folds = []
+    for origin, horizon in zip(origins, [*origins[1:], np.inf], strict=True):
+        ahead = np.flatnonzero((times > origin) & (times <= horizon))
+        size = min(n_rows // len(origins), len(ahead))
+        if size:
+            folds.append(Fold("later times", rng.choice(ahead, size, False), barred=times > origin))
+    return folds
+
+
+class HoldOut:
+    """Scores any prior on the same folds, with the neighbours of `rows`."""
+
+    def __init__(self, rows: Neighbourhood, folds: list[Fold]) -> None:
+        self._rows = rows
+        self._folds = folds
+        slot_of_row = rows.in_given_order()
+        self._slots = [slot_of_row[fold.rows] for fold in folds]
+        self._neighbours: dict[int, list[np.ndarray]] = {}
 
     def describe(self) -> str:
-        if self.gaps == [1]:
-            return f"{self._slots.size:,} rows, each left out in turn"
-        return f"{self._slots.size:,} rows in left-out blocks of up to {self.gaps[-1]:,} rows"
+        *others, last = dict.fromkeys(fold.kind for fold in self._folds)
+        kinds = f"{', '.join(others)} and {last}" if others else last
+        return f"leaving out {kinds}"
+
+    def _search(self, fold: Fold, slots: np.ndarray, k: int) -> np.ndarray:
+        rows = self._rows
+        if fold.barred is None:
+            k = min(k, rows.count - fold.gap)
+            return rows.outside(slots, k, fold.gap, multiscale=rows.is_shared)
+        barred = fold.barred[rows.order]
+        return rows.nearest(rows.data.X[slots], min(k, rows.count), multiscale=True, barred=barred)
 
     @torch.no_grad()
-    def loss(self, kriging: Kriging) -> float:
-        """The log of the mean CRPS, averaged over the gaps, so that each size counts alike."""
-        held = kriging.data.take(self._slots.ravel())
-        estimate = kriging.at(held.X, self._neighbours)
-        std = (estimate.variance.clamp_min(0) + kriging.prior.noise_of(held)).sqrt()
-        scores = gaussian_crps((held.y - estimate.mean).cpu().numpy(), std.cpu().numpy())
-        by_gap = scores.reshape(self._slots.shape).mean(1)
-        return float(np.log(by_gap + 1e-12).mean())
+    def scores(self, kriging: Kriging, k: int) -> Scores:
+        """With k neighbours for each row."""
+        pairs = list(zip(self._folds, self._slots, strict=True))
+        if k not in self._neighbours:
+            self._neighbours[k] = [self._search(fold, slots, k) for fold, slots in pairs]
+        by_kind: dict[str, list[np.ndarray]] = {}
+        for (fold, slots), neighbours in zip(pairs, self._neighbours[k], strict=True):
+            held = kriging.data.take(slots)
+            estimate = kriging.at(held.X, neighbours)
+            variance = estimate.variance.clamp_min(0)
+            std = (variance + kriging.prior.noise_of(held)).sqrt()
+            crps = gaussian_crps((held.y - estimate.mean).cpu().numpy(), std.cpu().numpy())
+            by_kind.setdefault(fold.kind, []).append(np.c_[crps, variance.cpu().numpy()])
+        means = np.array([np.concatenate(parts).mean(0) for parts in by_kind.values()])
+        return Scores(*np.log(means + 1e-12).mean(0).tolist())

@@ -5,13 +5,13 @@ gaps. So with enough rows the smoothness is chosen by predictions instead.
 """
 
 from scalegp._selection import thresholds
-from scalegp._selection.hold_out import HoldOut, gap_sizes
+from scalegp._selection.hold_out import HoldOut, blocks, gap_sizes
 from scalegp._selection.kernel_by_evidence import can_rotate, rotation_pays
+from scalegp._selection.starts import try_starts_of
 from scalegp.backends._prior import Prior
 from scalegp.backends._vecchia.kriging import Kriging
 from scalegp.backends._vecchia.learning import VecchiaLearner
 from scalegp.backends._vecchia.likelihood import evidence_of
-from scalegp.kernels import Matern
 
 
 def choose_by_prediction(learner: VecchiaLearner) -> tuple[Prior, list[str]]:
@@ -19,29 +19,31 @@ def choose_by_prediction(learner: VecchiaLearner) -> tuple[Prior, list[str]]:
     problem = learner.problem
     rotation = "learn" if can_rotate(problem) else None
     roughest, *smoother = thresholds.SMOOTHNESSES
-    best = learner.bind(Matern(roughest, rotation=rotation))
+    best = learner.bind(problem.matern(roughest, rotation=rotation))
+    try_starts_of(learner, best)
     learner.settle(best)
     search = learner.search(best)
-    gaps = gap_sizes(search.rows, problem.scaling.n_columns)
-    hold_out = HoldOut(search.rows, gaps, thresholds.HELD_OUT_ROWS, thresholds.HELD_OUT_NEIGHBOURS)
+    gaps = gap_sizes(problem.rows.count, problem.n_kernel_columns)
+    hold_out = HoldOut(search.rows, blocks(search.rows, thresholds.HELD_OUT_ROWS, gaps))
 
     def loss(prior: Prior) -> float:
         evidence = evidence_of(prior, search.conditionals)
-        return hold_out.loss(Kriging(prior, search.rows.data, evidence))
+        kriging = Kriging(prior, search.rows.data, evidence)
+        return hold_out.scores(kriging, thresholds.HELD_OUT_NEIGHBOURS).loss
 
     least_loss = loss(best)
     for nu in smoother:
-        candidate = learner.bind(Matern(nu, rotation=rotation)).start_from(best)
+        candidate = learner.bind(problem.matern(nu, rotation=rotation)).start_from(best)
         learner.fit_roughly(candidate)
         candidate_loss = loss(candidate)
         if not candidate_loss < least_loss:  # True for NaN too
             break
         best, least_loss = candidate, candidate_loss
     among = ", ".join(f"{nu:g}" for nu in thresholds.SMOOTHNESSES)
-    choices = [f"Smoothness nu={best.kernel.nu:g} of {among}, by predicting {hold_out.describe()}."]
+    choices = [f"Smoothness nu={best.kernel.nu:g} of {among}, by {hold_out.describe()}."]
     if rotation is None:
         return best, choices
-    unrotated = learner.bind(Matern(best.kernel.nu)).start_from(best)
+    unrotated = learner.bind(problem.matern(best.kernel.nu)).start_from(best)
     gain = learner.fit_roughly(best) - learner.fit_roughly(unrotated)
     pays, reason = rotation_pays(problem, gain, problem.rows.count)
     return best if pays else unrotated, [*choices, reason]

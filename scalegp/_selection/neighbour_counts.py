@@ -1,43 +1,90 @@
-"""How many neighbours Vecchia predicts from, chosen on held-out rows."""
+"""How many neighbours Vecchia predicts from.
+
+Noise hides what more neighbours gain on held-out rows. The latent variance that they remove shows
+it plainly, and needs no targets, so it can also be measured where there are no rows at all.
+"""
 
 import math
 
+import numpy as np
+import torch
+from torch import Tensor
+
 from scalegp._selection import thresholds
-from scalegp._selection.hold_out import HoldOut, gap_sizes
+from scalegp._selection.hold_out import HoldOut, single_rows
+from scalegp.backends import Vecchia
 from scalegp.backends._vecchia import solvers
 from scalegp.backends._vecchia.posterior import VecchiaPosterior
 
 
-def _double_while_it_pays(
-    posterior: VecchiaPosterior, gaps: list[int], fewest: int, what: str
-) -> tuple[int, str]:
-    """The best count from `fewest` up for these sizes of gap, and why."""
+@torch.no_grad()
+def _log_variance(posterior: VecchiaPosterior, X: Tensor, neighbours: np.ndarray) -> float:
+    variance = posterior.kriging.at(X, neighbours).variance.clamp_min(0)
+    return math.log(float(variance.mean()) + 1e-30)
+
+
+def _among_rows(posterior: VecchiaPosterior) -> tuple[int, str]:
     rows = posterior.rows
     n_held_out = thresholds.HELD_OUT_ROWS
-    if not solvers.is_compiled(posterior.prior, rows.data):
+    if rows.is_shared or not solvers.is_compiled(posterior.prior, rows.data):
         n_held_out //= 4
-    counts = [k for k in thresholds.NEIGHBOUR_COUNTS if k >= fewest]
-    best, least_loss = counts[0], math.inf
-    for k in counts:
-        hold_out = HoldOut(rows, gaps, n_held_out, k)
-        loss = hold_out.loss(posterior.kriging)
-        if not loss < least_loss - thresholds.WORTH_DOUBLING:
+    hold_out = HoldOut(rows, single_rows(rows, n_held_out))
+    counts = thresholds.NEIGHBOUR_COUNTS
+    best, scores = counts[0], hold_out.scores(posterior.kriging, counts[0])
+    for k in counts[1:]:
+        doubled = hold_out.scores(posterior.kriging, k)
+        predicts_better = doubled.loss < scores.loss - thresholds.WORTH_DOUBLING
+        is_surer = doubled.log_variance < scores.log_variance - thresholds.FALL_AMONG_ROWS
+        if not (predicts_better or is_surer):
             break
-        best, least_loss = k, loss
-    return best, f"{best} {what}, of {counts}, by predicting {hold_out.describe()}."
+        best, scores = k, doubled
+    return best, f"{best} prediction neighbours, of {list(counts)}, by {hold_out.describe()}."
+
+
+def _points_in_gaps(posterior: VecchiaPosterior, n_near: int) -> Tensor:
+    """Random points in and just around the box of the rows, less those that lie among rows."""
+    rows = posterior.rows
+    lowest, highest = rows.data.X.aminmax(dim=0)
+    margin = thresholds.BOX_MARGIN
+    shape = 10 * thresholds.GAP_POINTS, len(lowest)
+    shares = np.random.default_rng([rows.seed, 7]).uniform(-margin, 1 + margin, shape)
+    X = posterior.prior.scaling.project(lowest + (highest - lowest) * lowest.new_tensor(shares))
+    points = rows.locate(X)
+    is_in_gap = rows.in_gap(points, rows.closest(points, n_near), posterior.gap_ratio)
+    return X[np.flatnonzero(is_in_gap)[: thresholds.GAP_POINTS]]
+
+
+def _in_gaps(posterior: VecchiaPosterior, n_near: int, multiscale: bool) -> tuple[int, list[str]]:
+    X = _points_in_gaps(posterior, n_near)
+    counts = [k for k in thresholds.NEIGHBOUR_COUNTS if k >= n_near]
+    if not len(X) or len(counts) == 1:
+        return n_near, []
+    log_variances = np.array(
+        [
+            _log_variance(posterior, X, posterior.rows.nearest(X, k, multiscale=multiscale))
+            for k in counts
+        ]
+    )
+    is_enough = log_variances < log_variances.min() + thresholds.FALL_IN_GAPS
+    best = counts[int(is_enough.argmax())]
+    return best, [f"{best} neighbours in gaps, of {counts}, by the variance that they remove."]
 
 
 def choose_neighbours(
-    posterior: VecchiaPosterior, in_gaps: int | None
+    posterior: VecchiaPosterior, given: Vecchia, is_map: bool
 ) -> tuple[VecchiaPosterior, list[str]]:
-    """The posterior with the best counts, and why. `in_gaps` is the user's, if there is one."""
+    """The posterior with the best neighbours, and why. `given` are the user's settings."""
     most = thresholds.NEIGHBOUR_COUNTS[-1]
-    if posterior.count <= 2 * most:
-        return posterior.predicting_from(most, max(most, in_gaps or 0)), []
-    near, reason = _double_while_it_pays(posterior, [1], 0, "prediction neighbours")
-    reasons = [reason]
-    wide_gaps = gap_sizes(posterior.rows, posterior.prior.scaling.n_columns)[1:]
-    if in_gaps is None and wide_gaps and near < most:
-        in_gaps, reason = _double_while_it_pays(posterior, wide_gaps, near, "neighbours in gaps")
+    is_shared = posterior.rows.is_shared
+    multiscale = (is_map or is_shared) if given.multiscale is None else bool(given.multiscale)
+    n_near, n_in_gaps, reasons = most, given.n_gap_neighbors, []
+    if posterior.count > 2 * most:
+        n_near, reason = _among_rows(posterior)
         reasons.append(reason)
-    return posterior.predicting_from(near, max(near, in_gaps or 0)), reasons
+    if n_in_gaps is None and is_shared:
+        # A forecast, or a new site, rests on slow terms, which many rows must tell from the rest.
+        n_in_gaps = most
+    elif n_in_gaps is None and is_map:
+        n_in_gaps, more_reasons = _in_gaps(posterior, n_near, multiscale)
+        reasons += more_reasons
+    return posterior.predicting_from(n_near, max(n_near, n_in_gaps or 0), multiscale), reasons

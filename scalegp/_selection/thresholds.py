@@ -23,16 +23,45 @@ TRIAL_HELD_OUT = 2000
 # on a million smooth noisy rows; so few cases are close.
 WITHIN_REACH = 1.12
 
+# The exact GP on so many rows takes 1.2 GB, and a few seconds to condition.
+EXACT_GIVEN_UP_TO = 12_000
+SUBSET_ROWS = EXACT_UP_TO
+
+# Pooling
+
+# Judgement. Equal rows are pooled if that saves this share of the rows, or if so many at one
+# place would take a sixth of a point's neighbours.
+POOLED_SHARE = 0.02
+CROWDED_POOL = 5
+# Cells: see EVIDENCE.
+CELL_EXCESS = 0.4
+# Judgement. Cells are tried from so many rows, in up to so many columns. They must hold so many
+# rows on average, as until then more neighbours do as well; and fewer cells would save no time.
+CELLS_FROM = 10_000
+CELL_COLUMNS = 4
+LEAST_ROWS_A_CELL = 4
+FEWEST_CELLS = 1000
+# So many degrees of freedom measure the noise to 3%.
+SCATTER_FOR_CELLS = 2000
+# Judgement. A held kernel must be at least this correlated from a cell's centre to its corner.
+CELL_CORRELATION = 0.9
+
 # Starting
 
 # Judgement. An exact fit to so many rows takes a small part of a second.
 PILOT_ROWS = 500
 PILOT_ITERATIONS = 30
 PILOT_TOLERANCE = 0.3  # nats
-# Shifts of the log length scales and the log noise from their data-driven starts: down to a
-# 36th of the median distance, and a noise of 3% or 50% of y's variance.
-LENGTHSCALE_SHIFTS = (0.0, -1.2, -2.4, -3.6)
+# Starts range in steps from the median distance down to a few times the spacing of adjacent rows,
+# and at least to a tenth. All are shifts on the log scale.
+SPACINGS_A_LENGTHSCALE = 3.0
+SHORTENING_STEP = 1.2
+LEAST_SHORTENING = -2.4
+SPACING_ROWS = 5000
+# From a noise of 3% of y's variance, to 50%.
 NOISE_SHIFTS = (0.0, 2.8)
+PERIOD_FACTORS = (1, 2, 3, 4, 1 / 2, 1 / 3)
+SHAPE_SHIFTS = (0.0, -0.9)
 # How far, on the log scale, a pilot may lead towards "this column or this kernel does not matter".
 # The gradient vanishes out there, so the full fit could not come back.
 LONGEST_AFTER_PILOT = 2.0
@@ -47,6 +76,10 @@ SMOOTHNESSES = (0.5, 1.5, 2.5, math.inf)
 FEWEST_ROWS_TO_CHOOSE = 15
 # In nats. Kass and Raftery (1995) call a Bayes factor above e positive, and above e^3 strong.
 CLEAR_WIN = 2.0
+# In nats, for each of the smoothnesses on a small map. On ten real maps of 100 to 470 sites, such
+# prices took the default's RMSE from up to 1.21 times that of the best Matérn to at most 1.02. On a
+# smooth function the evidence decides by some 100 nats.
+PRICES_ON_A_MAP = (0.0, 4.0, 6.0, 8.0)
 # Judgement, in nats a row. A pilot cannot see fine detail, so a smoother kernel must win by more.
 CLEAR_WIN_FOR_BASIS = 0.008
 # Judgement, in nats a row. On very many rows any rotation passes Schwarz's rule, however useless.
@@ -66,6 +99,12 @@ NEIGHBOUR_COUNTS = (30, 60, 120, 240)
 # Judgement. Twice the neighbours cost up to eight times the work, so they must lower the CRPS by
 # this share.
 WORTH_DOUBLING = 0.005
+FALL_AMONG_ROWS = 0.15
+FALL_IN_GAPS = 0.03
+GAP_POINTS = 200
+BOX_MARGIN = 0.05
+N_FOLDS = 5
+FORECAST_ORIGINS = (0.67, 0.84)
 
 # Learning
 
@@ -113,3 +152,22 @@ TUNING = Tuning(
         compiled_from=3e10,
     ),
 )
+
+# Searching for structure
+
+SEARCH_FROM = 30
+SEARCH_ROWS = 200_000
+SEARCH_CONDITIONALS = 4000
+SEARCH_ROUNDS = 2
+SEARCH_HELD_OUT = 1000
+SEARCH_NEIGHBOURS = 90
+MOST_REGIONS = 80
+WORTH_A_TERM = 0.003
+MOST_CYCLES = 3
+FEWEST_CYCLES = 1.75
+FEWEST_TIMES = 20
+PEAK_PROMINENCE = 20.0
+CLEAR_CYCLE = 0.1
+LEAST_ROWS_A_SITE = 4
+RARE_FLAG = 0.02
+SIGNS_FROM = 100

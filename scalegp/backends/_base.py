@@ -73,6 +73,11 @@ class Backend(BaseEstimator, ABC):
     # The setting that says how good the approximation is.
     _size: ClassVar[str | None] = None
 
+    @property
+    def _pooling(self) -> str | float:
+        """Which rows to pool, as for `Vecchia`. Sums over the rows have no need of it."""
+        return "none"
+
     def _refusal(self, problem: Problem) -> str | None:
         """Why this method cannot fit such a model, or None if it can."""
         if not (problem.likelihood._conjugate or self._any_likelihood):

@@ -68,7 +68,7 @@ class Posterior(ABC):
 
     @property
     def training_rows(self) -> Batch | None:
-        """The rows, if it keeps them."""
+        """The rows, in the order in which they were given, if it keeps them."""
         return None
 
     @abstractmethod
@@ -77,6 +77,10 @@ class Posterior(ABC):
 
         `rows` are some of the training rows; None stands for `training_rows`.
         """
+
+    def given(self, data: Batch) -> "Posterior":
+        """With the same prior and settings, given these rows instead. For one that keeps rows."""
+        raise NotImplementedError
 
     @abstractmethod
     def update(self, rows: Rows) -> "Posterior":

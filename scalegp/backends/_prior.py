@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from scalegp._data.pools import Pools
 from scalegp._data.rows import Batch
 from scalegp._data.scaling import Scaling
 from scalegp._data.trend import Trend
@@ -20,7 +21,8 @@ from scalegp.kernels._kernel import bind
 class Prior:
     """Learning changes the parameters of `covariance` and `noise` in place.
 
-    `kernel` is what `covariance` was bound from.
+    `kernel` is what `covariance` was bound from. If it is to be fitted to the means of `pools`,
+    the scatter within them acts as one more prior on the noise.
     """
 
     kernel: Any
@@ -28,6 +30,7 @@ class Prior:
     noise: Positive
     trend: Trend
     scaling: Scaling
+    pools: Pools | None = None
 
     @classmethod
     def held(cls, kernel: Any, noise: float, trend: Trend, scaling: Scaling) -> "Prior":
@@ -44,7 +47,9 @@ class Prior:
 
     def noise_of(self, batch: Batch) -> Tensor:
         """The total noise variance (n,) of each row."""
-        return self.noise() + batch.noise_var
+        if batch.noise_share is None:
+            return self.noise() + batch.noise_var
+        return self.noise() * batch.noise_share + batch.noise_var
 
     def vector(self, n_rows: int, *more: Parameter) -> ParameterVector:
         """The free parameters, its own and then `more`, for a fit to `n_rows` rows."""
@@ -74,7 +79,19 @@ class Prior:
         for term in self.covariance.log_priors():
             value += float(term.detach())
             gradient = gradient + vector.gradient([term], [torch.ones_like(term)])
+        if self.pools is not None:
+            noise = float(self.noise().detach())
+            log_scatter, by_noise = self.pools.log_scatter(noise)
+            value += log_scatter
+            gradient = gradient + np.where(vector.roles == "noise", noise * by_noise, 0)
         return value, gradient
+
+    def hyperprior_precision(self, vector: ParameterVector) -> np.ndarray:
+        """About minus the second derivative of that, in each entry."""
+        if self.pools is None:
+            return vector.prior_precision
+        information = self.pools.information(float(self.noise().detach()))
+        return vector.prior_precision + np.where(vector.roles == "noise", information, 0)
 
     def with_hyperprior(self, vector: ParameterVector, evidence: Objective) -> Objective:
         """`evidence` plus `log_hyperprior`."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from scalegp._data.pools import Pools
 from scalegp._data.rows import Batch, Rows, Sums
 from scalegp._data.scaling import Scaling
 from scalegp._data.trend import Trend
@@ -23,6 +24,8 @@ SAMPLE_ROWS = 2000
 # Both are shares of y's variance.
 _TYPICAL_NOISE = 0.03
 LEAST_LEARNED_NOISE = 1e-8
+# With so many degrees of freedom, the scatter within pools is a good start for the noise.
+_TELLING_SCATTER = 10
 
 
 def _count_known_noise(batch: Batch) -> Sums:
@@ -41,6 +44,8 @@ class Problem:
         n_restarts: How many random starts to try as well.
         time_column: Which of the user's columns is the time, if they said.
         warm_noise: An earlier fit's noise. If there is one, `kernel` is that fit's too.
+        pools: Those whose means the `rows` are, if they are means.
+        kernel_columns: The inputs of a kernel that the fit chooses, if not all of them.
     """
 
     rows: Rows
@@ -54,6 +59,8 @@ class Problem:
     n_restarts: int = 0
     time_column: int | None = None
     warm_noise: float | None = None
+    pools: Pools | None = None
+    kernel_columns: tuple[int, ...] | None = None
     seed: int = 0
     progress: Progress = field(default_factory=Progress)
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
@@ -73,7 +80,15 @@ class Problem:
     @property
     def given_kernel(self) -> Any:
         """The user's kernel, or what stands for `None` when nothing is chosen."""
-        return Matern() if self.kernel is None else self.kernel
+        return self.matern(2.5) if self.kernel is None else self.kernel
+
+    def matern(self, nu: float, **settings: Any) -> Matern:
+        """A candidate for the default kernel."""
+        return Matern(nu, columns=self.kernel_columns, **settings)
+
+    @property
+    def n_kernel_columns(self) -> int:
+        return len(self.kernel_columns or range(self.scaling.n_columns))
 
     @cached_property
     def data(self) -> Batch:
@@ -95,6 +110,8 @@ class Problem:
         """A copy that starts from the same sample, and so chooses alike."""
         changed = replace(self, **changes)
         vars(changed)["sample"] = self.sample
+        if "rows" not in changes and "data" in vars(self):
+            vars(changed)["data"] = self.data
         return changed
 
     def within(self, part: str) -> "Problem":
@@ -129,6 +146,11 @@ class Problem:
         )
         learns_noise = self.noise is None
         start = (self.warm_noise or None) if learns_noise else self.noise
-        noise = Positive(start, lambda: _TYPICAL_NOISE, role="noise", free=learns_noise, unit=unit)
+        noise = Positive(start, self._typical_noise, role="noise", free=learns_noise, unit=unit)
         noise.lower = math.log(least_noise)
-        return Prior(kernel, bind(kernel, context), noise, self.trend, self.scaling)
+        return Prior(kernel, bind(kernel, context), noise, self.trend, self.scaling, self.pools)
+
+    def _typical_noise(self) -> float:
+        if self.pools is None or self.pools.degrees_of_freedom < _TELLING_SCATTER:
+            return _TYPICAL_NOISE
+        return max(self.pools.rough_noise(), 100 * LEAST_LEARNED_NOISE)

@@ -67,3 +67,8 @@ def module_structure(module: torch.nn.Module) -> list[str]:
         settings["active_dims"] = None if dims is None else dims.tolist()
         parts.append(f"{type(part).__name__}({settings})")
     return parts
+
+
+def summands(kernel: Any) -> list[Any]:
+    """The terms of a sum, or else the kernel alone."""
+    return summands(kernel.k1) + summands(kernel.k2) if isinstance(kernel, Sum) else [kernel]

@@ -72,6 +72,9 @@ class Factor(Protocol):
     def embed(self, A: Tensor) -> Tensor:
         """Coordinates (..., n, k) of standardised inputs (..., n, d)."""
 
+    def coordinates(self, A: Tensor) -> Tensor:
+        """Coordinates in which near points are the strongly correlated ones."""
+
     def directions(self) -> list[Direction]:
         """The ways in which the free parameters move the coordinates."""
 
@@ -142,6 +145,15 @@ class Term:
     def variance(self) -> Tensor:
         """The product of the factors' variances."""
         return reduce(torch.mul, [factor.variance() for factor in self.factors])
+
+    def typical_std(self) -> float:
+        """The root of that variance; or 1, as of a standardised y, if it is that of a slope."""
+        has_slopes = not all(factor.is_constant for factor in self.finite)
+        return 1.0 if has_slopes else float(self.variance().detach().sqrt())
+
+    def coordinates(self, A: Tensor) -> Tensor:
+        """Those of its varying factors, side by side."""
+        return torch.cat([factor.coordinates(A) for factor in self.varying_factors], -1)
 
     def __mul__(self, other: "Term") -> "Term":
         return Term(self.stationary + other.stationary, self.finite + other.finite)

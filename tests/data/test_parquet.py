@@ -27,8 +27,8 @@ def assert_reads(path, expected, inputs=None):
     rows = ParquetRows.open(path, inputs, ["t"], seed=0)
     expected_inputs = expected.drop(columns="t")
     assert list(rows.names) == list(expected_inputs)
-    np.testing.assert_array_equal(rows.pool.X, expected_inputs.astype(object).astype(float))
-    np.testing.assert_array_equal(rows.pool.y, expected["t"])
+    np.testing.assert_array_equal(rows.reservoir.X, expected_inputs.astype(object).astype(float))
+    np.testing.assert_array_equal(rows.reservoir.y, expected["t"])
 
 
 @pytest.mark.parametrize(

@@ -32,10 +32,10 @@ PARTS = [TABLE[start:stop] for start, stop in pairwise(CUTS)]
 
 
 @pytest.fixture(autouse=True)
-def small_pools(monkeypatch):
-    """So that these tables, like large ones, are more than their pools."""
-    monkeypatch.setattr(parquet, "_POOL_NUMBERS", 0)
-    monkeypatch.setattr(cluster, "_POOL_NUMBERS", 0)
+def small_reservoirs(monkeypatch):
+    """So that these tables, like large ones, are more than their reservoirs."""
+    monkeypatch.setattr(parquet, "_RESERVOIR_NUMBERS", 0)
+    monkeypatch.setattr(cluster, "_RESERVOIR_NUMBERS", 0)
 
 
 @pytest.fixture
@@ -119,7 +119,7 @@ def test_workers_compute_the_gradients(backend, client):
 
 def test_auto_leaves_the_rows_on_the_cluster(client):
     rows = cluster.DaskRows.open(da.from_array(X, 5000), y, None, 0)
-    assert rows.pool.count <= 10_000
+    assert rows.reservoir.count <= 10_000
     gp = GPRegressor(Matern(1.5, 0.5, 1.0), optimize=False).fit(da.from_array(X, 5000), y)
     assert "stay on the cluster" in gp.summary()
 

@@ -308,6 +308,13 @@ class CompiledTree(Tree):
         self._heap = _build_heap(axes, ranks[self.order])
         self.ranks = self._heap.ranks[: len(points)]
 
+    def _set_ranks(self, ranks: np.ndarray) -> None:
+        self.ranks = ranks
+        self._heap = self._heap._replace(
+            ranks=np.pad(ranks, (0, -len(ranks) % LEAF), constant_values=NEVER),
+            lowest_ranks=_by_node(ranks, np.minimum, NEVER),
+        )
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A copy has lost the alignment of its leaves."""
         vars(self).update(state)

@@ -13,6 +13,8 @@ from scalegp.backends._problem import Problem
 class Exact(Backend):
     """The exact GP, by Cholesky factorisation and L-BFGS. O(n^3) time and O(n^2) memory.
 
+    Rows with equal inputs are pooled, which changes no result; n counts the distinct ones.
+
     Args:
         max_iter: The most L-BFGS iterations.
     """
@@ -22,6 +24,10 @@ class Exact(Backend):
 
     def __init__(self, *, max_iter: int = 200) -> None:
         self.max_iter = max_iter
+
+    @property
+    def _pooling(self) -> str:
+        return "equal"
 
     def _check(self, problem: Problem) -> None:
         self._require_counts("max_iter")

@@ -44,20 +44,20 @@ def dense_objective(prior: Prior, data: Batch, vector: ParameterVector) -> tuple
     A = inverse.T @ torch.cat([projection.basis, projection.residual[:, None]], 1)
 
     by_bands = []
-    by_noise = A.new_zeros(())
+    by_noise = A.new_zeros(len(A))
     gradient = np.zeros(vector.size)
     for part in spans(len(A), BAND_ROWS):
         below = inverse[part.start :]
         by_band = A[part] @ A[: part.stop].T
         by_band.addmm_(below[:, part].T, below[:, : part.stop], alpha=-1)
         # Entries left of the diagonal block stand for their mirror images too, so are not halved.
-        by_noise += by_band[:, part].mul_(0.5).trace()
+        by_noise[part] = by_band[:, part].mul_(0.5).diagonal()
         if keeps_graphs:
             by_bands.append(by_band)
         else:
             band = prior.covariance.matrix(data.X[part], data.X[: part.stop])
             gradient += vector.gradient([band], [by_band])
-    gradient += vector.gradient([*bands, prior.noise()], [*by_bands, by_noise])
+    gradient += vector.gradient([*bands, prior.noise_of(data)], [*by_bands, by_noise])
     return estimate.restricted, gradient
 
 

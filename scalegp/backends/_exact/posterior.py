@@ -199,6 +199,9 @@ class DensePosterior(Posterior):
         variance = 1 / (inverse.square_().sum(0) - of_trend)
         return self.data.y[places] - self._weights[places] * variance, variance
 
+    def given(self, data: Batch) -> "DensePosterior":
+        return self.condition(self.prior, data)
+
     def update(self, rows: Rows) -> "DensePosterior":
         """Extends the factor in O(n^2) a row, unless the new rows need more jitter."""
         n_rows = self.count + rows.count

@@ -125,7 +125,7 @@ class SmallEvidence:
             pairs += term.variance * term.correlations
         matrix = squareform(pairs, checks=False)
         variance = sum(term.variance for term in terms)
-        diagonal = variance + noise.item() + self.data.noise_var.numpy()
+        diagonal = variance + noise.detach().numpy()
         np.fill_diagonal(matrix, diagonal)
         factor, failed = lapack.dpotrf(matrix.T, lower=True, overwrite_a=True)
         if failed or not (factor.diagonal() ** 2 > SMALLEST_PIVOT * diagonal).all():
@@ -138,13 +138,13 @@ class SmallEvidence:
     def value(self) -> float | None:
         """The restricted log evidence."""
         terms = [_TermValues(term, self.data.X, with_gradient=False) for term in self.terms]
-        solution = self._solve(terms, self.prior.noise())
+        solution = self._solve(terms, self.prior.noise_of(self.data))
         return None if solution is None else solution.restricted_evidence()
 
     def with_gradient(self, vector: ParameterVector) -> tuple[float, np.ndarray] | None:
         """The same, and its gradient in the entries of `vector`."""
         terms = [_TermValues(term, self.data.X, with_gradient=True) for term in self.terms]
-        noise = self.prior.noise()
+        noise = self.prior.noise_of(self.data)
         solution = self._solve(terms, noise)
         if solution is None:
             return None
@@ -153,7 +153,7 @@ class SmallEvidence:
         # A pair stands for two entries of the matrix, which cancels the half in the formula.
         by_pairs = squareform(G, checks=False)
         by_diagonal = G.trace() / 2
-        derivatives = [(noise, by_diagonal)]
+        derivatives = [(noise, G.diagonal() / 2)]
         for term in terms:
             derivatives += term.derivatives(by_pairs, by_diagonal)
         outputs = [output for output, _ in derivatives]

@@ -1,5 +1,6 @@
 """The Vecchia backend."""
 
+from scalegp._runtime.arguments import check_flag, is_number
 from scalegp._runtime.memory import require_matrix
 from scalegp._runtime.progress import Tick
 from scalegp.backends._base import Backend, Learned
@@ -23,6 +24,13 @@ class Vecchia(Backend):
             240 by validation. Every count is capped by the rows.
         n_gap_neighbors: How many predict a point in a gap, where more help. `None` chooses if
             `n_predict_neighbors` is `None`, and is otherwise the same number.
+        multiscale: Whether each term of a sum chooses some of the neighbours, and a point in a gap
+            also takes rows from further afield. `None` is yes for a sum; for one kernel it
+            chooses if `n_predict_neighbors` is `None`, and is otherwise no.
+        pooling: Which rows are replaced by their mean. `"equal"` pools those with equal inputs,
+            which loses nothing. A number pools those in cells so many standard deviations of each
+            input wide. `"auto"` takes cells if noise hides all that varies within them, and
+            otherwise equal rows. `"none"` pools none.
         max_iter: The most iterations of the optimiser.
     """
 
@@ -36,12 +44,30 @@ class Vecchia(Backend):
         n_neighbors: int = 30,
         n_predict_neighbors: int | None = None,
         n_gap_neighbors: int | None = None,
+        multiscale: bool | None = None,
+        pooling: str | float = "auto",
         max_iter: int = 200,
     ) -> None:
         self.n_neighbors = n_neighbors
         self.n_predict_neighbors = n_predict_neighbors
         self.n_gap_neighbors = n_gap_neighbors
+        self.multiscale = multiscale
+        self.pooling = pooling
         self.max_iter = max_iter
+
+    @property
+    def _pooling(self) -> str | float:
+        is_width = is_number(self.pooling) and float(self.pooling) > 0
+        if not (is_width or self.pooling in ("auto", "equal", "none")):
+            raise ValueError(
+                'Vecchia\'s pooling must be "auto", "equal", "none" or a width above 0, '
+                f"not {self.pooling!r}."
+            )
+        return self.pooling
+
+    @property
+    def _by_term(self) -> bool:
+        return self.multiscale is None or bool(self.multiscale)
 
     def _counts(self) -> NeighbourCounts:
         """Until a number for prediction has been chosen, it is that of the likelihood."""
@@ -52,11 +78,13 @@ class Vecchia(Backend):
     def _check(self, problem: Problem) -> None:
         self._require_counts("n_neighbors", "max_iter")
         self._require_counts("n_predict_neighbors", "n_gap_neighbors", optional=True)
+        if self.multiscale is not None:
+            check_flag("Vecchia's multiscale", self.multiscale)
         require_neighbours(problem.rows.count, max(self._counts()))
         require_room(problem)
 
     def _learner(self, problem: Problem, tick: Tick) -> VecchiaLearner:
-        return VecchiaLearner(self, self.n_neighbors, self.max_iter, problem, tick)
+        return VecchiaLearner(self, problem, tick)
 
     def _condition(self, problem: Problem, learned: Learned) -> Posterior:
         n_rows = problem.rows.count
@@ -65,6 +93,7 @@ class Vecchia(Backend):
                 learned.prior.frozen(),
                 problem.data,
                 self._counts(),
+                multiscale=self.multiscale,
                 gap_ratio=problem.tuning.vecchia.gap_ratio,
                 seed=problem.seed,
             )

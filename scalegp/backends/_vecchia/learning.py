@@ -8,19 +8,24 @@ scales, so rough fits alternate with fresh searches. The compiled route maximise
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
 from scalegp._numerics.optimize import Trace, fisher_scoring, lbfgs
 from scalegp._runtime.progress import Tick
-from scalegp.backends._base import Backend, Learned, Learner
+from scalegp.backends._base import Learned, Learner
 from scalegp.backends._prior import Prior
 from scalegp.backends._problem import Problem
 from scalegp.backends._vecchia import solvers
 from scalegp.backends._vecchia.kriging import Kriging
 from scalegp.backends._vecchia.likelihood import evidence_of, scored_objective, torch_objective
 from scalegp.backends._vecchia.neighbours import Conditionals, Neighbourhood
+from scalegp.backends._vecchia.views import metrics_of
+
+if TYPE_CHECKING:
+    from scalegp.backends._vecchia.backend import Vecchia
 
 _ROUGH_ITERATIONS = 15
 # A fit stops when less than this is left to gain, in nats a row.
@@ -42,39 +47,43 @@ def _kurtosis(prior: Prior, conditionals: Conditionals) -> float:
     return float((squares.square().mean() / squares.mean().square()).nan_to_num(3.0))
 
 
+def _distortion(now: np.ndarray, then: np.ndarray) -> float:
+    """The standard deviation of the change in the logs of some distances."""
+    apart = (now > 0) & (then > 0)
+    return float(np.log(now[apart] / then[apart]).std()) if apart.any() else 0.0
+
+
 @dataclass(frozen=True)
 class Search:
-    """The neighbours under one metric.
+    """The neighbours at some length scales.
 
     Attributes:
         conditionals: The sample for rough fits.
-        distances: Of the watched pairs of rows, in that metric.
+        distances: Of the watched pairs of rows, in each metric.
     """
 
     rows: Neighbourhood
     conditionals: Conditionals
-    distances: np.ndarray
+    distances: list[np.ndarray]
 
 
 class VecchiaLearner(Learner):
     """Fits any number of priors, and keeps the neighbours in step with their length scales."""
 
-    def __init__(
-        self, backend: Backend, n_neighbours: int, max_iter: int, problem: Problem, tick: Tick
-    ) -> None:
+    def __init__(self, backend: "Vecchia", problem: Problem, tick: Tick) -> None:
         super().__init__(problem, tick)
         self._backend = backend
-        self._n_neighbours = min(n_neighbours, problem.rows.count - 1)
-        self._max_iter = max_iter
+        self._n_neighbours = min(backend.n_neighbors, problem.rows.count - 1)
         self._tuning = problem.tuning.vecchia
         self._search: Search | None = None
 
     def search(self, prior: Prior) -> Search:
         """The neighbours as they stand. The first search is by this prior."""
-        return self._search or self._search_again(prior)
+        return self._search or self.search_again(prior)
 
-    def _search_again(self, prior: Prior) -> Search:
-        rows = Neighbourhood(prior.covariance, self.problem.data, self.problem.seed)
+    def search_again(self, prior: Prior) -> Search:
+        problem = self.problem
+        rows = Neighbourhood(prior.covariance, problem.data, problem.seed, self._backend._by_term)
         conditionals = self._sample(prior, rows, self._tuning.rough_conditionals)
         self._search = Search(rows, conditionals, self._watched_distances(prior))
         return self._search
@@ -85,20 +94,17 @@ class VecchiaLearner(Learner):
         return rows.conditionals(self._n_neighbours, size)
 
     @torch.no_grad()
-    def _watched_distances(self, prior: Prior) -> np.ndarray:
+    def _watched_distances(self, prior: Prior) -> list[np.ndarray]:
         X = self.problem.data.X
-        pairs = np.random.default_rng(self.problem.seed).integers(len(X), size=(2, _WATCHED_PAIRS))
-        first, second = (prior.covariance.coordinates(X[ends]) for ends in pairs)
-        return (first - second).norm(dim=1).cpu().numpy()
+        rng = np.random.default_rng(self.problem.seed)
+        first, second = X[rng.integers(len(X), size=(2, _WATCHED_PAIRS))]
+        metrics = metrics_of(prior.covariance, self._backend._by_term)
+        return [(metric(first) - metric(second)).norm(dim=1).cpu().numpy() for metric, _ in metrics]
 
     def _neighbours_are_stale(self, prior: Prior) -> bool:
         """Whether distances have changed unevenly since the last search."""
-        now = self._watched_distances(prior)
-        then = self.search(prior).distances
-        apart = (now > 0) & (then > 0)
-        if not apart.any():
-            return False
-        return np.log(now[apart] / then[apart]).std() >= self._tuning.distortion
+        pairs = zip(self._watched_distances(prior), self.search(prior).distances, strict=True)
+        return any(_distortion(now, then) >= self._tuning.distortion for now, then in pairs)
 
     def _maximise(
         self, prior: Prior, conditionals: Conditionals, max_iter: int, nats_a_row: float
@@ -119,7 +125,11 @@ class VecchiaLearner(Learner):
         def with_information() -> tuple[float, np.ndarray, np.ndarray]:
             value, gradient, information = scored_objective(prior, conditionals, vector)
             penalty, slope = prior.log_hyperprior(vector)
-            return value + penalty, gradient + slope, information + np.diag(vector.prior_precision)
+            return (
+                value + penalty,
+                gradient + slope,
+                information + np.diag(prior.hyperprior_precision(vector)),
+            )
 
         scored = checkpoint.remembering("evidence and information", with_information)
         return fisher_scoring(
@@ -144,7 +154,7 @@ class VecchiaLearner(Learner):
             self.fit_roughly(prior)
             if not self._neighbours_are_stale(prior):
                 break
-            self._search_again(prior)
+            self.search_again(prior)
 
     def _final_sample(self, prior: Prior) -> Conditionals:
         """With heavy tails a few conditionals decide the fit, so the sample grows with them."""
@@ -159,5 +169,7 @@ class VecchiaLearner(Learner):
         if prior.is_held:
             return Learned(prior, self._backend)
         self.settle(prior)
-        trace = self._maximise(prior, self._final_sample(prior), self._max_iter, _FINAL_TOLERANCE)
+        trace = self._maximise(
+            prior, self._final_sample(prior), self._backend.max_iter, _FINAL_TOLERANCE
+        )
         return Learned(prior, self._backend, trace)

@@ -35,9 +35,13 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Evidence(TrendEstimate):
-    """What the sums say. `jitter` is the variance that had to be added to every row's noise."""
+    """What the sums say. `jitter` is the variance that had to be added to every row's noise.
+
+    `gram` is the sum of `z z'`, where it is at hand.
+    """
 
     jitter: float
+    gram: Tensor | None = None
 
     @classmethod
     def of(
@@ -45,7 +49,7 @@ class Evidence(TrendEstimate):
     ) -> Evidence:
         """From the weighted sums of `z z'` and of `log L_last`."""
         trend = from_gram(gram, 2 * log_pivots, conditionals.weights.sum())
-        return cls(trend.trend_factor, trend.coefficients, trend.log_evidence, jitter)
+        return cls(trend.trend_factor, trend.coefficients, trend.log_evidence, jitter, gram)
 
     def by_gram(self) -> Tensor:
         """-2 times the gradient of `restricted` in the gram matrix."""
@@ -74,7 +78,7 @@ def _solve_compiled(
     from scalegp.backends._vecchia.scores import score
 
     data = conditionals.data
-    coordinates = layout.table(data.X)
+    coordinates = np.column_stack([layout.table(data.X), data.shares().numpy()])
     noise = prior.noise_of(data).numpy()
     columns = trend_and_target(prior, data).numpy()
 

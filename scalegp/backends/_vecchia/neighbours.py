@@ -10,8 +10,13 @@ import torch
 from torch import Tensor
 
 from scalegp._data.rows import Batch
-from scalegp._numerics.trees import build_tree
+from scalegp._numerics.search import NEVER
+from scalegp.backends._vecchia.views import View, metrics_of
 from scalegp.kernels._covariance import Covariance
+
+# Where several views choose the neighbours, the main one has at least this share of them.
+_MAIN_SHARE = 0.45
+_PROBED_ROWS = 200
 
 
 class Conditionals(NamedTuple):
@@ -47,59 +52,158 @@ def sample_ranks(n_rows: int, size: int) -> tuple[np.ndarray, np.ndarray]:
     return ranks, weights
 
 
+def _local_variation(view: View, std: float) -> float:
+    """Roughly how much a term varies between a row and its fourth nearest."""
+    points = view.points[:: max(len(view.points) // _PROBED_ROWS, 1)]
+    slots = view.tree.nearest(points, min(5, len(view.points)))
+    distances = np.linalg.norm(view.points[slots] - points[:, None], axis=2).max(1)
+    return std**2 * float(-np.expm1(-distances).mean())
+
+
+def _shares(total: int, weights: list[float]) -> np.ndarray:
+    """Whole numbers that add up to `total`, in proportion to the weights."""
+    ends = np.cumsum(weights) / sum(weights) * total
+    return np.diff(ends.round().astype(int), prepend=0)
+
+
+def _first_distinct(candidates: np.ndarray, k: int) -> np.ndarray:
+    """The first k different rows among each point's `candidates` (q, m), and then -1."""
+    order = candidates.argsort(axis=1, kind="stable")
+    in_order = np.take_along_axis(candidates, order, 1)
+    in_order[:, 1:][in_order[:, 1:] == in_order[:, :-1]] = -1
+    distinct = np.empty_like(candidates)
+    np.put_along_axis(distinct, order, in_order, 1)
+    found_first = (distinct < 0).argsort(axis=1, kind="stable")[:, :k]
+    return np.take_along_axis(distinct, found_first, 1)
+
+
 class Neighbourhood:
     """Rows in a seeded random order, searchable by a covariance's present length scales.
 
-    The search tree lays the rows out so that near ones are mostly side by side. A row's place in
-    that layout is its slot, and its place in the random order is its rank.
+    The main view is that of the term that varies most between adjacent rows. Its tree lays the
+    rows out so that near ones are mostly side by side. A row's place in that layout is its slot,
+    and its place in the random order is its rank. Without `by_term`, a sum has just one metric.
 
     Attributes:
         data: The rows, by slot. Searches return slots.
-        points: Their coordinates (n, d), in length scales.
+        points: Their coordinates (n, d) in the main view.
+        order: The place of each among the rows as they were given.
     """
 
     @torch.no_grad()
-    def __init__(self, covariance: Covariance, data: Batch, seed: int) -> None:
-        self._covariance = covariance
+    def __init__(
+        self, covariance: Covariance, data: Batch, seed: int, by_term: bool = True
+    ) -> None:
         self.seed = seed
         self.count = len(data.y)
-        points = covariance.coordinates(data.X).cpu().numpy()
         # A stream of its own: the same seed's plain permutation would undo a caller's shuffle.
         ranks = np.random.default_rng([seed, 1]).permutation(self.count)
-        self.tree = build_tree(points, ranks)
-        self.data = data.take(self.tree.order)
-        self.points = points[self.tree.order]
+        given = np.arange(self.count)
+        self._views = [
+            (View(metric, metric(data.X).cpu().numpy(), given, ranks), std)
+            for metric, std in metrics_of(covariance, by_term)
+        ]
+        if self.is_shared:
+            self._views.sort(key=lambda pair: -_local_variation(*pair))
+        self._main = self._views[0][0]
+        self.tree = self._main.tree
+        self.points = self._main.points
+        self.order = self._main.rows
+        self.data = data.take(self.order)
+        slots = self.in_given_order()
+        for view, _ in self._views:
+            view.rows = slots[view.rows]
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether several terms choose the neighbours."""
+        return len(self._views) > 1
 
     def in_given_order(self) -> np.ndarray:
         """The slot of each row, in the order in which the rows were given."""
-        slots = np.empty_like(self.tree.order)
-        slots[self.tree.order] = np.arange(self.count)
+        slots = np.empty_like(self.order)
+        slots[self.order] = np.arange(self.count)
         return slots
 
-    @torch.no_grad()
     def locate(self, X: Tensor) -> np.ndarray:
-        """The tree's coordinates of X (q, d)."""
-        return self.tree.snap(self._covariance.coordinates(X).cpu().numpy())
+        """The main view's coordinates of X (q, d)."""
+        return self._main.locate(X)
+
+    def _squared_distances(self, points: np.ndarray, slots: np.ndarray) -> np.ndarray:
+        offsets = self.points[slots] - points[:, None]
+        return np.einsum("qkd,qkd->qk", offsets, offsets)
 
     def in_gap(self, points: np.ndarray, neighbours: np.ndarray, ratio: float) -> np.ndarray:
         """Whether each point's nearest neighbour is over `ratio` times as far as its farthest."""
-        offsets = self.points[neighbours] - points[:, None]
-        squared_distances = np.einsum("qkd,qkd->qk", offsets, offsets)
+        squared_distances = self._squared_distances(points, neighbours)
         return squared_distances.min(1) > ratio**2 * squared_distances.max(1)
 
-    def outside(self, slots: np.ndarray, k: int, gap: int = 1) -> np.ndarray:
-        """The k rows nearest each of `slots`, leaving out the run of `gap` slots that holds it."""
-        start = slots - slots % gap
-        return self.tree.nearest(self.points[slots], k, skip=(start, start + gap))
+    def _other_views(self, thinned: bool) -> list[tuple[View, float]]:
+        """With their weights. A term's standard deviation is shared among its scales."""
+        others = []
+        for view, std in self._views:
+            scales = [view, *view.thinned] if thinned else [view]
+            others += [(scale, std / len(scales)) for scale in scales if scale is not self._main]
+        return others
 
-    def conditionals(self, k: int, size: int) -> Conditionals:
-        """About `size` rows, each with its k nearest earlier ones."""
-        ranks, weights = sample_ranks(self.count, size)
-        weight_by_rank = np.zeros(self.count)
-        weight_by_rank[ranks] = weights
-        weight_by_slot = weight_by_rank[self.tree.ranks]
-        slots = np.flatnonzero(weight_by_slot)
-        neighbours = self.tree.nearest(self.points[slots], k, before=self.tree.ranks[slots])
+    def closest(
+        self,
+        points: np.ndarray,
+        k: int,
+        before: np.ndarray | int = NEVER,
+        barred: np.ndarray | None = None,
+        skip: tuple[np.ndarray | int, np.ndarray | int] = (0, 0),
+    ) -> np.ndarray:
+        """As `nearest`, for points that have been located, and in the main view alone."""
+        tree = self.tree if barred is None else self.tree.barring(barred)
+        return tree.nearest(points, k, before, skip)
+
+    def nearest(
+        self,
+        X: Tensor,
+        k: int,
+        *,
+        multiscale: bool = False,
+        before: np.ndarray | int = NEVER,
+        skip: tuple[np.ndarray | int, np.ndarray | int] = (0, 0),
+        barred: np.ndarray | None = None,
+    ) -> np.ndarray:
+        """The slots (q, k) of the neighbours of X (q, d), with -1 for none.
+
+        Args:
+            multiscale: Whether the thinned views choose some of them.
+            before: For each point, the rank from which rows are passed over.
+            skip: For each point, the start and the stop of a run of slots to pass over.
+            barred: Marks the slots (n,) that every point passes over.
+        """
+        points = self.locate(X)
+        closest = self.closest(points, k, before, barred, skip)
+        others = self._other_views(multiscale)
+        if not others or k >= self.count:
+            return closest
+
+        start, stop = (np.reshape(end, (-1, 1)) for end in skip)
+        quotas = _shares(int((1 - _MAIN_SHARE) * k), [weight for _, weight in others])
+        candidates = []
+        for (view, _), quota in zip(others, quotas, strict=True):
+            if quota > 0:
+                slots = view.nearest(view.locate(X), quota, before, barred)
+                candidates.append(np.where((start <= slots) & (slots < stop), -1, slots))
+        # The main view fills up what is left, with its nearest rows first.
+        by_distance = self._squared_distances(points, closest).argsort(axis=1, kind="stable")
+        candidates.append(np.take_along_axis(closest, by_distance, 1))
+        return _first_distinct(np.concatenate(candidates, 1), k)
+
+    def outside(
+        self, slots: np.ndarray, k: int, gap: int = 1, *, multiscale: bool = False
+    ) -> np.ndarray:
+        """The k neighbours of each of `slots`, leaving out the run of `gap` slots that holds it."""
+        start = slots - slots % gap
+        return self.nearest(self.data.X[slots], k, multiscale=multiscale, skip=(start, start + gap))
+
+    def conditionals_at(self, slots: np.ndarray, weights: np.ndarray, k: int) -> Conditionals:
+        """Those rows, each with k earlier neighbours."""
+        neighbours = self.nearest(self.data.X[slots], k, before=self.tree.ranks[slots])
         blocks = np.column_stack([neighbours, slots])
         # Keep only the rows in use. The spare last entry takes -1 to itself.
         is_used = np.zeros(self.count + 1, bool)
@@ -107,4 +211,13 @@ class Neighbourhood:
         new_place = is_used.cumsum() - 1
         new_place[-1] = -1
         used_rows = self.data.take(np.flatnonzero(is_used[:-1]))
-        return Conditionals(used_rows, new_place[blocks], weight_by_slot[slots])
+        return Conditionals(used_rows, new_place[blocks], weights)
+
+    def conditionals(self, k: int, size: int) -> Conditionals:
+        """A weighted sample of about `size` of them."""
+        ranks, weights = sample_ranks(self.count, size)
+        weight_by_rank = np.zeros(self.count)
+        weight_by_rank[ranks] = weights
+        weight_by_slot = weight_by_rank[self.tree.ranks]
+        slots = np.flatnonzero(weight_by_slot)
+        return self.conditionals_at(slots, weight_by_slot[slots], k)

@@ -7,6 +7,7 @@ The trend's coefficients beta come from the likelihood, and so from all over the
 
 import copy
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,9 +17,11 @@ from torch import Tensor
 from scalegp._bases.prior_paths import PriorPaths, normal_like
 from scalegp._data.rows import Batch, Rows
 from scalegp._data.samples import places_of
+from scalegp._numerics.search import NEVER
 from scalegp._runtime.memory import chunk_rows, require_matrix, spans
 from scalegp.backends._posterior import Paths, Posterior, State
 from scalegp.backends._prior import Prior
+from scalegp.backends._trend_estimate import TrendEstimate, from_gram
 from scalegp.backends._vecchia.kriging import Estimate, Kriging, weighted_sums
 from scalegp.backends._vecchia.likelihood import Evidence, evidence_of
 from scalegp.backends._vecchia.neighbours import Neighbourhood
@@ -45,19 +48,39 @@ def require_neighbours(n_rows: int, k: int) -> None:
     require_matrix(min(n_rows, EVIDENCE_CONDITIONALS), k, copies=20, what=what, remedy=remedy)
 
 
+def _trend_from_every_row(prior: Prior, rows: Neighbourhood, k: int) -> TrendEstimate:
+    """A sample of conditionals could miss the few rows that fix a slope."""
+    grams = []
+    for part in spans(rows.count, EVIDENCE_CONDITIONALS):
+        slots = np.arange(part.start, part.stop)
+        gram = evidence_of(prior, rows.conditionals_at(slots, np.ones(len(slots)), k)).gram
+        assert gram is not None
+        grams.append(gram)
+    return from_gram(torch.stack(grams).sum(0), log_determinant=0.0, n_rows=rows.count)
+
+
 def whole_evidence(prior: Prior, rows: Neighbourhood, k: int) -> Evidence:
     """The evidence of all the rows, and the trend."""
-    conditionals = rows.conditionals(min(k, rows.count - 1), EVIDENCE_CONDITIONALS)
+    k = min(k, rows.count - 1)
+    conditionals = rows.conditionals(k, EVIDENCE_CONDITIONALS)
     evidence = evidence_of(prior, conditionals)
     if len(conditionals.weights) == rows.count or not prior.trend.size:
         return evidence
-    # Weights would make the trend's estimate both noisier and surer than the sample warrants.
-    unweighted = conditionals._replace(weights=np.ones_like(conditionals.weights))
-    return replace(evidence_of(prior, unweighted), log_evidence=evidence.log_evidence)
+    if prior.trend.size > 1:
+        trend = _trend_from_every_row(prior, rows, k)
+    else:
+        # Every row speaks of a constant, so the sample will do. Its weights would make the
+        # estimate both noisier and surer than the sample warrants.
+        unweighted = conditionals._replace(weights=np.ones_like(conditionals.weights))
+        trend = evidence_of(prior, unweighted)
+    return replace(evidence, trend_factor=trend.trend_factor, coefficients=trend.coefficients)
 
 
 class VecchiaPosterior(Posterior):
-    """It keeps the training rows and a search tree. `gap_ratio` is as for `in_gap`."""
+    """It keeps the training rows and search trees.
+
+    `multiscale` is as for `Vecchia`, and `gap_ratio` as for `Neighbourhood.in_gap`.
+    """
 
     def __init__(
         self,
@@ -65,12 +88,14 @@ class VecchiaPosterior(Posterior):
         rows: Neighbourhood,
         evidence: Evidence,
         counts: NeighbourCounts,
+        multiscale: bool,
         gap_ratio: float,
     ) -> None:
         self.prior = prior
         self.rows = rows
         self.counts = counts
-        self._gap_ratio = gap_ratio
+        self.multiscale = multiscale
+        self.gap_ratio = gap_ratio
         self.count = rows.count
         self.coefficients = evidence.coefficients
         self.log_evidence = evidence.log_evidence
@@ -79,15 +104,27 @@ class VecchiaPosterior(Posterior):
 
     @classmethod
     def condition(
-        cls, prior: Prior, data: Batch, counts: NeighbourCounts, *, gap_ratio: float, seed: int
+        cls,
+        prior: Prior,
+        data: Batch,
+        counts: NeighbourCounts,
+        *,
+        multiscale: bool | None,
+        gap_ratio: float,
+        seed: int,
     ) -> "VecchiaPosterior":
-        rows = Neighbourhood(prior.covariance, data, seed)
-        return cls(prior, rows, whole_evidence(prior, rows, counts.likelihood), counts, gap_ratio)
+        by_term = multiscale is None or bool(multiscale)
+        rows = Neighbourhood(prior.covariance, data, seed, by_term)
+        evidence = whole_evidence(prior, rows, counts.likelihood)
+        return cls(prior, rows, evidence, counts, rows.is_shared or bool(multiscale), gap_ratio)
 
-    def predicting_from(self, prediction: int, in_gaps: int) -> "VecchiaPosterior":
-        """The same with other numbers of neighbours."""
+    def predicting_from(
+        self, prediction: int, in_gaps: int, multiscale: bool
+    ) -> "VecchiaPosterior":
+        """The same with other neighbours."""
         changed = copy.copy(self)
         changed.counts = self.counts._replace(prediction=prediction, in_gaps=in_gaps)
+        changed.multiscale = multiscale
         return changed
 
     @property
@@ -103,46 +140,68 @@ class VecchiaPosterior(Posterior):
             "n_neighbors": min(self.counts.likelihood, max(self.count - 1, 1)),
             "n_predict_neighbors": self._n_near,
             "n_gap_neighbors": self.width,
+            "multiscale": self.multiscale,
         }
 
-    def _estimate(self, X: Tensor) -> tuple[Estimate, np.ndarray]:
-        """Predictions at X (q, d), and the neighbours that their weights belong to."""
-        points = self.rows.locate(X)
-        neighbours = self.rows.tree.nearest(points, self._n_near)
-        estimate = self.kriging.at(X, neighbours)
-        n_more = self.width - self._n_near
-        if not n_more:
-            return estimate, neighbours
-        in_gaps = np.flatnonzero(self.rows.in_gap(points, neighbours, self._gap_ratio))
-        if not len(in_gaps):
-            return estimate, neighbours
+    def _estimate(
+        self, X: Tensor, before: int = NEVER, barred: np.ndarray | None = None
+    ) -> tuple[Estimate, np.ndarray]:
+        """Predictions at X (q, d), and the neighbours that their weights belong to.
 
-        neighbours = np.pad(neighbours, ((0, 0), (0, n_more)), constant_values=-1)
-        neighbours[in_gaps] = self.rows.tree.nearest(points[in_gaps], self.width)
-        padded = estimate._replace(weights=torch.nn.functional.pad(estimate.weights, (0, n_more)))
-        better = self.kriging.at(X[in_gaps], neighbours[in_gaps])
-        index = torch.from_numpy(in_gaps).to(X.device)
-        merged = (old.index_copy(0, index, new) for old, new in zip(padded, better, strict=True))
+        Rows ranked from `before` on, and the slots marked in `barred`, are passed over.
+        """
+        rows = self.rows
+        nearest = partial(rows.nearest, before=before, barred=barred)
+        near = nearest(X, self._n_near, multiscale=rows.is_shared)
+        has_more_for_gaps = self.width > self._n_near or (self.multiscale and not rows.is_shared)
+        if not has_more_for_gaps:
+            return self.kriging.at(X, near), near
+        points = rows.locate(X)
+        closest = rows.closest(points, self._n_near, before, barred) if rows.is_shared else near
+        is_in_gap = rows.in_gap(points, closest, self.gap_ratio)
+        if not is_in_gap.any():
+            return self.kriging.at(X, near), near
+
+        in_gaps = np.flatnonzero(is_in_gap)
+        among_rows = np.flatnonzero(~is_in_gap)
+        n_more = self.width - self._n_near
+        neighbours = np.pad(near, ((0, 0), (0, n_more)), constant_values=-1)
+        neighbours[in_gaps] = nearest(X[in_gaps], self.width, multiscale=self.multiscale)
+        estimate = self.kriging.at(X[in_gaps], neighbours[in_gaps])
+        if not len(among_rows):
+            return estimate, neighbours
+        others = self.kriging.at(X[among_rows], near[among_rows])
+        others = others._replace(weights=torch.nn.functional.pad(others.weights, (0, n_more)))
+        places = np.r_[in_gaps, among_rows].argsort()
+        merged = (torch.cat(pair)[places] for pair in zip(estimate, others, strict=True))
         return Estimate(*merged), neighbours
 
     @torch.no_grad()
     def from_earlier(self, slots: np.ndarray, before: int) -> Tensor:
         """The mean at training rows, given only those ranked below `before`."""
-        neighbours = self.rows.tree.nearest(self.rows.points[slots], self._n_near, before)
-        return self.kriging.at(self.rows.data.X[slots], neighbours).mean
+        estimate, _ = self._estimate(self.rows.data.X[slots], before)
+        return estimate.mean
 
     @property
     def training_rows(self) -> Batch:
-        return self.rows.data
+        return self.rows.data.take(self.rows.in_given_order())
 
     def leave_one_out(self, rows: Batch | None) -> tuple[Tensor, Tensor]:
+        if rows is not None:
+            return self._without_own(places_of(rows, self.rows.data))
+        # By slot, one row's neighbours are mostly the last one's, and so are still in the cache.
+        mean, variance = self._without_own(np.arange(self.count))
+        slots = self.rows.in_given_order()
+        return mean[slots], variance[slots]
+
+    def _without_own(self, slots: np.ndarray) -> tuple[Tensor, Tensor]:
         """Each row from its nearest others, with its share taken out of the trend's estimate."""
-        slots = np.arange(self.count) if rows is None else places_of(rows, self.rows.data)
         k = min(self._n_near, self.count - 1)
         means, variances = [], []
         for part in spans(len(slots), chunk_rows(k)):
             held = self.rows.data.take(slots[part])
-            estimate = self.kriging.at(held.X, self.rows.outside(slots[part], k))
+            neighbours = self.rows.outside(slots[part], k, multiscale=self.rows.is_shared)
+            estimate = self.kriging.at(held.X, neighbours)
             of_trend = estimate.trend_root.square().sum(1)
             given_trend = (estimate.variance - of_trend).clamp_min(0)
             variance = given_trend + self.prior.noise_of(held) + self.jitter
@@ -223,33 +282,38 @@ class VecchiaPosterior(Posterior):
 
         return draw
 
-    def _given_rows(self) -> Batch:
-        return self.rows.data.take(self.rows.in_given_order())
-
-    def update(self, rows: Rows) -> "VecchiaPosterior":
-        require_neighbours(self.count + rows.count, max(self.counts))
-        data = self._given_rows().join(rows.load())
+    def given(self, data: Batch) -> "VecchiaPosterior":
+        require_neighbours(len(data.y), max(self.counts))
         return self.condition(
-            self.prior, data, self.counts, gap_ratio=self._gap_ratio, seed=self.rows.seed
+            self.prior,
+            data,
+            self.counts,
+            multiscale=self.multiscale,
+            gap_ratio=self.gap_ratio,
+            seed=self.rows.seed,
         )
 
+    def update(self, rows: Rows) -> "VecchiaPosterior":
+        return self.given(self.training_rows.join(rows.load()))
+
     def state(self) -> State:
-        return self._given_rows()._asdict() | {
+        return self.training_rows._asdict() | {
             "trend_factor": self.kriging.evidence.trend_factor,
             "coefficients": self.coefficients,
             "log_evidence": self.log_evidence,
             "jitter": self.jitter,
             "seed": self.rows.seed,
             "neighbours": self.counts._asdict(),
-            "gap_ratio": self._gap_ratio,
+            "multiscale": self.multiscale,
+            "gap_ratio": self.gap_ratio,
         }
 
     @classmethod
     def restore(cls, prior: Prior, state: State) -> "VecchiaPosterior":
-        data = Batch(state["X"], state["y"], state["noise_var"])
-        rows = Neighbourhood(prior.covariance, data, state["seed"])
+        data = Batch(state["X"], state["y"], state["noise_var"], state["noise_share"])
+        rows = Neighbourhood(prior.covariance, data, state["seed"], by_term=state["multiscale"])
         evidence = Evidence(
             state["trend_factor"], state["coefficients"], state["log_evidence"], state["jitter"]
         )
         counts = NeighbourCounts(**state["neighbours"])
-        return cls(prior, rows, evidence, counts, state["gap_ratio"])
+        return cls(prior, rows, evidence, counts, state["multiscale"], state["gap_ratio"])

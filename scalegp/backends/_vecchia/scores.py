@@ -115,9 +115,10 @@ def _find_changes(directions: Directions, blocks: Blocks, factors: Factors, chan
     by_log_scale = at(changes, len(changes) - 2)
     by_noise = at(changes, len(changes) - 1)
     noise = at(blocks.noise, 0)
+    noise_share = at(blocks.points, len(blocks.points) - 1)
     for i in range(size):
         by_log_scale[i] -= noise[i] * u[i]
-        by_noise[i] = u[i]
+        by_noise[i] = noise_share[i] * u[i]
     solve_lower(factors, changes)
     by_log_scale[size - 1] += 1.0
 
@@ -201,7 +202,7 @@ def score(
     Args:
         formula: The kernel.
         directions: In which to take slopes.
-        table: All the points.
+        table: All the points. After their coordinates comes each one's share of the noise.
         columns: `[H, y]` at all the points.
         rows: (n, k + 1) places in `table`: each block's neighbours, and then its own point.
         weights: (n,) of the blocks.

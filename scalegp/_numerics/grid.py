@@ -1,0 +1,100 @@
+"""Points in nested square cells, by their place on the Z-order curve (Morton, 1966).
+
+A point's code interleaves the bits of its coordinates. Sorted by code, the points of any cell stand
+together, and dropping the last d bits of a code gives that of the cell twice as wide.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+_CODE_BITS = 62
+_MOST_BITS_AN_AXIS = 24
+_BITS_AT_ONCE = 12
+# More axes would leave too few bits for each, so only the widest ones count.
+_MOST_AXES = 8
+
+
+def _spread_bits(values: np.ndarray, n_bits: int, stride: int) -> np.ndarray:
+    """Whole numbers below `2^n_bits`, with bit i moved to place `i * stride`."""
+    small = np.arange(2 ** min(n_bits, _BITS_AT_ONCE))
+    table = sum(((small >> bit) & 1) << (bit * stride) for bit in range(min(n_bits, _BITS_AT_ONCE)))
+    spread = np.zeros_like(values)
+    for shift in range(0, n_bits, _BITS_AT_ONCE):
+        spread |= np.take(table, (values >> shift) & (len(small) - 1)) << (shift * stride)
+    return spread
+
+
+def run_starts(values: np.ndarray) -> np.ndarray:
+    """Where each run of equal values begins."""
+    return np.flatnonzero(np.r_[True, values[1:] != values[:-1]])
+
+
+@dataclass(frozen=True)
+class Level:
+    """The occupied cells of one width.
+
+    `starts` say where each begins among the cells of the level before, or among the sorted points.
+    """
+
+    width: float
+    starts: np.ndarray
+
+
+class NestedCells:
+    """Points (n, d) in cells of every width. `order` sorts them along the curve."""
+
+    def __init__(self, points: np.ndarray) -> None:
+        axes = np.ascontiguousarray(points.T)
+        lowest = axes.min(1)
+        ranges = axes.max(1) - lowest
+        widest = np.argsort(-ranges, kind="stable")[:_MOST_AXES]
+        self._n_axes = len(widest)
+        self._n_bits = min(_CODE_BITS // self._n_axes, _MOST_BITS_AN_AXIS)
+        self._finest = float(ranges.max()) / (2**self._n_bits - 1) or 1.0
+        codes = np.zeros(len(points), np.int64)
+        for place, axis in enumerate(widest):
+            steps = ((axes[axis] - lowest[axis]) / self._finest).astype(np.int64)
+            codes |= _spread_bits(steps, self._n_bits, self._n_axes) << place
+        self.order = np.argsort(codes)
+        self._codes = codes[self.order]
+
+    def _first_level(self, most_cells: int) -> int:
+        """The number of doublings after which there are at most so many cells."""
+        differences = self._codes[1:] ^ self._codes[:-1]
+        n_merges = min(len(self._codes) - most_cells, len(differences))
+        if n_merges <= 0:
+            return 0
+        last_to_vanish = int(np.partition(differences, n_merges - 1)[n_merges - 1])
+        return -(-last_to_vanish.bit_length() // self._n_axes)
+
+    def levels(self, most_cells: int) -> Iterator[Level]:
+        """From the finest with at most so many cells, doubling in width until one cell is left."""
+        first = self._first_level(most_cells)
+        codes = self._codes >> (first * self._n_axes)
+        for level in range(first, self._n_bits + 1):
+            starts = run_starts(codes)
+            yield Level(self._finest * 2**level, starts)
+            codes = codes[starts] >> self._n_axes
+
+
+def label_rows(table: np.ndarray) -> np.ndarray:
+    """Numbers (n,) from 0, in order of first appearance, that are equal for equal rows (n, d)."""
+    import pandas as pd
+
+    labels = np.zeros(len(table), np.int64)
+    for column in table.T:
+        codes, values = pd.factorize(column)
+        labels, found = pd.factorize(labels * len(values) + codes)
+        if len(found) == len(table):
+            break
+    return labels
+
+
+def may_repeat(table: np.ndarray) -> bool:
+    """False only if the rows (n, d) are all distinct. It is far quicker than `label_rows`."""
+    weights = 1 + np.random.default_rng(0).random(table.shape[1])
+    # Column by column, as a matrix product may round equal rows differently.
+    mixed = np.sort(sum(weight * column for weight, column in zip(weights, table.T, strict=True)))
+    return bool((mixed[1:] == mixed[:-1]).any())

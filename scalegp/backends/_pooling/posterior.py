@@ -1,0 +1,107 @@
+"""A posterior given the means of pools, which answers for the rows themselves."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from scalegp._data.pools import Pools
+from scalegp._data.rows import Batch, Rows
+from scalegp._data.samples import places_of
+from scalegp.backends._base import Backend
+from scalegp.backends._posterior import Paths, Posterior, State
+from scalegp.backends._prior import Prior
+
+
+class PooledPosterior(Posterior):
+    """`inner` is conditioned on `pools.means`, at its own prior's noise."""
+
+    def __init__(self, inner: Posterior, pools: Pools) -> None:
+        self.inner = inner
+        self.pools = pools
+        self.prior = inner.prior
+        self.count = len(pools.labels)
+        self.coefficients = inner.coefficients
+        self.jitter = inner.jitter
+        log_scatter, _ = pools.log_scatter(float(self.prior.noise()))
+        self.log_evidence = inner.log_evidence + log_scatter
+
+    @property
+    def width(self) -> int:
+        return self.inner.width
+
+    def mean(self, X: Tensor) -> Tensor:
+        return self.inner.mean(X)
+
+    def marginals(self, X: Tensor) -> tuple[Tensor, Tensor]:
+        return self.inner.marginals(X)
+
+    def quick_marginals(self, X: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+        return self.inner.quick_marginals(X)
+
+    def joint(self, X: Tensor) -> tuple[Tensor, Tensor]:
+        return self.inner.joint(X)
+
+    def paths(self, n_samples: int, rng: np.random.Generator) -> Paths:
+        return self.inner.paths(n_samples, rng)
+
+    def settings(self) -> dict[str, int]:
+        return self.inner.settings()
+
+    @property
+    def training_rows(self) -> Batch:
+        return self.pools.rows
+
+    def leave_one_out(self, rows: Batch | None) -> tuple[Tensor, Tensor]:
+        """What the other pools say of a row's latent value, updated by the rest of its own pool."""
+        places = slice(None) if rows is None else places_of(rows, self.pools.rows)
+        own = self.pools.rows.take(places)
+        labels = torch.from_numpy(self.pools.labels[places]).to(own.y.device)
+        means = self.inner.training_rows
+        assert means is not None
+        noise_of_means = self.prior.noise_of(means)
+        if self.pools.count > self.prior.trend.size:
+            elsewhere, variance = self.inner.leave_one_out(None)
+            precision = 1 / (variance - noise_of_means).clamp_min(1e-12 * variance)
+        else:
+            # The other pools cannot even fix the trend.
+            elsewhere, precision = torch.zeros_like(means.y), torch.zeros_like(means.y)
+
+        own_noise = self.prior.noise_of(own)
+        pool_precision = 1 / noise_of_means[labels]
+        rest_precision = (pool_precision - 1 / own_noise).clamp_min(0)
+        # The weighted residuals of the rest sum to those of the whole pool, less the row's own.
+        pool_pull = pool_precision * (means.y - elsewhere)[labels]
+        rest_pull = pool_pull - (own.y - elsewhere[labels]) / own_noise
+        total_precision = precision[labels] + rest_precision
+        return elsewhere[labels] + rest_pull / total_precision, 1 / total_precision + own_noise
+
+    def given(self, data: Batch) -> "PooledPosterior":
+        return pooled(self.inner, Pools(data, self.pools.cell_width))
+
+    def update(self, rows: Rows) -> "PooledPosterior":
+        return self.given(self.pools.rows.join(rows.load()))
+
+    def state(self) -> State:
+        rows = self.pools.rows
+        own = {"X": rows.X, "y": rows.y, "noise_var": rows.noise_var}
+        return self.inner.state() | {"pools": {"rows": own, "cell_width": self.pools.cell_width}}
+
+
+def pooled(like: Posterior, pools: Pools) -> PooledPosterior:
+    """The posterior given `pools`, with the prior and the settings of `like`."""
+    return PooledPosterior(like.given(pools.means(float(like.prior.noise()))), pools)
+
+
+def restored(backend: Backend, prior: Prior, state: State) -> Posterior:
+    """The posterior whose `state()` this was, whether it is pooled or not."""
+    state = dict(state)
+    pools = state.pop("pools", None)
+    inner = backend._restore(prior, state)
+    if pools is None:
+        return inner
+    return PooledPosterior(inner, Pools(Batch(**pools["rows"]), pools["cell_width"]))
+
+
+def without_pools(posterior: Posterior) -> Posterior:
+    """The backend's own posterior."""
+    return posterior.inner if isinstance(posterior, PooledPosterior) else posterior
