@@ -145,7 +145,7 @@ class Positive(Parameter):
 def _flatten(tensors: Sequence[Tensor]) -> np.ndarray:
     if not tensors:
         return np.empty(0)
-    return np.concatenate([tensor.cpu().numpy().ravel() for tensor in tensors])
+    return np.concatenate([tensor.detach().cpu().numpy().ravel() for tensor in tensors])
 
 
 class ParameterVector:
@@ -175,7 +175,7 @@ class ParameterVector:
 
     def get(self) -> np.ndarray:
         """A copy (p,) of the present values."""
-        return _flatten([tensor.detach() for tensor in self.tensors])
+        return _flatten(self.tensors)
 
     def set(self, vector: np.ndarray) -> None:
         """Assign the vector (p,), clipped to the bounds."""
