@@ -47,7 +47,7 @@ def correlation(family: int, alpha: float, s: Any) -> tuple[Any, Any, Any]:
         return first_order + s * (5 / 3) * exponential, first_order * (-5 / 3), zero
     if family == Family.RATIONAL:
         base = 1.0 + s * (0.5 / alpha)
-        exponent = alpha * simd.log(base)
+        exponent = alpha * simd.log_from_one(base)
         value = exp_neg(exponent)
         return value, zero - value / base, value * (0.5 * s / base - exponent)
     if family == Family.CAUCHY:

@@ -7,6 +7,7 @@ import torch
 from scalegp._data.rows import ArrayRows
 from scalegp._data.scaling import Scaling
 from scalegp._data.trend import Trend
+from scalegp._numerics.linalg import FactorisationError, cholesky_each
 from scalegp._runtime.progress import Progress
 from scalegp.backends import FITC, RFF, VFE
 from scalegp.backends._exact.evidence import ExactEvidence, dense_objective
@@ -87,3 +88,15 @@ def test_weight_space_evidence(kernel, backend, known_noise):
     learnable = backend._learnable(problem, problem.bind(kernel, rigid=backend._rigid))
     vector = learnable.vector(150)
     assert_gradient(lambda: full_objective(learnable, problem.rows, torch.float64, vector), vector)
+
+
+def test_each_matrix_of_a_batch_gets_its_own_jitter_and_a_gradient():
+    regular = torch.tensor([[2.0, 1.0], [1.0, 2.0]]).double()
+    matrices = torch.stack([regular, torch.ones(2, 2).double()]).requires_grad_()
+    factors = cholesky_each(matrices, least_scale=1.0)
+    added = (factors @ factors.mT - matrices).detach().numpy()
+    np.testing.assert_allclose(added, [np.zeros((2, 2)), 1e-12 * np.eye(2)], rtol=0, atol=1e-15)
+    (gradient,) = torch.autograd.grad(2 * factors[0].diagonal().log().sum(), matrices)
+    np.testing.assert_allclose(gradient[0], np.linalg.inv(regular))
+    with pytest.raises(FactorisationError, match="not positive definite"):
+        cholesky_each(-regular, least_scale=1.0)

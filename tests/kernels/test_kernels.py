@@ -1,3 +1,4 @@
+import numba
 import numpy as np
 import pandas as pd
 import pytest
@@ -10,12 +11,14 @@ from sklearn.gaussian_process import kernels as sk
 from scalegp import GPRegressor, load
 from scalegp._bases.fourier import FourierDraw
 from scalegp._data.scaling import Scaling
+from scalegp._numerics.compiled import simd
 from scalegp.backends import Vecchia
 from scalegp.features import RandomFourier
 from scalegp.kernels import (
     RBF,
     Cauchy,
     Constant,
+    Deep,
     Laplacian,
     Linear,
     Matern,
@@ -25,6 +28,7 @@ from scalegp.kernels import (
     Spherical,
 )
 from scalegp.kernels._covariance import Context
+from scalegp.kernels._inspection import holds_network, in_one_line, torch_modules
 from tests import oracles
 from tests.helpers import assert_agree, held, small, wavy
 
@@ -200,3 +204,29 @@ def test_a_constant_alone_shrinks_the_mean_of_y(name):
     mean, std = gp.predict(B, True, latent=True)
     assert_agree(mean, (y + 3).sum() / 2.0 / precision, 1e-4)
     assert_agree(std, precision**-0.5, 1e-4)
+
+
+def test_the_compiled_logarithm_and_exponential_equal_numpys():
+    @numba.njit
+    def both(x, logs, exps):
+        for i in range(len(x)):
+            simd.at(logs, i)[0] = simd.log_from_one(simd.at(x, i)[0])
+            simd.at(exps, i)[0] = simd.exp_neg(simd.at(x, i)[0] - 1.0)
+
+    x, logs, exps = (simd.zeros(500) for _ in range(3))
+    x.flat = np.r_[1, 2, 2**0.5, 1 + np.geomspace(1e-15, 50, 3000), np.geomspace(50, 1e299, 997)]
+    both(x, logs, exps)
+    np.testing.assert_allclose(logs, np.log(x), rtol=1e-15)
+    np.testing.assert_allclose(exps, np.exp(-np.minimum(x - 1, 60)), rtol=1e-14)
+
+
+def test_a_kernel_tells_what_it_holds():
+    network = torch.nn.Linear(2, 2)
+    plain = Spherical(2.0, bounds={"variance": (1, 2)}) + Constant(0.123456)
+    deep = plain * Deep(network, RBF())
+    assert in_one_line(deep) == (
+        "(Spherical(lengthscale=2, bounds={'variance': (1, 2)}) + Constant(variance=0.1235))"
+        " * Deep(Linear, RBF())"
+    )
+    assert (holds_network(plain), holds_network(deep)) == (False, True)
+    assert (torch_modules(plain), torch_modules(deep)) == ([], [network])

@@ -20,12 +20,14 @@ _VECTOR = ir.VectorType(ir.DoubleType(), SIMD_WIDTH)
 _BITS = ir.VectorType(ir.IntType(64), SIMD_WIDTH)
 # The coefficients of exp, from the highest power down.
 _TAYLOR = tuple(1 / math.factorial(power) for power in range(12, -1, -1))
+# Those of `atanh(z) / z` in the powers of z^2.
+_ATANH = tuple(1 / (2 * power + 1) for power in range(10, -1, -1))
 
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True}
 
 # Only compiled code may call these two kinds of function. They have no wrapper for Python, which
 # would take longer to compile than they do.
-_INNER_OPTIONS = _OPTIONS | {"no_cpython_wrapper": True}
+_INNER_OPTIONS: dict[str, Any] = _OPTIONS | {"no_cpython_wrapper": True}
 subroutine: Any = njit(**_INNER_OPTIONS)
 inlined: Any = njit(**_INNER_OPTIONS, forceinline=True)
 
@@ -143,6 +145,14 @@ _mask_below = _instruction(
 _into_exponent = _instruction(
     lambda b, x: b.bitcast(b.shl(b.bitcast(x, _BITS), _BITS([52] * SIMD_WIDTH)), _VECTOR), 1
 )
+# The inverse: a float of 2^52 plus the biased exponent of a positive x.
+_BITS_OF_2_TO_52 = _BITS([(1023 + 52) << 52] * SIMD_WIDTH)
+_out_of_exponent = _instruction(
+    lambda b, x: b.bitcast(
+        b.or_(b.lshr(b.bitcast(x, _BITS), _BITS([52] * SIMD_WIDTH)), _BITS_OF_2_TO_52), _VECTOR
+    ),
+    1,
+)
 
 
 @inlined
@@ -163,3 +173,19 @@ def exp_neg(x: Any) -> Any:
         value = value * rest + coefficient
     # Adding 2^52 leaves the biased exponent in the lowest bits.
     return value * _into_exponent(power + (2.0**52 + 1023))
+
+
+@inlined
+def log_from_one(x: Any) -> Any:
+    """`log(x)` for x >= 1, and no more than `log(1e300)`. LLVM's `log` takes one lane at a time."""
+    x = minimum(x, 1e300)
+    # x = 2^power rest, with the rest between sqrt(1/2) and sqrt(2).
+    power = _out_of_exponent(x * math.sqrt(2)) - (2.0**52 + 1023)
+    rest = x * _into_exponent((2.0**52 + 1023) - power)
+    # log(rest) = 2 atanh(z)
+    z = (rest - 1.0) / (rest + 1.0)
+    square = z * z
+    series = broadcast(0.0)
+    for coefficient in _ATANH:
+        series = series * square + coefficient
+    return power * math.log(2) + 2.0 * z * series
