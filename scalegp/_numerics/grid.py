@@ -94,7 +94,7 @@ def label_rows(table: np.ndarray) -> np.ndarray:
 
 def may_repeat(table: np.ndarray) -> bool:
     """False only if the rows (n, d) are all distinct. It is far quicker than `label_rows`."""
-    weights = 1 + np.random.default_rng(0).random(table.shape[1])
+    weights = np.sqrt(np.arange(2, 2 + table.shape[1]) + np.pi)
     # Column by column, as a matrix product may round equal rows differently.
     mixed = np.sort(sum(weight * column for weight, column in zip(weights, table.T, strict=True)))
     return bool((mixed[1:] == mixed[:-1]).any())
