@@ -18,14 +18,24 @@ _OVERSAMPLING = 4
 _BACKGROUND_WIDTH = 31
 _HARMONICS = 4
 _LEAST_STEPS_A_CYCLE = 2.5
+# A day in seconds, minutes and hours; a week and a year in hours and days; a year in weeks, months
+# and years.
+_CALENDAR_PERIODS = np.array([86_400, 1440, 24, 168, 8766, 7, 365.25, 365.25 / 7, 12, 1])
 
 
 @dataclass(frozen=True)
 class Cycle:
-    """`period` is in the units of the times, and `share` is that of y's variance."""
+    """A shape that repeats.
+
+    Attributes:
+        period: In the units of the times.
+        share: Of y's variance.
+        overtones: The share of its own variance that a single sine leaves.
+    """
 
     period: float
     share: float
+    overtones: float
 
 
 class _Series:
@@ -102,8 +112,18 @@ def find_cycles(times: np.ndarray, y: np.ndarray, most: int) -> list[Cycle]:
             return float(series.residuals([*frequencies, frequency]).var())
 
         window = rough - 1 / _OVERSAMPLING, rough + 1 / _OVERSAMPLING
-        frequencies.append(minimize_scalar(misfit, bounds=window, options={"xatol": 1e-3}).x)
+        found = minimize_scalar(misfit, bounds=window, options={"xatol": 1e-3}).x
+        # A few years of weather fix a year's length to some days, and the calendar does better.
+        of_calendar = series.extent / _CALENDAR_PERIODS
+        nearest = of_calendar[np.abs(of_calendar - found).argmin()]
+        is_calendar = abs(nearest - found) < thresholds.CALENDAR_SLIP
+        fits_as_well = misfit(nearest) < thresholds.CALENDAR_MISFIT * misfit(found)
+        frequencies.append(float(nearest if is_calendar and fits_as_well else found))
+
+        phases = 2 * np.pi * frequencies[-1] * series.times
+        of_one_sine = 2 * abs(np.mean(residuals * np.exp(1j * phases))) ** 2
         before, residuals = residuals, series.residuals(frequencies)
-        share = float((before.var() - residuals.var()) / y.var())
-        cycles.append(Cycle(series.extent / frequencies[-1], share))
+        explained = max(float(before.var() - residuals.var()), 1e-300)
+        overtones = float(np.clip(1 - of_one_sine / explained, 0, 1))
+        cycles.append(Cycle(series.extent / frequencies[-1], explained / y.var(), overtones))
     return cycles

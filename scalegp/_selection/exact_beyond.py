@@ -13,16 +13,17 @@ from scalegp.backends._exact.posterior import dense_evidence, require_dense
 from scalegp.backends._pooling.posterior import without_pools
 from scalegp.backends._prior import Prior
 from scalegp.backends._problem import Problem
-from scalegp.backends._vecchia.posterior import VecchiaPosterior
 from scalegp.kernels._restart import restarted
 
 
-def _falls_short(vecchia: Fit) -> bool:
+def _wanted_most(vecchia: Fit) -> bool:
     """Whether more neighbours were still helping when there were no more to be had."""
-    posterior = without_pools(vecchia.posterior)
-    assert isinstance(posterior, VecchiaPosterior)
-    wanted_most = posterior.counts.prediction == thresholds.NEIGHBOUR_COUNTS[-1]
-    return wanted_most or posterior.rows.is_shared
+    return vecchia.posterior.settings()["n_predict_neighbors"] == thresholds.NEIGHBOUR_COUNTS[-1]
+
+
+def _is_sum(vecchia: Fit) -> bool:
+    """Its terms then have to share the neighbours."""
+    return len(vecchia.posterior.prior.covariance.terms() or []) > 1
 
 
 def _has_room(problem: Problem) -> bool:
@@ -61,7 +62,8 @@ def _objective(prior: Prior, problem: Problem) -> float:
 def exact_after(vecchia: Fit, problem: Problem) -> Fit | None:
     """The exact GP, if the rows are few enough for it and Vecchia falls short."""
     n_rows = without_pools(vecchia.posterior).count
-    if n_rows > thresholds.EXACT_GIVEN_UP_TO or not _falls_short(vecchia):
+    falls_short = _wanted_most(vecchia) or _is_sum(vecchia)
+    if n_rows > thresholds.EXACT_GIVEN_UP_TO or not falls_short:
         return None
     problem = on_pools(problem, choose_pools(problem, Exact())).within("exact")
     if problem.rows.count > thresholds.EXACT_GIVEN_UP_TO or not _has_room(problem):
@@ -70,7 +72,7 @@ def exact_after(vecchia: Fit, problem: Problem) -> Fit | None:
     learned = Learned(vecchia.posterior.prior, Exact(), vecchia.trace)
     bounds = vecchia.bounds
     choices = list(vecchia.choices)
-    if problem.optimize:
+    if problem.optimize and not _is_sum(vecchia):
         on_subset = _learn_on_subset(learned.prior, problem)
         if _objective(on_subset.prior, problem) > _objective(learned.prior, problem):
             learned, bounds = on_subset, on_subset.prior.bounds_reached()

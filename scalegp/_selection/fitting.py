@@ -6,11 +6,15 @@ from scalegp._numerics.optimize import Trace
 from scalegp._numerics.parameters import BoundReached
 from scalegp._registry import BACKENDS
 from scalegp._selection import pooling, thresholds
-from scalegp._selection.kernel_by_evidence import choose_for_basis, choose_for_few_rows
+from scalegp._selection.kernel_by_evidence import (
+    choose_for_basis,
+    choose_for_few_rows,
+    with_a_lengthscale_a_column,
+)
 from scalegp._selection.kernel_by_prediction import choose_by_prediction
 from scalegp._selection.neighbour_counts import choose_neighbours
 from scalegp._selection.restarts import best_of_restarts
-from scalegp._selection.starts import find_start, has_few_rows
+from scalegp._selection.starts import find_start, has_few_rows, learn_from
 from scalegp.backends import Vecchia
 from scalegp.backends._base import Backend, Learned, Learner
 from scalegp.backends._pooling.posterior import PooledPosterior
@@ -112,9 +116,12 @@ def fit_backend(problem: Problem, backend: Backend) -> Fit:
     with problem.progress.stage("Learning hyperparameters") as tick:
         learner = backend._learner(problem, tick)
         prior, choices = start(backend, learner)
-        learned = learner.learn(prior)
+        learned = learn_from(prior, learner)
     del learner  # its search tree may be as large as the posterior's
 
+    unfrozen = learned.prior  # conditioning may yet move its noise
+    if problem.chooses_kernel and backend._keeps_rows:
+        learned = replace(learned, prior=with_a_lengthscale_a_column(learned.prior))
     posterior, conditioning = condition(problem, learned)
     settings = learned.backend
     if backend._pooling == "auto":
@@ -127,5 +134,5 @@ def fit_backend(problem: Problem, backend: Backend) -> Fit:
         choices,
         conditioning,
         warnings,
-        learned.prior.bounds_reached(),
+        unfrozen.bounds_reached(),
     )

@@ -1,13 +1,16 @@
 """`kernel=None`, chosen by the exact evidence of a few hundred rows."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
+from scalegp._data.rows import Batch
 from scalegp._selection import thresholds
 from scalegp._selection.starts import fit_pilot
 from scalegp.backends._base import Learner
+from scalegp.backends._exact.posterior import DensePosterior
 from scalegp.backends._prior import Prior
 from scalegp.backends._problem import Problem
 
@@ -54,6 +57,26 @@ def _choose(
     return rotated if pays else best, [*choices, reason]
 
 
+@torch.no_grad()
+def _overdispersion(prior: Prior, rows: Batch) -> float:
+    """How many times more the log evidence varies than it would if the errors were normal.
+
+    A hot spot makes the errors heavy-tailed, and then a row or two can decide any comparison.
+    """
+    mean, variance = DensePosterior.condition(prior.frozen(), rows).leave_one_out(None)
+    squares = (rows.y - mean).square() / variance
+    kurtosis = float((squares.square().mean() / squares.mean().square()).nan_to_num(3.0))
+    return max((kurtosis - 1) / 2, 1.0)
+
+
+class _Shape(NamedTuple):
+    """Settings of the metric, how many more numbers they have than one length scale, and words."""
+
+    settings: dict[str, Any]
+    n_more: int
+    words: str
+
+
 def _choose_for_small_map(learner: Learner) -> tuple[Prior, list[str]]:
     """Rough and the same in every direction, unless the evidence is clear.
 
@@ -62,36 +85,48 @@ def _choose_for_small_map(learner: Learner) -> tuple[Prior, list[str]]:
     """
     problem = learner.problem
     n_rows = problem.rows.count
-    # A length scale that is given as one number is shared.
-    first = learner.bind(problem.matern(0.5))
-    fit_pilot(first, problem)
-    shared = float(np.sqrt(np.prod(first.covariance.describe().lengthscale)))
-    shapes: list[tuple[dict[str, Any], float, str]]
-    shapes = [({"lengthscale": shared}, 0.0, "One length scale for both columns")]
-    if not problem.scaling.geographic:
-        for_each_number = thresholds.CLEAR_WIN + math.log(n_rows) / 2
-        shapes += [
-            ({}, for_each_number, "A length scale for each column"),
-            ({"rotation": "learn"}, 2 * for_each_number, "A rotation"),
+    if problem.scaling.geographic:
+        shapes = [_Shape({}, 0, "One length scale on the globe")]
+    else:
+        shapes = [
+            _Shape({}, 1, "A length scale for each column"),
+            _Shape({"rotation": "learn"}, 2, "A rotation"),
         ]
+    first = learner.bind(problem.matern(thresholds.SMOOTHNESSES[0]))
+    fit_pilot(first, problem)
+    if not problem.scaling.geographic:
+        # A length scale that is given as one number is shared.
+        shared = float(np.sqrt(np.prod(first.covariance.describe().lengthscale)))
+        shapes.insert(0, _Shape({"lengthscale": shared}, 0, "One length scale for both columns"))
 
-    candidates = []
-    for settings, price_of_shape, shape in shapes:
-        last = None
-        best_of_shape = -math.inf
+    best, best_score, best_shape = first, -math.inf, shapes[0]
+    overdispersion = None
+    for shape in shapes:
+        price_of_shape = shape.n_more * (thresholds.CLEAR_WIN + math.log(n_rows) / 2)
+        last, last_evidence = first, -math.inf
         for nu, price in zip(thresholds.SMOOTHNESSES, thresholds.PRICES_ON_A_MAP, strict=True):
-            prior = learner.bind(problem.matern(nu, **settings))
-            if last is not None or "lengthscale" not in settings:
-                prior.start_from(last or first)
-            score = fit_pilot(prior, problem, warm=True)
-            candidates.append((score - price - price_of_shape, prior, shape))
-            if score < best_of_shape:
+            prior = learner.bind(problem.matern(nu, **shape.settings)).start_from(last)
+            evidence = fit_pilot(prior, problem, warm=True)
+            overdispersion = overdispersion or _overdispersion(prior, problem.sample)
+            score = evidence - overdispersion * (price + price_of_shape)
+            if score > best_score:
+                best, best_score, best_shape = prior, score, shape
+            if evidence < last_evidence:
                 break
-            last, best_of_shape = prior, score
-    _, best, shape = max(candidates, key=lambda candidate: candidate[0])
+            last, last_evidence = prior, evidence
     among = ", ".join(f"{nu:g}" for nu in thresholds.SMOOTHNESSES)
-    why = f"by the evidence of {n_rows} rows, with caution"
-    return best, [f"Smoothness nu={best.kernel.nu:g} of {among}, {why}.", f"{shape}, {why}."]
+    why = f"by the evidence of {n_rows} rows, with caution."
+    smoothness = f"Smoothness nu={best.kernel.nu:g} of {among}"
+    return best, [f"{smoothness}, {why}", f"{best_shape.words}, {why}"]
+
+
+def with_a_lengthscale_a_column(prior: Prior) -> Prior:
+    """The default kernel at its learned values, with any shared length scale repeated."""
+    held = prior.frozen()
+    if np.ndim(held.kernel.lengthscale):
+        return held
+    kernel = held.kernel.set_params(lengthscale=np.full(2, held.kernel.lengthscale))
+    return Prior.held(kernel, float(held.noise.in_user_units()), held.trend, held.scaling)
 
 
 def choose_for_few_rows(learner: Learner) -> tuple[Prior, list[str]]:

@@ -81,10 +81,7 @@ def choose_neighbours(
     if posterior.count > 2 * most:
         n_near, reason = _among_rows(posterior)
         reasons.append(reason)
-    if n_in_gaps is None and is_shared:
-        # A forecast, or a new site, rests on slow terms, which many rows must tell from the rest.
-        n_in_gaps = most
-    elif n_in_gaps is None and is_map:
+    if n_in_gaps is None and (is_map or is_shared):
         n_in_gaps, more_reasons = _in_gaps(posterior, n_near, multiscale)
         reasons += more_reasons
     return posterior.predicting_from(n_near, max(n_near, n_in_gaps or 0), multiscale), reasons

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -10,8 +12,10 @@ import torch
 from scipy.spatial import KDTree
 from torch import Tensor
 
+from scalegp._data.rows import Batch
+from scalegp._numerics.optimize import Trace
 from scalegp._selection import thresholds
-from scalegp.backends._base import Learner
+from scalegp.backends._base import Learned, Learner
 from scalegp.backends._exact.learning import exact_score, maximise_exact
 from scalegp.backends._prior import Prior
 from scalegp.backends._problem import Problem
@@ -30,17 +34,19 @@ def shortest_shift(prior: Prior, X: Tensor) -> float:
     return min(shift, thresholds.LEAST_SHORTENING)
 
 
-def try_starts(prior: Prior, X: Tensor, evidence: Callable[[], float]) -> list[np.ndarray]:
+def try_starts(
+    prior: Prior, X: Tensor, evidence: Callable[[], float], noise: float | None = None
+) -> None:
     """Move to the best of several starts: from too long a length scale, detail looks like noise.
 
     Only numbers that the user left open are varied. `evidence` is that of rows like X (n, d).
-    Returns the best start at each length scale, from the best down.
+    With a `noise`, every start has that one.
     """
     vector = prior.vector(len(X))
     guessed = vector.per_entry("guessed")
     current = vector.get()
     if not guessed.any():
-        return [current]
+        return
     scores: dict[bytes, float] = {}
 
     def score(start: np.ndarray) -> float:
@@ -56,22 +62,58 @@ def try_starts(prior: Prior, X: Tensor, evidence: Callable[[], float]) -> list[n
     typical = np.where(guessed, vector.centre, current)
     vector.set(typical)
     shortest = shortest_shift(prior, X)
-    starts = [current]
-    for shift in np.linspace(0, shortest, math.ceil(-shortest / thresholds.SHORTENING_STEP) + 1):
-        scaled = shifted(typical, "lengthscale", shift)
-        noises = [shifted(scaled, "noise", noisier) for noisier in thresholds.NOISE_SHIFTS]
-        starts.append(max(noises, key=score))
-    starts.sort(key=score, reverse=True)
+    n_steps = math.ceil(-shortest / thresholds.SHORTENING_STEP)
+    scales = [shifted(typical, "lengthscale", by) for by in np.linspace(0, shortest, n_steps + 1)]
+    if noise is None:
+        noises = thresholds.NOISE_SHIFTS
+        starts = [current, *(shifted(start, "noise", by) for start in scales for by in noises)]
+    else:
+        starts = [np.where(vector.roles == "noise", math.log(noise), start) for start in scales]
+    best = max(starts, key=score)
 
     # The peak of a periodogram may be a harmonic of the period, or a multiple of it.
     for place in np.flatnonzero(guessed & (vector.roles == "period")):
-        periods = []
+        starts = []
         for factor, sharper in product(thresholds.PERIOD_FACTORS, thresholds.SHAPE_SHIFTS):
-            periods.append(shifted(starts[0], "shape", sharper))
-            periods[-1][place] += math.log(factor)
-        starts[0] = max(periods, key=score)
-    vector.set(starts[0])
-    return starts
+            starts.append(shifted(best, "shape", sharper))
+            starts[-1][place] += math.log(factor)
+        best = max(starts, key=score)
+    vector.set(best)
+
+
+def _smaller_noise(prior: Prior, rows: Batch) -> float | None:
+    """A noise to start again from, if adjacent rows agree too well for the one that was learned."""
+    if not prior.noise.free or prior.pools is not None or len(rows.y) < thresholds.RETRY_FROM:
+        return None
+    X, y = rows.X.cpu().numpy(), rows.y.cpu().numpy()
+    if X.shape[1] > thresholds.MAP_COLUMNS:
+        return None
+    _, pairs = KDTree(X).query(X, 2)
+    semivariance = np.mean(np.diff(y[pairs]) ** 2) / 2
+    if float(prior.noise().detach()) < thresholds.TOO_MUCH_NOISE * semivariance or not semivariance:
+        return None
+    return thresholds.RETRY_NOISE * semivariance
+
+
+def second_try(
+    prior: Prior,
+    first: Trace,
+    rows: Batch,
+    evidence: Callable[[], float],
+    learn: Callable[[], Trace],
+) -> Trace:
+    """If the `first` fit took signal for noise, learn again from little noise. The better stays."""
+    noise = _smaller_noise(prior, rows)
+    if noise is None:
+        return first
+    vector = prior.vector(len(rows.y))
+    first_end = vector.get()
+    try_starts(prior, rows.X, evidence, noise)
+    second = learn()
+    if second.history[-1] > first.history[-1]:
+        return second
+    vector.set(first_end)
+    return first
 
 
 @contextmanager
@@ -104,15 +146,20 @@ def fit_pilot(prior: Prior, problem: Problem, *, warm: bool = False) -> float:
     with _networks_held(prior):
         if prior.is_held:
             return 0.0
-        if not warm:
-            try_starts(prior, rows.X, exact_score(prior, rows))
-        trace = maximise_exact(
+        learn = partial(
+            maximise_exact,
             prior,
             rows,
             problem.checkpoint,
             max_iter=thresholds.PILOT_ITERATIONS,
             tolerance=thresholds.PILOT_TOLERANCE,
         )
+        if warm:
+            trace = learn()
+        else:
+            evidence = exact_score(prior, rows)
+            try_starts(prior, rows.X, evidence)
+            trace = second_try(prior, learn(), rows, evidence, learn)
         _keep_within_reach(prior)
     return trace.history[-1]
 
@@ -121,8 +168,10 @@ def fit_exactly(prior: Prior, problem: Problem) -> None:
     """Fit `prior` closely to the problem's sample, which had better be small."""
     rows = problem.sample
     with _networks_held(prior):
-        try_starts(prior, rows.X, exact_score(prior, rows))
-        maximise_exact(prior, rows, problem.checkpoint, max_iter=_MOST_ITERATIONS)
+        evidence = exact_score(prior, rows)
+        try_starts(prior, rows.X, evidence)
+        learn = partial(maximise_exact, prior, rows, problem.checkpoint, max_iter=_MOST_ITERATIONS)
+        second_try(prior, learn(), rows, evidence, learn)
 
 
 def has_few_rows(problem: Problem) -> bool:
@@ -130,20 +179,20 @@ def has_few_rows(problem: Problem) -> bool:
     return problem.rows.count <= thresholds.PILOT_ROWS
 
 
-def _closest_rows(problem: Problem) -> Tensor:
-    """Inputs that are as closely spaced as the rows: all of them, or those around one."""
-    X = problem.data.X
-    if len(X) <= thresholds.SPACING_ROWS:
-        return X
-    distances = (X - problem.sample.X[0]).abs().amax(1)
-    return X[distances.topk(thresholds.SPACING_ROWS, largest=False).indices]
+def _closest_rows(problem: Problem) -> Batch:
+    """Rows that are as closely spaced as any: all of them, or those around one."""
+    data = problem.data
+    if len(data.y) <= thresholds.SPACING_ROWS:
+        return data
+    distances = (data.X - problem.sample.X[0]).abs().amax(1)
+    return data.take(distances.topk(thresholds.SPACING_ROWS, largest=False).indices)
 
 
 def try_starts_of(learner: Learner, prior: Prior) -> None:
     """`try_starts`, by the learner's own objective if that is fit for it."""
     score = learner.start_score(prior)
     if score is not None:
-        try_starts(prior, _closest_rows(learner.problem), score)
+        try_starts(prior, _closest_rows(learner.problem).X, score)
 
 
 def find_start(prior: Prior, learner: Learner) -> None:
@@ -159,3 +208,19 @@ def find_start(prior: Prior, learner: Learner) -> None:
         if float(prior.noise().detach()) <= thresholds.MOSTLY_NOISE:
             return
     try_starts_of(learner, prior)
+
+
+def learn_from(prior: Prior, learner: Learner) -> Learned:
+    """Learn. A kernel that the user named gets a `second_try`, as a chosen one has had."""
+    problem = learner.problem
+    learned = learner.learn(prior)
+    started_afresh = problem.optimize and not (problem.chooses_kernel or problem.is_warm)
+    if not started_afresh or _smaller_noise(prior, problem.sample) is None:
+        return learned
+    evidence = learner.start_score(prior)
+    if evidence is None:
+        return learned
+    trace = second_try(
+        prior, learned.trace, problem.sample, evidence, lambda: learner.learn(prior).trace
+    )
+    return replace(learned, trace=trace)

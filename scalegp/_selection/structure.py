@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 from scipy.spatial import KDTree
+from scipy.special import ive
 
 from scalegp._data.rows import ArrayRows
 from scalegp._data.scaling import embed
@@ -20,6 +21,7 @@ from scalegp._numerics.grid import NestedCells
 from scalegp._numerics.parameters import as_tensor
 from scalegp._runtime.progress import Tick
 from scalegp._selection import hold_out, pooling, thresholds
+from scalegp._selection.cycles import Cycle
 from scalegp._selection.layout import Layout
 from scalegp._selection.starts import try_starts_of
 from scalegp.backends import Vecchia
@@ -97,6 +99,15 @@ class _Search:
         validation = hold_out.HoldOut(search.rows, self._folds)
         self.held_out = validation.describe()
         loss = validation.scores(kriging, thresholds.SEARCH_NEIGHBOURS).loss
+        import os
+
+        if os.environ.get("DBG"):
+            print(
+                f"{loss:.4f}",
+                [p.meaning[:14] for p in parts],
+                getattr(parts[0].kernel, "nu", ""),
+                __import__("time").process_time(),
+            )
         kernels = summands(prior.covariance.describe())
         fitted = [replace(part, kernel=k) for part, k in zip(parts, kernels, strict=True)]
         return _Candidate(fitted, float(prior.noise.in_user_units()), loss)
@@ -126,38 +137,64 @@ class _Search:
                 break
 
 
-def _site_effect(problem: Problem, layout: Layout, variance: float) -> RBF:
-    """A kernel so short that no two sites are correlated."""
+def _site_spacings(problem: Problem, layout: Layout) -> np.ndarray:
+    """The distance from each site to the nearest other, in the units of the places or in km."""
     assert layout.sites is not None
     _, first_rows = np.unique(layout.sites, return_index=True)
     places = as_tensor(layout.X[first_rows][:, layout.place])
     points = embed(places, problem.scaling.geographic).numpy()
     distances, _ = KDTree(points).query(points, [2])
-    lengthscale = max(distances.min(), 1e-6 * np.median(distances)) / 6
-    return RBF(lengthscale, variance, fixed="lengthscale", columns=layout.place)
+    return distances[:, 0]
 
 
-def _season(column: int, period: float, variance: float) -> Periodic:
-    # Left free, a season would turn so sharp that it stood for each day's weather.
-    bounds = {"period": (0.97 * period, 1.03 * period), "lengthscale": (0.25, 10.0)}
-    return Periodic(period, 1.0, variance, columns=[column], bounds=bounds)
+def _season(column: int, cycle: Cycle, variance: float) -> Periodic:
+    """The kernel whose harmonics are as strong as the cycle's, which has this `variance`.
+
+    Its numbers are held. A likelihood of near neighbours hardly sees a season, and would bend the
+    term to fit each day's weather.
+    """
+    lengthscales = np.geomspace(*thresholds.SEASON_LENGTHSCALES, 20)
+    # Harmonic j has the share `ive(j, 1 / lengthscale^2)` of the variance, twice over from j = 1.
+    varying = 1 - ive(0, lengthscales**-2)
+    overtones = 1 - 2 * ive(1, lengthscales**-2) / varying
+    best = np.abs(overtones - cycle.overtones).argmin()
+    numbers = cycle.period, float(lengthscales[best]), variance / float(varying[best])
+    return Periodic(*numbers, fixed=("period", "lengthscale", "variance"), columns=[column])
 
 
-def _slow_parts(problem: Problem, layout: Layout, variance: float) -> Iterator[_Part]:
+def _try_seasons(search: _Search, layout: Layout, variance: float) -> None:
+    for column, cycle in layout.cycles(thresholds.MOST_CYCLES):
+        season = _season(column, cycle, cycle.share * variance)
+        meaning = f"a cycle of {cycle.period:.5g} in {layout.names[column]}"
+        is_kept = search.try_adding(_Part(season, meaning))
+        if is_kept and layout.place and cycle.share > thresholds.CLEAR_CYCLE:
+            fixed = ("lengthscale", "variance")
+            by_place = Matern(
+                1.5, None, thresholds.SEASON_BY_PLACE, fixed=fixed, columns=layout.place
+            )
+            search.try_adding(_Part(season * by_place, "how that cycle differs between places"))
+
+
+def _other_parts(problem: Problem, layout: Layout, variance: float) -> Iterator[_Part]:
     """The terms to try after the seasons."""
-    place_names = ", ".join(layout.names[column] for column in layout.place)
-    if layout.place:
-        kernel = Matern(0.5, variance=variance / 4, columns=layout.place)
-        yield _Part(kernel, f"lasting differences between places ({place_names})")
     if layout.sites is not None:
-        yield _Part(_site_effect(problem, layout, variance / 20), "an effect of each site")
-    if layout.time is not None:
-        name = layout.names[layout.time]
-        extent = float(np.ptp(layout.X[:, layout.time])) or 1.0
-        bounds = {"lengthscale": (extent / 3, 1000 * extent)}
-        trend = RBF(2 * extent, variance, columns=[layout.time], bounds=bounds)
-        yield _Part(trend, f"a trend in {name}")
+        spacings = _site_spacings(problem, layout)
+        # So short that no two sites are correlated.
+        lengthscale = float(max(spacings.min(), 1e-6 * np.median(spacings)) / 6)
+        own = RBF(lengthscale, variance / 50, fixed="lengthscale", columns=layout.place)
+        yield _Part(own, "an effect of each site")
+        bounds = {"lengthscale": (float(np.median(spacings)), 1e4 * float(spacings.max()))}
+        lasting = Matern(0.5, variance=variance / 10, columns=layout.place, bounds=bounds)
+        yield _Part(lasting, "lasting differences between regions")
+    elif layout.place:
+        lasting = Matern(0.5, variance=variance / 10, columns=layout.place)
+        yield _Part(lasting, "lasting differences between places")
     yield _Part(problem.matern(1.5, variance=variance / 3), "a second scale")
+    if layout.time is not None:
+        extent = float(np.ptp(layout.X[:, layout.time])) or 1.0
+        bounds = {"lengthscale": (extent, 1000 * extent)}
+        trend = RBF(2 * extent, variance, columns=[layout.time], bounds=bounds)
+        yield _Part(trend, f"a trend in {layout.names[layout.time]}")
 
 
 def _search(problem: Problem, tick: Tick) -> tuple[_Candidate, str]:
@@ -166,20 +203,12 @@ def _search(problem: Problem, tick: Tick) -> tuple[_Candidate, str]:
     layout = Layout.of(problem, X, data.y.cpu().numpy())
     variance = problem.scaling.target.variance_unit
     search = _Search(problem, layout, tick)
+    _try_seasons(search, layout, variance)
     search.try_smoother(0)
-
-    for column, cycle in layout.cycles(thresholds.MOST_CYCLES):
-        share = max(cycle.share, 0.01) * variance
-        meaning = f"a cycle of {cycle.period:.4g} in {layout.names[column]}"
-        is_kept = search.try_adding(_Part(_season(column, cycle.period, share), meaning))
-        if is_kept and layout.place and cycle.share > thresholds.CLEAR_CYCLE:
-            shared = search.best.parts[-1].kernel
-            held = Periodic(shared.period, 1.5, 1.0, fixed=("period", "variance"), columns=[column])
-            by_place = Matern(1.5, variance=share / 10, columns=layout.place) * held
-            search.try_adding(_Part(by_place, "how that cycle differs between places"))
-    for part in _slow_parts(problem, layout, variance):
+    n_parts = len(search.best.parts)
+    for part in _other_parts(problem, layout, variance):
         search.try_adding(part)
-    if len(search.best.parts) > 1:
+    if len(search.best.parts) > n_parts:
         search.try_smoother(0)
     if layout.time is not None and layout.place and problem.n_kernel_columns <= 3:
         local, *others = search.best.parts

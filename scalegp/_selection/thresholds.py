@@ -60,6 +60,12 @@ LEAST_SHORTENING = -2.4
 SPACING_ROWS = 5000
 # From a noise of 3% of y's variance, to 50%.
 NOISE_SHIFTS = (0.0, 2.8)
+# Half the mean squared difference of adjacent rows is at least the noise. A fit to so many rows
+# whose noise is this many times larger starts again, from this share of it. A yearly cycle read
+# 13 times a year, on a steep trend, is otherwise taken for noise.
+RETRY_FROM = 30
+TOO_MUCH_NOISE = 1.5
+RETRY_NOISE = 0.1
 PERIOD_FACTORS = (1, 2, 3, 4, 1 / 2, 1 / 3)
 SHAPE_SHIFTS = (0.0, -0.9)
 # How far, on the log scale, a pilot may lead towards "this column or this kernel does not matter".
@@ -171,3 +177,7 @@ CLEAR_CYCLE = 0.1
 LEAST_ROWS_A_SITE = 4
 RARE_FLAG = 0.02
 SIGNS_FROM = 100
+CALENDAR_SLIP = 0.05
+CALENDAR_MISFIT = 1.05
+SEASON_LENGTHSCALES = (0.3, 2.0)
+SEASON_BY_PLACE = 0.05

@@ -163,7 +163,12 @@ class VecchiaLearner(Learner):
             return search.conditionals
         growth = _kurtosis(prior, search.conditionals) / self._tuning.mild_kurtosis
         growth = min(max(growth, 1), self._tuning.most_growth_for_tails)
-        return self._sample(prior, search.rows, int(growth * self._tuning.final_conditionals))
+        # Each conditional costs more with every term of a sum.
+        n_terms = len(prior.covariance.terms() or [None])
+        size = max(
+            growth * self._tuning.final_conditionals / n_terms, self._tuning.rough_conditionals
+        )
+        return self._sample(prior, search.rows, int(size))
 
     def learn(self, prior: Prior) -> Learned:
         if prior.is_held:
