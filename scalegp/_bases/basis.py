@@ -6,13 +6,26 @@ The residual r is what the features leave out of the prior. It is zero if they a
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from scalegp.kernels._covariance import Covariance
+
+
+class Share(NamedTuple):
+    """One summand's part of a basis at n points.
+
+    Attributes:
+        features: (n, size), its covariance with the weights v. Those of all summands add to `phi`.
+        residual_variance: (n,), the part of its prior variance that the weights leave open.
+    """
+
+    features: Tensor
+    residual_variance: Tensor
 
 
 class Basis(ABC):
@@ -31,6 +44,10 @@ class Basis(ABC):
     @abstractmethod
     def target(self) -> Covariance | None:
         """The prior covariance, if it is more than the features span."""
+
+    @abstractmethod
+    def shares(self, summands: list[Covariance], X: Tensor) -> Iterator[Share]:
+        """At X (n, d), for each summand of the kernel that the basis was made from."""
 
     @abstractmethod
     def state(self) -> dict[str, Tensor]:

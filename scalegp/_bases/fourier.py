@@ -5,6 +5,7 @@
 s2 is the kernel's variance, and the D/2 rows of W are draws of w from its spectral density.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,8 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scalegp._bases.basis import Basis
+from scalegp._bases.basis import Basis, Share
 from scalegp._numerics.randomness import METHODS
+from scalegp.kernels._covariance import Covariance
 from scalegp.kernels._terms import Spectral
 
 
@@ -57,6 +59,17 @@ class FourierBasis(Basis):
     def features(self, X: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
         phase = X.to(dtype) @ self.frequencies.to(X.device, dtype).T
         return _Waves.apply(phase, self.amplitudes.to(phase)).flatten(-2)
+
+    def shares(self, summands: list[Covariance], X: Tensor) -> Iterator[Share]:
+        """Each frequency was drawn for one summand, in the order of `FourierDraw`."""
+        spectra = [summand.spectrum() or [] for summand in summands]
+        terms = [term for spectrum in spectra for term in spectrum]
+        owner_of_term = np.repeat(range(len(spectra)), [len(spectrum) for spectrum in spectra])
+        owner_of_pair = np.repeat(owner_of_term, _shares(terms, len(self.frequencies)))
+        owners = torch.from_numpy(np.tile(owner_of_pair, 2)).to(X.device)
+        features = self.features(X)
+        for owner in range(len(summands)):
+            yield Share(features * (owners == owner), X.new_zeros(len(X)))
 
     def state(self) -> dict[str, Tensor]:
         return {"frequencies": self.frequencies, "amplitudes": self.amplitudes}

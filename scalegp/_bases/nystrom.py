@@ -6,7 +6,7 @@ So `phi(x)'phi(z) = k(x, Z) k(Z, Z)^-1 k(Z, z)`. In the code W is the `whitener`
 and k(X, Z) is `cross`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scalegp._bases.basis import Basis
+from scalegp._bases.basis import Basis, Share
 from scalegp._bases.prior_paths import PriorPaths
 from scalegp._numerics.linalg import (
     cholesky,
@@ -87,6 +87,11 @@ class NystromBasis(Basis):
         if self.inner is None:
             return times_lower_transposed(cross, whitener)
         return _Whiten.apply(cross, self.inner, whitener)
+
+    def shares(self, summands: list[Covariance], X: Tensor) -> Iterator[Share]:
+        for summand in summands:
+            features = times_lower_transposed(summand.matrix(X, self.points), self.whitener)
+            yield Share(features, (summand.diagonal(X) - features.square().sum(1)).clamp_min(0))
 
     def residual_paths(
         self, n_samples: int, rng: np.random.Generator

@@ -29,16 +29,24 @@ def pool_places(count: int, width: int, most_numbers: int, seed: int) -> np.ndar
     return np.unique(rng.integers(count, size=size))
 
 
+def kept_sample(rows: Rows, size: int, seed: int) -> Batch:
+    """All the rows in their order if there are at most `size`, and otherwise a random sample."""
+    if rows.pool.count == rows.count <= size:
+        return rows.transformed(rows.pool.raw(slice(None)))
+    return rows.sample(size, seed)
+
+
 def merged_sample(sample: Batch, stands_for: int, rows: Rows, size: int) -> Batch:
     """A random sample of at most `size` from earlier rows and new `rows` together.
 
-    `sample` is a random sample of the earlier rows, of which there were `stands_for`.
+    `sample` is a random sample of the earlier rows, of which there were `stands_for`. While all
+    the rows fit, they keep their order.
     """
     rng = np.random.default_rng([stands_for, _MERGING_STREAM])
     total = stands_for + rows.count
     all_fit = total <= size
     n_new = rows.count if all_fit else int(rng.binomial(size, rows.count / total))
-    added = [rows.sample(n_new, seed=stands_for)] if n_new else []
+    added = [kept_sample(rows, n_new, seed=stands_for)] if n_new else []
 
     room = size - sum(len(batch.y) for batch in added)
     if room < len(sample.y):
@@ -62,6 +70,23 @@ def places_of(wanted: Batch, rows: Batch) -> np.ndarray:
             "out. For held-out rows, use evaluate."
         )
     return places
+
+
+def distinct_places_of(wanted: Batch, rows: Batch) -> np.ndarray:
+    """As `places_of`, but the copies of a repeated row get its places one after another."""
+    if torch.equal(wanted.X, rows.X) and torch.equal(wanted.y, rows.y):
+        return np.arange(len(rows.y))
+    _, kinds, n_copies = np.unique(
+        _inputs_and_target(rows), axis=0, return_inverse=True, return_counts=True
+    )
+    wanted_kinds = kinds[places_of(wanted, rows)]
+    order = wanted_kinds.argsort(kind="stable")
+    sorted_kinds = wanted_kinds[order]
+    n_before = np.empty_like(order)
+    n_before[order] = np.arange(len(order)) - sorted_kinds.searchsorted(sorted_kinds)
+    first_copies = n_copies.cumsum() - n_copies
+    copies = first_copies[wanted_kinds] + n_before % n_copies[wanted_kinds]
+    return kinds.argsort(kind="stable")[copies]
 
 
 def seem_among(some: Batch, rows: Batch) -> bool:

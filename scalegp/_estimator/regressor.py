@@ -19,8 +19,8 @@ from scalegp._estimator.arguments import check_noise
 from scalegp._estimator.base import GPModel
 from scalegp._estimator.lazy import answer_lazily
 from scalegp._evaluation.report import Report
-from scalegp._model import assessment
-from scalegp._model.fitted import KEPT_ROWS, FittedModel
+from scalegp._model import assessment, cross_validation
+from scalegp._model.fitted import FittedModel
 from scalegp._model.paths import SamplePaths
 from scalegp._model.training import Settings, add_rows
 from scalegp._registry import resolve_likelihood
@@ -67,6 +67,7 @@ class GPRegressor(RegressorMixin, GPModel):
         df_: The degrees of freedom of a Student-t likelihood.
         trend_: The intercept, followed for a linear mean by one slope per column; on the globe,
             the position has three.
+        term_names_: The names of the columns of `predict_terms`.
         backend_: The settings that ran, with their `name`.
         log_evidence_: The total log evidence of y, or the backend's bound on it.
         jitter_: Variance added to the noise of the training rows to factorise them; usually 0.
@@ -134,6 +135,7 @@ class GPRegressor(RegressorMixin, GPModel):
         own = {
             "noise_": model.noise,
             "trend_": model.trend,
+            "term_names_": model.term_names,
             "jitter_": model.jitter,
             "likelihood_": clone(model.likelihood),
         }
@@ -175,6 +177,16 @@ class GPRegressor(RegressorMixin, GPModel):
         if is_dask(X):
             return answer_lazily(model, answer, X, noise_var, n_vectors=2 if return_std else 1)
         return answer(model, X, noise_var, verbose=self.verbose)
+
+    def predict_terms(self, X: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+        """The latent function at inputs (q, d), taken apart: `(mean, std)`, each (q, n_terms).
+
+        The columns are the trend and then each term of the kernel's sum, as in `term_names_`. The
+        means add up to `predict(X, latent=True)`. The terms are correlated, so their stds do not.
+        """
+        model = self._fitted()
+        mean, variance = model.latent_terms(model.schema.inputs(X), self.verbose)
+        return mean, np.sqrt(variance)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The coefficient of determination, R^2, of the mean."""
@@ -228,35 +240,47 @@ class GPRegressor(RegressorMixin, GPModel):
         return assessment.evaluate(model, model.rows(X, y, noise_var), groups, self.verbose)
 
     def loo(
-        self, X: Any = None, y: Any = None, *, noise_var: Any = None, groups: Any = None
+        self,
+        X: Any = None,
+        y: Any = None,
+        *,
+        noise_var: Any = None,
+        groups: Any = None,
+        hold_out: Any = None,
     ) -> Report:
         """The report on training rows, each predicted from all the others, without refitting.
 
         By default these are the rows that the model keeps: all on the exact and Vecchia backends,
         and a sample of 100,000 on the others. X and y, if given, must be training rows.
+
+        `hold_out` says what else is left out with each row:
+
+        - `"sites"`: all rows at its place, which is given by the first two columns but the time.
+        - A distance: all rows that near its place, in their units, or in km if `geographic`.
+        - `"future"`: all rows from its time on. The earliest rows are not scored.
+        - Labels (n,), for the rows in the order of fitting or for X: all rows with its label.
         """
         model = self._fitted()
-        assessment.require_leave_one_out(model)
-        if X is None and y is None:
-            if assessment.are_labels(groups):
-                raise ValueError(
-                    "To group by labels, pass their rows too: loo(X, y, groups=labels)."
-                )
-            return assessment.report_on(model, assessment.leave_out(model), groups)
-        given = model.rows(X, y, noise_var).mapped(model.scaling)
-        is_in_memory = given.pool.count == given.count
-        rows = given.load() if is_in_memory else given.sample(KEPT_ROWS, 0)
-        return assessment.report_on(model, assessment.leave_out(model, rows), groups)
+        if X is None and y is None and assessment.are_labels(groups):
+            raise ValueError("To group by labels, pass their rows too: loo(X, y, groups=labels).")
+        left_out = cross_validation.leave_out(model, X, y, noise_var, hold_out)
+        return cross_validation.report_on(model, left_out, groups)
 
-    def calibrate(self, X: Any = None, y: Any = None, *, noise_var: Any = None) -> Self:
+    def calibrate(
+        self, X: Any = None, y: Any = None, *, noise_var: Any = None, hold_out: Any = None
+    ) -> Self:
         """Fit the intervals to the errors on held-out rows, or without them to leave-one-out ones.
+
+        With `hold_out`, the errors are those of `loo` with the same arguments, so any X and y are
+        training rows. Choose it to imitate the predictions to come, as `"sites"` does new sites.
 
         It changes `predict_interval` and a report's coverage, curve and interval score. The std,
         samples, `nll` and `crps` stay as they were. `fit` and `partial_fit` clear it.
         """
         model = self._fitted()
-        if X is None and y is None:
-            self._hold(assessment.calibrated(model, assessment.leave_out(model), held_out=False))
+        if hold_out is not None or (X is None and y is None):
+            left_out = cross_validation.leave_out(model, X, y, noise_var, hold_out)
+            self._hold(cross_validation.calibrated(model, left_out))
             return self
         given = model.rows(X, y, noise_var)
         raw = given.transformed(given.pool.raw(slice(None)))

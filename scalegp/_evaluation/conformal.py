@@ -13,6 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from scalegp._evaluation.fold_search import FoldSearch, Queries
+from scalegp._evaluation.folds import Folds
 from scalegp._numerics.scores import interval_score
 from scalegp._numerics.search import Tree
 from scalegp._numerics.trees import build_tree
@@ -27,6 +29,8 @@ _LOCAL_FROM = 200
 # cannot. Scaling it by those would flatter it.
 _ECHOES = 2
 _MOST_SCORES = 100_000
+# The rows of a fold tell much the same, and searching round whole folds is slower.
+_MOST_SCORES_IN_FOLDS = 20_000
 _POINTS_AT_ONCE = 2**15
 _ROUNDING = 1e-9  # keeps a whole number from being rounded up to the next
 
@@ -82,6 +86,22 @@ class LocalErrors:
         echoes = self._nearest_sum(points, slots, _ECHOES)
         return self._errors_by_slot[slots], self._scale_of(with_echoes - echoes)
 
+    def scales_outside(
+        self, folds: Folds, count: int, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """As `own_scales`, from the rows that each does not bar. Whole folds are the echoes."""
+        n_rows = len(self.errors)
+        rows = np.sort(rng.choice(n_rows, min(count, n_rows), replace=False))
+        search = FoldSearch(folds, np.arange(n_rows), self.points)
+        echoes = np.empty((len(rows), 0), np.int64)
+        # A row cannot echo in the errors of earlier ones, which were predicted without it.
+        for _ in range(0 if folds.is_nested else _ECHOES):
+            nearest = search.nearest(Queries(rows, self.points[rows], echoes), 1)
+            echoes = np.hstack([echoes, np.where(nearest < 0, -1, folds.number[nearest])])
+        nearest = search.nearest(Queries(rows, self.points[rows], echoes), _NEIGHBOURS)
+        errors = np.where(nearest < 0, self._overall_error, self.errors[nearest])
+        return self.errors[rows], self._scale_of(errors.sum(1))
+
 
 def _scales_help(errors: np.ndarray, scales: np.ndarray) -> bool:
     """Whether they give better 95% intervals. Where the errors are even, they only add noise."""
@@ -95,17 +115,28 @@ def _scales_help(errors: np.ndarray, scales: np.ndarray) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Calibration:
-    """Sorted scores, the errors that scale them if any, and whether they were held out."""
+    """The errors to which intervals were fitted.
+
+    Attributes:
+        scores: Sorted.
+        local: The errors that scale them, if any do.
+        held_out: Whether they are of rows that the fit had not seen.
+        barred: If not, what was left out with each row, in words. None is nothing.
+    """
 
     scores: np.ndarray
     local: LocalErrors | None
     held_out: bool
+    barred: str | None = None
 
     @classmethod
-    def fit(cls, points: np.ndarray, errors: np.ndarray, *, held_out: bool) -> "Calibration":
+    def fit(
+        cls, points: np.ndarray, errors: np.ndarray, *, held_out: bool, folds: Folds | None = None
+    ) -> "Calibration":
         """From absolute standardised errors (n,) at points (n, k), in length scales.
 
         Held-out rows are split, as the guarantee needs scales that owe nothing to the scores.
+        Training rows that were left out in `folds` take no scale from the rows that they bar.
         """
         count = len(errors)
         needed = rows_needed(0.95)
@@ -122,7 +153,10 @@ class Calibration:
         set_aside = order[:n_set_aside]
         for_scales = np.sort(order[n_set_aside:])
         local = LocalErrors(points[for_scales], errors[for_scales])
-        own_errors, own_scales = local.own_scales(_MOST_SCORES, rng)
+        if folds is None:
+            own_errors, own_scales = local.own_scales(_MOST_SCORES, rng)
+        else:
+            own_errors, own_scales = local.scales_outside(folds, _MOST_SCORES_IN_FOLDS, rng)
 
         scores = errors[set_aside] if held_out else own_errors
         if not _scales_help(own_errors, own_scales):
@@ -161,9 +195,14 @@ class Calibration:
         local = None
         if self.local is not None:
             local = {"points": self.local.points, "errors": self.local.errors}
-        return {"scores": self.scores, "local": local, "held_out": self.held_out}
+        return {
+            "scores": self.scores,
+            "local": local,
+            "held_out": self.held_out,
+            "barred": self.barred,
+        }
 
     @classmethod
     def restore(cls, state: dict[str, Any]) -> "Calibration":
         local = None if state["local"] is None else LocalErrors(**state["local"])
-        return cls(state["scores"], local, state["held_out"])
+        return cls(state["scores"], local, state["held_out"], state["barred"])

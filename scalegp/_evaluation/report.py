@@ -1,11 +1,13 @@
 """The report on held-out rows: accuracy, and whether the error bars can be trusted."""
 
 import textwrap
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from scipy.stats import binomtest
+
+from scalegp._evaluation.scope import Scope
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -19,6 +21,7 @@ _CENTRE_SLACK = 0.07  # of 50% intervals
 _BY_CHANCE = 0.02  # the p-value below which a departure is believed
 _FEWEST_ROWS = 30
 _MOST_PRINTED = 20  # groups
+_ANY_ROWS = Scope()
 
 
 def plain_values(record: Any) -> dict[str, Any]:
@@ -75,6 +78,10 @@ class Report:
         groups: The coverage by group: each has `by`, `label`, `n_rows`, `coverage`,
             `standard_error` and `rmse`.
         calibrated: Whether the intervals came from `calibrate`.
+        residuals: y minus the mean, in the order of the rows; NaN for any that had no past to be
+            predicted from. It is None if the rows were streamed, or are only a sample.
+        scope: The words in which the verdict says what these rows speak for. Its `held_out` is
+            what was left out with each row, if anything.
     """
 
     n_rows: int
@@ -91,6 +98,8 @@ class Report:
     pit: np.ndarray
     groups: tuple[Group, ...]
     calibrated: bool
+    residuals: np.ndarray | None = None
+    scope: Scope = _ANY_ROWS
 
     def _observed_at(self, level: float) -> float:
         return float(np.interp(level, self.levels, self.observed))
@@ -120,24 +129,30 @@ class Report:
             )
         return None
 
-    @property
-    def verdict(self) -> str:
-        """Whether the error bars can be trusted, and what to do next, in plain words."""
+    def _finding(self) -> str:
         fault = self._fault()
         if fault is None:
             if self.n_rows < _FEWEST_ROWS:
                 return f"Too few rows to judge the error bars: use at least {_FEWEST_ROWS}."
             return (
                 f"The error bars are well calibrated: 95% intervals cover {self.coverage:.1%} of "
-                "these rows, and no group falls clearly short. Use them as they are."
+                f"these rows, and no group falls clearly short. {self.scope.if_sound}"
             )
-        if self.calibrated:
+        # With limits to its scope, the calibration may simply be meant for other rows.
+        if self.calibrated and not self.scope.limits:
             return f"{fault} Calibrate again, on more held-out rows that are like these."
-        return f"{fault} Call calibrate(), best on other held-out rows, and use predict_interval."
+        return f"{fault} {self.scope.remedy}"
+
+    @property
+    def verdict(self) -> str:
+        """Whether the error bars can be trusted, for what, and what to do next, in plain words."""
+        return " ".join([self._finding(), *self.scope.limits])
 
     def to_dict(self) -> dict[str, Any]:
-        """Every score and the verdict, as plain values that JSON can hold."""
-        return plain_values(self)
+        """Every score and the verdict, as plain values that JSON can hold. No residuals."""
+        values = plain_values(replace(self, residuals=None))
+        del values["residuals"], values["scope"]
+        return values
 
     def plot(self, ax: "Axes | None" = None) -> "Figure":
         """Draw the calibration curve, the PIT histogram and the groups, and return the figure.

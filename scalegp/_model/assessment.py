@@ -1,4 +1,4 @@
-"""Scoring a fitted model on held-out rows or by leave-one-out, and calibrating it."""
+"""Scoring a fitted model on rows that it has predicted, and calibrating it."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,19 +6,19 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from scalegp._data.dask_arrays import PERSIST
 from scalegp._data.rows import ArrayRows, Batch, Rows, Sums
 from scalegp._evaluation.conformal import Calibration
+from scalegp._evaluation.folds import Folds
 from scalegp._evaluation.groups import ByLabel, ByRegion, BySpread, Grouping
 from scalegp._evaluation.report import LEVEL, Report
+from scalegp._evaluation.scope import UNSEEN_ROWS, Scope
 from scalegp._evaluation.tally import Scored, report_of, tally
 from scalegp._model.fitted import FittedModel
 from scalegp._numerics.parameters import as_tensor
 from scalegp._runtime.memory import spans
 from scalegp._runtime.progress import Progress
-from scalegp._runtime.threads import serial_blas
 from scalegp.likelihoods._predictive import Predictive
 
 _SCORED_AT_ONCE = 2**14
@@ -42,46 +42,16 @@ class Predicted(NamedTuple):
     def predictive(self, model: FittedModel) -> Predictive:
         return model.observed(self.mean, self.variance, self.known_noise)
 
+    def residuals(self, model: FittedModel) -> np.ndarray:
+        """y minus the mean of an observation."""
+        return self.y - self.predictive(model).mean
+
 
 def predict_rows(model: FittedModel, raw: Batch, verbose: bool | str = False) -> Predicted:
     model.likelihood._check_targets(raw.y)
     X = raw.X.numpy()
     mean, variance = model.latent(X, verbose)
     return Predicted(X, raw.y.numpy(), mean, variance, raw.noise_var.numpy())
-
-
-def require_leave_one_out(model: FittedModel) -> None:
-    if not model.likelihood._conjugate:
-        raise ValueError('Leave-one-out needs likelihood="gaussian". Use held-out rows.')
-    if model.posterior.count <= max(model.posterior.prior.trend.size, 1):
-        raise ValueError("Leave-one-out needs more training rows than the mean has coefficients.")
-
-
-@torch.no_grad()
-def leave_out(model: FittedModel, rows: Batch | None = None) -> Predicted:
-    """Each of some training `rows` (in internal units) predicted from all the others.
-
-    By default they are the rows that the model keeps.
-    """
-    require_leave_one_out(model)
-    scored = rows or model.kept_rows
-    if scored is None:
-        raise ValueError(
-            f'A saved "{model.backend.name}" model keeps no rows. Pass the training rows to '
-            "loo(X, y), or held-out rows to calibrate(X, y)."
-        )
-    with serial_blas():
-        mean, variance = model.posterior.leave_one_out(rows or model.sample)
-    latent_variance = (variance - model.posterior.prior.noise_of(scored)).clamp_min(0)
-    target = model.target
-    in_user_units = (
-        model.scaling.decode(scored.X),
-        target.inverse(scored.y),
-        target.inverse(mean),
-        latent_variance * target.variance_unit,
-        scored.noise_var * target.variance_unit,
-    )
-    return Predicted(*(values.cpu().numpy() for values in in_user_units))
 
 
 def _score_chunk(model: FittedModel, rows: Predicted) -> Scored:
@@ -112,6 +82,12 @@ def are_labels(groups: Any) -> bool:
     return not (groups is None or isinstance(groups, str))
 
 
+def require_order_for_labels(rows: Rows, labels: Any) -> None:
+    """Raise if the user's argument `labels` has one for each row, and the rows have no order."""
+    if np.ndim(labels) > 0 and not rows.ordered:
+        raise ValueError(f"These rows have no fixed order in which to label them. {PERSIST}")
+
+
 def _groupings(model: FittedModel, X: np.ndarray, scored: Scored, groups: Any) -> list[Grouping]:
     if are_labels(groups) or groups not in (None, "spread", "region"):
         return [ByLabel.of(groups, len(X))]
@@ -124,11 +100,14 @@ def _groupings(model: FittedModel, X: np.ndarray, scored: Scored, groups: Any) -
     return groupings
 
 
-def report_on(model: FittedModel, rows: Predicted, groups: Any) -> Report:
+def report_on(
+    model: FittedModel, rows: Predicted, groups: Any, scope: Scope, residuals: np.ndarray | None
+) -> Report:
     scored = _score(model, rows)
     groupings = _groupings(model, rows.X, scored, groups)
     sums = tally(scored, rows.X, groupings, rows.y[0])
-    return report_of(sums, groupings, model.calibration is not None)
+    report = report_of(sums, groupings, model.calibration is not None)
+    return replace(report, scope=scope, residuals=residuals)
 
 
 def _tally_chunk(
@@ -140,22 +119,31 @@ def _tally_chunk(
 
 def evaluate(model: FittedModel, rows: Rows, groups: Any, verbose: bool | str) -> Report:
     """The report on held-out rows. A large table is never held whole, unless it has labels."""
-    if are_labels(groups) and not rows.ordered:
-        raise ValueError(f"These rows have no fixed order in which to label them. {PERSIST}")
+    require_order_for_labels(rows, groups)
+    scope = UNSEEN_ROWS if model.likelihood._conjugate else Scope()
     is_small = isinstance(rows, ArrayRows) and rows.X.size <= _STREAMED_FROM
     if is_small or are_labels(groups):
-        return report_on(model, predict_rows(model, rows.load(), verbose), groups)
+        predicted = predict_rows(model, rows.load(), verbose)
+        return report_on(model, predicted, groups, scope, predicted.residuals(model))
     sample = predict_rows(model, rows.sample(_GROUPING_ROWS, seed=0))
     groupings = _groupings(model, sample.X, _score(model, sample), groups)
     of_chunk = partial(_tally_chunk, model.without_sample(), groupings, sample.y[0])
     with Progress(verbose).stage("Scoring", rows.count, "row") as tick:
         sums = rows.map_add(of_chunk, 2**16, tick)
-    return report_of([part.numpy() for part in sums], groupings, model.calibration is not None)
+    report = report_of([part.numpy() for part in sums], groupings, model.calibration is not None)
+    return replace(report, scope=scope)
 
 
-def calibrated(model: FittedModel, rows: Predicted, *, held_out: bool) -> FittedModel:
-    """The model with its intervals fitted to the errors at `rows`."""
+def calibrated(
+    model: FittedModel,
+    rows: Predicted,
+    *,
+    held_out: bool,
+    folds: Folds | None = None,
+    barred: str | None = None,
+) -> FittedModel:
+    """The model with its intervals fitted to the errors at `rows`. See `Calibration`."""
     predictive = rows.predictive(model)
     errors = np.abs(rows.y - predictive.mean) / predictive.scale
-    calibration = Calibration.fit(model.coordinates(rows.X), errors, held_out=held_out)
-    return replace(model, calibration=calibration)
+    calibration = Calibration.fit(model.coordinates(rows.X), errors, held_out=held_out, folds=folds)
+    return replace(model, calibration=replace(calibration, barred=barred))

@@ -22,6 +22,7 @@ from scalegp._runtime.memory import require_matrix
 from scalegp._runtime.threads import serial_blas
 from scalegp.backends._base import Backend
 from scalegp.backends._posterior import Posterior
+from scalegp.kernels._term_names import term_names
 from scalegp.likelihoods._base import Likelihood
 from scalegp.likelihoods._predictive import Predictive
 
@@ -53,7 +54,8 @@ class FittedModel:
         posterior: Its prior holds the kernel, the noise and the scaling of X and y.
         backend: The settings that reproduce the posterior.
         mean_noise_var: The mean known noise of the training rows, in squared units of y.
-        sample: Some training rows, in internal units, if the posterior keeps none. Never saved.
+        sample: Some training rows, in internal units, if the posterior keeps none. If they are
+            all the rows, they are in the order given. Never saved.
         watch: Looks after hyperparameters that were learned, as more rows are added.
     """
 
@@ -159,6 +161,26 @@ class FittedModel:
         results = self.target.inverse(mean.cpu().numpy()), covariance.cpu().numpy()
         require_finite(*results)
         return results
+
+    @property
+    def term_names(self) -> list[str]:
+        """Of the columns of `latent_terms`."""
+        labels = [self.schema.label(column) for column in range(self.schema.n_columns)]
+        return ["trend", *term_names(self.posterior.prior.kernel, labels)]
+
+    def latent_terms(
+        self, X: np.ndarray, verbose: bool | str = False
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The means and variances (n, t) of the trend and of each summand of the kernel."""
+
+        def terms(points: Tensor) -> Tensor:
+            return torch.stack(self.posterior.terms(points), 1)
+
+        moments = in_chunks(terms, X, self.scaling, self.posterior.width, verbose)
+        means = moments[:, 0] * self.target.scale
+        # The level of y belongs to the trend alone.
+        means[:, 0] += self.target.centre
+        return means, moments[:, 1].clip(0) * self.target.variance_unit
 
     def trend_at(self, X: np.ndarray) -> np.ndarray:
         """The estimated trend (n,) alone."""

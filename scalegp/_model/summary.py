@@ -2,6 +2,7 @@
 
 import textwrap
 
+from scalegp._evaluation.conformal import Calibration
 from scalegp._model.fitted import FittedModel
 from scalegp.kernels._inspection import in_one_line, short
 
@@ -19,6 +20,13 @@ def _backend(model: FittedModel) -> str:
     return ", ".join([model.backend.name, *sizes])
 
 
+def _calibration(calibration: Calibration) -> str:
+    if calibration.barred is not None:
+        return f"calibrated on the errors of each row held out with {calibration.barred}"
+    source = "held-out" if calibration.held_out else "leave-one-out"
+    return f"calibrated on {source} errors"
+
+
 def _observations(model: FittedModel, mean: object) -> list[tuple[str, str]]:
     if model.schema.classes is not None:
         return [("Classes", ", ".join(map(str, model.schema.classes)))]
@@ -28,8 +36,7 @@ def _observations(model: FittedModel, mean: object) -> list[tuple[str, str]]:
         ("Mean", f"{mean}: {short(trend)}"),
     ]
     if model.calibration is not None:
-        source = "held-out" if model.calibration.held_out else "leave-one-out"
-        lines.append(("Intervals", f"calibrated on {source} errors"))
+        lines.append(("Intervals", _calibration(model.calibration)))
     if model.jitter:
         lines.append(("Jitter", f"{model.jitter:.3g}"))
     return lines

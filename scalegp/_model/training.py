@@ -9,7 +9,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 from scalegp._data.extent import Extent
 from scalegp._data.rows import Rows, mean_noise_var
-from scalegp._data.samples import merged_sample
+from scalegp._data.samples import kept_sample, merged_sample
 from scalegp._data.scaling import Scaling
 from scalegp._data.schema import Schema
 from scalegp._data.trend import Trend, TrendKind
@@ -122,7 +122,7 @@ def fit_model(
         extent=Extent.of(raw, schema.geographic),
         record=_record(fit, problem),
         mean_noise_var=mean_noise_var(raw),
-        sample=problem.rows.sample(KEPT_ROWS, settings.seed) if needs_sample else None,
+        sample=kept_sample(problem.rows, KEPT_ROWS, settings.seed) if needs_sample else None,
         watch=Watch(posterior.count, posterior.count) if learned_any else None,
     )
     return model, _warnings(model, fit, problem, raw)

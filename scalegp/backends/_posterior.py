@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from scalegp._data.rows import Batch, Rows
+from scalegp._evaluation.folds import Folds
 from scalegp._numerics.optimize import Trace
 from scalegp.backends._prior import Prior
 
@@ -64,6 +65,13 @@ class Posterior(ABC):
         """The mean (..., q) and covariance (..., q, q)."""
 
     @abstractmethod
+    def terms(self, X: Tensor) -> tuple[Tensor, Tensor]:
+        """The means and variances (q, 1 + t) of the trend and of the kernel's t summands.
+
+        X is (q, d). The means add up to `mean`.
+        """
+
+    @abstractmethod
     def paths(self, n_samples: int, rng: np.random.Generator) -> Paths: ...
 
     @property
@@ -76,6 +84,14 @@ class Posterior(ABC):
         """The mean and variance (n,) of each observation, given all the others.
 
         `rows` are some of the training rows; None stands for `training_rows`.
+        """
+
+    @abstractmethod
+    def held_out(self, data: Batch, folds: Folds, predicted: np.ndarray) -> tuple[Tensor, Tensor]:
+        """The latent mean and variance (q,) at some training rows, each without those it bars.
+
+        `data` are all the training rows, and are `training_rows` if it keeps those. `folds` and the
+        sorted positions `predicted` (q,) refer to them. The trend is estimated anew for each fold.
         """
 
     @abstractmethod

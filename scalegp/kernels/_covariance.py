@@ -62,6 +62,10 @@ class Covariance(ABC):
         """The kernel as a flat sum of products. GPyTorch and deep kernels have no such form."""
         return None
 
+    def summands(self) -> list["Covariance"]:
+        """The terms of the outermost sum, with no product multiplied out."""
+        return [self]
+
     def single_factor(self) -> Factor | None:
         """The only factor of a kernel that has terms, and is neither a sum nor a product."""
         factors = [factor for term in self.terms() or [] for factor in term.factors]
@@ -116,6 +120,9 @@ class Combined(Covariance):
         if self.multiply:
             return [left * right for left in first for right in second]
         return first + second
+
+    def summands(self) -> list[Covariance]:
+        return [self] if self.multiply else self.first.summands() + self.second.summands()
 
     def log_priors(self) -> list[Tensor]:
         return self.first.log_priors() + self.second.log_priors()

@@ -5,6 +5,8 @@ With `L L' = K + noise`, and beta, F and the `Projection` as in `backends/_trend
     explained = L^-1 k(X, x),      added = F^-1 h(x) - basis' explained
     mean = explained' residual + h(x)' beta
     variance = k(x, x) - |explained|^2 + |added|^2
+
+One summand of the kernel has the same law with its own k and with h = 0, and the trend with k = 0.
 """
 
 from functools import cached_property
@@ -18,15 +20,19 @@ from torch import Tensor
 from scalegp._bases.prior_paths import PriorPaths, normal_like
 from scalegp._data.rows import Batch, Rows
 from scalegp._data.samples import places_of
+from scalegp._evaluation.folds import Folds
 from scalegp._numerics.linalg import (
     add_diagonal,
     cholesky,
     invert_lower,
+    lower_product,
+    mirror_lower,
     solve_lower,
     solve_lower_transposed,
     try_cholesky,
 )
 from scalegp._runtime.memory import require_matrix, spans
+from scalegp.backends._elimination import Precision, gathered
 from scalegp.backends._few_points import QuickKernel
 from scalegp.backends._posterior import Paths, Posterior
 from scalegp.backends._prior import Prior
@@ -159,6 +165,20 @@ class DensePosterior(Posterior):
         unconditioned = self.prior.covariance.matrix(X, X)
         return mean, unconditioned - explained @ explained.mT + added @ added.mT
 
+    def terms(self, X: Tensor) -> tuple[Tensor, Tensor]:
+        trend = self.prior.trend(X)
+        means = [trend @ self.coefficients]
+        variances = [solve_lower(self._trend_factor, trend.T).square().sum(0)]
+        for summand in self.prior.covariance.summands():
+            cross = summand.matrix(X, self.data.X)
+            explained = solve_lower(self.factor, cross.T)
+            added = self._basis.T @ explained
+            means.append(cross @ self._weights)
+            variances.append(
+                summand.diagonal(X) - explained.square().sum(0) + added.square().sum(0)
+            )
+        return torch.stack(means, 1), torch.stack(variances, 1)
+
     def paths(self, n_samples: int, rng: np.random.Generator) -> Paths:
         """A prior draw, plus the posterior mean given the rows less that draw (Matheron's rule)."""
         prior = self.prior
@@ -198,6 +218,20 @@ class DensePosterior(Posterior):
         of_trend = (self._basis.T @ inverse).square().sum(0)
         variance = 1 / (inverse.square_().sum(0) - of_trend)
         return self.data.y[places] - self._weights[places] * variance, variance
+
+    def _precision(self) -> Precision:
+        """`C^-1` less what estimating the trend takes, so that every fold estimates its own."""
+        inverse = invert_lower(self.factor)
+        of_trend = self._basis.T @ inverse
+        matrix = mirror_lower(lower_product(inverse, inverse))
+        matrix.addmm_(of_trend.T, of_trend, alpha=-1)
+        return Precision.of(np.arange(self.count), matrix, self._weights[:, None])
+
+    def held_out(self, data: Batch, folds: Folds, predicted: np.ndarray) -> tuple[Tensor, Tensor]:
+        require_dense(self.count, self.factor.device, copies=5)
+        trunk = folds.trunk(predicted)
+        mean, variance = gathered(self._precision().within(trunk).predict(trunk, data.y))
+        return mean, variance - self.prior.noise_of(data.take(predicted)) - self.jitter
 
     def update(self, rows: Rows) -> "DensePosterior":
         """Extends the factor in O(n^2) a row, unless the new rows need more jitter."""

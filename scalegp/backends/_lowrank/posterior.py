@@ -12,9 +12,12 @@ from torch import Tensor
 from scalegp._bases.nystrom import NystromBasis
 from scalegp._bases.prior_paths import normal_like
 from scalegp._data.rows import Batch, Rows
+from scalegp._evaluation.folds import Folds
 from scalegp._numerics.linalg import invert_lower, times_lower_transposed
-from scalegp._runtime.memory import spans
+from scalegp._runtime.memory import require_matrix, spans
+from scalegp.backends._elimination import gathered
 from scalegp.backends._few_points import QuickKernel
+from scalegp.backends._lowrank.held_out import HeldOutWeights
 from scalegp.backends._lowrank.weights import LinearModel, RowSums, Weights
 from scalegp.backends._posterior import Paths, Posterior, State
 
@@ -85,6 +88,20 @@ class WeightPosterior(Posterior):
             covariance = covariance + (approximated.matrix(X, X) - features @ features.mT)
         return columns @ self._mean, covariance
 
+    def terms(self, X: Tensor) -> tuple[Tensor, Tensor]:
+        """Each term has its own part of the columns, and of the residual variance."""
+        basis = self.linear.basis
+        trend = self.prior.trend(X)
+        no_features = X.new_zeros(len(X), basis.size)
+        trend_mean, trend_variance = self._moments(torch.cat([no_features, trend], 1))
+        means = [trend_mean]
+        variances = [trend_variance]
+        for share in basis.shares(self.prior.covariance.summands(), X):
+            mean, variance = self._moments(torch.cat([share.features, torch.zeros_like(trend)], 1))
+            means.append(mean)
+            variances.append(variance + share.residual_variance)
+        return torch.stack(means, 1), torch.stack(variances, 1)
+
     def paths(self, n_samples: int, rng: np.random.Generator) -> Paths:
         """Drawn weights, plus a draw of the part of the prior that the features miss."""
         normal = normal_like(self._mean, (self.width, n_samples), rng)
@@ -117,6 +134,19 @@ class WeightPosterior(Posterior):
             means.append(batch.y - (batch.y - mean) / shrinkage)
             variances.append(noise / shrinkage + charged)
         return torch.cat(means), torch.cat(variances)
+
+    def held_out(self, data: Batch, folds: Folds, predicted: np.ndarray) -> tuple[Tensor, Tensor]:
+        # Each halving of the folds keeps a gram matrix.
+        require_matrix(
+            self.width,
+            self.width,
+            copies=8 + self.count.bit_length(),
+            what=f"hold_out with {self.width:,} weights",
+            remedy="Use a smaller basis.",
+            device=data.X.device,
+        )
+        weights = HeldOutWeights(self.linear, data)
+        return gathered(weights.predict(folds.trunk(predicted), self.sums.gram))
 
     @property
     def has_finite_rank(self) -> bool:

@@ -1,0 +1,107 @@
+"""The nearest rows that a row does not bar.
+
+A tree can keep to ranks below a limit. With folds as ranks, one search finds the nearest rows of
+the lower folds and another those of the higher ones, however many rows a fold has of its own. Any
+further barred rows are sifted out of ever longer lists.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from scalegp._evaluation.folds import Folds
+from scalegp._numerics.search import Tree
+from scalegp._numerics.trees import build_tree
+from scalegp._runtime.memory import chunk_rows, spans
+
+_GROWTH = 4
+
+
+class Queries(NamedTuple):
+    """Rows whose neighbours are wanted.
+
+    Attributes:
+        rows: (q,), their positions in the folds.
+        points: (q, k), their coordinates.
+        avoid: (q, a), the numbers of further folds that each may not use, if there are any.
+    """
+
+    rows: np.ndarray
+    points: np.ndarray
+    avoid: np.ndarray | None = None
+
+    def take(self, index: np.ndarray) -> "Queries":
+        avoid = None if self.avoid is None else self.avoid[index]
+        return Queries(self.rows[index], self.points[index], avoid)
+
+
+class _Side(NamedTuple):
+    """A tree, and the rank in it of each fold."""
+
+    tree: Tree
+    rank_of_fold: np.ndarray
+
+
+class FoldSearch:
+    """Among the rows `members` (m,) of `folds`, whose coordinates are `points` (m, k)."""
+
+    def __init__(self, folds: Folds, members: np.ndarray, points: np.ndarray) -> None:
+        self._folds = folds
+        self._members = members
+        self._points = points
+        numbers = folds.number[members]
+        sizes = np.bincount(numbers, minlength=folds.number.max() + 1)
+        # A fold's rank is the number of members that come before it.
+        rankings = [sizes.cumsum() - sizes]
+        if not folds.is_nested:
+            rankings.append(len(members) - sizes.cumsum())
+        self._sides = [_Side(build_tree(points, ranks[numbers]), ranks) for ranks in rankings]
+
+    def nearest(self, queries: Queries, count: int) -> np.ndarray:
+        """Places (q, count) in `members`, nearest first, and then -1 if there are too few."""
+        found = np.hstack([self._on_side(side, queries, count) for side in self._sides])
+        return self._closest(queries.points, found, count, in_order=True)
+
+    def _is_barred(self, queries: Queries, candidates: np.ndarray) -> np.ndarray:
+        rows = self._members[candidates]
+        is_barred = self._folds.bars(queries.rows[:, None], rows)
+        if queries.avoid is not None:
+            numbers = self._folds.number[rows]
+            for fold in queries.avoid.T:
+                is_barred |= numbers == fold[:, None]
+        return is_barred
+
+    def _on_side(self, side: _Side, queries: Queries, count: int) -> np.ndarray:
+        """The nearest allowed members (q, count) of lower rank, in no order, with -1 for none."""
+        found = np.empty((len(queries.rows), count), np.int64)
+        own_ranks = side.rank_of_fold[self._folds.number[queries.rows]]
+        waiting = np.arange(len(found))
+        asked = count
+        while len(waiting):
+            unsatisfied = []
+            for part in spans(len(waiting), chunk_rows(asked)):
+                index = waiting[part]
+                some = queries.take(index)
+                slots = side.tree.nearest(some.points, asked, before=own_ranks[index])
+                candidates = side.tree.order[slots]
+                candidates[(slots < 0) | self._is_barred(some, candidates)] = -1
+                has_enough = (candidates >= 0).sum(1) >= count
+                is_done = has_enough | (slots < 0).any(1)
+                found[index[is_done]] = self._closest(
+                    some.points[is_done], candidates[is_done], count
+                )
+                unsatisfied.append(index[~is_done])
+            waiting = np.concatenate(unsatisfied)
+            asked *= _GROWTH
+        return found
+
+    def _closest(
+        self, points: np.ndarray, candidates: np.ndarray, count: int, *, in_order: bool = False
+    ) -> np.ndarray:
+        """The `count` of each point's `candidates` (q, c) that are nearest it."""
+        if candidates.shape[1] == count and not in_order:
+            return candidates
+        squared_distances = np.where(candidates < 0, np.inf, 0.0)
+        for of_members, of_points in zip(self._points.T, points.T, strict=True):
+            squared_distances += np.square(of_members[candidates] - of_points[:, None])
+        return np.take_along_axis(candidates, squared_distances.argsort(1)[:, :count], 1)

@@ -1,0 +1,169 @@
+"""Training rows predicted without themselves, and without whatever is held out with them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from scalegp._data.rows import ArrayRows, Batch, Rows
+from scalegp._data.samples import distinct_places_of
+from scalegp._evaluation.folds import Folds
+from scalegp._evaluation.groups import ByLabel
+from scalegp._evaluation.hold_out import HoldOut, check_hold_out
+from scalegp._evaluation.predictable import predictable
+from scalegp._evaluation.report import Report
+from scalegp._evaluation.scope import Scope, scope_of_single_rows
+from scalegp._model import assessment
+from scalegp._model.assessment import Predicted
+from scalegp._model.fitted import KEPT_ROWS, FittedModel
+from scalegp._runtime.memory import require_matrix
+from scalegp._runtime.threads import serial_blas
+
+
+@dataclass(frozen=True, eq=False)
+class LeftOut:
+    """The result of leaving rows out.
+
+    Attributes:
+        rows: Those that could be predicted.
+        is_scored: A mask of them among the rows that were asked for.
+        is_in_order: Whether those are the user's rows in their order, and no sample or stream.
+        folds: Of `rows`, unless they were left out singly.
+    """
+
+    rows: Predicted
+    is_scored: np.ndarray
+    is_in_order: bool
+    scope: Scope
+    folds: Folds | None = None
+
+
+def _require_leave_one_out(model: FittedModel) -> None:
+    if not model.likelihood._conjugate:
+        raise ValueError('Leave-one-out needs likelihood="gaussian". Use held-out rows.')
+    if model.posterior.count <= max(model.posterior.prior.trend.size, 1):
+        raise ValueError("Leave-one-out needs more training rows than the mean has coefficients.")
+
+
+def _in_user_units(
+    model: FittedModel, rows: Batch, mean: torch.Tensor, latent_variance: torch.Tensor
+) -> Predicted:
+    target = model.target
+    in_user_units = (
+        model.scaling.decode(rows.X),
+        target.inverse(rows.y),
+        target.inverse(mean),
+        latent_variance.clamp_min(0) * target.variance_unit,
+        rows.noise_var * target.variance_unit,
+    )
+    return Predicted(*(values.cpu().numpy() for values in in_user_units))
+
+
+def _singly(model: FittedModel, given: Rows | None) -> LeftOut:
+    """Each of the rows `given`, in internal units, or else of the kept ones, from all others."""
+    rows = None
+    if given is not None:
+        is_in_memory = given.pool.count == given.count
+        rows = given.load() if is_in_memory else given.sample(KEPT_ROWS, 0)
+    kept = model.kept_rows
+    scored = rows or kept
+    if scored is None:
+        raise ValueError(
+            f'A saved "{model.backend.name}" model keeps no rows. Pass the training rows to '
+            "loo(X, y), or held-out rows to calibrate(X, y)."
+        )
+    mean, variance = model.posterior.leave_one_out(rows or model.sample)
+    latent_variance = variance - model.posterior.prior.noise_of(scored)
+    predicted = _in_user_units(model, scored, mean, latent_variance)
+
+    has_all_rows = len(scored.y) == model.posterior.count
+    training_inputs = predicted.X
+    if kept is not None and not has_all_rows:
+        training_inputs = model.scaling.decode(kept.X).cpu().numpy()
+    return LeftOut(
+        rows=predicted,
+        is_scored=np.ones(len(scored.y), bool),
+        is_in_order=has_all_rows if given is None else isinstance(given, ArrayRows),
+        scope=scope_of_single_rows(model.schema, training_inputs),
+    )
+
+
+def _loaded(model: FittedModel, given: Rows) -> Batch:
+    remedy = "Fit without some sites or times, and evaluate on those."
+    width = model.schema.n_columns + 2
+    require_matrix(given.count, width, copies=8, what="hold_out", remedy=remedy)
+    return given.load()
+
+
+def _training_rows(model: FittedModel, given: Batch | None) -> Batch:
+    """All of them. Any that were missing could not be barred, and would flatter the result."""
+    count = model.posterior.count
+    kept = model.kept_rows
+    if kept is not None and len(kept.y) == count:
+        return kept
+    if given is not None and len(given.y) == count:
+        return given
+    n_kept = "none" if kept is None else f"only {len(kept.y):,}"
+    raise ValueError(
+        f'hold_out needs all {count:,} training rows, and this "{model.backend.name}" model keeps '
+        f"{n_kept}. Pass them all, as in loo(X, y, hold_out=...)."
+    )
+
+
+def _in_folds(model: FittedModel, given: Rows | None, hold_out: HoldOut) -> LeftOut:
+    asked_for = None if given is None else _loaded(model, given)
+    data = _training_rows(model, asked_for)
+    wanted = np.arange(len(data.y))
+    if asked_for is not None and asked_for is not data:
+        wanted = distinct_places_of(asked_for, data)
+    folds = hold_out.folds(model.scaling.decode(data.X).cpu().numpy(), wanted)
+    is_scored = predictable(folds, wanted, model.posterior.prior.trend(data.X).cpu().numpy())
+
+    scored = wanted[is_scored]
+    predicted, order = np.unique(scored, return_inverse=True)
+    mean, variance = model.posterior.held_out(data, folds, predicted)
+    n_unscored = len(wanted) - len(scored)
+    return LeftOut(
+        rows=_in_user_units(model, data.take(scored), mean[order], variance[order]),
+        is_scored=is_scored,
+        is_in_order=given is None or isinstance(given, ArrayRows),
+        scope=hold_out.scope.without_earliest(n_unscored) if n_unscored else hold_out.scope,
+        folds=folds.among(scored),
+    )
+
+
+@torch.no_grad()
+def leave_out(model: FittedModel, X: Any, y: Any, noise_var: Any, hold_out: Any) -> LeftOut:
+    """From the user's unchecked arguments. Without X and y, the rows are those the model keeps."""
+    _require_leave_one_out(model)
+    checked = None if hold_out is None else check_hold_out(hold_out, model.schema)
+    given = None
+    if X is not None or y is not None:
+        given = model.rows(X, y, noise_var).mapped(model.scaling)
+        assessment.require_order_for_labels(given, hold_out)
+    with serial_blas():
+        return _singly(model, given) if checked is None else _in_folds(model, given, checked)
+
+
+def report_on(model: FittedModel, left_out: LeftOut, groups: Any) -> Report:
+    """`groups` is the user's argument, whose labels go with the rows that were asked for."""
+    if assessment.are_labels(groups):
+        ByLabel.of(groups, len(left_out.is_scored))  # checks their number
+        groups = np.asarray(groups)[left_out.is_scored]
+    residuals = None
+    if left_out.is_in_order:
+        residuals = np.full(len(left_out.is_scored), np.nan)
+        residuals[left_out.is_scored] = left_out.rows.residuals(model)
+    scope = left_out.scope
+    barred = None if model.calibration is None else model.calibration.barred
+    if barred is not None and barred == scope.held_out:
+        scope = scope.already_calibrated()
+    return assessment.report_on(model, left_out.rows, groups, scope, residuals)
+
+
+def calibrated(model: FittedModel, left_out: LeftOut) -> FittedModel:
+    """The model with its intervals fitted to these errors."""
+    return assessment.calibrated(
+        model, left_out.rows, held_out=False, folds=left_out.folds, barred=left_out.scope.held_out
+    )
