@@ -28,7 +28,7 @@ def _first_predictable(folds: Folds, basis: np.ndarray) -> int:
 
     def has_enough(number: int) -> bool:
         earlier = folds.number < number
-        return np.count_nonzero(earlier) >= fewest_rows and _keeps_trend(basis, earlier)
+        return int(earlier.sum()) >= fewest_rows and _keeps_trend(basis, earlier)
 
     return bisect_left(range(folds.number.max() + 1), True, key=has_enough)
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from scalegp._evaluation.groups import Grouping
 from scalegp._evaluation.report import LEVEL, Group, Report
+from scalegp._evaluation.scope import Scope
 from scalegp._numerics.scores import interval_score
 from scalegp.likelihoods._predictive import Predictive
 
@@ -174,7 +175,13 @@ def _r2(mean_squared_error: float, target_variance: np.ndarray) -> float:
     return float(1 - mean_squared_error / target_variance)
 
 
-def report_of(sums: list[np.ndarray], groupings: Sequence[Grouping], calibrated: bool) -> Report:
+def report_of(
+    sums: list[np.ndarray],
+    groupings: Sequence[Grouping],
+    calibrated: bool,
+    scope: Scope,
+    residuals: np.ndarray | None = None,
+) -> Report:
     """From what `tally` gave, added over all the chunks."""
     summed = _Sums.from_flat(sums)
     n_rows = _Columns(*summed.totals).one
@@ -201,5 +208,7 @@ def report_of(sums: list[np.ndarray], groupings: Sequence[Grouping], calibrated:
         pit=summed.pit / n_rows,
         groups=tuple(groups),
         calibrated=calibrated,
+        residuals=residuals,
+        scope=scope,
         **scores,
     )

@@ -106,8 +106,7 @@ def report_on(
     scored = _score(model, rows)
     groupings = _groupings(model, rows.X, scored, groups)
     sums = tally(scored, rows.X, groupings, rows.y[0])
-    report = report_of(sums, groupings, model.calibration is not None)
-    return replace(report, scope=scope, residuals=residuals)
+    return report_of(sums, groupings, model.calibration is not None, scope, residuals)
 
 
 def _tally_chunk(
@@ -130,8 +129,8 @@ def evaluate(model: FittedModel, rows: Rows, groups: Any, verbose: bool | str) -
     of_chunk = partial(_tally_chunk, model.without_sample(), groupings, sample.y[0])
     with Progress(verbose).stage("Scoring", rows.count, "row") as tick:
         sums = rows.map_add(of_chunk, 2**16, tick)
-    report = report_of([part.numpy() for part in sums], groupings, model.calibration is not None)
-    return replace(report, scope=scope)
+    is_calibrated = model.calibration is not None
+    return report_of([part.numpy() for part in sums], groupings, is_calibrated, scope)
 
 
 def calibrated(

@@ -20,6 +20,9 @@ from torch import Tensor
 from scalegp._evaluation.folds import Branch
 from scalegp._numerics.linalg import FactorisationError, invert_lower, solve_lower, try_cholesky
 
+# With so few rows pending, halving the folds further would cost more in overhead than it saves.
+_FEW_ROWS = 48
+
 
 class Predictions(NamedTuple):
     """The mean and variance (q,) at the training rows whose positions are `rows`."""
@@ -34,6 +37,23 @@ def gathered(parts: Iterator[Predictions]) -> tuple[Tensor, Tensor]:
     rows, means, variances = zip(*parts, strict=True)
     order = np.concatenate(rows).argsort()
     return torch.cat(means)[order], torch.cat(variances)[order]
+
+
+def _part(matrix: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    # Several times faster than indexing both ways at once.
+    return matrix.index_select(0, rows).gather(1, columns.expand(len(rows), -1))
+
+
+def _factor(precision: Tensor, scale: Tensor) -> Tensor:
+    """With no jitter, which would change the answer by more than it mends."""
+    factor = try_cholesky(precision, scale)
+    if factor is None:
+        raise FactorisationError(
+            "The training rows determine each other so closely that rounding errors would swamp "
+            "the result of leaving several out. Give a larger noise, or fit without those rows "
+            "and use evaluate."
+        )
+    return factor
 
 
 @dataclass(frozen=True)
@@ -63,26 +83,18 @@ class Precision:
     def _index(self, rows: np.ndarray) -> Tensor:
         return torch.from_numpy(np.searchsorted(self.rows, rows)).to(self.matrix.device)
 
-    def _factor(self, index: Tensor) -> Tensor:
-        factor = try_cholesky(self.matrix[index[:, None], index], self.scale[index])
-        if factor is None:
-            raise FactorisationError(
-                "The training rows determine each other so closely that rounding errors would "
-                "swamp the result of leaving several out. Give a larger noise, or fit without "
-                "those rows and use evaluate."
-            )
-        return factor
-
     def within(self, branch: Branch) -> "Precision":
         """For the branch's pending rows, with its dropped rows forgotten."""
+        if len(branch.pending) == len(self.rows):
+            return self
         kept = self._index(branch.pending)
-        matrix = self.matrix[kept[:, None], kept]
+        matrix = _part(self.matrix, kept, kept)
         weights = self.weights[kept]
         forgotten = self.forgotten
         if len(branch.dropped):
             dropped = self._index(branch.dropped)
-            factor = self._factor(dropped)
-            side = solve_lower(factor, self.matrix[dropped[:, None], kept])
+            factor = _factor(_part(self.matrix, dropped, dropped), self.scale[dropped])
+            side = solve_lower(factor, _part(self.matrix, dropped, kept))
             whitened = solve_lower(factor, self.weights[dropped])
             matrix.addmm_(side.T, side, alpha=-1)
             weights.addmm_(side.T, whitened, alpha=-1)
@@ -98,10 +110,26 @@ class Precision:
 
         `y` (n,) are all the targets, and the only column of Y.
         """
-        if not branch.is_one_fold:
+        if branch.is_one_fold:
+            root = invert_lower(_factor(self.matrix, self.scale))
+            errors = root.T @ (root @ self.weights[:, 0])
+            yield Predictions(self.rows, y[self.rows] - errors, root.square().sum(0))
+        elif len(self.rows) <= _FEW_ROWS:
+            yield self._side_by_side(branch, y)
+        else:
             for half in branch.halves():
                 yield from self.within(half).predict(half, y)
-            return
-        root = invert_lower(self._factor(self._index(branch.predicted)))
-        errors = root.T @ (root @ self.weights[:, 0])
-        yield Predictions(branch.predicted, y[branch.predicted] - errors, root.square().sum(0))
+
+    def _side_by_side(self, branch: Branch, y: Tensor) -> Predictions:
+        """All the folds in one batch. Each has a copy of P with only the rows that it bars."""
+        numbers = branch.folds.number[branch.predicted]
+        _, firsts, fold_of_row = np.unique(numbers, return_index=True, return_inverse=True)
+        bars = branch.folds.bars(branch.predicted[firsts, None], self.rows)
+        is_barred = torch.from_numpy(bars).to(y.device)
+        both_barred = is_barred[:, :, None] & is_barred[:, None, :]
+        factors = _factor(self.matrix.where(both_barred, self.scale.diag()), self.scale)
+        roots = solve_lower(factors, torch.ones_like(self.scale).diag())
+        errors = (roots.mT @ (roots @ self.weights))[..., 0]
+        variances = roots.square().sum(1)
+        own = fold_of_row, self.rows.searchsorted(branch.predicted)
+        return Predictions(branch.predicted, y[branch.predicted] - errors[own], variances[own])
