@@ -64,7 +64,7 @@ def _singly(model: FittedModel, given: Rows | None) -> LeftOut:
     """Each of the rows `given`, in internal units, or else of the kept ones, from all others."""
     rows = None
     if given is not None:
-        is_in_memory = given.pool.count == given.count
+        is_in_memory = given.reservoir.count == given.count
         rows = given.load() if is_in_memory else given.sample(KEPT_ROWS, 0)
     kept = model.kept_rows
     scored = rows or kept

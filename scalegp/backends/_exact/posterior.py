@@ -233,6 +233,9 @@ class DensePosterior(Posterior):
         mean, variance = gathered(self._precision().within(trunk).predict(trunk, data.y))
         return mean, variance - self.prior.noise_of(data.take(predicted)) - self.jitter
 
+    def given(self, data: Batch) -> "DensePosterior":
+        return self.condition(self.prior, data)
+
     def update(self, rows: Rows) -> "DensePosterior":
         """Extends the factor in O(n^2) a row, unless the new rows need more jitter."""
         n_rows = self.count + rows.count
