@@ -55,7 +55,9 @@ def _stratified(candidates: _Candidates, count: int) -> Tensor:
     """From each class, or tenth of the targets, in proportion to its size but at least one."""
     values, strata = np.unique(candidates.y, return_inverse=True)
     if len(values) > _MOST_CLASSES:
-        strata = np.searchsorted(np.quantile(candidates.y, np.arange(1, _QUANTILES) / _QUANTILES), candidates.y)
+        strata = np.searchsorted(
+            np.quantile(candidates.y, np.arange(1, _QUANTILES) / _QUANTILES), candidates.y
+        )
     # Each stratum's rows are spaced evenly from 0 to 1, so any first few are in proportion.
     turn = np.empty(len(strata))
     for stratum in np.unique(strata):

@@ -28,7 +28,10 @@ class Pools:
         sizes: How many rows each pool has.
     """
 
-    def __init__(self, rows: Batch, cell_width: float | None) -> None:
+    def __init__(
+        self, rows: Batch, cell_width: float | None, apart: np.ndarray | None = None
+    ) -> None:
+        """Rows whose whole numbers in `apart` (n,) differ never share a pool."""
         self.rows = rows
         self.cell_width = cell_width
         self._X = rows.X.cpu().numpy()
@@ -40,6 +43,8 @@ class Pools:
             self.labels = label_rows(self._X + 0.0)  # adding 0 turns -0 into 0
         else:
             self.labels = np.arange(len(self._y))
+        if apart is not None:
+            self.labels = label_rows(np.column_stack([self.labels, apart]))
         self.sizes = np.bincount(self.labels)
 
     @property

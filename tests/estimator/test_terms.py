@@ -25,14 +25,14 @@ Y = 10 + 3 * Y
 QUERIES = wavy(7, seed=1)[0]
 
 
-def dense_terms(train, cross_of, prior_of=lambda term: term(QUERIES), X=X, y=Y):
+def dense_terms(train, cross_of, X=X):
     """Means and stds of a linear trend and of each term, given the rows' covariance."""
     H = np.c_[np.ones(len(X)), X]
     H_test = np.c_[np.ones(len(QUERIES)), QUERIES]
     nothing = np.zeros((len(QUERIES), len(X))), np.zeros((len(QUERIES), len(QUERIES)))
-    laws = [oracles.condition(train, *nothing, y, H, H_test)]
+    laws = [oracles.condition(train, *nothing, Y, H, H_test)]
     for term in TERMS:
-        laws.append(oracles.condition(train, cross_of(term), prior_of(term), y, H, 0 * H_test))
+        laws.append(oracles.condition(train, cross_of(term), term(QUERIES), Y, H, 0 * H_test))
     means = [mean for mean, _, _ in laws]
     stds = [covariance.diagonal() ** 0.5 for _, covariance, _ in laws]
     return np.transpose(means), np.transpose(stds)
@@ -43,6 +43,21 @@ def test_they_equal_the_exact_formulas(backend):
     expected = dense_terms(KERNEL(X) + NOISE * np.eye(60), lambda term: term(QUERIES, X))
     gp = held(KERNEL, NOISE, backend, "linear").fit(X, Y)
     assert_agree(gp.predict_terms(QUERIES), expected, 1e-7)
+
+
+def test_repeated_rows_give_the_same_terms():
+    inputs = np.repeat(X[:20], 3, axis=0)
+    train = KERNEL(inputs) + NOISE * np.eye(60)
+    expected = dense_terms(train, lambda term: term(QUERIES, inputs), inputs)
+    gp = held(KERNEL, NOISE, "exact", "linear").fit(inputs, Y)
+    assert_agree(gp.predict_terms(QUERIES), expected, 1e-7)
+
+
+def test_the_means_add_up_in_gaps_too():
+    backend = Vecchia(n_neighbors=5, n_predict_neighbors=8, n_gap_neighbors=20)
+    gp = held(KERNEL, NOISE, backend, "linear").fit(X, Y)
+    points = np.r_[X[:5], QUERIES + 2]
+    np.testing.assert_allclose(gp.predict_terms(points)[0].sum(1), gp.predict(points))
 
 
 @pytest.mark.parametrize("name", ["vfe", "fitc"])

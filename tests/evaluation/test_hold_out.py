@@ -11,6 +11,8 @@ from scalegp._evaluation.folds import Blocks, Discs, Futures
 from scalegp._runtime import memory
 from scalegp.backends import VFE, Vecchia
 from scalegp.backends._lowrank import held_out
+from scalegp.backends._pooling.posterior import PooledPosterior
+from scalegp.backends._vecchia import held_out_trend
 from scalegp.kernels import RBF, Matern
 from tests import oracles
 from tests.helpers import WEIGHT_SPACE, held, small, wavy
@@ -125,6 +127,56 @@ def test_vecchia_with_few_neighbours_equals_its_own_refit(hold_out):
 
     expected = refitted(predict, bars(hold_out, X), X[:, 2] >= (str(hold_out) == "future"))
     gp = held(KERNEL, NOISE, backend, time=2).fit(X, y)
+    assert_matches(gp.loo(hold_out=hold_out), y, *expected)
+
+
+@each_hold_out
+def test_no_term_of_a_sum_finds_a_barred_neighbour(hold_out):
+    X, y = stations()
+    kernel = KERNEL + RBF(0.1, 0.5, columns=[0, 1]) + RBF(2.0, 0.5, columns=2)
+    backend = Vecchia(n_neighbors=4, n_predict_neighbors=10, n_gap_neighbors=14)
+    row = np.flatnonzero(X[:, 2] == 3)[0]
+
+    def predicted(targets):
+        report = held(kernel, NOISE, backend, time=2).fit(X, targets).loo(hold_out=hold_out)
+        return (targets - report.residuals)[row]
+
+    is_barred = bars(hold_out, X)[row]
+    assert predicted(y + is_barred) == pytest.approx(predicted(y), abs=1e-9)
+    assert predicted(y + ~is_barred) > predicted(y) + 0.1
+
+
+@pytest.mark.parametrize("hold_out", ["sites", "future", 0.2])
+def test_vecchia_takes_the_trend_from_a_sample_of_the_rows_left(hold_out, monkeypatch):
+    monkeypatch.setattr(held_out_trend, "_SAMPLE_ROWS", 120)
+    X, y = stations(20, 10)
+    # A jump, which an estimate from all the rows would give away to the days before it.
+    y += 5 * (X[:, 2] >= 5)
+    kernel = Matern(1.5, lengthscale=[0.1, 0.1, 0.3], variance=1.0)
+    exact, vecchia = (
+        held(kernel, NOISE, backend, "constant", time=2).fit(X, y).loo(hold_out=hold_out)
+        for backend in ("exact", small("vecchia"))
+    )
+    np.testing.assert_allclose(vecchia.residuals, exact.residuals, atol=0.3)
+    assert vecchia.nll == pytest.approx(exact.nll, rel=0.05)
+
+
+@each_hold_out
+@pytest.mark.parametrize("backend", ["exact", EVERY_NEIGHBOUR], ids=["exact", "vecchia"])
+def test_pooled_rows_are_held_out_one_by_one(backend, hold_out, rng):
+    X = np.repeat(stations(4, 4)[0], 3, axis=0)
+    y = X[:, 0] + rng.standard_normal(48)
+    known = np.linspace(0, 0.1, 48)
+
+    def predict(kept, fold):
+        trend = {"H": np.ones((kept.sum(), 1)), "H_test": np.ones((fold.sum(), 1))}
+        noise = NOISE + known
+        mean, covariance, _ = oracles.exact(KERNEL, X[kept], y[kept], noise[kept], X[fold], **trend)
+        return mean, covariance.diagonal() + noise[fold]
+
+    expected = refitted(predict, bars(hold_out, X), X[:, 2] >= (str(hold_out) == "future"))
+    gp = held(KERNEL, NOISE, backend, "constant", time=2).fit(X, y, known)
+    assert isinstance(gp._model.posterior, PooledPosterior)
     assert_matches(gp.loo(hold_out=hold_out), y, *expected)
 
 

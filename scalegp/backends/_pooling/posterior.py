@@ -7,6 +7,7 @@ from torch import Tensor
 from scalegp._data.pools import Pools
 from scalegp._data.rows import Batch, Rows
 from scalegp._data.samples import places_of
+from scalegp._evaluation.folds import Folds
 from scalegp.backends._base import Backend
 from scalegp.backends._posterior import Paths, Posterior, State
 from scalegp.backends._prior import Prior
@@ -41,6 +42,9 @@ class PooledPosterior(Posterior):
     def joint(self, X: Tensor) -> tuple[Tensor, Tensor]:
         return self.inner.joint(X)
 
+    def terms(self, X: Tensor) -> tuple[Tensor, Tensor]:
+        return self.inner.terms(X)
+
     def paths(self, n_samples: int, rng: np.random.Generator) -> Paths:
         return self.inner.paths(n_samples, rng)
 
@@ -74,6 +78,17 @@ class PooledPosterior(Posterior):
         rest_pull = pool_pull - (own.y - elsewhere[labels]) / own_noise
         total_precision = precision[labels] + rest_precision
         return elsewhere[labels] + rest_pull / total_precision, 1 / total_precision + own_noise
+
+    def held_out(self, data: Batch, folds: Folds, predicted: np.ndarray) -> tuple[Tensor, Tensor]:
+        """Whole pools are left out, once any that reach into several folds have been parted."""
+        pools = Pools(data, self.pools.cell_width, apart=folds.number)
+        means = pools.means(float(self.prior.noise()))
+        is_parted = pools.count > self.pools.count
+        inner = self.inner.given(means) if is_parted else self.inner
+        _, first_rows = np.unique(pools.labels, return_index=True)
+        labels, order = np.unique(pools.labels[predicted], return_inverse=True)
+        mean, variance = inner.held_out(means, folds.among(first_rows), labels)
+        return mean[order], variance[order]
 
     def given(self, data: Batch) -> "PooledPosterior":
         return pooled(self.inner, Pools(data, self.pools.cell_width))

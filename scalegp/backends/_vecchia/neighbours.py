@@ -11,7 +11,7 @@ from torch import Tensor
 
 from scalegp._data.rows import Batch
 from scalegp._numerics.search import NEVER
-from scalegp.backends._vecchia.views import View, metrics_of
+from scalegp.backends._vecchia.views import OwnBars, View, metrics_of
 from scalegp.kernels._covariance import Covariance
 
 # Where several views choose the neighbours, the main one has at least this share of them.
@@ -151,10 +151,12 @@ class Neighbourhood:
         points: np.ndarray,
         k: int,
         before: np.ndarray | int = NEVER,
-        barred: np.ndarray | None = None,
+        barred: np.ndarray | OwnBars | None = None,
         skip: tuple[np.ndarray | int, np.ndarray | int] = (0, 0),
     ) -> np.ndarray:
         """As `nearest`, for points that have been located, and in the main view alone."""
+        if not isinstance(barred, np.ndarray | None):
+            return barred.nearest(self._main, points, k)
         tree = self.tree if barred is None else self.tree.barring(barred)
         return tree.nearest(points, k, before, skip)
 
@@ -166,7 +168,7 @@ class Neighbourhood:
         multiscale: bool = False,
         before: np.ndarray | int = NEVER,
         skip: tuple[np.ndarray | int, np.ndarray | int] = (0, 0),
-        barred: np.ndarray | None = None,
+        barred: np.ndarray | OwnBars | None = None,
     ) -> np.ndarray:
         """The slots (q, k) of the neighbours of X (q, d), with -1 for none.
 
@@ -174,7 +176,8 @@ class Neighbourhood:
             multiscale: Whether the thinned views choose some of them.
             before: For each point, the rank from which rows are passed over.
             skip: For each point, the start and the stop of a run of slots to pass over.
-            barred: Marks the slots (n,) that every point passes over.
+            barred: Marks the slots (n,) that every point passes over. Or else it holds the bars of
+                each point, and takes the place of `before` and `skip`.
         """
         points = self.locate(X)
         closest = self.closest(points, k, before, barred, skip)

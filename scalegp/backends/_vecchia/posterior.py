@@ -7,7 +7,6 @@ The trend's coefficients beta come from the likelihood, and so from all over the
 
 import copy
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,14 +16,18 @@ from torch import Tensor
 from scalegp._bases.prior_paths import PriorPaths, normal_like
 from scalegp._data.rows import Batch, Rows
 from scalegp._data.samples import places_of
+from scalegp._evaluation.folds import Folds
 from scalegp._numerics.search import NEVER
 from scalegp._runtime.memory import chunk_rows, require_matrix, spans
 from scalegp.backends._posterior import Paths, Posterior, State
 from scalegp.backends._prior import Prior
 from scalegp.backends._trend_estimate import TrendEstimate, from_gram
+from scalegp.backends._vecchia.held_out import kriged_outside
 from scalegp.backends._vecchia.kriging import Estimate, Kriging, weighted_sums
 from scalegp.backends._vecchia.likelihood import Evidence, evidence_of
 from scalegp.backends._vecchia.neighbours import Neighbourhood
+from scalegp.backends._vecchia.terms import kriged_terms
+from scalegp.backends._vecchia.views import OwnBars
 
 EVIDENCE_CONDITIONALS = 50_000
 # Up to this many rows, sets of points have much the same neighbours and can share their work.
@@ -144,15 +147,16 @@ class VecchiaPosterior(Posterior):
         }
 
     def _estimate(
-        self, X: Tensor, before: int = NEVER, barred: np.ndarray | None = None
+        self, X: Tensor, before: int = NEVER, barred: OwnBars | None = None
     ) -> tuple[Estimate, np.ndarray]:
         """Predictions at X (q, d), and the neighbours that their weights belong to.
 
-        Rows ranked from `before` on, and the slots marked in `barred`, are passed over.
+        Rows ranked from `before` on, or else those that each point has `barred`, are passed over.
         """
         rows = self.rows
-        nearest = partial(rows.nearest, before=before, barred=barred)
-        near = nearest(X, self._n_near, multiscale=rows.is_shared)
+        near = rows.nearest(
+            X, self._n_near, multiscale=rows.is_shared, before=before, barred=barred
+        )
         has_more_for_gaps = self.width > self._n_near or (self.multiscale and not rows.is_shared)
         if not has_more_for_gaps:
             return self.kriging.at(X, near), near
@@ -166,7 +170,10 @@ class VecchiaPosterior(Posterior):
         among_rows = np.flatnonzero(~is_in_gap)
         n_more = self.width - self._n_near
         neighbours = np.pad(near, ((0, 0), (0, n_more)), constant_values=-1)
-        neighbours[in_gaps] = nearest(X[in_gaps], self.width, multiscale=self.multiscale)
+        barred_in_gaps = None if barred is None else barred.take(in_gaps)
+        neighbours[in_gaps] = rows.nearest(
+            X[in_gaps], self.width, multiscale=self.multiscale, before=before, barred=barred_in_gaps
+        )
         estimate = self.kriging.at(X[in_gaps], neighbours[in_gaps])
         if not len(among_rows):
             return estimate, neighbours
@@ -210,6 +217,19 @@ class VecchiaPosterior(Posterior):
             means.append(held.y - (held.y - estimate.mean) / shrinkage)
             variances.append(variance / shrinkage)
         return torch.cat(means), torch.cat(variances)
+
+    def held_out(self, data: Batch, folds: Folds, predicted: np.ndarray) -> tuple[Tensor, Tensor]:
+        def estimator(X: Tensor, barred: OwnBars) -> Estimate:
+            return self._estimate(X, barred=barred)[0]
+
+        slots, order = np.unique(self.rows.in_given_order()[predicted], return_inverse=True)
+        by_slot = folds.among(self.rows.order)
+        mean, variance = kriged_outside(estimator, self.kriging, by_slot, slots, self.width)
+        return mean[order], variance[order]
+
+    def terms(self, X: Tensor) -> tuple[Tensor, Tensor]:
+        _, neighbours = self._estimate(X)
+        return kriged_terms(self.kriging, X, neighbours)
 
     def mean(self, X: Tensor) -> Tensor:
         return self.marginals(X)[0]

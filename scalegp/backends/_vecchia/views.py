@@ -8,6 +8,7 @@ to a cell, supply those.
 
 from collections.abc import Callable
 from functools import cached_property
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -36,6 +37,16 @@ def metrics_of(covariance: Covariance, by_term: bool) -> list[tuple[Metric, floa
     return [(term.coordinates, term.typical_std()) for term in terms]
 
 
+class OwnBars(Protocol):
+    """Rows to avoid that differ from one of q points to the next."""
+
+    def nearest(self, view: "View", points: np.ndarray, k: int) -> np.ndarray:
+        """As `View.nearest`, among the rows that each point allows."""
+
+    def take(self, index: np.ndarray) -> "OwnBars":
+        """For some of the points."""
+
+
 class View:
     """Some rows, searchable in one metric.
 
@@ -62,9 +73,11 @@ class View:
         points: np.ndarray,
         k: int,
         before: np.ndarray | int = NEVER,
-        barred: np.ndarray | None = None,
+        barred: np.ndarray | OwnBars | None = None,
     ) -> np.ndarray:
         """The rows (q, k) nearest each point, with -1 for none. `barred` marks rows to avoid."""
+        if not isinstance(barred, np.ndarray | None):
+            return barred.nearest(self, points, k)
         tree = self.tree if barred is None else self.tree.barring(barred[self.rows])
         slots = tree.nearest(points, k, before)
         return np.where(slots < 0, -1, self.rows[slots])
