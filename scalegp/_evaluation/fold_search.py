@@ -2,7 +2,8 @@
 
 A tree can keep to ranks below a limit. With folds as ranks, one search finds the nearest rows of
 the lower folds and another those of the higher ones, however many rows a fold has of its own. Any
-further barred rows are sifted out of ever longer lists.
+further barred rows are sifted out of ever longer lists. A fold that has many queries instead
+repays a pass over the tree that marks all its barred rows.
 """
 
 from typing import NamedTuple
@@ -15,6 +16,10 @@ from scalegp._numerics.trees import build_tree
 from scalegp._runtime.memory import chunk_rows, spans
 
 _GROWTH = 4
+# Marking so many members costs about as much as finding one neighbour the other way.
+_MARKS_A_NEIGHBOUR = 8
+# With fewer queries, the overhead of a search of their own would outweigh the gain.
+_FEWEST_MARKED = 16
 
 
 class Queries(NamedTuple):
@@ -59,8 +64,35 @@ class FoldSearch:
 
     def nearest(self, queries: Queries, count: int) -> np.ndarray:
         """Places (q, count) in `members`, nearest first, and then -1 if there are too few."""
-        found = np.hstack([self._on_side(side, queries, count) for side in self._sides])
-        return self._closest(queries.points, found, count, in_order=True)
+        found = np.empty((len(queries.rows), count), np.int64)
+        is_waiting = np.ones(len(found), bool)
+        for index in self._large_folds(queries, count):
+            found[index] = self._by_marking(queries.take(index), count)
+            is_waiting[index] = False
+        rest = queries.take(np.flatnonzero(is_waiting))
+        candidates = np.hstack([self._on_side(side, rest, count) for side in self._sides])
+        found[is_waiting] = self._closest(rest.points, candidates, count, in_order=True)
+        return found
+
+    def _large_folds(self, queries: Queries, count: int) -> list[np.ndarray]:
+        """The places of each set of queries that all bar the same, if there are many of them."""
+        if queries.avoid is not None:
+            return []
+        numbers = self._folds.number[queries.rows]
+        distinct, sizes = np.unique(numbers, return_counts=True)
+        is_large = sizes * count * _MARKS_A_NEIGHBOUR >= len(self._members)
+        return [
+            np.flatnonzero(numbers == number)
+            for number in distinct[is_large & (sizes >= _FEWEST_MARKED)]
+        ]
+
+    def _by_marking(self, queries: Queries, count: int) -> np.ndarray:
+        """For queries of one fold."""
+        tree = self._sides[0].tree
+        is_barred = self._folds.bars(queries.rows[:1], self._members[tree.order])
+        slots = tree.barring(is_barred).nearest(queries.points, count)
+        candidates = np.where(slots < 0, -1, tree.order[slots])
+        return self._closest(queries.points, candidates, count, in_order=True)
 
     def _is_barred(self, queries: Queries, candidates: np.ndarray) -> np.ndarray:
         rows = self._members[candidates]

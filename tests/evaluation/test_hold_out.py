@@ -149,16 +149,18 @@ def test_no_term_of_a_sum_finds_a_barred_neighbour(hold_out):
 @pytest.mark.parametrize("hold_out", ["sites", "future", 0.2])
 def test_vecchia_takes_the_trend_from_a_sample_of_the_rows_left(hold_out, monkeypatch):
     monkeypatch.setattr(held_out_trend, "_SAMPLE_ROWS", 120)
+    monkeypatch.setattr(held_out_trend, "_EARLIEST_ROWS", 6)
     X, y = stations(20, 10)
     # A jump, which an estimate from all the rows would give away to the days before it.
     y += 5 * (X[:, 2] >= 5)
     kernel = Matern(1.5, lengthscale=[0.1, 0.1, 0.3], variance=1.0)
-    exact, vecchia = (
-        held(kernel, NOISE, backend, "constant", time=2).fit(X, y).loo(hold_out=hold_out)
-        for backend in ("exact", small("vecchia"))
-    )
-    np.testing.assert_allclose(vecchia.residuals, exact.residuals, atol=0.3)
-    assert vecchia.nll == pytest.approx(exact.nll, rel=0.05)
+    exact = held(kernel, NOISE, "exact", "constant", time=2).fit(X, y)
+    vecchia = held(kernel, NOISE, small("vecchia"), "constant", time=2).fit(X, y)
+    expected = exact.loo(hold_out=hold_out).residuals
+    np.testing.assert_allclose(vecchia.loo(hold_out=hold_out).residuals, expected, atol=0.3)
+    before = X[X[:, 2] < 5], y[X[:, 2] < 5]
+    expected_nll = exact.loo(*before, hold_out=hold_out).nll
+    assert vecchia.loo(*before, hold_out=hold_out).nll == pytest.approx(expected_nll, rel=0.05)
 
 
 @each_hold_out
@@ -295,7 +297,8 @@ def test_it_is_refused_before_memory_runs_out(backend, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["blocks", "futures", "discs"])
-def test_the_search_finds_the_nearest_rows_that_are_not_barred(kind, rng):
+@pytest.mark.parametrize("avoids", [False, True])
+def test_the_search_finds_the_nearest_rows_that_are_not_barred(kind, avoids, rng):
     number = rng.integers(30, size=400)
     places = rng.uniform(size=(30, 2))[number]
     points = np.c_[places, 0.05 * rng.uniform(size=400)]
@@ -305,7 +308,8 @@ def test_the_search_finds_the_nearest_rows_that_are_not_barred(kind, rng):
         "discs": Discs(number, places, 0.4),
     }[kind]
     rows = np.arange(400)
-    avoid = rng.integers(30, size=(400, 1))
+    # Without folds to avoid, the larger folds are searched by marking and the others by sifting.
+    avoid = rng.integers(30, size=(400, 1)) if avoids else None
     distances = np.linalg.norm(points[:, None] - points, axis=-1)
     distances[folds.bars(rows[:, None], rows) | (number == avoid)] = np.inf
     expected = np.where(np.sort(distances)[:, :20] < np.inf, distances.argsort()[:, :20], -1)

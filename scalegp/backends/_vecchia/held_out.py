@@ -48,17 +48,21 @@ def kriged_outside(
     means = []
     variances = []
     trend_roots = []
+    # A search is quickest when it has all the rows of a fold at once.
+    by_fold = slots[folds.number[slots].argsort(kind="stable")]
     for part in spans(len(slots), chunk_rows(2 * width)):
-        estimate = estimator(kriging.data.X[slots[part]], _FoldBars(folds, slots[part], searches))
+        some = by_fold[part]
+        estimate = estimator(kriging.data.X[some], _FoldBars(folds, some, searches))
         means.append(estimate.mean)
         variances.append(estimate.variance - estimate.trend_root.square().sum(1))
         trend_roots.append(estimate.trend_root)
-    mean = torch.cat(means)
-    variance_given_trend = torch.cat(variances)
+    order = by_fold.argsort()
+    mean = torch.cat(means)[order]
+    variance_given_trend = torch.cat(variances)[order]
     if kriging.prior.trend.size == 0:
         return mean, variance_given_trend
 
-    missed = torch.cat(trend_roots) @ kriging.evidence.trend_factor.T
+    missed = torch.cat(trend_roots)[order] @ kriging.evidence.trend_factor.T
     trend = HeldOutTrend(kriging.prior, kriging.evidence, kriging.data, folds)
     shift, of_trend = gathered(trend.changes(slots, missed))
     return mean + shift, variance_given_trend + of_trend
