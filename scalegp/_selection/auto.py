@@ -17,8 +17,8 @@ from scalegp._selection.layout import kernel_columns, signs_of_structure
 from scalegp._selection.pooling import choose_pools
 from scalegp._selection.structure import find_structure
 from scalegp.backends import SVGP, Exact, Vecchia
-from scalegp.backends._pooling.posterior import PooledPosterior, without_pools
 from scalegp.backends._base import Backend
+from scalegp.backends._pooling.posterior import PooledPosterior, without_pools
 from scalegp.backends._posterior import Posterior
 from scalegp.backends._problem import Problem
 from scalegp.backends._vecchia.posterior import VecchiaPosterior
