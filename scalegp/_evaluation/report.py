@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from scipy.stats import binomtest
 
-from scalegp._evaluation.scope import Scope
+from scalegp._evaluation.scope import ANY_ROWS, Scope
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -21,7 +21,6 @@ _CENTRE_SLACK = 0.07  # of 50% intervals
 _BY_CHANCE = 0.02  # the p-value below which a departure is believed
 _FEWEST_ROWS = 30
 _MOST_PRINTED = 20  # groups
-_ANY_ROWS = Scope()
 
 
 def plain_values(record: Any) -> dict[str, Any]:
@@ -99,7 +98,7 @@ class Report:
     groups: tuple[Group, ...]
     calibrated: bool
     residuals: np.ndarray | None = None
-    scope: Scope = _ANY_ROWS
+    scope: Scope = ANY_ROWS
 
     def _observed_at(self, level: float) -> float:
         return float(np.interp(level, self.levels, self.observed))

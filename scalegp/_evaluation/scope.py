@@ -50,6 +50,7 @@ class Scope:
         return replace(self, limits=(*self.limits, note))
 
 
+ANY_ROWS = Scope()
 # For unseen rows, on a model that could also calibrate on its own.
 UNSEEN_ROWS = Scope(
     remedy="Call calibrate() with other held-out rows, or else with a hold_out= that imitates "
@@ -91,7 +92,7 @@ def scope_of_single_rows(schema: Schema, X: np.ndarray) -> Scope:
         )
         calls.append('calibrate(hold_out="future") for forecasts')
     if not limits:
-        return Scope()
+        return ANY_ROWS
     return Scope(
         if_sound="That holds for points in among the training rows.",
         remedy=f"Call {', '.join(calls)}, or calibrate() only for points in among the training "

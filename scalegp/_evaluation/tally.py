@@ -12,7 +12,7 @@ import numpy as np
 
 from scalegp._evaluation.groups import Grouping
 from scalegp._evaluation.report import LEVEL, Group, Report
-from scalegp._evaluation.scope import Scope
+from scalegp._evaluation.scope import ANY_ROWS, Scope
 from scalegp._numerics.scores import interval_score
 from scalegp.likelihoods._predictive import Predictive
 
@@ -179,7 +179,7 @@ def report_of(
     sums: list[np.ndarray],
     groupings: Sequence[Grouping],
     calibrated: bool,
-    scope: Scope,
+    scope: Scope = ANY_ROWS,
     residuals: np.ndarray | None = None,
 ) -> Report:
     """From what `tally` gave, added over all the chunks."""

@@ -13,7 +13,7 @@ from scalegp._evaluation.conformal import Calibration
 from scalegp._evaluation.folds import Folds
 from scalegp._evaluation.groups import ByLabel, ByRegion, BySpread, Grouping
 from scalegp._evaluation.report import LEVEL, Report
-from scalegp._evaluation.scope import UNSEEN_ROWS, Scope
+from scalegp._evaluation.scope import ANY_ROWS, UNSEEN_ROWS, Scope
 from scalegp._evaluation.tally import Scored, report_of, tally
 from scalegp._model.fitted import FittedModel
 from scalegp._numerics.parameters import as_tensor
@@ -119,7 +119,7 @@ def _tally_chunk(
 def evaluate(model: FittedModel, rows: Rows, groups: Any, verbose: bool | str) -> Report:
     """The report on held-out rows. A large table is never held whole, unless it has labels."""
     require_order_for_labels(rows, groups)
-    scope = UNSEEN_ROWS if model.likelihood._conjugate else Scope()
+    scope = UNSEEN_ROWS if model.likelihood._conjugate else ANY_ROWS
     is_small = isinstance(rows, ArrayRows) and rows.X.size <= _STREAMED_FROM
     if is_small or are_labels(groups):
         predicted = predict_rows(model, rows.load(), verbose)

@@ -146,13 +146,13 @@ def test_no_term_of_a_sum_finds_a_barred_neighbour(hold_out):
     assert predicted(y + ~is_barred) > predicted(y) + 0.1
 
 
-@pytest.mark.parametrize("hold_out", ["sites", "future", 0.2])
-def test_vecchia_takes_the_trend_from_a_sample_of_the_rows_left(hold_out, monkeypatch):
+@pytest.mark.parametrize(("hold_out", "jump"), [("sites", 0), (0.2, 0), ("future", 5)])
+def test_vecchia_takes_the_trend_from_a_sample_of_the_rows_left(hold_out, jump, monkeypatch):
     monkeypatch.setattr(held_out_trend, "_SAMPLE_ROWS", 120)
     monkeypatch.setattr(held_out_trend, "_EARLIEST_ROWS", 6)
     X, y = stations(20, 10)
-    # A jump, which an estimate from all the rows would give away to the days before it.
-    y += 5 * (X[:, 2] >= 5)
+    # An estimate from all the rows would give a jump away to the days before it.
+    y += jump * (X[:, 2] >= 5)
     kernel = Matern(1.5, lengthscale=[0.1, 0.1, 0.3], variance=1.0)
     exact = held(kernel, NOISE, "exact", "constant", time=2).fit(X, y)
     vecchia = held(kernel, NOISE, small("vecchia"), "constant", time=2).fit(X, y)

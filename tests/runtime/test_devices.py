@@ -13,6 +13,7 @@ from tests.helpers import NAMES, ROOT, assert_agree, held, run_python, small, wa
 def answers(gp, X, y):
     results = [*gp.predict(X, True), gp.predict(X, return_cov=True)[1], gp.sample_paths(2)(X)]
     results += [gp.loo().nll, *gp.calibrate().predict_interval(X), gp.evaluate(X, y).crps]
+    results += [gp.loo(hold_out=0.05).nll, *gp.predict_terms(X)]
     return np.concatenate([np.ravel(result) for result in results])
 
 
