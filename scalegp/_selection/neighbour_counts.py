@@ -17,6 +17,12 @@ from scalegp.backends._vecchia import solvers
 from scalegp.backends._vecchia.posterior import VecchiaPosterior
 
 
+def _counts(posterior: VecchiaPosterior) -> tuple[int, ...]:
+    """Those to choose from. For a long sum, the largest would cost too many kernel values."""
+    n_terms = len(posterior.prior.covariance.terms() or [])
+    return thresholds.NEIGHBOUR_COUNTS[: -1 if n_terms >= thresholds.LONG_SUM else None]
+
+
 @torch.no_grad()
 def _log_variance(posterior: VecchiaPosterior, X: Tensor, neighbours: np.ndarray) -> float:
     variance = posterior.kriging.at(X, neighbours).variance.clamp_min(0)
@@ -29,7 +35,7 @@ def _among_rows(posterior: VecchiaPosterior) -> tuple[int, str]:
     if rows.is_shared or not solvers.is_compiled(posterior.prior, rows.data):
         n_held_out //= 4
     hold_out = HoldOut(rows, single_rows(rows, n_held_out))
-    counts = thresholds.NEIGHBOUR_COUNTS
+    counts = _counts(posterior)
     best, scores = counts[0], hold_out.scores(posterior.kriging, counts[0])
     for k in counts[1:]:
         doubled = hold_out.scores(posterior.kriging, k)
@@ -56,7 +62,7 @@ def _points_in_gaps(posterior: VecchiaPosterior, n_near: int) -> Tensor:
 
 def _in_gaps(posterior: VecchiaPosterior, n_near: int, multiscale: bool) -> tuple[int, list[str]]:
     X = _points_in_gaps(posterior, n_near)
-    counts = [k for k in thresholds.NEIGHBOUR_COUNTS if k >= n_near]
+    counts = [k for k in _counts(posterior) if k >= n_near]
     if not len(X) or len(counts) == 1:
         return n_near, []
     log_variances = np.array(

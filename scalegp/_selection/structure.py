@@ -99,15 +99,6 @@ class _Search:
         validation = hold_out.HoldOut(search.rows, self._folds)
         self.held_out = validation.describe()
         loss = validation.scores(kriging, thresholds.SEARCH_NEIGHBOURS).loss
-        import os
-
-        if os.environ.get("DBG"):
-            print(
-                f"{loss:.4f}",
-                [p.meaning[:14] for p in parts],
-                getattr(parts[0].kernel, "nu", ""),
-                __import__("time").process_time(),
-            )
         kernels = summands(prior.covariance.describe())
         fitted = [replace(part, kernel=k) for part, k in zip(parts, kernels, strict=True)]
         return _Candidate(fitted, float(prior.noise.in_user_units()), loss)
