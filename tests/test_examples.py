@@ -20,6 +20,14 @@ CLAIMS = {
     "features_in_a_pipeline": lambda v: v["accuracy"]["Nystrom"][-1] > v["linear"] + 0.03,
     "map_from_csv": lambda v: v["gp"].loo().rmse < v["errors"].mean() < v["y"].std(),
     "millions_of_rows": lambda v: v["report"].rmse < 2.1,
+    "network_of_stations": lambda v: (
+        v["whole_station"].rmse > 2 * v["one_reading"].rmse
+        and 0.7 < v["new_stations"].rmse / v["whole_station"].rmse < 1.4
+        and v["new_stations"].coverage > 0.85
+    ),
+    "seasonal_forecast": lambda v: (
+        v["report"].rmse < 0.5 * v["simple_rmse"] and v["report"].coverage > 0.85
+    ),
     "trust_the_error_bars": lambda v: v["after"].interval_score < 0.8 * v["before"].interval_score,
     # Half of all settings are above 0.18, and the best of 150 random ones is 0.085.
     "tune_a_model": lambda v: max(v["lowest"], v["study"].best_value) < 0.1,
