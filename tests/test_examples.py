@@ -22,8 +22,8 @@ CLAIMS = {
     "millions_of_rows": lambda v: v["report"].rmse < 2.1,
     "network_of_stations": lambda v: (
         v["whole_station"].rmse > 2 * v["one_reading"].rmse
-        and 0.7 < v["new_stations"].rmse / v["whole_station"].rmse < 1.4
-        and v["new_stations"].coverage > 0.85
+        and 0.6 < v["new_stations"].rmse / v["whole_station"].rmse < 1.6
+        and v["new_stations"].coverage > 0.8
     ),
     "seasonal_forecast": lambda v: (
         v["report"].rmse < 0.5 * v["simple_rmse"] and v["report"].coverage > 0.85

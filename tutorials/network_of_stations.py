@@ -1,7 +1,7 @@
 # %% [markdown]
 # # How well can I predict where there is no station?
-# The data are made up: 45 stations read the temperature on 14 days. Nearby ones share their weather,
-# and each station is also a little warm or cold for reasons of its own.
+# The data are made up: 45 stations read the temperature on 14 days. Nearby ones share their
+# weather, and each station is also a little warm or cold for reasons of its own.
 
 # %%
 from pathlib import Path
@@ -38,8 +38,9 @@ print(gp.summary())
 
 # %% [markdown]
 # `loo()` leaves out one reading, whose station's level is known from its other days. That speaks
-# for filling a gap in a record. `hold_out="sites"` leaves out the whole station, and comes close to
-# the error at the 15 stations that the fit has never seen.
+# for filling a gap in a record. `hold_out="sites"` leaves out the whole station, and is a better
+# guide to the error at the 15 stations that the fit has never seen. With so few stations, both of
+# those figures are rough.
 
 # %%
 one_reading = gp.loo()
