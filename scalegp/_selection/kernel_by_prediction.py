@@ -14,14 +14,23 @@ from scalegp.backends._vecchia.learning import VecchiaLearner
 from scalegp.backends._vecchia.likelihood import evidence_of
 
 
+def _settle_from_a_good_start(learner: VecchiaLearner, prior: Prior) -> None:
+    """With many columns the usual start comes first, as a long one shows which of them matter."""
+    if learner.problem.n_kernel_columns > thresholds.MAP_COLUMNS:
+        learner.settle(prior)
+        if float(prior.noise().detach()) <= thresholds.MOSTLY_NOISE:
+            return
+    try_starts_of(learner, prior)
+    learner.settle(prior)
+
+
 def choose_by_prediction(learner: VecchiaLearner) -> tuple[Prior, list[str]]:
     """A roughly fitted Matérn, and why."""
     problem = learner.problem
     rotation = "learn" if can_rotate(problem) else None
     roughest, *smoother = thresholds.SMOOTHNESSES
     best = learner.bind(problem.matern(roughest, rotation=rotation))
-    try_starts_of(learner, best)
-    learner.settle(best)
+    _settle_from_a_good_start(learner, best)
     search = learner.search(best)
     gaps = gap_sizes(problem.rows.count, problem.n_kernel_columns)
     hold_out = HoldOut(search.rows, blocks(search.rows, thresholds.HELD_OUT_ROWS, gaps))

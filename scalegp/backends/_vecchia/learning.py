@@ -83,7 +83,9 @@ class VecchiaLearner(Learner):
 
     def search_again(self, prior: Prior) -> Search:
         problem = self.problem
-        rows = Neighbourhood(prior.covariance, problem.data, problem.seed, self._backend._by_term)
+        # Learning moves the prior on, while points must still be located as the rows were.
+        covariance = prior.frozen().covariance
+        rows = Neighbourhood(covariance, problem.data, problem.seed, self._backend._by_term)
         conditionals = self._sample(prior, rows, self._tuning.rough_conditionals)
         self._search = Search(rows, conditionals, self._watched_distances(prior))
         return self._search

@@ -78,7 +78,7 @@ def _first_distinct(candidates: np.ndarray, k: int) -> np.ndarray:
 
 
 class Neighbourhood:
-    """Rows in a seeded random order, searchable by a covariance's present length scales.
+    """Rows in a seeded random order, searchable by a covariance that must then stay as it is.
 
     The main view is that of the term that varies most between adjacent rows. Its tree lays the
     rows out so that near ones are mostly side by side. A row's place in that layout is its slot,
