@@ -110,8 +110,15 @@ class _Split:
         some = rows.data.take(np.flatnonzero(rows.tree.ranks < size))
         if some.noise_share is not None:
             some = Batch(some.X, some.y, noise_var=prior.noise_of(some))
-        changes = {"kernel": prior.kernel, "optimize": False, "n_restarts": 0}
-        return replace(problem, rows=ArrayRows.of(some), progress=Progress(), **changes)
+            problem = replace(problem, noise=0.0)
+        return replace(
+            problem,
+            rows=ArrayRows.of(some),
+            kernel=prior.kernel,
+            optimize=False,
+            n_restarts=0,
+            progress=Progress(),
+        )
 
     def kept_and_held_out(self) -> tuple[ArrayRows, ArrayRows]:
         """The original rows on each side."""

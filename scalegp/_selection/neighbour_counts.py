@@ -24,7 +24,9 @@ def _counts(posterior: VecchiaPosterior) -> tuple[int, ...]:
 
 
 @torch.no_grad()
-def _log_variance(posterior: VecchiaPosterior, X: Tensor, neighbours: np.ndarray) -> float:
+def _log_variance(posterior: VecchiaPosterior, X: Tensor, k: int, multiscale: bool) -> float:
+    """The log of the mean latent variance at the points X (q, d), with k neighbours each."""
+    neighbours = posterior.rows.nearest(X, min(k, posterior.count), multiscale=multiscale)
     variance = posterior.kriging.at(X, neighbours).variance.clamp_min(0)
     return math.log(float(variance.mean()) + 1e-30)
 
@@ -60,20 +62,22 @@ def _points_in_gaps(posterior: VecchiaPosterior, n_near: int) -> Tensor:
     return X[np.flatnonzero(is_in_gap)[: thresholds.GAP_POINTS]]
 
 
-def _in_gaps(posterior: VecchiaPosterior, n_near: int, multiscale: bool) -> tuple[int, list[str]]:
-    X = _points_in_gaps(posterior, n_near)
+def _thinning_pays(posterior: VecchiaPosterior, X: Tensor) -> bool:
+    """Whether rows from further afield tell of the points X what the most near rows cannot."""
+    most = _counts(posterior)[-1]
+    gain = _log_variance(posterior, X, most, False) - _log_variance(posterior, X, most, True)
+    return gain > thresholds.FALL_BY_THINNING
+
+
+def _in_gaps(
+    posterior: VecchiaPosterior, X: Tensor, n_near: int, multiscale: bool
+) -> tuple[int, str]:
     counts = [k for k in _counts(posterior) if k >= n_near]
-    if not len(X) or len(counts) == 1:
-        return n_near, []
-    log_variances = np.array(
-        [
-            _log_variance(posterior, X, posterior.rows.nearest(X, k, multiscale=multiscale))
-            for k in counts
-        ]
-    )
+    log_variances = np.array([_log_variance(posterior, X, k, multiscale) for k in counts])
     is_enough = log_variances < log_variances.min() + thresholds.FALL_IN_GAPS
     best = counts[int(is_enough.argmax())]
-    return best, [f"{best} neighbours in gaps, of {counts}, by the variance that they remove."]
+    kind = "near and far neighbours" if multiscale else "neighbours"
+    return best, f"{best} {kind} in gaps, of {counts}, by the variance that they remove."
 
 
 def choose_neighbours(
@@ -82,12 +86,18 @@ def choose_neighbours(
     """The posterior with the best neighbours, and why. `given` are the user's settings."""
     most = thresholds.NEIGHBOUR_COUNTS[-1]
     is_shared = posterior.rows.is_shared
-    multiscale = (is_map or is_shared) if given.multiscale is None else bool(given.multiscale)
-    n_near, n_in_gaps, reasons = most, given.n_gap_neighbors, []
+    n_near, reasons = most, []
     if posterior.count > 2 * most:
         n_near, reason = _among_rows(posterior)
         reasons.append(reason)
-    if n_in_gaps is None and (is_map or is_shared):
-        n_in_gaps, more_reasons = _in_gaps(posterior, n_near, multiscale)
-        reasons += more_reasons
-    return posterior.predicting_from(n_near, max(n_near, n_in_gaps or 0), multiscale), reasons
+
+    multiscale = is_shared if given.multiscale is None else bool(given.multiscale)
+    n_in_gaps = given.n_gap_neighbors or n_near
+    X = _points_in_gaps(posterior, n_near) if is_map or is_shared else None
+    if X is not None and len(X):
+        if given.multiscale is None and not is_shared:
+            multiscale = _thinning_pays(posterior, X)
+        if given.n_gap_neighbors is None and n_near < _counts(posterior)[-1]:
+            n_in_gaps, reason = _in_gaps(posterior, X, n_near, multiscale)
+            reasons.append(reason)
+    return posterior.predicting_from(n_near, max(n_near, n_in_gaps), multiscale), reasons

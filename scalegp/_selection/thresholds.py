@@ -105,12 +105,23 @@ NEIGHBOUR_COUNTS = (30, 60, 120, 240)
 # Judgement. Twice the neighbours cost up to eight times the work, so they must lower the CRPS by
 # this share.
 WORTH_DOUBLING = 0.005
+# Or they must lower the log of the latent variance by this much. Where noise swamps the function, a
+# doubling lowers it by 0.3 to 0.7 while the CRPS hardly moves; on heaton and etopo by under 0.05.
 FALL_AMONG_ROWS = 0.15
-FALL_IN_GAPS = 0.03
+# In gaps there are no rows to score, and the CRPS goes as the root of the variance.
+FALL_IN_GAPS = 2 * WORTH_DOUBLING
+# Far rows lean on the kernel's long range, which real data bear out least. On heaton they lower the
+# log variance by 0.014 and raise the RMSE by 4%. Between clusters and survey lines, where they
+# lower it by 0.1 to 0.25, 30 such neighbours do about as well as 240 near ones.
+FALL_BY_THINNING = 0.05
+# Judgement. From so many terms the most neighbours are not tried, as each costs a kernel's work.
 LONG_SUM = 4
+# Judgement. Gaps are probed at so many points, in the rows' box grown by this share on each side.
 GAP_POINTS = 200
 BOX_MARGIN = 0.05
+# The custom in cross-validation: a fifth of the groups is left out at a time.
 N_FOLDS = 5
+# Judgement. As quantiles of the time. Two of three years are then left to show a yearly cycle.
 FORECAST_ORIGINS = (0.67, 0.84)
 
 # Learning
