@@ -16,6 +16,7 @@ _MOST_BINS = 2**15
 _OVERSAMPLING = 4
 # The background is the median over so many independent frequencies.
 _BACKGROUND_WIDTH = 31
+_CLOSE_FREQUENCIES = 5
 _HARMONICS = 4
 _LEAST_STEPS_A_CYCLE = 2.5
 # A day in seconds, minutes and hours; a week and a year in hours and days; a year in weeks, months
@@ -95,6 +96,23 @@ def _strongest_frequency(series: _Series, residuals: np.ndarray) -> float | None
     return peak
 
 
+def _prominence(series: _Series, before: np.ndarray, after: np.ndarray, frequency: float) -> float:
+    """The most that a harmonic towers over what is left right beside it, once the cycle is removed.
+
+    Where the power falls steeply, the running median is far too low for slow cycles.
+    """
+    power, _ = series.periodogram(before)
+    left, _ = series.periodogram(after)
+    frequencies = np.arange(len(power)) / _OVERSAMPLING
+    ratios = []
+    for harmonic in frequency * np.arange(1, _HARMONICS + 1):
+        if harmonic <= frequencies[-1]:
+            offsets = np.abs(frequencies - harmonic)
+            is_beside = (offsets >= 1) & (offsets <= _CLOSE_FREQUENCIES) & (frequencies >= 1)
+            ratios.append(power[offsets.argmin()] / (left[is_beside].mean() + 1e-300))
+    return float(max(ratios))
+
+
 def find_cycles(times: np.ndarray, y: np.ndarray, most: int) -> list[Cycle]:
     """At most so many cycles of y (n,) in the `times` (n,), from the strongest down."""
     if len(np.unique(times)) < thresholds.FEWEST_TIMES or not y.var():
@@ -116,13 +134,18 @@ def find_cycles(times: np.ndarray, y: np.ndarray, most: int) -> list[Cycle]:
         # A few years of weather fix a year's length to some days, and the calendar does better.
         of_calendar = series.extent / _CALENDAR_PERIODS
         nearest = of_calendar[np.abs(of_calendar - found).argmin()]
-        is_calendar = abs(nearest - found) < thresholds.CALENDAR_SLIP
+        is_close = abs(nearest - found) < thresholds.CALENDAR_SLIP
         fits_as_well = misfit(nearest) < thresholds.CALENDAR_MISFIT * misfit(found)
-        frequencies.append(float(nearest if is_calendar and fits_as_well else found))
+        is_calendar = is_close and fits_as_well
+        frequencies.append(float(nearest if is_calendar else found))
 
         phases = 2 * np.pi * frequencies[-1] * series.times
         of_one_sine = 2 * abs(np.mean(residuals * np.exp(1j * phases))) ** 2
         before, residuals = residuals, series.residuals(frequencies)
+        may_be_a_swell = found < thresholds.FEW_CYCLES and not is_calendar
+        needed = thresholds.SLOW_PROMINENCE if may_be_a_swell else thresholds.PEAK_PROMINENCE
+        if _prominence(series, before, residuals, frequencies[-1]) < needed:
+            break
         explained = max(float(before.var() - residuals.var()), 1e-300)
         overtones = float(np.clip(1 - of_one_sine / explained, 0, 1))
         cycles.append(Cycle(series.extent / frequencies[-1], explained / y.var(), overtones))

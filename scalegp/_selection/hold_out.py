@@ -34,10 +34,18 @@ class Fold:
 
 
 class Scores(NamedTuple):
-    """Logs of the mean CRPS and of the mean latent variance, averaged over the kinds of fold."""
+    """Logs of the mean CRPS and of the mean latent variance, for each kind of fold."""
 
-    loss: float
-    log_variance: float
+    losses: np.ndarray
+    log_variances: np.ndarray
+
+    @property
+    def loss(self) -> float:
+        return float(self.losses.mean())
+
+    @property
+    def log_variance(self) -> float:
+        return float(self.log_variances.mean())
 
 
 def single_rows(rows: Neighbourhood, n_rows: int) -> list[Fold]:
@@ -90,6 +98,12 @@ def later_times(times: np.ndarray, n_rows: int, rng: np.random.Generator) -> lis
     return folds
 
 
+def describe(folds: list[Fold]) -> str:
+    *others, last = dict.fromkeys(fold.kind for fold in folds)
+    kinds = f"{', '.join(others)} and {last}" if others else last
+    return f"leaving out {kinds}"
+
+
 class HoldOut:
     """Scores any prior on the same folds, with the neighbours of `rows`."""
 
@@ -99,11 +113,6 @@ class HoldOut:
         slot_of_row = rows.in_given_order()
         self._slots = [slot_of_row[fold.rows] for fold in folds]
         self._neighbours: dict[int, list[np.ndarray]] = {}
-
-    def describe(self) -> str:
-        *others, last = dict.fromkeys(fold.kind for fold in self._folds)
-        kinds = f"{', '.join(others)} and {last}" if others else last
-        return f"leaving out {kinds}"
 
     def _search(self, fold: Fold, slots: np.ndarray, k: int) -> np.ndarray:
         rows = self._rows
@@ -128,4 +137,4 @@ class HoldOut:
             crps = gaussian_crps((held.y - estimate.mean).cpu().numpy(), std.cpu().numpy())
             by_kind.setdefault(fold.kind, []).append(np.c_[crps, variance.cpu().numpy()])
         means = np.array([np.concatenate(parts).mean(0) for parts in by_kind.values()])
-        return Scores(*np.log(means + 1e-12).mean(0).tolist())
+        return Scores(*np.log(means + 1e-12).T)

@@ -5,7 +5,7 @@ gaps. So with enough rows the smoothness is chosen by predictions instead.
 """
 
 from scalegp._selection import thresholds
-from scalegp._selection.hold_out import HoldOut, blocks, gap_sizes
+from scalegp._selection.hold_out import HoldOut, blocks, describe, gap_sizes
 from scalegp._selection.kernel_by_evidence import can_rotate, rotation_pays
 from scalegp._selection.starts import try_starts_of
 from scalegp.backends._prior import Prior
@@ -33,7 +33,8 @@ def choose_by_prediction(learner: VecchiaLearner) -> tuple[Prior, list[str]]:
     _settle_from_a_good_start(learner, best)
     search = learner.search(best)
     gaps = gap_sizes(problem.rows.count, problem.n_kernel_columns)
-    hold_out = HoldOut(search.rows, blocks(search.rows, thresholds.HELD_OUT_ROWS, gaps))
+    folds = blocks(search.rows, thresholds.HELD_OUT_ROWS, gaps)
+    hold_out = HoldOut(search.rows, folds)
 
     def loss(prior: Prior) -> float:
         evidence = evidence_of(prior, search.conditionals)
@@ -49,7 +50,7 @@ def choose_by_prediction(learner: VecchiaLearner) -> tuple[Prior, list[str]]:
             break
         best, least_loss = candidate, candidate_loss
     among = ", ".join(f"{nu:g}" for nu in thresholds.SMOOTHNESSES)
-    choices = [f"Smoothness nu={best.kernel.nu:g} of {among}, by {hold_out.describe()}."]
+    choices = [f"Smoothness nu={best.kernel.nu:g} of {among}, by {describe(folds)}."]
     if rotation is None:
         return best, choices
     unrotated = learner.bind(problem.matern(best.kernel.nu)).start_from(best)

@@ -46,7 +46,7 @@ def _among_rows(posterior: VecchiaPosterior) -> tuple[int, str]:
         if not (predicts_better or is_surer):
             break
         best, scores = k, doubled
-    return best, f"{best} prediction neighbours, of {list(counts)}, by {hold_out.describe()}."
+    return best, f"{best} prediction neighbours, of {list(counts)}, by leaving out single rows."
 
 
 def _points_in_gaps(posterior: VecchiaPosterior, n_near: int) -> Tensor:

@@ -173,23 +173,56 @@ TUNING = Tuning(
 
 # Searching for structure
 
+# Judgement. With fewer rows a sum of terms would fit chance.
 SEARCH_FROM = 30
+# Judgement. The rows, conditionals, searches for neighbours and held-out rows of each candidate.
+# With these it takes a second or two, and some fifteen are tried.
 SEARCH_ROWS = 50_000
 SEARCH_CONDITIONALS = 3000
 SEARCH_ROUNDS = 2
 SEARCH_HELD_OUT = 1000
+# Judgement. Thirty for each of the three terms that a sum usually has.
 SEARCH_NEIGHBOURS = 90
+# Judgement. Without sites, whole cells of a grid are left out, of which there are up to so many.
 MOST_REGIONS = 80
-WORTH_A_TERM = 0.003
-MOST_CYCLES = 3
-FEWEST_CYCLES = 1.75
-FEWEST_TIMES = 20
-PEAK_PROMINENCE = 20.0
-CLEAR_CYCLE = 0.1
+# As shares of the CRPS. On made-up networks a true term gains 0.03 to 0.2, and a needless one moves
+# the loss by up to 0.01 either way; so some are taken, and dropped again at the end.
+WORTH_A_TERM = 0.005
+# Judgement. A second scale can mimic any other term, and says less.
+WORTH_A_SECOND_SCALE = 2 * WORTH_A_TERM
+# Judgement, as a share of y's variance. No candidate starts from less noise.
+LEAST_STARTING_NOISE = 0.003
+# Times y's variance. Unbounded, an exponential kernel took 300 times that of noaa's temperatures,
+# for the same error at stations and twice the CRPS in forecasts.
+MOST_VARIANCE = 2.0
+# Judgement. Places are sites if they have so many rows on average.
 LEAST_ROWS_A_SITE = 4
+# Judgement. A column of two values is a rare flag if one has less than this share of the rows.
 RARE_FLAG = 0.02
+# Judgement. From so many rows, a fit with one kernel looks for signs that it needs more.
 SIGNS_FROM = 100
+
+# Finding cycles
+
+# A day, a week and a year.
+MOST_CYCLES = 3
+# Judgement. A series must have so many times, and show a cycle all but twice.
+FEWEST_TIMES = 20
+FEWEST_CYCLES = 1.75
+# A peak must stand so many times above the running median. For noise, the chance of that is
+# 2^-20 at each frequency.
+PEAK_PROMINENCE = 20.0
+# With so few cycles, and not of the calendar, it must stand higher. At 20, up to 45% of short draws
+# of smooth Matérn GPs showed a cycle.
+FEW_CYCLES = 5
+SLOW_PROMINENCE = 50.0
+# Judgement. A cycle with this share of y's variance is named in the summary, and may differ by place.
+CLEAR_CYCLE = 0.1
+# Judgement. A period of the calendar is taken if it slips by under this share of a cycle over the
+# whole series, and leaves at most so many times the variance.
 CALENDAR_SLIP = 0.05
 CALENDAR_MISFIT = 1.05
+# From a spike with some ten harmonics, to what is all but a sine.
 SEASON_LENGTHSCALES = (0.3, 2.0)
+# Judgement. The share of a cycle's variance that differs between places: a fifth of its amplitude.
 SEASON_BY_PLACE = 0.05

@@ -13,17 +13,25 @@ from scalegp.kernels._kernel import Kernel, Product, Sum
 
 def short(value: Any) -> str:
     """A setting as text, with its numbers to four digits."""
-    if isinstance(value, np.ndarray):
+    if isinstance(value, np.ndarray | list):
         return "[" + ", ".join(short(item) for item in value) + "]"
+    if isinstance(value, tuple) and len(value) > 1:
+        return "(" + ", ".join(short(item) for item in value) + ")"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key!r}: {short(item)}" for key, item in value.items()) + "}"
     return f"{value:.4g}" if isinstance(value, float) else repr(value)
+
+
+def _as_factor(kernel: Any) -> str:
+    return f"({in_one_line(kernel)})" if isinstance(kernel, Sum) else in_one_line(kernel)
 
 
 def in_one_line(kernel: Any) -> str:
     """The kernel and its numbers, for a summary."""
     if isinstance(kernel, Sum):
-        return f"({in_one_line(kernel.k1)} + {in_one_line(kernel.k2)})"
+        return f"{in_one_line(kernel.k1)} + {in_one_line(kernel.k2)}"
     if isinstance(kernel, Product):
-        return f"{in_one_line(kernel.k1)} * {in_one_line(kernel.k2)}"
+        return f"{_as_factor(kernel.k1)} * {_as_factor(kernel.k2)}"
     if isinstance(kernel, Deep):
         return f"Deep({type(kernel.network).__name__}, {in_one_line(kernel.kernel)})"
     if isinstance(kernel, GPyTorch):
