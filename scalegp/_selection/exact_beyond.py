@@ -6,6 +6,7 @@ from scalegp._data.rows import ArrayRows
 from scalegp._runtime.memory import TooLargeError
 from scalegp._selection import thresholds
 from scalegp._selection.fitting import Fit, condition
+from scalegp._selection.kernel_by_evidence import smoothest_if_clear
 from scalegp._selection.pooling import choose_pools, on_pools
 from scalegp.backends import Exact
 from scalegp.backends._base import Learned
@@ -39,17 +40,19 @@ def _has_room(problem: Problem) -> bool:
     return True
 
 
-def _learn_on_subset(start: Prior, problem: Problem) -> Learned:
+def _learn_on_subset(start: Prior, problem: Problem) -> tuple[Learned, list[str]]:
     """From Vecchia's optimum, which is less sure than the exact one where neighbours fall short."""
     subset = replace(
         problem,
         rows=ArrayRows.of(problem.rows.sample(thresholds.SUBSET_ROWS, problem.seed)),
-        kernel=restarted(problem.kernel, problem.kernel, start.kernel),
         warm_noise=float(start.noise.in_user_units()),
     )
     with problem.progress.stage("Learning hyperparameters") as tick:
         learner = Exact()._learner(subset, tick)
-        return learner.learn(learner.bind(subset.kernel))
+        smoothest = smoothest_if_clear(start, learner) if problem.chooses_kernel else None
+        as_it_stands = learner.bind(restarted(problem.kernel, problem.kernel, start.kernel))
+        prior, choices = smoothest or (as_it_stands, [])
+        return learner.learn(prior), choices
 
 
 def _objective(prior: Prior, problem: Problem) -> float:
@@ -73,9 +76,10 @@ def exact_after(vecchia: Fit, problem: Problem) -> Fit | None:
     bounds = vecchia.bounds
     choices = list(vecchia.choices)
     if problem.optimize and not _is_sum(vecchia):
-        on_subset = _learn_on_subset(learned.prior, problem)
+        on_subset, more_choices = _learn_on_subset(learned.prior, problem)
         if _objective(on_subset.prior, problem) > _objective(learned.prior, problem):
             learned, bounds = on_subset, on_subset.prior.bounds_reached()
+            choices += more_choices
             choices.append(f"Hyperparameters from the evidence of {thresholds.SUBSET_ROWS:,} rows.")
         else:
             choices.append("Hyperparameters from Vecchia's likelihood.")

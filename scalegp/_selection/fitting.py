@@ -9,6 +9,7 @@ from scalegp._selection import pooling, thresholds
 from scalegp._selection.kernel_by_evidence import (
     choose_for_basis,
     choose_for_few_rows,
+    smoothest_if_clear,
     with_a_lengthscale_a_column,
 )
 from scalegp._selection.kernel_by_prediction import choose_by_prediction
@@ -65,6 +66,9 @@ def _choose_kernel(backend: Backend, learner: Learner) -> tuple[Prior, list[str]
         return choose_by_prediction(learner)
     quicker = Vecchia()._learner(learner.problem, learner.tick)
     prior, choices = choose_by_prediction(quicker)
+    smoothest = smoothest_if_clear(prior, learner)
+    if smoothest is not None:
+        return smoothest
     quicker.settle(prior)
     return prior, choices
 

@@ -140,6 +140,25 @@ def choose_for_few_rows(learner: Learner) -> tuple[Prior, list[str]]:
     return _choose(learner, 2.5, [(1.5, 0.5), (math.inf,)], thresholds.CLEAR_WIN)
 
 
+def smoothest_if_clear(chosen: Prior, learner: Learner) -> tuple[Prior, list[str]] | None:
+    """The smoothest kernel at a pilot's values, if it is far better than the one Vecchia chose.
+
+    On a simulator's smooth output a few dozen neighbours cannot show what it gains the exact GP.
+    """
+    problem = learner.problem
+    smoothest = thresholds.SMOOTHNESSES[-1]
+    is_free_of_noise = float(chosen.noise().detach()) < thresholds.FREE_OF_NOISE
+    if not is_free_of_noise or chosen.kernel.nu != thresholds.SMOOTHNESSES[-2]:
+        return None
+    candidate = learner.bind(problem.matern(smoothest))
+    rival = learner.bind(problem.matern(chosen.kernel.nu))
+    gain = fit_pilot(candidate, problem) - fit_pilot(rival, problem)
+    if gain < thresholds.CLEAR_WIN_FOR_SMOOTHEST * thresholds.PILOT_ROWS:
+        return None
+    why = f"as that raises the log evidence of {thresholds.PILOT_ROWS} rows by {gain:,.0f}"
+    return candidate, [f"Smoothness nu={smoothest:g} for the exact GP, {why}."]
+
+
 def choose_for_basis(learner: Learner) -> tuple[Prior, list[str]]:
     """The same for a few hundred basis functions, which cannot follow the roughest Matérn."""
     n_rows = min(learner.problem.rows.count, thresholds.PILOT_ROWS)

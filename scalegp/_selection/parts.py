@@ -57,6 +57,7 @@ class Parts:
 
     def separable(self, local: Part) -> Part:
         layout, nu = self._layout, local.kernel.nu
+        assert layout.time is not None
         in_space = Matern(nu, columns=layout.place, bounds=self._bounds(nu) or None)
         in_time = Matern(nu, variance=1.0, fixed="variance", columns=[layout.time])
         return Part(in_space * in_time, "local variation, as space times time")

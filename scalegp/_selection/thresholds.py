@@ -25,6 +25,7 @@ WITHIN_REACH = 1.12
 
 # The exact GP on so many rows takes 1.2 GB, and a few seconds to condition.
 EXACT_GIVEN_UP_TO = 12_000
+# It learns on as many as it would have had all of, so that one more row changes little.
 SUBSET_ROWS = EXACT_UP_TO
 
 # Pooling
@@ -33,7 +34,8 @@ SUBSET_ROWS = EXACT_UP_TO
 # place would take a sixth of a point's neighbours.
 POOLED_SHARE = 0.02
 CROWDED_POOL = 5
-# Cells: see EVIDENCE.
+# In squared standard errors of a cell's mean: how much of the function a doubling of the cells may
+# average away. Chosen on a swell and a ripple under noise of std 1, at 10^5 and 10^6 rows.
 CELL_EXCESS = 0.4
 # Judgement. Cells are tried from so many rows, in up to so many columns. They must hold so many
 # rows on average, as until then more neighbours do as well; and fewer cells would save no time.
@@ -66,6 +68,8 @@ NOISE_SHIFTS = (0.0, 2.8)
 RETRY_FROM = 30
 TOO_MUCH_NOISE = 1.5
 RETRY_NOISE = 0.1
+# The highest peak of a periodogram may be an overtone of the period, or an alias of it. Each is
+# tried as a sine and as a spikier shape.
 PERIOD_FACTORS = (1, 2, 3, 4, 1 / 2, 1 / 3)
 SHAPE_SHIFTS = (0.0, -0.9)
 # How far, on the log scale, a pilot may lead towards "this column or this kernel does not matter".
@@ -88,6 +92,10 @@ CLEAR_WIN = 2.0
 PRICES_ON_A_MAP = (0.0, 4.0, 6.0, 8.0)
 # Judgement, in nats a row. A pilot cannot see fine detail, so a smoother kernel must win by more.
 CLEAR_WIN_FOR_BASIS = 0.008
+# In nats a row, where the noise is under this share of y's variance. On 500 runs of the borehole
+# function the smoothest kernel gains 0.5, and halves the error; on four real tables at most 0.03.
+CLEAR_WIN_FOR_SMOOTHEST = 0.1
+FREE_OF_NOISE = 1e-3
 # Judgement, in nats a row. On very many rows any rotation passes Schwarz's rule, however useless.
 LEAST_GAIN_OF_ROTATION = 0.002
 
@@ -216,7 +224,7 @@ PEAK_PROMINENCE = 20.0
 # of smooth Matérn GPs showed a cycle.
 FEW_CYCLES = 5
 SLOW_PROMINENCE = 50.0
-# Judgement. A cycle with this share of y's variance is named in the summary, and may differ by place.
+# Judgement. A cycle with this share of y's variance is pointed out, and may differ by place.
 CLEAR_CYCLE = 0.1
 # Judgement. A period of the calendar is taken if it slips by under this share of a cycle over the
 # whole series, and leaves at most so many times the variance.
