@@ -4,7 +4,16 @@ import argparse
 import os
 from pathlib import Path
 
-from benchmarks import approximations, limits, optimisation, output, regression, scale, uncertainty
+from benchmarks import (
+    approximations,
+    limits,
+    optimisation,
+    output,
+    regression,
+    sampling,
+    scale,
+    uncertainty,
+)
 from benchmarks.measure import Effort
 
 _DOCS = Path(__file__).parent.parent / "docs"
@@ -15,6 +24,10 @@ SUITES = {
         *_PLOTTED,
         regression.smooth,
         regression.latency,
+        sampling.made_up,
+        sampling.more_rows,
+        sampling.networks,
+        sampling.sums,
         limits.limits,
         uncertainty.calibration,
         uncertainty.likelihoods,

@@ -62,7 +62,7 @@ def drawn(
     noisy = values + noise_std * rng.standard_normal(len(both))
     y = noisy[: len(X)]
     y_test = (noisy if more.get("observed") else values)[len(X) :]
-    oracle = "oracle", krige(k, X, y, noise_std**2, X_test)
+    oracle = "the oracle", krige(k, X, y, noise_std**2, X_test)
     return Survey(X, y, X_test, y_test, reference=oracle, **more)
 
 

@@ -16,9 +16,12 @@ def posed(gp, *data):
     return training.pose_problem(schema, raw, settings, Checkpoint())
 
 
-def problem_of(kernel, n, known_noise=True):
+def problem_of(kernel, n, known_noise=True, geographic=False):
     noise_var = np.linspace(0, 0.05, n) if known_noise else None
-    return posed(GPRegressor(kernel, mean="linear"), *wavy(n), noise_var)
+    X, y = wavy(n, d=3 if geographic else 2)
+    if geographic:
+        X[:, :2] *= 60
+    return posed(GPRegressor(kernel, mean="linear", geographic=geographic), X, y, noise_var)
 
 
 def always_compile_the_pass(set_attribute=setattr):

@@ -65,7 +65,9 @@ def _objective(prior: Prior, problem: Problem) -> float:
 def exact_after(vecchia: Fit, problem: Problem) -> Fit | None:
     """The exact GP, if the rows are few enough for it and Vecchia falls short."""
     n_rows = without_pools(vecchia.posterior).count
-    falls_short = _wanted_most(vecchia) or _is_sum(vecchia)
+    # On a map, the most neighbours screen off nearly all the other rows.
+    is_map = problem.n_kernel_columns <= thresholds.MAP_COLUMNS
+    falls_short = (_wanted_most(vecchia) and not is_map) or _is_sum(vecchia)
     if n_rows > thresholds.EXACT_GIVEN_UP_TO or not falls_short:
         return None
     problem = on_pools(problem, choose_pools(problem, Exact())).within("exact")

@@ -1,7 +1,6 @@
 """`kernel=None`, chosen by the exact evidence of a few hundred rows."""
 
 import math
-from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -69,55 +68,38 @@ def _overdispersion(prior: Prior, rows: Batch) -> float:
     return max((kurtosis - 1) / 2, 1.0)
 
 
-class _Shape(NamedTuple):
-    """Settings of the metric, how many more numbers they have than one length scale, and words."""
-
-    settings: dict[str, Any]
-    n_more: int
-    words: str
-
-
-def _choose_for_small_map(learner: Learner) -> tuple[Prior, list[str]]:
-    """Rough and the same in every direction, unless the evidence is clear.
+def _rough_map(learner: Learner) -> tuple[Prior, list[str]] | None:
+    """The roughest kernel, the same in every direction unless the evidence is clear.
 
     A few hundred sites seldom pin these down, and a kernel that is wrongly smooth or wrongly
-    stretched overshoots far more than a wrongly rough one loses.
+    stretched overshoots far more than a wrongly rough one loses. None if y is clearly smoother.
     """
     problem = learner.problem
     n_rows = problem.rows.count
+    roughest, next_roughest, *_ = thresholds.SMOOTHNESSES
+    rough = learner.bind(problem.matern(roughest))
+    evidence = fit_pilot(rough, problem)
+    doubt = _overdispersion(rough, problem.sample)
+    # From a start of its own, as the roughest kernel can pass for noise.
+    gain = fit_pilot(learner.bind(problem.matern(next_roughest)), problem) - evidence
+    if gain > doubt * thresholds.CLEARLY_SMOOTHER:
+        return None
+    choices = [f"Smoothness nu={roughest:g}, as {n_rows} rows show no clearly smoother map."]
     if problem.scaling.geographic:
-        shapes = [_Shape({}, 0, "One length scale on the globe")]
-    else:
-        shapes = [
-            _Shape({}, 1, "A length scale for each column"),
-            _Shape({"rotation": "learn"}, 2, "A rotation"),
-        ]
-    first = learner.bind(problem.matern(thresholds.SMOOTHNESSES[0]))
-    fit_pilot(first, problem)
-    if not problem.scaling.geographic:
-        # A length scale that is given as one number is shared.
-        shared = float(np.sqrt(np.prod(first.covariance.describe().lengthscale)))
-        shapes.insert(0, _Shape({"lengthscale": shared}, 0, "One length scale for both columns"))
+        return rough, choices
 
-    best, best_score, best_shape = first, -math.inf, shapes[0]
-    overdispersion = None
-    for shape in shapes:
-        price_of_shape = shape.n_more * (thresholds.CLEAR_WIN + math.log(n_rows) / 2)
-        last, last_evidence = first, -math.inf
-        for nu, price in zip(thresholds.SMOOTHNESSES, thresholds.PRICES_ON_A_MAP, strict=True):
-            prior = learner.bind(problem.matern(nu, **shape.settings)).start_from(last)
-            evidence = fit_pilot(prior, problem, warm=True)
-            overdispersion = overdispersion or _overdispersion(prior, problem.sample)
-            score = evidence - overdispersion * (price + price_of_shape)
-            if score > best_score:
-                best, best_score, best_shape = prior, score, shape
-            if evidence < last_evidence:
-                break
-            last, last_evidence = prior, evidence
-    among = ", ".join(f"{nu:g}" for nu in thresholds.SMOOTHNESSES)
-    why = f"by the evidence of {n_rows} rows, with caution."
-    smoothness = f"Smoothness nu={best.kernel.nu:g} of {among}"
-    return best, [f"{smoothness}, {why}", f"{best_shape.words}, {why}"]
+    price = doubt * (thresholds.CLEAR_WIN + math.log(n_rows) / 2)  # of each further number
+    # A length scale that is given as one number is shared.
+    shared = float(np.sqrt(np.prod(rough.covariance.describe().lengthscale)))
+    isotropic = learner.bind(problem.matern(roughest, lengthscale=shared)).start_from(rough)
+    rotated = learner.bind(problem.matern(roughest, rotation="learn")).start_from(rough)
+    scored = [
+        (fit_pilot(isotropic, problem, warm=True), isotropic, "One length scale for both columns"),
+        (evidence - price, rough, "A length scale for each column"),
+        (fit_pilot(rotated, problem, warm=True) - 2 * price, rotated, "A rotation"),
+    ]
+    _, best, shape = max(scored, key=lambda entry: entry[0])
+    return best, [*choices, f"{shape}, by the evidence, with caution."]
 
 
 def with_a_lengthscale_a_column(prior: Prior) -> Prior:
@@ -135,9 +117,8 @@ def choose_for_few_rows(learner: Learner) -> tuple[Prior, list[str]]:
         return learner.bind(learner.problem.matern(2.5)), [
             "Smoothness nu=2.5, as so few rows cannot tell."
         ]
-    if learner.problem.n_kernel_columns == 2:
-        return _choose_for_small_map(learner)
-    return _choose(learner, 2.5, [(1.5, 0.5), (math.inf,)], thresholds.CLEAR_WIN)
+    cautious = _rough_map(learner) if learner.problem.n_kernel_columns == 2 else None
+    return cautious or _choose(learner, 2.5, [(1.5, 0.5), (math.inf,)], thresholds.CLEAR_WIN)
 
 
 def smoothest_if_clear(chosen: Prior, learner: Learner) -> tuple[Prior, list[str]] | None:

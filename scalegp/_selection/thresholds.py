@@ -86,10 +86,10 @@ SMOOTHNESSES = (0.5, 1.5, 2.5, math.inf)
 FEWEST_ROWS_TO_CHOOSE = 15
 # In nats. Kass and Raftery (1995) call a Bayes factor above e positive, and above e^3 strong.
 CLEAR_WIN = 2.0
-# In nats, for each of the smoothnesses on a small map. On ten real maps of 100 to 470 sites, such
-# prices took the default's RMSE from up to 1.21 times that of the best Matérn to at most 1.02. On a
-# smooth function the evidence decides by some 100 nats.
-PRICES_ON_A_MAP = (0.0, 4.0, 6.0, 8.0)
+# In nats, times the errors' overdispersion: the gain of nu=1.5 over 0.5 on a small map. It is at
+# most 1.2 on ten real maps of 100 to 470 sites, where the roughest kernel's RMSE is then within 1%
+# of the best Matérn's. On 20 to 120 noisy rows of a smooth function it is mostly from 2 to 19.
+CLEARLY_SMOOTHER = 2.0
 # Judgement, in nats a row. A pilot cannot see fine detail, so a smoother kernel must win by more.
 CLEAR_WIN_FOR_BASIS = 0.008
 # In nats a row, where the noise is under this share of y's variance. On 500 runs of the borehole

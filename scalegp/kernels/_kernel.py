@@ -64,6 +64,11 @@ def check_kernel(kernel: Any) -> Any:
     """Return `kernel` if it is one of ours or GPyTorch's."""
     if isinstance(kernel, type):
         raise TypeError(f"The kernel is a class. Call it, as in {kernel.__name__}().")
+    if isinstance(kernel, str):
+        raise TypeError(
+            f"{kernel!r} is not a kernel. Pass one from scalegp.kernels, such as Matern(), or "
+            'give a model kernel="auto".'
+        )
     if not isinstance(kernel, Kernel) and not is_gpytorch_kernel(kernel):
         raise TypeError(
             "A kernel must come from scalegp.kernels, such as Matern(), or from GPyTorch, not "

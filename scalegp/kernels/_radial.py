@@ -13,6 +13,9 @@ from torch import Tensor
 
 from scalegp.kernels._profiles import Profile
 
+# In length scales. Further from the origin, a matrix product would lose the offsets to rounding.
+_FAR = 1e3
+
 
 def _distances(left: Tensor, right: Tensor) -> Tensor:
     """(..., n, m) between points (..., n, k) and (..., m, k)."""
@@ -25,6 +28,16 @@ def _distances(left: Tensor, right: Tensor) -> Tensor:
     left = torch.cat([-2 * left, left_norm, torch.ones_like(left_norm)], -1)
     right = torch.cat([right, torch.ones_like(right_norm), right_norm], -1)
     return (left @ right.mT).clamp_(min=0).sqrt_()
+
+
+def weighted_offsets(weights: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """`sum_j weights_ij (right_j - left_i)`, (..., n, k), for weights (..., n, m)."""
+    if left.dtype == torch.float64 and left.numel() and left.abs().max() > _FAR:
+        offsets = (right[..., None, :, k] - left[..., k, None] for k in range(left.shape[-1]))
+        return torch.stack([(weights * offset).sum(-1) for offset in offsets], -1)
+    # The product is quickest when it runs along the weights' rows in memory.
+    pulls = weights @ right if weights.is_contiguous() else (right.mT @ weights.mT).mT
+    return pulls - weights.sum(-1, keepdim=True) * left
 
 
 class _Radial(torch.autograd.Function):
@@ -52,10 +65,10 @@ class _Radial(torch.autograd.Function):
         weighted = grad * slope
         to_left = to_right = to_variance = to_alpha = None
         if needs_left:
-            to_left = weighted @ right - weighted.sum(-1, keepdim=True) * left
+            to_left = weighted_offsets(weighted, left, right)
             to_left = (variance * to_left).sum_to_size(left.shape)
         if needs_right:
-            to_right = (left.mT @ weighted).mT - weighted.sum(-2).unsqueeze(-1) * right
+            to_right = weighted_offsets(weighted.mT, right, left)
             to_right = (variance * to_right).sum_to_size(right.shape)
         if needs_variance:
             to_variance = grad.reshape(-1) @ value.reshape(-1)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from scalegp import GPRegressor
 from scalegp._numerics.linalg import FactorisationError, cholesky_each
 from scalegp.backends import FITC, RFF, VFE
 from scalegp.backends._exact.evidence import ExactEvidence, dense_objective
@@ -20,7 +21,7 @@ from scalegp.kernels import (
     Spherical,
 )
 from tests.oracles import central_differences
-from tests.problems import problem_of
+from tests.problems import posed, problem_of
 
 STATIONARY = [
     RBF(),
@@ -89,3 +90,20 @@ def test_each_matrix_of_a_batch_gets_its_own_jitter_and_a_gradient():
     np.testing.assert_allclose(gradient[0], np.linalg.inv(regular))
     with pytest.raises(FactorisationError, match="not positive definite"):
         cholesky_each(-regular, least_scale=1.0)
+
+
+@pytest.mark.parametrize("n_rows", [200, 400])
+def test_exact_evidence_of_clusters_that_lie_very_far_apart(n_rows, rng):
+    x = rng.uniform(size=(n_rows, 1)) + 1e5 * (np.arange(n_rows) % 2)[:, None]
+    kernel = RBF(1.5, 1e3)
+    problem = posed(GPRegressor(kernel, noise=0.01), x, np.sin(40 * x[:, 0]), None)
+    prior = problem.bind(kernel)
+    vector = prior.vector(n_rows)
+    evidence = ExactEvidence(prior, problem.data, vector)
+    point, (_, gradient) = vector.get(), evidence()
+
+    def value(moved):
+        vector.set(moved)
+        return evidence.value()
+
+    np.testing.assert_allclose(gradient, central_differences(value, point, 1e-3), rtol=0.01)

@@ -10,6 +10,7 @@ from scipy.spatial.distance import cdist
 from scalegp import GPRegressor
 from scalegp._numerics.compiled.kdtree import CompiledTree
 from scalegp._numerics.trees import PlainTree
+from scalegp._runtime.progress import no_tick
 from scalegp.backends import Vecchia
 from scalegp.backends._vecchia import likelihood, posterior, solvers
 from scalegp.backends._vecchia.kriging import Kriging
@@ -204,3 +205,24 @@ def test_a_mean_estimated_from_sampled_terms_has_an_honest_variance(monkeypatch,
         mean, std = gp.predict([[50.0, 50.0]], True, latent=True)
         scores.append(mean**2 / (std**2 - 1))
     assert 0.6 < np.mean(scores) < 1.5
+
+
+def test_neighbours_stay_as_searched_while_learning_moves_the_length_scales():
+    problem = problem_of(Matern(1.5), 300)
+    learner = Vecchia()._learner(problem, no_tick)
+    prior = learner.bind(Matern(1.5))
+    rows = learner.search(prior).rows
+    before = rows.conditionals(10, 300).blocks
+    vector = prior.vector(300)
+    vector.set(vector.get() + np.where(vector.roles == "lengthscale", 1.0, 0.0))
+    np.testing.assert_array_equal(rows.conditionals(10, 300).blocks, before)
+
+
+@pytest.mark.parametrize("kind", [CompiledTree, PlainTree])
+def test_a_tree_never_finds_barred_rows(kind, rng):
+    points, queries = rng.normal(size=(500, 2)), rng.normal(size=(40, 2))
+    tree = kind(points, rng.permutation(500))
+    barred = points[tree.order, 0] > -0.5
+    distances = np.where(barred, np.inf, cdist(queries, points[tree.order]))
+    found = tree.barring(barred).nearest(queries, 9)
+    assert_agree(np.sort(np.take_along_axis(distances, found, 1)), np.sort(distances)[:, :9], 1e-12)

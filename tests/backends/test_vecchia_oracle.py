@@ -29,7 +29,7 @@ def test_likelihood_trend_and_predictions_equal_the_definition(layout, nu, mean)
     _, first, copy_of = np.unique(X, axis=0, return_index=True, return_inverse=True)
     y = y[first][copy_of.ravel()]
     known = 0.05 * X[:, 0] ** 2
-    backend = Vecchia(n_neighbors=4, n_predict_neighbors=7)
+    backend = Vecchia(n_neighbors=4, n_predict_neighbors=7, pooling="none")
     gp = held(Matern(nu, SCALES, 1.3), 0.02, backend, mean, random_state=SEED).fit(X, y, known)
 
     ranks = np.random.default_rng([SEED, 1]).permutation(N_ROWS)
@@ -51,8 +51,8 @@ def test_likelihood_trend_and_predictions_equal_the_definition(layout, nu, mean)
 
 def test_repeated_inputs_with_different_targets_all_count_in_a_prediction():
     X, y = laid_out("repeated", N_ROWS)
-    # Six neighbours are all three copies of the two nearest inputs.
-    gp = held(Matern(1.5, SCALES, 1.3), 0.02, Vecchia(n_predict_neighbors=6)).fit(X, y)
+    # Two pools are all three copies of the two nearest inputs.
+    gp = held(Matern(1.5, SCALES, 1.3), 0.02, Vecchia(n_predict_neighbors=2)).fit(X, y)
     noise = np.full(N_ROWS, 0.02)
     oracle = oracles.DenseVecchia(1.5, SCALES, 1.3, X, y, noise, trend_columns(X, "zero"))
     expected = oracle.predict(QUERIES, trend_columns(QUERIES, "zero"), 6, np.zeros(0), np.eye(0))

@@ -98,7 +98,7 @@ def test_row_order_with_few_neighbours_moves_the_evidence_but_no_prediction(many
 
 def test_two_copies_of_few_neighbours_are_one_with_half_the_noise(many_rows):
     X, y = many_rows
-    twice = few_neighbours(k=12).fit(np.r_[X, X], np.r_[y, y]).predict(POINTS, True, latent=True)
+    twice = few_neighbours(k=6).fit(np.r_[X, X], np.r_[y, y]).predict(POINTS, True, latent=True)
     once = few_neighbours(k=6, noise=0.05).fit(X, y).predict(POINTS, True, latent=True)
     assert_agree(twice, once, 1e-7)
 

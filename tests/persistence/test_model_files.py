@@ -11,9 +11,10 @@ import safetensors.torch
 
 from scalegp import GPRegressor, load
 from scalegp._persistence.container import FORMAT_VERSION
+from scalegp.bo import Optimizer
 from scalegp.kernels import RBF
 from tests.helpers import NAMES, assert_agree, held, run_python, small, wavy
-from tests.saved_models.write import FOLDER, answers
+from tests.saved_models.write import FOLDER, answers, next_steps
 
 X, y = wavy(300)
 
@@ -30,6 +31,14 @@ def test_released_files_give_the_same_answers(path):
     found = answers(load(path))
     for key, values in expected.items():
         np.testing.assert_allclose(found[key], values, rtol=1e-6, atol=1e-8)
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_released_searches_go_on_as_they_would_have(version):
+    path = FOLDER / f"v{version}-search.sgo"
+    found = next_steps(Optimizer.load(path))
+    for key, values in json.loads(path.with_suffix(".json").read_text()).items():
+        np.testing.assert_allclose(found[key], values, rtol=1e-12)
 
 
 def test_every_backend_has_a_fixture_of_the_current_format():

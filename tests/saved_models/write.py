@@ -13,6 +13,7 @@ from scalegp import GPClassifier, GPRegressor
 from scalegp._persistence.container import FORMAT_VERSION
 from scalegp._registry import BACKENDS
 from scalegp.backends import SVGP
+from scalegp.bo import Integer, Optimizer, Real
 from scalegp.kernels import Matern, Periodic
 from tests.helpers import wavy
 
@@ -43,14 +44,36 @@ def models():
         kernel = Matern(1.5, rotation="learn") + Periodic(2.0, columns="north")
         gp = GPRegressor(kernel, backend=settings(**sizes), mean="linear")
         yield name, gp.fit(X[:40], y[:40], np.linspace(0, 0.01, 40))
+    sites = pd.concat([X[:10]] * 4)
+    yield "pooled", GPRegressor(Matern(), backend="vecchia").fit(sites, y[:40] / 5 + sites.east)
     yield "calibrated", GPRegressor(backend=few, geographic=True).fit(X, y).calibrate()
     for likelihood in ("student_t", "poisson"):
         yield likelihood, GPRegressor(backend=few, likelihood=likelihood).fit(X, np.exp(y).round())
     yield "classes", GPClassifier(backend=few).fit(X, np.array(list("abc"))[np.digitize(y, [0, 1])])
 
 
+def search():
+    """With results, a failed run, and a run that is still pending."""
+    optimizer = Optimizer([(-5, 5), Real(1e-6, 1, log=True), Integer(1, 12)], n_initial=8)
+    X = optimizer.ask(4)
+    optimizer.tell(X[:3], [3.0, np.nan, 1.0])
+    return optimizer
+
+
+def next_steps(optimizer):
+    """What must stay the same for good. The points asked for are still the initial design's."""
+    held = {"X": optimizer.X, "y": optimizer.y, "pending": optimizer.pending}
+    return {name: values.tolist() for name, values in (held | {"asked": optimizer.ask(2)}).items()}
+
+
+def _keep(saveable, file_name, expected):
+    path = FOLDER / f"v{FORMAT_VERSION}-{file_name}"
+    if not path.exists():
+        saveable.save(path)
+        path.with_suffix(".json").write_text(json.dumps(expected(saveable)) + "\n")
+
+
 if __name__ == "__main__":
     for name, gp in models():
-        if not (path := FOLDER / f"v{FORMAT_VERSION}-{name}.sgp").exists():
-            gp.save(path)
-            path.with_suffix(".json").write_text(json.dumps(answers(gp)) + "\n")
+        _keep(gp, f"{name}.sgp", answers)
+    _keep(search(), "search.sgo", next_steps)

@@ -59,7 +59,7 @@ def test_fine_detail_on_a_map_gets_vecchia():
 
 
 def test_a_smooth_noisy_function_of_many_inputs_gets_svgp():
-    task = Task(swell, 4000, width=8, noise_std=0.3)
+    task = Task(swell, 13_000, width=8, noise_std=0.3)
     gp = held(RBF(1.0, 4.0), 0.09, "auto", "constant").fit(task.X, task.y)
     assert_chose(gp, "svgp")
     assert task.error(gp) < 0.8 * task.error_of_rival(gp, "vecchia")

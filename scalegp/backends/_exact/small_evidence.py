@@ -20,6 +20,7 @@ from scalegp._numerics.linalg import SMALLEST_PIVOT
 from scalegp._numerics.parameters import ParameterVector
 from scalegp.backends._prior import Prior
 from scalegp.backends._trend_estimate import log_density, trend_and_target
+from scalegp.kernels._radial import weighted_offsets
 from scalegp.kernels._terms import Factor, Term
 
 _MOST_ROWS = 300
@@ -46,9 +47,9 @@ class _FactorValues:
     def derivatives(self, by_correlations: np.ndarray) -> _Derivatives:
         """From the evidence's derivative by each pair's correlation."""
         assert self._slopes is not None
-        U = self._stretched
-        P = squareform(by_correlations * self._slopes.numpy(), checks=False)
-        found = [(self._coordinates, self._stretch * (P @ U - P.sum(1, keepdims=True) * U))]
+        U = torch.from_numpy(self._stretched)
+        P = torch.from_numpy(squareform(by_correlations * self._slopes.numpy(), checks=False))
+        found = [(self._coordinates, self._stretch * weighted_offsets(P, U, U).numpy())]
         if self._alpha is not None:
             found.append((self._alpha, by_correlations @ self._by_alpha))
         return found

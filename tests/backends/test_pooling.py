@@ -1,0 +1,131 @@
+"""A fit to pooled rows answers for the rows themselves."""
+
+import numpy as np
+import pytest
+from sklearn.base import clone
+
+from benchmarks import surveys
+from scalegp import GPRegressor, load
+from scalegp._data.pools import Pools
+from scalegp._selection.pooling import on_pools
+from scalegp.backends import Vecchia
+from scalegp.backends._exact.evidence import ExactEvidence
+from scalegp.backends._vecchia.likelihood import scored_objective
+from scalegp.backends._vecchia.neighbours import Neighbourhood
+from scalegp.kernels import Matern
+from tests import oracles
+from tests.backends.test_gradients import assert_gradient
+from tests.helpers import assert_agree, held, wave
+from tests.problems import posed
+
+KERNEL = Matern(1.5, [0.3, 0.6], 1.3)
+NOISE = 0.02
+QUERIES = np.random.default_rng(1).uniform(size=(9, 2))
+# With every site as a neighbour, it must be exact.
+BACKENDS = ["exact", Vecchia(n_neighbors=40, n_predict_neighbors=40)]
+
+
+def readings(seed=0):
+    """120 rows at up to 25 sites, of which some are read once; and a known noise for each."""
+    rng = np.random.default_rng(seed)
+    X = np.random.default_rng(9).uniform(size=(25, 2))[
+        (25 * rng.uniform(size=120) ** 3).astype(int)
+    ]
+    return X, wave(X) + 0.2 * rng.standard_normal(120), rng.uniform(0, 0.05, 120)
+
+
+def dense(X, y, noise, queries):
+    trend = {"H": np.ones((len(X), 1)), "H_test": np.ones((len(queries), 1))}
+    return oracles.exact(KERNEL, X, y, noise, queries, **trend)
+
+
+def assert_is_dense(gp, X, y, noise):
+    mean, covariance, evidence = dense(X, y, noise, QUERIES)
+    assert_agree(gp.predict(QUERIES, True, latent=True), [mean, covariance.diagonal() ** 0.5], 1e-7)
+    assert gp.log_evidence_ == pytest.approx(evidence, abs=1e-6)
+
+
+@pytest.mark.parametrize("has_known_noise", [False, True])
+@pytest.mark.parametrize("backend", BACKENDS, ids=["exact", "vecchia"])
+def test_predictions_evidence_and_loo_are_those_of_all_rows(backend, has_known_noise):
+    X, y, known = readings()
+    noise = NOISE + known * has_known_noise
+    gp = held(KERNEL, NOISE, backend, "constant").fit(X, y, known if has_known_noise else None)
+    assert "120 rows are pooled" in gp.summary()
+    assert_is_dense(gp, X, y, noise)
+
+    errors, variances = [], []
+    for row in range(len(y)):
+        rest = np.arange(len(y)) != row
+        mean, covariance, _ = dense(X[rest], y[rest], noise[rest], X[[row]])
+        errors.append(y[row] - mean[0])
+        variances.append(covariance[0, 0] + noise[row])
+    nll = np.mean(np.square(errors) / variances + np.log(2 * np.pi * np.array(variances))) / 2
+    report = gp.loo()
+    assert_agree(report.residuals, errors, 1e-6)
+    assert report.nll == pytest.approx(nll, abs=1e-6)
+
+
+@pytest.mark.parametrize("backend", BACKENDS, ids=["exact", "vecchia"])
+def test_rows_added_after_saving_join_their_pools(backend, tmp_path):
+    (X, y, known), (X_new, y_new, known_new) = readings(), readings(seed=1)
+    held(KERNEL, NOISE, backend, "constant").fit(X, y, known).save(tmp_path / "model.sgp")
+    gp = load(tmp_path / "model.sgp").partial_fit(X_new, y_new, known_new)
+    assert_is_dense(gp, np.r_[X, X_new], np.r_[y, y_new], NOISE + np.r_[known, known_new])
+
+
+def test_repeats_that_come_later_do_not_crowd_out_the_other_sites():
+    X, y, _ = readings()
+    _, first = np.unique(X, axis=0, return_index=True)
+    later = np.setdiff1d(np.arange(len(y)), first)
+    gp = held(KERNEL, NOISE, BACKENDS[1], "constant").fit(X[first], y[first])
+    assert_is_dense(gp.partial_fit(X[later], y[later]), X, y, NOISE)
+
+
+@pytest.mark.parametrize("has_known_noise", [False, True])
+def test_the_objective_and_its_gradient_are_those_of_all_rows(has_known_noise):
+    X, y, known = readings()
+    problem = posed(GPRegressor(Matern(1.5)), X, y, known if has_known_noise else None)
+    pooled = on_pools(problem, Pools(problem.data, None))
+    prior = pooled.bind(Matern(1.5))
+    vector = prior.vector(len(y))
+    exact = prior.with_hyperprior(vector, ExactEvidence(prior, pooled.data, vector))
+    assert_gradient(exact, vector)
+
+    conditionals = Neighbourhood(prior.frozen().covariance, pooled.data, 0).conditionals(5, 100)
+    vecchia = prior.with_hyperprior(
+        vector, lambda: scored_objective(prior, conditionals, vector)[:2]
+    )
+    assert_gradient(vecchia, vector)
+
+
+def test_learning_from_pools_finds_what_learning_from_rows_does():
+    X, y, _ = readings()
+    pooled = GPRegressor(Matern(1.5), backend="exact").fit(X, y)
+    every_row = Vecchia(n_neighbors=120, pooling="none")
+    apart = GPRegressor(Matern(1.5), backend=every_row).fit(X, y)
+    assert pooled.noise_ == pytest.approx(apart.noise_, rel=0.02)
+    assert pooled.log_evidence_ > apart.log_evidence_ - 0.05
+
+
+def test_under_heavy_noise_cells_beat_single_rows_and_are_reproduced(rng, tmp_path):
+    X = rng.uniform(size=(60_000, 2))
+    survey = surveys.Survey(X, wave(X) + rng.standard_normal(len(X)), X[:500], wave(X[:500]))
+    gp = GPRegressor(Matern(2.5), backend="vecchia").fit(X, survey.y)
+    assert "cells" in gp.summary()
+    assert gp.noise_ == pytest.approx(1, rel=0.02)
+    mean, std = gp.predict(survey.X_test, True, latent=True)
+    assert np.mean(np.abs(mean - survey.y_test) < 2 * std) > 0.88
+
+    same = held(gp.kernel_, gp.noise_, gp.backend_, "constant")
+    assert_agree(clone(same).fit(X, survey.y).predict(survey.X_test), mean, 1e-6)
+    gp.save(tmp_path / "model.sgp")
+    assert_agree(load(tmp_path / "model.sgp").predict(survey.X_test), mean, 1e-10)
+    apart = same.set_params(backend=Vecchia(pooling="none")).fit(X, survey.y)
+    assert survey.rmse(mean) < 0.6 * survey.rmse(apart.predict(survey.X_test))
+
+
+def test_rows_with_little_noise_are_not_put_in_cells(rng):
+    X = rng.uniform(size=(20_000, 2))
+    y = wave(10 * X) + 0.01 * rng.standard_normal(len(X))
+    assert "pooled" not in held(Matern(2.5, 0.1), 1e-4, "vecchia").fit(X, y).summary()

@@ -1,0 +1,110 @@
+"""`kernel="auto"`, periods, restarts and `time=`."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.base import clone
+
+from benchmarks import surveys
+from scalegp import GPClassifier, GPRegressor, load
+from scalegp._selection.cycles import find_cycles
+from scalegp.kernels import RBF, Periodic
+from tests.helpers import assert_agree, held, wavy
+
+
+def words(gp):
+    return " ".join(gp.summary().split())
+
+
+def rmse(first, second):
+    return np.sqrt(np.mean((first - second) ** 2))
+
+
+def growth_and_season(days):
+    return 0.01 * days + 3 * np.sin(2 * np.pi * days / 365.25) + np.cos(4 * np.pi * days / 365.25)
+
+
+@pytest.fixture(scope="module")
+def series():
+    table = pd.DataFrame({"day": np.arange(0, 6 * 365, 5.0)})
+    y = growth_and_season(table.day) + np.random.default_rng(0).normal(0, 0.3, len(table))
+    return table, y, GPRegressor("auto").fit(table, y)
+
+
+def test_a_season_on_a_trend_is_named_and_forecast(series):
+    table, _, gp = series
+    assert "a cycle of 365.25 in day" in words(gp)
+    future = table[:73] + 6 * 365
+    assert rmse(gp.predict(future), growth_and_season(future.day)) < 0.3
+
+
+def test_the_kernel_that_was_found_is_an_ordinary_one(series, tmp_path):
+    table, y, gp = series
+    expected = gp.predict(table + 100, True)
+    again = held(gp.kernel_, gp.noise_, gp.backend_, "constant").fit(table, y)
+    assert_agree(again.predict(table + 100, True), expected, 1e-6)
+    gp.save(tmp_path / "model.sgp")
+    loaded = load(tmp_path / "model.sgp")
+    assert_agree(loaded.predict(table + 100, True), expected, 1e-10)
+    assert clone(loaded).kernel == "auto"
+
+
+def test_one_kernel_says_that_it_leaves_a_cycle_out(series):
+    table, y, _ = series
+    assert 'cycle of about 365.2 in day. Try kernel="auto".' in words(GPRegressor().fit(table, y))
+
+
+@pytest.mark.parametrize("n_rows", [10, 300])
+def test_plain_rows_get_the_default_kernel(n_rows):
+    X, y = wavy(n_rows)
+    gp = GPRegressor("auto").fit(X, y)
+    assert "One Matérn kernel" in words(gp)
+    assert_agree(gp.predict(X), GPRegressor().fit(X, y).predict(X), 1e-8)
+
+
+def test_a_classifier_finds_a_cycle(rng):
+    hours = np.arange(1000.0)[:, None]
+    is_day = np.sin(2 * np.pi * hours[:, 0] / 24) + rng.normal(0, 0.3, 1000) > 0
+    gp = GPClassifier("auto").fit(hours[:800], is_day[:800])
+    assert gp.score(hours[800:], is_day[800:]) > 0.85
+
+
+def test_the_time_may_stand_in_any_column(rng):
+    survey = surveys.seasons(rng, n_stations=5)
+    table = pd.DataFrame(survey.X[::7], columns=["east", "north", "day"])[["day", "north", "east"]]
+    gp = GPRegressor("auto", time="day").fit(table, survey.y[::7])
+    future = pd.DataFrame(survey.X_test, columns=["east", "north", "day"])[list(table)]
+    assert survey.rmse(gp.predict(future)) < 2.9
+
+
+def test_any_other_word_for_a_kernel_is_refused():
+    with pytest.raises((TypeError, ValueError), match='"auto"'):
+        GPRegressor("automatic").fit(*wavy(20))
+
+
+@pytest.mark.parametrize(("nu", "lengthscale"), [(0.5, 0.1), (0.5, 5.0), (1.5, 4.0), (2.5, 10.0)])
+def test_weather_alone_seldom_shows_a_cycle(nu, lengthscale, rng):
+    times = np.arange(400.0)
+    covariance = surveys.matern(nu, lengthscale)(times[:, None], times[:, None])
+    draws = rng.multivariate_normal(np.zeros(400), covariance + 1e-3 * np.eye(400), 20)
+    assert sum(bool(find_cycles(times, y, 3)) for y in draws) <= 1
+    for y in draws:
+        cycles = find_cycles(times, y + 2 * np.sin(2 * np.pi * times / 17.3), 3)
+        assert cycles[0].period == pytest.approx(17.3, rel=0.01)
+
+
+def test_a_period_is_found_where_an_overtone_is_the_highest_peak(rng):
+    t = rng.uniform(0, 60, 300)
+    y = 0.4 * np.sin(2 * np.pi * t / 7) + np.sin(4 * np.pi * t / 7) + rng.normal(0, 0.1, 300)
+    period = GPRegressor(Periodic()).fit(t[:, None], y).kernel_.period
+    assert period == pytest.approx(7, rel=0.01)
+
+
+@pytest.mark.parametrize("backend", ["exact", "vecchia", "vfe"])
+def test_restarts_escape_a_bad_start(backend, rng):
+    X = rng.uniform(size=(150, 1))
+    y = 2 * X[:, 0] + 0.3 * np.sin(60 * X[:, 0]) + rng.normal(0, 0.05, 150)
+    stuck = GPRegressor(RBF(2.0), backend=backend).fit(X, y)
+    freed = clone(stuck).set_params(n_restarts=6).fit(X, y)
+    assert freed.log_evidence_ > stuck.log_evidence_ + 50
+    assert "The best of 6 random starts" in words(freed)
