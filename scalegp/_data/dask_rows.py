@@ -73,7 +73,9 @@ class DaskRows(Rows):
         count, width = arrays["X"].shape
         ordered = not unordered_steps(arrays["X"])
         # Optimising each array alone could undo the sharing of their unordered steps.
-        blocks = {name: array.to_delayed(ordered).ravel() for name, array in arrays.items()}
+        blocks = {
+            name: array.to_delayed(optimize_graph=ordered).ravel() for name, array in arrays.items()
+        }
         places = reservoir_places(count, width, _RESERVOIR_NUMBERS, seed)
         partitions = []
         fetches = []

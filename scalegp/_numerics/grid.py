@@ -4,6 +4,7 @@ A point's code interleaves the bits of its coordinates. Sorted by code, the poin
 together, and dropping the last d bits of a code gives that of the cell twice as wide.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -61,13 +62,17 @@ class NestedCells:
         self._codes = codes[self.order]
 
     def _first_level(self, most_cells: int) -> int:
-        """The number of doublings after which there are at most so many cells."""
+        """The number of doublings after which there are at most so many cells.
+
+        Adjacent codes merge once the top bit in which they differ has been shifted out, and each
+        doubling shifts out one bit for each axis.
+        """
         differences = self._codes[1:] ^ self._codes[:-1]
         n_merges = min(len(self._codes) - most_cells, len(differences))
         if n_merges <= 0:
             return 0
         last_to_vanish = int(np.partition(differences, n_merges - 1)[n_merges - 1])
-        return -(-last_to_vanish.bit_length() // self._n_axes)
+        return math.ceil(last_to_vanish.bit_length() / self._n_axes)
 
     def levels(self, most_cells: int) -> Iterator[Level]:
         """From the finest with at most so many cells, doubling in width until one cell is left."""

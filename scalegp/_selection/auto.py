@@ -70,7 +70,7 @@ def _fit_automatically(problem: Problem) -> Fit:
         return _because(fit_backend(problem, SVGP()), "the rows are too many to hold in memory")
     exact = exact_after(vecchia, problem)
     if exact is not None:
-        return _because(exact, "even the most neighbours leave Vecchia short of it")
+        return _because(exact, "the rows fit it, and Vecchia would want more neighbours")
     if problem.noise == 0 and not problem.sample.noise_var.any():
         return _because(vecchia, "inducing points cannot interpolate")
     return _contest(problem, vecchia)

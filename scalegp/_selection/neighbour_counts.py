@@ -32,8 +32,10 @@ def _log_variance(posterior: VecchiaPosterior, X: Tensor, k: int, multiscale: bo
 
 
 def _among_rows(posterior: VecchiaPosterior) -> tuple[int, str]:
+    """Double the neighbours for as long as that helps to predict single rows; and say so."""
     rows = posterior.rows
     n_held_out = thresholds.HELD_OUT_ROWS
+    # A sum, or the torch route, costs several times as much for each row.
     if rows.is_shared or not solvers.is_compiled(posterior.prior, rows.data):
         n_held_out //= 4
     hold_out = HoldOut(rows, single_rows(rows, n_held_out))

@@ -49,6 +49,7 @@ class Parts:
         return Part(kernel, "local variation", is_plain=True)
 
     def rotated(self, local: Part) -> Part:
+        """An axis that leans from time into space is a pattern on the move, as weather is."""
         old = local.kernel
         fresh = self.local(old.nu, lengthscale=old.lengthscale, rotation="learn")
         if self._layout.time is None:

@@ -131,7 +131,8 @@ class _Search:
     def _try_other_shapes(self) -> None:
         """Of the local variation."""
         local, *others = self.best.parts
-        is_space_and_time = self._layout.place and self._problem.n_kernel_columns <= 3
+        n_other_columns = self._problem.n_kernel_columns - len(self._layout.place) - 1
+        is_space_and_time = self._layout.place and n_other_columns <= 0
         if is_space_and_time:
             self._attempt([self._parts.separable(local), *others])
         if can_rotate(self._problem) and len(self.best.parts) > 1:

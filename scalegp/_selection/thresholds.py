@@ -1,8 +1,8 @@
 """Every empirical threshold that steers a fit, beside its evidence.
 
 The data sets named are those of the benchmarks. "Judgement" marks a value that was not tuned, and
-the comment then says what it trades. Sizes of chunks and numerical tolerances change no choice,
-and stay beside their code.
+the comment then says what it trades. Sizes of chunks, numerical tolerances and the fixed proportions
+within one method decide between no alternatives, and stay beside their code.
 """
 
 import math

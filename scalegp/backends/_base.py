@@ -70,7 +70,7 @@ class Backend(BaseEstimator, ABC):
     _any_likelihood: ClassVar[bool] = False
     # Whether it holds every row in memory, and so can follow the finest detail in them.
     _keeps_rows: ClassVar[bool] = False
-    # The setting that says how good the approximation is.
+    # The setting that says how good the approximation is. Only an exact method has none.
     _size: ClassVar[str | None] = None
 
     @property

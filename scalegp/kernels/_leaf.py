@@ -143,6 +143,7 @@ class Leaf(Covariance):
         if given is not None:
             given = self._checked(name, given, per_column)
         elif context.sample is None or (role == "variance" and context.unit_variances):
+            # There is no y to start from. Otherwise `given` stays None, and `typical` is used.
             given = allowed.clip(1.0)
         unit = context.unit if role == "variance" else 1.0
         free = self.is_free(name, context)

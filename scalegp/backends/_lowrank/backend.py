@@ -33,9 +33,10 @@ def _count_quieter(least: float, batch: Batch) -> Sums:
 class LowRank(Backend):
     """A backend whose posterior is over the weights of a finite basis."""
 
-    # As for `LinearModel`.
+    # Whether the variance that the basis misses counts as more noise in each row, as in FITC.
     _absorbs: ClassVar[bool] = False
-    # As for a kernel's `Context`.
+    # Whether a learned rotation must leave the scaled axes in place, as random frequencies are
+    # drawn in those axes once.
     _rigid: ClassVar[bool] = False
     max_iter: int | None
     precision: str

@@ -129,4 +129,5 @@ class FITC(Inducing):
     """
 
     name = "fitc"
+    # This is all that sets it apart from VFE; `weights.py` has both likelihoods.
     _absorbs = True

@@ -82,6 +82,7 @@ class SVGP(Inducing):
         return settle_sites(linear, weights, problem)
 
     def _restore(self, prior: Prior, state: State) -> Posterior:
+        # Only a likelihood that is not Gaussian saves a gram matrix for each latent function.
         if "grams" not in state:
             return super()._restore(prior, state)
         linear = LinearModel(prior, self._restore_basis(prior, state), absorbs=False)

@@ -29,7 +29,7 @@ _LEAST_ROUNDS_A_TASK = 8
 
 
 class Points(NamedTuple):
-    """Rows (n, width) of a `Layout`'s table, and noise variances (n,)."""
+    """Rows (n, width) of a `FormulaLayout`'s table, and noise variances (n,)."""
 
     coordinates: np.ndarray
     noise: np.ndarray

@@ -63,7 +63,7 @@ class _Columns(NamedTuple):
     stop: int
 
 
-class Layout:
+class FormulaLayout:
     """Where each factor stands in the table, and the `formula` at the present parameters."""
 
     @torch.no_grad()

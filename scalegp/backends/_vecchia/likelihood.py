@@ -26,7 +26,7 @@ from scalegp._numerics.parameters import ParameterVector
 from scalegp.backends._prior import Prior
 from scalegp.backends._trend_estimate import TrendEstimate, from_gram, trend_and_target
 from scalegp.backends._vecchia import solvers
-from scalegp.backends._vecchia.formula import NO_DIRECTIONS, Directions, Layout
+from scalegp.backends._vecchia.formula import NO_DIRECTIONS, Directions, FormulaLayout
 from scalegp.backends._vecchia.neighbours import Conditionals
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ class Evidence(TrendEstimate):
 def evidence_of(prior: Prior, conditionals: Conditionals) -> Evidence:
     """By the quicker route that takes this prior."""
     if solvers.is_compiled(prior, conditionals.data):
-        layout = Layout(prior.covariance.terms() or [], conditionals.data.X)
+        layout = FormulaLayout(prior.covariance.terms() or [], conditionals.data.X)
         evidence, _ = _solve_compiled(prior, conditionals, layout, NO_DIRECTIONS)
     else:
         evidence, _ = _solve_in_torch(prior, conditionals)
@@ -71,7 +71,7 @@ def evidence_of(prior: Prior, conditionals: Conditionals) -> Evidence:
 
 @torch.no_grad()
 def _solve_compiled(
-    prior: Prior, conditionals: Conditionals, layout: Layout, directions: Directions
+    prior: Prior, conditionals: Conditionals, layout: FormulaLayout, directions: Directions
 ) -> tuple[Evidence, Scores]:
     # Imported late, as they load numba.
     from scalegp.backends._vecchia.conditionals import Points
@@ -101,7 +101,7 @@ def scored_objective(
 
     It takes the compiled route, so the prior must be one that `solvers.is_compiled`.
     """
-    layout = Layout(prior.covariance.terms() or [], conditionals.data.X, with_tangents=True)
+    layout = FormulaLayout(prior.covariance.terms() or [], conditionals.data.X, with_tangents=True)
     directions, amounts = layout.directions(prior.noise())
     evidence, scores = _solve_compiled(prior, conditionals, layout, directions)
     gradient = -scores.pivot_slopes - np.tensordot(scores.gram_slopes, evidence.by_gram().numpy())

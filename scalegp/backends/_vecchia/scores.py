@@ -125,12 +125,16 @@ def _find_changes(directions: Directions, blocks: Blocks, factors: Factors, chan
 
 @subroutine
 def _accumulate(last_row: Any, vectors: _Vectors, sums: Scores) -> None:
-    """Add eight blocks to the sums."""
+    """Add eight blocks to the sums.
+
+    Entry `last` is the block's own row, and `dot(..., last)` runs over the neighbours before it.
+    """
     columns = vectors.columns
     changes = vectors.changes
     weight = at(vectors.weight, 0)[0]
     n_columns = len(columns)
     last = len(last_row) - 1
+    # The last entry of the inverse factor's last row is 1 / L_last.
     at(sums.log_pivots, 0)[0] -= weight * simd.log(at(last_row, 0)[last])
     for a in range(n_columns):
         for b in range(n_columns):
@@ -141,6 +145,7 @@ def _accumulate(last_row: Any, vectors: _Vectors, sums: Scores) -> None:
         at(sums.pivot_slopes, 0)[p] += weight * half_last
         for a in range(n_columns):
             column = at(columns, a)
+            # Minus the weighted change of z_a. `at` flattens each slope's matrix, row by row.
             fall = weight * (dot(change, column, last) + half_last * column[last])
             for b in range(n_columns):
                 at(sums.gram_slopes, p)[a * n_columns + b] -= fall * at(columns, b)[last]

@@ -24,7 +24,7 @@ from scalegp._numerics.linalg import (
 )
 from scalegp._runtime.memory import spans
 from scalegp.backends._prior import Prior
-from scalegp.backends._vecchia.formula import Layout
+from scalegp.backends._vecchia.formula import FormulaLayout
 
 _NUMBERS_AT_ONCE = 2**20
 _ROWS_FOR_VARIANCE = 1000
@@ -115,7 +115,7 @@ class CompiledSolver:
 
     @torch.no_grad()
     def __init__(self, prior: Prior, data: Batch) -> None:
-        self._layout = Layout(prior.covariance.terms() or [], data.X)
+        self._layout = FormulaLayout(prior.covariance.terms() or [], data.X)
         self._coordinates = self._layout.table(data.X)
         self._noise = prior.noise_of(data).numpy()
         # A noise of its own keeps a point's pivot from vanishing at a training row.

@@ -89,15 +89,16 @@ class View:
         ranks = self.tree.ranks
         slot_of_rank = np.zeros(ranks.max() + 1, np.int64)
         slot_of_rank[ranks] = np.arange(len(ranks))
-        earliest = ranks[cells.order]
+        first_ranks = ranks[cells.order]
         most_rows = int(_THINNING * len(ranks))
         views = []
         for level in cells.levels(most_rows):
-            earliest = np.minimum.reduceat(earliest, level.starts)
-            if level.width > _WIDEST_CELL or len(earliest) < _FEWEST_ROWS:
+            # On every level, as each one's starts count the cells of the one before.
+            first_ranks = np.minimum.reduceat(first_ranks, level.starts)
+            if level.width > _WIDEST_CELL or len(first_ranks) < _FEWEST_ROWS:
                 break
-            if len(earliest) <= most_rows:
-                slots = slot_of_rank[earliest]
-                views.append(View(self.metric, self.points[slots], self.rows[slots], earliest))
-                most_rows = int(_THINNING * len(earliest))
+            if len(first_ranks) <= most_rows:
+                slots = slot_of_rank[first_ranks]
+                views.append(View(self.metric, self.points[slots], self.rows[slots], first_ranks))
+                most_rows = int(_THINNING * len(first_ranks))
         return views
