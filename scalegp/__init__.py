@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from scalegp._diagnostics.comparison import compare
     from scalegp._diagnostics.diagnosis import Diagnosis, diagnose
     from scalegp._estimator.classifier import GPClassifier
+    from scalegp._estimator.distribution import Distribution
     from scalegp._estimator.loading import load
     from scalegp._estimator.regressor import GPRegressor
     from scalegp._evaluation.class_report import ClassReport
@@ -17,6 +18,7 @@ __version__ = "0.2.0"
 __all__ = [
     "ClassReport",
     "Diagnosis",
+    "Distribution",
     "GPClassifier",
     "GPRegressor",
     "Report",
@@ -36,6 +38,7 @@ __all__ = [
 _HOMES = {
     "ClassReport": "scalegp._evaluation.class_report",
     "Diagnosis": "scalegp._diagnostics.diagnosis",
+    "Distribution": "scalegp._estimator.distribution",
     "GPClassifier": "scalegp._estimator.classifier",
     "GPRegressor": "scalegp._estimator.regressor",
     "Report": "scalegp._evaluation.report",

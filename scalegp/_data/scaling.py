@@ -82,13 +82,13 @@ class Scaling:
         target = TargetTransform(y_centre, y_scale or 1.0)
         return cls(means[:-1], scales[:-1], target, geographic, names)
 
-    def about_linear_trend(self, sample: Batch) -> "Scaling":
+    def about_linear_trend(self, sample: Batch, axes: tuple[int, ...]) -> "Scaling":
         """With y's scale taken about its best plane, as only the rest is left to the kernel."""
         rows = self(sample)
-        spare_rows = len(rows.y) - rows.X.shape[1] - 1
+        spare_rows = len(rows.y) - len(axes) - 1
         if spare_rows < _FEWEST_SPARE_ROWS:
             return self
-        columns = torch.cat([torch.ones_like(rows.y)[:, None], rows.X], 1)
+        columns = torch.cat([torch.ones_like(rows.y)[:, None], rows.X[:, list(axes)]], 1)
         plane = columns @ (torch.linalg.pinv(columns, rtol=1e-6) @ rows.y)
         share = max(float((rows.y - plane).norm()) / spare_rows**0.5, _LEAST_SHARE)
         return replace(self, target=replace(self.target, scale=self.target.scale * share))

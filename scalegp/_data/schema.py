@@ -68,21 +68,36 @@ class Schema:
         schema = cls._recorded_on(estimator, geographic)
         return replace(schema, target_name=_target_name(X, y)), rows
 
+    def position(self, column: Any, argument: str) -> int:
+        """Of an input that the user's `argument` gives by name or position."""
+        names = self.names or ()
+        if isinstance(column, str) and column in names:
+            return names.index(column)
+        if np.issubdtype(type(column), np.integer) and -self.n_columns <= column < self.n_columns:
+            return int(column) % self.n_columns
+        known = f"one of the names {list(names)}, or " if names else ""
+        raise ValueError(
+            f"{argument}={column!r} is not a column of X. Give {known}a position from 0 to "
+            f"{self.n_columns - 1}."
+        )
+
+    def axes(self, columns: Sequence[int]) -> tuple[int, ...]:
+        """The internal inputs that stand for these. On the globe, the position has three."""
+        if not self.geographic:
+            return tuple(columns)
+        if (0 in columns) != (1 in columns):
+            raise ValueError(
+                "With geographic=True, longitude and latitude are one position. List both in "
+                "mean=, or neither. For a slope in latitude alone, add a copy of that column."
+            )
+        internal = {0: [0, 1, 2], 1: []}
+        return tuple(axis for column in columns for axis in internal.get(column, [column + 1]))
+
     def with_time(self, time: Any) -> "Schema":
         """With the user's argument `time`: the name or position of an input, or None."""
         if time is None:
             return self
-        names = self.names or ()
-        if isinstance(time, str) and time in names:
-            column = names.index(time)
-        elif np.issubdtype(type(time), np.integer) and -self.n_columns <= time < self.n_columns:
-            column = int(time) % self.n_columns
-        else:
-            known = f"one of the names {list(names)}, or " if names else ""
-            raise ValueError(
-                f"time={time!r} is not a column of X. Give {known}a position from 0 to "
-                f"{self.n_columns - 1}."
-            )
+        column = self.position(time, "time")
         if self.geographic and column < 2:
             raise ValueError(
                 f"time={time!r} is one of the first two columns, which with geographic=True are "

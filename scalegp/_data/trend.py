@@ -5,6 +5,7 @@ from typing import Literal
 
 import numpy as np
 import torch
+from scipy.linalg import null_space
 from torch import Tensor
 
 from scalegp._data.rows import Batch, Rows, Sums
@@ -18,6 +19,11 @@ def _with_ones(X: Tensor) -> Tensor:
     return torch.cat([X.new_ones((*X.shape[:-1], 1)), X], -1)
 
 
+def _entries(axes: tuple[int, ...]) -> list[int]:
+    """Where the intercept and these slopes stand in `[1, x]`."""
+    return [0, *(axis + 1 for axis in axes)]
+
+
 def _gram(batch: Batch) -> Sums:
     columns = _with_ones(batch.X)
     return (columns.T @ columns,)
@@ -27,14 +33,17 @@ def _gram(batch: Batch) -> Sums:
 class Trend:
     """The columns `h(x) = [1, x] @ mixing`, or just `[1] @ mixing` if that has one row.
 
-    `mixing` makes the columns orthonormal over the training rows. It has no columns when the mean
-    is known.
+    Attributes:
+        mixing: Makes the columns orthonormal over the training rows. It has no columns when the
+            mean is known, and rows of zeros for the inputs that have no slope.
+        axes: The internal inputs that have one, in the user's order.
     """
 
     mixing: Tensor
+    axes: tuple[int, ...] = ()
 
     @classmethod
-    def of(cls, kind: TrendKind, rows: Rows) -> "Trend":
+    def of(cls, kind: TrendKind, rows: Rows, axes: tuple[int, ...]) -> "Trend":
         """The trend for standardised `rows`."""
         if kind == "known":
             return cls(torch.from_numpy(np.ones((1, 0))))
@@ -42,15 +51,18 @@ class Trend:
             return cls(torch.from_numpy(np.ones((1, 1))))
         width = rows.sample(1, seed=0).X.shape[1]
         (gram,) = rows.map_add(_gram, chunk_rows(8 * width))
-        values, vectors = torch.linalg.eigh(gram.cpu() / rows.count)
+        used = _entries(axes)
+        values, vectors = torch.linalg.eigh(gram.cpu()[used][:, used] / rows.count)
         # Constant and collinear columns have no slope that the rows could tell.
         identified = values > 1e-10 * values[-1]
         if identified.sum() >= rows.count:
             raise ValueError(
-                f'mean="linear" has {width + 1} coefficients, which leaves nothing to learn from '
+                f'mean="linear" has {len(used)} coefficients, which leaves nothing to learn from '
                 f'{rows.count} sample(s). Give more rows, or use mean="constant".'
             )
-        return cls(vectors[:, identified] / values[identified].sqrt())
+        mixing = values.new_zeros(1 + width, int(identified.sum()))
+        mixing[used] = vectors[:, identified] / values[identified].sqrt()
+        return cls(mixing, axes)
 
     @property
     def size(self) -> int:
@@ -60,10 +72,29 @@ class Trend:
         """The columns (..., n, size) at internal inputs (..., n, d)."""
         return _with_ones(X[..., : len(self.mixing) - 1]) @ self.mixing.to(X)
 
+    def _to_user_units(self, scaling: Scaling) -> np.ndarray:
+        """The matrix that takes the internal intercept and slopes to the user's, less y's centre."""
+        axes = list(self.axes)
+        scales, centres = scaling.scale[axes].numpy(), scaling.centre[axes].numpy()
+        matrix = np.diag(np.r_[1, 1 / scales])
+        matrix[0, 1:] = -centres / scales
+        return scaling.target.scale * matrix
+
     def in_user_units(self, coefficients: Tensor, scaling: Scaling) -> np.ndarray:
-        """The intercept, followed for a linear trend by one slope per input."""
-        internal = self.mixing @ coefficients.cpu()
-        n_slopes = len(internal) - 1
-        slopes = internal[1:] * scaling.target.scale / scaling.scale[:n_slopes]
-        intercept = scaling.target.inverse(internal[0]) - slopes @ scaling.centre[:n_slopes]
-        return torch.cat([intercept[None], slopes]).numpy()
+        """The intercept, followed by the slopes."""
+        internal = self.mixing[_entries(self.axes)] @ coefficients.cpu()
+        found = self._to_user_units(scaling) @ internal.numpy()
+        found[0] += scaling.target.centre
+        return found
+
+    def standard_errors(self, covariance: Tensor, scaling: Scaling) -> np.ndarray:
+        """Of those, from the coefficients' covariance. Infinite for what the rows cannot tell."""
+        mixing = self.mixing[_entries(self.axes)].numpy()
+        if not self.size:
+            return np.zeros(1)
+        matrix = self._to_user_units(scaling)
+        root = matrix @ mixing
+        stds = np.sqrt(((root @ covariance.cpu().numpy()) * root).sum(1))
+        untold = matrix @ null_space(mixing.T)
+        is_told = np.linalg.norm(untold, axis=1) <= 1e-6 * np.linalg.norm(matrix, axis=1)
+        return np.where(is_told, stds, np.inf)

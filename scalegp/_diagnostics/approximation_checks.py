@@ -59,7 +59,7 @@ def _far_from_the_rows(subject: Subject) -> np.ndarray:
 
 def _check_starvation(subject: Subject, exact: FittedModel) -> Finding:
     outside = _far_from_the_rows(subject)
-    _, variance = subject.model.latent(outside)
+    _, variance = subject.model.uniform_latent(outside)
     _, true_variance = exact.latent(outside)
     share = float(np.median(variance / true_variance))
     ok = share > 0.8

@@ -8,6 +8,8 @@ import torch
 from scalegp._model.fitted import FittedModel
 from scalegp._numerics.linalg import covariance_root
 from scalegp._runtime.memory import require_matrix
+from scalegp.likelihoods._gaussian import GaussianPredictive
+from scalegp.likelihoods._predictive import Predictive
 
 
 def _checked(
@@ -30,14 +32,19 @@ def mean(
     return model.predictive(X, known_noise, verbose).mean
 
 
+def law(
+    model: FittedModel, X: Any, noise_var: Any, *, latent: bool, verbose: bool | str = False
+) -> Predictive:
+    X, known_noise = _checked(model, X, noise_var, latent)
+    if latent:
+        return GaussianPredictive(*model.latent(X, verbose), noise=0.0)
+    return model.predictive(X, known_noise, verbose)
+
+
 def mean_and_std(
     model: FittedModel, X: Any, noise_var: Any, *, latent: bool, verbose: bool | str = False
 ) -> tuple[np.ndarray, np.ndarray]:
-    X, known_noise = _checked(model, X, noise_var, latent)
-    if latent:
-        latent_mean, variance = model.latent(X, verbose)
-        return latent_mean, np.sqrt(variance)
-    predictive = model.predictive(X, known_noise, verbose)
+    predictive = law(model, X, noise_var, latent=latent, verbose=verbose)
     return predictive.mean, predictive.std
 
 
@@ -46,10 +53,9 @@ def mean_and_covariance(
 ) -> tuple[np.ndarray, np.ndarray]:
     X, known_noise = _checked(model, X, noise_var, latent)
     remedy = "Use return_std=True, which works in chunks, or pass fewer points."
-    latent_mean, covariance = model.latent_joint(X, "The covariance", remedy)
+    predictive, covariance = model.joint(X, known_noise, "The covariance", remedy)
     if latent:
-        return latent_mean, covariance
-    predictive = model.observed(latent_mean, covariance.diagonal().copy(), known_noise)
+        return predictive.latent_mean, covariance
     return predictive.mean, predictive.covariance(covariance)
 
 
@@ -72,9 +78,7 @@ def draws(
     X, known_noise = _checked(model, X, noise_var, latent)
     require_matrix(len(X), n_samples, copies=4, what="The draws", remedy="Ask for fewer.")
     remedy = "Pass fewer points, or use sample_paths, whose cost is linear in them."
-    latent_mean, covariance = model.latent_joint(X, "A joint draw", remedy)
+    predictive, covariance = model.joint(X, known_noise, "A joint draw", remedy)
     root = covariance_root(torch.from_numpy(covariance)).numpy()
-    values = latent_mean[:, None] + root @ rng.standard_normal((len(X), n_samples))
-    if latent:
-        return values
-    return model.observed(latent_mean, covariance.diagonal(), known_noise).observe(values, rng)
+    values = predictive.latent_mean[:, None] + root @ rng.standard_normal((len(X), n_samples))
+    return values if latent else predictive.observe(values, rng)

@@ -1,11 +1,14 @@
 """Checks of the arguments that describe a model."""
 
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 from scalegp._data.trend import TrendKind
 from scalegp._runtime.arguments import is_number
+from scalegp._selection.error_bars import ErrorBars
+from scalegp.backends._base import Backend
 from scalegp.kernels._kernel import check_kernel
+from scalegp.likelihoods._base import Likelihood
 
 
 def check_kernel_argument(kernel: Any, optimize: bool) -> Any:
@@ -33,18 +36,45 @@ def check_noise(noise: Any) -> float | None:
     return float(noise)
 
 
-def check_mean(mean: Any) -> tuple[TrendKind, float | None]:
-    """The kind of trend, and the mean if it is known."""
+class Mean(NamedTuple):
+    """The kind of trend; the mean if it is known; and the columns, if only some have a slope."""
+
+    kind: TrendKind
+    value: float | None = None
+    columns: tuple[int | str, ...] | None = None
+
+
+def check_mean(mean: Any) -> Mean:
     if is_number(mean):
-        return "known", float(mean)
+        return Mean("known", float(mean))
     match mean:
         case str("zero"):
-            return "known", 0.0
-        case str("constant"):
-            return "constant", None
+            return Mean("known", 0.0)
+        case str("constant") | []:
+            return Mean("constant")
         case str("linear"):
-            return "linear", None
-    raise ValueError(f'mean must be "constant", "linear", "zero" or a number, not {mean!r}.')
+            return Mean("linear")
+        case list() | tuple():
+            return Mean("linear", columns=tuple(mean))
+    raise ValueError(
+        f'mean must be "constant", "linear", "zero", a number or a list of columns, not {mean!r}.'
+    )
+
+
+def check_error_bars(error_bars: Any, backend: Backend | None, likelihood: Likelihood) -> ErrorBars:
+    if not isinstance(error_bars, str) or error_bars not in ("auto", "local", "uniform"):
+        raise ValueError(f'error_bars must be "auto", "local" or "uniform", not {error_bars!r}.')
+    if backend is not None and backend.error_bars not in (None, "local", "uniform"):
+        raise ValueError(
+            f'{type(backend).__name__}\'s error_bars must be None, "local" or "uniform", not '
+            f"{backend.error_bars!r}."
+        )
+    if error_bars == "local" and not likelihood._conjugate:
+        raise ValueError(
+            f'error_bars="local" needs likelihood="gaussian". With "{likelihood.name}", the '
+            "likelihood itself gives the spread and the tails, so leave error_bars out."
+        )
+    return cast(ErrorBars, error_bars)
 
 
 def check_restarts(n_restarts: Any) -> int:

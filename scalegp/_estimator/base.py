@@ -36,7 +36,7 @@ class GPModel(BaseEstimator, ABC):
 
     kernel: Any
     backend: str | Backend
-    mean: str | float
+    mean: str | float | list[int | str]
     optimize: bool
     n_restarts: int
     geographic: bool
@@ -92,19 +92,22 @@ class GPModel(BaseEstimator, ABC):
         """The arguments that both estimators have, checked, with Gaussian noise to be learned."""
         backend = resolve_backend(self.backend)
         device = check_device(self.device)
-        trend, known_mean = check_mean(self.mean)
+        mean = check_mean(self.mean)
         for flag in ("optimize", "geographic", "warm_start"):
             check_flag(flag, getattr(self, flag))
         check_flag("verbose", self.verbose, "auto")
         if self.checkpoint is not None and not isinstance(self.random_state, Integral):
             raise ValueError("checkpoint= needs a whole number as random_state, to resume alike.")
+        kernel = check_kernel_argument(self.kernel, bool(self.optimize))
         return Settings(
-            kernel=check_kernel_argument(self.kernel, bool(self.optimize)),
+            kernel=kernel,
+            kernel_is_chosen=bool(self.optimize) and (kernel is None or isinstance(kernel, str)),
             backend=backend,
             likelihood=Gaussian(),
             noise=None,
-            trend=trend,
-            known_mean=known_mean,
+            trend=mean.kind,
+            known_mean=mean.value,
+            trend_columns=mean.columns,
             optimize=bool(self.optimize),
             n_restarts=check_restarts(self.n_restarts),
             warm_noise=None,

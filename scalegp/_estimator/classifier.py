@@ -73,7 +73,7 @@ class GPClassifier(ClassifierMixin, GPModel):
         kernel: Any = None,
         *,
         backend: str | Backend = "auto",
-        mean: str = "constant",
+        mean: str | list[int | str] = "constant",
         optimize: bool = True,
         n_restarts: int = 0,
         geographic: bool = False,

@@ -15,8 +15,9 @@ from scalegp._data.rows import Rows
 from scalegp._data.samples import seem_among
 from scalegp._data.schema import Schema
 from scalegp._estimator import answers
-from scalegp._estimator.arguments import check_noise
+from scalegp._estimator.arguments import check_error_bars, check_noise
 from scalegp._estimator.base import GPModel
+from scalegp._estimator.distribution import Distribution
 from scalegp._estimator.lazy import answer_lazily
 from scalegp._evaluation.report import Report
 from scalegp._model import assessment, cross_validation
@@ -43,10 +44,13 @@ class GPRegressor(RegressorMixin, GPModel):
         backend: `"auto"`, a backend's name, or a settings object from `scalegp.backends`.
         noise: The noise variance, in squared units of y. `None` learns it.
         mean: `"constant"` or `"linear"`, whose coefficients are estimated and add their
-            uncertainty to every variance; or a known mean, as a number or `"zero"`.
+            uncertainty to every variance; a list of columns, for slopes in just those, which a
+            chosen kernel then leaves out; or a known mean, as a number or `"zero"`.
         likelihood: `"gaussian"`; `"student_t"` for outliers, where `noise` is the squared scale;
             `"poisson"` for counts, where the latent function is the log rate; or an object from
             `scalegp.likelihoods`.
+        error_bars: `"local"` lets the spread and the tails follow the place, and `"uniform"` is the
+            textbook GP. `"auto"` is local if the fit chose the kernel and held-out rows gain.
         optimize: `False` holds the kernel's numbers and the inducing points.
         n_restarts: How many random starts to try, on top of the fit's own.
         geographic: Whether the first two columns are longitude and latitude, in degrees. They
@@ -67,6 +71,8 @@ class GPRegressor(RegressorMixin, GPModel):
         df_: The degrees of freedom of a Student-t likelihood.
         trend_: The intercept, followed for a linear mean by one slope per column; on the globe,
             the position has three.
+        trend_names_: Their names.
+        trend_std_: Their standard errors.
         term_names_: The names of the columns of `predict_terms`.
         backend_: The settings that ran, with their `name`.
         log_evidence_: The total log evidence of y, or the backend's bound on it.
@@ -83,8 +89,9 @@ class GPRegressor(RegressorMixin, GPModel):
         *,
         backend: str | Backend = "auto",
         noise: float | None = None,
-        mean: str | float = "constant",
+        mean: str | float | list[int | str] = "constant",
         likelihood: str | Likelihood = "gaussian",
+        error_bars: str = "auto",
         optimize: bool = True,
         n_restarts: int = 0,
         geographic: bool = False,
@@ -100,6 +107,7 @@ class GPRegressor(RegressorMixin, GPModel):
         self.noise = noise
         self.mean = mean
         self.likelihood = likelihood
+        self.error_bars = error_bars
         self.optimize = optimize
         self.n_restarts = n_restarts
         self.geographic = geographic
@@ -129,12 +137,16 @@ class GPRegressor(RegressorMixin, GPModel):
             "GPRegressor", X, y, noise_var, geographic=bool(self.geographic), seed=settings.seed
         )
         likelihood._check_noise(noise, raw.reservoir.noise_var is not None)
-        return replace(settings, likelihood=likelihood, noise=noise), schema, raw
+        error_bars = check_error_bars(self.error_bars, settings.backend, likelihood)
+        settings = replace(settings, likelihood=likelihood, noise=noise, error_bars=error_bars)
+        return settings, schema, raw
 
     def _attributes(self, model: FittedModel) -> dict[str, Any]:
         own = {
             "noise_": model.noise,
             "trend_": model.trend,
+            "trend_names_": model.trend_names,
+            "trend_std_": model.trend_std,
             "term_names_": model.term_names,
             "jitter_": model.jitter,
             "likelihood_": clone(model.likelihood),
@@ -177,6 +189,17 @@ class GPRegressor(RegressorMixin, GPModel):
         if is_dask(X):
             return answer_lazily(model, answer, X, noise_var, n_vectors=2 if return_std else 1)
         return answer(model, X, noise_var, verbose=self.verbose)
+
+    def predict_distribution(
+        self, X: ArrayLike, *, latent: bool = False, noise_var: ArrayLike | None = None
+    ) -> Distribution:
+        """The law of a new observation at each of the inputs (q, d), or with `latent` of f.
+
+        It has SciPy's `mean()`, `std()`, `ppf(q)`, `cdf(y)`, `sf(y)`, `logpdf(y)` and
+        `interval(level)`. `calibrate` does not change it.
+        """
+        law = answers.law(self._fitted(), X, noise_var, latent=latent, verbose=self.verbose)
+        return Distribution(law)
 
     def predict_terms(self, X: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
         """The latent function at inputs (q, d), taken apart: `(mean, std)`, each (q, n_terms).

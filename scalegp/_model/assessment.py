@@ -19,6 +19,7 @@ from scalegp._model.fitted import FittedModel
 from scalegp._numerics.parameters import as_tensor
 from scalegp._runtime.memory import spans
 from scalegp._runtime.progress import Progress
+from scalegp._selection.local_scale import Shape
 from scalegp.likelihoods._predictive import Predictive
 
 _SCORED_AT_ONCE = 2**14
@@ -28,19 +29,22 @@ _GROUPING_ROWS = 20_000
 
 
 class Predicted(NamedTuple):
-    """Rows in the user's units, with the latent moments and the known noise of each."""
+    """Rows in the user's units, with the stationary latent moments and the known noise of each."""
 
     X: np.ndarray
     y: np.ndarray
     mean: np.ndarray
     variance: np.ndarray
     known_noise: np.ndarray
+    shape: Shape | None = None
 
     def take(self, part: slice) -> "Predicted":
-        return Predicted(*(values[part] for values in self))
+        *columns, shape = self
+        shape_of_part = None if shape is None else Shape(*(values[part] for values in shape))
+        return Predicted(*(values[part] for values in columns), shape_of_part)
 
     def predictive(self, model: FittedModel) -> Predictive:
-        return model.observed(self.mean, self.variance, self.known_noise)
+        return model.observed(self.mean, self.variance, self.known_noise, self.shape)
 
     def residuals(self, model: FittedModel) -> np.ndarray:
         """y minus the mean of an observation."""
@@ -50,8 +54,8 @@ class Predicted(NamedTuple):
 def predict_rows(model: FittedModel, raw: Batch, verbose: bool | str = False) -> Predicted:
     model.likelihood._check_targets(raw.y)
     X = raw.X.numpy()
-    mean, variance = model.latent(X, verbose)
-    return Predicted(X, raw.y.numpy(), mean, variance, raw.noise_var.numpy())
+    mean, variance = model.uniform_latent(X, verbose)
+    return Predicted(X, raw.y.numpy(), mean, variance, raw.noise_var.numpy(), model.shape(X, mean, variance))
 
 
 def _score_chunk(model: FittedModel, rows: Predicted) -> Scored:
@@ -143,6 +147,6 @@ def calibrated(
 ) -> FittedModel:
     """The model with its intervals fitted to the errors at `rows`. See `Calibration`."""
     predictive = rows.predictive(model)
-    errors = np.abs(rows.y - predictive.mean) / predictive.scale
+    errors = np.abs(rows.y - predictive.mean) / predictive.uniform.scale
     calibration = Calibration.fit(model.coordinates(rows.X), errors, held_out=held_out, folds=folds)
     return replace(model, calibration=replace(calibration, barred=barred))

@@ -77,12 +77,13 @@ def _singly(model: FittedModel, given: Rows | None) -> LeftOut:
     latent_variance = variance - model.posterior.prior.noise_of(scored)
     predicted = _in_user_units(model, scored, mean, latent_variance)
 
+    shape = model.shape(predicted.X, predicted.mean, predicted.variance, are_rows=True)
     has_all_rows = len(scored.y) == model.posterior.count
     training_inputs = predicted.X
     if kept is not None and not has_all_rows:
         training_inputs = model.scaling.decode(kept.X).cpu().numpy()
     return LeftOut(
-        rows=predicted,
+        rows=predicted._replace(shape=shape),
         is_scored=np.ones(len(scored.y), bool),
         is_in_order=has_all_rows if given is None else isinstance(given, ArrayRows),
         scope=scope_of_single_rows(model.schema, training_inputs),

@@ -20,10 +20,12 @@ from scalegp._model.staleness import Watch
 from scalegp._numerics.parameters import as_tensor
 from scalegp._runtime.memory import require_matrix
 from scalegp._runtime.threads import serial_blas
+from scalegp._selection.local_scale import LocalScale, Shape
 from scalegp.backends._base import Backend
 from scalegp.backends._posterior import Posterior
 from scalegp.kernels._term_names import term_names
 from scalegp.likelihoods._base import Likelihood
+from scalegp.likelihoods._local import LocalPredictive
 from scalegp.likelihoods._predictive import Predictive
 
 # Up to this many points, torch's overhead would be most of a prediction's time.
@@ -57,6 +59,7 @@ class FittedModel:
         sample: Some training rows, in internal units, if the posterior keeps none. If they are
             all the rows, they are in the order given. Never saved.
         watch: Looks after hyperparameters that were learned, as more rows are added.
+        local: Makes the error bars follow the place. Without it they are uniform.
     """
 
     schema: Schema
@@ -69,6 +72,7 @@ class FittedModel:
     calibration: Calibration | None = None
     sample: Batch | None = None
     watch: Watch | None = None
+    local: LocalScale | None = None
 
     @property
     def scaling(self) -> Scaling:
@@ -97,6 +101,19 @@ class FittedModel:
     def trend(self) -> np.ndarray:
         """The intercept and any slopes."""
         return self.posterior.prior.trend.in_user_units(self.posterior.coefficients, self.scaling)
+
+    @property
+    def trend_std(self) -> np.ndarray:
+        """Their standard errors."""
+        covariance = self.posterior.coefficient_covariance()
+        return self.posterior.prior.trend.standard_errors(covariance, self.scaling)
+
+    @property
+    def trend_names(self) -> list[str]:
+        labels = [self.schema.label(column) for column in range(self.schema.n_columns)]
+        if self.schema.geographic:
+            labels[:2] = ["globe x", "globe y", "globe z"]
+        return ["intercept", *(labels[axis] for axis in self.posterior.prior.trend.axes)]
 
     @property
     def log_evidence(self) -> float:
@@ -130,8 +147,10 @@ class FittedModel:
             standardised = (X - scaling.centre.numpy()) / scaling.scale.numpy()
             return self.posterior.quick_marginals(standardised)
 
-    def latent(self, X: np.ndarray, verbose: bool | str = False) -> tuple[np.ndarray, np.ndarray]:
-        """The latent function's mean and variance (n,)."""
+    def uniform_latent(
+        self, X: np.ndarray, verbose: bool | str = False
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The latent function's mean and variance (n,), by the stationary GP."""
 
         def marginals(points: Tensor) -> Tensor:
             return torch.stack(self.posterior.marginals(points), 1)
@@ -143,13 +162,43 @@ class FittedModel:
         require_finite(mean, variance)
         return self.target.inverse(mean), variance.clip(0) * self.target.variance_unit
 
+    def shape(
+        self, X: np.ndarray, mean: np.ndarray, variance: np.ndarray, *, are_rows: bool = False
+    ) -> Shape | None:
+        """Of local error bars, given `uniform_latent`. Training rows pass over their own errors."""
+        if self.local is None:
+            return None
+        std = np.sqrt(variance + self.noise + self.mean_noise_var) / self.target.scale
+        return self.local.at(self.coordinates(X), self.target.forward(mean), std, are_rows)
+
+    def latent(self, X: np.ndarray, verbose: bool | str = False) -> tuple[np.ndarray, np.ndarray]:
+        """The latent function's mean and variance (n,)."""
+        mean, variance = self.uniform_latent(X, verbose)
+        shape = self.shape(X, mean, variance)
+        return mean, variance if shape is None else variance * shape.std_ratio**2
+
     def latent_mean(self, X: np.ndarray, verbose: bool | str = False) -> np.ndarray:
         """Its mean (n,) alone, which is quicker."""
         mean = in_chunks(self.posterior.mean, X, self.scaling, self.posterior.width, verbose)
         return self.target.inverse(mean)
 
-    def latent_joint(self, X: np.ndarray, what: str, remedy: str) -> tuple[np.ndarray, np.ndarray]:
-        """Its mean (n,) and covariance (n, n). `what` and `remedy` word a refusal."""
+    def joint(
+        self, X: np.ndarray, known_noise: np.ndarray | None, what: str, remedy: str
+    ) -> tuple[Predictive, np.ndarray]:
+        """The law of each new observation, and the latent covariance (n, n).
+
+        `what` and `remedy` word a refusal.
+        """
+        mean, covariance = self._uniform_joint(X, what, remedy)
+        variance = covariance.diagonal().copy()
+        shape = self.shape(X, mean, variance)
+        if shape is not None:
+            covariance *= np.outer(shape.std_ratio, shape.std_ratio)
+        return self.observed(mean, variance, known_noise, shape), covariance
+
+    def _uniform_joint(
+        self, X: np.ndarray, what: str, remedy: str
+    ) -> tuple[np.ndarray, np.ndarray]:
         what = f"{what} of {len(X):,} points"
         device = self.scaling.device
         for width in (len(X), self.posterior.width):
@@ -180,7 +229,16 @@ class FittedModel:
         means = moments[:, 0] * self.target.scale
         # The level of y belongs to the trend alone.
         means[:, 0] += self.target.centre
-        return means, moments[:, 1].clip(0) * self.target.variance_unit
+        variances = moments[:, 1].clip(0) * self.target.variance_unit
+        if self.local is not None:
+            variances *= self.std_ratio(X)[1][:, None] ** 2
+        return means, variances
+
+    def std_ratio(self, X: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The latent mean (n,), and the factor by which local error bars stretch all about it."""
+        mean, variance = self.uniform_latent(X)
+        shape = self.shape(X, mean, variance)
+        return mean, np.ones(len(X)) if shape is None else shape.std_ratio
 
     def trend_at(self, X: np.ndarray) -> np.ndarray:
         """The estimated trend (n,) alone."""
@@ -199,11 +257,20 @@ class FittedModel:
         return in_chunks(self.posterior.prior.covariance.coordinates, X, self.scaling, 64)
 
     def observed(
-        self, mean: np.ndarray, variance: np.ndarray, known_noise: np.ndarray | None = None
+        self,
+        mean: np.ndarray,
+        variance: np.ndarray,
+        known_noise: np.ndarray | None = None,
+        shape: Shape | None = None,
     ) -> Predictive:
-        """The law of observations with these latent moments and known noise variances (n,)."""
-        noise = self.noise if known_noise is None else self.noise + known_noise.astype(float)
-        return self.likelihood._predictive(mean, variance, noise)
+        """The law of observations with this `uniform_latent` and these known noises (n,)."""
+        known = 0.0 if known_noise is None else known_noise.astype(float)
+        uniform = self.likelihood._predictive(mean, variance, self.noise + known)
+        if shape is None:
+            return uniform
+        stretch = shape.std_ratio**2
+        noise = stretch * self.noise + known
+        return LocalPredictive(mean, stretch * variance, noise, shape.df, uniform)
 
     def noise_law(self) -> Predictive:
         """The law of one observation whose latent value is known, and is 0."""
@@ -213,13 +280,20 @@ class FittedModel:
         self, X: np.ndarray, known_noise: np.ndarray | None = None, verbose: bool | str = False
     ) -> Predictive:
         """The law of a new observation at each point."""
-        mean, variance = self.latent(X, verbose)
-        return self.observed(mean, variance, known_noise)
+        mean, variance = self.uniform_latent(X, verbose)
+        return self.observed(mean, variance, known_noise, self.shape(X, mean, variance))
+
+    def observe(self, X: np.ndarray, latent: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Observations (n, s) of draws (n, s) of the latent function."""
+        if self.local is not None:
+            return self.predictive(X).observe(latent, rng)
+        # The noise is then the same everywhere, and nothing need be predicted.
+        return self.noise_law().observe(latent.T.reshape(1, -1), rng).reshape(latent.T.shape).T
 
     def expected_error(self, X: np.ndarray, predictive: Predictive) -> np.ndarray:
         """The size of error (n,) that the calibration expects at each point."""
         assert self.calibration is not None
-        return predictive.scale * self.calibration.scale(self.coordinates(X))
+        return predictive.uniform.scale * self.calibration.scale(self.coordinates(X))
 
     def calibrated_interval(
         self, predictive: Predictive, expected_error: np.ndarray, level: float

@@ -14,6 +14,7 @@ from scalegp._data.trend import Trend
 from scalegp._evaluation.conformal import Calibration
 from scalegp._model.fitted import FitRecord, FittedModel
 from scalegp._model.staleness import Watch
+from scalegp._selection.local_scale import LocalScale
 from scalegp.backends._pooling.posterior import restored
 from scalegp.backends._prior import Prior
 
@@ -24,7 +25,7 @@ def state_of(model: FittedModel) -> dict[str, Any]:
         "schema": asdict(model.schema),
         "inputs": {"centre": model.scaling.centre, "scale": model.scaling.scale},
         "target": asdict(model.target),
-        "trend": prior.trend.mixing,
+        "trend": {"mixing": prior.trend.mixing, "axes": prior.trend.axes},
         "kernel": prior.kernel,
         "noise": model.noise,
         "likelihood": model.likelihood,
@@ -35,6 +36,7 @@ def state_of(model: FittedModel) -> dict[str, Any]:
         "mean_noise_var": model.mean_noise_var,
         "calibration": None if model.calibration is None else model.calibration.state(),
         "watch": None if model.watch is None else model.watch.state(),
+        "local": None if model.local is None else model.local.state(),
     }
 
 
@@ -53,7 +55,7 @@ def model_from(state: dict[str, Any], device: torch.device) -> FittedModel:
         names=schema.names,
         device=device,
     )
-    prior = Prior.held(state["kernel"], state["noise"], Trend(state["trend"]), scaling)
+    prior = Prior.held(state["kernel"], state["noise"], Trend(**state["trend"]), scaling)
     backend, calibration, watch = state["backend"], state["calibration"], state["watch"]
     return FittedModel(
         schema=schema,
@@ -65,4 +67,5 @@ def model_from(state: dict[str, Any], device: torch.device) -> FittedModel:
         mean_noise_var=state["mean_noise_var"],
         calibration=None if calibration is None else Calibration.restore(calibration),
         watch=None if watch is None else Watch.restore(watch),
+        local=None if state["local"] is None else LocalScale.restore(state["local"]),
     )

@@ -27,13 +27,19 @@ def _calibration(calibration: Calibration) -> str:
     return f"calibrated on {source} errors"
 
 
+def _mean(model: FittedModel, mean: object) -> str:
+    if len(model.trend) == 1:
+        return f"{mean}: {short(model.trend[0])}"
+    estimates = zip(model.trend_names, model.trend, model.trend_std, strict=True)
+    return "linear: " + ", ".join(f"{name} {b:.4g} ± {std:.2g}" for name, b, std in estimates)
+
+
 def _observations(model: FittedModel, mean: object) -> list[tuple[str, str]]:
     if model.schema.classes is not None:
         return [("Classes", ", ".join(map(str, model.schema.classes)))]
-    trend = model.trend if len(model.trend) > 1 else model.trend[0]
     lines = [
         ("Noise", model.likelihood._in_words(model.noise)),
-        ("Mean", f"{mean}: {short(trend)}"),
+        ("Mean", _mean(model, mean)),
     ]
     if model.calibration is not None:
         lines.append(("Intervals", _calibration(model.calibration)))

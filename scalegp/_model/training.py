@@ -1,7 +1,7 @@
 """From raw rows to a `FittedModel`, and from that to one with more rows."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from scalegp._model.staleness import Watch
 from scalegp._runtime.checkpoint import Checkpoint
 from scalegp._runtime.progress import Progress
 from scalegp._selection.auto import fit_problem
+from scalegp._selection.error_bars import ErrorBars, choose_error_bars
 from scalegp._selection.fitting import Fit
 from scalegp._selection.pooling import with_more_rows
 from scalegp._selection.thresholds import TUNING
@@ -32,16 +33,21 @@ class Settings:
     """An estimator's arguments, checked. Those that `Problem` has too mean the same there.
 
     Attributes:
+        kernel_is_chosen: Whether the user left it to the fit, even if this one starts warm.
         backend: `None` leaves the choice to the fit.
         known_mean: The mean of y, if the `trend` is "known".
+        trend_columns: Those of a "linear" trend, by name or position, if not all.
     """
 
     kernel: Any
+    kernel_is_chosen: bool
     backend: Backend | None
     likelihood: Likelihood
     noise: float | None
     trend: TrendKind
     known_mean: float | None
+    trend_columns: tuple[int | str, ...] | None
+    error_bars: ErrorBars = "uniform"
     optimize: bool
     n_restarts: int
     warm_noise: float | None
@@ -50,12 +56,31 @@ class Settings:
     verbose: bool | str
 
 
+def _share_columns(
+    schema: Schema, settings: Settings
+) -> tuple[tuple[int, ...], tuple[int, ...] | None]:
+    """The internal axes that have a slope, and the columns of a chosen kernel if not all."""
+    every_column = range(schema.n_columns)
+    if settings.trend != "linear":
+        return (), None
+    if settings.trend_columns is None:
+        return schema.axes(every_column), None
+    listed = [schema.position(column, "mean") for column in settings.trend_columns]
+    if len(set(listed)) < len(listed):
+        raise ValueError(f"mean={list(settings.trend_columns)} names a column twice.")
+    # On the globe the position is always the kernel's too.
+    n_kept = 2 if schema.geographic else 0
+    others = tuple(column for column in every_column if column not in listed or column < n_kept)
+    return schema.axes(listed), others if 0 < len(others) < schema.n_columns else None
+
+
 def pose_problem(schema: Schema, raw: Rows, settings: Settings, checkpoint: Checkpoint) -> Problem:
     """Standardise the rows, in the way that the likelihood wants."""
     sample = raw.sample(SAMPLE_ROWS, settings.seed)
     scaling = Scaling.of(raw, settings.known_mean, schema.geographic, schema.names)
+    axes, kernel_columns = _share_columns(schema, settings)
     if settings.trend == "linear":
-        scaling = scaling.about_linear_trend(sample)
+        scaling = scaling.about_linear_trend(sample, axes)
     mean_known = settings.trend == "known"
     targets = TrainingTargets(raw, sample, scaling.target, mean_known, settings.optimize)
     observations = settings.likelihood._bind(targets)
@@ -64,7 +89,8 @@ def pose_problem(schema: Schema, raw: Rows, settings: Settings, checkpoint: Chec
     return Problem(
         rows=rows,
         scaling=scaling,
-        trend=Trend.of(settings.trend, rows),
+        trend=Trend.of(settings.trend, rows, axes),
+        kernel_columns=kernel_columns,
         observations=observations,
         tuning=TUNING,
         kernel=settings.kernel,
@@ -77,6 +103,17 @@ def pose_problem(schema: Schema, raw: Rows, settings: Settings, checkpoint: Chec
         progress=Progress(settings.verbose),
         checkpoint=checkpoint,
     )
+
+
+def _error_bars(settings: Settings, problem: Problem) -> ErrorBars:
+    """What is left to decide. A kernel that the user named gives the textbook GP."""
+    if settings.error_bars != "auto":
+        return settings.error_bars
+    if not problem.likelihood._conjugate:
+        return "uniform"
+    if settings.backend is not None and settings.backend.error_bars is not None:
+        return cast(ErrorBars, settings.backend.error_bars)
+    return "auto" if settings.kernel_is_chosen else "uniform"
 
 
 def _record(fit: Fit, problem: Problem) -> FitRecord:
@@ -112,15 +149,22 @@ def fit_model(
     needs_sample = problem.likelihood._conjugate and not fit.backend._keeps_rows
     # Hyperparameters that the user set are theirs to judge.
     learned_any = settings.optimize or settings.noise is None
+    sample = kept_sample(problem.rows, KEPT_ROWS, settings.seed) if needs_sample else None
+    wanted = _error_bars(settings, problem)
+    local, choices = choose_error_bars(posterior, sample, wanted, settings.seed)
+    fit = replace(fit, conditioning=fit.conditioning + choices)
+    if wanted == "local" and local is None:
+        fit = replace(fit, warnings=fit.warnings + choices)
     model = FittedModel(
         schema=schema,
         posterior=posterior,
         likelihood=problem.observations.describe(),
-        backend=fit.backend._changed(**posterior.settings()),
+        backend=fit.backend._changed(**posterior.settings(), error_bars=local and "local"),
         extent=Extent.of(raw, schema.geographic),
         record=_record(fit, problem),
         mean_noise_var=mean_noise_var(raw),
-        sample=kept_sample(problem.rows, KEPT_ROWS, settings.seed) if needs_sample else None,
+        sample=sample,
+        local=local,
         watch=Watch(posterior.count, posterior.count) if learned_any else None,
     )
     return model, _warnings(model, fit, problem, raw)

@@ -91,7 +91,7 @@ def _model_from_1(old: Contents) -> Contents:
         },
         "inputs": {"centre": scaling["centre"], "scale": scaling["scale"]},
         "target": {"centre": scaling["y_centre"], "scale": scaling["y_scale"]},
-        "trend": old["trend"],
+        "trend": {"mixing": old["trend"], "axes": tuple(range(len(old["trend"]) - 1))},
         "kernel": old["kernel"],
         "noise": old["noise"],
         "likelihood": _likelihood_from_1(old),
@@ -102,6 +102,7 @@ def _model_from_1(old: Contents) -> Contents:
         "mean_noise_var": _mean_noise_var_from_1(old),
         "calibration": calibration,
         "watch": {"learned_from": n_rows, "looked_at": n_rows} if learned_any else None,
+        "local": None,
     }
 
 

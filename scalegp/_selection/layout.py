@@ -16,8 +16,8 @@ def kernel_columns(problem: Problem) -> tuple[int, ...] | None:
     A rare flag is left to a linear trend, which says all that its few rows can. In the kernel it
     would cut those rows off from the others, and too few would be sampled to learn better.
     """
-    if problem.trend.size < 2:
-        return None
+    if problem.trend.size < 2 or problem.kernel_columns is not None:
+        return problem.kernel_columns
     X = problem.scaling.decode(problem.sample.X).cpu().numpy()
     columns = []
     for column, values in enumerate(X.T):

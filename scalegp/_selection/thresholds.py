@@ -234,3 +234,31 @@ CALENDAR_MISFIT = 1.05
 SEASON_LENGTHSCALES = (0.3, 2.0)
 # Judgement. The share of a cycle's variance that differs between places: a fifth of its amplitude.
 SEASON_BY_PLACE = 0.05
+
+# Local error bars
+
+# Judgement. The distinct rows from which they are tried, and those that they need if asked for.
+LOCAL_FROM = 60
+LOCAL_NEEDS = 20
+# Judgement. Errors are averaged over about so many of the nearest rows.
+ERROR_RANGES = (2, 6, 32)
+# Judgement. Folds are a tenth of the places, until they hold the fewest examples; or one of the most.
+ERROR_FOLDS = 10
+FEWEST_ERROR_EXAMPLES = 1000
+ERROR_EXAMPLES = 10_000
+# Rounded or repeated targets have errors of exactly 0, which would draw the scale down without end.
+# These floors are on the local mean of z^2 and of |z|, and on the scale.
+LEAST_SIZES = (1e-4, 1e-2)
+LEAST_SCALE = 0.01
+# Below 3 degrees of freedom the std would be many times the typical error.
+TAIL_DFS = (3.0, 200.0)
+# Judgement. Of the prior on the weight of each standardised feature.
+WEIGHT_PRECISION = 4.0
+# Error bars start to fade beyond the isolation of this share of the rows, and are stationary after
+# this part of the way from there to a point that is infinitely far.
+USUAL_SHARE = 0.99
+FADE_WIDTH = 0.3
+# Judgement. They must lower the CRPS by this share, and gain so many nats for each of their numbers.
+WORTH_LOCAL = 0.01
+NATS_A_WEIGHT = 2.0
+MOST_NATS_A_ROW = 3.0

@@ -66,6 +66,8 @@ class Backend(BaseEstimator, ABC):
     """The settings of one method of inference."""
 
     name: ClassVar[str]
+    # It only records what a fit chose. The error bars are made above the backends.
+    error_bars: str | None = None
     # Whether it takes likelihoods other than the Gaussian.
     _any_likelihood: ClassVar[bool] = False
     # Whether it holds every row in memory, and so can follow the finest detail in them.

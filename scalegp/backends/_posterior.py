@@ -86,6 +86,27 @@ class Posterior(ABC):
         `rows` are some of the training rows; None stands for `training_rows`.
         """
 
+    def without(self, is_held: np.ndarray, sample: Batch | None) -> tuple[Tensor, Tensor]:
+        """The latent mean and variance (n,) at each row, from the others but those that are held.
+
+        The rows are `sample`, or else `training_rows`. Those that are not held may be predicted
+        roughly.
+        """
+        rows = self.training_rows
+        assert rows is not None
+        held, kept = np.flatnonzero(is_held), np.flatnonzero(~is_held)
+        rest = rows.take(kept)
+        posterior = self.given(rest)
+        mean, variance = rows.y.clone(), rows.y.clone()
+        mean[kept], variance[kept] = posterior.leave_one_out(None)
+        variance[kept] -= self.prior.noise_of(rest)
+        mean[held], variance[held] = posterior.marginals(rows.X[held])
+        return mean, variance
+
+    @abstractmethod
+    def coefficient_covariance(self) -> Tensor:
+        """Of the trend's coefficients, (p, p)."""
+
     def given(self, data: Batch) -> "Posterior":
         """With the same prior and settings, given these rows instead. For one that keeps rows."""
         raise NotImplementedError

@@ -37,12 +37,14 @@ class GaussianPredictive(Predictive):
     def noise_variance(self) -> np.ndarray | float:
         return self.noise
 
-    def interval(self, level: float) -> tuple[np.ndarray, np.ndarray]:
-        half_width = special.ndtri(0.5 + level / 2) * self.scale
-        return self.mean - half_width, self.mean + half_width
-
-    def pit(self, y: np.ndarray) -> np.ndarray:
+    def cdf(self, y: np.ndarray) -> np.ndarray:
         return special.ndtr((y - self.mean) / self.scale)
+
+    def sf(self, y: np.ndarray) -> np.ndarray:
+        return special.ndtr((self.mean - y) / self.scale)
+
+    def quantile(self, level: np.ndarray | float) -> np.ndarray:
+        return self.mean + special.ndtri(level) * self.scale
 
     def log_density(self, y: np.ndarray) -> np.ndarray:
         z = (y - self.mean) / self.scale

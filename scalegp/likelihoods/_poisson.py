@@ -112,6 +112,13 @@ class PoissonPredictive(Predictive):
         # An interval that holds no count becomes the two counts beside it.
         return np.minimum(lower, upper), np.maximum(lower, upper)
 
+    @property
+    def support(self) -> tuple[float, float]:
+        return 0.0, np.inf
+
+    def cdf(self, y: np.ndarray) -> np.ndarray:
+        return self._cdf(np.floor(y))
+
     def _cdf(self, counts: np.ndarray) -> np.ndarray:
         """`P(Y <= k) = P(rate < G)` for `G ~ Gamma(k + 1)`, integrated over the narrower one."""
         shape = counts.clip(0) + 1
@@ -131,7 +138,7 @@ class PoissonPredictive(Predictive):
         result[by_gamma] = special.ndtr((log_gammas - mean[by_gamma]) / std[by_gamma]) @ _WEIGHTS
         return np.where(counts >= 0, result, 0.0)
 
-    def _bracket(self, deviations: float) -> tuple[np.ndarray, np.ndarray]:
+    def _bracket(self, deviations: np.ndarray | float) -> tuple[np.ndarray, np.ndarray]:
         """Counts that lie more than so many standard deviations below and above the mean."""
         reach = deviations * np.sqrt(self.latent_variance)
         low_rate = _rate(self.latent_mean - reach)
@@ -140,8 +147,8 @@ class PoissonPredictive(Predictive):
         high = high_rate + deviations * (np.sqrt(high_rate) + 2)
         return np.floor(low).clip(0), np.ceil(high).clip(max=_LARGEST_COUNT)
 
-    def _quantile(self, level: float) -> np.ndarray:
-        """The least count whose cdf reaches `level`, by bisection on a log scale."""
+    def quantile(self, level: np.ndarray | float) -> np.ndarray:
+        """By bisection on a log scale."""
         low, high = self._bracket(abs(special.ndtri(level)) + 1.5)
         while (low < high).any():
             middle = np.floor(np.sqrt(low + 1) * np.sqrt(high + 1) - 1)
@@ -151,15 +158,16 @@ class PoissonPredictive(Predictive):
             high = np.where(reached, middle, high)
         return low
 
-    def interval(self, level: float) -> tuple[np.ndarray, np.ndarray]:
-        return self._quantile(0.5 - level / 2), self._quantile(0.5 + level / 2)
-
     def pit(self, y: np.ndarray) -> np.ndarray:
         """Drawn at random from within the count's own step (Czado and others, 2009)."""
         share = np.random.default_rng([len(y), 3]).random(len(y))
         return share * self._cdf(y) + (1 - share) * self._cdf(y - 1)
 
     def log_density(self, y: np.ndarray) -> np.ndarray:
+        is_count = (y >= 0) & (y == np.floor(y))
+        return np.where(is_count, self._log_probability(y * is_count), -np.inf)
+
+    def _log_probability(self, y: np.ndarray) -> np.ndarray:
         """By quadrature about the mode of `p(y | f) N(f)`, which Wright's omega function gives."""
         mean = self.latent_mean
         variance = self.latent_variance + 1e-14

@@ -1,8 +1,9 @@
 """The law of new observations: `p(y) = integral of p(y | f) N(f; mean, variance) df`."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 
@@ -17,6 +18,27 @@ class Predictive(ABC):
     latent_mean: np.ndarray
     latent_variance: np.ndarray
     noise: np.ndarray | float
+
+    def take(self, part: slice) -> Self:
+        """The law of some of the observations."""
+        changes: dict[str, Any] = {}
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if isinstance(value, Predictive):
+                changes[field.name] = value.take(part)
+            elif np.ndim(value):
+                changes[field.name] = value[part]
+        return replace(self, **changes)
+
+    @property
+    def uniform(self) -> "Predictive":
+        """The same with stationary error bars."""
+        return self
+
+    @property
+    def support(self) -> tuple[np.ndarray | float, np.ndarray | float]:
+        """The least and the greatest value that can occur."""
+        return -np.inf, np.inf
 
     @property
     def mean(self) -> np.ndarray:
@@ -46,12 +68,24 @@ class Predictive(ABC):
         return lower, upper
 
     @abstractmethod
-    def interval(self, level: float) -> tuple[np.ndarray, np.ndarray]:
-        """`(lower, upper)`, with at most half of `1 - level` beyond each."""
+    def cdf(self, y: np.ndarray) -> np.ndarray:
+        """The chance of a value of at most y."""
+
+    def sf(self, y: np.ndarray) -> np.ndarray:
+        """The chance of a greater one."""
+        return 1 - self.cdf(y)
 
     @abstractmethod
+    def quantile(self, level: np.ndarray | float) -> np.ndarray:
+        """The least value whose cdf reaches `level`, which lies between 0 and 1."""
+
+    def interval(self, level: float) -> tuple[np.ndarray, np.ndarray]:
+        """`(lower, upper)`, with at most half of `1 - level` beyond each."""
+        return self.quantile(0.5 - level / 2), self.quantile(0.5 + level / 2)
+
     def pit(self, y: np.ndarray) -> np.ndarray:
         """The probability integral transform, which is uniform if the predictions are right."""
+        return self.cdf(y)
 
     @abstractmethod
     def log_density(self, y: np.ndarray) -> np.ndarray:

@@ -218,13 +218,28 @@ class StudentTPredictive(Predictive):
     def _mixed(self, by_component: np.ndarray) -> np.ndarray:
         return by_component @ np.exp(_mixture(self.df).log_weights)
 
-    def interval(self, level: float) -> tuple[np.ndarray, np.ndarray]:
-        half_width = self._looked_up(_half_widths(self.df, level))
-        return self.mean - half_width, self.mean + half_width
-
-    def pit(self, y: np.ndarray) -> np.ndarray:
+    def cdf(self, y: np.ndarray) -> np.ndarray:
         error = y - self.mean
         return self._mixed(special.ndtr(error[:, None] / self._component_stds()))
+
+    def sf(self, y: np.ndarray) -> np.ndarray:
+        return self.cdf(2 * self.mean - y)
+
+    def quantile(self, level: np.ndarray | float) -> np.ndarray:
+        levels = np.unique(level)
+        if len(levels) > 1:
+            return self._quantile_by_bisection(np.asarray(level))
+        central = abs(2 * float(levels[0]) - 1)
+        half_width = self._looked_up(_half_widths(self.df, central)) if central else 0.0
+        return self.mean + np.sign(levels[0] - 0.5) * half_width
+
+    def _quantile_by_bisection(self, level: np.ndarray) -> np.ndarray:
+        """On a scale that is logarithmic in the tails."""
+        position = np.zeros(len(level))
+        for step in 32 * 0.5 ** np.arange(1, 46):
+            is_reached = self.cdf(self.mean + self.scale * np.sinh(position)) >= level
+            position += np.where(is_reached, -step, step)
+        return self.mean + self.scale * np.sinh(position)
 
     def log_density(self, y: np.ndarray) -> np.ndarray:
         error = y - self.mean

@@ -68,9 +68,10 @@ def simulate_grid(
     surfaces = np.full((n_samples, *grid.shape), np.nan)
     if grid.complete.any():
         paths = gp.sample_paths(n_samples, rng)
-        draws = paths(grid.inputs()).T
+        inputs = grid.inputs()
+        draws = paths(inputs)
         if not latent:
-            noise = fitted_model(gp, "A map").noise_law()
-            draws = noise.observe(draws.reshape(1, -1), rng).reshape(draws.shape)
-        surfaces[:, grid.complete] = draws
+            model = fitted_model(gp, "A map")
+            draws = model.observe(model.schema.inputs(inputs), draws, rng)
+        surfaces[:, grid.complete] = draws.T
     return grid.dataset(Layer("simulation", "Simulated", surfaces, ("sample", "y", "x")))

@@ -17,12 +17,15 @@ class Exact(Backend):
 
     Args:
         max_iter: The most L-BFGS iterations.
+        error_bars: `"local"` if a fit chose those, so that its `backend_` reproduces it. The
+            model's own `error_bars=` overrides this.
     """
 
     name = "exact"
     _keeps_rows = True
 
-    def __init__(self, *, max_iter: int = 200) -> None:
+    def __init__(self, *, max_iter: int = 200, error_bars: str | None = None) -> None:
+        self.error_bars = error_bars
         self.max_iter = max_iter
 
     @property

@@ -165,6 +165,9 @@ class DensePosterior(Posterior):
         unconditioned = self.prior.covariance.matrix(X, X)
         return mean, unconditioned - explained @ explained.mT + added @ added.mT
 
+    def coefficient_covariance(self) -> Tensor:
+        return torch.cholesky_inverse(self._trend_factor)
+
     def terms(self, X: Tensor) -> tuple[Tensor, Tensor]:
         trend = self.prior.trend(X)
         means = [trend @ self.coefficients]

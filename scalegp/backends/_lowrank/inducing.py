@@ -38,11 +38,13 @@ class Inducing(LowRank):
         inducing: str | ArrayLike = "kmeans",
         max_iter: int | None = None,
         precision: str = "auto",
+        error_bars: str | None = None,
     ) -> None:
         self.n_inducing = n_inducing
         self.inducing = inducing
         self.max_iter = max_iter
         self.precision = precision
+        self.error_bars = error_bars
 
     def _basis_size(self, problem: Problem) -> int:
         self._require_counts("n_inducing")
@@ -117,6 +119,7 @@ class VFE(Inducing):
             and none beyond 200,000, where minibatches do the learning.
         precision: `"auto"` computes the bulk products of a large fit in float32 if a probe
             against float64 passes. `"float64"` never does.
+        error_bars: As for `Exact`.
     """
 
     name = "vfe"

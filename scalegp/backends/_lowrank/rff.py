@@ -22,7 +22,7 @@ class RFF(LowRank):
     Args:
         n_features: D, rounded up to an even number.
         method: How the frequencies are drawn, as for `scalegp.features.RandomFourier`.
-        max_iter, precision: As for `VFE`.
+        max_iter, precision, error_bars: As for `VFE`.
     """
 
     name = "rff"
@@ -36,11 +36,13 @@ class RFF(LowRank):
         method: str = "iid",
         max_iter: int | None = None,
         precision: str = "auto",
+        error_bars: str | None = None,
     ) -> None:
         self.n_features = n_features
         self.method = method
         self.max_iter = max_iter
         self.precision = precision
+        self.error_bars = error_bars
 
     def _refusal(self, problem: Problem) -> str | None:
         if problem.bind(problem.given_kernel).covariance.spectrum() is None:

@@ -28,7 +28,7 @@ class SVGP(Inducing):
     It alone takes other likelihoods, which end with a few natural-gradient passes.
 
     Args:
-        n_inducing, inducing, precision: As for `VFE`.
+        n_inducing, inducing, precision, error_bars: As for `VFE`.
         batch_size: Rows per step. `None` is 2,048; with a likelihood that is not Gaussian it grows
             to 8,192 by a million rows.
         max_iter: The most steps. The fit stops earlier once the bound levels off.
@@ -49,9 +49,10 @@ class SVGP(Inducing):
         learning_rate: float = Schedule.learning_rate,
         natural_rate: float = Schedule.natural_rate,
         precision: str = "auto",
+        error_bars: str | None = None,
     ) -> None:
         super().__init__(
-            n_inducing=n_inducing, inducing=inducing, max_iter=max_iter, precision=precision
+            n_inducing=n_inducing, inducing=inducing, max_iter=max_iter, precision=precision, error_bars=error_bars,
         )
         self.batch_size = batch_size
         self.learning_rate = learning_rate

@@ -42,6 +42,9 @@ class PooledPosterior(Posterior):
     def joint(self, X: Tensor) -> tuple[Tensor, Tensor]:
         return self.inner.joint(X)
 
+    def coefficient_covariance(self) -> Tensor:
+        return self.inner.coefficient_covariance()
+
     def terms(self, X: Tensor) -> tuple[Tensor, Tensor]:
         return self.inner.terms(X)
 

@@ -32,6 +32,7 @@ class Vecchia(Backend):
             input wide. `"auto"` takes cells if noise hides all that varies within them, and
             otherwise equal rows. `"none"` pools none.
         max_iter: The most iterations of the optimiser.
+        error_bars: As for `Exact`.
     """
 
     name = "vecchia"
@@ -47,6 +48,7 @@ class Vecchia(Backend):
         multiscale: bool | None = None,
         pooling: str | float = "auto",
         max_iter: int = 200,
+        error_bars: str | None = None,
     ) -> None:
         self.n_neighbors = n_neighbors
         self.n_predict_neighbors = n_predict_neighbors
@@ -54,6 +56,7 @@ class Vecchia(Backend):
         self.multiscale = multiscale
         self.pooling = pooling
         self.max_iter = max_iter
+        self.error_bars = error_bars
 
     @property
     def _pooling(self) -> str | float:

@@ -32,6 +32,8 @@ from scalegp.backends._vecchia.views import OwnBars
 EVIDENCE_CONDITIONALS = 50_000
 # Up to this many rows, sets of points have much the same neighbours and can share their work.
 _FEW_ROWS = 2000
+# So many show how large a row's error is, at a small part of the cost of a prediction.
+_ROUGH_NEIGHBOURS = 7
 
 
 class NeighbourCounts(NamedTuple):
@@ -226,6 +228,28 @@ class VecchiaPosterior(Posterior):
         by_slot = folds.among(self.rows.order)
         mean, variance = kriged_outside(estimator, self.kriging, by_slot, slots, self.width)
         return mean[order], variance[order]
+
+    def without(self, is_held: np.ndarray, sample: Batch | None) -> tuple[Tensor, Tensor]:
+        rows = self.rows
+        is_held = is_held[rows.order]
+        mean, variance = rows.data.y.clone(), rows.data.y.clone()
+        kept, held = np.flatnonzero(~is_held), np.flatnonzero(is_held)
+        tree = rows.tree.barring(is_held)
+        k = min(_ROUGH_NEIGHBOURS, self._n_near, len(kept) - 1)
+        for part in spans(len(kept), chunk_rows(k)):
+            slots = kept[part]
+            neighbours = tree.nearest(rows.points[slots], k, skip=(slots, slots + 1))
+            mean[slots], variance[slots], *_ = self.kriging.at(rows.data.X[slots], neighbours)
+        for part in spans(len(held), chunk_rows(self._n_near)):
+            slots = held[part]
+            X = rows.data.X[slots]
+            neighbours = rows.nearest(X, self._n_near, multiscale=rows.is_shared, barred=is_held)
+            mean[slots], variance[slots], *_ = self.kriging.at(X, neighbours)
+        slots = rows.in_given_order()
+        return mean[slots], variance[slots]
+
+    def coefficient_covariance(self) -> Tensor:
+        return torch.cholesky_inverse(self.kriging.evidence.trend_factor)
 
     def terms(self, X: Tensor) -> tuple[Tensor, Tensor]:
         _, neighbours = self._estimate(X)

@@ -1,0 +1,143 @@
+"""How far the error at a point should differ from what the stationary GP expects.
+
+    log scale(x) = fade(x) * w' phi(x),        1 / df(x) = fade(x) / df
+
+The error is `std * scale * t`, with Student's t. The features phi are the sizes of the nearest
+rows' own standardised errors, at three ranges, and the stationary mean and std. The fade is 1 among
+the rows and falls to 0 in gaps, where those errors say nothing.
+"""
+
+from dataclasses import asdict, dataclass, fields
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from scipy.spatial import KDTree
+
+from scalegp._runtime.memory import spans
+from scalegp._selection import thresholds
+
+_POINTS_AT_ONCE = 2**14
+# So many degrees of freedom are a normal law to six digits.
+_NORMAL_DF = 1e7
+
+
+class Shape(NamedTuple):
+    """At n points: the factor on the stationary std, and the degrees of freedom of the tails."""
+
+    std_ratio: np.ndarray
+    df: np.ndarray
+
+
+class Surroundings(NamedTuple):
+    """Of n points.
+
+    Attributes:
+        features: (n, p).
+        isolation: The distance to the nearest row, over that to the farthest neighbour.
+    """
+
+    features: np.ndarray
+    isolation: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class ErrorMap:
+    """Standardised errors z at distinct points (n, k), whose distances are in length scales.
+
+    `sizes` (n, 2) holds the means of `z^2` and of `|z|` at each.
+    """
+
+    points: np.ndarray
+    sizes: np.ndarray
+
+    @cached_property
+    def _tree(self) -> KDTree:
+        return KDTree(self.points, balanced_tree=False, compact_nodes=False)
+
+    def with_sizes(self, sizes: np.ndarray) -> "ErrorMap":
+        changed = ErrorMap(self.points, sizes)
+        vars(changed)["_tree"] = self._tree
+        return changed
+
+    def _nearby_sizes(self, distances: np.ndarray, rows: np.ndarray) -> list[np.ndarray]:
+        """Their logs (q, 2) at each range. The last row has no weight, so they vary smoothly."""
+        squared = distances**2 + 1e-200
+        taper = 1 - squared / squared[:, -1:] + 1e-9
+        sizes = self.sizes[rows]
+        taper *= ~np.isnan(sizes[..., 0])
+        sizes = np.nan_to_num(sizes)
+        found = []
+        for count in thresholds.ERROR_RANGES:
+            reach = squared[:, min(count, rows.shape[1]) - 1, None]
+            weights = taper * np.exp(-(squared / reach).clip(max=30))
+            weights /= weights.sum(1, keepdims=True) + 1e-300
+            found.append(np.log(np.einsum("qk,qkc->qc", weights, sizes) + thresholds.LEAST_SIZES))
+        return found
+
+    def around(
+        self, points: np.ndarray, mean: np.ndarray, std: np.ndarray, are_rows: bool = False
+    ) -> Surroundings:
+        """At points (q, k) with these stationary moments, in internal units.
+
+        If they `are_rows`, each passes over its own error. Errors that are NaN are passed over too.
+        """
+        first = 1 if are_rows else 0
+        last = min(first + thresholds.ERROR_RANGES[-1], len(self.points))
+        features, isolations = [], []
+        for part in spans(len(points), _POINTS_AT_ONCE):
+            workers = torch.get_num_threads() if len(points) > 100 else 1
+            ranks = range(first + 1, last + 1)
+            distances, rows = self._tree.query(points[part], ranks, workers=workers)
+            moments = mean[part], np.log(std[part] + 1e-100)
+            features.append(np.column_stack([*self._nearby_sizes(distances, rows), *moments]))
+            isolations.append(distances[:, 0] / (distances[:, -1] + 1e-100))
+        return Surroundings(np.concatenate(features), np.concatenate(isolations))
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    """From surroundings to a shape.
+
+    Attributes:
+        ranges: (2, p). The features are kept within them, as nothing was learned beyond.
+        weights: (1 + p,), an intercept first.
+        usual_isolation: Up to this, a point lies among the rows.
+    """
+
+    ranges: np.ndarray
+    weights: np.ndarray
+    df: float
+    usual_isolation: float
+
+    def _fade(self, isolation: np.ndarray) -> np.ndarray:
+        width = thresholds.FADE_WIDTH * (1 - self.usual_isolation) + 1e-12
+        return (1 - (isolation - self.usual_isolation) / width).clip(0, 1)
+
+    def shape(self, surroundings: Surroundings) -> Shape:
+        fade = self._fade(surroundings.isolation)
+        log_scale = self.weights[0] + surroundings.features.clip(*self.ranges) @ self.weights[1:]
+        log_scale = log_scale.clip(min=np.log(thresholds.LEAST_SCALE))
+        df = 1 / (fade / self.df + 1 / _NORMAL_DF)
+        return Shape(np.exp(fade * log_scale) / np.sqrt(1 - 2 / df), df)
+
+
+@dataclass(frozen=True, eq=False)
+class LocalScale:
+    """All that local error bars need."""
+
+    errors: ErrorMap
+    rule: Rule
+
+    def at(self, points: np.ndarray, mean: np.ndarray, std: np.ndarray, are_rows: bool) -> Shape:
+        """The arguments are those of `ErrorMap.around`."""
+        return self.rule.shape(self.errors.around(points, mean, std, are_rows))
+
+    def state(self) -> dict[str, Any]:
+        errors = {field.name: getattr(self.errors, field.name) for field in fields(ErrorMap)}
+        return {"errors": errors, "rule": asdict(self.rule)}
+
+    @classmethod
+    def restore(cls, state: dict[str, Any]) -> "LocalScale":
+        return cls(ErrorMap(**state["errors"]), Rule(**state["rule"]))
