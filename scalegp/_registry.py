@@ -7,12 +7,28 @@ put through the conformance tests.
 from scalegp import kernels
 from scalegp.backends import FITC, RFF, SVGP, VFE, Exact, Vecchia
 from scalegp.backends._base import Backend
-from scalegp.likelihoods import Gaussian, Poisson, StudentT
+from scalegp.likelihoods import (
+    Binomial,
+    Gamma,
+    Gaussian,
+    NegativeBinomial,
+    Poisson,
+    StudentT,
+    Tweedie,
+)
 from scalegp.likelihoods._base import Likelihood
 from scalegp.likelihoods._classes import Classes
 
 _BACKENDS: list[type[Backend]] = [Exact, RFF, FITC, VFE, SVGP, Vecchia]
-_LIKELIHOODS: list[type[Likelihood]] = [Gaussian, StudentT, Poisson]
+_LIKELIHOODS: list[type[Likelihood]] = [
+    Gaussian,
+    StudentT,
+    Poisson,
+    NegativeBinomial,
+    Binomial,
+    Gamma,
+    Tweedie,
+]
 _KERNELS: list[type] = [getattr(kernels, name) for name in kernels.__all__]
 
 BACKENDS = {backend.name: backend for backend in _BACKENDS}

@@ -49,6 +49,8 @@ def predict(
     """At a part (n, d) of a table, with any known noise variances (n,)."""
     model = _model(gp)
     model.schema.check_part(X)
-    predictive = model.predictive(X, model.known_noise(noise_var, len(X)))
+    predictive = model.predictive(
+        X, model.known_noise(model.likelihood._known(noise_var, None), len(X))
+    )
     lower, upper = model.interval(X, predictive, level)
     return Prediction(predictive.mean, predictive.std, lower, upper)

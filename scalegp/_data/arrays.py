@@ -158,15 +158,46 @@ def check_noise_var(noise_var: Any, n_rows: int) -> np.ndarray | None:
     """Known noise variances (n,), from one number or one per row."""
     if noise_var is None:
         return None
-    _reject_masked(noise_var, "noise_var")
-    values = np.asarray(on_host(noise_var))
-    is_numeric = values.dtype.kind in "iuf"
-    fits_rows = values.shape in ((), (n_rows,), (n_rows, 1))
-    if not (is_numeric and fits_rows):
-        raise ValueError(
-            f"noise_var has shape {values.shape} and type {values.dtype}. Give one number, or "
-            f"one for each of the {n_rows} rows."
-        )
-    values = np.broadcast_to(values.reshape(-1), n_rows)
+    values = _one_for_each_row(noise_var, "noise_var", n_rows)
+    if values.dtype == bool:
+        raise ValueError("noise_var has the type bool. Give a variance for each row.")
     _reject_bad_cells(values, "noise_var", is_noise=True)
     return values
+
+
+def _one_for_each_row(given: Any, name: str, n_rows: int) -> np.ndarray:
+    """Numbers (n,), from one or one per row."""
+    _reject_masked(given, name)
+    values = np.asarray(on_host(given))
+    if values.dtype.kind not in "biuf" or values.shape not in ((), (n_rows,), (n_rows, 1)):
+        raise ValueError(
+            f"{name} has shape {values.shape} and type {values.dtype}. Give one number, or "
+            f"one for each of the {n_rows} rows."
+        )
+    return np.broadcast_to(values.reshape(-1), n_rows)
+
+
+def check_exposure(exposure: Any, n_rows: int) -> np.ndarray | None:
+    if exposure is None:
+        return None
+    values = _one_for_each_row(exposure, "exposure", n_rows).astype(float)
+    wrong = np.flatnonzero(~(np.isfinite(values) & (values > 0)))
+    if len(wrong):
+        raise ValueError(
+            f"exposure must be above 0, but is {values[wrong[0]]:g} in row {wrong[0]} (from 0). "
+            "A row without any exposure says nothing, so drop it."
+        )
+    return values
+
+
+def check_censored(censored: Any, n_rows: int) -> np.ndarray | None:
+    """The marks (n,), or None if no row has one."""
+    if censored is None:
+        return None
+    values = _one_for_each_row(censored, "censored", n_rows)
+    if values.dtype == bool or not np.isin(values, (-1, 0, 1)).all():
+        raise ValueError(
+            "censored must be -1 where the true value is at most y, 0 where it is y, and 1 where it "
+            "is at least y. For a mask of the rows below a limit, pass np.where(mask, -1, 0)."
+        )
+    return values.astype(float) if values.any() else None

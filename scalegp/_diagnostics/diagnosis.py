@@ -60,7 +60,7 @@ class Diagnosis:
 
 
 def _check_fill_values(model: FittedModel, X: np.ndarray, y: np.ndarray) -> dict[str, Finding]:
-    rows = ArrayRows(X, y)
+    rows = ArrayRows(X, y) if model.warp is None else ArrayRows(X, y).mapped(model.warp)
     extent = Extent.of(rows, geographic=False)
     texts = fill_value_warnings(model, rows, rows.sample(SAMPLE_ROWS, 0), extent)
     return {"fill values": Finding(False, " ".join(texts), {})} if texts else {}
@@ -73,6 +73,9 @@ def diagnose(gp: GPRegressor, X: Any, y: Any, *, random_state: Any = 0) -> Diagn
     hyperparameters held, and leaves the model as it is.
     """
     model = fitted_model(gp, "diagnose")
+    outcomes = model.outcomes
+    if outcomes is not None and model.likelihood._takes_exposure and outcomes.known.any():
+        raise ValueError("diagnose refits the rows without their exposure. Use loo() instead.")
     X = model.schema.inputs(X)
     y = check_target(y, len(X))
     if len(y) < _FEWEST_ROWS:

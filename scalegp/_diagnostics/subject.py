@@ -54,6 +54,7 @@ class Subject:
             noise=model.noise if model.likelihood._has_noise else None,
             likelihood=model.likelihood,
             backend=backend,
+            transform=model.warp and model.warp.kind,
             error_bars="uniform",
             optimize=False,
             warm_start=False,

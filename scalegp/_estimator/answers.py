@@ -19,7 +19,8 @@ def _checked(
     X = model.schema.inputs(X)
     known_noise = model.known_noise(noise_var, len(X))
     if latent and known_noise is not None:
-        raise ValueError("noise_var describes observations. Leave it out with latent=True.")
+        name = "exposure" if model.likelihood._takes_exposure else "noise_var"
+        raise ValueError(f"{name} describes observations. Leave it out with latent=True.")
     return X, known_noise
 
 
@@ -27,7 +28,7 @@ def mean(
     model: FittedModel, X: Any, noise_var: Any, *, latent: bool, verbose: bool | str = False
 ) -> np.ndarray:
     X, known_noise = _checked(model, X, noise_var, latent)
-    if latent or model.likelihood._identity_link:
+    if latent or model.mean_is_latent:
         return model.latent_mean(X, verbose)
     return model.predictive(X, known_noise, verbose).mean
 

@@ -10,6 +10,8 @@ from scalegp.backends._base import Backend
 from scalegp.kernels._kernel import check_kernel
 from scalegp.likelihoods._base import Likelihood
 
+_TRANSFORMS = ("auto", "log", "sqrt", "logit")
+
 
 def check_kernel_argument(kernel: Any, optimize: bool) -> Any:
     """A kernel, None or "auto"."""
@@ -75,6 +77,23 @@ def check_error_bars(error_bars: Any, backend: Backend | None, likelihood: Likel
             "likelihood itself gives the spread and the tails, so leave error_bars out."
         )
     return cast(ErrorBars, error_bars)
+
+
+def check_transform(transform: Any, likelihood: Likelihood) -> str | float | None:
+    if transform is None:
+        return None
+    is_power = is_number(transform) and 0 < transform <= 1
+    if not (is_power or (isinstance(transform, str) and transform in _TRANSFORMS)):
+        raise ValueError(
+            f"transform must be None, one of {list(_TRANSFORMS)}, or a power above 0 and at most "
+            f"1, not {transform!r}."
+        )
+    if not likelihood._conjugate:
+        raise ValueError(
+            f'transform= needs likelihood="gaussian". Either leave it out, or leave out '
+            f'likelihood="{likelihood.name}".'
+        )
+    return float(transform) if is_power else transform
 
 
 def check_restarts(n_restarts: Any) -> int:

@@ -134,7 +134,11 @@ class GPModel(BaseEstimator, ABC):
     def _open_checkpoint(self, settings: Settings, raw: Rows) -> Checkpoint:
         if self.checkpoint is None:
             return Checkpoint()
-        start = {"kernel": settings.kernel, "warm_noise": settings.warm_noise}
+        start = {
+            "kernel": settings.kernel,
+            "warm_noise": settings.warm_noise,
+            "censored": settings.censored,
+        }
         without_effect = {"verbose": None, "checkpoint": None}
         arguments = self._arguments() | start | without_effect
         return open_checkpoint(self.checkpoint, arguments, raw, shared=self._is_clone)

@@ -17,13 +17,16 @@ from scalegp._data.rows import ArrayRows, Rows
 from scalegp._data.schema import Schema
 from scalegp._estimator.base import GPModel
 from scalegp._evaluation.class_report import ClassReport, score_classes
+from scalegp._model import cross_validation
 from scalegp._model.chunks import in_chunks
 from scalegp._model.fitted import FittedModel
 from scalegp._model.training import Settings
+from scalegp._numerics.parameters import as_tensor
 from scalegp._runtime.devices import on_host
 from scalegp._runtime.files import PathLike
 from scalegp._runtime.memory import require_matrix
 from scalegp.backends._base import Backend
+from scalegp.backends._stand_ins import StandInPosterior
 from scalegp.likelihoods._classes import Classes, class_probabilities
 
 
@@ -50,7 +53,7 @@ def _require_room(n_classes: int, n_rows: int, backend: Backend | None) -> None:
 
 
 class GPClassifier(ClassifierMixin, GPModel):
-    """Gaussian-process classification into two or more classes, on the SVGP backend.
+    """Gaussian-process classification into two or more classes.
 
     Two classes have one latent function and a probit link. More have one function each, with a
     shared kernel and a softmax. The arguments are those of `GPRegressor`, and `mean` and the
@@ -60,9 +63,9 @@ class GPClassifier(ClassifierMixin, GPModel):
         classes_: The labels, sorted.
         kernel_: The fitted kernel.
         backend_: The settings that ran.
-        log_evidence_: A lower bound on the log probability of the labels.
-        converged_: Whether that bound levelled off.
-        history_: The bound over the course of the fit.
+        log_evidence_: The log probability of the labels, approximated; on SVGP, a lower bound.
+        converged_: Whether the fit levelled off.
+        history_: That value over the course of the fit.
     """
 
     _kind = "classifier"
@@ -135,6 +138,16 @@ class GPClassifier(ClassifierMixin, GPModel):
         """The most probable labels (q,)."""
         best = self.predict_proba(X).argmax(1)
         return self.classes_[best]
+
+    def loo(self) -> ClassReport:
+        """The report on the training rows, each predicted from all the others, without refitting."""
+        model = self._fitted()
+        cross_validation.require_leave_one_out(model)
+        posterior = model.posterior
+        assert isinstance(posterior, StandInPosterior)
+        cavities = posterior.sites.cavities(posterior.posteriors)
+        probabilities = class_probabilities(*map(as_tensor, cavities)).numpy()
+        return score_classes(posterior.outcomes.y.astype(int), probabilities)
 
     def evaluate(self, X: ArrayLike, y: ArrayLike) -> ClassReport:
         """Accuracy, and whether the probabilities can be trusted, on rows the fit has not seen."""

@@ -10,12 +10,14 @@ import torch
 from numpy.typing import ArrayLike
 from sklearn.base import RegressorMixin, clone
 
+from scalegp._data import arrays
+from scalegp._data.column_types import warn_of_reordered_index
 from scalegp._data.dask_arrays import is_dask
-from scalegp._data.rows import Rows
+from scalegp._data.rows import ArrayRows, Rows
 from scalegp._data.samples import seem_among
 from scalegp._data.schema import Schema
 from scalegp._estimator import answers
-from scalegp._estimator.arguments import check_error_bars, check_noise
+from scalegp._estimator.arguments import check_error_bars, check_noise, check_transform
 from scalegp._estimator.base import GPModel
 from scalegp._estimator.distribution import Distribution
 from scalegp._estimator.lazy import answer_lazily
@@ -33,6 +35,27 @@ from scalegp.backends._base import Backend
 from scalegp.likelihoods._base import Likelihood
 
 
+def _known(likelihood: Likelihood, X: Any, noise_var: Any, exposure: Any) -> Any:
+    """What the likelihood takes of the two. An exposure is checked here, under its own name."""
+    known = likelihood._known(noise_var, exposure)
+    if exposure is None or is_dask(exposure):
+        return known
+    warn_of_reordered_index(X, exposure, "exposure")
+    values = np.asarray(on_host(exposure))
+    checked = arrays.check_exposure(values, values.size)
+    assert checked is not None
+    return checked if values.ndim else float(values)
+
+
+def _marks(X: Any, rows: Rows, censored: Any) -> np.ndarray | None:
+    if censored is None:
+        return None
+    if not isinstance(rows, ArrayRows):
+        raise ValueError("censored= needs rows in memory. Load them into a DataFrame or an array.")
+    warn_of_reordered_index(X, censored, "censored")
+    return arrays.check_censored(censored, rows.count)
+
+
 class GPRegressor(RegressorMixin, GPModel):
     """Gaussian-process regression on raw data of any size. Every number is in the user's units.
 
@@ -47,8 +70,11 @@ class GPRegressor(RegressorMixin, GPModel):
             uncertainty to every variance; a list of columns, for slopes in just those, which a
             chosen kernel then leaves out; or a known mean, as a number or `"zero"`.
         likelihood: `"gaussian"`; `"student_t"` for outliers, where `noise` is the squared scale;
-            `"poisson"` for counts, where the latent function is the log rate; or an object from
-            `scalegp.likelihoods`.
+            `"poisson"`, `"negative_binomial"` or `"binomial"` for counts; `"gamma"` or `"tweedie"`
+            for amounts; or an object from `scalegp.likelihoods`.
+        transform: `"log"`, `"sqrt"`, `"logit"` or a power, for a y that is skewed or bounded; or
+            `"auto"`, which chooses one or none. Predictions are in y's units, while the kernel, the
+            noise, the mean and the latent function are in the transformed ones.
         error_bars: `"local"` lets the spread and the tails follow the place, and `"uniform"` is the
             textbook GP. `"auto"` is local if the fit chose the kernel and held-out rows gain.
         optimize: `False` holds the kernel's numbers and the inducing points.
@@ -68,6 +94,7 @@ class GPRegressor(RegressorMixin, GPModel):
         kernel_: The fitted kernel.
         noise_: The noise variance, on top of any `noise_var`.
         likelihood_: The fitted likelihood.
+        transform_: The transform that ran, or `None`.
         df_: The degrees of freedom of a Student-t likelihood.
         trend_: The intercept, followed for a linear mean by one slope per column; on the globe,
             the position has three.
@@ -91,6 +118,7 @@ class GPRegressor(RegressorMixin, GPModel):
         noise: float | None = None,
         mean: str | float | list[int | str] = "constant",
         likelihood: str | Likelihood = "gaussian",
+        transform: str | float | None = None,
         error_bars: str = "auto",
         optimize: bool = True,
         n_restarts: int = 0,
@@ -107,6 +135,7 @@ class GPRegressor(RegressorMixin, GPModel):
         self.noise = noise
         self.mean = mean
         self.likelihood = likelihood
+        self.transform = transform
         self.error_bars = error_bars
         self.optimize = optimize
         self.n_restarts = n_restarts
@@ -118,28 +147,53 @@ class GPRegressor(RegressorMixin, GPModel):
         self.random_state = random_state
         self.verbose = verbose
 
-    def fit(self, X: Any, y: Any = None, noise_var: Any = None) -> Self:
+    def fit(
+        self,
+        X: Any,
+        y: Any = None,
+        noise_var: Any = None,
+        *,
+        exposure: Any = None,
+        censored: Any = None,
+    ) -> Self:
         """Learn from inputs (n, d) and targets (n,). A failed fit leaves the model as it was.
 
         They may be arrays, DataFrames, memory-mapped arrays or Dask collections; or X alone is a
-        `sources.Parquet`. `noise_var` is a known variance for each row, in squared units of y,
-        added to `noise`.
+        `sources.Parquet`.
+
+        Args:
+            noise_var: A known variance for each row, in squared units of y, added to `noise`.
+            exposure: For each row, what multiplies its rate, or a binomial's number of trials.
+            censored: For each row, -1 if its true value is at most y, 0 if it is y, and 1 if it is
+                at least y. The rows must then be in memory.
         """
-        for warning in self._fit_quietly(X, y, noise_var):
+        for warning in self._fit_quietly(X, y, noise_var, exposure, censored):
             warnings.warn(warning, stacklevel=2)
         return self
 
     def _read(self, settings: Settings, *data: Any) -> tuple[Settings, Schema, Rows]:
-        X, y, noise_var = data
+        X, y, noise_var, exposure, censored = (*data, None, None)[:5]
         noise = check_noise(self.noise)
         likelihood = resolve_likelihood(self.likelihood)
+        known = _known(likelihood, X, noise_var, exposure)
         schema, raw = Schema.of_rows(
-            "GPRegressor", X, y, noise_var, geographic=bool(self.geographic), seed=settings.seed
+            "GPRegressor", X, y, known, geographic=bool(self.geographic), seed=settings.seed
         )
-        likelihood._check_noise(noise, raw.reservoir.noise_var is not None)
-        error_bars = check_error_bars(self.error_bars, settings.backend, likelihood)
-        settings = replace(settings, likelihood=likelihood, noise=noise, error_bars=error_bars)
+        likelihood._check_noise(noise, exposure is None and raw.reservoir.noise_var is not None)
+        settings = replace(
+            settings,
+            likelihood=likelihood,
+            noise=noise,
+            error_bars=check_error_bars(self.error_bars, settings.backend, likelihood),
+            transform=check_transform(self.transform, likelihood),
+            censored=_marks(X, raw, censored),
+        )
+        if settings.censored is not None and not np.ptp(settings.censored):
+            raise ValueError("Every row is censored on the same side, so nothing fixes y's level.")
         return settings, schema, raw
+
+    def _known(self, X: Any, noise_var: Any, exposure: Any) -> Any:
+        return _known(self._fitted().likelihood, X, noise_var, exposure)
 
     def _attributes(self, model: FittedModel) -> dict[str, Any]:
         own = {
@@ -148,16 +202,19 @@ class GPRegressor(RegressorMixin, GPModel):
             "trend_names_": model.trend_names,
             "trend_std_": model.trend_std,
             "term_names_": model.term_names,
+            "transform_": model.warp and model.warp.kind,
             "jitter_": model.jitter,
             "likelihood_": clone(model.likelihood),
         }
         return super()._attributes(model) | own | model.likelihood._attributes()
 
-    def partial_fit(self, X: Any, y: Any = None, noise_var: Any = None) -> Self:
+    def partial_fit(
+        self, X: Any, y: Any = None, noise_var: Any = None, *, exposure: Any = None
+    ) -> Self:
         """Condition on more rows, with the hyperparameters held. The first call is `fit`."""
         if not self.__sklearn_is_fitted__():
-            return self.fit(X, y, noise_var)
-        raw = self._model.rows(X, y, noise_var)
+            return self.fit(X, y, noise_var, exposure=exposure)
+        raw = self._model.rows(X, y, self._known(X, noise_var, exposure))
         kernel = self.kernel if self.optimize else None
         with own_settings():
             model, found = add_rows(self._model, raw, kernel, self.noise)
@@ -174,31 +231,39 @@ class GPRegressor(RegressorMixin, GPModel):
         *,
         latent: bool = False,
         noise_var: ArrayLike | None = None,
+        exposure: ArrayLike | None = None,
     ) -> Any:
         """The mean (q,) at inputs (q, d); with it, if asked, the std (q,) or covariance (q, q).
 
-        The spread is that of a new observation, with `noise_var` as its known noise, if any.
+        The spread is that of a new observation, with its own `noise_var` or `exposure`, if any.
         `latent=True` describes the function itself. A Dask collection gives lazy Dask arrays.
         """
         if return_std and return_cov:
             raise ValueError("Ask for at most one of return_std and return_cov.")
         model = self._fitted()
+        known = self._known(X, noise_var, exposure)
         if return_cov:
-            return answers.mean_and_covariance(model, X, noise_var, latent=latent)
+            return answers.mean_and_covariance(model, X, known, latent=latent)
         answer = partial(answers.mean_and_std if return_std else answers.mean, latent=latent)
         if is_dask(X):
-            return answer_lazily(model, answer, X, noise_var, n_vectors=2 if return_std else 1)
-        return answer(model, X, noise_var, verbose=self.verbose)
+            return answer_lazily(model, answer, X, known, n_vectors=2 if return_std else 1)
+        return answer(model, X, known, verbose=self.verbose)
 
     def predict_distribution(
-        self, X: ArrayLike, *, latent: bool = False, noise_var: ArrayLike | None = None
+        self,
+        X: ArrayLike,
+        *,
+        latent: bool = False,
+        noise_var: ArrayLike | None = None,
+        exposure: ArrayLike | None = None,
     ) -> Distribution:
         """The law of a new observation at each of the inputs (q, d), or with `latent` of f.
 
         It has SciPy's `mean()`, `std()`, `ppf(q)`, `cdf(y)`, `sf(y)`, `logpdf(y)` and
         `interval(level)`. `calibrate` does not change it.
         """
-        law = answers.law(self._fitted(), X, noise_var, latent=latent, verbose=self.verbose)
+        known = self._known(X, noise_var, exposure)
+        law = answers.law(self._fitted(), X, known, latent=latent, verbose=self.verbose)
         return Distribution(law)
 
     def predict_terms(self, X: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
@@ -216,13 +281,19 @@ class GPRegressor(RegressorMixin, GPModel):
         return super().score(X, on_host(y), on_host(sample_weight))
 
     def predict_interval(
-        self, X: ArrayLike, level: float = 0.95, *, noise_var: ArrayLike | None = None
+        self,
+        X: ArrayLike,
+        level: float = 0.95,
+        *,
+        noise_var: ArrayLike | None = None,
+        exposure: ArrayLike | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
         """`(lower, upper)`, each (q,): a new observation falls between with probability `level`."""
         answer = partial(answers.interval, level=check_level(level))
+        known = self._known(X, noise_var, exposure)
         if is_dask(X):
-            return answer_lazily(self._fitted(), answer, X, noise_var, n_vectors=2)
-        return answer(self._fitted(), X, noise_var, verbose=self.verbose)
+            return answer_lazily(self._fitted(), answer, X, known, n_vectors=2)
+        return answer(self._fitted(), X, known, verbose=self.verbose)
 
     def sample_y(
         self,
@@ -232,12 +303,14 @@ class GPRegressor(RegressorMixin, GPModel):
         *,
         latent: bool = False,
         noise_var: ArrayLike | None = None,
+        exposure: ArrayLike | None = None,
     ) -> np.ndarray:
         """Joint draws (q, n_samples) of new observations, or with `latent` of the function."""
         model = self._fitted()
         n_samples = check_count("n_samples", n_samples)
         rng = np.random.default_rng(draw_seed(random_state))
-        return answers.draws(model, X, noise_var, latent=latent, n_samples=n_samples, rng=rng)
+        known = self._known(X, noise_var, exposure)
+        return answers.draws(model, X, known, latent=latent, n_samples=n_samples, rng=rng)
 
     def sample_paths(self, n_samples: int = 1, random_state: Any = 0) -> SamplePaths:
         """Draws of the latent function, as a callable from inputs (q, d) to (q, n_samples).
@@ -252,7 +325,14 @@ class GPRegressor(RegressorMixin, GPModel):
             return SamplePaths(model, model.posterior.paths(n_samples, rng), n_samples)
 
     def evaluate(
-        self, X: Any, y: Any = None, *, noise_var: Any = None, groups: Any = None
+        self,
+        X: Any,
+        y: Any = None,
+        *,
+        noise_var: Any = None,
+        exposure: Any = None,
+        censored: Any = None,
+        groups: Any = None,
     ) -> Report:
         """Accuracy, and whether the error bars can be trusted, on rows the fit has not seen.
 
@@ -260,7 +340,8 @@ class GPRegressor(RegressorMixin, GPModel):
         by `"spread"`, by `"region"`, by both (the default), or by a label (n,) for each row.
         """
         model = self._fitted()
-        return assessment.evaluate(model, model.rows(X, y, noise_var), groups, self.verbose)
+        rows = model.rows(X, y, self._known(X, noise_var, exposure))
+        return assessment.evaluate(model, rows, _marks(X, rows, censored), groups, self.verbose)
 
     def loo(
         self,
@@ -268,6 +349,7 @@ class GPRegressor(RegressorMixin, GPModel):
         y: Any = None,
         *,
         noise_var: Any = None,
+        exposure: Any = None,
         groups: Any = None,
         hold_out: Any = None,
     ) -> Report:
@@ -286,11 +368,18 @@ class GPRegressor(RegressorMixin, GPModel):
         model = self._fitted()
         if X is None and y is None and assessment.are_labels(groups):
             raise ValueError("To group by labels, pass their rows too: loo(X, y, groups=labels).")
-        left_out = cross_validation.leave_out(model, X, y, noise_var, hold_out)
+        known = self._known(X, noise_var, exposure)
+        left_out = cross_validation.leave_out(model, X, y, known, hold_out)
         return cross_validation.report_on(model, left_out, groups)
 
     def calibrate(
-        self, X: Any = None, y: Any = None, *, noise_var: Any = None, hold_out: Any = None
+        self,
+        X: Any = None,
+        y: Any = None,
+        *,
+        noise_var: Any = None,
+        exposure: Any = None,
+        hold_out: Any = None,
     ) -> Self:
         """Fit the intervals to the errors on held-out rows, or without them to leave-one-out ones.
 
@@ -301,13 +390,14 @@ class GPRegressor(RegressorMixin, GPModel):
         samples, `nll` and `crps` stay as they were. `fit` and `partial_fit` clear it.
         """
         model = self._fitted()
+        known = self._known(X, noise_var, exposure)
         if hold_out is not None or (X is None and y is None):
-            left_out = cross_validation.leave_out(model, X, y, noise_var, hold_out)
+            left_out = cross_validation.leave_out(model, X, y, known, hold_out)
             self._hold(cross_validation.calibrated(model, left_out))
             return self
-        given = model.rows(X, y, noise_var)
+        given = model.rows(X, y, known)
         raw = given.transformed(given.reservoir.raw(slice(None)))
-        if model.kept_rows is not None and seem_among(model.scaling(raw), model.kept_rows):
+        if model.kept_rows is not None and seem_among(model.to_internal(raw), model.kept_rows):
             warnings.warn(
                 "These seem to be training rows, whose errors are too small to calibrate on. "
                 "Pass held-out rows, or call calibrate() with none.",

@@ -145,7 +145,7 @@ class Report:
     @property
     def verdict(self) -> str:
         """Whether the error bars can be trusted, for what, and what to do next, in plain words."""
-        return " ".join([self._finding(), *self.scope.limits])
+        return " ".join(filter(None, [self._finding(), *self.scope.limits, self.scope.advice]))
 
     def to_dict(self) -> dict[str, Any]:
         """Every score and the verdict, as plain values that JSON can hold. No residuals."""

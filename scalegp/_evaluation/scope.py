@@ -21,12 +21,14 @@ class Scope:
         if_sound: How the verdict ends when it finds no fault.
         remedy: What it advises when it finds one.
         limits: Sentences that follow either.
+        advice: A last one, on a model that would suit y better.
     """
 
     held_out: str | None = None
     if_sound: str = "Use them as they are."
     remedy: str = "Call calibrate(), best on other held-out rows, and use predict_interval."
     limits: tuple[str, ...] = ()
+    advice: str | None = None
 
     @classmethod
     def of_hold_out(cls, held_out: str, argument: str, *, speaks_for: str) -> "Scope":

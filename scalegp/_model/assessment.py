@@ -36,6 +36,7 @@ class Predicted(NamedTuple):
     mean: np.ndarray
     variance: np.ndarray
     known_noise: np.ndarray
+    censored: np.ndarray
     shape: Shape | None = None
 
     def take(self, part: slice) -> "Predicted":
@@ -52,19 +53,44 @@ class Predicted(NamedTuple):
 
 
 def predict_rows(model: FittedModel, raw: Batch, verbose: bool | str = False) -> Predicted:
-    model.likelihood._check_targets(raw.y)
+    model.check_targets(raw)
     X = raw.X.numpy()
     mean, variance = model.uniform_latent(X, verbose)
-    return Predicted(X, raw.y.numpy(), mean, variance, raw.noise_var.numpy(), model.shape(X, mean, variance))
+    return Predicted(
+        X,
+        raw.y.numpy(),
+        mean,
+        variance,
+        raw.noise_var.numpy(),
+        np.zeros(len(X)),
+        model.shape(X, mean, variance),
+    )
+
+
+def _filled_in(rows: Predicted, predictive: Predictive) -> tuple[np.ndarray, np.ndarray]:
+    """y with each censored value drawn from its prediction beyond the limit; and that part's chance."""
+    is_below = rows.censored < 0
+    below_limit = predictive.chance_below(rows.y)
+    chance = np.where(is_below, predictive.cdf(rows.y), 1 - below_limit)
+    share = np.random.default_rng([len(rows.y), 12]).random(len(rows.y))
+    level = np.where(is_below, 0.0, below_limit) + share * chance
+    drawn = predictive.quantile(level.clip(1e-9, 1 - 1e-9))
+    drawn = np.where(is_below, np.minimum(drawn, rows.y), np.maximum(drawn, rows.y))
+    return np.where(rows.censored == 0, rows.y, drawn), chance
 
 
 def _score_chunk(model: FittedModel, rows: Predicted) -> Scored:
     predictive = rows.predictive(model)
+    if rows.censored.any():
+        y, chance = _filled_in(rows, predictive)
+        scored = _score_chunk(model, rows._replace(y=y, censored=0 * rows.censored))
+        nll = np.where(rows.censored == 0, scored.nll, -np.log(chance.clip(1e-300)))
+        return scored._replace(nll=nll)
     if model.calibration is None:
         return Scored.of(rows.y, predictive, predictive.interval(LEVEL))
     expected_error = model.expected_error(rows.X, predictive)
     interval = model.calibrated_interval(predictive, expected_error, LEVEL)
-    least_level = model.calibration.least_level(np.abs(rows.y - predictive.mean) / expected_error)
+    least_level = model.calibration.least_level(predictive.distance(rows.y) / expected_error)
     return Scored.of(rows.y, predictive, interval, least_level)
 
 
@@ -110,6 +136,7 @@ def report_on(
     scored = _score(model, rows)
     groupings = _groupings(model, rows.X, scored, groups)
     sums = tally(scored, rows.X, groupings, rows.y[0])
+    scope = replace(scope, advice=model.record.advice)
     return report_of(sums, groupings, model.calibration is not None, scope, residuals)
 
 
@@ -120,19 +147,24 @@ def _tally_chunk(
     return tuple(map(as_tensor, tally(_score(model, rows), rows.X, groupings, origin)))
 
 
-def evaluate(model: FittedModel, rows: Rows, groups: Any, verbose: bool | str) -> Report:
+def evaluate(
+    model: FittedModel, rows: Rows, censored: np.ndarray | None, groups: Any, verbose: bool | str
+) -> Report:
     """The report on held-out rows. A large table is never held whole, unless it has labels."""
     require_order_for_labels(rows, groups)
     scope = UNSEEN_ROWS if model.likelihood._conjugate else ANY_ROWS
     is_small = isinstance(rows, ArrayRows) and rows.X.size <= _STREAMED_FROM
-    if is_small or are_labels(groups):
+    if is_small or are_labels(groups) or censored is not None:
         predicted = predict_rows(model, rows.load(), verbose)
+        if censored is not None:
+            predicted = predicted._replace(censored=censored)
         return report_on(model, predicted, groups, scope, predicted.residuals(model))
     sample = predict_rows(model, rows.sample(_GROUPING_ROWS, seed=0))
     groupings = _groupings(model, sample.X, _score(model, sample), groups)
     of_chunk = partial(_tally_chunk, model.without_sample(), groupings, sample.y[0])
     with Progress(verbose).stage("Scoring", rows.count, "row") as tick:
         sums = rows.map_add(of_chunk, 2**16, tick)
+    scope = replace(scope, advice=model.record.advice)
     is_calibrated = model.calibration is not None
     return report_of([part.numpy() for part in sums], groupings, is_calibrated, scope)
 
@@ -147,6 +179,7 @@ def calibrated(
 ) -> FittedModel:
     """The model with its intervals fitted to the errors at `rows`. See `Calibration`."""
     predictive = rows.predictive(model)
-    errors = np.abs(rows.y - predictive.mean) / predictive.uniform.scale
+    y = _filled_in(rows, predictive)[0] if rows.censored.any() else rows.y
+    errors = predictive.distance(y) / predictive.uniform.scale
     calibration = Calibration.fit(model.coordinates(rows.X), errors, held_out=held_out, folds=folds)
     return replace(model, calibration=replace(calibration, barred=barred))

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from scalegp._data.rows import ArrayRows, Batch, Rows
 from scalegp._data.samples import distinct_places_of
@@ -39,25 +40,44 @@ class LeftOut:
     folds: Folds | None = None
 
 
-def _require_leave_one_out(model: FittedModel) -> None:
-    if not model.likelihood._conjugate:
-        raise ValueError('Leave-one-out needs likelihood="gaussian". Use held-out rows.')
+def require_leave_one_out(model: FittedModel) -> None:
+    if not model.likelihood._conjugate and model.outcomes is None:
+        raise ValueError(
+            'With this likelihood, the "svgp" backend learns from minibatches and cannot leave a '
+            'row out. Use held-out rows, or a backend such as "vecchia" or "vfe".'
+        )
     if model.posterior.count <= max(model.posterior.prior.trend.size, 1):
         raise ValueError("Leave-one-out needs more training rows than the mean has coefficients.")
 
 
 def _in_user_units(
-    model: FittedModel, rows: Batch, mean: torch.Tensor, latent_variance: torch.Tensor
+    model: FittedModel,
+    rows: Batch,
+    mean: Tensor,
+    variance: Tensor,
+    places: np.ndarray | None = None,
 ) -> Predicted:
+    """`variance` is the latent one. `places` are the rows' among all, if they are known."""
     target = model.target
     in_user_units = (
         model.scaling.decode(rows.X),
         target.inverse(rows.y),
         target.inverse(mean),
-        latent_variance.clamp_min(0) * target.variance_unit,
+        variance.clamp_min(0) * target.variance_unit,
         rows.noise_var * target.variance_unit,
     )
-    return Predicted(*(values.cpu().numpy() for values in in_user_units))
+    X, y, *moments, known = (values.cpu().numpy() for values in in_user_units)
+    censored = np.zeros(len(y))
+    if model.outcomes is not None:
+        # Counts and zeros must come back without any rounding.
+        assert model.kept_rows is not None
+        places = distinct_places_of(rows, model.kept_rows) if places is None else places
+        y, known, censored = model.outcomes.take(places)
+    y = model.from_latent_scale(y)
+    if model.warp is not None:
+        # For the user, a 0 is an exact value.
+        censored = censored * (y > 0)
+    return Predicted(X, y, *moments, known, censored)
 
 
 def _singly(model: FittedModel, given: Rows | None) -> LeftOut:
@@ -126,7 +146,7 @@ def _in_folds(model: FittedModel, given: Rows | None, hold_out: HoldOut) -> Left
     mean, variance = model.posterior.held_out(data, folds, predicted)
     n_unscored = len(wanted) - len(scored)
     return LeftOut(
-        rows=_in_user_units(model, data.take(scored), mean[order], variance[order]),
+        rows=_in_user_units(model, data.take(scored), mean[order], variance[order], scored),
         is_scored=is_scored,
         is_in_order=given is None or isinstance(given, ArrayRows),
         scope=hold_out.scope.without_earliest(n_unscored) if n_unscored else hold_out.scope,
@@ -137,11 +157,11 @@ def _in_folds(model: FittedModel, given: Rows | None, hold_out: HoldOut) -> Left
 @torch.no_grad()
 def leave_out(model: FittedModel, X: Any, y: Any, noise_var: Any, hold_out: Any) -> LeftOut:
     """From the user's unchecked arguments. Without X and y, the rows are those the model keeps."""
-    _require_leave_one_out(model)
+    require_leave_one_out(model)
     checked = None if hold_out is None else check_hold_out(hold_out, model.schema)
     given = None
     if X is not None or y is not None:
-        given = model.rows(X, y, noise_var).mapped(model.scaling)
+        given = model.rows(X, y, noise_var).mapped(model.to_internal)
         assessment.require_order_for_labels(given, hold_out)
     with serial_blas():
         return _singly(model, given) if checked is None else _in_folds(model, given, checked)

@@ -65,6 +65,11 @@ def flat_fit_warnings(posterior: Posterior, sample: Batch) -> list[str]:
 
 def unfinished_warning(fit: Fit) -> str:
     name = fit.backend.name
+    if fit.likelihood is not None:
+        return (
+            "Expectation propagation had not settled after its last sweep, so the error bars are "
+            "less sure. Try another kernel or backend; history_ shows the progress."
+        )
     if fit.trace.stalled:
         return (
             f'The "{name}" fit stalled: no step improved it, though it was not at an optimum. That '

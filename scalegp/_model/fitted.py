@@ -14,6 +14,7 @@ from scalegp._data.rows import Batch, Rows
 from scalegp._data.scaling import Scaling
 from scalegp._data.schema import Schema
 from scalegp._data.target import TargetTransform
+from scalegp._data.warp import Warp
 from scalegp._evaluation.conformal import Calibration
 from scalegp._model.chunks import in_chunks, require_finite
 from scalegp._model.staleness import Watch
@@ -23,10 +24,13 @@ from scalegp._runtime.threads import serial_blas
 from scalegp._selection.local_scale import LocalScale, Shape
 from scalegp.backends._base import Backend
 from scalegp.backends._posterior import Posterior
+from scalegp.backends._stand_ins import StandInPosterior
 from scalegp.kernels._term_names import term_names
 from scalegp.likelihoods._base import Likelihood
 from scalegp.likelihoods._local import LocalPredictive
 from scalegp.likelihoods._predictive import Predictive
+from scalegp.likelihoods._tilted import Outcomes
+from scalegp.likelihoods._warped import WarpedPredictive
 
 # Up to this many points, torch's overhead would be most of a prediction's time.
 _FEW_POINTS = 4
@@ -41,11 +45,13 @@ class FitRecord:
     Attributes:
         history: The objective after each iteration, on the scale of the log evidence of y.
         choices: What it chose and why, in sentences.
+        advice: A transform or a likelihood that would suit y better.
     """
 
     converged: bool
     history: np.ndarray
     choices: list[str]
+    advice: str | None = None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -60,6 +66,8 @@ class FittedModel:
             all the rows, they are in the order given. Never saved.
         watch: Looks after hyperparameters that were learned, as more rows are added.
         local: Makes the error bars follow the place. Without it they are uniform.
+        warp: The transform of y. The posterior, the latent function and the noise lie beyond it.
+        log_jacobian: What the transform adds to the log evidence.
     """
 
     schema: Schema
@@ -73,6 +81,8 @@ class FittedModel:
     sample: Batch | None = None
     watch: Watch | None = None
     local: LocalScale | None = None
+    warp: Warp | None = None
+    log_jacobian: float = 0.0
 
     @property
     def scaling(self) -> Scaling:
@@ -117,7 +127,30 @@ class FittedModel:
 
     @property
     def log_evidence(self) -> float:
-        return self.posterior.log_evidence + self.target.log_jacobian(self.posterior.count)
+        of_scaling = self.target.log_jacobian(self.posterior.count)
+        return self.posterior.log_evidence + of_scaling + self.log_jacobian
+
+    @property
+    def mean_is_latent(self) -> bool:
+        """Whether the mean of y is the latent function's."""
+        return self.likelihood._identity_link and self.warp is None
+
+    @property
+    def outcomes(self) -> Outcomes | None:
+        """The training rows' own, if stand-ins took their place."""
+        return self.posterior.outcomes if isinstance(self.posterior, StandInPosterior) else None
+
+    def to_internal(self, raw: Batch) -> Batch:
+        return self.scaling(raw if self.warp is None else self.warp(raw))
+
+    def from_latent_scale(self, y: np.ndarray) -> np.ndarray:
+        """Transformed targets, in the user's units again."""
+        return y if self.warp is None else self.warp.inverse(y)
+
+    def check_targets(self, raw: Batch) -> None:
+        self.likelihood._check_targets(raw)
+        if self.warp is not None:
+            self.warp.check(raw.y.numpy())
 
     @property
     def kept_rows(self) -> Batch | None:
@@ -128,16 +161,21 @@ class FittedModel:
         """A lighter copy, to send to other processes."""
         return replace(self, sample=None)
 
-    def rows(self, X: Any, y: Any, noise_var: Any) -> Rows:
-        """More observations, of any kind that `fit` takes, checked and in the user's units."""
-        rows = self.schema.rows(X, y, noise_var)
-        self.likelihood._check_noise(None, rows.reservoir.noise_var is not None)
+    def rows(self, X: Any, y: Any, known: Any) -> Rows:
+        """More observations, of any kind that `fit` takes, checked and in the user's units.
+
+        `known` is what `Likelihood._known` gives.
+        """
+        rows = self.schema.rows(X, y, known)
+        if known is None:
+            self.likelihood._check_noise(None, rows.reservoir.noise_var is not None)
         return rows
 
-    def known_noise(self, noise_var: Any, n_rows: int) -> np.ndarray | None:
-        """The user's `noise_var` for new observations, checked, (n,)."""
-        self.likelihood._check_noise(None, noise_var is not None)
-        return arrays.check_noise_var(noise_var, n_rows)
+    def known_noise(self, known: Any, n_rows: int) -> np.ndarray | None:
+        """The same for new observations, checked, (n,)."""
+        if self.likelihood._takes_exposure:
+            return arrays.check_exposure(known, n_rows)
+        return arrays.check_noise_var(known, n_rows)
 
     def _quick_marginals(self, X: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
         scaling = self.scaling
@@ -265,12 +303,12 @@ class FittedModel:
     ) -> Predictive:
         """The law of observations with this `uniform_latent` and these known noises (n,)."""
         known = 0.0 if known_noise is None else known_noise.astype(float)
-        uniform = self.likelihood._predictive(mean, variance, self.noise + known)
-        if shape is None:
-            return uniform
-        stretch = shape.std_ratio**2
-        noise = stretch * self.noise + known
-        return LocalPredictive(mean, stretch * variance, noise, shape.df, uniform)
+        law = self.likelihood._predictive(mean, variance, self.noise, known)
+        if shape is not None:
+            stretch = shape.std_ratio**2
+            noise = stretch * self.noise + known
+            law = LocalPredictive(mean, stretch * variance, noise, shape.df, law)
+        return law if self.warp is None else WarpedPredictive.of(law, self.warp)
 
     def noise_law(self) -> Predictive:
         """The law of one observation whose latent value is known, and is 0."""
@@ -299,8 +337,7 @@ class FittedModel:
         self, predictive: Predictive, expected_error: np.ndarray, level: float
     ) -> tuple[np.ndarray, np.ndarray]:
         assert self.calibration is not None
-        half_width = self.calibration.quantile(level) * expected_error
-        return predictive.snap(predictive.mean - half_width, predictive.mean + half_width)
+        return predictive.around(self.calibration.quantile(level) * expected_error)
 
     def interval(
         self, X: np.ndarray, predictive: Predictive, level: float

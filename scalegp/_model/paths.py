@@ -41,7 +41,9 @@ class SamplePaths:
         values = model.target.inverse(self._draw(points))
         if model.local is not None:
             # The gradient holds the stretch as it is at each point.
-            _, std_ratio = model.std_ratio(X.detach().reshape(len(points), -1).double().cpu().numpy())
+            _, std_ratio = model.std_ratio(
+                X.detach().reshape(len(points), -1).double().cpu().numpy()
+            )
             mean = model.target.inverse(model.posterior.mean(points))[:, None]
             values = mean + torch.from_numpy(std_ratio).to(values)[:, None] * (values - mean)
         return values.reshape(*X.shape[:-1], -1).to(X.device, torch.result_type(X, 1.0))

@@ -1,6 +1,7 @@
 """A `FittedModel` as the named contents of a model file. `docs/file-format.md` lists them."""
 
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,12 +12,16 @@ from scalegp._data.scaling import Scaling
 from scalegp._data.schema import Schema
 from scalegp._data.target import TargetTransform
 from scalegp._data.trend import Trend
+from scalegp._data.warp import Warp
 from scalegp._evaluation.conformal import Calibration
 from scalegp._model.fitted import FitRecord, FittedModel
 from scalegp._model.staleness import Watch
 from scalegp._selection.local_scale import LocalScale
+from scalegp.backends._base import Backend
 from scalegp.backends._pooling.posterior import restored
+from scalegp.backends._posterior import Posterior, State
 from scalegp.backends._prior import Prior
+from scalegp.backends._stand_ins import StandInPosterior
 
 
 def state_of(model: FittedModel) -> dict[str, Any]:
@@ -37,6 +42,8 @@ def state_of(model: FittedModel) -> dict[str, Any]:
         "calibration": None if model.calibration is None else model.calibration.state(),
         "watch": None if model.watch is None else model.watch.state(),
         "local": None if model.local is None else model.local.state(),
+        "transform": None if model.warp is None else model.warp.kind,
+        "log_jacobian": model.log_jacobian,
     }
 
 
@@ -44,6 +51,13 @@ def _moved(value: Any, device: torch.device) -> Any:
     if isinstance(value, dict):
         return {name: _moved(item, device) for name, item in value.items()}
     return value.to(device) if isinstance(value, Tensor) else value
+
+
+def _posterior(backend: Backend, prior: Prior, state: State) -> Posterior:
+    if "stand_ins" not in state:
+        return restored(backend, prior, state)
+    restore_gaussian = partial(restored, backend._for_stand_ins())
+    return StandInPosterior.restore(prior, state["stand_ins"], restore_gaussian)
 
 
 def model_from(state: dict[str, Any], device: torch.device) -> FittedModel:
@@ -59,7 +73,7 @@ def model_from(state: dict[str, Any], device: torch.device) -> FittedModel:
     backend, calibration, watch = state["backend"], state["calibration"], state["watch"]
     return FittedModel(
         schema=schema,
-        posterior=restored(backend, prior, _moved(state["posterior"], device)),
+        posterior=_posterior(backend, prior, _moved(state["posterior"], device)),
         likelihood=state["likelihood"],
         backend=backend,
         extent=Extent(**state["extent"]),
@@ -68,4 +82,6 @@ def model_from(state: dict[str, Any], device: torch.device) -> FittedModel:
         calibration=None if calibration is None else Calibration.restore(calibration),
         watch=None if watch is None else Watch.restore(watch),
         local=None if state["local"] is None else LocalScale.restore(state["local"]),
+        warp=None if state["transform"] is None else Warp(state["transform"]),
+        log_jacobian=state["log_jacobian"],
     )

@@ -41,6 +41,8 @@ def _observations(model: FittedModel, mean: object) -> list[tuple[str, str]]:
         ("Noise", model.likelihood._in_words(model.noise)),
         ("Mean", _mean(model, mean)),
     ]
+    if model.warp is not None:
+        lines.append(("Transform", f"{model.warp.kind}, in whose units the numbers above are"))
     if model.calibration is not None:
         lines.append(("Intervals", _calibration(model.calibration)))
     if model.jitter:
@@ -59,6 +61,8 @@ def summarise(model: FittedModel, mean: object) -> str:
         ("Converged", "yes" if model.record.converged else "no"),
         *(("Chosen", choice) for choice in model.record.choices),
     ]
+    if model.record.advice is not None:
+        lines.append(("Advice", model.record.advice))
     indent = " " * _LABEL_WIDTH
     return "\n".join(
         textwrap.fill(text, 100, initial_indent=label.ljust(_LABEL_WIDTH), subsequent_indent=indent)

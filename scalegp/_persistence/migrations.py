@@ -103,6 +103,8 @@ def _model_from_1(old: Contents) -> Contents:
         "calibration": calibration,
         "watch": {"learned_from": n_rows, "looked_at": n_rows} if learned_any else None,
         "local": None,
+        "transform": None,
+        "log_jacobian": 0.0,
     }
 
 

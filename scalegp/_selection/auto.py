@@ -12,12 +12,9 @@ from scalegp._runtime.memory import TooLargeError, chunk_rows, spans
 from scalegp._runtime.progress import Progress
 from scalegp._selection import thresholds
 from scalegp._selection.exact_beyond import exact_after
-from scalegp._selection.fitting import Fit, fit_backend, require_able
-from scalegp._selection.layout import kernel_columns, signs_of_structure
+from scalegp._selection.fitting import Fit, fit_backend
 from scalegp._selection.pooling import choose_pools
-from scalegp._selection.structure import find_structure
 from scalegp.backends import SVGP, Exact, Vecchia
-from scalegp.backends._base import Backend
 from scalegp.backends._pooling.posterior import PooledPosterior, without_pools
 from scalegp.backends._posterior import Posterior
 from scalegp.backends._problem import Problem
@@ -25,22 +22,8 @@ from scalegp.backends._vecchia.posterior import VecchiaPosterior
 from scalegp.kernels._inspection import holds_network
 
 
-def _because(fit: Fit, reason: str) -> Fit:
+def because(fit: Fit, reason: str) -> Fit:
     return replace(fit, choices=[f"Backend {fit.backend.name}, as {reason}.", *fit.choices])
-
-
-def fit_problem(problem: Problem, backend: Backend | None) -> Fit:
-    """Fit with these settings, or with None as "auto" does."""
-    problem = replace(problem, kernel_columns=kernel_columns(problem))
-    choices: list[str] = []
-    if isinstance(problem.kernel, str):
-        if backend is not None:
-            require_able(backend, replace(problem, kernel=None))
-        problem, choices = find_structure(replace(problem, kernel=None))
-    elif problem.chooses_kernel:
-        choices = [f'{sign} Try kernel="auto".' for sign in signs_of_structure(problem)]
-    fit = _fit_automatically(problem) if backend is None else fit_backend(problem, backend)
-    return replace(fit, choices=fit.choices + choices)
 
 
 def _has_few_distinct_rows(problem: Problem) -> bool:
@@ -55,24 +38,22 @@ def _has_few_distinct_rows(problem: Problem) -> bool:
     return pools is not None and pools.count <= thresholds.EXACT_UP_TO
 
 
-def _fit_automatically(problem: Problem) -> Fit:
-    if not problem.likelihood._conjugate:
-        return _because(fit_backend(problem, SVGP()), "the likelihood is not Gaussian")
+def fit_automatically(problem: Problem) -> Fit:
     if holds_network(problem.kernel):
-        return _because(fit_backend(problem, SVGP()), "the kernel holds a network")
+        return because(fit_backend(problem, SVGP()), "the kernel holds a network")
     if _has_few_distinct_rows(problem):
         reason = f"there are at most {thresholds.EXACT_UP_TO:,} distinct rows"
-        return _because(fit_backend(problem, Exact()), reason)
+        return because(fit_backend(problem, Exact()), reason)
     if problem.rows.remote:
-        return _because(fit_backend(problem, SVGP()), "the rows should stay on the cluster")
+        return because(fit_backend(problem, SVGP()), "the rows should stay on the cluster")
     vecchia = _fit_vecchia_if_room(problem)
     if vecchia is None:
-        return _because(fit_backend(problem, SVGP()), "the rows are too many to hold in memory")
+        return because(fit_backend(problem, SVGP()), "the rows are too many to hold in memory")
     exact = exact_after(vecchia, problem)
     if exact is not None:
-        return _because(exact, "the rows fit it, and Vecchia would want more neighbours")
+        return because(exact, "the rows fit it, and Vecchia would want more neighbours")
     if problem.noise == 0 and not problem.sample.noise_var.any():
-        return _because(vecchia, "inducing points cannot interpolate")
+        return because(vecchia, "inducing points cannot interpolate")
     return _contest(problem, vecchia)
 
 
@@ -152,13 +133,13 @@ def _contest(problem: Problem, vecchia: Fit) -> Fit:
     untrained = fit_backend(split.for_trial(problem).within("trial"), SVGP())
     ratio = split.error_ratio(untrained.posterior, thresholds.TRIAL_HELD_OUT)
     if ratio > thresholds.WITHIN_REACH:
-        return _because(vecchia, f"a pilot with inducing points had {ratio:.2f} times its error")
+        return because(vecchia, f"a pilot with inducing points had {ratio:.2f} times its error")
 
     kept, held_out = split.kept_and_held_out()
     trained = fit_backend(problem.changed(rows=kept).within("rival"), SVGP())
     ratio = split.error_ratio(trained.posterior, split.n_held_out)
     where = f"on {held_out.count:,} held-out training rows"
     if ratio > 1:
-        return _because(vecchia, f"inducing points had {ratio:.3f} times its error {where}")
+        return because(vecchia, f"inducing points had {ratio:.3f} times its error {where}")
     on_all_rows = replace(trained, posterior=trained.posterior.update(held_out))
-    return _because(on_all_rows, f"it had {ratio:.3f} times Vecchia's error {where}")
+    return because(on_all_rows, f"it had {ratio:.3f} times Vecchia's error {where}")

@@ -15,7 +15,7 @@ from scipy.optimize import minimize
 from scalegp._data.rows import Batch
 from scalegp._numerics.scores import gaussian_crps
 from scalegp._selection import thresholds
-from scalegp._selection.local_scale import ErrorMap, LocalScale, Rule, Surroundings
+from scalegp._selection.local_scale import NORMAL_DF, ErrorMap, LocalScale, Rule, Surroundings
 from scalegp.backends._pooling.posterior import PooledPosterior, without_pools
 from scalegp.backends._posterior import Posterior
 from scalegp.likelihoods._local import t_crps, t_log_density
@@ -79,7 +79,7 @@ def _folds(n_places: int, seed: int) -> list[np.ndarray]:
     return [fold_of_place == fold for fold in range(n_folds)]
 
 
-def _fit_rule(examples: _Examples) -> Rule:
+def _fit_rule(examples: _Examples, has_tails: bool) -> Rule:
     """By the likelihood of the errors, with a weak pull of the weights towards 0."""
     ranges = np.quantile(examples.features, [0.001, 0.999], axis=0)
     features = examples.features.clip(*ranges)
@@ -100,12 +100,15 @@ def _fit_rule(examples: _Examples) -> Rule:
         by_log_df = (by_constant + df * np.log1p(t**2 / df) - influence).sum() / 2
         return value / len(t), np.r_[by_weights, by_log_df] / len(t)
 
-    bounds = [(None, None)] * design.shape[1] + [tuple(np.log(thresholds.TAIL_DFS))]
-    start = np.r_[np.zeros(design.shape[1]), math.log(8)]
+    dfs = thresholds.TAIL_DFS if has_tails else (NORMAL_DF, NORMAL_DF)
+    bounds = [(None, None)] * design.shape[1] + [tuple(np.log(dfs))]
+    start = np.r_[np.zeros(design.shape[1]), math.log(np.clip(8, *dfs))]
     *found, log_df = minimize(loss, start, jac=True, method="L-BFGS-B", bounds=bounds).x
     slopes = np.array(found[1:]) / spread
     usual_isolation = float(np.quantile(examples.isolation, thresholds.USUAL_SHARE))
-    return Rule(ranges, np.r_[found[0] - slopes @ centre, slopes], math.exp(log_df), usual_isolation)
+    return Rule(
+        ranges, np.r_[found[0] - slopes @ centre, slopes], math.exp(log_df), usual_isolation
+    )
 
 
 def _gains(rule: Rule, examples: _Examples) -> tuple[float, float]:
@@ -122,7 +125,7 @@ def _gains(rule: Rule, examples: _Examples) -> tuple[float, float]:
 
 @torch.no_grad()
 def choose_error_bars(
-    posterior: Posterior, sample: Batch | None, wanted: ErrorBars, seed: int
+    posterior: Posterior, sample: Batch | None, wanted: ErrorBars, seed: int, has_tails: bool
 ) -> tuple[LocalScale | None, list[str]]:
     """Local error bars or None, and why. `sample` stands for the rows if the posterior has none."""
     if wanted == "uniform":
@@ -139,11 +142,11 @@ def choose_error_bars(
         found, errors = rows.examples(is_held, errors)
         by_fold.append(found)
     examples = _Examples(*map(np.concatenate, zip(*by_fold, strict=True)))
-    rule = _fit_rule(examples)
+    rule = _fit_rule(examples, has_tails)
     share, nats = _gains(rule, examples)
     price = (len(rule.weights) + 1) * thresholds.NATS_A_WEIGHT
     effect = f"lower the CRPS of {len(examples.z):,} held-out rows by"
     if wanted == "auto" and not (share > thresholds.WORTH_LOCAL and nats > price):
         return None, [f"Uniform error bars, as local ones {effect} only {max(share, 0):.1%}."]
-    tails = f"The tails have {rule.df:.3g} degrees of freedom."
-    return LocalScale(errors, rule), [f"Local error bars, which {effect} {share:.1%}. {tails}"]
+    tails = f" The tails have {rule.df:.3g} degrees of freedom." if has_tails else ""
+    return LocalScale(errors, rule), [f"Local error bars, which {effect} {share:.1%}.{tails}"]

@@ -24,6 +24,7 @@ from scalegp.backends._prior import Prior
 from scalegp.backends._problem import Problem
 from scalegp.backends._vecchia.learning import VecchiaLearner
 from scalegp.backends._vecchia.posterior import VecchiaPosterior
+from scalegp.likelihoods._base import Likelihood
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Fit:
         choices: Sentences for `summary()`.
         conditioning: More of them, about how the posterior was formed.
         bounds: Those on which learning left a number.
+        likelihood: With its fitted numbers, if expectation propagation found them.
     """
 
     posterior: Posterior
@@ -44,6 +46,7 @@ class Fit:
     conditioning: list[str]
     warnings: list[str]
     bounds: list[BoundReached]
+    likelihood: Likelihood | None = None
 
 
 def require_able(backend: Backend, problem: Problem) -> None:

@@ -20,7 +20,7 @@ from scalegp._selection import thresholds
 
 _POINTS_AT_ONCE = 2**14
 # So many degrees of freedom are a normal law to six digits.
-_NORMAL_DF = 1e7
+NORMAL_DF = 1e7
 
 
 class Shape(NamedTuple):
@@ -119,7 +119,7 @@ class Rule:
         fade = self._fade(surroundings.isolation)
         log_scale = self.weights[0] + surroundings.features.clip(*self.ranges) @ self.weights[1:]
         log_scale = log_scale.clip(min=np.log(thresholds.LEAST_SCALE))
-        df = 1 / (fade / self.df + 1 / _NORMAL_DF)
+        df = 1 / (fade / self.df + 1 / NORMAL_DF)
         return Shape(np.exp(fade * log_scale) / np.sqrt(1 - 2 / df), df)
 
 

@@ -18,7 +18,7 @@ from scalegp._numerics.grid import NestedCells
 from scalegp._runtime.progress import Tick
 from scalegp._selection import hold_out, pooling, thresholds
 from scalegp._selection.kernel_by_evidence import can_rotate
-from scalegp._selection.layout import Layout
+from scalegp._selection.layout import Layout, kernel_columns, signs_of_structure
 from scalegp._selection.parts import Part, Parts
 from scalegp._selection.starts import try_starts_of
 from scalegp.backends import Vecchia
@@ -178,7 +178,7 @@ def _for_search(problem: Problem) -> Problem:
     return pooling.on_pools(problem, pooling.choose_pools(problem, Vecchia(pooling="equal")))
 
 
-def find_structure(problem: Problem) -> tuple[Problem, list[str]]:
+def _find_structure(problem: Problem) -> tuple[Problem, list[str]]:
     """The problem with the kernel that was found, at rough values; and that in words."""
     searched = _for_search(problem)
     if searched.rows.count < thresholds.SEARCH_FROM:
@@ -195,3 +195,12 @@ def find_structure(problem: Problem) -> tuple[Problem, list[str]]:
     found = f"{'; '.join(others)}; and {last}" if others else last
     problem = problem.changed(kernel=_sum_of(best.parts), warm_noise=best.noise)
     return problem, [f"The kernel stands for {found}. Each helped when {held_out}."]
+
+
+def with_structure(problem: Problem) -> tuple[Problem, list[str]]:
+    """The problem with a kernel in place of "auto"; and what was found, or should be tried."""
+    problem = replace(problem, kernel_columns=kernel_columns(problem))
+    if isinstance(problem.kernel, str):
+        return _find_structure(replace(problem, kernel=None))
+    signs = signs_of_structure(problem) if problem.chooses_kernel else []
+    return problem, [f'{sign} Try kernel="auto".' for sign in signs]

@@ -262,3 +262,41 @@ FADE_WIDTH = 0.3
 WORTH_LOCAL = 0.01
 NATS_A_WEIGHT = 2.0
 MOST_NATS_A_ROW = 3.0
+
+# Other likelihoods
+
+# Judgement. Each sweep inverts a matrix, and a fit takes some thirty.
+EXACT_SWEEPS_UP_TO = 1000
+# Judgement. Hyperparameters are learned from so many rows; and beyond so many, sweeps take the
+# fewest neighbours.
+SWEPT_ROWS = 40_000
+QUICK_SWEEPS_FROM = 100_000
+# Judgement. The share of its way that a site moves in a sweep, at first and at the least.
+SITE_DAMPING = 0.8
+LEAST_DAMPING = 0.1
+# Sites have settled when a sweep moves the latent means by so many of their stds. The limit grows
+# with the rows, within this range.
+SETTLED_A_ROW = 3e-6
+SETTLED = (1e-3, 0.05)
+MOST_SWEEPS = 80
+# Judgement. Learning ends when two sweeps raise the leave-one-out score by under so many nats a
+# row, or so many in all.
+SWEEP_TOLERANCE = 5e-4
+LEAST_SWEEP_GAIN = 0.2
+MOST_LEARNING_SWEEPS = 40
+# Judgement. The iterations after each sweep, for the kernel and for the likelihood's own numbers.
+STEP_ITERATIONS = 6
+NUMBER_ITERATIONS = 3
+NUMBER_ROWS = 2000
+# Judgement. A step that goes on in the direction of the last is lengthened by so many times itself.
+STEP_STRETCH = 1.5
+
+# Transforms
+
+# Judgement. This share of zeros is a pile.
+PILE_SHARE = 0.01
+# Judgement. From so many rows a transform is advised, if y has this skewness, which is between a
+# half-normal's and an exponential's; or if it comes within so many stds of both 0 and 1.
+ADVICE_FROM = 30
+CLEAR_SKEW = 1.2
+NEAR_BOUND = 0.25

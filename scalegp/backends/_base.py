@@ -68,8 +68,8 @@ class Backend(BaseEstimator, ABC):
     name: ClassVar[str]
     # It only records what a fit chose. The error bars are made above the backends.
     error_bars: str | None = None
-    # Whether it takes likelihoods other than the Gaussian.
-    _any_likelihood: ClassVar[bool] = False
+    # Whether it has a way of its own with likelihoods that are `_variational`.
+    _variational: ClassVar[bool] = False
     # Whether it holds every row in memory, and so can follow the finest detail in them.
     _keeps_rows: ClassVar[bool] = False
     # The setting that says how good the approximation is. Only an exact method has none.
@@ -82,9 +82,11 @@ class Backend(BaseEstimator, ABC):
 
     def _refusal(self, problem: Problem) -> str | None:
         """Why this method cannot fit such a model, or None if it can."""
-        if not (problem.likelihood._conjugate or self._any_likelihood):
-            return "needs Gaussian noise"
         return None
+
+    def _for_stand_ins(self) -> "Backend":
+        """The settings that solve for the Gaussian stand-ins of another likelihood."""
+        return self
 
     @abstractmethod
     def _check(self, problem: Problem) -> None:

@@ -6,7 +6,7 @@ A `Likelihood` is plain numbers, like a kernel. Binding it to the training rows 
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from sklearn.base import BaseEstimator
@@ -15,7 +15,10 @@ from torch import Tensor
 from scalegp._data.rows import Batch, Rows
 from scalegp._data.target import TargetTransform
 from scalegp._numerics.parameters import Parameter
+from scalegp._runtime.arguments import is_number
 from scalegp.likelihoods._predictive import Predictive
+from scalegp.likelihoods._quadrature import Expectation
+from scalegp.likelihoods._tilted import Normal, Outcomes, Tilt
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,16 @@ class TrainingTargets:
     learn: bool
 
 
+class Number(NamedTuple):
+    """One of a likelihood's own: its start, the range that is searched, and what is allowed."""
+
+    start: float
+    least: float
+    most: float
+    above: float = 0.0
+    below: float = np.inf
+
+
 class Likelihood(BaseEstimator, ABC):
     """The law of an observation y, given the latent function f at its input."""
 
@@ -49,20 +62,83 @@ class Likelihood(BaseEstimator, ABC):
     _identity_link: ClassVar[bool] = True
     # Whether outliers are expected. The log density is then not concave in f.
     _heavy_tailed: ClassVar[bool] = False
+    # Whether it binds to a `NonGaussianModel`, which SVGP can learn from minibatches.
+    _variational: ClassVar[bool] = False
+    # Whether each row has an exposure. It then has no noise, and travels in place of `noise_var`.
+    _takes_exposure: ClassVar[bool] = False
+    # Its own numbers, by the names of its arguments.
+    _numbers: ClassVar[dict[str, Number]] = {}
+    # Those that keep their given values.
+    fixed: str | tuple[str, ...] = ()
 
     def _check_noise(self, noise: float | None, has_known_noise: bool) -> None:
         """Raise if the model's `noise`, or a `noise_var`, makes no sense for this law."""
 
-    def _check_targets(self, y: Tensor) -> None:
-        """Raise unless the law can give every value of y (n,), in the user's units."""
+    def _known(self, noise_var: Any, exposure: Any) -> Any:
+        """Whichever of the user's two arguments this law takes. The other is refused."""
+        self._check_noise(None, noise_var is not None)
+        if exposure is not None and not self._takes_exposure:
+            raise ValueError(
+                f'exposure= multiplies a rate, which likelihood="{self.name}" does not have. For '
+                'counts use likelihood="poisson" or "negative_binomial".'
+            )
+        return exposure if self._takes_exposure else noise_var
+
+    def _check_targets(self, rows: Batch) -> None:
+        """Raise unless the law can give the target of every row, in the user's units."""
+
+    def _free_numbers(self, learn: bool) -> list[str]:
+        """Check its own numbers, and name those to learn. Missing ones always are."""
+        kind = type(self).__name__
+        fixed = [self.fixed] if isinstance(self.fixed, str) else list(self.fixed or ())
+        if set(fixed) - set(self._numbers):
+            known = " and ".join(f'"{name}"' for name in self._numbers)
+            only = "only number is" if len(self._numbers) == 1 else "numbers are"
+            raise ValueError(f"{kind} has {fixed} in fixed=, but its {only} {known}.")
+        free = []
+        for name, number in self._numbers.items():
+            value = getattr(self, name)
+            if value is None and name in fixed:
+                raise ValueError(
+                    f"{kind}'s {name} is fixed, but not given. Give it, as in "
+                    f"{kind}({name}={number.start:g})."
+                )
+            if value is not None and not (is_number(value) and number.above < value < number.below):
+                upper = f" and below {number.below:g}" if number.below < np.inf else ""
+                raise ValueError(
+                    f"{kind}'s {name} must be a number above {number.above:g}{upper}, or None to "
+                    f"learn it, not {value!r}."
+                )
+            if value is None or (learn and name not in fixed):
+                free.append(name)
+        return free
+
+    def _first_numbers(self, outcomes: Outcomes) -> dict[str, float]:
+        """Where those that are missing start."""
+        return {name: number.start for name, number in self._numbers.items()}
+
+    def _is_sharp(self, y: Tensor) -> bool:
+        """Whether each of these targets (n,) all but fixes its latent value."""
+        return False
+
+    @abstractmethod
+    def _first_sites(self, outcomes: Outcomes, target: TargetTransform) -> Normal:
+        """Gaussian observations of the latent values that roughly stand for the rows."""
+
+    @abstractmethod
+    def _tilt(self, outcomes: Outcomes, cavity: Normal, noise: float) -> Tilt:
+        """As in `_tilted.py`. For Gaussian noise the cavity is that of the noisy value."""
 
     @abstractmethod
     def _bind(self, targets: TrainingTargets) -> "ObservationModel": ...
 
     def _predictive(
-        self, mean: np.ndarray, variance: np.ndarray, noise: np.ndarray | float
+        self, mean: np.ndarray, variance: np.ndarray, noise: float, known: np.ndarray | float
     ) -> Predictive:
-        """The law of new observations, given the latent moments (n,) in the user's units."""
+        """The law of new observations, given the latent moments (n,) in the user's units.
+
+        `known` is as in `Outcomes`, and 0 where nothing was given.
+        """
         raise TypeError(f"The observations of {type(self).__name__} are not numbers.")
 
     @abstractmethod
@@ -96,17 +172,6 @@ class ObservationModel:
     def as_gaussian(self, batch: Batch) -> Batch:
         """Stand-in rows, to which a fit with Gaussian noise would find similar length scales."""
         return batch
-
-
-class Expectation(NamedTuple):
-    """`E log p(y | f)` for each row (n,), under independent normal laws of its C latent values.
-
-    `slope` and `curvature` (n, C) are its first derivative in their means, and minus its second.
-    """
-
-    value: Tensor
-    slope: Tensor
-    curvature: Tensor
 
 
 class NonGaussianModel(ObservationModel, ABC):

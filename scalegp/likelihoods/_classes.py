@@ -4,6 +4,7 @@ Two share one latent function and a probit link, `P(y = 1) = Phi(f)`. More have 
 and `P(y = c) = softmax(f)_c` (Rasmussen and Williams, 2006, chapter 3).
 """
 
+import math
 from functools import cache
 
 import numpy as np
@@ -16,8 +17,9 @@ from scalegp._data.rows import Batch
 from scalegp._data.target import TargetTransform
 from scalegp._numerics.parameters import as_tensor
 from scalegp._runtime.memory import chunk_rows, spans
-from scalegp.likelihoods._base import Expectation, Likelihood, NonGaussianModel, TrainingTargets
-from scalegp.likelihoods._quadrature import by_quadrature
+from scalegp.likelihoods._base import Likelihood, NonGaussianModel, TrainingTargets
+from scalegp.likelihoods._quadrature import Expectation, by_quadrature
+from scalegp.likelihoods._tilted import Normal, Outcomes, Tilt, normal_tilt
 
 # Pairs of draws over which a softmax is averaged.
 _TRAINING_PAIRS = 32
@@ -30,6 +32,7 @@ class Classes(Likelihood):
     name = "classes"
     _has_noise = False
     _identity_link = False
+    _variational = True
 
     def __init__(self, n_classes: int) -> None:
         self.n_classes = n_classes
@@ -37,6 +40,27 @@ class Classes(Likelihood):
     def _bind(self, targets: TrainingTargets) -> NonGaussianModel:
         model = _Probit if self.n_classes == 2 else _Softmax
         return model(self, TargetTransform())
+
+    def _first_sites(self, outcomes: Outcomes, target: TargetTransform) -> Normal:
+        """About those that a standard normal cavity gives."""
+        if self.n_classes == 2:
+            return Normal(1.8 * (2 * outcomes.y - 1), np.full(len(outcomes.y), 2.1))
+        is_own = outcomes.y[:, None] == np.arange(self.n_classes)
+        return Normal(np.where(is_own, 3.0, -1.0), np.full(is_own.shape, 4.0))
+
+    def _tilt(self, outcomes: Outcomes, cavity: Normal, noise: float) -> Tilt:
+        if self.n_classes == 2:
+            # The class says on which side of 0 the latent value lies, after a noise of 1.
+            side = 2 * outcomes.y - 1
+            return normal_tilt(0 * side, side, cavity.mean, cavity.variance + 1)
+        own = torch.nn.functional.one_hot(as_tensor(outcomes.y).long(), self.n_classes)
+        logs = _log_softmax_draws(*map(as_tensor, cavity), _PREDICTION_PAIRS)
+        log_of_own = (logs * own).sum(2, keepdim=True)
+        weights, chances = log_of_own.softmax(0), logs.exp()
+        expected = (weights * chances).sum(0)
+        curvature = expected - 2 * (weights * chances**2).sum(0) + expected**2
+        log_normaliser = log_of_own.logsumexp(0)[:, 0] - math.log(len(logs))
+        return Tilt(log_normaliser.numpy(), (own - expected).numpy(), curvature.numpy())
 
     def _in_words(self, noise: float) -> str:
         return "probit" if self.n_classes == 2 else "softmax"

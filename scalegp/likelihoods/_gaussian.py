@@ -1,15 +1,13 @@
 """Gaussian noise: `y = f + e`, with `e ~ N(0, noise)`. The posterior has a closed form."""
 
-import math
-
 import numpy as np
 from scipy import special
 
+from scalegp._data.target import TargetTransform
 from scalegp._numerics.scores import gaussian_crps
 from scalegp.likelihoods._base import Likelihood, ObservationModel, TrainingTargets
 from scalegp.likelihoods._predictive import Predictive
-
-LOG_ROOT_2PI = math.log(2 * math.pi) / 2
+from scalegp.likelihoods._tilted import LOG_ROOT_2PI, Normal, Outcomes, Tilt, normal_tilt
 
 
 class Gaussian(Likelihood):
@@ -22,9 +20,16 @@ class Gaussian(Likelihood):
         return ObservationModel(self, targets.standardised)
 
     def _predictive(
-        self, mean: np.ndarray, variance: np.ndarray, noise: np.ndarray | float
+        self, mean: np.ndarray, variance: np.ndarray, noise: float, known: np.ndarray | float
     ) -> Predictive:
-        return GaussianPredictive(mean, variance, noise)
+        return GaussianPredictive(mean, variance, noise + known)
+
+    def _first_sites(self, outcomes: Outcomes, target: TargetTransform) -> Normal:
+        step = outcomes.censored * target.scale / 2
+        return Normal(outcomes.y + step, step**2 + 1e-12 * target.variance_unit)
+
+    def _tilt(self, outcomes: Outcomes, cavity: Normal, noise: float) -> Tilt:
+        return normal_tilt(outcomes.y, outcomes.censored, *cavity)
 
     def _in_words(self, noise: float) -> str:
         return f"variance {noise:.4g} (std {noise**0.5:.4g})"

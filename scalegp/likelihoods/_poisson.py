@@ -11,54 +11,53 @@ import torch
 from scipy import special
 from torch import Tensor
 
-from scalegp._data.rows import Batch, Sums
-from scalegp._data.target import TargetTransform
-from scalegp.likelihoods._base import Expectation, Likelihood, NonGaussianModel, TrainingTargets
+from scalegp._data.rows import Batch
+from scalegp.likelihoods._base import NonGaussianModel, TrainingTargets
+from scalegp.likelihoods._counts import LARGEST_COUNT, CountPredictive, is_count
+from scalegp.likelihoods._linked import Linked
+from scalegp.likelihoods._linked_predictive import exposure_of
 from scalegp.likelihoods._predictive import Predictive
-from scalegp.likelihoods._quadrature import normal_rule
+from scalegp.likelihoods._quadrature import Expectation, normal_rule
+from scalegp.likelihoods._tilted import Normal
 
 _NODES, _WEIGHTS = normal_rule(32)
-_MOST_STRIPS = 96
-# Counts stay exact in float64 up to here.
-_LARGEST_COUNT = 2.0**52
 _LARGEST_LOG_RATE = 36
+# Such a count fixes its log rate to a tenth, which is finer than inducing points follow a field.
+_SHARP_COUNT = 100
 
 
-class Poisson(Likelihood):
+class Poisson(Linked):
     """Counts, whose log rate is the latent function. The model then has no `noise`."""
 
     name = "poisson"
-    _has_noise = False
-    _identity_link = False
-
-    def _check_noise(self, noise: float | None, has_known_noise: bool) -> None:
-        if noise is not None or has_known_noise:
-            raise ValueError(
-                "A count's variance follows from its rate. Leave out noise and noise_var."
-            )
-
-    def _check_targets(self, y: Tensor) -> None:
-        is_not_count = (y < 0) | (y != y.round())
-        if is_not_count.any():
-            raise ValueError(
-                'likelihood="poisson" needs counts, which are whole numbers from 0, but y holds '
-                f'{float(y[is_not_count][0]):g}. For other targets use likelihood="gaussian".'
-            )
-
-    def _checked_total(self, batch: Batch) -> Sums:
-        self._check_targets(batch.y)
-        return (batch.y.sum(),)
+    _variational = True
 
     def _bind(self, targets: TrainingTargets) -> NonGaussianModel:
-        (total,) = targets.rows.map_add(self._checked_total, 2**15)
-        log_mean_count = math.log((total + 0.5) / targets.rows.count)
-        offset = targets.standardised.centre if targets.mean_known else log_mean_count
-        return _PoissonModel(self, TargetTransform(centre=offset))
+        return _PoissonModel(self, super()._bind(targets).target)
+
+    def _is_sharp(self, y: Tensor) -> bool:
+        return bool(y.median() > _SHARP_COUNT)
+
+    def _log_density(self, y: np.ndarray, f: np.ndarray, exposure: np.ndarray) -> np.ndarray:
+        log_rate = f + np.log(exposure)
+        return y * log_rate - _rate(log_rate) - special.gammaln(y + 1)
+
+    def _cdf(self, y: np.ndarray, f: np.ndarray, exposure: np.ndarray) -> np.ndarray:
+        return special.gammaincc(y + 1, exposure * _rate(f))
+
+    def _variance(self, f: np.ndarray, exposure: np.ndarray) -> np.ndarray:
+        return self._mean(f, exposure)
+
+    def _draw(self, f: np.ndarray, exposure: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        return rng.poisson(_rate(f + np.log(exposure))).astype(float)
+
+    def _rough(self, y: np.ndarray, exposure: np.ndarray) -> Normal:
+        return Normal(np.log((y + 0.5) / exposure), 1 / (y + 0.5))
 
     def _predictive(
-        self, mean: np.ndarray, variance: np.ndarray, noise: np.ndarray | float
+        self, mean: np.ndarray, variance: np.ndarray, noise: float, known: np.ndarray | float
     ) -> Predictive:
-        return PoissonPredictive(mean, variance, noise)
+        return PoissonPredictive(mean + np.log(exposure_of(known)), variance, noise)
 
     def _in_words(self, noise: float) -> str:
         return "Poisson counts"
@@ -86,7 +85,7 @@ def _rate(log_rate: np.ndarray) -> np.ndarray:
     return np.exp(log_rate.clip(max=_LARGEST_LOG_RATE))
 
 
-class PoissonPredictive(Predictive):
+class PoissonPredictive(CountPredictive):
     """The Poisson-lognormal law. Clipping keeps the exponentials and their squares finite."""
 
     @cached_property
@@ -105,19 +104,6 @@ class PoissonPredictive(Predictive):
     def covariance(self, latent: np.ndarray) -> np.ndarray:
         of_rates = np.outer(self.mean, self.mean) * np.expm1(latent.clip(max=340))
         return super().covariance(of_rates)
-
-    def snap(self, lower: np.ndarray, upper: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        lower = np.ceil(lower).clip(0)
-        upper = np.floor(upper)
-        # An interval that holds no count becomes the two counts beside it.
-        return np.minimum(lower, upper), np.maximum(lower, upper)
-
-    @property
-    def support(self) -> tuple[float, float]:
-        return 0.0, np.inf
-
-    def cdf(self, y: np.ndarray) -> np.ndarray:
-        return self._cdf(np.floor(y))
 
     def _cdf(self, counts: np.ndarray) -> np.ndarray:
         """`P(Y <= k) = P(rate < G)` for `G ~ Gamma(k + 1)`, integrated over the narrower one."""
@@ -145,27 +131,11 @@ class PoissonPredictive(Predictive):
         high_rate = _rate(self.latent_mean + reach)
         low = low_rate - deviations * np.sqrt(low_rate)
         high = high_rate + deviations * (np.sqrt(high_rate) + 2)
-        return np.floor(low).clip(0), np.ceil(high).clip(max=_LARGEST_COUNT)
-
-    def quantile(self, level: np.ndarray | float) -> np.ndarray:
-        """By bisection on a log scale."""
-        low, high = self._bracket(abs(special.ndtri(level)) + 1.5)
-        while (low < high).any():
-            middle = np.floor(np.sqrt(low + 1) * np.sqrt(high + 1) - 1)
-            middle = middle.clip(low, np.maximum(high - 1, low))
-            reached = (self._cdf(middle) >= level) | (low == high)
-            low = np.where(reached, low, middle + 1)
-            high = np.where(reached, middle, high)
-        return low
-
-    def pit(self, y: np.ndarray) -> np.ndarray:
-        """Drawn at random from within the count's own step (Czado and others, 2009)."""
-        share = np.random.default_rng([len(y), 3]).random(len(y))
-        return share * self._cdf(y) + (1 - share) * self._cdf(y - 1)
+        return np.floor(low).clip(0), np.ceil(high).clip(max=LARGEST_COUNT)
 
     def log_density(self, y: np.ndarray) -> np.ndarray:
-        is_count = (y >= 0) & (y == np.floor(y))
-        return np.where(is_count, self._log_probability(y * is_count), -np.inf)
+        is_possible = is_count(y)
+        return np.where(is_possible, self._log_probability(y * is_possible), -np.inf)
 
     def _log_probability(self, y: np.ndarray) -> np.ndarray:
         """By quadrature about the mode of `p(y | f) N(f)`, which Wright's omega function gives."""
@@ -180,25 +150,6 @@ class PoissonPredictive(Predictive):
         log_poisson = y[:, None] * log_rates - np.exp(log_rates.clip(max=700))
         log_integral = special.logsumexp(log_ratio + log_poisson, axis=1, b=_WEIGHTS)
         return log_integral - np.log1p(omega) / 2 - special.gammaln(y + 1)
-
-    def crps(self, y: np.ndarray) -> np.ndarray:
-        """`sum_k (F(k) - [y <= k])^2`, by strips of several counts where there are very many."""
-        low, high = self._bracket(3.5)
-        # Outside the bracket F is 0 or 1, so each count between it and y adds 1.
-        total = (low - y).clip(0) + (y - high).clip(0)
-        start = low
-        for strips_left in range(_MOST_STRIPS, 0, -1):
-            growth = ((high + 1) / (start + 1)) ** (1 / strips_left)
-            stop = np.floor((start + 1) * growth - 0.5)
-            stop = np.minimum(np.maximum(stop, start + 1), high)
-            if not (stop > start).any():
-                break
-            cdf = self._cdf((start + stop - 1) / 2)
-            n_below_y = (y - start).clip(0, stop - start)
-            n_from_y = stop - start - n_below_y
-            total = total + n_below_y * cdf**2 + n_from_y * (1 - cdf) ** 2
-            start = stop
-        return total
 
     def observe(self, latent: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         return rng.poisson(_rate(latent)).astype(float)

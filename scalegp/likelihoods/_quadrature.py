@@ -5,14 +5,38 @@ E g(f) = sum_j w_j g(mean + std * x_j)
 
 from collections.abc import Callable
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from scalegp.likelihoods._base import Expectation
-
 _TRAINING_NODES = 24
+
+
+class Expectation(NamedTuple):
+    """`E log p(y | f)` for each row (n,), under independent normal laws of its C latent values.
+
+    `slope` and `curvature` (n, C) are its first derivative in their means, and minus its second.
+    """
+
+    value: Tensor
+    slope: Tensor
+    curvature: Tensor
+
+
+def on_interval(low: np.ndarray, high: np.ndarray, n_nodes: int) -> tuple[np.ndarray, np.ndarray]:
+    """Gauss-Legendre nodes and weights (n, n_nodes), for n intervals. An empty one has no weight."""
+    nodes, weights = _legendre_rule(n_nodes)
+    half = (high - low).clip(0)[:, None] / 2
+    return low[:, None] + half * (1 + nodes), half * weights
+
+
+_legendre_rule = cache(np.polynomial.legendre.leggauss)
+
+
+def normal_density(z: np.ndarray) -> np.ndarray:
+    return np.exp(-(z**2) / 2) / np.sqrt(2 * np.pi)
 
 
 @cache

@@ -7,7 +7,7 @@ For prediction, t is a scale mixture of normals, `t | g ~ N(0, df / (2 g))` with
 import math
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -20,11 +20,10 @@ from scalegp._data.rows import Batch
 from scalegp._data.target import TargetTransform
 from scalegp._numerics.parameters import Parameter, as_tensor
 from scalegp._numerics.scores import mean_distance
-from scalegp._runtime.arguments import is_number
-from scalegp.likelihoods._base import Expectation, Likelihood, NonGaussianModel, TrainingTargets
-from scalegp.likelihoods._gaussian import LOG_ROOT_2PI
+from scalegp.likelihoods._base import Likelihood, NonGaussianModel, Number, TrainingTargets
 from scalegp.likelihoods._predictive import Predictive
-from scalegp.likelihoods._quadrature import by_quadrature
+from scalegp.likelihoods._quadrature import Expectation, by_quadrature
+from scalegp.likelihoods._tilted import LOG_ROOT_2PI, Normal, Outcomes, Tilt, normal_tilt
 
 _FIRST_DF = 4.0
 # Just above 2 the variance is all but infinite, and beyond 200 the tails are Gaussian.
@@ -33,6 +32,8 @@ _MOST_DF = 202.0
 _NORMAL_IQR = 1.35
 # The stand-in rows of a Gaussian pilot are clipped this many scales from the median.
 _CLIPPED_AT = 4
+# In scales. An outlier that is further out pulls no more, and the mixture does not reach it.
+_MIXTURE_REACH = 100
 
 
 class StudentT(Likelihood):
@@ -48,6 +49,8 @@ class StudentT(Likelihood):
 
     name = "student_t"
     _heavy_tailed = True
+    _variational = True
+    _numbers: ClassVar = {"df": Number(_FIRST_DF, _LEAST_DF, _MOST_DF, above=2.0)}
 
     def __init__(self, df: float | None = None, *, fixed: str | tuple[str, ...] = ()) -> None:
         self.df = df
@@ -58,23 +61,34 @@ class StudentT(Likelihood):
             raise ValueError('likelihood="student_t" needs a noise above 0, or None to learn it.')
 
     def _bind(self, targets: TrainingTargets) -> NonGaussianModel:
-        if self.df is not None and not (is_number(self.df) and self.df > 2):
-            raise ValueError(
-                f"StudentT's df must be a number above 2, or None to learn it, not {self.df!r}. "
-                "With fewer degrees of freedom the noise has no variance."
-            )
-        fixed = [self.fixed] if isinstance(self.fixed, str) else list(self.fixed or ())
-        if set(fixed) - {"df"}:
-            raise ValueError(f'StudentT has {fixed} in fixed=, but its only number is "df".')
-        if fixed and self.df is None:
-            raise ValueError("StudentT's df is fixed, but not given. Give it, as in StudentT(4).")
-        learn_df = self.df is None or (targets.learn and not fixed)
-        return _StudentTModel(self, targets, learn_df)
+        return _StudentTModel(self, targets, learn_df=bool(self._free_numbers(targets.learn)))
+
+    def _first_sites(self, outcomes: Outcomes, target: TargetTransform) -> Normal:
+        low, median, high = np.quantile(outcomes.y, [0.1, 0.5, 0.9])
+        reach = _CLIPPED_AT * target.scale
+        clipped = outcomes.y.clip(min(low, median - reach), max(high, median + reach))
+        variance = 0.1 * target.variance_unit + outcomes.known + (outcomes.y - clipped) ** 2
+        return Normal(clipped, variance.clip(max=1e4 * target.variance_unit))
+
+    def _tilt(self, outcomes: Outcomes, cavity: Normal, noise: float) -> Tilt:
+        """The average over the normals of the mixture, by the weight that y gives each."""
+        mixture = _mixture(self._fitted_df)
+        squared_scale = (noise + outcomes.known)[:, None]
+        variances = cavity.variance[:, None] + squared_scale * mixture.variances
+        mean = cavity.mean[:, None]
+        reach = _MIXTURE_REACH * np.sqrt(cavity.variance[:, None] + squared_scale)
+        y = outcomes.y[:, None].clip(mean - reach, mean + reach)
+        logs, slopes, curvatures = normal_tilt(y, outcomes.censored[:, None], mean, variances)
+        logs = logs + mixture.log_weights
+        weights = special.softmax(logs, 1)
+        slope = (weights * slopes).sum(1)
+        curvature = (weights * (curvatures - slopes**2)).sum(1) + slope**2
+        return Tilt(special.logsumexp(logs, 1), slope, curvature)
 
     def _predictive(
-        self, mean: np.ndarray, variance: np.ndarray, noise: np.ndarray | float
+        self, mean: np.ndarray, variance: np.ndarray, noise: float, known: np.ndarray | float
     ) -> Predictive:
-        return StudentTPredictive(mean, variance, noise, self._fitted_df)
+        return StudentTPredictive(mean, variance, noise + known, self._fitted_df)
 
     def _in_words(self, noise: float) -> str:
         return f"Student-t, scale {noise**0.5:.4g}, {self._fitted_df:.3g} degrees of freedom"

@@ -139,6 +139,9 @@ def variogram(
     n_bins = arguments.check_count("n_bins", n_bins)
     residuals = arrays.check_target(y, len(points)).astype(float)
     if fitted is not None:
+        if fitted.warp is not None:
+            fitted.warp.check(residuals)
+            residuals = fitted.warp.forward(residuals)
         residuals = residuals - fitted.trend_at(inputs)
 
     if max_distance is None:

@@ -53,6 +53,10 @@ class Inducing(LowRank):
         check_method("inducing", self.inducing)
         return min(self.n_inducing, problem.rows.count)
 
+    def _for_stand_ins(self) -> "FITC":
+        """A sharp site would be overtrusted, unless what the points miss counts as its noise."""
+        return FITC(**{name: getattr(self, name) for name in FITC().get_params()})
+
     def _learnable(self, problem: Problem, prior: Prior) -> Learnable:
         if isinstance(self.inducing, str):
             start, is_exact = choose_landmarks(

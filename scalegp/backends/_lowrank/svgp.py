@@ -37,7 +37,7 @@ class SVGP(Inducing):
     """
 
     name = "svgp"
-    _any_likelihood = True
+    _variational = True
 
     def __init__(
         self,
@@ -52,7 +52,11 @@ class SVGP(Inducing):
         error_bars: str | None = None,
     ) -> None:
         super().__init__(
-            n_inducing=n_inducing, inducing=inducing, max_iter=max_iter, precision=precision, error_bars=error_bars,
+            n_inducing=n_inducing,
+            inducing=inducing,
+            max_iter=max_iter,
+            precision=precision,
+            error_bars=error_bars,
         )
         self.batch_size = batch_size
         self.learning_rate = learning_rate

@@ -9,50 +9,20 @@ from scalegp._data.rows import Batch, Rows
 from scalegp._data.samples import places_of
 from scalegp._evaluation.folds import Folds
 from scalegp.backends._base import Backend
-from scalegp.backends._posterior import Paths, Posterior, State
+from scalegp.backends._posterior import Posterior, State
 from scalegp.backends._prior import Prior
+from scalegp.backends._wrapper import Wrapper
 
 
-class PooledPosterior(Posterior):
+class PooledPosterior(Wrapper):
     """`inner` is conditioned on `pools.means`, at its own prior's noise."""
 
     def __init__(self, inner: Posterior, pools: Pools) -> None:
-        self.inner = inner
+        super().__init__(inner)
         self.pools = pools
-        self.prior = inner.prior
         self.count = len(pools.labels)
-        self.coefficients = inner.coefficients
-        self.jitter = inner.jitter
         log_scatter, _ = pools.log_scatter(float(self.prior.noise()))
         self.log_evidence = inner.log_evidence + log_scatter
-
-    @property
-    def width(self) -> int:
-        return self.inner.width
-
-    def mean(self, X: Tensor) -> Tensor:
-        return self.inner.mean(X)
-
-    def marginals(self, X: Tensor) -> tuple[Tensor, Tensor]:
-        return self.inner.marginals(X)
-
-    def quick_marginals(self, X: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
-        return self.inner.quick_marginals(X)
-
-    def joint(self, X: Tensor) -> tuple[Tensor, Tensor]:
-        return self.inner.joint(X)
-
-    def coefficient_covariance(self) -> Tensor:
-        return self.inner.coefficient_covariance()
-
-    def terms(self, X: Tensor) -> tuple[Tensor, Tensor]:
-        return self.inner.terms(X)
-
-    def paths(self, n_samples: int, rng: np.random.Generator) -> Paths:
-        return self.inner.paths(n_samples, rng)
-
-    def settings(self) -> dict[str, int]:
-        return self.inner.settings()
 
     @property
     def training_rows(self) -> Batch:

@@ -72,6 +72,10 @@ class Vecchia(Backend):
     def _by_term(self) -> bool:
         return self.multiscale is None or bool(self.multiscale)
 
+    def _for_stand_ins(self) -> "Vecchia":
+        """Cells are chosen by the scatter of real targets."""
+        return self._changed(pooling="equal") if self._pooling == "auto" else self
+
     def _counts(self) -> NeighbourCounts:
         """Until a number for prediction has been chosen, it is that of the likelihood."""
         prediction = self.n_predict_neighbors or self.n_neighbors

@@ -1,0 +1,166 @@
+"""Expectation propagation (Minka, 2001), with all the sites updated at once.
+
+Each row has a site, a Gaussian observation m with a variance v. Its cavity N(mu, s) is what the
+other sites say of its latent value. With the slope a and the curvature b of `log Z` there,
+
+    m = mu + a / b,      v = 1 / b - s
+
+make cavity times site match cavity times likelihood in mean and variance. So any backend that
+takes a known noise for each row, and can leave one row out, takes any likelihood.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+from scipy.optimize import minimize
+from sklearn.base import clone
+
+from scalegp._data.rows import ArrayRows
+from scalegp._runtime.memory import chunk_rows, spans
+from scalegp._selection import thresholds
+from scalegp.backends._posterior import Posterior
+from scalegp.backends._problem import Problem
+from scalegp.backends._stand_ins import Sites
+from scalegp.likelihoods import Gaussian
+from scalegp.likelihoods._base import Likelihood, ObservationModel
+from scalegp.likelihoods._tilted import LOG_ROOT_2PI, Normal, Outcomes, Tilt
+
+# A site's variance stays within these multiples of its cavity's.
+_LEAST_VARIANCE = 1e-9
+_MOST_VARIANCE = 1e5
+# An outlier's curvature is negative, and a site so vague would have a huge value.
+_MOST_VARIANCE_OF_OUTLIER = 1e3
+# Of a wide prior on the level, which keeps it finite when, say, every count is 0.
+_LEVEL_PRECISION = 0.01
+_NODES_A_ROW = 256
+
+
+class Propagation:
+    """The sites of one problem's rows, and the likelihood's numbers, as they stand.
+
+    Attributes:
+        own_noise: The model's noise, in the user's units, if it belongs to the likelihood. Gaussian
+            noise does not: its sites are of the noisy values, and the backend has the noise.
+        score: The log probability of each row given the others, summed, at the last sweep.
+        change: How far that sweep moved the rows' latent means, in their stds.
+    """
+
+    def __init__(
+        self, problem: Problem, outcomes: Outcomes, likelihood: Likelihood, own_noise: float
+    ) -> None:
+        self._problem = problem
+        self._target = target = problem.scaling.target
+        self.outcomes = outcomes
+        self.likelihood = likelihood
+        self.own_noise = own_noise
+        self.score = -np.inf
+        self.change = np.inf
+        self._damping = thresholds.SITE_DAMPING
+        values, variances = (
+            array.reshape(len(array), -1) for array in likelihood._first_sites(outcomes, target)
+        )
+        known_noise = outcomes.known * likelihood._conjugate / target.variance_unit
+        self.sites = Sites(
+            problem.data.X, target.forward(values), variances / target.variance_unit, known_noise
+        )
+
+    def problems(self, noise: float | None) -> list[Problem]:
+        """The Gaussian problem of each latent function. `noise` is as for `Problem`."""
+        gaussian = ObservationModel(Gaussian(), self._target)
+        every_rows = map(self.sites.rows, range(self.sites.values.shape[1]))
+        return [
+            replace(self._problem, rows=ArrayRows.of(rows), observations=gaussian, noise=noise)
+            for rows in every_rows
+        ]
+
+    def _tilt(self, cavity: Normal, rows: np.ndarray, likelihood: Likelihood, noise: float) -> Tilt:
+        """At some rows. The cavity (n, C) and the derivatives are in internal units."""
+        target = self._target
+        parts = []
+        for part in spans(len(rows), chunk_rows(_NODES_A_ROW * cavity.mean.shape[1])):
+            mean, variance = cavity.take(rows[part])
+            if mean.shape[1] == 1:
+                mean, variance = mean[:, 0], variance[:, 0]
+            in_user_units = Normal(target.inverse(mean), variance * target.variance_unit)
+            parts.append(likelihood._tilt(self.outcomes.take(rows[part]), in_user_units, noise))
+        logs, slope, curvature = map(np.concatenate, zip(*parts, strict=True))
+        shape = len(rows), -1
+        slope, curvature = slope * target.scale, curvature * target.variance_unit
+        return Tilt(logs, slope.reshape(shape), curvature.reshape(shape))
+
+    def learn_numbers(self, cavity: Normal, names: list[str]) -> None:
+        """Those of the likelihood, and "noise" for `own_noise`, by the leave-one-out score."""
+        n_rows = len(cavity.mean)
+        rows = np.arange(0, n_rows, max(n_rows // thresholds.NUMBER_ROWS, 1))
+        unit = self._target.variance_unit
+        ranges = {name: (n.least, n.most) for name, n in self.likelihood._numbers.items()}
+        ranges["noise"] = (1e-8 * unit, 1e4 * unit)
+        numbers = self.likelihood.get_params() | {"noise": self.own_noise}
+
+        def at(logs: np.ndarray) -> tuple[Likelihood, float]:
+            changed = numbers | dict(zip(names, np.exp(logs).tolist(), strict=True))
+            noise = changed.pop("noise")
+            return type(self.likelihood)(**changed), noise
+
+        def loss(logs: np.ndarray) -> float:
+            return -float(self._tilt(cavity, rows, *at(logs)).log_normaliser.mean())
+
+        start = np.log([numbers[name] for name in names])
+        lower, upper = np.log([ranges[name] for name in names]).T
+        # The cavities hold only near the present values.
+        bounds = zip((start - 1).clip(lower, upper), (start + 1).clip(lower, upper), strict=True)
+        options = {"maxiter": thresholds.NUMBER_ITERATIONS, "eps": 1e-5, "gtol": 1e-3}
+        found = minimize(loss, start, method="L-BFGS-B", bounds=list(bounds), options=options)
+        self.likelihood, self.own_noise = at(found.x)
+
+    def log_evidence(self, posteriors: list[Posterior], cavity: Normal) -> float:
+        """Of y in the user's units: that of the sites, with each row's own `log Z` for its site's."""
+        every_row = np.arange(len(cavity.mean))
+        tilt = self._tilt(cavity, every_row, self.likelihood, self.own_noise)
+        variance = cavity.variance + self.sites.variances
+        misfit = (self.sites.values - cavity.mean) ** 2 / variance
+        of_sites = -(misfit / 2 + np.log(variance) / 2 + LOG_ROOT_2PI).sum()
+        gaussian = sum(posterior.log_evidence for posterior in posteriors)
+        return float(gaussian - of_sites + tilt.log_normaliser.sum())
+
+    def sweep(self, cavity: Normal) -> None:
+        """Move every site part of the way to where these cavities put it."""
+        n_rows = len(cavity.mean)
+        logs, slope, curvature = self._tilt(
+            cavity, np.arange(n_rows), self.likelihood, self.own_noise
+        )
+        most = _MOST_VARIANCE_OF_OUTLIER if self.likelihood._heavy_tailed else _MOST_VARIANCE
+        curvature = (curvature * cavity.variance).clip(1 / most, 1 - _LEAST_VARIANCE)
+        precision = curvature / (1 - curvature) / cavity.variance
+        pull = precision * (cavity.mean + slope * cavity.variance / curvature)
+        if not self.likelihood._has_noise:
+            precision += _LEVEL_PRECISION / n_rows
+
+        old_precision = 1 / self.sites.variances
+        old_pull = old_precision * self.sites.values
+        before = self._tilted(cavity, old_precision, old_pull)
+        after = self._tilted(cavity, precision, pull)
+        # The value of a row that was seen exactly is known, and has no std to measure by.
+        spread = np.maximum(after.variance, 1e-3 * cavity.variance)
+        change = float(np.sqrt(np.mean((after.mean - before.mean) ** 2 / spread)))
+        self.score, self.change = float(logs.sum()), change
+
+        precision = old_precision + self._damping * (precision - old_precision)
+        pull = old_pull + self._damping * (pull - old_pull)
+        self.sites = self.sites._replace(values=pull / precision, variances=1 / precision)
+
+    def calm(self) -> None:
+        """Take shorter steps, as sites that all move at once can overshoot together."""
+        self._damping = max(0.7 * self._damping, thresholds.LEAST_DAMPING)
+
+    @staticmethod
+    def _tilted(cavity: Normal, precision: np.ndarray, pull: np.ndarray) -> Normal:
+        variance = 1 / (1 / cavity.variance + precision)
+        return Normal(variance * (cavity.mean / cavity.variance + pull), variance)
+
+
+def with_first_numbers(likelihood: Likelihood, outcomes: Outcomes) -> Likelihood:
+    """A copy in which every number has a value."""
+    first = likelihood._first_numbers(outcomes)
+    missing = {name: value for name, value in first.items() if getattr(likelihood, name) is None}
+    return clone(likelihood).set_params(**missing)

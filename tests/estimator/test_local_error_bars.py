@@ -1,0 +1,108 @@
+"""Error bars that follow the place."""
+
+import numpy as np
+import pytest
+import torch
+
+from scalegp import GPRegressor, load, spatial
+from scalegp.kernels import Matern
+from tests.helpers import assert_agree, held, small, wave, wavy
+
+
+def noise_std(X):
+    return 0.02 * np.exp(3 * X[:, 0])
+
+
+def uneven(n_rows, seed=0):
+    rng = np.random.default_rng(seed)
+    X = rng.uniform(size=(n_rows, 2))
+    return X, wave(X) + noise_std(X) * rng.standard_normal(n_rows)
+
+
+X, y = uneven(700)
+X_test, y_test = uneven(2000, seed=1)
+POINTS = np.array([[0.1, 0.5], [0.12, 0.5], [0.9, 0.5]])
+
+
+@pytest.fixture(scope="module")
+def gp():
+    return GPRegressor().fit(X, y)
+
+
+def test_they_cover_calm_and_rough_places_alike_and_are_reproduced(name, tmp_path):
+    kernel, backend = Matern(2.5, 0.7, 3.0), small(name)
+    uniform = held(kernel, 0.03, backend).fit(X, y)
+    gp = held(kernel, 0.03, backend, error_bars="local").fit(X, y)
+    fifths = (5 * X_test[:, 0]).astype(int)
+    before, after = (each.evaluate(X_test, y_test, groups=fifths) for each in (uniform, gp))
+    assert min(group.coverage for group in before.groups) < 0.8
+    assert min(group.coverage for group in after.groups) > 0.88
+    assert after.crps < 0.97 * before.crps
+    assert_agree(gp.predict(X_test), uniform.predict(X_test), 1e-12)
+
+    expected = gp.predict(POINTS, True)
+    assert_agree(held(kernel, 0.03, gp.backend_).fit(X, y).predict(POINTS, True), expected, 1e-6)
+    gp.save(tmp_path / "model.sgp")
+    assert_agree(load(tmp_path / "model.sgp").predict(POINTS, True), expected, 1e-10)
+
+
+def test_the_default_has_them_only_if_it_chose_the_kernel_and_they_help(gp):
+    assert gp.backend_.error_bars == "local"
+    _, std = gp.predict(X_test, True)
+    assert np.abs(np.log(std / noise_std(X_test))).mean() < 0.25
+    assert GPRegressor(Matern()).fit(X, y).backend_.error_bars is None
+    overruled = held(gp.kernel_, gp.noise_, gp.backend_, error_bars="uniform").fit(X, y)
+    assert overruled.backend_.error_bars is None
+    for seed in range(4):
+        assert GPRegressor().fit(*wavy(150, seed=seed)).backend_.error_bars is None
+
+
+@pytest.mark.parametrize("latent", [False, True])
+def test_stds_covariances_samples_and_paths_agree(gp, latent):
+    mean, std = gp.predict(POINTS, True, latent=latent)
+    _, covariance = gp.predict(POINTS, return_cov=True, latent=latent)
+    assert_agree(covariance.diagonal(), std**2, 1e-12)
+    assert_agree(gp.predict(POINTS[1:2], True, latent=latent), [mean[1:2], std[1:2]], 1e-9)
+    assert_agree(gp.predict_distribution(POINTS, latent=latent).std(), std, 1e-12)
+    np.testing.assert_allclose(gp.sample_y(POINTS, 20_000, latent=latent).std(1), std, rtol=0.05)
+    if latent:
+        paths = gp.sample_paths(2000)
+        np.testing.assert_allclose(paths(POINTS).std(1), std, rtol=0.2)
+        assert_agree(paths(torch.tensor(POINTS)), paths(POINTS), 1e-8)
+
+
+def test_simulated_maps_have_the_spread_of_the_predicted_ones(gp):
+    grid = {"bounds": (0, 0, 1, 1), "resolution": 0.25}
+    simulated = spatial.simulate_grid(gp, n_samples=1000, **grid).simulation.std("sample")
+    np.testing.assert_allclose(simulated, spatial.predict_grid(gp, **grid)["std"], rtol=0.15)
+
+
+def test_a_known_noise_is_added_as_it_is(gp):
+    _, without = gp.predict(POINTS, True)
+    assert_agree(gp.predict(POINTS, True, noise_var=0.5)[1] ** 2 - without**2, [0.5] * 3, 1e-12)
+
+
+def test_in_gaps_they_are_the_stationary_ones(gp):
+    far = np.array([[-0.5, 0.5], [2.0, 2.0]])
+    textbook = held(gp.kernel_, gp.noise_, mean="constant").fit(X, y)
+    assert_agree(gp.predict_interval(far), textbook.predict_interval(far), 1e-4)
+
+
+def test_loo_speaks_for_unseen_rows(gp):
+    assert gp.loo().nll == pytest.approx(gp.evaluate(X_test, y_test).nll, abs=0.1)
+
+
+def test_the_scatter_of_repeated_readings_counts(rng):
+    sites = rng.uniform(size=(80, 2)).repeat(20, 0)
+    readings = wave(sites) + noise_std(sites) * rng.standard_normal(len(sites))
+    _, std = GPRegressor().fit(sites, readings).predict(sites, True)
+    assert np.abs(np.log(std / noise_std(sites))).mean() < 0.3
+
+
+def test_what_cannot_have_them_is_named():
+    with pytest.raises(ValueError, match='needs likelihood="gaussian"'):
+        GPRegressor(likelihood="student_t", error_bars="local").fit(X, y)
+    with pytest.raises(ValueError, match='"auto", "local" or "uniform"'):
+        GPRegressor(error_bars=True).fit(X, y)
+    with pytest.warns(UserWarning, match="local ones need 20 distinct rows"):
+        GPRegressor(error_bars="local").fit(X[:12], y[:12])
