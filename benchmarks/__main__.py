@@ -12,6 +12,7 @@ from benchmarks import (
     regression,
     sampling,
     scale,
+    targets,
     uncertainty,
 )
 from benchmarks.measure import Effort
@@ -29,8 +30,12 @@ SUITES = {
         sampling.networks,
         sampling.sums,
         limits.limits,
+        uncertainty.local,
         uncertainty.calibration,
         uncertainty.likelihoods,
+        targets.species,
+        targets.land,
+        targets.rain,
         approximations.features,
         approximations.spectral,
         optimisation.regret,

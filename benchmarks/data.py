@@ -45,3 +45,10 @@ def load(name: str, rows: int | None, quick: bool) -> Split:
     X = (X - X[train].mean(0)) / np.where(spread > 0, spread, 1)
     y = (y - y[train].mean()) / y_scale
     return Split(X[train], y[train], X[test], y[test], float(y_scale))
+
+
+def level_of(name: str, value: float) -> float:
+    """A value of the target, standardised as `load` does."""
+    with np.load(_path(name)) as file:
+        y = file["y"].astype(float)[~file["test"]]
+    return float((value - y.mean()) / y.std())

@@ -154,6 +154,14 @@ def rare_flag(rng: Any, n_rows: int = 10**6) -> Survey:
     return Survey(X[:n_rows], y, X[n_rows:], values[n_rows:], {"mean": "linear"})
 
 
+def showers(rng: Any, n_rows: int) -> Survey:
+    """The square of a field where that is positive, and otherwise 0."""
+    X, X_test = rng.uniform(0, 10, (n_rows, 2)), rng.uniform(0, 10, (600, 2))
+    field = drawn(matern(1.5, 2.0), X, X_test, 0.1, rng, observed=True)
+    y, y_test = (10 * values.clip(0) ** 2 for values in (field.y, field.y_test))
+    return Survey(X, y, X_test, y_test, {"transform": "auto"}, observed=True)
+
+
 def _of_function(function: Any, width: int, n_rows: int, noise_std: float, rng: Any) -> Survey:
     """The first rows are the same whatever their number."""
     X_test = rng.uniform(size=(1000, width))
@@ -197,7 +205,7 @@ def noisy_field(rng: Any, n_rows: int) -> Survey:
     return _of_function(function, 2, n_rows, 1.0, rng)
 
 
-def _table(name: str) -> pd.DataFrame:
+def table(name: str) -> pd.DataFrame:
     path = Path(os.environ.get("SCALEGP_DATA", "."), name)
     path.stat()  # names the file if it is missing
     return pd.read_parquet(path) if path.suffix == ".parquet" else pd.read_csv(path)
@@ -212,17 +220,22 @@ def _split(
 
 
 def sic2004(target: str = "joker") -> Survey:
-    return _split(_table("sic2004_train.csv"), _table("sic2004_test.csv"), ["x", "y"], target)
+    return _split(table("sic2004_train.csv"), table("sic2004_test.csv"), ["x", "y"], target)
 
 
 def sic97() -> Survey:
-    rows = _table("sic97.csv")
+    rows = table("sic97.csv")
     return _split(rows[~rows.test], rows[rows.test], ["x", "y"], "rainfall")
 
 
-def _noaa() -> pd.DataFrame:
-    rows = _table("noaa.parquet").dropna(subset="Tmax")
+def _noaa(target: str = "Tmax") -> pd.DataFrame:
+    rows = table("noaa.parquet").dropna(subset=target)
     return rows.assign(day=(rows.date - rows.date.min()).dt.days)
+
+
+def noaa_rain() -> Survey:
+    rows = _noaa("Precip")
+    return _split(rows[~rows.test], rows[rows.test], ["lon", "lat", "day"], "Precip")
 
 
 def noaa_forecast() -> Survey:
@@ -282,7 +295,7 @@ def unseen_stations(name: str) -> Survey:
     if name == "noaa":
         rows, inputs, target = _noaa(), ["lon", "lat", "day"], "Tmax"
     else:
-        rows, inputs, target = _table("pm10.csv.gz"), ["x", "y", "day"], "PM10"
+        rows, inputs, target = table("pm10.csv.gz"), ["x", "y", "day"], "PM10"
     train, test = rows[~rows.test], rows[rows.test]
     reference = "kriging day by day", _day_by_day(_split(train, test, inputs, target))
     return _split(train, test, inputs, target, settings={"kernel": "auto"}, reference=reference)

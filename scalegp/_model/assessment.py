@@ -40,9 +40,8 @@ class Predicted(NamedTuple):
     shape: Shape | None = None
 
     def take(self, part: slice) -> "Predicted":
-        *columns, shape = self
-        shape_of_part = None if shape is None else Shape(*(values[part] for values in shape))
-        return Predicted(*(values[part] for values in columns), shape_of_part)
+        shape = self.shape and Shape(*(values[part] for values in self.shape))
+        return Predicted._make([*(values[part] for values in self[:-1]), shape])
 
     def predictive(self, model: FittedModel) -> Predictive:
         return model.observed(self.mean, self.variance, self.known_noise, self.shape)

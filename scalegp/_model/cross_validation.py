@@ -66,7 +66,7 @@ def _in_user_units(
         variance.clamp_min(0) * target.variance_unit,
         rows.noise_var * target.variance_unit,
     )
-    X, y, *moments, known = (values.cpu().numpy() for values in in_user_units)
+    X, y, means, variances, known = (values.cpu().numpy() for values in in_user_units)
     censored = np.zeros(len(y))
     if model.outcomes is not None:
         # Counts and zeros must come back without any rounding.
@@ -77,7 +77,7 @@ def _in_user_units(
     if model.warp is not None:
         # For the user, a 0 is an exact value.
         censored = censored * (y > 0)
-    return Predicted(X, y, *moments, known, censored)
+    return Predicted(X, y, means, variances, known, censored)
 
 
 def _singly(model: FittedModel, given: Rows | None) -> LeftOut:

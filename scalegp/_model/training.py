@@ -135,7 +135,7 @@ def _warped(raw: Rows, censored: np.ndarray | None, warp: Warp | None) -> _Warpe
         return _Warped(Targets(raw, censored), 0.0)
     log_jacobian, n_zeros = warp.survey(raw)
     if n_zeros or censored is not None:
-        require_matrix(raw.count, 8, what="Censored rows", remedy="Fit to a sample of the rows.")
+        require_matrix(raw.count, 1, copies=8, what="Censored rows", remedy="Fit to a sample.")
         y = np.concatenate([rows.y.numpy() for rows in raw.batches(2**16)])
         censored = np.where(y == 0, -1.0, 0.0 if censored is None else censored)
         log_jacobian = float(warp.log_slope(y[censored == 0]).sum())

@@ -52,11 +52,8 @@ def _for_sweeps(backend: Backend, n_rows: int) -> Backend:
     if not isinstance(backend, Vecchia):
         return backend
     is_large = n_rows > thresholds.QUICK_SWEEPS_FROM
-    most = thresholds.NEIGHBOUR_COUNTS[0 if is_large else 1]
-    if n_rows <= thresholds.PILOT_ROWS:
-        most = n_rows
-    count = min(backend.n_predict_neighbors or thresholds.NEIGHBOUR_COUNTS[1], most)
-    return backend._changed(n_predict_neighbors=count)
+    count = max(thresholds.NEIGHBOUR_COUNTS[0 if is_large else 1], backend.n_neighbors)
+    return backend._changed(n_predict_neighbors=count, n_gap_neighbors=count)
 
 
 def _condition_each(
@@ -107,7 +104,7 @@ def _for_learning(
     quick: Backend = Exact(max_iter=thresholds.STEP_ITERATIONS)
     size = n_rows if backend._size is None and is_map else thresholds.EXACT_SWEEPS_UP_TO
     if n_rows > size and (is_map or isinstance(backend, Vecchia)):
-        quick = Vecchia(n_predict_neighbors=thresholds.NEIGHBOUR_COUNTS[1], pooling="equal")
+        quick = Vecchia(n_predict_neighbors=thresholds.NEIGHBOUR_COUNTS[0], pooling="equal")
         size = thresholds.SWEPT_ROWS
     if n_rows > size:
         rows = np.sort(np.random.default_rng([problem.seed, 11]).choice(n_rows, size, False))
@@ -157,6 +154,8 @@ def _learn(problem: Problem, outcomes: Outcomes, backend: Backend, tick: Tick) -
         converged = len(scores) > 3 and max(scores[-2:]) < max(scores[:-2]) + tolerance
         if converged:
             break
+        if ep.score < max(scores) - tolerance:
+            ep.calm()
         if not prior.is_held:
             step = _step(prior, ep.problems(gaussian_noise), backend, step, tick)
 
@@ -173,20 +172,31 @@ def _settle(
     """Sweep until the sites stay. Returns the settings as they then stand."""
     n_rows = len(ep.outcomes.y)
     tolerance = float(np.clip(thresholds.SETTLED_A_ROW * n_rows, *thresholds.SETTLED))
+    least_gain = n_rows * min(thresholds.GAIN_A_ROW_A_ROW * n_rows, thresholds.MOST_GAIN_A_ROW)
     history = []
     for _ in range(thresholds.MOST_SWEEPS):
         posteriors, fit = _condition_each(ep, numbers.kernel, numbers.gaussian_noise, backend)
         backend = fit.backend
-        cavity = ep.sites.cavities(posteriors)
-        history.append(ep.log_evidence(posteriors, cavity))
-        last_change = ep.change
-        ep.sweep(cavity)
+        last_change, last_score = ep.change, ep.score
+        ep.sweep(ep.sites.cavities(posteriors))
+        history.append(ep.log_evidence(posteriors))
         tick(1)
-        if ep.change < tolerance:
-            break
+        # Deep inside a class the cavities drift on and on, to no effect on any probability.
+        has_levelled = n_rows > thresholds.SWEPT_ROWS and abs(ep.score - last_score) < least_gain
+        if ep.change < tolerance or has_levelled:
+            return backend, Trace(history)
         if ep.change > last_change:
             ep.calm()
     return backend, Trace(history, converged=ep.change < thresholds.SETTLED[1])
+
+
+def _for_predictions(backend: Backend, swept: Backend, n_rows: int) -> Backend:
+    """The user's settings, with what the sweeps have settled."""
+    if not isinstance(backend, Vecchia):
+        return swept
+    if n_rows > thresholds.QUICK_SWEEPS_FROM and backend.n_predict_neighbors is None:
+        return backend._changed(n_predict_neighbors=thresholds.NEIGHBOUR_COUNTS[1])
+    return backend
 
 
 def fit_by_propagation(problem: Problem, outcomes: Outcomes, backend: Backend) -> Fit:
@@ -206,7 +216,7 @@ def fit_by_propagation(problem: Problem, outcomes: Outcomes, backend: Backend) -
     for_sweeps = _for_sweeps(inner, problem.rows.count)
     with problem.progress.stage("Conditioning on all rows") as tick:
         settled, trace = _settle(ep, numbers, for_sweeps, tick)
-    last_backend = settled if for_sweeps is inner else inner
+    last_backend = _for_predictions(inner, settled, problem.rows.count)
     posteriors, fit = _condition_each(ep, numbers.kernel, numbers.gaussian_noise, last_backend)
 
     # As for the history, the model adds the Jacobian of its scaling of y.

@@ -42,7 +42,7 @@ class Propagation:
         own_noise: The model's noise, in the user's units, if it belongs to the likelihood. Gaussian
             noise does not: its sites are of the noisy values, and the backend has the noise.
         score: The log probability of each row given the others, summed, at the last sweep.
-        change: How far that sweep moved the rows' latent means, in their stds.
+        change: How far its cavities lay from those of the sweep before, in their stds.
     """
 
     def __init__(
@@ -54,7 +54,9 @@ class Propagation:
         self.likelihood = likelihood
         self.own_noise = own_noise
         self.score = -np.inf
+        self._score_of_sites = 0.0
         self.change = np.inf
+        self._cavity: Normal | None = None
         self._damping = thresholds.SITE_DAMPING
         values, variances = (
             array.reshape(len(array), -1) for array in likelihood._first_sites(outcomes, target)
@@ -113,15 +115,13 @@ class Propagation:
         found = minimize(loss, start, method="L-BFGS-B", bounds=list(bounds), options=options)
         self.likelihood, self.own_noise = at(found.x)
 
-    def log_evidence(self, posteriors: list[Posterior], cavity: Normal) -> float:
-        """Of y in the user's units: that of the sites, with each row's own `log Z` for its site's."""
-        every_row = np.arange(len(cavity.mean))
-        tilt = self._tilt(cavity, every_row, self.likelihood, self.own_noise)
-        variance = cavity.variance + self.sites.variances
-        misfit = (self.sites.values - cavity.mean) ** 2 / variance
-        of_sites = -(misfit / 2 + np.log(variance) / 2 + LOG_ROOT_2PI).sum()
+    def log_evidence(self, posteriors: list[Posterior]) -> float:
+        """Of y in the user's units, from the posteriors that gave the last sweep its cavities.
+
+        It is that of the sites, with each row's own `log Z` in place of its site's.
+        """
         gaussian = sum(posterior.log_evidence for posterior in posteriors)
-        return float(gaussian - of_sites + tilt.log_normaliser.sum())
+        return gaussian - self._score_of_sites + self.score
 
     def sweep(self, cavity: Normal) -> None:
         """Move every site part of the way to where these cavities put it."""
@@ -136,27 +136,25 @@ class Propagation:
         if not self.likelihood._has_noise:
             precision += _LEVEL_PRECISION / n_rows
 
+        variance = cavity.variance + self.sites.variances
+        misfit = (self.sites.values - cavity.mean) ** 2 / variance
+        self._score_of_sites = -float((misfit / 2 + np.log(variance) / 2 + LOG_ROOT_2PI).sum())
         old_precision = 1 / self.sites.variances
         old_pull = old_precision * self.sites.values
-        before = self._tilted(cavity, old_precision, old_pull)
-        after = self._tilted(cavity, precision, pull)
-        # The value of a row that was seen exactly is known, and has no std to measure by.
-        spread = np.maximum(after.variance, 1e-3 * cavity.variance)
-        change = float(np.sqrt(np.mean((after.mean - before.mean) ** 2 / spread)))
-        self.score, self.change = float(logs.sum()), change
-
         precision = old_precision + self._damping * (precision - old_precision)
         pull = old_pull + self._damping * (pull - old_pull)
         self.sites = self.sites._replace(values=pull / precision, variances=1 / precision)
 
+        if self._cavity is not None:
+            moves = (cavity.mean - self._cavity.mean) ** 2 / cavity.variance
+            stretches = np.log(cavity.variance / self._cavity.variance) ** 2 / 4
+            self.change = float(np.sqrt(np.mean(moves + stretches)))
+        self.score = float(logs.sum())
+        self._cavity = cavity
+
     def calm(self) -> None:
         """Take shorter steps, as sites that all move at once can overshoot together."""
         self._damping = max(0.7 * self._damping, thresholds.LEAST_DAMPING)
-
-    @staticmethod
-    def _tilted(cavity: Normal, precision: np.ndarray, pull: np.ndarray) -> Normal:
-        variance = 1 / (1 / cavity.variance + precision)
-        return Normal(variance * (cavity.mean / cavity.variance + pull), variance)
 
 
 def with_first_numbers(likelihood: Likelihood, outcomes: Outcomes) -> Likelihood:

@@ -257,7 +257,7 @@ WEIGHT_PRECISION = 4.0
 # Error bars start to fade beyond the isolation of this share of the rows, and are stationary after
 # this part of the way from there to a point that is infinitely far.
 USUAL_SHARE = 0.99
-FADE_WIDTH = 0.3
+FADE_WIDTH = 0.15
 # Judgement. They must lower the CRPS by this share, and gain so many nats for each of their numbers.
 WORTH_LOCAL = 0.01
 NATS_A_WEIGHT = 2.0
@@ -272,13 +272,17 @@ EXACT_SWEEPS_UP_TO = 1000
 SWEPT_ROWS = 40_000
 QUICK_SWEEPS_FROM = 100_000
 # Judgement. The share of its way that a site moves in a sweep, at first and at the least.
-SITE_DAMPING = 0.8
+SITE_DAMPING = 0.9
 LEAST_DAMPING = 0.1
 # Sites have settled when a sweep moves the latent means by so many of their stds. The limit grows
 # with the rows, within this range.
-SETTLED_A_ROW = 3e-6
-SETTLED = (1e-3, 0.05)
+SETTLED_A_ROW = 5e-6
+SETTLED = (1e-3, 0.1)
 MOST_SWEEPS = 80
+# On very many rows they also end when the leave-one-out score gains less than this, in nats a row.
+# For land or sea from a million rows that is after five sweeps, and twenty more gain 0.003 a row.
+GAIN_A_ROW_A_ROW = 2.5e-9
+MOST_GAIN_A_ROW = 2.5e-3
 # Judgement. Learning ends when two sweeps raise the leave-one-out score by under so many nats a
 # row, or so many in all.
 SWEEP_TOLERANCE = 5e-4

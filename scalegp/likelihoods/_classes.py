@@ -42,11 +42,16 @@ class Classes(Likelihood):
         return model(self, TargetTransform())
 
     def _first_sites(self, outcomes: Outcomes, target: TargetTransform) -> Normal:
-        """About those that a standard normal cavity gives."""
+        """Those that cavities of variance 1 give, at about the classes' overall shares."""
+        counts = np.bincount(outcomes.y.astype(int), minlength=self.n_classes) + 0.5
+        shares = counts / counts.sum()
         if self.n_classes == 2:
-            return Normal(1.8 * (2 * outcomes.y - 1), np.full(len(outcomes.y), 2.1))
-        is_own = outcomes.y[:, None] == np.arange(self.n_classes)
-        return Normal(np.where(is_own, 3.0, -1.0), np.full(is_own.shape, 4.0))
+            mean = np.full(len(outcomes.y), math.sqrt(2) * special.ndtri(shares[1]))
+        else:
+            mean = np.tile(np.log(shares * self.n_classes), (len(outcomes.y), 1))
+        _, slope, curvature = self._tilt(outcomes, Normal(mean, np.ones_like(mean)), 0.0)
+        curvature = curvature.clip(1e-3)
+        return Normal(mean + slope / curvature, 1 / curvature - 1)
 
     def _tilt(self, outcomes: Outcomes, cavity: Normal, noise: float) -> Tilt:
         if self.n_classes == 2:
@@ -54,7 +59,7 @@ class Classes(Likelihood):
             side = 2 * outcomes.y - 1
             return normal_tilt(0 * side, side, cavity.mean, cavity.variance + 1)
         own = torch.nn.functional.one_hot(as_tensor(outcomes.y).long(), self.n_classes)
-        logs = _log_softmax_draws(*map(as_tensor, cavity), _PREDICTION_PAIRS)
+        logs = _log_softmax_draws(as_tensor(cavity.mean), as_tensor(cavity.variance), _PREDICTION_PAIRS)
         log_of_own = (logs * own).sum(2, keepdim=True)
         weights, chances = log_of_own.softmax(0), logs.exp()
         expected = (weights * chances).sum(0)

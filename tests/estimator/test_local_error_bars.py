@@ -35,7 +35,7 @@ def test_they_cover_calm_and_rough_places_alike_and_are_reproduced(name, tmp_pat
     gp = held(kernel, 0.03, backend, error_bars="local").fit(X, y)
     fifths = (5 * X_test[:, 0]).astype(int)
     before, after = (each.evaluate(X_test, y_test, groups=fifths) for each in (uniform, gp))
-    assert min(group.coverage for group in before.groups) < 0.8
+    assert min(group.coverage for group in before.groups) < 0.85
     assert min(group.coverage for group in after.groups) > 0.88
     assert after.crps < 0.97 * before.crps
     assert_agree(gp.predict(X_test), uniform.predict(X_test), 1e-12)

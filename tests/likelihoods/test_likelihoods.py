@@ -188,7 +188,7 @@ def test_outliers_do_not_pull_a_student_t_fit(size, rng, tmp_path):
     y[rng.choice(200, 10, replace=False)] += size
     gp = GPRegressor(likelihood="student_t").fit(x, y)
     assert np.sqrt(np.mean((gp.predict(x) - np.sin(x[:, 0])) ** 2)) < 0.1
-    assert gp.backend_.name == "svgp"
+    assert gp.backend_.name == "exact"
     assert 2 < gp.df_ < 3
     gp.save(tmp_path / "model.sgp")
     assert_agree(load(tmp_path / "model.sgp").predict_interval(x), gp.predict_interval(x), 1e-10)
@@ -230,7 +230,6 @@ def test_counts_of_any_size(level, rng):
         ({"likelihood": "poisson"}, [1, -2, 3], "whole numbers from 0, but y holds -2"),
         ({"likelihood": "poisson"}, [1, 2.5, 3], "holds 2.5"),
         ({"likelihood": "poisson", "noise": 1}, [1, 2, 3], "Leave out noise"),
-        ({"likelihood": "student_t", "backend": "vecchia"}, [1, 2, 3], 'use backend="svgp"'),
         ({"likelihood": StudentT}, [1, 2, 3], r"Call it, as in StudentT\(\)"),
         ({"likelihood": StudentT(2)}, [1, 2, 3], "df must be a number above 2"),
         ({"likelihood": StudentT(4, fixed="nu")}, [1, 2, 3], 'only number is "df"'),
@@ -246,9 +245,11 @@ def test_what_a_likelihood_cannot_do_is_named(settings, y, message):
 def test_all_zero_counts_stay_finite_and_cannot_be_extended():
     gp = GPRegressor(likelihood="poisson").fit(X := wavy(30)[0], np.zeros(30))
     assert (gp.predict(X) < 0.1).all()
-    for call in (gp.loo, lambda: gp.partial_fit(X, np.ones(30))):
-        with pytest.raises(ValueError, match='needs likelihood="gaussian"'):
-            call()
+    assert gp.loo().nll < 0.1
+    with pytest.raises(ValueError, match='needs likelihood="gaussian"'):
+        gp.partial_fit(X, np.ones(30))
+    with pytest.raises(ValueError, match="cannot leave a row out"):
+        gp.set_params(backend="svgp").fit(X, np.zeros(30)).loo()
 
 
 def test_separable_classes_and_a_single_class():

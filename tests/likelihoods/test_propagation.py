@@ -89,7 +89,9 @@ def test_classes(labels, backend):
     assert_agree(gp.predict_proba(QUERIES).T, np.average(chances[:, 6:], 2, weights), 0.015)
     assert gp.log_evidence_ == pytest.approx(np.log(weights.mean()), abs=0.08)
     loo = [weights.mean() / np.delete(likelihoods, row, 0).prod(0).mean() for row in range(6)]
-    assert gp.loo().log_loss == pytest.approx(-np.log(loo).mean(), abs=0.02)
+    # The sites leave out how several classes' latent values depend on each other.
+    tolerance = 0.01 if max(labels) == 1 else 0.04
+    assert gp.loo().log_loss == pytest.approx(-np.log(loo).mean(), abs=tolerance)
 
 
 def field(n_rows, rng):
@@ -125,13 +127,13 @@ def test_its_own_numbers_are_learned_saved_and_reproduce_the_fit(truth, backend,
 def test_few_neighbours_or_points_stay_close_to_the_exact_fit(name, rng, tmp_path):
     X, f = field(600, rng)
     y = rng.binomial(5, special.expit(2 * f))
-    model = held(Matern(2.5, 2.5, 2.0), None, mean="constant", likelihood="binomial")
-    mean, std = clone(model).fit(X, y, exposure=5).predict(X[:50], True, latent=True)
+    model = held(Matern(2.5, 2.0, 2.0), None, mean="constant", likelihood="binomial")
+    exact = clone(model).fit(X, y, exposure=5).predict(X, latent=True)
     backend = Vecchia() if name == "vecchia" else small(name)._resized(200 if name == "rff" else 50)
     gp = model.set_params(backend="exact" if name == "exact" else backend).fit(X, y, exposure=5)
     gp.save(tmp_path / "model.sgp")
     loaded = load(tmp_path / "model.sgp")
-    assert np.abs((loaded.predict(X[:50], latent=True) - mean) / std).mean() < 0.4
+    assert np.std(loaded.predict(X, latent=True) - 2 * f) < 1.25 * np.std(exact - 2 * f)
     assert loaded.loo().nll == pytest.approx(gp.loo().nll)
     assert loaded.backend_.name == name
 

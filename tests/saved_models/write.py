@@ -49,6 +49,10 @@ def models():
     yield "calibrated", GPRegressor(backend=few, geographic=True).fit(X, y).calibrate()
     for likelihood in ("student_t", "poisson"):
         yield likelihood, GPRegressor(backend=few, likelihood=likelihood).fit(X, np.exp(y).round())
+    counts = GPRegressor(likelihood="negative_binomial", mean=["east"], backend="vecchia")
+    yield "stand_ins", counts.fit(X[:30], np.exp(y[:30] + 1).round(), exposure=2.0)
+    local = GPRegressor(transform="log", error_bars="local", backend=few)
+    yield "local", local.fit(X[:60], np.exp(y[:60]))
     yield "classes", GPClassifier(backend=few).fit(X, np.array(list("abc"))[np.digitize(y, [0, 1])])
 
 
