@@ -15,7 +15,7 @@ def _rate(work: Callable[[], object], amount: float) -> float:
 
 def _measure(effort: Effort) -> list[Row]:
     from scalegp import GPRegressor, backends, kernels
-    from scalegp._model.training import pose_problem
+    from scalegp._model.settings import pose_problem
     from scalegp._runtime.checkpoint import Checkpoint
     from scalegp.backends._exact.evidence import dense_objective
 
@@ -60,7 +60,7 @@ def _measure(effort: Effort) -> list[Row]:
     ]
 
     gp, n = GPRegressor(), len(arm.y)
-    settings, schema, raw = gp._read(gp._settings(), arm.X, arm.y, None)
+    settings, schema, raw = gp._read(gp._settings(), arm.X, arm.y, None, None, None)
     problem = pose_problem(schema, raw, settings, Checkpoint())
     prior = problem.bind(kernels.Matern())
 

@@ -47,8 +47,12 @@ def _made_up() -> pd.DataFrame:
 _DEPTH = ["log_depth", "squared"]
 _CLIMATE = ["MIN", "MAX", "SUP", "WIP", "AET", "DEF"]
 _CASES = {
-    "hemlock": _Case(lambda: surveys.table("hemlock.csv.gz"), ["x", "y"], "TSCA", "classes", _CLIMATE),
-    "bei": _Case(lambda: surveys.table("bei.csv.gz"), ["x", "y"], "trees", "poisson", ["elev", "grad"]),
+    "hemlock": _Case(
+        lambda: surveys.table("hemlock.csv.gz"), ["x", "y"], "TSCA", "classes", _CLIMATE
+    ),
+    "bei": _Case(
+        lambda: surveys.table("bei.csv.gz"), ["x", "y"], "trees", "poisson", ["elev", "grad"]
+    ),
     "yelloweye": _Case(
         lambda: _with_log_depth("yelloweye.csv"),
         ["X", "Y"],
@@ -59,7 +63,12 @@ _CASES = {
         exposure="hook_count",
     ),
     "pcod": _Case(
-        lambda: _with_log_depth("pcod.csv"), ["X", "Y"], "density", "tweedie", _DEPTH, has_trend=True
+        lambda: _with_log_depth("pcod.csv"),
+        ["X", "Y"],
+        "density",
+        "tweedie",
+        _DEPTH,
+        has_trend=True,
     ),
     "made up": _Case(_made_up, ["x", "y"], "n", "poisson"),
 }
@@ -118,7 +127,9 @@ def _gpboost(case: _Case, train: pd.DataFrame, test: pd.DataFrame) -> float:
         num_neighbors=10,
     )
     settings: dict[str, Any] = {"num_rand_vec_trace": 10, "delta_rel_conv": 1e-5}
-    model.fit(train[case.target].to_numpy(float), design(train), params=settings, offset=offset(train))
+    model.fit(
+        train[case.target].to_numpy(float), design(train), params=settings, offset=offset(train)
+    )
     model.set_prediction_data(nsim_var_pred=100)
     found = model.predict(
         gp_coords_pred=test[case.place].to_numpy(),
@@ -145,7 +156,9 @@ def _measure(effort: Effort, name: str, model: str) -> Row:
 
 def species(effort: Effort) -> Iterator[Row]:
     for name in effort.size(list(_CASES)[:-1], ["made up"]):
-        peer, ours = (effort.isolated(_measure, effort, name, who) for who in ("GPBoost", "scalegp"))
+        peer, ours = (
+            effort.isolated(_measure, effort, name, who) for who in ("GPBoost", "scalegp")
+        )
         yield from with_speed([peer], [ours])
 
 
@@ -156,7 +169,9 @@ def _land_or_sea(effort: Effort, library: str) -> Row:
 
     X, heights, X_test, test_heights, _ = data.load("etopo", None, effort.quick)
     sea_level = 0.0 if effort.quick else data.level_of("etopo", 0.0)
-    model: Any = HistGradientBoostingClassifier(max_iter=effort.size(600, 5), learning_rate=0.05, early_stopping=False)
+    model: Any = HistGradientBoostingClassifier(
+        max_iter=effort.size(600, 5), learning_rate=0.05, early_stopping=False
+    )
     if library == "scalegp":
         model = GPClassifier()
         _warm_up()
@@ -166,7 +181,9 @@ def _land_or_sea(effort: Effort, library: str) -> Row:
 
 
 def land(effort: Effort) -> Iterator[Row]:
-    peer, ours = (effort.isolated(_land_or_sea, effort, who) for who in ("Gradient boosting", "scalegp"))
+    peer, ours = (
+        effort.isolated(_land_or_sea, effort, who) for who in ("Gradient boosting", "scalegp")
+    )
     yield from with_speed([peer], [ours])
 
 

@@ -5,15 +5,16 @@ from dataclasses import replace
 import numpy as np
 
 from scalegp import GPRegressor
-from scalegp._model import training
+from scalegp._model import settings as posing
 from scalegp._runtime.checkpoint import Checkpoint
 from tests.helpers import wavy
 
 
 def posed(gp, *data):
     """The problem that `gp.fit(*data)` would hand to its backend."""
-    settings, schema, raw = gp._read(gp._settings(), *data)
-    return training.pose_problem(schema, raw, settings, Checkpoint())
+    more = (None, None) if isinstance(gp, GPRegressor) else ()
+    settings, schema, raw = gp._read(gp._settings(), *data, *more)
+    return posing.pose_problem(schema, raw, settings, Checkpoint())
 
 
 def problem_of(kernel, n, known_noise=True, geographic=False):
@@ -25,5 +26,5 @@ def problem_of(kernel, n, known_noise=True, geographic=False):
 
 
 def always_compile_the_pass(set_attribute=setattr):
-    low_rank = replace(training.TUNING.low_rank, compiled_from=0)
-    set_attribute(training, "TUNING", replace(training.TUNING, low_rank=low_rank))
+    low_rank = replace(posing.TUNING.low_rank, compiled_from=0)
+    set_attribute(posing, "TUNING", replace(posing.TUNING, low_rank=low_rank))

@@ -20,13 +20,13 @@ rows = int(os.environ.get("ROWS", 10**6))
 train = np.random.default_rng(0).permutation(np.flatnonzero(~test))[:rows]
 
 # %% [markdown]
-# The model needs no arguments. `calibrate` then widens the intervals in the mountains and narrows
-# them on the plains. The very first fit also compiles some code, which is kept for later runs.
+# The model needs no arguments. Its error bars are wide in the mountains and narrow on the plains.
+# The very first fit also compiles some code, which is kept for later runs.
 
 # %%
 start = time.perf_counter()
-gp = GPRegressor().fit(X[train], y[train]).calibrate()
-print(f"Fitted and calibrated in {time.perf_counter() - start:.0f} s.\n\n{gp.summary()}\n")
+gp = GPRegressor().fit(X[train], y[train])
+print(f"Fitted in {time.perf_counter() - start:.0f} s.\n\n{gp.summary()}\n")
 report = gp.evaluate(X[test], y[test])
 print(report)
 

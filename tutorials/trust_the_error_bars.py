@@ -1,6 +1,6 @@
 # %% [markdown]
 # # Can I trust these error bars?
-# A GP has one variance for plains and mountains alike. Here are 20,000 real elevations with both.
+# A textbook GP has one variance for plains and mountains alike. These real elevations have both.
 
 # %%
 from pathlib import Path
@@ -15,24 +15,24 @@ etopo = np.load(here / "data" / "etopo.npz")
 cells = pd.DataFrame(np.c_[etopo["X"], etopo["y"]], columns=["lon", "lat", "elevation"])
 cells = cells.query("-125 < lon < -90 and 30 < lat < 50").sample(30_000, random_state=0)
 X, y = cells[["lon", "lat"]], cells["elevation"]
-gp = GPRegressor(backend="vecchia").fit(X[:20_000], y[:20_000])
+textbook = GPRegressor(backend="vecchia", error_bars="uniform").fit(X[:20_000], y[:20_000])
 
 # %% [markdown]
-# On average the intervals hold. The groups show that they fail in the west and waste width in the
+# On average its intervals hold. The groups show that they fail in the west and waste width in the
 # east, and the PIT histogram has a hump.
 
 # %%
-before = gp.evaluate(X[20_000:], y[20_000:], groups="region")
+before = textbook.evaluate(X[20_000:], y[20_000:], groups="region")
 print(before)
 Path("output").mkdir(exist_ok=True)
 before.plot().savefig("output/before.png")
 
 # %% [markdown]
-# `calibrate()` sizes each interval by the leave-one-out errors near it. The PIT histogram describes
-# the std, which it leaves alone.
+# By default, each error bar is sized by the errors of the rows near it.
 
 # %%
-after = gp.calibrate().evaluate(X[20_000:], y[20_000:], groups="region")
+gp = GPRegressor(backend="vecchia").fit(X[:20_000], y[:20_000])
+after = gp.evaluate(X[20_000:], y[20_000:], groups="region")
 print(after)
 after.plot().savefig("output/after.png")
 

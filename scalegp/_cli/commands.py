@@ -112,7 +112,11 @@ def fit(
     ] = False,
     mean: Annotated[str, Option(metavar="KIND", help="constant, linear or zero.")] = "constant",
     likelihood: Annotated[
-        str, Option(metavar="KIND", help="gaussian, student_t (outliers) or poisson (counts).")
+        str,
+        Option(
+            metavar="KIND",
+            help="gaussian, student_t, poisson, negative_binomial, gamma or tweedie.",
+        ),
     ] = "gaussian",
     noise_var: NoiseVar = None,
     calibrate: Annotated[

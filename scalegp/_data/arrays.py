@@ -197,7 +197,7 @@ def check_censored(censored: Any, n_rows: int) -> np.ndarray | None:
     values = _one_for_each_row(censored, "censored", n_rows)
     if values.dtype == bool or not np.isin(values, (-1, 0, 1)).all():
         raise ValueError(
-            "censored must be -1 where the true value is at most y, 0 where it is y, and 1 where it "
-            "is at least y. For a mask of the rows below a limit, pass np.where(mask, -1, 0)."
+            "censored must be -1 where the true value is at most y, 0 where it is y, and 1 where "
+            "it is at least y. For a mask of the rows below a limit, pass np.where(mask, -1, 0)."
         )
     return values.astype(float) if values.any() else None

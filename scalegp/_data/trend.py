@@ -73,7 +73,7 @@ class Trend:
         return _with_ones(X[..., : len(self.mixing) - 1]) @ self.mixing.to(X)
 
     def _to_user_units(self, scaling: Scaling) -> np.ndarray:
-        """The matrix that takes the internal intercept and slopes to the user's, less y's centre."""
+        """What takes the internal intercept and slopes to the user's, less y's centre."""
         axes = list(self.axes)
         scales, centres = scaling.scale[axes].numpy(), scaling.centre[axes].numpy()
         matrix = np.diag(np.r_[1, 1 / scales])

@@ -1,4 +1,4 @@
-"""`transform=`: the map from a positive or bounded y to a scale on which it is a Gaussian process."""
+"""`transform=`: the map from a positive or bounded y to a scale on which it is a GP."""
 
 from dataclasses import dataclass
 

@@ -15,9 +15,10 @@ from scalegp._data.rows import Rows
 from scalegp._data.schema import Schema
 from scalegp._estimator.arguments import check_kernel_argument, check_mean, check_restarts
 from scalegp._model.fitted import FittedModel
+from scalegp._model.settings import Settings
 from scalegp._model.state import state_of
 from scalegp._model.summary import summarise
-from scalegp._model.training import Settings, fit_model
+from scalegp._model.training import fit_model
 from scalegp._persistence.checkpoint_file import open_checkpoint
 from scalegp._persistence.container import Kind, write_file
 from scalegp._registry import resolve_backend

@@ -20,7 +20,7 @@ from scalegp._evaluation.class_report import ClassReport, score_classes
 from scalegp._model import cross_validation
 from scalegp._model.chunks import in_chunks
 from scalegp._model.fitted import FittedModel
-from scalegp._model.training import Settings
+from scalegp._model.settings import Settings
 from scalegp._numerics.parameters import as_tensor
 from scalegp._runtime.devices import on_host
 from scalegp._runtime.files import PathLike
@@ -140,7 +140,7 @@ class GPClassifier(ClassifierMixin, GPModel):
         return self.classes_[best]
 
     def loo(self) -> ClassReport:
-        """The report on the training rows, each predicted from all the others, without refitting."""
+        """The report on the training rows, each predicted from all the others, without a refit."""
         model = self._fitted()
         cross_validation.require_leave_one_out(model)
         posterior = model.posterior

@@ -31,7 +31,8 @@ def answer_lazily(
     model.schema.check_dask(X)
     if np.ndim(noise_var):
         raise ValueError(
-            "With a Dask collection, noise_var must be one number for all the rows, and so must exposure."
+            "With a Dask collection, noise_var must be one number for all the rows, and so must "
+            "exposure."
         )
     array = as_dask_array(X)
     if unordered_steps(array):

@@ -10,22 +10,23 @@ import torch
 from numpy.typing import ArrayLike
 from sklearn.base import RegressorMixin, clone
 
-from scalegp._data import arrays
-from scalegp._data.column_types import warn_of_reordered_index
 from scalegp._data.dask_arrays import is_dask
-from scalegp._data.rows import ArrayRows, Rows
+from scalegp._data.rows import Rows
 from scalegp._data.samples import seem_among
 from scalegp._data.schema import Schema
 from scalegp._estimator import answers
 from scalegp._estimator.arguments import check_error_bars, check_noise, check_transform
 from scalegp._estimator.base import GPModel
 from scalegp._estimator.distribution import Distribution
+from scalegp._estimator.hidden import HiddenArgument, params_with_hidden
 from scalegp._estimator.lazy import answer_lazily
+from scalegp._estimator.row_arguments import check_known, check_marks
 from scalegp._evaluation.report import Report
 from scalegp._model import assessment, cross_validation
 from scalegp._model.fitted import FittedModel
 from scalegp._model.paths import SamplePaths
-from scalegp._model.training import Settings, add_rows
+from scalegp._model.settings import Settings
+from scalegp._model.training import add_rows
 from scalegp._registry import resolve_likelihood
 from scalegp._runtime.arguments import check_count, check_level, draw_seed
 from scalegp._runtime.devices import on_host
@@ -33,27 +34,6 @@ from scalegp._runtime.files import PathLike
 from scalegp._runtime.settings import own_settings
 from scalegp.backends._base import Backend
 from scalegp.likelihoods._base import Likelihood
-
-
-def _known(likelihood: Likelihood, X: Any, noise_var: Any, exposure: Any) -> Any:
-    """What the likelihood takes of the two. An exposure is checked here, under its own name."""
-    known = likelihood._known(noise_var, exposure)
-    if exposure is None or is_dask(exposure):
-        return known
-    warn_of_reordered_index(X, exposure, "exposure")
-    values = np.asarray(on_host(exposure))
-    checked = arrays.check_exposure(values, values.size)
-    assert checked is not None
-    return checked if values.ndim else float(values)
-
-
-def _marks(X: Any, rows: Rows, censored: Any) -> np.ndarray | None:
-    if censored is None:
-        return None
-    if not isinstance(rows, ArrayRows):
-        raise ValueError("censored= needs rows in memory. Load them into a DataFrame or an array.")
-    warn_of_reordered_index(X, censored, "censored")
-    return arrays.check_censored(censored, rows.count)
 
 
 class GPRegressor(RegressorMixin, GPModel):
@@ -109,6 +89,7 @@ class GPRegressor(RegressorMixin, GPModel):
     """
 
     _kind = "regressor"
+    transform = HiddenArgument()
 
     def __init__(
         self,
@@ -147,6 +128,10 @@ class GPRegressor(RegressorMixin, GPModel):
         self.random_state = random_state
         self.verbose = verbose
 
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """The constructor's arguments. `transform` can be read only here."""
+        return params_with_hidden(self, deep)
+
     def fit(
         self,
         X: Any,
@@ -172,10 +157,10 @@ class GPRegressor(RegressorMixin, GPModel):
         return self
 
     def _read(self, settings: Settings, *data: Any) -> tuple[Settings, Schema, Rows]:
-        X, y, noise_var, exposure, censored = (*data, None, None)[:5]
+        X, y, noise_var, exposure, censored = data
         noise = check_noise(self.noise)
         likelihood = resolve_likelihood(self.likelihood)
-        known = _known(likelihood, X, noise_var, exposure)
+        known = check_known(likelihood, X, noise_var, exposure)
         schema, raw = Schema.of_rows(
             "GPRegressor", X, y, known, geographic=bool(self.geographic), seed=settings.seed
         )
@@ -185,15 +170,15 @@ class GPRegressor(RegressorMixin, GPModel):
             likelihood=likelihood,
             noise=noise,
             error_bars=check_error_bars(self.error_bars, settings.backend, likelihood),
-            transform=check_transform(self.transform, likelihood),
-            censored=_marks(X, raw, censored),
+            transform=check_transform(self.get_params(deep=False)["transform"], likelihood),
+            censored=check_marks(X, raw, censored),
         )
         if settings.censored is not None and not np.ptp(settings.censored):
             raise ValueError("Every row is censored on the same side, so nothing fixes y's level.")
         return settings, schema, raw
 
     def _known(self, X: Any, noise_var: Any, exposure: Any) -> Any:
-        return _known(self._fitted().likelihood, X, noise_var, exposure)
+        return check_known(self._fitted().likelihood, X, noise_var, exposure)
 
     def _attributes(self, model: FittedModel) -> dict[str, Any]:
         own = {
@@ -341,7 +326,9 @@ class GPRegressor(RegressorMixin, GPModel):
         """
         model = self._fitted()
         rows = model.rows(X, y, self._known(X, noise_var, exposure))
-        return assessment.evaluate(model, rows, _marks(X, rows, censored), groups, self.verbose)
+        return assessment.evaluate(
+            model, rows, check_marks(X, rows, censored), groups, self.verbose
+        )
 
     def loo(
         self,
@@ -417,4 +404,4 @@ def fitted_model(gp: object, what: str) -> FittedModel:
 
 def fit_quietly(gp: GPRegressor, X: Any, y: Any) -> list[Warning]:
     """Fit, and return the warnings in place of raising them."""
-    return gp._fit_quietly(X, y, None)
+    return gp._fit_quietly(X, y, None, None, None)

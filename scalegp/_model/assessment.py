@@ -67,7 +67,7 @@ def predict_rows(model: FittedModel, raw: Batch, verbose: bool | str = False) ->
 
 
 def _filled_in(rows: Predicted, predictive: Predictive) -> tuple[np.ndarray, np.ndarray]:
-    """y with each censored value drawn from its prediction beyond the limit; and that part's chance."""
+    """y with each censored value drawn from beyond its limit; and the chance of lying there."""
     is_below = rows.censored < 0
     below_limit = predictive.chance_below(rows.y)
     chance = np.where(is_below, predictive.cdf(rows.y), 1 - below_limit)

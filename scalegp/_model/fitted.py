@@ -213,7 +213,7 @@ class FittedModel:
         """The latent function's mean and variance (n,)."""
         mean, variance = self.uniform_latent(X, verbose)
         shape = self.shape(X, mean, variance)
-        return mean, variance if shape is None else variance * shape.std_ratio**2
+        return mean, variance if shape is None else variance * shape.latent_ratio**2
 
     def latent_mean(self, X: np.ndarray, verbose: bool | str = False) -> np.ndarray:
         """Its mean (n,) alone, which is quicker."""
@@ -231,7 +231,7 @@ class FittedModel:
         variance = covariance.diagonal().copy()
         shape = self.shape(X, mean, variance)
         if shape is not None:
-            covariance *= np.outer(shape.std_ratio, shape.std_ratio)
+            covariance *= np.outer(shape.latent_ratio, shape.latent_ratio)
         return self.observed(mean, variance, known_noise, shape), covariance
 
     def _uniform_joint(
@@ -276,7 +276,7 @@ class FittedModel:
         """The latent mean (n,), and the factor by which local error bars stretch all about it."""
         mean, variance = self.uniform_latent(X)
         shape = self.shape(X, mean, variance)
-        return mean, np.ones(len(X)) if shape is None else shape.std_ratio
+        return mean, np.ones(len(X)) if shape is None else shape.latent_ratio
 
     def trend_at(self, X: np.ndarray) -> np.ndarray:
         """The estimated trend (n,) alone."""
@@ -305,9 +305,8 @@ class FittedModel:
         known = 0.0 if known_noise is None else known_noise.astype(float)
         law = self.likelihood._predictive(mean, variance, self.noise, known)
         if shape is not None:
-            stretch = shape.std_ratio**2
-            noise = stretch * self.noise + known
-            law = LocalPredictive(mean, stretch * variance, noise, shape.df, law)
+            noise = shape.noise_ratio**2 * self.noise + known
+            law = LocalPredictive(mean, shape.latent_ratio**2 * variance, noise, shape.df, law)
         return law if self.warp is None else WarpedPredictive.of(law, self.warp)
 
     def noise_law(self) -> Predictive:

@@ -21,7 +21,7 @@ from scalegp.backends._base import Backend
 from scalegp.backends._pooling.posterior import restored
 from scalegp.backends._posterior import Posterior, State
 from scalegp.backends._prior import Prior
-from scalegp.backends._stand_ins import StandInPosterior
+from scalegp.backends._stand_ins import restored_with_sites
 
 
 def state_of(model: FittedModel) -> dict[str, Any]:
@@ -54,10 +54,10 @@ def _moved(value: Any, device: torch.device) -> Any:
 
 
 def _posterior(backend: Backend, prior: Prior, state: State) -> Posterior:
-    if "stand_ins" not in state:
+    if "sites" not in state:
         return restored(backend, prior, state)
     restore_gaussian = partial(restored, backend._for_stand_ins())
-    return StandInPosterior.restore(prior, state["stand_ins"], restore_gaussian)
+    return restored_with_sites(prior, state, restore_gaussian)
 
 
 def model_from(state: dict[str, Any], device: torch.device) -> FittedModel:

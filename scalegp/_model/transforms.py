@@ -1,12 +1,24 @@
-"""`transform="auto"`, and the advice to try a transform."""
+"""`transform=`: applying one to the rows, and choosing one."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import stats
 
+from scalegp._data.extent import Extent
+from scalegp._data.rows import ArrayRows, Rows
+from scalegp._data.schema import Schema
 from scalegp._data.warp import Warp
+from scalegp._model.advice import has_pile_of_zeros
+from scalegp._model.settings import Settings, pose_problem
+from scalegp._runtime.checkpoint import Checkpoint
+from scalegp._runtime.memory import require_matrix
 from scalegp._selection import thresholds
+from scalegp._selection.routes import Targets, fit_problem
+from scalegp._selection.thresholds import PILOT_ROWS
+from scalegp.backends import Exact
+from scalegp.kernels import Matern
 
 
 def _candidates(low: float, high: float) -> list[list[Warp]]:
@@ -19,7 +31,7 @@ def _candidates(low: float, high: float) -> list[list[Warp]]:
     return [[*powers, Warp("log")], *([[Warp("logit")]] if high < 1 else [])]
 
 
-def choose_warp(
+def _best_warp(
     low: float, high: float, log_evidence: Callable[[Warp | None], float], has_pile: bool
 ) -> tuple[Warp | None, str]:
     """For y from `low` to `high`, by the evidence of a pilot in y's units; and why.
@@ -46,26 +58,49 @@ def choose_warp(
     return best, f"transform={best.kind!r}, by the evidence of a pilot."
 
 
-def has_pile_of_zeros(y: np.ndarray) -> bool:
-    n_zeros = int(np.sum(y == 0))
-    return y.min() == 0 and n_zeros < len(y) and n_zeros >= max(thresholds.PILE_SHARE * len(y), 2)
+class Warped(NamedTuple):
+    """Transformed rows, with a power's zeros censored; and what that adds to their log evidence."""
+
+    targets: Targets
+    log_jacobian: float
 
 
-def advice_on(y: np.ndarray) -> str | None:
-    """For a sample of targets that were fitted as they are, with Gaussian noise."""
-    if len(y) < thresholds.ADVICE_FROM or y.min() < 0 or len(np.unique(y)) < 3:
-        return None
-    is_skewed = stats.skew(y / y.max()) > thresholds.CLEAR_SKEW
-    if is_skewed and (y == np.floor(y)).all() and y.min() <= 1:
-        return 'y looks like counts, which Gaussian error bars ignore. Try likelihood="negative_binomial", or transform="auto".'
-    if has_pile_of_zeros(y):
-        return 'y has a pile of zeros, and its error bars reach below. Try transform="auto".'
-    margin = thresholds.NEAR_BOUND * y.std()
-    if y.min() > 0 and y.max() < 1 and y.min() < margin and y.max() > 1 - margin:
-        return (
-            'y looks like a share, and its error bars reach beyond 0 and 1. Try transform="logit".'
+def warped(raw: Rows, censored: np.ndarray | None, warp: Warp | None) -> Warped:
+    if warp is None:
+        return Warped(Targets(raw, censored), 0.0)
+    log_jacobian, n_zeros = warp.survey(raw)
+    if n_zeros or censored is not None:
+        require_matrix(raw.count, 1, copies=8, what="Censored rows", remedy="Fit to a sample.")
+        y = np.concatenate([rows.y.numpy() for rows in raw.batches(2**16)])
+        censored = np.where(y == 0, -1.0, 0.0 if censored is None else censored)
+        log_jacobian = float(warp.log_slope(y[censored == 0]).sum())
+    return Warped(Targets(raw.mapped(warp), censored), log_jacobian)
+
+
+def choose_warp(schema: Schema, raw: Rows, settings: Settings) -> tuple[Warp | None, list[str]]:
+    if settings.transform != "auto":
+        return None if settings.transform is None else Warp(settings.transform), []
+    censored = settings.censored
+    if censored is None:
+        sample = raw.sample(PILOT_ROWS, settings.seed)
+    else:
+        rows = np.random.default_rng(settings.seed).permutation(raw.count)[:PILOT_ROWS]
+        sample, censored = raw.reservoir.raw(rows), censored[rows]
+    # A given kernel, noise or mean is in the units of a transform that is not yet known.
+    trend = "constant" if settings.trend == "known" else settings.trend
+    changes: dict[str, Any] = {"noise": None, "known_mean": None, "warm_noise": None}
+    pilot = replace(settings, kernel=Matern(1.5), trend=trend, optimize=True, **changes)
+    pilot = replace(pilot, n_restarts=0, verbose=False)
+
+    def log_evidence(warp: Warp | None) -> float:
+        targets, log_jacobian = warped(
+            ArrayRows(sample.X.numpy(), sample.y.numpy()), censored, warp
         )
-    if is_skewed:
-        names = '"log" or "auto"' if y.min() > 0 else '"sqrt"'
-        return f"y is skewed and never negative, but its error bars are symmetric. Try transform={names}."
-    return None
+        problem = pose_problem(schema, targets.rows, pilot, Checkpoint())
+        internal = fit_problem(problem, targets, Exact()).posterior.log_evidence
+        return internal + problem.scaling.target.log_jacobian(len(sample.y)) + log_jacobian
+
+    low, high = Extent.of(raw, geographic=False).ranges(schema.n_columns)[-1]
+    has_pile = low == 0 and has_pile_of_zeros(sample.y.numpy())
+    warp, reason = _best_warp(low, high, log_evidence, has_pile)
+    return warp, [reason]

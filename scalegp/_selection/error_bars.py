@@ -113,7 +113,7 @@ def _fit_rule(examples: _Examples, has_tails: bool) -> Rule:
 
 def _gains(rule: Rule, examples: _Examples) -> tuple[float, float]:
     """Over the stationary error bars: as a share of the CRPS, and in nats."""
-    std_ratio, df = rule.shape(Surroundings(examples.features, examples.isolation))
+    std_ratio, df, _ = rule.shape(Surroundings(examples.features, examples.isolation))
     scale = std_ratio * np.sqrt(1 - 2 / df)
     z, std = examples.z, examples.std
     crps_ratio = (std * scale) @ t_crps(z / scale, df) / (std @ gaussian_crps(z, np.ones(len(z))))

@@ -24,10 +24,11 @@ NORMAL_DF = 1e7
 
 
 class Shape(NamedTuple):
-    """At n points: the factor on the stationary std, and the degrees of freedom of the tails."""
+    """At n points: the factors on the stationary stds, and the tails' degrees of freedom."""
 
-    std_ratio: np.ndarray
+    noise_ratio: np.ndarray
     df: np.ndarray
+    latent_ratio: np.ndarray
 
 
 class Surroundings(NamedTuple):
@@ -120,24 +121,30 @@ class Rule:
         log_scale = self.weights[0] + surroundings.features.clip(*self.ranges) @ self.weights[1:]
         log_scale = log_scale.clip(min=np.log(thresholds.LEAST_SCALE))
         df = 1 / (fade / self.df + 1 / NORMAL_DF)
-        return Shape(np.exp(fade * log_scale) / np.sqrt(1 - 2 / df), df)
+        std_ratio = np.exp(fade * log_scale) / np.sqrt(1 - 2 / df)
+        return Shape(std_ratio, df, std_ratio)
 
 
 @dataclass(frozen=True, eq=False)
 class LocalScale:
-    """All that local error bars need."""
+    """All that local error bars need.
+
+    If it `is_noise` that changes, the posterior allows for that, and its own variance stays.
+    """
 
     errors: ErrorMap
     rule: Rule
+    is_noise: bool = False
 
     def at(self, points: np.ndarray, mean: np.ndarray, std: np.ndarray, are_rows: bool) -> Shape:
         """The arguments are those of `ErrorMap.around`."""
-        return self.rule.shape(self.errors.around(points, mean, std, are_rows))
+        shape = self.rule.shape(self.errors.around(points, mean, std, are_rows))
+        return shape._replace(latent_ratio=np.ones(len(points))) if self.is_noise else shape
 
     def state(self) -> dict[str, Any]:
         errors = {field.name: getattr(self.errors, field.name) for field in fields(ErrorMap)}
-        return {"errors": errors, "rule": asdict(self.rule)}
+        return {"errors": errors, "rule": asdict(self.rule), "is_noise": self.is_noise}
 
     @classmethod
     def restore(cls, state: dict[str, Any]) -> "LocalScale":
-        return cls(ErrorMap(**state["errors"]), Rule(**state["rule"]))
+        return cls(ErrorMap(**state["errors"]), Rule(**state["rule"]), state["is_noise"])

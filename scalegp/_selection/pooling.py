@@ -16,10 +16,11 @@ from scalegp._numerics.grid import NestedCells, may_repeat
 from scalegp._runtime.memory import TooLargeError
 from scalegp._selection import thresholds
 from scalegp.backends._base import Backend
-from scalegp.backends._pooling.posterior import PooledPosterior, pooled
+from scalegp.backends._pooling.posterior import pooled
 from scalegp.backends._posterior import Posterior
 from scalegp.backends._problem import LEAST_LEARNED_NOISE, Problem
 from scalegp.backends._vecchia.backend import require_room
+from scalegp.backends._wrapper import Wrapper
 
 
 def _cell_width(X: np.ndarray, y: np.ndarray) -> float | None:
@@ -142,7 +143,7 @@ def describe(pools: Pools) -> str:
 def with_more_rows(posterior: Posterior, backend: Backend, rows: Rows) -> Posterior:
     """The posterior given `rows` too. If they bring repeats, an approximation starts to pool."""
     approximates = backend._size is not None
-    if isinstance(posterior, PooledPosterior) or not approximates or backend._pooling == "none":
+    if isinstance(posterior, Wrapper) or not approximates or backend._pooling == "none":
         return posterior.update(rows)
     assert posterior.training_rows is not None
     data = posterior.training_rows.join(rows.load())

@@ -1,8 +1,8 @@
 """Every empirical threshold that steers a fit, beside its evidence.
 
 The data sets named are those of the benchmarks. "Judgement" marks a value that was not tuned, and
-the comment then says what it trades. Sizes of chunks, numerical tolerances and the fixed proportions
-within one method decide between no alternatives, and stay beside their code.
+the comment then says what it trades. Sizes of chunks, numerical tolerances and the fixed
+proportions within one method decide between no alternatives, and stay beside their code.
 """
 
 import math
@@ -242,7 +242,7 @@ LOCAL_FROM = 60
 LOCAL_NEEDS = 20
 # Judgement. Errors are averaged over about so many of the nearest rows.
 ERROR_RANGES = (2, 6, 32)
-# Judgement. Folds are a tenth of the places, until they hold the fewest examples; or one of the most.
+# Judgement. Folds are a tenth of the places, enough for the fewest examples, up to the most.
 ERROR_FOLDS = 10
 FEWEST_ERROR_EXAMPLES = 1000
 ERROR_EXAMPLES = 10_000
@@ -258,10 +258,12 @@ WEIGHT_PRECISION = 4.0
 # this part of the way from there to a point that is infinitely far.
 USUAL_SHARE = 0.99
 FADE_WIDTH = 0.15
-# Judgement. They must lower the CRPS by this share, and gain so many nats for each of their numbers.
+# Judgement. They must lower the CRPS by this share, and gain so many nats for each weight.
 WORTH_LOCAL = 0.01
 NATS_A_WEIGHT = 2.0
 MOST_NATS_A_ROW = 3.0
+# Judgement. Up to so many rows a noise for each is tried, which takes two more passes over them.
+REWEIGHTED_UP_TO = 20_000
 
 # Other likelihoods
 

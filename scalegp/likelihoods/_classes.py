@@ -59,7 +59,9 @@ class Classes(Likelihood):
             side = 2 * outcomes.y - 1
             return normal_tilt(0 * side, side, cavity.mean, cavity.variance + 1)
         own = torch.nn.functional.one_hot(as_tensor(outcomes.y).long(), self.n_classes)
-        logs = _log_softmax_draws(as_tensor(cavity.mean), as_tensor(cavity.variance), _PREDICTION_PAIRS)
+        logs = _log_softmax_draws(
+            as_tensor(cavity.mean), as_tensor(cavity.variance), _PREDICTION_PAIRS
+        )
         log_of_own = (logs * own).sum(2, keepdim=True)
         weights, chances = log_of_own.softmax(0), logs.exp()
         expected = (weights * chances).sum(0)

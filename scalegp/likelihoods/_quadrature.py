@@ -26,7 +26,7 @@ class Expectation(NamedTuple):
 
 
 def on_interval(low: np.ndarray, high: np.ndarray, n_nodes: int) -> tuple[np.ndarray, np.ndarray]:
-    """Gauss-Legendre nodes and weights (n, n_nodes), for n intervals. An empty one has no weight."""
+    """Gauss-Legendre nodes and weights (n, n_nodes), for n intervals. Empty ones weigh 0."""
     nodes, weights = _legendre_rule(n_nodes)
     half = (high - low).clip(0)[:, None] / 2
     return low[:, None] + half * (1 + nodes), half * weights

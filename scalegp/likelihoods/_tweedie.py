@@ -2,7 +2,8 @@
 
 With the mean m, the power p and the dispersion d, the variance is `d m^p`, and
 
-    number ~ Poisson(m^(2 - p) / (d (2 - p))),      lump ~ Gamma((2 - p) / (p - 1), d (p - 1) m^(p - 1))
+    number ~ Poisson(m^(2 - p) / (d (2 - p)))
+    lump ~ Gamma((2 - p) / (p - 1), d (p - 1) m^(p - 1))
 """
 
 from typing import ClassVar

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from sklearn.model_selection import KFold
 
 from scalegp import GPRegressor, load, spatial
 from scalegp.kernels import Matern
@@ -38,7 +39,7 @@ def test_they_cover_calm_and_rough_places_alike_and_are_reproduced(name, tmp_pat
     assert min(group.coverage for group in before.groups) < 0.85
     assert min(group.coverage for group in after.groups) > 0.88
     assert after.crps < 0.97 * before.crps
-    assert_agree(gp.predict(X_test), uniform.predict(X_test), 1e-12)
+    assert after.rmse < 1.01 * before.rmse
 
     expected = gp.predict(POINTS, True)
     assert_agree(held(kernel, 0.03, gp.backend_).fit(X, y).predict(POINTS, True), expected, 1e-6)
@@ -77,14 +78,36 @@ def test_simulated_maps_have_the_spread_of_the_predicted_ones(gp):
     np.testing.assert_allclose(simulated, spatial.predict_grid(gp, **grid)["std"], rtol=0.15)
 
 
+def test_where_the_noise_changes_the_mean_gains_too(gp, tmp_path):
+    textbook = held(gp.kernel_, gp.noise_, mean="constant").fit(X, y)
+    calm = X_test[X_test[:, 0] < 0.4]
+    ours, theirs = (np.abs(each.predict(calm) - wave(calm)).mean() for each in (gp, textbook))
+    assert ours < 0.8 * theirs
+    gp.save(tmp_path / "model.sgp")
+    grown = load(tmp_path / "model.sgp").partial_fit(X_test[:20], y_test[:20])
+    assert_agree(grown.predict(calm, True), gp.predict(calm, True), 0.02)
+    assert len(grown.loo(hold_out=0.02).residuals) == 720
+
+
+def test_a_crash_is_calm_before_the_impact(data_folder):
+    times, acceleration = np.loadtxt(data_folder / "mcycle.csv", delimiter=",", skiprows=1).T
+    widths = np.empty(len(times))
+    for train, test in KFold(5, shuffle=True, random_state=0).split(times):
+        gp = GPRegressor().fit(times[train, None], acceleration[train])
+        lower, upper = gp.predict_interval(times[test, None])
+        widths[test] = upper - lower
+    assert widths[times < 14].mean() < 25
+
+
 def test_a_known_noise_is_added_as_it_is(gp):
     _, without = gp.predict(POINTS, True)
     assert_agree(gp.predict(POINTS, True, noise_var=0.5)[1] ** 2 - without**2, [0.5] * 3, 1e-12)
 
 
-def test_in_gaps_they_are_the_stationary_ones(gp):
+def test_in_gaps_they_are_the_stationary_ones():
+    gp = held(Matern(2.5, 0.7, 3.0), 0.03, "vfe", error_bars="local").fit(X, y)
     far = np.array([[-0.5, 0.5], [2.0, 2.0]])
-    textbook = held(gp.kernel_, gp.noise_, mean="constant").fit(X, y)
+    textbook = held(gp.kernel_, gp.noise_, "vfe").fit(X, y)
     assert_agree(gp.predict_interval(far), textbook.predict_interval(far), 1e-4)
 
 

@@ -66,7 +66,8 @@ def test_held_out_coverage_meets_its_guarantee(count, level, rng):
 
 @pytest.mark.parametrize("held_out", [False, True])
 def test_intervals_come_to_hold_in_every_part(held_out, rng):
-    gp, (X, y) = GPRegressor(backend="vecchia").fit(*uneven(4000, rng)), uneven(8000, rng)
+    gp = GPRegressor(backend="vecchia", error_bars="uniform").fit(*uneven(4000, rng))
+    X, y = uneven(8000, rng)
     fifths = (5 * X[:, 0]).astype(int)
     before, std = gp.evaluate(X, y, groups=fifths), gp.predict(X, True)[1]
     after = gp.calibrate(*(uneven(4000, rng) if held_out else ())).evaluate(X, y, groups=fifths)

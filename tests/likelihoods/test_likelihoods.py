@@ -173,8 +173,8 @@ def test_poisson_posterior_is_the_best_gaussian():
         ) / 2 - fit.sum()
 
     best = optimize.minimize(negative_bound, np.r_[np.zeros(3), 0.5 * np.eye(3)[triangle]])
-    gp = GPRegressor(kernel, likelihood="poisson", mean="zero", optimize=False).fit(X, y)
-    assert gp.log_evidence_ == pytest.approx(-best.fun, abs=1e-4)
+    gp = GPRegressor(kernel, likelihood="poisson", backend="svgp", mean="zero", optimize=False)
+    assert gp.fit(X, y).log_evidence_ == pytest.approx(-best.fun, abs=1e-4)
     for ours, theirs in zip(
         gp.predict(X, return_cov=True, latent=True), unpacked(best.x), strict=True
     ):

@@ -36,6 +36,15 @@ def assert_matches_the_cpu(device, name, path):
             assert_agree(
                 load(path, device=home).predict(points, True), gp.predict(points, True), 1e-7
             )
+    rough = y[:80] + 0.5 * X[:80, 0] ** 2 * np.sin(999 * X[:80, 1])
+    for targets, settings in (
+        (np.exp(y[:80]).round(), {"likelihood": "negative_binomial", "noise": None}),
+        (rough, {"error_bars": "local", "noise": 0.05}),
+    ):
+        model = held(Matern(1.5, 0.5, 1.0), backend=small(name), **settings)
+        on_cpu = answers(model.fit(X[:80], targets), points, targets[:20])
+        model.set_params(device=device).fit(X[:80], targets)
+        assert_agree(answers(model, points, targets[:20]), on_cpu, 1e-3)
     if name == "svgp":
         backend, labels = (
             SVGP(n_inducing=10, batch_size=200, max_iter=20),

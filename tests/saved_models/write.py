@@ -53,6 +53,8 @@ def models():
     yield "stand_ins", counts.fit(X[:30], np.exp(y[:30] + 1).round(), exposure=2.0)
     local = GPRegressor(transform="log", error_bars="local", backend=few)
     yield "local", local.fit(X[:60], np.exp(y[:60]))
+    uneven = np.sin(3 * X.east) + X.east**2 * np.sin(999 * X.north)
+    yield "reweighted", GPRegressor(Matern(), error_bars="local").fit(X[:100], uneven[:100])
     yield "classes", GPClassifier(backend=few).fit(X, np.array(list("abc"))[np.digitize(y, [0, 1])])
 
 

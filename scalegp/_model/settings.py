@@ -1,0 +1,99 @@
+"""An estimator's checked arguments, and the problem that they pose with some rows."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from scalegp._data.rows import Rows
+from scalegp._data.scaling import Scaling
+from scalegp._data.schema import Schema
+from scalegp._data.trend import Trend, TrendKind
+from scalegp._runtime.checkpoint import Checkpoint
+from scalegp._runtime.progress import Progress
+from scalegp._selection.error_bars import ErrorBars
+from scalegp._selection.thresholds import TUNING
+from scalegp.backends._base import Backend
+from scalegp.backends._problem import SAMPLE_ROWS, Problem
+from scalegp.likelihoods._base import Likelihood, TrainingTargets
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """An estimator's arguments, checked. Those that `Problem` has too mean the same there.
+
+    Attributes:
+        kernel_is_chosen: Whether the user left it to the fit, even if this one starts warm.
+        backend: `None` leaves the choice to the fit.
+        known_mean: The mean of y, if the `trend` is "known".
+        trend_columns: Those of a "linear" trend, by name or position, if not all.
+        censored: The marks (n,) of the rows, if any is censored.
+    """
+
+    kernel: Any
+    kernel_is_chosen: bool
+    backend: Backend | None
+    likelihood: Likelihood
+    noise: float | None
+    trend: TrendKind
+    known_mean: float | None
+    trend_columns: tuple[int | str, ...] | None
+    error_bars: ErrorBars = "uniform"
+    transform: str | float | None = None
+    censored: np.ndarray | None = None
+    optimize: bool
+    n_restarts: int
+    warm_noise: float | None
+    device: torch.device
+    seed: int
+    verbose: bool | str
+
+
+def _share_columns(
+    schema: Schema, settings: Settings
+) -> tuple[tuple[int, ...], tuple[int, ...] | None]:
+    """The internal axes that have a slope, and the columns of a chosen kernel if not all."""
+    every_column = range(schema.n_columns)
+    if settings.trend != "linear":
+        return (), None
+    if settings.trend_columns is None:
+        return schema.axes(every_column), None
+    listed = [schema.position(column, "mean") for column in settings.trend_columns]
+    if len(set(listed)) < len(listed):
+        raise ValueError(f"mean={list(settings.trend_columns)} names a column twice.")
+    # On the globe the position is always the kernel's too.
+    n_kept = 2 if schema.geographic else 0
+    others = tuple(column for column in every_column if column not in listed or column < n_kept)
+    return schema.axes(listed), others if 0 < len(others) < schema.n_columns else None
+
+
+def pose_problem(schema: Schema, raw: Rows, settings: Settings, checkpoint: Checkpoint) -> Problem:
+    """Standardise the rows, in the way that the likelihood wants."""
+    sample = raw.sample(SAMPLE_ROWS, settings.seed)
+    scaling = Scaling.of(raw, settings.known_mean, schema.geographic, schema.names)
+    axes, kernel_columns = _share_columns(schema, settings)
+    if settings.trend == "linear":
+        scaling = scaling.about_linear_trend(sample, axes)
+    mean_known = settings.trend == "known"
+    targets = TrainingTargets(raw, sample, scaling.target, mean_known, settings.optimize)
+    observations = settings.likelihood._bind(targets)
+    scaling = replace(scaling, target=observations.target, device=settings.device)
+    rows = raw.mapped(scaling)
+    return Problem(
+        rows=rows,
+        scaling=scaling,
+        trend=Trend.of(settings.trend, rows, axes),
+        kernel_columns=kernel_columns,
+        observations=observations,
+        tuning=TUNING,
+        kernel=settings.kernel,
+        noise=settings.noise,
+        optimize=settings.optimize,
+        n_restarts=settings.n_restarts,
+        time_column=schema.time_column,
+        warm_noise=settings.warm_noise,
+        seed=settings.seed,
+        progress=Progress(settings.verbose),
+        checkpoint=checkpoint,
+    )
