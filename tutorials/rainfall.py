@@ -52,7 +52,7 @@ layers = {
     "Chance of any rain": law.sf(0),
     "Chance of over 10 mm": law.sf(10),
 }
-figure, axes = plt.subplots(1, 3, figsize=(12, 3.6), sharey=True, layout="constrained")
+figure, axes = plt.subplots(1, 3, figsize=(12, 3.4), sharey=True, layout="constrained")
 for ax, (title, values) in zip(axes, layers.items(), strict=True):
     figure.colorbar(ax.pcolormesh(side, side, values.reshape(80, 80), cmap="Blues"))
     ax.set(title=title, xlabel="east (km)", aspect="equal")
@@ -60,4 +60,4 @@ axes[0].set(ylabel="north (km)")
 axes[1].plot(*gauges[rain == 0].T, ".", color="tab:orange", markersize=3)
 axes[1].set(title="Chance of any rain, and dry gauges")
 Path("output").mkdir(exist_ok=True)
-figure.savefig("output/rain.png")
+figure.savefig("output/rain.png", bbox_inches="tight")

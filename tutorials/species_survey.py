@@ -54,10 +54,10 @@ layers = {
     "Predicted": law.mean(),
     "Chance of an empty line": law.cdf(0),
 }
-figure, axes = plt.subplots(1, 3, figsize=(12, 3.6), sharey=True, layout="constrained")
+figure, axes = plt.subplots(1, 3, figsize=(12, 3.4), sharey=True, layout="constrained")
 for ax, (title, values), most in zip(axes, layers.items(), [14, 14, 1], strict=True):
     figure.colorbar(ax.pcolormesh(side, side, values.reshape(60, 60), vmin=0, vmax=most))
     ax.set(title=title, xlabel="east (km)", aspect="equal")
 axes[0].set(ylabel="north (km)")
 Path("output").mkdir(exist_ok=True)
-figure.savefig("output/species.png")
+figure.savefig("output/species.png", bbox_inches="tight")

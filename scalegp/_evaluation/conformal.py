@@ -31,6 +31,9 @@ _ECHOES = 2
 _MOST_SCORES = 100_000
 # The rows of a fold tell much the same, and searching round whole folds is slower.
 _MOST_SCORES_IN_FOLDS = 20_000
+# A point lies wholly in a gap if its std exceeds the usual one by this share.
+_GAP_EXCESS = 0.25
+_NORMAL_95 = 1.96
 _POINTS_AT_ONCE = 2**15
 _ROUNDING = 1e-9  # keeps a whole number from being rounded up to the next
 
@@ -122,12 +125,14 @@ class Calibration:
         local: The errors that scale them, if any do.
         held_out: Whether they are of rows that the fit had not seen.
         barred: If not, what was left out with each row, in words. None is nothing.
+        usual_std: If they are training rows, the stationary std that few of them exceed.
     """
 
     scores: np.ndarray
     local: LocalErrors | None
     held_out: bool
     barred: str | None = None
+    usual_std: float | None = None
 
     @classmethod
     def fit(
@@ -168,6 +173,15 @@ class Calibration:
         """`s(x)` (q,) at points (q, k), or 1 if it is the same everywhere."""
         return 1.0 if self.local is None else self.local.scale(points)
 
+    def expected_error(self, points: np.ndarray, std: np.ndarray) -> np.ndarray:
+        """`std * s(x)` (q,). In gaps, of which training rows say nothing, it is not let shrink."""
+        error = std * self.scale(points)
+        if self.usual_std is None:
+            return error
+        in_gap = ((std / self.usual_std - 1) / _GAP_EXCESS).clip(0, 1)
+        as_textbook = std * _NORMAL_95 / (self.quantile(0.95) or _NORMAL_95)
+        return error + in_gap * (as_textbook - error).clip(0)
+
     def quantile(self, level: float) -> float:
         """q, for intervals that hold a share `level` of new rows."""
         count = len(self.scores)
@@ -200,9 +214,10 @@ class Calibration:
             "local": local,
             "held_out": self.held_out,
             "barred": self.barred,
+            "usual_std": self.usual_std,
         }
 
     @classmethod
     def restore(cls, state: dict[str, Any]) -> "Calibration":
         local = None if state["local"] is None else LocalErrors(**state["local"])
-        return cls(state["scores"], local, state["held_out"], state["barred"])
+        return cls(state["scores"], local, state["held_out"], state["barred"], state["usual_std"])

@@ -26,6 +26,7 @@ _SCORED_AT_ONCE = 2**14
 # Arrays with more numbers than this are scored as a stream, like Parquet and Dask.
 _STREAMED_FROM = 2**24
 _GROUPING_ROWS = 20_000
+_USUAL_SHARE = 0.95
 
 
 class Predicted(NamedTuple):
@@ -181,4 +182,5 @@ def calibrated(
     y = _filled_in(rows, predictive)[0] if rows.censored.any() else rows.y
     errors = predictive.distance(y) / predictive.uniform.scale
     calibration = Calibration.fit(model.coordinates(rows.X), errors, held_out=held_out, folds=folds)
-    return replace(model, calibration=replace(calibration, barred=barred))
+    usual_std = None if held_out else float(np.quantile(predictive.uniform.scale, _USUAL_SHARE))
+    return replace(model, calibration=replace(calibration, barred=barred, usual_std=usual_std))

@@ -330,7 +330,7 @@ class FittedModel:
     def expected_error(self, X: np.ndarray, predictive: Predictive) -> np.ndarray:
         """The size of error (n,) that the calibration expects at each point."""
         assert self.calibration is not None
-        return predictive.uniform.scale * self.calibration.scale(self.coordinates(X))
+        return self.calibration.expected_error(self.coordinates(X), predictive.uniform.scale)
 
     def calibrated_interval(
         self, predictive: Predictive, expected_error: np.ndarray, level: float

@@ -73,7 +73,7 @@ def _model_from_1(old: Contents) -> Contents:
     n_rows = int(posterior["n_rows"]) if "n_rows" in posterior else len(posterior["y"])
     learned_any = arguments["optimize"] or arguments.get("noise") is None
     if calibration is not None:
-        calibration = calibration | {"barred": None}
+        calibration = calibration | {"barred": None, "usual_std": None}
     if calibration is not None and calibration["local"] is not None:
         points, errors = calibration["local"]
         calibration = calibration | {"local": {"points": points, "errors": errors}}

@@ -35,7 +35,7 @@ class Surroundings(NamedTuple):
     """Of n points.
 
     Attributes:
-        features: (n, p).
+        features: (n, p), of which the last is the log of the stationary std.
         isolation: The distance to the nearest row, over that to the farthest neighbour.
     """
 
@@ -112,12 +112,15 @@ class Rule:
     df: float
     usual_isolation: float
 
-    def _fade(self, isolation: np.ndarray) -> np.ndarray:
-        width = thresholds.FADE_WIDTH * (1 - self.usual_isolation) + 1e-12
-        return (1 - (isolation - self.usual_isolation) / width).clip(0, 1)
+    def _fade(self, surroundings: Surroundings) -> np.ndarray:
+        """It is slow while the stationary std stays as among the rows, as it does under noise."""
+        log_excess = surroundings.features[:, -1] - self.ranges[1, -1]
+        share = np.interp(log_excess, [0, thresholds.UNUSUAL_STD], thresholds.FADE_WIDTHS)
+        width = share * (1 - self.usual_isolation) + 1e-12
+        return (1 - (surroundings.isolation - self.usual_isolation) / width).clip(0, 1)
 
     def shape(self, surroundings: Surroundings) -> Shape:
-        fade = self._fade(surroundings.isolation)
+        fade = self._fade(surroundings)
         log_scale = self.weights[0] + surroundings.features.clip(*self.ranges) @ self.weights[1:]
         log_scale = log_scale.clip(min=np.log(thresholds.LEAST_SCALE))
         df = 1 / (fade / self.df + 1 / NORMAL_DF)

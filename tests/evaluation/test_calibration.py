@@ -121,3 +121,14 @@ def test_calibrating_even_errors_does_no_harm(held_out):
 def test_calibrating_on_the_training_rows_warns(name):
     with pytest.warns(UserWarning, match=r"training rows.*calibrate\(\)"):
         held(KERNEL, 0.01, small(name)).fit(*wavy(50)).calibrate(*wavy(50))
+
+
+def test_errors_along_tracks_do_not_narrow_the_intervals_between_them(rng):
+    X = np.c_[np.tile(np.linspace(0, 1, 200), 4), np.repeat([0.0, 0.3, 0.6, 0.9], 200)]
+    y = np.sin(6 * X[:, 0]) + np.sin(30 * X[:, 1])
+    gp = GPRegressor(Matern(0.5, 0.5, 1.0), noise=1e-4, optimize=False).fit(X, y)
+    on_a_track, between = [[0.501, 0.3]], [[0.5, 0.45]]
+    before = np.ptp(gp.predict_interval(on_a_track + between), axis=0)
+    after = np.ptp(gp.calibrate().predict_interval(on_a_track + between), axis=0)
+    assert after[0] < before[0] / 2
+    assert after[1] == pytest.approx(before[1], rel=1e-3)
