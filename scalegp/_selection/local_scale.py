@@ -12,13 +12,13 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from scipy.spatial import KDTree
 
-from scalegp._runtime.memory import spans
+from scalegp._runtime.threads import in_parallel
 from scalegp._selection import thresholds
 
-_POINTS_AT_ONCE = 2**14
+# The arrays of so many points' neighbours stay in the cache.
+_POINTS_AT_ONCE = 2**11
 # So many degrees of freedom are a normal law to six digits.
 NORMAL_DF = 1e7
 
@@ -66,15 +66,17 @@ class ErrorMap:
         """Their logs (q, 2) at each range. The last row has no weight, so they vary smoothly."""
         squared = distances**2 + 1e-200
         taper = 1 - squared / squared[:, -1:] + 1e-9
-        sizes = self.sizes[rows]
-        taper *= ~np.isnan(sizes[..., 0])
-        sizes = np.nan_to_num(sizes)
+        sizes = self.sizes.take(rows, axis=0)
+        is_missing = np.isnan(sizes)
+        taper[is_missing[..., 0]] = 0
+        sizes[is_missing] = 0
         found = []
         for count in thresholds.ERROR_RANGES:
             reach = squared[:, min(count, rows.shape[1]) - 1, None]
             weights = taper * np.exp(-(squared / reach).clip(max=30))
-            weights /= weights.sum(1, keepdims=True) + 1e-300
-            found.append(np.log(np.einsum("qk,qkc->qc", weights, sizes) + thresholds.LEAST_SIZES))
+            totals = (weights[:, None] @ sizes)[:, 0]
+            means = totals / (weights.sum(1, keepdims=True) + 1e-300)
+            found.append(np.log(means + thresholds.LEAST_SIZES))
         return found
 
     def around(
@@ -86,14 +88,16 @@ class ErrorMap:
         """
         first = 1 if are_rows else 0
         last = min(first + thresholds.ERROR_RANGES[-1], len(self.points))
-        features, isolations = [], []
-        for part in spans(len(points), _POINTS_AT_ONCE):
-            workers = torch.get_num_threads() if len(points) > 100 else 1
-            ranks = range(first + 1, last + 1)
-            distances, rows = self._tree.query(points[part], ranks, workers=workers)
+        ranks = range(first + 1, last + 1)
+        tree = self._tree  # built once, before the threads start
+
+        def of_part(part: slice) -> Surroundings:
+            distances, rows = tree.query(points[part], ranks)
             moments = mean[part], np.log(std[part] + 1e-100)
-            features.append(np.column_stack([*self._nearby_sizes(distances, rows), *moments]))
-            isolations.append(distances[:, 0] / (distances[:, -1] + 1e-100))
+            features = np.column_stack([*self._nearby_sizes(distances, rows), *moments])
+            return Surroundings(features, distances[:, 0] / (distances[:, -1] + 1e-100))
+
+        features, isolations = zip(*in_parallel(of_part, len(points), _POINTS_AT_ONCE), strict=True)
         return Surroundings(np.concatenate(features), np.concatenate(isolations))
 
 

@@ -18,7 +18,9 @@ from scalegp._numerics.compiled.simd import SIMD_WIDTH, any_below, at, broadcast
 from scalegp._numerics.search import LEAF, NEVER, Tree, root_span
 from scalegp._runtime.threads import in_parallel
 
-_QUERIES_AT_ONCE = 128
+_FEWEST_QUERIES_A_TASK = 128
+# Enough to keep many threads busy. Handing out a task costs as much as dozens of short searches.
+_MOST_TASKS = 128
 _ROWS_AT_ONCE = 2**15
 _VECTORS_PER_LEAF = LEAF // SIMD_WIDTH
 # About how many of a node's points choose its axis.
@@ -330,7 +332,8 @@ class CompiledTree(Tree):
             # numba finds the type of a plain tuple sooner than that of a named one.
             _search(tuple(self._heap), points[part], limits[part], scanned, found[part])
 
-        in_parallel(search, len(points), _QUERIES_AT_ONCE)
+        queries_a_task = max(len(points) // _MOST_TASKS, _FEWEST_QUERIES_A_TASK)
+        in_parallel(search, len(points), queries_a_task)
         return found
 
 
