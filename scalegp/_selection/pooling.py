@@ -1,62 +1,20 @@
-"""Which rows to pool: those with equal inputs, or those of cells in which noise hides the function.
-
-Cells are chosen without a kernel, by an analysis of variance. They are doubled in width for as long
-as the means of the cells that merge differ by little more than noise would make them. What is lost
-is then a small share of the noise that is left in a cell's mean.
-"""
+"""Which rows to pool: those with equal inputs, or those of cells in which noise hides all else."""
 
 from dataclasses import replace
 
-import numpy as np
 import torch
 
 from scalegp._data.pools import Pools
 from scalegp._data.rows import ArrayRows, Batch, Rows
-from scalegp._numerics.grid import NestedCells, may_repeat
+from scalegp._numerics.grid import may_repeat
 from scalegp._runtime.memory import TooLargeError
-from scalegp._selection import thresholds
+from scalegp._selection import cells, thresholds
 from scalegp.backends._base import Backend
 from scalegp.backends._pooling.posterior import pooled
 from scalegp.backends._posterior import Posterior
 from scalegp.backends._problem import LEAST_LEARNED_NOISE, Problem
 from scalegp.backends._vecchia.backend import require_room
 from scalegp.backends._wrapper import Wrapper
-
-
-def _cell_width(X: np.ndarray, y: np.ndarray) -> float | None:
-    """The widest cells within which y (n,) looks like noise, if there is any sign of noise."""
-    cells = NestedCells(X)
-    sums = y[cells.order]
-    sizes = np.ones(len(y))
-    explained = float(y @ y)  # the sum over cells of `size * mean^2`
-    within = 0.0
-    width = None
-    for level in cells.levels(len(y) - thresholds.SCATTER_FOR_CELLS):
-        n_children = np.diff(level.starts, append=len(sums))
-        freedom_within = len(y) - len(sums)
-        freedom_between = len(sums) - len(level.starts)
-        sums = np.add.reduceat(sums, level.starts)
-        sizes = np.add.reduceat(sizes, level.starts)
-        between = explained - float(sums**2 @ (1 / sizes))
-        if freedom_within and freedom_between:
-            if within <= 0:
-                return None
-            # How far beyond noise, in squared standard errors for each cell that merges.
-            excess = (between / within * freedom_within - freedom_between) / np.sum(n_children > 1)
-            if excess > thresholds.CELL_EXCESS:
-                # For a smooth function the excess grows as `width^(d + 2)`.
-                shrink = (thresholds.CELL_EXCESS / excess) ** (1 / (X.shape[1] + 2))
-                has_noise = (
-                    len(y) >= thresholds.LEAST_ROWS_A_CELL * len(sums) * shrink ** -X.shape[1]
-                )
-                return level.width * shrink if has_noise and shrink > 0.5 else width
-        if len(sums) < thresholds.FEWEST_CELLS:
-            break
-        explained -= between
-        within += between
-        if len(y) >= thresholds.LEAST_ROWS_A_CELL * len(sums):
-            width = level.width
-    return width
 
 
 @torch.no_grad()
@@ -74,15 +32,18 @@ def _kernel_allows(problem: Problem, width: float) -> bool:
     return problem.optimize or float(correlation) > thresholds.CELL_CORRELATION
 
 
-def _cells_by_noise(problem: Problem) -> float | None:
+def _cells_by_noise(problem: Problem) -> Pools | None:
     data = problem.data
     if len(data.y) < thresholds.CELLS_FROM or data.X.shape[1] > thresholds.CELL_COLUMNS:
         return None
     # A slope that few rows fix must not be averaged away.
     if problem.kernel_columns is not None:
         return None
-    width = _cell_width(data.X.cpu().numpy(), data.y.cpu().numpy())
-    return width if width is not None and _kernel_allows(problem, width) else None
+    width = cells.widest_cells(data.X.cpu().numpy(), data.y.cpu().numpy())
+    if width is None or not _kernel_allows(problem, width):
+        return None
+    pools = Pools(data, width)
+    return None if cells.hide_signal(pools) else pools
 
 
 def _is_worth_it(pools: Pools) -> bool:
@@ -110,12 +71,12 @@ def choose_pools(problem: Problem, backend: Backend) -> Pools | None:
     if not _has_noise(problem.data, problem.noise):
         return None
 
-    width = None if isinstance(pooling, str) else float(pooling)
-    if pooling == "auto":
-        width = _cells_by_noise(problem)
-    pools = Pools(problem.data, width)
+    pools = _cells_by_noise(problem) if pooling == "auto" else None
+    if pools is None:
+        pools = Pools(problem.data, None if isinstance(pooling, str) else float(pooling))
+    are_cells = pools.cell_width is not None
     leaves_enough = pools.count > problem.trend.size
-    is_wanted = _is_worth_it(pools) or (width is not None and pools.degrees_of_freedom > 0)
+    is_wanted = _is_worth_it(pools) or (are_cells and pools.degrees_of_freedom > 0)
     return pools if leaves_enough and is_wanted else None
 
 

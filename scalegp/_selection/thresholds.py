@@ -37,6 +37,11 @@ CROWDED_POOL = 5
 # In squared standard errors of a cell's mean: how much of the function a doubling of the cells may
 # average away. Chosen on a swell and a ripple under noise of std 1, at 10^5 and 10^6 rows.
 CELL_EXCESS = 0.4
+# By what share the variance within cells may clearly exceed that within finer ones. That swell and
+# ripple add under 0.02. Hemlock's presence adds 0.08, and there cells cost 5% of the RMSE.
+NOISE_INFLATION = 0.03
+# Judgement. The finer cells need this share of the degrees of freedom, or heavy tails would decide.
+SOUND_SCATTER = 0.1
 # Judgement. Cells are tried from so many rows, in up to so many columns. They must hold so many
 # rows on average, as until then more neighbours do as well; and fewer cells would save no time.
 CELLS_FROM = 10_000
@@ -47,6 +52,17 @@ FEWEST_CELLS = 1000
 SCATTER_FOR_CELLS = 2000
 # Judgement. A held kernel must be at least this correlated from a cell's centre to its corner.
 CELL_CORRELATION = 0.9
+# The scatter within cells is tested for correlation on so many rows, which measure it to 0.004.
+SLAB_ROWS = 2**16
+# Judgement. Axes are stretched by these factors to find rows that all but share them. The last
+# brings together the stations of one hour, in a record of ten years.
+STRETCHES = (8, 128, 2048, 32768)
+# A cycle of four readings shows only at the second lag.
+SCATTER_LAGS = (1, 2)
+# The correlation may be this much, over the rows in a cell, plus so many standard errors. Noisy
+# sines in 1 to 4 columns reach 0.25; faint short cycles give 0.9 or more, and noaa's rain 58.
+HIDDEN_SIGNAL = 0.5
+CLEAR_CORRELATION = 4.5
 
 # Starting
 

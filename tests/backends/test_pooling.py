@@ -12,7 +12,7 @@ from scalegp.backends import Vecchia
 from scalegp.backends._exact.evidence import ExactEvidence
 from scalegp.backends._vecchia.likelihood import scored_objective
 from scalegp.backends._vecchia.neighbours import Neighbourhood
-from scalegp.kernels import Matern
+from scalegp.kernels import Matern, Periodic
 from tests import oracles
 from tests.backends.test_gradients import assert_gradient
 from tests.helpers import assert_agree, held, wave
@@ -129,3 +129,53 @@ def test_rows_with_little_noise_are_not_put_in_cells(rng):
     X = rng.uniform(size=(20_000, 2))
     y = wave(10 * X) + 0.01 * rng.standard_normal(len(X))
     assert "pooled" not in held(Matern(2.5, 0.1), 1e-4, "vecchia").fit(X, y).summary()
+
+
+def shared_by_the_stations_of_a_day(rng):
+    stations = rng.uniform(size=(40, 2))
+    X = np.c_[np.repeat(stations, 500, axis=0), np.tile(np.arange(500), 40)]
+    return X, np.tile(rng.standard_normal(500), 40), Matern(1.5, [10, 10, 0.01], 1.0)
+
+
+def kept_by_each_site_over_time(rng):
+    sites = rng.uniform(size=(4000, 2))
+    X = np.c_[np.repeat(sites, 5, axis=0), np.tile(np.arange(5), 4000)]
+    signal = np.repeat(wave(sites) + rng.standard_normal(4000), 5)
+    return X, signal, Matern(1.5, [1e-4, 1e-4, 100], 1.0) + Matern(1.5, [0.5, 0.5, 100], 1.0)
+
+
+def a_cycle_of_four_readings(rng):
+    times = np.arange(40_000.0)
+    signal = np.sin(times / 2000) + np.sin(np.pi * times / 2 + 2.3)
+    return times[:, None], signal, Matern(1.5, 1000.0) + Periodic(4.0)
+
+
+@pytest.mark.parametrize(
+    "make", [shared_by_the_stations_of_a_day, kept_by_each_site_over_time, a_cycle_of_four_readings]
+)
+def test_signal_that_passes_for_noise_along_one_input_is_not_put_in_cells(make, rng):
+    X, signal, kernel = make(rng)
+    y = signal + 0.5 * rng.standard_normal(len(X))
+    gp = GPRegressor(kernel, backend="vecchia").fit(X, y)
+    assert "cells" not in gp.summary()
+    error = gp.predict(X[::20]) - signal[::20]
+    assert error.std() < 0.3
+
+
+def test_the_default_predicts_a_new_station_from_the_others_of_that_day(rng):
+    X, signal, _ = shared_by_the_stations_of_a_day(rng)
+    y = signal + 0.5 * rng.standard_normal(len(X))
+    gp = GPRegressor(backend="vecchia").fit(X[500:], y[500:])
+    # The mean of the day's 39 readings has an error of 0.08, and a constant one of 1.
+    assert (gp.predict(X[:500]) - signal[:500]).std() < 0.15
+
+
+def test_a_field_that_is_rough_at_every_scale_is_not_put_in_cells(rng):
+    X = rng.uniform(size=(20_000, 2))
+    # Each halving of the scale adds as much variance as the last, and none adds much.
+    signal = wave(X)
+    for n_tiles in (25, 50, 100, 200):
+        column, row = (X * n_tiles).astype(int).T
+        signal += 0.2 * rng.standard_normal((n_tiles, n_tiles))[column, row]
+    y = signal + rng.standard_normal(len(X))
+    assert "cells" not in GPRegressor(Matern(0.5), backend="vecchia").fit(X, y).summary()
