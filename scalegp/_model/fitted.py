@@ -24,6 +24,7 @@ from scalegp._runtime.threads import serial_blas
 from scalegp._selection.local_scale import LocalScale, Shape
 from scalegp.backends._base import Backend
 from scalegp.backends._posterior import Posterior
+from scalegp.backends._problem import LEAST_LEARNED_NOISE
 from scalegp.backends._stand_ins import StandInPosterior
 from scalegp.kernels._term_names import term_names
 from scalegp.likelihoods._base import Likelihood
@@ -207,7 +208,9 @@ class FittedModel:
         if self.local is None:
             return None
         std = np.sqrt(variance + self.noise + self.mean_noise_var) / self.target.scale
-        return self.local.at(self.coordinates(X), self.target.forward(mean), std, are_rows)
+        shape = self.local.at(self.coordinates(X), self.target.forward(mean), std, are_rows)
+        is_jitter = 0 < self.noise < 2 * LEAST_LEARNED_NOISE * self.target.variance_unit
+        return shape.without_noise(variance, self.noise) if is_jitter else shape
 
     def latent(self, X: np.ndarray, verbose: bool | str = False) -> tuple[np.ndarray, np.ndarray]:
         """The latent function's mean and variance (n,)."""

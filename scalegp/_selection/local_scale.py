@@ -30,6 +30,16 @@ class Shape(NamedTuple):
     df: np.ndarray
     latent_ratio: np.ndarray
 
+    def without_noise(self, variance: np.ndarray, jitter: float) -> "Shape":
+        """The same error, all put down to the function, whose stationary `variance` is (n,).
+
+        A noise that only steadies the factorisation is no part of the readings.
+        """
+        # Rounding can leave no variance to stretch. Then the jitter stays where it was.
+        stretchable = variance.clip(min=jitter / 100)
+        noise_ratio = self.noise_ratio * np.sqrt(1 - variance / stretchable)
+        return Shape(noise_ratio, self.df, self.latent_ratio * np.sqrt(1 + jitter / stretchable))
+
 
 class Surroundings(NamedTuple):
     """Of n points.

@@ -5,6 +5,7 @@ import pytest
 import torch
 from sklearn.model_selection import KFold
 
+from benchmarks import surveys
 from scalegp import GPRegressor, load, spatial
 from scalegp.kernels import Matern
 from tests.helpers import assert_agree, held, small, wave, wavy
@@ -87,6 +88,15 @@ def test_where_the_noise_changes_the_mean_gains_too(gp, tmp_path):
     grown = load(tmp_path / "model.sgp").partial_fit(X_test[:20], y_test[:20])
     assert_agree(grown.predict(calm, True), gp.predict(calm, True), 0.02)
     assert len(grown.loo(hold_out=0.02).residuals) == 720
+
+
+def test_without_noise_the_function_has_the_whole_error(rng):
+    survey = surveys.borehole(rng, 1000)
+    gp = GPRegressor(error_bars="local").fit(survey.X, survey.y)
+    assert gp.noise_ < 2e-8 * survey.y.var()
+    mean, std = gp.predict(survey.X_test, return_std=True, latent=True)
+    assert std == pytest.approx(gp.predict(survey.X_test, return_std=True)[1])
+    assert np.mean(np.abs(mean - survey.y_test) < 1.96 * std) > 0.9
 
 
 def test_a_crash_is_calm_before_the_impact(data_folder):
