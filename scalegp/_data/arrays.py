@@ -10,12 +10,14 @@ from scalegp._data.cells import GIVE_VARIANCES, Fault, Marked, find_bad_cells, f
 from scalegp._data.column_types import check_column_types
 from scalegp._data.extent import named_north_first
 from scalegp._runtime.devices import on_host
+from scalegp._runtime.memory import chunk_rows, spans
 from scalegp.sources import Parquet
 
 # Float32 is kept as it is, since rows are cast one chunk at a time.
 _FLOATS = (np.float64, np.float32)
 _ORDER = "With geographic=True the first two columns are longitude, then latitude."
 _DROP_OR_FILL = "Drop or fill those rows."
+FITTED_TO_NUMBERS = "Pass numbers; or, for a GP to read labels, fit it to a table that has them."
 
 
 def _refusal(complaint: str, values: np.ndarray, where: Marked, remedy: str) -> ValueError:
@@ -94,29 +96,54 @@ def _check_geographic(estimator: BaseEstimator, X: np.ndarray) -> None:
     names = list(getattr(estimator, "feature_names_in_", ()))
     if names and named_north_first(*names[:2]):
         raise ValueError(f"X starts with the columns {names[:2]}. {_ORDER} Swap them.")
-    check_angles(X)
 
 
-def check_inputs(estimator: BaseEstimator, X: Any, *, reset: bool, geographic: bool) -> np.ndarray:
-    """X as a finite array (n, d) with the columns that the estimator was fitted on."""
+def columns_with_gaps(X: np.ndarray) -> np.ndarray:
+    """Which columns (d,) of X (n, d) hold NaN. A memory-mapped array is never loaded whole."""
+    found = np.zeros(X.shape[1], bool)
+    for part in spans(len(X), chunk_rows(X.shape[1])):
+        marks = np.isnan(X[part])
+        if marks.any():
+            found |= marks.any(axis=0)
+    return found
+
+
+def require_in_memory(X: Any) -> None:
     if isinstance(X, Parquet):
         raise TypeError(
             "A Parquet source serves GPRegressor's fit, partial_fit, evaluate and calibrate. Here, "
             "pass an array or a DataFrame; the command `scalegp predict` streams a file."
         )
+
+
+def check_cells(X: np.ndarray, *, geographic: bool, gaps: bool) -> None:
+    """Refuse X (n, d) if it is empty or has impossible values. NaN is one unless `gaps`."""
+    if not len(X):
+        raise ValueError(f"X has no rows: 0 sample(s) (shape={X.shape}). Give at least one.")
+    if not gaps:
+        _reject_bad_cells(X, "X")
+    elif where := find_marked(X, np.isinf):
+        raise _refusal("X has infinite values", X, where, "Drop those rows, or put NaN there.")
+    if geographic:
+        check_angles(X)
+
+
+def check_inputs(
+    estimator: BaseEstimator, X: Any, *, reset: bool, geographic: bool, gaps: bool = False
+) -> np.ndarray:
+    """X as numbers (n, d) with the columns that the estimator was fitted on."""
+    require_in_memory(X)
     if not _is_ready(estimator, X):
         X = on_host(X)
         if not reset:
             _check_name_order(estimator, X)
         _reject_masked(X, "X")
-        check_column_types(X, "X", "Leave it out, or encode it as numbers.")
+        check_column_types(X, "X", FITTED_TO_NUMBERS)
         checks = {"dtype": _dtypes(X), "ensure_all_finite": False, "ensure_min_samples": 0}
         X = validate_data(estimator, X, reset=reset, **checks)
-    if not len(X):
-        raise ValueError(f"X has no rows: 0 sample(s) (shape={X.shape}). Give at least one.")
-    _reject_bad_cells(X, "X")
     if geographic:
         _check_geographic(estimator, X)
+    check_cells(X, geographic=geographic, gaps=gaps)
     return X
 
 

@@ -72,13 +72,23 @@ def find_marked(values: np.ndarray, test: Callable[[np.ndarray], np.ndarray]) ->
     return Marked(row, column, float(table[row].flat[column]), n_rows)
 
 
-def find_bad_cells(values: np.ndarray, *, ends_in_noise: bool = False) -> BadCells | None:
+def find_bad_cells(
+    values: np.ndarray, *, ends_in_noise: bool = False, n_with_gaps: int = 0
+) -> BadCells | None:
     """The cells of `values` (n,) or (n, c) that are not finite, or else negative variances.
 
-    `ends_in_noise` says that the last column, or the only one, holds known noise variances.
+    `ends_in_noise` says that the last column, or the only one, holds known noise variances. The
+    first `n_with_gaps` columns may hold NaN.
     """
     table = _as_table(values)
-    if where := find_marked(table, not_finite):
+
+    def is_bad(part: np.ndarray) -> np.ndarray:
+        marks = not_finite(part)
+        if n_with_gaps and marks.any():
+            marks[:, :n_with_gaps] &= ~np.isnan(part[:, :n_with_gaps])
+        return marks
+
+    if where := find_marked(table, is_bad):
         return BadCells(Fault.NOT_FINITE, where)
     if ends_in_noise and (where := find_marked(table[:, -1], lambda variances: variances < 0)):
         return BadCells(Fault.NEGATIVE_VARIANCE, where._replace(column=table.shape[1] - 1))

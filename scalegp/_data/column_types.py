@@ -51,8 +51,8 @@ def warn_of_categories(columns: list[Any], table_name: str) -> None:
     if columns:
         warnings.warn(
             f"The columns {columns} of {table_name} hold categories, but their labels are taken as "
-            "numbers, so labels that are close count as alike. Encode them, as with "
-            "scikit-learn's TargetEncoder; or, if they are quantities, make them numeric.",
+            "numbers, so labels that are close count as alike. Make them numeric if they are "
+            "quantities. A GP reads them as categories if they were so in its fit.",
             stacklevel=3,
         )
 

@@ -2,14 +2,14 @@
 
 import pickle
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
 from scalegp._data.cells import DROP_OR_FILL, find_bad_cells
-from scalegp._data.dask_arrays import aligned_arrays, unordered_steps
+from scalegp._data.dask_arrays import PERSIST, aligned_arrays, unordered_steps
 from scalegp._data.rows import Add, ArrayRows, Batch, PassSoFar, Rows, Sums, add_sums
 from scalegp._data.samples import reservoir_places
 from scalegp._runtime.checkpoint import UNRECORDED, Entry
@@ -25,21 +25,37 @@ _BRANCHES = 8
 Partition = dict[str, Any]
 
 
-def _checked_rows(partition: Partition, number: int, start: int, places: np.ndarray) -> Partition:
-    """The rows at `places`, once all have proved valid. The partition begins at row `start`."""
+def _checked_rows(
+    partition: Partition, number: int, start: int, places: np.ndarray, gaps: bool
+) -> tuple[Partition, bool]:
+    """The rows at `places`, once all have proved valid; and whether X has any of those `gaps`.
+
+    The partition begins at row `start`.
+    """
+    has_gaps = False
     checked = {}
     for name, block in partition.items():
         if block.dtype.kind in "mM":
             raise ValueError("X or y holds dates or times. Convert them to numbers, such as days.")
         values = np.ma.filled(block.astype(float, copy=False), np.nan)
-        if bad := find_bad_cells(values, ends_in_noise=name == "noise_var"):
+        gaps = gaps and not np.ma.is_masked(block)  # later passes would not see the mask
+        n_with_gaps = 0
+        if name == "X" and gaps and np.isnan(values).any():
+            has_gaps = True
+            n_with_gaps = values.shape[1]
+        is_noise = name == "noise_var"
+        if bad := find_bad_cells(values, ends_in_noise=is_noise, n_with_gaps=n_with_gaps):
             row = bad.where.row
             raise ValueError(
                 f"{name} has {bad.where.value} in partition {number}, row {row} (row {start + row} "
                 f"of the whole, from 0). {DROP_OR_FILL}"
             )
         checked[name] = values[places]
-    return checked
+    return checked, has_gaps
+
+
+def _with_row_numbers(X: np.ndarray, start: int) -> np.ndarray:
+    return np.column_stack([X, start + np.arange(len(X))])
 
 
 def _sum_partition(job: bytes, partition: Partition) -> Sums:
@@ -55,17 +71,21 @@ class DaskRows(Rows):
 
     Attributes:
         partitions: The delayed blocks of each partition that has rows.
+        starts: The row at which each of those begins.
         sampled: The reservoir, on this machine.
+        places: Of its rows among all.
     """
 
     remote = True
     partitions: list[Partition]
+    starts: list[int]
     n_rows: int
     sampled: ArrayRows
+    places: np.ndarray
 
     @classmethod
-    def open(cls, X: Any, y: Any, noise_var: Any, seed: int) -> "DaskRows":
-        """Check every row where it lies, and fetch the reservoir."""
+    def open(cls, X: Any, y: Any, noise_var: Any, seed: int, gaps: bool) -> "DaskRows":
+        """Check every row where it lies, and fetch the reservoir. `gaps` allows NaN in X."""
         import dask
 
         columns = {"y": y} if noise_var is None else {"y": y, "noise_var": noise_var}
@@ -78,6 +98,7 @@ class DaskRows(Rows):
         }
         places = reservoir_places(count, width, _RESERVOIR_NUMBERS, seed)
         partitions = []
+        starts = []
         fetches = []
         start = 0
         for number, length in enumerate(arrays["X"].chunks[0]):
@@ -86,12 +107,29 @@ class DaskRows(Rows):
                 first, last = np.searchsorted(places, [start, start + length])
                 wanted = places[first:last] - start
                 partitions.append(partition)
-                fetches.append(dask.delayed(_checked_rows)(partition, number, start, wanted))
+                starts.append(start)
+                fetches.append(dask.delayed(_checked_rows)(partition, number, start, wanted, gaps))
             start += length
-        fetched = dask.compute(*fetches)
+        fetched, with_gaps = zip(*dask.compute(*fetches), strict=True)
         reservoir = {name: np.concatenate([part[name] for part in fetched]) for name in arrays}
         sampled = ArrayRows(reservoir["X"], reservoir["y"], reservoir.get("noise_var"))
-        return cls(partitions, count, sampled, ordered=ordered)
+        return cls(
+            partitions, starts, count, sampled, places, ordered=ordered, has_gaps=any(with_gaps)
+        )
+
+    def numbered(self) -> "DaskRows":
+        from dask import delayed
+
+        if not self.ordered:
+            raise ValueError(
+                "Categories are coded by each row's place, but a merge, shuffle or sort leaves "
+                f"these rows in no fixed order. {PERSIST}"
+            )
+        partitions = [
+            partition | {"X": delayed(_with_row_numbers)(partition["X"], start)}
+            for partition, start in zip(self.partitions, self.starts, strict=True)
+        ]
+        return replace(self, partitions=partitions, sampled=self.sampled.numbered_as(self.places))
 
     @property
     def count(self) -> int:

@@ -12,7 +12,7 @@ from torch import Tensor
 from scalegp._numerics.parameters import as_tensor
 from scalegp._runtime.checkpoint import UNRECORDED, Entry
 from scalegp._runtime.devices import one_ahead
-from scalegp._runtime.memory import spans
+from scalegp._runtime.memory import chunk_rows, require_matrix, spans
 from scalegp._runtime.progress import Tick, no_tick
 
 # What a pass adds up over chunks of rows, and the operation that joins two of its terms.
@@ -77,6 +77,8 @@ class Rows(ABC):
     transforms: tuple[Callable[[Batch], Batch], ...] = field(default=(), kw_only=True)
     # Whether every reading gives the rows in the same order.
     ordered: bool = field(default=True, kw_only=True)
+    # Whether any input was NaN as it was read.
+    has_gaps: bool = field(default=False, kw_only=True)
 
     @property
     @abstractmethod
@@ -91,6 +93,10 @@ class Rows(ABC):
     @abstractmethod
     def batches(self, size: int) -> Iterator[Batch]:
         """Every row, in order, at most `size` at a time."""
+
+    @abstractmethod
+    def numbered(self) -> "Rows":
+        """The same rows, with each one's place among them as a last input."""
 
     def sample(self, size: int, seed: int) -> Batch:
         """At most `size` distinct rows, in random order."""
@@ -167,6 +173,15 @@ class ArrayRows(Rows):
         device = batch.X.device
         return rows.mapped(lambda part: part.to(device))
 
+    @classmethod
+    def like(cls, rows: Rows) -> "ArrayRows":
+        """Rows in memory with their inputs as transformed, and their other numbers as read."""
+        width = rows.sample(1, seed=0).X.shape[1]
+        remedy = "Pass the table as a sources.Parquet, which is encoded as it is read."
+        require_matrix(rows.count, width, copies=2, what="The encoded table", remedy=remedy)
+        X = np.concatenate([batch.X.numpy() for batch in rows.batches(chunk_rows(width))])
+        return replace(rows.reservoir, X=X, transforms=())
+
     @property
     def count(self) -> int:
         return len(self.y)
@@ -177,6 +192,13 @@ class ArrayRows(Rows):
 
     def batches(self, size: int) -> Iterator[Batch]:
         return (self.transformed(self.raw(part)) for part in spans(self.count, size))
+
+    def numbered(self) -> "ArrayRows":
+        return self.numbered_as(np.arange(self.count))
+
+    def numbered_as(self, places: np.ndarray) -> "ArrayRows":
+        """For rows that stand at these places (n,) of a longer table."""
+        return replace(self, X=np.column_stack([self.X, places]))
 
     def raw(self, index: slice | np.ndarray) -> Batch:
         """Copies of some rows, before any transform."""

@@ -89,13 +89,13 @@ def distinct_places_of(wanted: Batch, rows: Batch) -> np.ndarray:
     return kinds.argsort(kind="stable")[copies]
 
 
-def seem_among(some: Batch, rows: Batch) -> bool:
-    """Whether each of a few dozen rows from all over `some` is one of `rows`."""
+def seem_among(some: Batch, rows: Batch, axes: list[int]) -> bool:
+    """Whether each of a few dozen rows from all over `some` is one of `rows`, on these axes."""
     stride = max(len(some.y) // _SPOT_CHECKS, 1)
     checked = some.take(slice(None, None, stride))
     for x, y in zip(checked.X, checked.y, strict=True):
         with_same_target = rows.X[rows.y == y]
-        has_same_inputs = ((with_same_target - x).abs() < 1e-9).all(dim=1)
+        has_same_inputs = ((with_same_target - x)[:, axes].abs() < 1e-9).all(dim=1)
         if not has_same_inputs.any():
             return False
     return True

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from scalegp._data.encoding import Feature
 from scalegp._data.rows import Batch, Rows, Sums
 from scalegp._data.target import TargetTransform
 from scalegp._runtime.devices import CPU, upload
@@ -54,7 +55,8 @@ class Scaling:
     """`(X - centre) / scale` for the inputs, and `target` for y.
 
     With `geographic`, the user's first two columns become three internal ones. Internal rows lie
-    on `device`, while this and the kernels' numbers stay on the CPU.
+    on `device`, while this and the kernels' numbers stay on the CPU. If a table was encoded, its
+    `features` are the inputs here, and `names` are theirs.
     """
 
     centre: Tensor
@@ -63,6 +65,7 @@ class Scaling:
     geographic: bool = False
     names: tuple[str, ...] | None = None
     device: torch.device = CPU
+    features: tuple[Feature, ...] = ()
 
     @classmethod
     def of(
@@ -95,8 +98,23 @@ class Scaling:
 
     @property
     def n_columns(self) -> int:
-        """How many columns the user has."""
+        """How many inputs it takes."""
         return len(self.centre) - 1 if self.geographic else len(self.centre)
+
+    @property
+    def n_own_columns(self) -> int:
+        """How many columns the user has. They come first."""
+        return len({feature.column for feature in self.features}) or self.n_columns
+
+    @property
+    def level_numbers(self) -> dict[int, int]:
+        """For each of those that is a category, the input that numbers its levels."""
+        return {f.column: place for place, f in enumerate(self.features) if f.role == "level"}
+
+    def own(self, X: Tensor) -> Tensor:
+        """The internal inputs (..., k) that stand for the user's own columns."""
+        n_more = self.n_columns - self.n_own_columns
+        return X[..., :-n_more] if n_more else X
 
     def __call__(self, batch: Batch) -> Batch:
         """Raw rows as internal ones."""

@@ -1,22 +1,23 @@
 """A model's description of its columns, through which it reads every kind of table."""
 
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
+import torch
 from sklearn.base import BaseEstimator
 from torch import Tensor
 
-from scalegp._data import arrays
-from scalegp._data.column_types import check_column_types, warn_of_reordered_index
-from scalegp._data.dask_arrays import is_dask
-from scalegp._data.dask_rows import DaskRows
-from scalegp._data.rows import ArrayRows, Batch, Rows
-from scalegp.sources import Parquet
+from scalegp._data import arrays, tables
+from scalegp._data.columns import Column, Kind
+from scalegp._data.encoding import Encoding, Feature
+from scalegp._data.rows import Batch
 
-CheckInputs = Callable[[Any], np.ndarray]
+_NUMBER = Column()
 
 
 @cache
@@ -25,16 +26,28 @@ def _stand_in(owner: str) -> type[BaseEstimator]:
     return type(owner, (BaseEstimator,), {})
 
 
+class Encoded(NamedTuple):
+    """Features (n, D) that `schema` has made, to be passed wherever a table can be."""
+
+    schema: "Schema"
+    X: np.ndarray
+
+
 @dataclass(frozen=True, eq=False)
 class Schema:
     """The columns that a model was fitted to.
+
+    A table's d columns are read as *cells*, which are floats, and those are encoded as the model's
+    D *features*. For a complete table of numbers, all three are the same.
 
     Attributes:
         owner: The name of the estimator's class, for messages.
         names: Of the inputs, if the table had any.
         geographic: Whether the first two inputs are longitude and latitude.
         classes: A classifier's labels, in the order in which it numbers them.
-        time_column: The position of the input that holds the time, if one was named.
+        time_column: The position of the input that holds the time, if there is one.
+        columns: How each input is read, unless all are of a numeric type.
+        encoding: None if the features are the cells.
     """
 
     owner: str
@@ -44,29 +57,31 @@ class Schema:
     target_name: str | None = None
     classes: np.ndarray | None = None
     time_column: int | None = None
+    columns: tables.Columns | None = None
+    encoding: Encoding | None = None
 
     @classmethod
-    def _recorded_on(cls, estimator: BaseEstimator, geographic: bool) -> "Schema":
+    def of_numbers(cls, owner: str, X: Any, geographic: bool) -> tuple["Schema", np.ndarray]:
+        """The schema of numeric training inputs in memory, and their checked cells (n, d)."""
+        estimator = _stand_in(owner)()
+        cells = arrays.check_inputs(estimator, X, reset=True, geographic=geographic, gaps=True)
         names = tuple(getattr(estimator, "feature_names_in_", ())) or None
-        return cls(type(estimator).__name__, estimator.n_features_in_, names, geographic)
+        return cls(owner, estimator.n_features_in_, names, geographic), cells
 
     @classmethod
-    def of_inputs(cls, owner: str, X: Any, geographic: bool) -> tuple["Schema", np.ndarray]:
-        """The schema of training inputs in memory, and those as a checked array (n, d)."""
-        estimator = _stand_in(owner)()
-        checked = arrays.check_inputs(estimator, X, reset=True, geographic=geographic)
-        return cls._recorded_on(estimator, geographic), checked
+    def of_titles(cls, owner: str, titles: Sequence[Any], geographic: bool) -> "Schema":
+        """That of a table with this header, whose columns are yet to be surveyed."""
+        return cls.of_numbers(owner, _example_row(titles), geographic)[0]
 
     @classmethod
-    def of_rows(
-        cls, owner: str, X: Any, y: Any, noise_var: Any, *, geographic: bool, seed: int
-    ) -> tuple["Schema", Rows]:
-        """The schema of training data of any kind, and those as checked rows."""
-        estimator = _stand_in(owner)()
-        check = partial(arrays.check_inputs, estimator, reset=True, geographic=geographic)
-        rows = _open_rows(X, y, noise_var, check, None, geographic, seed)
-        schema = cls._recorded_on(estimator, geographic)
-        return replace(schema, target_name=_target_name(X, y)), rows
+    def restore(cls, state: dict[str, Any]) -> "Schema":
+        """From `dataclasses.asdict`."""
+        columns, encoding = state["columns"], state["encoding"]
+        return replace(
+            cls(**state),
+            columns=columns and tuple(Column(**column) for column in columns),
+            encoding=encoding and Encoding.restore(encoding),
+        )
 
     def position(self, column: Any, argument: str) -> int:
         """Of an input that the user's `argument` gives by name or position."""
@@ -81,34 +96,66 @@ class Schema:
             f"{self.n_columns - 1}."
         )
 
-    def axes(self, columns: Sequence[int]) -> tuple[int, ...]:
+    def of_kind(self, *kinds: Kind) -> list[int]:
+        """The positions of such inputs."""
+        return [place for place in range(self.n_columns) if self.column(place).kind in kinds]
+
+    def column(self, place: int) -> Column:
+        return _NUMBER if self.columns is None else self.columns[place]
+
+    @property
+    def is_mixed(self) -> bool:
+        """Whether it has dates or categories."""
+        return bool(self.of_kind("time", "category"))
+
+    @property
+    def features(self) -> tuple[Feature, ...]:
+        if self.encoding is not None:
+            return self.encoding.features
+        return tuple(Feature(self.label(i), i, "number") for i in range(self.n_columns))
+
+    @property
+    def labels(self) -> list[str]:
+        """The names of the features."""
+        return [feature.name for feature in self.features]
+
+    def label(self, column: int) -> str:
+        """The input's name, or one made up from its position."""
+        return self.names[column] if self.names else f"x{column}"
+
+    def axes(self, features: Sequence[int]) -> tuple[int, ...]:
         """The internal inputs that stand for these. On the globe, the position has three."""
         if not self.geographic:
-            return tuple(columns)
-        if (0 in columns) != (1 in columns):
+            return tuple(features)
+        if (0 in features) != (1 in features):
             raise ValueError(
                 "With geographic=True, longitude and latitude are one position. List both in "
                 "mean=, or neither. For a slope in latitude alone, add a copy of that column."
             )
         internal = {0: [0, 1, 2], 1: []}
-        return tuple(axis for column in columns for axis in internal.get(column, [column + 1]))
+        return tuple(axis for place in features for axis in internal.get(place, [place + 1]))
 
     def with_time(self, time: Any) -> "Schema":
-        """With the user's argument `time`: the name or position of an input, or None."""
+        """With the user's argument `time`. None is the column of dates, if there is just one."""
+        dates = self.of_kind("time")
         if time is None:
-            return self
+            return replace(self, time_column=dates[0]) if len(dates) == 1 else self
         column = self.position(time, "time")
         if self.geographic and column < 2:
             raise ValueError(
                 f"time={time!r} is one of the first two columns, which with geographic=True are "
                 "longitude and latitude. Put the time after them."
             )
+        if column in self.of_kind("category"):
+            raise ValueError(
+                f"time={time!r} holds labels. Convert it to numbers, or with pandas.to_datetime."
+            )
         return replace(self, time_column=column)
 
     @property
     def place_columns(self) -> list[int]:
-        """The inputs that say where a row lies: the first two that are not the time."""
-        return [column for column in range(self.n_columns) if column != self.time_column][:2]
+        """The inputs that say where a row lies: the first two of numbers that are not the time."""
+        return [column for column in self.of_kind("number") if column != self.time_column][:2]
 
     def attributes(self) -> dict[str, Any]:
         """The columns, as scikit-learn's estimators show them."""
@@ -117,106 +164,102 @@ class Schema:
             found["feature_names_in_"] = np.array(self.names, dtype=object)
         return found
 
-    def inputs(self, X: Any) -> np.ndarray:
-        """X as a finite array (n, d), if it has these columns."""
+    @property
+    def n_gaps(self) -> tuple[int, ...]:
+        """How many training rows lacked each input."""
+        return (0,) * self.n_columns if self.encoding is None else self.encoding.n_gaps
+
+    @property
+    def takes_gaps(self) -> bool:
+        """In a plain array, an unforeseen NaN is more likely a fault than a gap."""
+        return bool(self.names or self.columns or any(self.n_gaps))
+
+    def _check_numbers(self, X: Any) -> np.ndarray:
         estimator = _stand_in(self.owner)()
         vars(estimator).update(self.attributes())
-        return arrays.check_inputs(estimator, X, reset=False, geographic=self.geographic)
+        return arrays.check_inputs(
+            estimator, X, reset=False, geographic=self.geographic, gaps=self.takes_gaps
+        )
 
-    def rows(self, X: Any, y: Any, noise_var: Any) -> Rows:
-        """Checked rows in the user's units. Nothing large is copied or loaded."""
-        return _open_rows(X, y, noise_var, self.inputs, self.names, self.geographic, seed=0)
+    def check_titles(self, titles: Sequence[Any]) -> None:
+        """Raise unless a table with this header has these columns."""
+        self._check_numbers(_example_row(titles))
 
-    def check_dask(self, X: Any) -> None:
-        """Raise unless a Dask collection has these columns."""
-        self.inputs(_example_row(_dask_columns(X)))
+    def cells(self, X: Any) -> np.ndarray:
+        """X in memory as floats (n, d), if it has these columns. A gap is NaN."""
+        if self.columns is None:
+            return self._check_numbers(X)
+        arrays.require_in_memory(X)
+        frame = tables.as_frame(X)
+        self.check_titles(frame.columns)
+        cells = tables.read_frame(self.columns, frame)
+        arrays.check_cells(cells, geographic=self.geographic, gaps=True)
+        return cells
+
+    def require_places_and_times(self, has_gaps: Sequence[Any]) -> None:
+        """Raise if `has_gaps` marks an input without which a row is nowhere."""
+        needed = {0: "longitude", 1: "latitude"} if self.geographic else {}
+        if self.time_column is not None:
+            needed[self.time_column] = "time"
+        for column, meaning in needed.items():
+            if has_gaps[column]:
+                raise ValueError(
+                    f"The column {self.label(column)!r} has NaN or missing values, but is the "
+                    f"{meaning}, which every row needs. Drop or fill those rows."
+                )
+
+    def encode(self, cells: np.ndarray) -> np.ndarray:
+        """The features (n, D) of new rows. They are NaN at a gap or a new level."""
+        has_gaps = arrays.columns_with_gaps(cells) if self.takes_gaps else np.zeros(1)
+        if has_gaps.any():
+            self.require_places_and_times(has_gaps)
+            unforeseen = [self.label(i) for i in np.flatnonzero(has_gaps) if not self.n_gaps[i]]
+            if unforeseen:
+                warnings.warn(
+                    f"The columns {unforeseen} have missing values here, but had none in the "
+                    "training rows. Those predictions have a wider std.",
+                    stacklevel=2,
+                )
+        return cells if self.encoding is None else self.encoding(cells)
+
+    def encode_rows(self, rows: Batch) -> Batch:
+        """The same for a batch."""
+        features = np.ascontiguousarray(self.encode(rows.X.numpy()))
+        return rows._replace(X=torch.from_numpy(features))
+
+    def inputs(self, X: Any) -> np.ndarray:
+        """The features (n, D) of X in memory, if it has these columns."""
+        return X.X if isinstance(X, Encoded) else self.encode(self.cells(X))
+
+    def tensor_cells(self, X: Tensor) -> np.ndarray:
+        """Those (n, d) of X (..., d), in which a time is in days and a level is its own label."""
+        cells = X.detach().reshape(-1, self.n_columns).double().cpu().numpy().copy()
+        for place in self.of_kind("category"):
+            cells[:, place] = self.column(place).read(pd.Series(cells[:, place]))
+        return cells
 
     def check_tensor(self, X: Tensor) -> None:
-        """Raise unless X (..., d) is finite and has these columns."""
+        """Raise unless X (..., d) is finite and can stand for these columns."""
         if X.shape[-1] != self.n_columns:
             raise ValueError(
                 f"X has {X.shape[-1]} columns, but the model was fitted on {self.n_columns}."
             )
         if not X.isfinite().all():
             raise ValueError("X has NaN or infinite values. Drop or fill those rows.")
+        for place, column in enumerate(self.columns or ()):
+            if not column.has_numeric_labels:
+                raise ValueError(
+                    f"A tensor cannot hold the words of the column {self.label(place)!r}. Number "
+                    "its levels, list it in categorical=, and fit again."
+                )
 
-    def check_part(self, X: np.ndarray) -> None:
-        """Raise unless finite rows (n, d), from somewhere in a longer table, are possible."""
+    def check_part(self, cells: np.ndarray) -> None:
+        """Raise unless cells (n, d), from somewhere in a longer table, are possible."""
+        arrays.check_cells(cells, geographic=False, gaps=self.takes_gaps)
         if self.geographic:
-            arrays.check_angles(X, located=False)
-
-    def as_table(self, X: np.ndarray) -> Any:
-        """An array (n, d) in the form in which the model was fitted."""
-        import pandas as pd
-
-        return pd.DataFrame(X, columns=self.names, copy=False) if self.names else X
-
-    def label(self, column: int) -> str:
-        """The input's name, or one made up from its position."""
-        return self.names[column] if self.names else f"x{column}"
+            arrays.check_angles(cells, located=False)
 
 
-def _example_row(names: Sequence[Any]) -> Any:
-    """A table with the columns of one that is not in memory."""
-    import pandas as pd
-
-    return pd.DataFrame(np.zeros((1, len(names))), columns=list(names))
-
-
-def _dask_columns(X: Any) -> Sequence[Any]:
-    if X.ndim != 2:
-        raise ValueError("X must have rows and columns. For one input, reshape(-1, 1).")
-    check_column_types(X._meta, "X", "Leave it out, or encode it as numbers.")
-    return X.columns if hasattr(X, "columns") else range(X.shape[1])
-
-
-def _on_the_globe(batch: Batch) -> Batch:
-    arrays.check_angles(batch.X.numpy(), located=False)
-    return batch
-
-
-def _open_parquet(source: Parquet, known_names: Sequence[str] | None, seed: int) -> Any:
-    from scalegp._data.parquet_rows import ParquetRows
-
-    inputs = [source.inputs] if isinstance(source.inputs, str) else source.inputs
-    outputs = [source.target] if source.noise_var is None else [source.target, source.noise_var]
-    named = outputs if inputs is None else [*inputs, *outputs]
-    if len(set(named)) < len(named):
-        raise ValueError(f"The inputs and the target must all be different columns, not {named}.")
-    if inputs is None:
-        inputs = known_names
-    return ParquetRows.open(source.path, None if inputs is None else list(inputs), outputs, seed)
-
-
-def _open_rows(
-    X: Any,
-    y: Any,
-    noise_var: Any,
-    check_inputs: CheckInputs,
-    known_names: Sequence[str] | None,
-    geographic: bool,
-    seed: int,
-) -> Rows:
-    if isinstance(X, Parquet):
-        if y is not None or noise_var is not None:
-            raise ValueError("Pass a Parquet source alone: it names its own target and noise_var.")
-        streamed = _open_parquet(X, known_names, seed)
-        check_inputs(_example_row(streamed.names))
-    elif is_dask(X) and y is not None:
-        check_inputs(_example_row(_dask_columns(X)))
-        check_column_types(getattr(y, "_meta", y), "y", "For classes, use GPClassifier.")
-        streamed = DaskRows.open(X, y, noise_var, seed)
-    else:
-        arrays.require_target(y)
-        warn_of_reordered_index(X, y, "y")
-        warn_of_reordered_index(X, noise_var, "noise_var")
-        X = check_inputs(X)
-        y = arrays.check_target(y, len(X))
-        return ArrayRows(X, y, arrays.check_noise_var(noise_var, len(X)))
-    return streamed.mapped(_on_the_globe) if geographic else streamed
-
-
-def _target_name(X: Any, y: Any) -> str | None:
-    name = X.target if isinstance(X, Parquet) else getattr(y, "name", None)
-    # A Dask array's name is a key of its graph.
-    return name if isinstance(name, str) and not hasattr(y, "chunks") else None
+def _example_row(titles: Sequence[Any]) -> pd.DataFrame:
+    """A table with the columns of one that is not at hand as numbers."""
+    return pd.DataFrame(np.zeros((1, len(titles))), columns=list(titles))

@@ -9,6 +9,8 @@ from sklearn.base import clone
 from sklearn.model_selection import train_test_split
 
 from scalegp._data import arrays
+from scalegp._data.opening import training_cells
+from scalegp._estimator.arguments import check_categorical
 from scalegp._estimator.regressor import GPRegressor, fit_quietly
 from scalegp._registry import BACKENDS, resolve_backend
 from scalegp._runtime import arguments
@@ -59,7 +61,12 @@ def compare(
         `note` with any warning or the reason why it could not run.
     """
     model = GPRegressor() if model is None else model
-    inputs = arrays.check_inputs(clone(model), X, reset=True, geographic=model.geographic)
+    _, inputs = training_cells(
+        "GPRegressor",
+        X,
+        geographic=model.geographic,
+        categorical=check_categorical(model.categorical),
+    )
     y = arrays.check_target(y, len(inputs))
     seed = arguments.draw_seed(random_state)
     X, X_test, y, y_test = train_test_split(X, y, test_size=test_size, random_state=seed)

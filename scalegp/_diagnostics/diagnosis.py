@@ -8,6 +8,7 @@ import numpy as np
 
 from scalegp._data.arrays import check_target
 from scalegp._data.extent import Extent
+from scalegp._data.opening import rows_as_fitted
 from scalegp._data.rows import ArrayRows
 from scalegp._diagnostics.approximation_checks import check_against_exact, check_bounds, check_size
 from scalegp._diagnostics.kernel_checks import check_kernel
@@ -76,7 +77,8 @@ def diagnose(gp: GPRegressor, X: Any, y: Any, *, random_state: Any = 0) -> Diagn
     outcomes = model.outcomes
     if outcomes is not None and model.likelihood._takes_exposure and outcomes.known.any():
         raise ValueError("diagnose refits the rows without their exposure. Use loo() instead.")
-    X = model.schema.inputs(X)
+    rows = rows_as_fitted(model.schema, X, y, None) if model.schema.encoding else None
+    X = model.filled(model.schema.inputs(X) if rows is None else rows.load().X.numpy())
     y = check_target(y, len(X))
     if len(y) < _FEWEST_ROWS:
         raise ValueError(f"diagnose needs at least {_FEWEST_ROWS} rows, and there are {len(y)}.")

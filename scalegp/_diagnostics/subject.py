@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from sklearn.base import clone
 
+from scalegp._data.schema import Encoded
 from scalegp._estimator.regressor import GPRegressor, fit_quietly, fitted_model
 from scalegp._model.fitted import FittedModel
 from scalegp.backends._base import Backend
@@ -63,5 +64,5 @@ class Subject:
         )
         if seed is not None:
             again.set_params(random_state=seed)
-        fit_quietly(again, model.schema.as_table(self.X[:n_rows]), self.y[:n_rows])
+        fit_quietly(again, Encoded(model.schema, self.X[:n_rows]), self.y[:n_rows])
         return fitted_model(again, "diagnose")

@@ -1,5 +1,6 @@
 """Checks of the arguments that describe a model."""
 
+from collections.abc import Iterable
 from numbers import Integral
 from typing import Any, NamedTuple, cast
 
@@ -61,6 +62,16 @@ def check_mean(mean: Any) -> Mean:
     raise ValueError(
         f'mean must be "constant", "linear", "zero", a number or a list of columns, not {mean!r}.'
     )
+
+
+def check_categorical(categorical: Any) -> tuple[int | str, ...]:
+    if categorical is None:
+        return ()
+    if isinstance(categorical, str | Integral):
+        return (cast(int | str, categorical),)
+    if not isinstance(categorical, Iterable):
+        raise ValueError(f"categorical must be a list of columns, not {categorical!r}.")
+    return tuple(categorical)
 
 
 def check_error_bars(error_bars: Any, backend: Backend | None, likelihood: Likelihood) -> ErrorBars:

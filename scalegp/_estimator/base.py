@@ -10,14 +10,21 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
+from sklearn.utils import Tags
 
 from scalegp._data.rows import Rows
 from scalegp._data.schema import Schema
-from scalegp._estimator.arguments import check_kernel_argument, check_mean, check_restarts
+from scalegp._estimator.arguments import (
+    check_categorical,
+    check_kernel_argument,
+    check_mean,
+    check_restarts,
+)
 from scalegp._model.fitted import FittedModel
 from scalegp._model.settings import Settings
 from scalegp._model.state import state_of
 from scalegp._model.summary import summarise
+from scalegp._model.tables import encoded, for_table
 from scalegp._model.training import fit_model
 from scalegp._persistence.checkpoint_file import open_checkpoint
 from scalegp._persistence.container import Kind, write_file
@@ -27,6 +34,7 @@ from scalegp._runtime.checkpoint import Checkpoint
 from scalegp._runtime.devices import check_device
 from scalegp._runtime.files import PathLike
 from scalegp._runtime.settings import own_settings
+from scalegp._selection.features import identifier_warnings
 from scalegp.backends._base import Backend
 from scalegp.kernels._restart import restarted
 from scalegp.likelihoods import Gaussian
@@ -41,6 +49,7 @@ class GPModel(BaseEstimator, ABC):
     optimize: bool
     n_restarts: int
     geographic: bool
+    categorical: list[int | str] | None = None  # which an older pickle lacks
     time: int | str | None
     warm_start: bool
     checkpoint: PathLike | None
@@ -56,6 +65,11 @@ class GPModel(BaseEstimator, ABC):
         clone = super().__sklearn_clone__()
         clone._is_clone = True
         return clone
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
 
     def __sklearn_is_fitted__(self) -> bool:
         return "_model" in vars(self)
@@ -109,6 +123,7 @@ class GPModel(BaseEstimator, ABC):
             trend=mean.kind,
             known_mean=mean.value,
             trend_columns=mean.columns,
+            categorical=check_categorical(self.categorical),
             optimize=bool(self.optimize),
             n_restarts=check_restarts(self.n_restarts),
             warm_noise=None,
@@ -127,6 +142,9 @@ class GPModel(BaseEstimator, ABC):
                 f"X has {schema.n_columns} columns, but warm_start=True would start from a fit "
                 f"to {last.schema.n_columns}. Set warm_start=False."
             )
+        # Other rows may have given other features.
+        if last.schema.encoding != schema.encoding and last.schema.labels != schema.labels:
+            return settings
         kernel = restarted(settings.kernel, self._fitted_with_kernel, last.kernel)
         if kernel is None:
             return settings
@@ -153,10 +171,12 @@ class GPModel(BaseEstimator, ABC):
         with own_settings():
             settings, schema, raw = self._read(self._settings(), *data)
             schema = schema.with_time(self.time)
-            settings = self._warmed(settings, schema)
-            model, found = fit_model(schema, raw, settings, self._open_checkpoint(settings, raw))
+            found: list[Warning] = list(map(UserWarning, identifier_warnings(schema, raw)))
+            schema, raw = encoded(schema, raw, settings)
+            settings = self._warmed(for_table(schema, settings), schema)
+            model, more = fit_model(schema, raw, settings, self._open_checkpoint(settings, raw))
         self._hold_new_fit(model)
-        return found
+        return found + more
 
     def summary(self) -> str:
         """What the fit found, what it chose and why, as text."""

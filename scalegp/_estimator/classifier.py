@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
+import torch
 from numpy.typing import ArrayLike
 from sklearn.base import ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets
@@ -13,18 +14,19 @@ from torch import Tensor
 
 from scalegp._data import arrays
 from scalegp._data.column_types import warn_of_reordered_index
+from scalegp._data.opening import training_cells
 from scalegp._data.rows import ArrayRows, Rows
 from scalegp._data.schema import Schema
 from scalegp._estimator.base import GPModel
 from scalegp._evaluation.class_report import ClassReport, score_classes
 from scalegp._model import cross_validation
-from scalegp._model.chunks import in_chunks
+from scalegp._model.doubt import doubt
 from scalegp._model.fitted import FittedModel
 from scalegp._model.settings import Settings
 from scalegp._numerics.parameters import as_tensor
 from scalegp._runtime.devices import on_host
 from scalegp._runtime.files import PathLike
-from scalegp._runtime.memory import require_matrix
+from scalegp._runtime.memory import chunk_rows, require_matrix, spans
 from scalegp.backends._base import Backend
 from scalegp.backends._stand_ins import StandInPosterior
 from scalegp.likelihoods._classes import Classes, class_probabilities
@@ -50,6 +52,19 @@ def _require_room(n_classes: int, n_rows: int, backend: Backend | None) -> None:
         what=f"{n_classes} classes",
         remedy="Use fewer classes or inducing points.",
     )
+
+
+def _probabilities_in_doubt(model: FittedModel, X: np.ndarray) -> np.ndarray:
+    """At features (q, D), some of which are missing."""
+
+    def moments(X: np.ndarray) -> np.ndarray:
+        return model.in_chunks(lambda A: torch.stack(model.posterior.latent_marginals(A), 1), X)
+
+    mean, variance = moments(X).transpose(1, 0, 2)
+    variance = variance + doubt(model.gap_law, X, mean, lambda filled: moments(filled)[:, 0])
+    parts = spans(len(X), chunk_rows(model.posterior.width))
+    chunks = [class_probabilities(as_tensor(mean[p]), as_tensor(variance[p])) for p in parts]
+    return torch.cat(chunks).numpy()
 
 
 class GPClassifier(ClassifierMixin, GPModel):
@@ -80,6 +95,7 @@ class GPClassifier(ClassifierMixin, GPModel):
         optimize: bool = True,
         n_restarts: int = 0,
         geographic: bool = False,
+        categorical: list[int | str] | None = None,
         time: int | str | None = None,
         warm_start: bool = False,
         checkpoint: PathLike | None = None,
@@ -93,6 +109,7 @@ class GPClassifier(ClassifierMixin, GPModel):
         self.optimize = optimize
         self.n_restarts = n_restarts
         self.geographic = geographic
+        self.categorical = categorical
         self.time = time
         self.warm_start = warm_start
         self.checkpoint = checkpoint
@@ -111,7 +128,9 @@ class GPClassifier(ClassifierMixin, GPModel):
         if settings.known_mean:
             raise ValueError('A classifier\'s mean must be "constant", "linear" or "zero".')
         warn_of_reordered_index(X, y, "y")
-        schema, X = Schema.of_inputs("GPClassifier", X, bool(self.geographic))
+        schema, X = training_cells(
+            "GPClassifier", X, geographic=bool(self.geographic), categorical=settings.categorical
+        )
         labels = _check_labels(y, len(X))
         check_classification_targets(labels)
         classes, codes = np.unique(labels, return_inverse=True)
@@ -119,7 +138,11 @@ class GPClassifier(ClassifierMixin, GPModel):
             raise ValueError(f"y has only one class, '{labels[0]}', but at least two are needed.")
         _require_room(len(classes), len(X), settings.backend)
         settings = replace(settings, likelihood=Classes(len(classes)))
-        return settings, replace(schema, classes=classes), ArrayRows(X, codes)
+        return (
+            settings,
+            replace(schema, classes=classes),
+            ArrayRows(X, codes, has_gaps=bool(arrays.columns_with_gaps(X).any())),
+        )
 
     def _attributes(self, model: FittedModel) -> dict[str, Any]:
         return super()._attributes(model) | {"classes_": np.array(model.schema.classes)}
@@ -132,7 +155,9 @@ class GPClassifier(ClassifierMixin, GPModel):
         def probabilities(points: Tensor) -> Tensor:
             return class_probabilities(*model.posterior.latent_marginals(points))
 
-        return in_chunks(probabilities, X, model.scaling, model.posterior.width, self.verbose)
+        if model.has_gaps(X):
+            return _probabilities_in_doubt(model, X)
+        return model.in_chunks(probabilities, X, self.verbose)
 
     def predict(self, X: ArrayLike) -> np.ndarray:
         """The most probable labels (q,)."""

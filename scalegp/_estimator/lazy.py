@@ -2,12 +2,13 @@
 
 import warnings
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from scalegp._data.dask_arrays import PERSIST, as_dask_array, unordered_steps
+from scalegp._data.opening import dask_cells
+from scalegp._data.schema import Encoded
 from scalegp._model.fitted import FittedModel
 
 # Takes a model, inputs (q, d) and their `noise_var`, and gives one vector (q,) or several.
@@ -19,7 +20,10 @@ def _answer_block(
 ) -> np.ndarray:
     if not len(X):
         return np.empty((0, n_vectors))
-    return np.array(answer(model, X, noise_var)).reshape(n_vectors, -1).T
+    cells = np.ma.filled(X.astype(float, copy=False), np.nan)
+    model.schema.check_part(cells)
+    features = Encoded(model.schema, model.schema.encode(cells))
+    return np.array(answer(model, features, noise_var)).reshape(n_vectors, -1).T
 
 
 def answer_lazily(
@@ -28,7 +32,7 @@ def answer_lazily(
     """What `answer` would give for the whole of X, block by block."""
     import dask
 
-    model.schema.check_dask(X)
+    X = dask_cells(model.schema, X)
     if np.ndim(noise_var):
         raise ValueError(
             "With a Dask collection, noise_var must be one number for all the rows, and so must "
@@ -41,11 +45,9 @@ def answer_lazily(
             f"computed, so the predictions will not line up with the frame. {PERSIST}",
             stacklevel=3,
         )
-    # The names have been checked, and the blocks have none.
-    nameless = replace(model.without_sample(), schema=replace(model.schema, names=None))
     results = array.map_blocks(
         _answer_block,
-        dask.delayed(nameless, traverse=False),
+        dask.delayed(model.without_sample(), traverse=False),
         answer,
         noise_var,
         n_vectors,

@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike
 from sklearn.base import RegressorMixin, clone
 
 from scalegp._data.dask_arrays import is_dask
+from scalegp._data.opening import training_rows
 from scalegp._data.rows import Rows
-from scalegp._data.samples import seem_among
 from scalegp._data.schema import Schema
 from scalegp._estimator import answers
 from scalegp._estimator.arguments import check_error_bars, check_noise, check_transform
@@ -24,6 +24,7 @@ from scalegp._estimator.row_arguments import check_known, check_marks
 from scalegp._evaluation.report import Report
 from scalegp._model import assessment, cross_validation
 from scalegp._model.fitted import FittedModel
+from scalegp._model.gradient import mean_gradient
 from scalegp._model.paths import SamplePaths
 from scalegp._model.settings import Settings
 from scalegp._model.training import add_rows
@@ -43,7 +44,8 @@ class GPRegressor(RegressorMixin, GPModel):
         kernel: From `scalegp.kernels`, or any GPyTorch kernel, which is copied and sees
             standardised X and y. `None` is a Matérn with one length scale per column, whose
             smoothness, and in 2-D and 3-D rotation, the fit chooses. `"auto"` also searches for a
-            second scale, a trend, seasons and an effect of each site.
+            second scale, a trend, seasons and an effect of each site or level; for a table with
+            dates or categories, `None` does so too.
         backend: `"auto"`, a backend's name, or a settings object from `scalegp.backends`.
         noise: The noise variance, in squared units of y. `None` learns it.
         mean: `"constant"` or `"linear"`, whose coefficients are estimated and add their
@@ -61,8 +63,10 @@ class GPRegressor(RegressorMixin, GPModel):
         n_restarts: How many random starts to try, on top of the fit's own.
         geographic: Whether the first two columns are longitude and latitude, in degrees. They
             then share one length scale, in km.
+        categorical: The columns whose numbers are labels, by name or position. Text and
+            category types need not be listed.
         time: The column that holds the time, by name or position. A row's place is then given by
-            the first two other columns.
+            the first two other columns of numbers. By default it is the only column of dates.
         warm_start: Whether a refit starts from the last fit's kernel and noise.
         checkpoint: A file that the fit writes at intervals, and from which the same call resumes.
         device: `"cpu"` or `"cuda"`.
@@ -104,6 +108,7 @@ class GPRegressor(RegressorMixin, GPModel):
         optimize: bool = True,
         n_restarts: int = 0,
         geographic: bool = False,
+        categorical: list[int | str] | None = None,
         time: int | str | None = None,
         warm_start: bool = False,
         checkpoint: PathLike | None = None,
@@ -121,6 +126,7 @@ class GPRegressor(RegressorMixin, GPModel):
         self.optimize = optimize
         self.n_restarts = n_restarts
         self.geographic = geographic
+        self.categorical = categorical
         self.time = time
         self.warm_start = warm_start
         self.checkpoint = checkpoint
@@ -143,8 +149,8 @@ class GPRegressor(RegressorMixin, GPModel):
     ) -> Self:
         """Learn from inputs (n, d) and targets (n,). A failed fit leaves the model as it was.
 
-        They may be arrays, DataFrames, memory-mapped arrays or Dask collections; or X alone is a
-        `sources.Parquet`.
+        They may be arrays, tables, memory-mapped arrays or Dask collections; or X alone is a
+        `sources.Parquet`. A table may hold text, categories and dates, and any input may have gaps.
 
         Args:
             noise_var: A known variance for each row, in squared units of y, added to `noise`.
@@ -161,8 +167,14 @@ class GPRegressor(RegressorMixin, GPModel):
         noise = check_noise(self.noise)
         likelihood = resolve_likelihood(self.likelihood)
         known = check_known(likelihood, X, noise_var, exposure)
-        schema, raw = Schema.of_rows(
-            "GPRegressor", X, y, known, geographic=bool(self.geographic), seed=settings.seed
+        schema, raw = training_rows(
+            "GPRegressor",
+            X,
+            y,
+            known,
+            geographic=bool(self.geographic),
+            categorical=settings.categorical,
+            seed=settings.seed,
         )
         likelihood._check_noise(noise, exposure is None and raw.reservoir.noise_var is not None)
         settings = replace(
@@ -200,7 +212,7 @@ class GPRegressor(RegressorMixin, GPModel):
         if not self.__sklearn_is_fitted__():
             return self.fit(X, y, noise_var, exposure=exposure)
         raw = self._model.rows(X, y, self._known(X, noise_var, exposure))
-        kernel = self.kernel if self.optimize else None
+        kernel = self.kernel if self.optimize and not isinstance(self.kernel, str) else None
         with own_settings():
             model, found = add_rows(self._model, raw, kernel, self.noise)
         self._hold(model)
@@ -261,6 +273,18 @@ class GPRegressor(RegressorMixin, GPModel):
         mean, variance = model.latent_terms(model.schema.inputs(X), self.verbose)
         return mean, np.sqrt(variance)
 
+    def predict_gradient(
+        self, X: ArrayLike, *, latent: bool = False, exposure: ArrayLike | None = None
+    ) -> np.ndarray:
+        """The gradient (q, d) of `predict` at inputs (q, d), in units of y for one of each input.
+
+        It is per day for a date, and NaN for a category and in a gap.
+        """
+        model = self._fitted()
+        cells = model.schema.cells(X)
+        known = model.known_noise(self._known(X, None, exposure), len(cells))
+        return mean_gradient(model, cells, known, latent=latent)
+
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The coefficient of determination, R^2, of the mean."""
         return super().score(X, on_host(y), on_host(sample_weight))
@@ -307,7 +331,9 @@ class GPRegressor(RegressorMixin, GPModel):
         n_samples = check_count("n_samples", n_samples)
         rng = np.random.default_rng(draw_seed(random_state))
         with own_settings(), torch.no_grad():
-            return SamplePaths(model, model.posterior.paths(n_samples, rng), n_samples)
+            return SamplePaths(
+                model, model.posterior.paths(n_samples, rng), rng.standard_normal(n_samples)
+            )
 
     def evaluate(
         self,
@@ -384,7 +410,7 @@ class GPRegressor(RegressorMixin, GPModel):
             return self
         given = model.rows(X, y, known)
         raw = given.transformed(given.reservoir.raw(slice(None)))
-        if model.kept_rows is not None and seem_among(model.to_internal(raw), model.kept_rows):
+        if assessment.seem_fitted(model, raw):
             warnings.warn(
                 "These seem to be training rows, whose errors are too small to calibrate on. "
                 "Pass held-out rows, or call calibrate() with none.",

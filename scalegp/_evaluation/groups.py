@@ -87,7 +87,7 @@ class ByRegion:
         """Cuts go across the column of X (n, d) whose std times its `relevance` (d,) is largest."""
 
         def halve(rows: np.ndarray, box: _Box, halvings: int) -> list[_Box]:
-            if halvings == 0:
+            if halvings == 0 or not relevance.any():
                 return [box]
             column = int(np.argmax(rows.std(0) * relevance))
             middle = np.median(rows[:, column])

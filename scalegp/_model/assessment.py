@@ -9,6 +9,7 @@ import numpy as np
 
 from scalegp._data.dask_arrays import PERSIST
 from scalegp._data.rows import ArrayRows, Batch, Rows, Sums
+from scalegp._data.samples import seem_among
 from scalegp._evaluation.conformal import Calibration
 from scalegp._evaluation.folds import Folds
 from scalegp._evaluation.groups import ByLabel, ByRegion, BySpread, Grouping
@@ -57,7 +58,7 @@ def predict_rows(model: FittedModel, raw: Batch, verbose: bool | str = False) ->
     X = raw.X.numpy()
     mean, variance = model.uniform_latent(X, verbose)
     return Predicted(
-        X,
+        model.filled(X),
         raw.y.numpy(),
         mean,
         variance,
@@ -104,7 +105,9 @@ def _relevance(model: FittedModel, X: np.ndarray) -> np.ndarray:
     steps = 1e-3 * X.std(0)
     start = model.coordinates(X[:1])
     moved = model.coordinates(X[0] + np.diag(steps))
-    return np.linalg.norm(moved - start, axis=1) / np.where(steps > 0, steps, 1)
+    # A cut through a code or a level's number would mean nothing to the user.
+    is_amount = [feature.role in ("number", "straight") for feature in model.schema.features]
+    return is_amount * np.linalg.norm(moved - start, axis=1) / np.where(steps > 0, steps, 1)
 
 
 def are_labels(groups: Any) -> bool:
@@ -125,8 +128,7 @@ def _groupings(model: FittedModel, X: np.ndarray, scored: Scored, groups: Any) -
     if groups != "region":
         groupings.append(BySpread.of(scored.width))
     if groups != "spread":
-        names = [model.schema.label(column) for column in range(X.shape[1])]
-        groupings.append(ByRegion.of(X, names, _relevance(model, X)))
+        groupings.append(ByRegion.of(X, model.schema.labels, _relevance(model, X)))
     return groupings
 
 
@@ -167,6 +169,16 @@ def evaluate(
     scope = replace(scope, advice=model.record.advice)
     is_calibrated = model.calibration is not None
     return report_of([part.numpy() for part in sums], groupings, is_calibrated, scope)
+
+
+def seem_fitted(model: FittedModel, raw: Batch) -> bool:
+    """Whether these seem to be training rows. In the fit they had other codes and no gaps."""
+    if model.kept_rows is None:
+        return False
+    features = enumerate(model.schema.features)
+    is_complete = ~raw.X.isnan().any(0)
+    plain = [i for i, one in features if not one.is_learned and is_complete[i]]
+    return seem_among(model.to_internal(raw), model.kept_rows, list(model.schema.axes(plain)))
 
 
 def calibrated(

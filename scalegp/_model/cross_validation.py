@@ -112,7 +112,7 @@ def _singly(model: FittedModel, given: Rows | None) -> LeftOut:
 
 def _loaded(model: FittedModel, given: Rows) -> Batch:
     remedy = "Fit without some sites or times, and evaluate on those."
-    width = model.schema.n_columns + 2
+    width = model.scaling.n_columns + 2
     require_matrix(given.count, width, copies=8, what="hold_out", remedy=remedy)
     return given.load()
 
@@ -161,7 +161,7 @@ def leave_out(model: FittedModel, X: Any, y: Any, noise_var: Any, hold_out: Any)
     checked = None if hold_out is None else check_hold_out(hold_out, model.schema)
     given = None
     if X is not None or y is not None:
-        given = model.rows(X, y, noise_var).mapped(model.to_internal)
+        given = model.rows(X, y, noise_var, as_fitted=True).mapped(model.to_internal)
         assessment.require_order_for_labels(given, hold_out)
     with serial_blas():
         return _singly(model, given) if checked is None else _in_folds(model, given, checked)

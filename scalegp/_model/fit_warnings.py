@@ -5,6 +5,7 @@ import torch
 from scalegp._data.extent import Extent
 from scalegp._data.fill_values import find_fill_values
 from scalegp._data.rows import Batch, Rows
+from scalegp._data.schema import Schema
 from scalegp._model.fitted import FittedModel
 from scalegp._numerics.parameters import BoundReached
 from scalegp._selection.fitting import Fit
@@ -98,8 +99,11 @@ def fill_value_warnings(model: FittedModel, raw: Rows, sample: Batch, extent: Ex
     """For `raw` rows and their extent. `sample` is as for `find_fill_values`."""
     schema = model.schema
     texts = []
-    for found in find_fill_values(raw, sample, extent.ranges(schema.n_columns)):
-        if found.column < schema.n_columns:
+    features = schema.features
+    for found in find_fill_values(raw, sample, extent.ranges(len(features))):
+        if found.column < len(features):
+            if features[found.column].role != "number":
+                continue
             where = f"The column {schema.names[found.column] if schema.names else found.column!r}"
             where += " of X"
             if_real = "if it is real, transform that column, as by a logarithm."
@@ -119,7 +123,7 @@ def fill_value_warnings(model: FittedModel, raw: Rows, sample: Batch, extent: Ex
 def added_fill_value_warnings(model: FittedModel, raw: Rows, extent: Extent) -> list[str]:
     """The same for rows that are added to `model`, judged beside its earlier ones."""
     sample = raw.sample(SAMPLE_ROWS, 0)
-    ranges = torch.from_numpy(model.extent.ranges(model.schema.n_columns).T)
+    ranges = torch.from_numpy(model.extent.ranges(model.scaling.n_columns).T)
     if ranges.isfinite().all():
         sample = sample.join(Batch(ranges[:, :-1], ranges[:, -1], ranges.new_zeros(2)))
     kept = model.kept_rows
@@ -128,3 +132,18 @@ def added_fill_value_warnings(model: FittedModel, raw: Rows, extent: Extent) -> 
         X = model.scaling.exactly_decoded(earlier.X)
         sample = sample.join(Batch(X, model.target.inverse(earlier.y), earlier.noise_var))
     return fill_value_warnings(model, raw, sample, extent)
+
+
+def new_level_warnings(schema: Schema, added: Rows) -> list[str]:
+    """For rows of features that `partial_fit` is given."""
+    categories = schema.of_kind("category")
+    if not categories:
+        return []
+    (counts,) = added.map_add(lambda rows: (rows.X[:, categories].isnan().sum(0),), 2**15)
+    names = [schema.label(column) for column, n in zip(categories, counts, strict=True) if n]
+    if not names:
+        return []
+    return [
+        f"The columns {names} have new levels, whose codes partial_fit does not learn. Call fit "
+        "on all the rows for that."
+    ]

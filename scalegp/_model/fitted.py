@@ -1,7 +1,9 @@
 """`FittedModel`: the one record of a fit, and its predictions in the user's units."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,8 @@ from torch import Tensor
 
 from scalegp._data import arrays
 from scalegp._data.extent import Extent
+from scalegp._data.gaps import Gaps
+from scalegp._data.opening import new_rows, rows_as_fitted
 from scalegp._data.rows import Batch, Rows
 from scalegp._data.scaling import Scaling
 from scalegp._data.schema import Schema
@@ -17,6 +21,7 @@ from scalegp._data.target import TargetTransform
 from scalegp._data.warp import Warp
 from scalegp._evaluation.conformal import Calibration
 from scalegp._model.chunks import in_chunks, require_finite
+from scalegp._model.doubt import doubt
 from scalegp._model.staleness import Watch
 from scalegp._numerics.parameters import as_tensor
 from scalegp._runtime.memory import require_matrix
@@ -47,17 +52,19 @@ class FitRecord:
         history: The objective after each iteration, on the scale of the log evidence of y.
         choices: What it chose and why, in sentences.
         advice: A transform or a likelihood that would suit y better.
+        importance: Of each column, in a saved model that has no rows to measure it on.
     """
 
     converged: bool
     history: np.ndarray
     choices: list[str]
     advice: str | None = None
+    importance: np.ndarray | None = None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class FittedModel:
-    """It never changes. Its methods take checked arrays (n, d) in the user's units.
+    """It never changes. Its methods take features (n, D) in the user's units, with NaN in gaps.
 
     Attributes:
         posterior: Its prior holds the kernel, the noise and the scaling of X and y.
@@ -69,6 +76,7 @@ class FittedModel:
         local: Makes the error bars follow the place. Without it they are uniform.
         warp: The transform of y. The posterior, the latent function and the noise lie beyond it.
         log_jacobian: What the transform adds to the log evidence.
+        gaps: The law of the features, if the table was encoded.
     """
 
     schema: Schema
@@ -84,6 +92,7 @@ class FittedModel:
     local: LocalScale | None = None
     warp: Warp | None = None
     log_jacobian: float = 0.0
+    gaps: Gaps | None = None
 
     @property
     def scaling(self) -> Scaling:
@@ -121,7 +130,7 @@ class FittedModel:
 
     @property
     def trend_names(self) -> list[str]:
-        labels = [self.schema.label(column) for column in range(self.schema.n_columns)]
+        labels = self.schema.labels
         if self.schema.geographic:
             labels[:2] = ["globe x", "globe y", "globe z"]
         return ["intercept", *(labels[axis] for axis in self.posterior.prior.trend.axes)]
@@ -141,8 +150,39 @@ class FittedModel:
         """The training rows' own, if stand-ins took their place."""
         return self.posterior.outcomes if isinstance(self.posterior, StandInPosterior) else None
 
+    @cached_property
+    def gap_law(self) -> Gaps:
+        """Without one of its own, the columns are taken to be independent."""
+        if self.gaps is not None:
+            return self.gaps
+        # On the globe, the position's three axes stand for two columns that have no gaps.
+        width = self.scaling.n_columns
+        centre, scale = self.scaling.centre[-width:], self.scaling.scale[-width:]
+        return Gaps.independent(centre.numpy(), scale.numpy(), self.extent.ranges(width)[:-1].T)
+
+    def has_gaps(self, X: np.ndarray) -> bool:
+        return self.schema.takes_gaps and bool(np.isnan(X).any())
+
+    def filled(self, X: np.ndarray) -> np.ndarray:
+        """With the likeliest value in each gap."""
+        return self.gap_law.filled(X) if self.has_gaps(X) else X
+
+    def completed(self, raw: Batch) -> Batch:
+        """Rows to condition on, with their gaps filled and counted as noise."""
+        return self.gap_law(raw) if self.schema.takes_gaps else raw
+
+    def in_chunks(
+        self, function: Callable[[Tensor], Tensor], X: np.ndarray, verbose: bool | str = False
+    ) -> np.ndarray:
+        """A function of the posterior and of internal inputs, at X with its gaps filled."""
+        return in_chunks(function, self.filled(X), self.scaling, self.posterior.width, verbose)
+
+    def doubt(self, X: np.ndarray, mean: np.ndarray) -> np.ndarray | float:
+        """The variance (n,) that gaps add about the latent mean (n,)."""
+        return doubt(self.gap_law, X, mean, self.latent_mean) if self.has_gaps(X) else 0.0
+
     def to_internal(self, raw: Batch) -> Batch:
-        return self.scaling(raw if self.warp is None else self.warp(raw))
+        return self.scaling(self.completed(raw if self.warp is None else self.warp(raw)))
 
     def from_latent_scale(self, y: np.ndarray) -> np.ndarray:
         """Transformed targets, in the user's units again."""
@@ -162,12 +202,12 @@ class FittedModel:
         """A lighter copy, to send to other processes."""
         return replace(self, sample=None)
 
-    def rows(self, X: Any, y: Any, known: Any) -> Rows:
-        """More observations, of any kind that `fit` takes, checked and in the user's units.
+    def rows(self, X: Any, y: Any, known: Any, *, as_fitted: bool = False) -> Rows:
+        """Observations of any kind that `fit` takes, checked and in the user's units.
 
-        `known` is what `Likelihood._known` gives.
+        `known` is what `Likelihood._known` gives. `as_fitted` says that they are training rows.
         """
-        rows = self.schema.rows(X, y, known)
+        rows = (rows_as_fitted if as_fitted else new_rows)(self.schema, X, y, known)
         if known is None:
             self.likelihood._check_noise(None, rows.reservoir.noise_var is not None)
         return rows
@@ -194,12 +234,14 @@ class FittedModel:
         def marginals(points: Tensor) -> Tensor:
             return torch.stack(self.posterior.marginals(points), 1)
 
-        moments = self._quick_marginals(X)
+        filled = self.filled(X)
+        moments = self._quick_marginals(filled)
         if moments is None:
-            moments = tuple(in_chunks(marginals, X, self.scaling, self.posterior.width, verbose).T)
+            moments = tuple(self.in_chunks(marginals, filled, verbose).T)
         mean, variance = moments
         require_finite(mean, variance)
-        return self.target.inverse(mean), variance.clip(0) * self.target.variance_unit
+        mean = self.target.inverse(mean)
+        return mean, variance.clip(0) * self.target.variance_unit + self.doubt(X, mean)
 
     def shape(
         self, X: np.ndarray, mean: np.ndarray, variance: np.ndarray, *, are_rows: bool = False
@@ -220,8 +262,7 @@ class FittedModel:
 
     def latent_mean(self, X: np.ndarray, verbose: bool | str = False) -> np.ndarray:
         """Its mean (n,) alone, which is quicker."""
-        mean = in_chunks(self.posterior.mean, X, self.scaling, self.posterior.width, verbose)
-        return self.target.inverse(mean)
+        return self.target.inverse(self.in_chunks(self.posterior.mean, X, verbose))
 
     def joint(
         self, X: np.ndarray, known_noise: np.ndarray | None, what: str, remedy: str
@@ -230,7 +271,8 @@ class FittedModel:
 
         `what` and `remedy` word a refusal.
         """
-        mean, covariance = self._uniform_joint(X, what, remedy)
+        mean, covariance = self._uniform_joint(self.filled(X), what, remedy)
+        covariance[np.diag_indices(len(X))] += self.doubt(X, mean)
         variance = covariance.diagonal().copy()
         shape = self.shape(X, mean, variance)
         if shape is not None:
@@ -255,7 +297,7 @@ class FittedModel:
     @property
     def term_names(self) -> list[str]:
         """Of the columns of `latent_terms`."""
-        labels = [self.schema.label(column) for column in range(self.schema.n_columns)]
+        labels = self.schema.labels[: self.schema.n_columns]
         return ["trend", *term_names(self.posterior.prior.kernel, labels)]
 
     def latent_terms(
@@ -266,7 +308,7 @@ class FittedModel:
         def terms(points: Tensor) -> Tensor:
             return torch.stack(self.posterior.terms(points), 1)
 
-        moments = in_chunks(terms, X, self.scaling, self.posterior.width, verbose)
+        moments = self.in_chunks(terms, X, verbose)
         means = moments[:, 0] * self.target.scale
         # The level of y belongs to the trend alone.
         means[:, 0] += self.target.centre
@@ -283,7 +325,7 @@ class FittedModel:
 
     def trend_at(self, X: np.ndarray) -> np.ndarray:
         """The estimated trend (n,) alone."""
-        columns = self.posterior.prior.trend(self.scaling.encode(as_tensor(X)))
+        columns = self.posterior.prior.trend(self.scaling.encode(as_tensor(self.filled(X))))
         return self.target.inverse((columns @ self.posterior.coefficients).cpu().numpy())
 
     @torch.no_grad()
@@ -295,7 +337,9 @@ class FittedModel:
 
     def coordinates(self, X: np.ndarray) -> np.ndarray:
         """Points (n, k) whose distances are counted in length scales."""
-        return in_chunks(self.posterior.prior.covariance.coordinates, X, self.scaling, 64)
+        return in_chunks(
+            self.posterior.prior.covariance.coordinates, self.filled(X), self.scaling, 64
+        )
 
     def observed(
         self,

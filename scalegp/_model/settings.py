@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from scalegp._data.encoding import kernel_features
 from scalegp._data.rows import Rows
 from scalegp._data.scaling import Scaling
 from scalegp._data.schema import Schema
@@ -28,6 +29,7 @@ class Settings:
         backend: `None` leaves the choice to the fit.
         known_mean: The mean of y, if the `trend` is "known".
         trend_columns: Those of a "linear" trend, by name or position, if not all.
+        categorical: The columns whose numbers are labels, by name or position.
         censored: The marks (n,) of the rows, if any is censored.
     """
 
@@ -39,6 +41,7 @@ class Settings:
     trend: TrendKind
     known_mean: float | None
     trend_columns: tuple[int | str, ...] | None
+    categorical: tuple[int | str, ...] = ()
     error_bars: ErrorBars = "uniform"
     transform: str | float | None = None
     censored: np.ndarray | None = None
@@ -50,29 +53,51 @@ class Settings:
     verbose: bool | str
 
 
-def _share_columns(
+def trend_columns(schema: Schema, settings: Settings) -> tuple[int, ...]:
+    """The positions of those that the user listed."""
+    listed = tuple(schema.position(column, "mean") for column in settings.trend_columns or ())
+    if len(set(listed)) < len(listed):
+        raise ValueError(f"mean={list(settings.trend_columns or ())} names a column twice.")
+    return listed
+
+
+def _slopes(schema: Schema, column: int) -> list[int]:
+    """The features by which a listed column enters the trend."""
+    if column not in schema.of_kind("category"):
+        return [column]
+    features = enumerate(schema.features)
+    return [place for place, one in features if one.column == column and one.role == "dummy"]
+
+
+def share_columns(
     schema: Schema, settings: Settings
 ) -> tuple[tuple[int, ...], tuple[int, ...] | None]:
-    """The internal axes that have a slope, and the columns of a chosen kernel if not all."""
-    every_column = range(schema.n_columns)
-    if settings.trend != "linear":
-        return (), None
-    if settings.trend_columns is None:
-        return schema.axes(every_column), None
-    listed = [schema.position(column, "mean") for column in settings.trend_columns]
-    if len(set(listed)) < len(listed):
-        raise ValueError(f"mean={list(settings.trend_columns)} names a column twice.")
+    """The internal axes that have a slope, and the features of a chosen kernel if not all."""
+    features = schema.features
+    listed = trend_columns(schema, settings)
+    sloped = [place for column in listed for place in _slopes(schema, column)]
+    if settings.trend == "linear" and not listed:
+        sloped = list(range(schema.n_columns))
     # On the globe the position is always the kernel's too.
-    n_kept = 2 if schema.geographic else 0
-    others = tuple(column for column in every_column if column not in listed or column < n_kept)
-    return schema.axes(listed), others if 0 < len(others) < schema.n_columns else None
+    left_out = set(listed) - ({0, 1} if schema.geographic else set())
+    usable = kernel_features(features)
+    read = [place for place in usable if features[place].column not in left_out] or usable
+    return schema.axes(sloped), None if len(read) == len(features) else tuple(read)
+
+
+def with_features(scaling: Scaling, schema: Schema) -> Scaling:
+    """With what kernels need to know of any encoding."""
+    if schema.encoding is None:
+        return scaling
+    return replace(scaling, names=tuple(schema.labels), features=schema.features)
 
 
 def pose_problem(schema: Schema, raw: Rows, settings: Settings, checkpoint: Checkpoint) -> Problem:
     """Standardise the rows, in the way that the likelihood wants."""
     sample = raw.sample(SAMPLE_ROWS, settings.seed)
     scaling = Scaling.of(raw, settings.known_mean, schema.geographic, schema.names)
-    axes, kernel_columns = _share_columns(schema, settings)
+    scaling = with_features(scaling, schema)
+    axes, kernel_columns = share_columns(schema, settings)
     if settings.trend == "linear":
         scaling = scaling.about_linear_trend(sample, axes)
     mean_known = settings.trend == "known"
@@ -85,6 +110,7 @@ def pose_problem(schema: Schema, raw: Rows, settings: Settings, checkpoint: Chec
         scaling=scaling,
         trend=Trend.of(settings.trend, rows, axes),
         kernel_columns=kernel_columns,
+        is_table=schema.encoding is not None,
         observations=observations,
         tuning=TUNING,
         kernel=settings.kernel,

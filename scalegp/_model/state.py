@@ -1,6 +1,6 @@
 """A `FittedModel` as the named contents of a model file. `docs/file-format.md` lists them."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
@@ -8,13 +8,16 @@ import torch
 from torch import Tensor
 
 from scalegp._data.extent import Extent
+from scalegp._data.gaps import Gaps
 from scalegp._data.scaling import Scaling
 from scalegp._data.schema import Schema
 from scalegp._data.target import TargetTransform
 from scalegp._data.trend import Trend
 from scalegp._data.warp import Warp
 from scalegp._evaluation.conformal import Calibration
+from scalegp._model.columns import importance
 from scalegp._model.fitted import FitRecord, FittedModel
+from scalegp._model.settings import with_features
 from scalegp._model.staleness import Watch
 from scalegp._selection.local_scale import LocalScale
 from scalegp.backends._base import Backend
@@ -26,6 +29,10 @@ from scalegp.backends._stand_ins import restored_with_sites
 
 def state_of(model: FittedModel) -> dict[str, Any]:
     prior = model.posterior.prior
+    record = model.record
+    if model.sample is not None:
+        # The file will hold no rows on which to measure it.
+        record = replace(record, importance=importance(model))
     return {
         "schema": asdict(model.schema),
         "inputs": {"centre": model.scaling.centre, "scale": model.scaling.scale},
@@ -37,13 +44,14 @@ def state_of(model: FittedModel) -> dict[str, Any]:
         "backend": model.backend,
         "posterior": model.posterior.state(),
         "extent": asdict(model.extent),
-        "record": asdict(model.record),
+        "record": asdict(record),
         "mean_noise_var": model.mean_noise_var,
         "calibration": None if model.calibration is None else model.calibration.state(),
         "watch": None if model.watch is None else model.watch.state(),
         "local": None if model.local is None else model.local.state(),
         "transform": None if model.warp is None else model.warp.kind,
         "log_jacobian": model.log_jacobian,
+        "gaps": None if model.gaps is None else asdict(model.gaps),
     }
 
 
@@ -61,7 +69,7 @@ def _posterior(backend: Backend, prior: Prior, state: State) -> Posterior:
 
 
 def model_from(state: dict[str, Any], device: torch.device) -> FittedModel:
-    schema = Schema(**state["schema"])
+    schema = Schema.restore(state["schema"])
     scaling = Scaling(
         **state["inputs"],
         target=TargetTransform(**state["target"]),
@@ -69,6 +77,7 @@ def model_from(state: dict[str, Any], device: torch.device) -> FittedModel:
         names=schema.names,
         device=device,
     )
+    scaling = with_features(scaling, schema)
     prior = Prior.held(state["kernel"], state["noise"], Trend(**state["trend"]), scaling)
     backend, calibration, watch = state["backend"], state["calibration"], state["watch"]
     return FittedModel(
@@ -84,4 +93,5 @@ def model_from(state: dict[str, Any], device: torch.device) -> FittedModel:
         local=None if state["local"] is None else LocalScale.restore(state["local"]),
         warp=None if state["transform"] is None else Warp(state["transform"]),
         log_jacobian=state["log_jacobian"],
+        gaps=None if state["gaps"] is None else Gaps(**state["gaps"]),
     )

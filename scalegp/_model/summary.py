@@ -3,15 +3,18 @@
 import textwrap
 
 from scalegp._evaluation.conformal import Calibration
+from scalegp._model.columns import describe_columns, importance
 from scalegp._model.fitted import FittedModel
 from scalegp.kernels._inspection import in_one_line, short
 
 _LABEL_WIDTH = 14
+_MOST_LISTED = 12
 
 
 def _data(model: FittedModel) -> str:
     size = f"{model.posterior.count:,} rows x {model.schema.n_columns} inputs"
-    return f"{size}: {', '.join(model.schema.names)}" if model.schema.names else size
+    names = model.schema.names or ()
+    return f"{size}: {', '.join(names)}" if 0 < len(names) <= _MOST_LISTED else size
 
 
 def _backend(model: FittedModel) -> str:
@@ -54,6 +57,7 @@ def summarise(model: FittedModel, mean: object) -> str:
     """`mean` is the estimator's argument."""
     lines = [
         ("Data", _data(model)),
+        *(("Column", line) for line in describe_columns(model.schema, importance(model))),
         ("Backend", _backend(model)),
         ("Kernel", in_one_line(model.kernel)),
         *_observations(model, mean),

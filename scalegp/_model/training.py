@@ -15,6 +15,7 @@ from scalegp._model.advice import advice_on
 from scalegp._model.fitted import KEPT_ROWS, FitRecord, FittedModel
 from scalegp._model.settings import Settings, pose_problem
 from scalegp._model.staleness import Watch
+from scalegp._model.tables import filled_rows, law_of_gaps, with_noise_of_gaps
 from scalegp._model.transforms import choose_warp, warped
 from scalegp._runtime.checkpoint import Checkpoint
 from scalegp._selection.error_bars import ErrorBars, choose_error_bars
@@ -82,11 +83,16 @@ def _with_error_bars(
 def fit_model(
     schema: Schema, raw: Rows, settings: Settings, checkpoint: Checkpoint
 ) -> tuple[FittedModel, list[Warning]]:
-    """The model of rows in the user's units, and what to warn about."""
-    warp, warp_choices = choose_warp(schema, raw, settings)
+    """The model of rows of features in the user's units, and what to warn about."""
+    gaps = law_of_gaps(schema, raw, settings.seed)
+    warp, warp_choices = choose_warp(schema, filled_rows(schema, raw, gaps), settings)
     targets, log_jacobian = warped(raw, settings.censored, warp)
-    raw = targets.rows
     is_gaussian = settings.likelihood._conjugate and targets.censored is None
+    if is_gaussian:
+        gaps = with_noise_of_gaps(schema, targets.rows, gaps, settings.seed)
+    known_noise = mean_noise_var(raw)
+    raw = filled_rows(schema, targets.rows, gaps)
+    targets = targets._replace(rows=raw)
     wanted = _error_bars(settings, is_gaussian)
 
     problem = pose_problem(schema, raw, settings, checkpoint)
@@ -110,7 +116,8 @@ def fit_model(
         backend=fit.backend,
         extent=Extent.of(raw, schema.geographic),
         record=_record(fit, problem, log_jacobian, advice),
-        mean_noise_var=mean_noise_var(raw),
+        mean_noise_var=known_noise,
+        gaps=gaps,
         sample=sample,
         watch=Watch(raw.count, raw.count) if learned_any else None,
         local=local,
@@ -133,6 +140,9 @@ def add_rows(
             "Under a transform, zeros are censored rows, which partial_fit cannot add. Call fit on "
             "all the rows instead; warm_start=True makes that quicker."
         )
+    known_noise = mean_noise_var(raw)
+    found = fit_warnings.new_level_warnings(model.schema, raw)
+    raw = raw.mapped(model.completed)
     rows = raw.mapped(model.scaling)
     extent = Extent.of(raw, model.schema.geographic)
     posterior = with_more_rows(model.posterior, model.backend, rows)
@@ -145,13 +155,13 @@ def add_rows(
         posterior=posterior,
         backend=model.backend._changed(**posterior.settings()),
         extent=model.extent.join(extent),
-        mean_noise_var=(1 - new_share) * model.mean_noise_var + new_share * mean_noise_var(raw),
+        mean_noise_var=(1 - new_share) * model.mean_noise_var + new_share * known_noise,
         log_jacobian=model.log_jacobian + log_jacobian,
         calibration=None,
         sample=sample,
     )
 
-    found = fit_warnings.added_fill_value_warnings(model, raw, extent)
+    found += fit_warnings.added_fill_value_warnings(model, raw, extent)
     if model.calibration is not None:
         found.append("partial_fit cleared the calibration. Calibrate again.")
     if updated.jitter and not model.jitter:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from scalegp._data.encoding import kernel_features
 from scalegp._data.extent import Extent
 from scalegp._data.rows import ArrayRows, Rows
 from scalegp._data.schema import Schema
@@ -85,11 +86,16 @@ def choose_warp(schema: Schema, raw: Rows, settings: Settings) -> tuple[Warp | N
         sample = raw.sample(PILOT_ROWS, settings.seed)
     else:
         rows = np.random.default_rng(settings.seed).permutation(raw.count)[:PILOT_ROWS]
-        sample, censored = raw.reservoir.raw(rows), censored[rows]
+        sample, censored = raw.transformed(raw.reservoir.raw(rows)), censored[rows]
     # A given kernel, noise or mean is in the units of a transform that is not yet known.
     trend = "constant" if settings.trend == "known" else settings.trend
+    columns = None
+    if schema.encoding is not None:
+        columns = [schema.labels[place] for place in kernel_features(schema.features)]
     changes: dict[str, Any] = {"noise": None, "known_mean": None, "warm_noise": None}
-    pilot = replace(settings, kernel=Matern(1.5), trend=trend, optimize=True, **changes)
+    pilot = replace(
+        settings, kernel=Matern(1.5, columns=columns), trend=trend, optimize=True, **changes
+    )
     pilot = replace(pilot, n_restarts=0, verbose=False)
 
     def log_evidence(warp: Warp | None) -> float:
@@ -100,7 +106,7 @@ def choose_warp(schema: Schema, raw: Rows, settings: Settings) -> tuple[Warp | N
         internal = fit_problem(problem, targets, Exact()).posterior.log_evidence
         return internal + problem.scaling.target.log_jacobian(len(sample.y)) + log_jacobian
 
-    low, high = Extent.of(raw, geographic=False).ranges(schema.n_columns)[-1]
+    low, high = Extent.of(raw, geographic=False).ranges(0)[-1]
     has_pile = low == 0 and has_pile_of_zeros(sample.y.numpy())
     warp, reason = _best_warp(low, high, log_evidence, has_pile)
     return warp, [reason]

@@ -62,6 +62,8 @@ class Parameter:
         spread: The prior's standard deviation. If it is infinite, there is no prior.
         guessed: Whether its start came from the data, not from the user.
         step: The size of a change that matters.
+        tie: The standard deviation of a second prior, on how its entries differ from each other
+            in their distance from the centre.
     """
 
     value: Tensor
@@ -72,6 +74,7 @@ class Parameter:
     spread: float = math.inf
     guessed: bool = False
     step: np.ndarray | float = 1.0
+    tie: float = math.inf
 
     @property
     def free(self) -> bool:
@@ -166,7 +169,10 @@ class ParameterVector:
         prior_std = self.per_entry("spread")
         n_with_prior = np.count_nonzero(np.isfinite(prior_std))
         weight = (_ROWS_PER_PARAMETER * n_with_prior / n_rows) ** 2
-        self.prior_precision = np.clip(weight, _FADED_WEIGHT, 1.0) / prior_std**2
+        self._weak_precision = np.clip(weight, _FADED_WEIGHT, 1.0) / prior_std**2
+        self._tie_precision = self.per_entry("tie") ** -2.0
+        self._owners = np.repeat(range(len(self.tensors)), [t.numel() for t in self.tensors])
+        self.prior_precision = self._weak_precision + self._tie_precision
 
     def per_entry(self, attribute: str) -> np.ndarray:
         """An attribute of the parameters, repeated for each of their entries."""
@@ -205,5 +211,8 @@ class ParameterVector:
     def log_prior(self) -> tuple[float, np.ndarray]:
         """The weak prior's log density, up to a constant, and its gradient (p,)."""
         offset = self.get() - self.centre
-        gradient = -self.prior_precision * offset
+        gradient = -self._weak_precision * offset
+        if self._tie_precision.any():
+            common = np.bincount(self._owners, offset) / np.bincount(self._owners)
+            gradient -= self._tie_precision * (offset - common[self._owners])
         return 0.5 * float((gradient * offset).sum()), gradient

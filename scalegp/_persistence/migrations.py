@@ -121,8 +121,15 @@ def _from_1(old: Contents) -> Contents:
     return _search_from_1(old) if "ranges" in old else _model_from_1(old)
 
 
+def _from_2(old: Contents) -> Contents:
+    """Version 2 took only complete tables of numbers."""
+    if old["kind"] not in ("regressor", "classifier"):
+        return old
+    return old | {"schema": old["schema"] | {"columns": None, "encoding": None}, "gaps": None}
+
+
 # The step that leads from each version to the next.
-_STEPS: dict[int, Callable[[Contents], Contents]] = {1: _from_1}
+_STEPS: dict[int, Callable[[Contents], Contents]] = {1: _from_1, 2: _from_2}
 FORMAT_VERSION = len(_STEPS) + 1
 
 

@@ -16,7 +16,9 @@ from scalegp.backends._problem import Problem
 
 def can_rotate(problem: Problem) -> bool:
     """Whether the default kernel tries a rotation."""
-    return problem.n_kernel_columns in (2, 3) and not problem.scaling.geographic
+    has_only_numbers = all(feature.role == "number" for feature in problem.scaling.features)
+    is_flat = has_only_numbers and not problem.scaling.geographic
+    return is_flat and problem.n_kernel_columns in (2, 3)
 
 
 def rotation_pays(problem: Problem, gain: float, n_rows: int) -> tuple[bool, str]:
@@ -117,7 +119,9 @@ def choose_for_few_rows(learner: Learner) -> tuple[Prior, list[str]]:
         return learner.bind(learner.problem.matern(2.5)), [
             "Smoothness nu=2.5, as so few rows cannot tell."
         ]
-    cautious = _rough_map(learner) if learner.problem.n_kernel_columns == 2 else None
+    problem = learner.problem
+    is_map = problem.n_kernel_columns == 2 and (can_rotate(problem) or problem.scaling.geographic)
+    cautious = _rough_map(learner) if is_map else None
     return cautious or _choose(learner, 2.5, [(1.5, 0.5), (math.inf,)], thresholds.CLEAR_WIN)
 
 

@@ -37,6 +37,7 @@ class Layout:
     Attributes:
         X: The inputs (n, d), in the user's units.
         time: The column of the time, if there is one.
+        numeric: Those of the kernel's columns that hold numbers or times.
         place: The columns of the place, if there is a time beside them.
         sites: A label (n,) for each row's place, if places repeat.
     """
@@ -44,6 +45,7 @@ class Layout:
     X: np.ndarray
     y: np.ndarray
     names: list[str]
+    numeric: list[int]
     time: int | None
     place: list[int]
     sites: np.ndarray | None
@@ -51,14 +53,21 @@ class Layout:
     @classmethod
     def of(cls, problem: Problem, X: np.ndarray, y: np.ndarray) -> "Layout":
         """For some of the problem's rows, with X in the user's units."""
-        columns = list(problem.kernel_columns or range(X.shape[1]))
+        columns = _numeric_columns(problem)
         names = list(problem.scaling.names or (f"x{column}" for column in range(X.shape[1])))
         time = problem.time_column
         if time is None and len(columns) == 1:
             time = columns[0]
         if time is not None:
             place = [column for column in columns if column != time][:2]
-            return cls(X, y, names, time, place, _sites(X[:, place]) if place else None)
+            sites = _sites(X[:, place]) if place else None
+            # In a table of many columns, the first two need not be a place at all.
+            is_table = problem.is_table and problem.n_kernel_columns > thresholds.MAP_COLUMNS
+            if is_table and sites is not None and _is_lattice(X[:, place], sites):
+                sites = None
+            if is_table and sites is None and not problem.scaling.geographic:
+                place = []
+            return cls(X, y, names, columns, time, place, sites)
         # The time of a network of stations is the column without which the rows repeat the most.
         times = columns[:3] if len(columns) >= 3 else []
         if problem.scaling.geographic:
@@ -68,8 +77,8 @@ class Layout:
             place = [column for column in columns if column != time][:2]
             sites = _sites(X[:, place])
             if sites is not None and not _is_lattice(X[:, place], sites):
-                layouts.append(cls(X, y, names, time, place, sites))
-        unknown = cls(X, y, names, None, [], None)
+                layouts.append(cls(X, y, names, columns, time, place, sites))
+        unknown = cls(X, y, names, columns, None, [], None)
         return min(layouts, key=lambda layout: layout.n_sites, default=unknown)
 
     @property
@@ -85,10 +94,18 @@ class Layout:
             return [(self.time, cycle) for cycle in find_cycles(self.X[:, self.time], y, most)]
         found = [
             (column, cycle)
-            for column, values in enumerate(self.X.T)
-            for cycle in find_cycles(values, y, most)
+            for column in self.numeric
+            for cycle in find_cycles(self.X[:, column], y, most)
         ]
         return sorted(found, key=lambda pair: -pair[1].share)[:most]
+
+
+def _numeric_columns(problem: Problem) -> list[int]:
+    features = problem.scaling.features
+    read = problem.kernel_columns or range(problem.scaling.n_columns)
+    if not features:
+        return list(read)
+    return [features[i].column for i in read if features[i].role in ("number", "straight")]
 
 
 def _sites(places: np.ndarray) -> np.ndarray | None:

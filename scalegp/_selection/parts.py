@@ -1,5 +1,7 @@
 """The terms that `kernel="auto"` can try, each at a good start and with its meaning in words."""
 
+import math
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +15,10 @@ from scalegp._selection import thresholds
 from scalegp._selection.cycles import Cycle
 from scalegp._selection.layout import Layout
 from scalegp.backends._problem import Problem
-from scalegp.kernels import RBF, Matern, Periodic
+from scalegp.kernels import RBF, Categorical, Matern, Periodic
+
+# A length scale at which levels have no correlation.
+_UNRELATED = 0.02
 
 
 @dataclass(frozen=True)
@@ -21,17 +26,24 @@ class Part:
     """A term of the sum, and what it stands for.
 
     `is_plain` marks one Matérn kernel on all the columns, which is what `kernel=None` would fit.
+    `nu` is the smoothness of local variation, and infinite for any other part.
     """
 
     kernel: Any
     meaning: str
     is_plain: bool = False
+    nu: float = math.inf
 
 
 class Parts:
-    """Those that suit one layout of rows."""
+    """Those that suit one layout of rows.
 
-    def __init__(self, problem: Problem, layout: Layout) -> None:
+    The local variation reads the problem's `kernel_columns`, if any are left, and differs between
+    the levels of the categories in `factors`.
+    """
+
+    def __init__(self, problem: Problem, layout: Layout, factors: tuple[int, ...] = ()) -> None:
+        self._factors = factors
         self._problem = problem
         self._layout = layout
         self._variance = problem.scaling.target.variance_unit
@@ -42,11 +54,58 @@ class Parts:
         Left alone, both can grow a thousandfold, and a forecast's error bars with them.
         """
         runs_away = nu == thresholds.SMOOTHNESSES[0] and self._layout.time is not None
-        return {"variance": (None, thresholds.MOST_VARIANCE * self._variance)} if runs_away else {}
+        # Among many columns no rows are near, and a long length scale is how y comes out linear.
+        if not runs_away or self._problem.is_wide:
+            return {}
+        return {"variance": (None, thresholds.MOST_VARIANCE * self._variance)}
 
     def local(self, nu: float = thresholds.SMOOTHNESSES[0], **settings: Any) -> Part:
         kernel = self._problem.matern(nu, bounds=self._bounds(nu) or None, **settings)
-        return Part(kernel, "local variation", is_plain=True)
+        if not self._factors:
+            return Part(kernel, "local variation", self._reads_every_code(), nu)
+        names = self._problem.named(self._factors)
+        meaning = f"local variation that differs by {', '.join(map(str, names))}"
+        if not self.has_columns:
+            return Part(Categorical(columns=names), meaning)
+        by_level = Categorical(variance=1.0, fixed="variance", columns=names)
+        return Part(kernel * by_level, meaning, nu=nu)
+
+    @property
+    def has_columns(self) -> bool:
+        """Whether anything but labels is left to read."""
+        return self._problem.kernel_columns != ()
+
+    def _reads_every_code(self) -> bool:
+        return set(self._problem.scaling.level_numbers) <= set(self._problem.kernel_columns or ())
+
+    def _without(self, columns: Collection[int], factors: tuple[int, ...]) -> "Parts":
+        features = self._problem.scaling.features
+        read = self._problem.kernel_columns
+        read = tuple(range(len(features))) if read is None else read
+        kept = tuple(place for place in read if features[place].column not in columns)
+        return Parts(self._problem.changed(kernel_columns=kept), self._layout, factors)
+
+    def without(self, columns: Collection[int]) -> "Parts":
+        """Those that read no feature of these columns."""
+        return self._without(columns, self._factors)
+
+    def by_levels(self, categories: tuple[int, ...]) -> "Parts":
+        """Those that read these categories as labels. Beside a label, a code would leak y."""
+        return self._without(categories, categories)
+
+    def coded_categories(self) -> list[int]:
+        """Those whose learned codes the local variation reads, from the one with most levels."""
+        features = self._problem.scaling.features
+        read = self._problem.kernel_columns or ()
+        coded = {
+            features[place].column for place in read if features and features[place].is_learned
+        }
+        return sorted(coded, key=lambda column: (-features[column].n_levels, column))
+
+    def level_effect(self, column: int) -> Part:
+        names = self._problem.named((column,))
+        kernel = Categorical(_UNRELATED, self._variance / 5, fixed="lengthscale", columns=names)
+        return Part(kernel, f"an effect of each level of {names[0]}")
 
     def rotated(self, local: Part) -> Part:
         """An axis that leans from time into space is a pattern on the move, as weather is."""
@@ -57,15 +116,15 @@ class Parts:
         return replace(fresh, meaning="local variation that drifts")
 
     def separable(self, local: Part) -> Part:
-        layout, nu = self._layout, local.kernel.nu
+        layout, nu = self._layout, local.nu
         assert layout.time is not None
         in_space = Matern(nu, columns=layout.place, bounds=self._bounds(nu) or None)
         in_time = Matern(nu, variance=1.0, fixed="variance", columns=[layout.time])
-        return Part(in_space * in_time, "local variation, as space times time")
+        return Part(in_space * in_time, "local variation, as space times time", nu=nu)
 
     def second_scale(self) -> Part:
         kernel = self._problem.matern(1.5, variance=self._variance / 3)
-        return Part(kernel, "variation on a second scale", is_plain=True)
+        return Part(kernel, "variation on a second scale", self._reads_every_code(), 1.5)
 
     def season(self, column: int, cycle: Cycle) -> Part:
         """The kernel whose harmonics are as strong as the cycle's.
@@ -131,3 +190,19 @@ class Parts:
         bounds = {"lengthscale": (extent, 1000 * extent)}
         kernel = RBF(2 * extent, self._variance, columns=[time], bounds=bounds)
         return Part(kernel, f"a trend in {self._layout.names[time]}")
+
+    def _in_time(self, lengthscale: float, meaning: str) -> Part:
+        time = self._layout.time
+        assert time is not None
+        kernel = Matern(0.5, lengthscale, self._variance / 20, columns=[time])
+        return Part(kernel, f"{meaning} in {self._layout.names[time]}")
+
+    def _time_steps(self) -> np.ndarray:
+        return np.diff(np.unique(self._layout.X[:, self._layout.time]))
+
+    def passing(self) -> Part:
+        """What rows that are adjacent in time share, whatever their other columns."""
+        return self._in_time(3 * float(np.median(self._time_steps())), "passing swings")
+
+    def drift(self) -> Part:
+        return self._in_time(float(self._time_steps().sum()) / 5, "a drift of the level")

@@ -64,6 +64,7 @@ def _suits_minibatches(problem: Problem, targets: Targets, backend: Backend | No
 def _propagate(problem: Problem, targets: Targets, backend: Backend | None) -> Fit:
     require_room(problem)
     if backend is not None:
+        problem = replace(problem, keeps_rows=backend._keeps_rows)
         return fit_by_propagation(problem, targets.outcomes(), backend)
     is_map = problem.n_kernel_columns <= thresholds.MAP_COLUMNS
     most = thresholds.EXACT_SWEEPS_UP_TO if is_map else thresholds.EXACT_UP_TO
@@ -82,6 +83,9 @@ def fit_problem(problem: Problem, targets: Targets, backend: Backend | None) -> 
         return _propagate(problem, targets, backend)
     if backend is not None and isinstance(problem.kernel, str):
         require_able(backend, replace(problem, kernel=None))
+    if isinstance(problem.kernel, str):
+        may_keep_rows = reason is None and not problem.rows.remote and _has_room(problem)
+        problem = replace(problem, keeps_rows=backend._keeps_rows if backend else may_keep_rows)
     problem, choices = with_structure(problem)
     if backend is not None:
         fit = fit_backend(problem, backend)

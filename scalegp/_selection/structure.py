@@ -107,6 +107,49 @@ class _Search:
     def _try_adding(self, part: Part) -> None:
         self._attempt([*self.best.parts, part])
 
+    def _try_reading(self, parts: Parts, *more: Part) -> None:
+        """Let the local variation read what `parts` do, and keep them if that is better."""
+        local, *others = self.best.parts
+        if self._attempt([parts.local(local.nu), *others, *more]):
+            self._parts = parts
+
+    def _try_labels(self) -> None:
+        """A code is only an estimate of a level's effect, and a label lets the GP find it."""
+        if not self._problem.keeps_rows:
+            return
+        features = self._problem.scaling.features
+        fewest = thresholds.MANY_LEVELS if self._problem.is_wide else 0
+        for column in self._parts.coded_categories()[: thresholds.MOST_LEVEL_EFFECTS]:
+            uncoded = self._parts.without([column])
+            if features[column].n_levels >= fewest and uncoded.has_columns:
+                self._try_reading(uncoded, uncoded.level_effect(column))
+        categories = tuple(sorted(self._parts.coded_categories()))
+        if 0 < len(categories) <= thresholds.MOST_FACTORS and not self._problem.is_wide:
+            self._try_reading(self._parts.by_levels(categories))
+
+    def _try_time_alone(self) -> None:
+        """In a table, time often just moves the level, while the other columns give the shape."""
+        layout = self._layout
+        has_other_columns = self._problem.n_kernel_columns > 1 and not layout.place
+        if layout.time is None or not has_other_columns:
+            return
+        times = layout.X[:, layout.time]
+        if len(np.unique(times)) < thresholds.FEWEST_TIMES or not self._errors_last(times):
+            return
+        timeless = self._parts.without([layout.time])
+        if timeless.has_columns:
+            self._try_reading(timeless, timeless.drift())
+        self._try_adding(self._parts.passing())
+
+    def _errors_last(self, times: np.ndarray) -> bool:
+        """Whether y is alike in rows that are adjacent in time. Only a wide table asks."""
+        if not self._problem.is_wide:
+            return True
+        # Rows of one time may have been listed by anything.
+        ties = np.random.default_rng(self._problem.seed).random(len(times))
+        y = self._layout.y[np.lexsort([ties, times])]
+        return bool(np.corrcoef(y[1:], y[:-1])[0, 1] > thresholds.LASTING_CORRELATION)
+
     def _try_seasons(self) -> None:
         for column, cycle in self._layout.cycles(thresholds.MOST_CYCLES):
             season = self._parts.season(column, cycle)
@@ -119,7 +162,7 @@ class _Search:
         """Raise the local smoothness for as long as that helps, and harms no kind of prediction."""
         for nu in thresholds.SMOOTHNESSES:
             local, *others = self.best.parts
-            if nu <= local.kernel.nu:
+            if nu <= local.nu:
                 continue
             candidate = self._refit([self._parts.local(nu), *others])
             rises = candidate.scores.losses - self.best.scores.losses
@@ -145,17 +188,23 @@ class _Search:
             self._attempt(parts[:place] + parts[place + 1 :], least_gain=-thresholds.WORTH_A_TERM)
 
     def run(self) -> _Candidate:
+        self._try_labels()
         self._try_seasons()
         if self._layout.sites is not None:
             self._try_adding(self._parts.site_effect())
         self._try_smoother()
+        if self._problem.is_wide:
+            self._try_time_alone()
+            return self.best
         n_parts = len(self.best.parts)
+        self._try_time_alone()
         if self._layout.place:
             self._try_adding(self._parts.lasting())
         if self._layout.time is not None:
             self._try_adding(self._parts.trend())
-        two_scales = [*self.best.parts, self._parts.second_scale()]
-        self._attempt(two_scales, thresholds.WORTH_A_SECOND_SCALE)
+        if self._parts.has_columns:
+            two_scales = [*self.best.parts, self._parts.second_scale()]
+            self._attempt(two_scales, thresholds.WORTH_A_SECOND_SCALE)
         if len(self.best.parts) > n_parts:
             self._try_smoother()
         self._try_other_shapes()
@@ -190,6 +239,8 @@ def _find_structure(problem: Problem) -> tuple[Problem, list[str]]:
         best = search.run()
     held_out = hold_out.describe(search.folds)
     if len(best.parts) == 1 and best.parts[0].is_plain:
+        if problem.is_wide:
+            problem = problem.changed(kernel=best.parts[0].kernel, warm_noise=best.noise)
         return problem, [f"One Matérn kernel, as no other term helped when {held_out}."]
     *others, last = [part.meaning for part in best.parts]
     found = f"{'; '.join(others)}; and {last}" if others else last

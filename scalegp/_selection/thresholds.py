@@ -153,6 +153,11 @@ FORECAST_ORIGINS = (0.67, 0.84)
 TUNING = Tuning(
     # Beyond twice a pilot's rows, one gradient costs as much as eight of the pilot's.
     exact_is_quick_up_to=2 * PILOT_ROWS,
+    # From so many columns of a table, the logs of the length scales are drawn towards each other,
+    # with this standard deviation. On ames's 82, free ones give an RMSE of 0.109, and tied ones
+    # 0.105 to 0.106 for any std from 0.3 to 0.7.
+    wide_from=20,
+    lengthscale_tie=0.5,
     vecchia=VecchiaTuning(
         # Judgement. The error of a fitted number goes as one over the root of these.
         rough_conditionals=8000,
@@ -324,3 +329,42 @@ PILE_SHARE = 0.01
 ADVICE_FROM = 30
 CLEAR_SKEW = 1.2
 NEAR_BOUND = 0.25
+
+# Tables
+
+# Judgement. So many rows show a table's skews, its gaps and how its levels differ.
+TABLE_SAMPLE = 20_000
+# Judgement. A pilot of a table needs so many rows, and takes incomplete ones only to reach so many.
+PILOT_FROM = 20
+FEWEST_COMPLETE_ROWS = 50
+# Judgement. So many rows measure what a column's gaps add to the noise.
+GAP_ROWS = 100
+# Judgement. The prior of a code counts as at most so many times a typical level's rows.
+MOST_SHRINKAGE = 10.0
+# Judgement. A further code must stand so many times above the most that noise gives, as levels
+# that differ only in their spread stand a little above; and must explain this share of its target.
+BEYOND_CHANCE = 1.5
+WORTH_A_CODE = 0.02
+MOST_FURTHER_CODES = 4
+# Judgement. Levels are compared in how y depends on at most so many columns.
+INTERPLAY_COLUMNS = 8
+# Judgement. A trend's cost grows as the square of its coefficients.
+MOST_DUMMIES = 100
+# In standard errors. Gaps at random pass this in 3 of 1,000 columns.
+TELLING_GAP = 3.0
+# Judgement. A column with so many values and a half-normal's skewness may be straightened. It
+# stays linear below this quantile of its positive values.
+FEWEST_AMOUNTS = 10
+SKEWED_INPUT = 1.0
+STRAIGHT_FROM = 0.02
+# Judgement. From so many rows, labels that number this share of the rows are identifiers.
+IDENTIFIERS_FROM = 20
+IDENTIFIER_SHARE = 0.9
+# Judgement. The search tries an effect of each level for so many of the largest categories, and a
+# function for each level if there are at most so many categories.
+MOST_LEVEL_EFFECTS = 3
+MOST_FACTORS = 8
+# Judgement. In a wide table, where each candidate is dear, an effect is tried from so many levels.
+MANY_LEVELS = 50
+# Judgement. There, terms in time alone are tried if adjacent rows' y has this correlation.
+LASTING_CORRELATION = 0.1

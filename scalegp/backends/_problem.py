@@ -46,6 +46,8 @@ class Problem:
         warm_noise: An earlier fit's noise. If there is one, `kernel` is that fit's too.
         pools: Those whose means the `rows` are, if they are means.
         kernel_columns: The inputs of a kernel that the fit chooses, if not all of them.
+        is_table: Whether the inputs are the features of a table with dates, categories or gaps.
+        keeps_rows: Whether the backend will, and so can give each level an effect of its own.
     """
 
     rows: Rows
@@ -61,6 +63,8 @@ class Problem:
     warm_noise: float | None = None
     pools: Pools | None = None
     kernel_columns: tuple[int, ...] | None = None
+    is_table: bool = False
+    keeps_rows: bool = True
     seed: int = 0
     progress: Progress = field(default_factory=Progress)
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
@@ -84,7 +88,18 @@ class Problem:
 
     def matern(self, nu: float, **settings: Any) -> Matern:
         """A candidate for the default kernel."""
-        return Matern(nu, columns=self.kernel_columns, **settings)
+        columns = self.kernel_columns and self.named(self.kernel_columns)
+        return Matern(nu, columns=columns, **settings)
+
+    def named(self, inputs: tuple[int, ...]) -> tuple[int | str, ...]:
+        """As a kernel's `columns`. Features beyond the user's own columns have only names."""
+        features = self.scaling.features
+        return tuple(features[place].name for place in inputs) if features else inputs
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether it is a table of too many columns for each to have a free length scale."""
+        return self.is_table and self.n_kernel_columns >= self.tuning.wide_from
 
     @property
     def n_kernel_columns(self) -> int:
@@ -148,7 +163,11 @@ class Problem:
         start = (self.warm_noise or None) if learns_noise else self.noise
         noise = Positive(start, self._typical_noise, role="noise", free=learns_noise, unit=unit)
         noise.lower = math.log(least_noise)
-        return Prior(kernel, bind(kernel, context), noise, self.trend, self.scaling, self.pools)
+        covariance = bind(kernel, context)
+        for parameter in covariance.parameters() if self.is_wide else ():
+            if parameter.role == "lengthscale" and parameter.value.numel() >= self.tuning.wide_from:
+                parameter.tie = self.tuning.lengthscale_tie
+        return Prior(kernel, covariance, noise, self.trend, self.scaling, self.pools)
 
     def _typical_noise(self) -> float:
         if self.pools is None or self.pools.degrees_of_freedom < _TELLING_SCATTER:

@@ -33,5 +33,7 @@ class LowRankTuning:
 @dataclass(frozen=True)
 class Tuning:
     exact_is_quick_up_to: int
+    wide_from: int
+    lengthscale_tie: float
     vecchia: VecchiaTuning
     low_rank: LowRankTuning

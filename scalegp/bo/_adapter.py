@@ -21,6 +21,7 @@ from torch import Tensor
 
 from scalegp._estimator.regressor import GPRegressor, fitted_model
 from scalegp._model.fitted import FittedModel
+from scalegp._model.gradient import tensor_features
 from scalegp._numerics.linalg import cholesky_each, solve_lower
 from scalegp._runtime.memory import chunk_rows, require_matrix, spans
 
@@ -39,7 +40,7 @@ class _OfModel:
     def __call__(self, X: Tensor) -> Moments:
         scaling = self.model.scaling
         set_size, n_columns = X.shape[-2:]
-        sets = scaling.encode(X.reshape(-1, set_size, n_columns))
+        sets = scaling.encode(tensor_features(self.model, X.reshape(-1, set_size, n_columns)))
         require_matrix(
             len(sets) * set_size,
             set_size,

@@ -1,5 +1,6 @@
 """Covariance functions: plain numbers in the user's units, combined with `+` and `*`."""
 
+from scalegp.kernels._categorical import Categorical
 from scalegp.kernels._constant import Constant
 from scalegp.kernels._deep import Deep
 from scalegp.kernels._dot_product import Linear, Polynomial
@@ -11,6 +12,7 @@ from scalegp.kernels._stationary import RBF, Cauchy, Laplacian, Matern, Rational
 
 __all__ = [
     "RBF",
+    "Categorical",
     "Cauchy",
     "Constant",
     "Deep",

@@ -66,7 +66,7 @@ class BridgedCovariance(Covariance):
             is_gpytorchs_own = type(part).__module__.startswith("gpytorch.")
             if is_gpytorchs_own or part.has_lengthscale or self._scaling.geographic:
                 continue
-            raw = _active(part, self._scaling.exactly_decoded(X))
+            raw = _active(part, self._scaling.own(self._scaling.exactly_decoded(X)))
             if ((raw == 0) | (raw == 1)).all():
                 message = f"{name} reads columns of 0 and 1, but sees them standardised."
                 warnings.warn(f"{message} {_USE_RAW}", stacklevel=2)
@@ -80,7 +80,7 @@ class BridgedCovariance(Covariance):
 
     def _seen(self, A: Tensor) -> Tensor:
         """The columns that the kernel is handed."""
-        return A if self.standardize else self._scaling.exactly_decoded(A)
+        return self._scaling.own(A if self.standardize else self._scaling.exactly_decoded(A))
 
     def matrix(self, A: Tensor, B: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
         with _lock:
@@ -107,11 +107,11 @@ class BridgedCovariance(Covariance):
             if part.has_lengthscale and part.lengthscale.shape[-1] in (1, active.shape[-1]):
                 parts.append(active / part.lengthscale[0])
         if not parts:
-            return A
+            return self._scaling.own(A)
         if not self.standardize:
             # Rows that differ only in an index or a bit are not the same point.
             unscaled = [part for part in _innermost(self._kernel) if not part.has_lengthscale]
-            parts += [_active(part, A) for part in unscaled]
+            parts += [_active(part, self._scaling.own(A)) for part in unscaled]
         return torch.cat(parts, -1)
 
     @property

@@ -60,4 +60,9 @@ def correlation(family: int, alpha: float, s: Any) -> tuple[Any, Any, Any]:
     if family == Family.LAPLACIAN:
         value = exp_neg(s)
         return value, zero - value, zero
+    if family == Family.LABEL:
+        # Labels are whole numbers, so s is 0 or at least 1.
+        exponent = alpha * simd.minimum(s, 1.0)
+        value = exp_neg(exponent)
+        return value, zero, zero - exponent * value
     return s, broadcast(1.0), zero

@@ -24,6 +24,7 @@ class Context:
         unit: The user's variances divided by the internal ones.
         target: The internal variance that this kernel should explain.
         unit_variances: Whether missing variances are simply 1, as there is no y to explain.
+        labelled: The columns that a `Categorical` part of the kernel reads.
     """
 
     scaling: Scaling
@@ -33,6 +34,7 @@ class Context:
     unit: float = 1.0
     target: float = 1.0
     unit_variances: bool = False
+    labelled: frozenset[int] = frozenset()
 
 
 class Covariance(ABC):

@@ -39,6 +39,7 @@ class Deep(Kernel):
 class _DeepCovariance(Covariance):
     def __init__(self, kernel: Deep, context: Context) -> None:
         scaling = context.scaling
+        self._scaling = scaling
         self._network = copy.deepcopy(kernel.network).to(scaling.device, torch.float64).eval()
         self._trainable = [weight.requires_grad for weight in self._network.parameters()]
         if not context.learn:
@@ -49,7 +50,8 @@ class _DeepCovariance(Covariance):
             features = self._features(X.to(scaling.device)).detach().cpu()
         except RuntimeError as error:
             raise ValueError(
-                f"Deep's network must take inputs of shape (n, {X.shape[1]}), but failed: {error}"
+                f"Deep's network must take inputs of shape (n, {scaling.own(X).shape[1]}), "
+                f"but failed: {error}"
             ) from error
         # The inner kernel takes the features as they are.
         centre = features.new_zeros(features.shape[1])
@@ -58,12 +60,14 @@ class _DeepCovariance(Covariance):
             context,
             scaling=Scaling(centre, scale, device=scaling.device),
             sample=None if y is None else (features, y),
+            labelled=frozenset(),
         )
         self._inner = bind(RBF() if kernel.kernel is None else kernel.kernel, inner)
         self._device = scaling.device
 
     def _features(self, A: Tensor) -> Tensor:
         """(..., n, k) for inputs (..., n, d)."""
+        A = self._scaling.own(A)
         return self._network(A.reshape(-1, A.shape[-1])).reshape(*A.shape[:-1], -1)
 
     def matrix(self, A: Tensor, B: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:

@@ -80,3 +80,12 @@ def module_structure(module: torch.nn.Module) -> list[str]:
 def summands(kernel: Any) -> list[Any]:
     """The terms of a sum, or else the kernel alone."""
     return summands(kernel.k1) + summands(kernel.k2) if isinstance(kernel, Sum) else [kernel]
+
+
+def named_columns(kernel: Any) -> set[str]:
+    """The names in the `columns` of any part of a kernel."""
+    if isinstance(kernel, Sum | Product):
+        return named_columns(kernel.k1) | named_columns(kernel.k2)
+    columns = getattr(kernel, "columns", None)
+    listed = [columns] if isinstance(columns, str) or not np.iterable(columns) else columns
+    return {column for column in listed if isinstance(column, str)}

@@ -59,6 +59,10 @@ class Kernel(BaseEstimator):
     def _bind(self, context: Context) -> Covariance:
         raise TypeError("Kernel is a base class. Use one of its subclasses, such as Matern().")
 
+    def _labelled(self, scaling: Scaling) -> frozenset[int]:
+        """The columns that it reads as labels, which the other parts of a kernel then pass over."""
+        return frozenset()
+
 
 def check_kernel(kernel: Any) -> Any:
     """Return `kernel` if it is one of ours or GPyTorch's."""
@@ -80,7 +84,8 @@ def check_kernel(kernel: Any) -> Any:
 def bind(kernel: Any, context: Context) -> Covariance:
     """The covariance of one of our kernels, or of a GPyTorch kernel."""
     if isinstance(check_kernel(kernel), Kernel):
-        return kernel._bind(context)
+        labelled = context.labelled | kernel._labelled(context.scaling)
+        return kernel._bind(replace(context, labelled=labelled))
     return BridgedCovariance(kernel, context)
 
 
@@ -96,6 +101,10 @@ class _Pair(Kernel):
     def __init__(self, k1: Any, k2: Any) -> None:
         self.k1 = k1
         self.k2 = k2
+
+    def _labelled(self, scaling: Scaling) -> frozenset[int]:
+        parts = [part for part in (self.k1, self.k2) if isinstance(part, Kernel)]
+        return frozenset().union(*(part._labelled(scaling) for part in parts))
 
 
 class Sum(_Pair):

@@ -33,12 +33,12 @@ def _listed(value: Any) -> list[Any]:
     return [value] if isinstance(value, str | Integral) else list(value)
 
 
-def _resolve_columns(kernel: Any, scaling: Scaling) -> list[int]:
-    """The positions of the kernel's `columns` among the user's."""
-    count = scaling.n_columns
+def resolve_columns(kernel: Any, scaling: Scaling, default: list[int]) -> list[int]:
+    """The positions of the kernel's `columns` among the inputs."""
+    count = scaling.n_own_columns
     names = scaling.names or ()
     if getattr(kernel, "columns", None) is None:
-        return list(range(count))
+        return default
     positions = []
     for column in _listed(kernel.columns):
         if isinstance(column, str) and column in names:
@@ -107,7 +107,7 @@ class Leaf(Covariance):
             raise ValueError(f"{self.name} has {unknown} in fixed=. Choose from {names}.")
         self._bounds = checked_bounds(kernel.bounds, self.name, learnable)
         scaling = context.scaling
-        self.columns = _resolve_columns(kernel, scaling)
+        self.columns = self._resolved_columns(context)
         self.on_globe = scaling.geographic and 0 in self.columns
         inputs, owners = _internal_columns(self.columns, scaling.geographic)
         self.inputs = torch.from_numpy(np.array(inputs))
@@ -117,6 +117,11 @@ class Leaf(Covariance):
         self._width = len(scaling.scale)
         self._reads_all = inputs == list(range(self._width))
         self._numbers: dict[str, Positive] = {}
+
+    def _resolved_columns(self, context: Context) -> list[int]:
+        own = list(range(context.scaling.n_own_columns))
+        unlabelled = [column for column in own if column not in context.labelled]
+        return resolve_columns(self.kernel, context.scaling, unlabelled or own)
 
     def is_free(self, name: str, context: Context) -> bool:
         return context.learn and name not in self._fixed

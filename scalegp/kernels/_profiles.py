@@ -34,12 +34,13 @@ class Family(IntEnum):
     SPHERICAL = 8
     LAPLACIAN = 9
     LINEAR = 10
+    LABEL = 11
 
 
 class Profile(ABC):
     """A correlation c(r), where r is `stretch` times the `distance` between two points."""
 
-    distance: ClassVar[Literal["euclidean", "cityblock", "dot product"]] = "euclidean"
+    distance: ClassVar[Literal["euclidean", "cityblock", "dot product", "label"]] = "euclidean"
 
     @property
     def stretch(self) -> float:
@@ -179,6 +180,18 @@ class LaplacianProfile(Profile):
 
     def __call__(self, r: Tensor, with_slope: bool = False) -> tuple[Tensor, Tensor | None]:
         return torch.exp(-r), None
+
+
+@dataclass(frozen=True)
+class LabelProfile(Profile):
+    """`exp(-alpha r)`, where r is 0 for equal labels and 1 for any others."""
+
+    alpha: float
+    distance = "label"
+    family = Family.LABEL
+
+    def __call__(self, r: Tensor, with_slope: bool = False) -> tuple[Tensor, Tensor | None]:
+        return torch.exp(-self.alpha * r), None
 
 
 @dataclass(frozen=True)

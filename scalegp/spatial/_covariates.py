@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from scalegp._data.columns import Column
 from scalegp.spatial._cells import Axis
 from scalegp.spatial._positions import runs_east, runs_north
 from scalegp.spatial._resampling import resample
@@ -40,11 +41,25 @@ def _as_numbers(value: Any, what: str) -> np.ndarray:
         ) from error
 
 
-def cell_values(value: Any, key: int | str, x: Axis, y: Axis, wkt: str | None) -> np.ndarray:
-    """`at[key]` as one float, or as floats (rows, columns) from the south-west."""
+def _as_cells(value: Any, key: int | str, column: Column) -> np.ndarray:
+    """Labels or times, as the model reads them."""
+    given = np.ma.asarray(value)
+    cells = pd.Series(given.data.ravel(), name=key).mask(np.ma.getmaskarray(given).ravel())
+    return np.where(cells.isna(), np.nan, column.read(cells)).reshape(given.shape)
+
+
+def cell_values(
+    value: Any, key: int | str, x: Axis, y: Axis, wkt: str | None, column: Column
+) -> np.ndarray:
+    """`at[key]` as one cell of the `column`, or as cells (rows, columns) from the south-west."""
     what = f"at[{key!r}]"
     raster = _as_raster(value, x, y)
-    values = _as_numbers(value, what) if raster is None else resample(raster, x, y, wkt, what)
+    if column.kind == "number":
+        values = _as_numbers(value, what) if raster is None else resample(raster, x, y, wkt, what)
+    elif raster is None:
+        values = _as_cells(value, key, column)
+    else:
+        raise ValueError(f"{what} is a {column.kind}. Give one, or an array in the grid's shape.")
     shape = (len(y.centres), len(x.centres))
     if values.shape not in ((), shape):
         raise ValueError(

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pandas as pd
 from numpy.typing import ArrayLike
 
 from scalegp._data.extent import named_north_first
-from scalegp._data.schema import Schema
+from scalegp._data.schema import Encoded, Schema
 from scalegp._estimator.regressor import GPRegressor, fitted_model
 from scalegp._runtime.extras import needing
 from scalegp._runtime.memory import require_matrix
@@ -55,6 +54,9 @@ def _map_columns(schema: Schema, held: Collection[int]) -> list[int]:
             "to every input but the two coordinates, with at={column: value} or, on the "
             "command line, --at COLUMN=VALUE. Or fit again without the others (--inputs)."
         )
+    if labelled := set(columns) & set(schema.of_kind("category")):
+        name = schema.label(labelled.pop())
+        raise ValueError(f"A map cannot run over the category {name!r}. Give it a level in at=.")
     return columns[::-1] if named_north_first(*labels) else columns
 
 
@@ -108,14 +110,14 @@ class Grid:
         self.shape = (len(y_centres), len(x_centres))
 
         self._covariates = {
-            column: cell_values(at[key], key, self._x, self._y, self._wkt)
+            column: cell_values(at[key], key, self._x, self._y, self._wkt, schema.column(column))
             for column, key in held.items()
         }
         self.complete = np.ones(self.shape, dtype=bool)
         for values in self._covariates.values():
             self.complete &= ~np.isnan(values)
 
-    def inputs(self) -> np.ndarray | pd.DataFrame:
+    def inputs(self) -> Any:
         """The model's inputs (m, d) for the m complete cells, row by row from the south-west."""
         columns = {
             self._x.column: self._x.centres,
@@ -125,7 +127,8 @@ class Grid:
         X = np.empty((self.complete.sum(), len(columns)))
         for column, values in columns.items():
             X[:, column] = np.broadcast_to(values, self.shape)[self.complete]
-        return self._schema.as_table(X)
+        self._schema.check_part(X)
+        return Encoded(self._schema, self._schema.encode(X))
 
     def dataset(self, *layers: Layer) -> "Dataset":
         """The layers, labelled with the cells' centres and the coordinate system."""

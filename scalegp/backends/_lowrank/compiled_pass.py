@@ -87,7 +87,7 @@ class CompiledPass:
             return None
         covariance = linear.prior.covariance
         factor = covariance.single_factor()
-        if factor is None or factor.profile.family in (None, Family.LINEAR):
+        if factor is None or factor.profile.family in (None, Family.LINEAR, Family.LABEL):
             return None
         if not targets_fit_float32(sample.y, linear.floored_noise(sample)):
             return None

@@ -1,0 +1,113 @@
+"""What the other features of a row say about those that it lacks.
+
+The standardised features z are taken as normal, with the precision P. Then for the missing ones m
+and the observed ones o (Little and Rubin, 2019, chapter 11),
+
+    z_m | z_o ~ N(-P_mm^-1 P_mo z_o, P_mm^-1)
+
+A gap is filled with that mean, and a few stand-ins from that law show how much it matters.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy.special import ndtri
+
+from scalegp._data.encoding import Feature
+from scalegp._data.rows import Batch
+from scalegp._runtime.memory import chunk_rows, spans
+
+N_STAND_INS = 8
+# No combination of the features is taken to be surer than this share of their variance.
+_LEAST_VARIANCE = 0.01
+
+
+def _normal_design(width: int) -> np.ndarray:
+    """(N_STAND_INS, width): evenly spread normal values, in another fixed order for each column."""
+    values = ndtri((np.arange(N_STAND_INS) + 0.5) / N_STAND_INS)
+    columns = np.tile(values / values.std(), (width, 1))
+    return np.random.default_rng(0).permuted(columns, axis=1).T
+
+
+@dataclass(frozen=True, eq=False)
+class Gaps:
+    """The law of the D features, in their own units.
+
+    Attributes:
+        ranges: (2, D), the least and the greatest values, beyond which no gap is filled.
+        noise: (D,), the variance that a gap in each adds to a training row's y.
+    """
+
+    centre: np.ndarray
+    scale: np.ndarray
+    precision: np.ndarray
+    ranges: np.ndarray
+    noise: np.ndarray
+
+    @classmethod
+    def independent(cls, centre: np.ndarray, scale: np.ndarray, ranges: np.ndarray) -> "Gaps":
+        return cls(centre, scale, np.eye(len(centre)), ranges, np.zeros(len(centre)))
+
+    @classmethod
+    def of(cls, X: np.ndarray, features: Sequence[Feature]) -> "Gaps":
+        """From a sample (n, D) with gaps."""
+        is_label = np.array([feature.role == "level" for feature in features])
+        is_seen = ~np.isnan(X)
+        # A feature without any value becomes a constant.
+        X = np.where(is_seen.any(0), X, 0.0)
+        centre = np.nanmean(X, axis=0)
+        scale = np.nanstd(X, axis=0)
+        scale[scale == 0] = 1.0
+        z = np.nan_to_num((X - centre) / scale) * ~is_label
+        n_pairs = is_seen.T.astype(float) @ is_seen
+        # Each correlation is drawn towards 0 as if by one more row for each feature.
+        correlation = z.T @ z / (n_pairs + len(centre))
+        np.fill_diagonal(correlation, 1.0)
+        variances, axes = np.linalg.eigh(correlation)
+        precision = axes / variances.clip(_LEAST_VARIANCE) @ axes.T
+        ranges = np.stack([np.nanmin(X, axis=0), np.nanmax(X, axis=0)])
+        return cls(centre, scale, precision, ranges, np.zeros(len(centre)))
+
+    def _laws(self, X: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
+        """For m rows (m, 1) with k gaps each: their columns (m, k), z's mean and its covariance."""
+        is_gap = np.isnan(X)
+        counts = is_gap.sum(1)
+        for count in np.unique(counts[counts > 0]):
+            alike = np.flatnonzero(counts == count)
+            for part in spans(len(alike), chunk_rows(X.shape[1] + int(count) ** 2)):
+                rows = alike[part]
+                columns = np.nonzero(is_gap[rows])[1].reshape(-1, count)
+                z = np.nan_to_num((X[rows] - self.centre) / self.scale)
+                pull = np.take_along_axis(z @ self.precision, columns, 1)
+                covariance = np.linalg.inv(self.precision[columns[:, :, None], columns[:, None]])
+                yield rows[:, None], columns, -(covariance @ pull[..., None])[..., 0], covariance
+
+    def _in_own_units(self, z: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        return np.clip(self.centre[columns] + self.scale[columns] * z, *self.ranges[:, columns])
+
+    def filled(self, X: np.ndarray) -> np.ndarray:
+        """A copy of X (n, D) with the likeliest value in each gap."""
+        filled = np.array(X, dtype=float)
+        for rows, columns, mean, _ in self._laws(X):
+            filled[rows, columns] = self._in_own_units(mean, columns)
+        return filled
+
+    def stand_ins(self, X: np.ndarray) -> np.ndarray:
+        """Copies (N_STAND_INS, n, D) of X (n, D), whose gaps hold values that they might have."""
+        copies = np.tile(X.astype(float), (N_STAND_INS, 1, 1))
+        design = _normal_design(X.shape[1])
+        for rows, columns, mean, covariance in self._laws(X):
+            offsets = np.linalg.cholesky(covariance) @ design[:, columns, None]
+            copies[:, rows, columns] = self._in_own_units(mean + offsets[..., 0], columns)
+        return copies
+
+    def __call__(self, rows: Batch) -> Batch:
+        """Training rows with their gaps filled, and with more noise for each."""
+        X = rows.X.numpy()
+        is_gap = np.isnan(X)
+        if not is_gap.any():
+            return rows
+        noise_var = rows.noise_var + torch.from_numpy(is_gap @ self.noise)
+        return rows._replace(X=torch.from_numpy(self.filled(X)), noise_var=noise_var)

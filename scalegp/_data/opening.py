@@ -1,0 +1,171 @@
+"""The user's X and y, of any kind, as checked rows: for a fit, or for a model that has a schema."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from scalegp._data import arrays, tables
+from scalegp._data.column_types import check_column_types, warn_of_reordered_index
+from scalegp._data.dask_arrays import is_dask
+from scalegp._data.dask_rows import DaskRows
+from scalegp._data.rows import ArrayRows, Batch, Rows
+from scalegp._data.schema import Encoded, Schema
+from scalegp.sources import Parquet
+
+Listed = Sequence[int | str]
+
+
+def _surveyed(
+    schema: Schema,
+    each_part: tables.EachPart,
+    doubtful: list[int],
+    stored: set[int],
+    listed: Listed,
+) -> Schema:
+    """With how to read each column. `stored` and `listed` are categories by type and by order."""
+    labelled = stored | {schema.position(column, "categorical") for column in listed}
+    titles = [schema.label(column) for column in range(schema.n_columns)]
+    schema = replace(schema, columns=tables.survey(each_part, titles, doubtful, labelled))
+    if schema.geographic and schema.of_kind("number")[:2] != [0, 1]:
+        raise ValueError(
+            f"With geographic=True the first two columns are longitude and latitude, but "
+            f"{titles[:2]} are not both numbers. Put the coordinates first."
+        )
+    return schema
+
+
+def training_cells(
+    owner: str, X: Any, *, geographic: bool, categorical: Listed
+) -> tuple[Schema, np.ndarray]:
+    """The schema of training inputs in memory, which has no encoding yet, and their cells."""
+    if isinstance(X, Encoded):
+        return X
+    if tables.is_table(X):
+        is_numeric = not tables.not_numeric(X)
+    else:
+        is_numeric = getattr(getattr(X, "dtype", None), "kind", "f") not in "mM"
+    if is_numeric and not categorical:
+        return Schema.of_numbers(owner, X, geographic)
+    arrays.require_in_memory(X)
+    frame = tables.as_frame(X)
+    schema = Schema.of_titles(owner, frame.columns, geographic)
+    doubtful, stored = tables.not_numeric(frame), tables.stored_categories(frame)
+    schema = _surveyed(schema, tables.whole_table(frame), doubtful, stored, categorical)
+    return schema, schema.cells(frame)
+
+
+def _array_rows(cells: np.ndarray, X: Any, y: Any, noise_var: Any) -> ArrayRows:
+    warn_of_reordered_index(X, y, "y")
+    warn_of_reordered_index(X, noise_var, "noise_var")
+    y = arrays.check_target(y, len(cells))
+    noise_var = arrays.check_noise_var(noise_var, len(cells))
+    return ArrayRows(cells, y, noise_var, has_gaps=bool(arrays.columns_with_gaps(cells).any()))
+
+
+def _dask_titles(X: Any) -> Sequence[Any]:
+    if X.ndim != 2:
+        raise ValueError("X must have rows and columns. For one input, reshape(-1, 1).")
+    return X.columns if hasattr(X, "columns") else range(X.shape[1])
+
+
+def dask_cells(schema: Schema, X: Any) -> Any:
+    """The cells of a Dask collection, uncomputed, if it has the schema's columns."""
+    schema.check_titles(_dask_titles(X))
+    if schema.columns is None:
+        check_column_types(X._meta, "X", arrays.FITTED_TO_NUMBERS)
+    return tables.read_dask(schema.columns, X)
+
+
+def _dask_rows(schema: Schema, X: Any, y: Any, noise_var: Any, seed: int, gaps: bool) -> Rows:
+    check_column_types(getattr(y, "_meta", y), "y", "For classes, use GPClassifier.")
+    return DaskRows.open(dask_cells(schema, X), y, noise_var, seed, gaps)
+
+
+def _parquet_columns(source: Parquet, y: Any, noise_var: Any, known: Sequence[str] | None) -> Any:
+    from scalegp._data.parquet_rows import ParquetColumns
+
+    if y is not None or noise_var is not None:
+        raise ValueError("Pass a Parquet source alone: it names its own target and noise_var.")
+    if not isinstance(source.target, str):
+        raise ValueError("A Parquet source has one target. For several, load it into a DataFrame.")
+    inputs = [source.inputs] if isinstance(source.inputs, str) else source.inputs
+    outputs = [source.target] if source.noise_var is None else [source.target, source.noise_var]
+    named = outputs if inputs is None else [*inputs, *outputs]
+    if len(set(named)) < len(named):
+        raise ValueError(f"The inputs and the target must all be different columns, not {named}.")
+    return ParquetColumns.open(source.path, known if inputs is None else inputs, outputs)
+
+
+def _on_the_globe(batch: Batch) -> Batch:
+    arrays.check_angles(batch.X.numpy(), located=False)
+    return batch
+
+
+def _checked(schema: Schema, streamed: Rows) -> Rows:
+    return streamed.mapped(_on_the_globe) if schema.geographic else streamed
+
+
+def _target_name(X: Any, y: Any) -> str | None:
+    name = X.target if isinstance(X, Parquet) else getattr(y, "name", None)
+    # A Dask array's name is a key of its graph.
+    return name if isinstance(name, str) and not hasattr(y, "chunks") else None
+
+
+def training_rows(
+    owner: str, X: Any, y: Any, noise_var: Any, *, geographic: bool, categorical: Listed, seed: int
+) -> tuple[Schema, Rows]:
+    """The schema of training data of any kind, which has no encoding yet, and rows of cells."""
+    rows: Rows
+    if isinstance(X, Parquet):
+        found = _parquet_columns(X, y, noise_var, None)
+        schema = Schema.of_titles(owner, found.inputs, geographic)
+        schema = _surveyed(schema, found.each_part, found.doubtful, found.categories, categorical)
+        rows = _checked(schema, found.rows(schema.columns, seed, gaps=True))
+    elif is_dask(X) and y is not None:
+        schema = Schema.of_titles(owner, _dask_titles(X), geographic)
+        example = tables.as_frame(X._meta)
+        doubtful, stored = tables.not_numeric(example), tables.stored_categories(example)
+        schema = _surveyed(schema, tables.dask_parts(X), doubtful, stored, categorical)
+        rows = _checked(schema, _dask_rows(schema, X, y, noise_var, seed, gaps=True))
+    else:
+        arrays.require_target(y)
+        schema, cells = training_cells(owner, X, geographic=geographic, categorical=categorical)
+        rows = _array_rows(cells, X, y, noise_var)
+    return replace(schema, target_name=_target_name(X, y)), rows
+
+
+def _cell_rows(schema: Schema, X: Any, y: Any, noise_var: Any) -> Rows:
+    if isinstance(X, Parquet):
+        found = _parquet_columns(X, y, noise_var, schema.names)
+        schema.check_titles(found.inputs)
+        return _checked(schema, found.rows(schema.columns, 0, schema.takes_gaps))
+    if is_dask(X) and y is not None:
+        return _checked(schema, _dask_rows(schema, X, y, noise_var, 0, schema.takes_gaps))
+    arrays.require_target(y)
+    return _array_rows(schema.cells(X), X, y, noise_var)
+
+
+def new_rows(schema: Schema, X: Any, y: Any, noise_var: Any) -> Rows:
+    """Rows of features that the fit has not seen. Nothing large is copied or loaded."""
+    if isinstance(X, Encoded):
+        return _array_rows(X.X, X, y, noise_var)
+    rows = _cell_rows(schema, X, y, noise_var)
+    if schema.encoding is None and not rows.has_gaps:
+        return rows
+    return rows.mapped(schema.encode_rows)
+
+
+def rows_as_fitted(schema: Schema, X: Any, y: Any, noise_var: Any) -> Rows:
+    """Training rows again, with the features that they had in the fit."""
+    encoding = schema.encoding
+    if encoding is None or not encoding.is_learned or isinstance(X, Encoded):
+        return new_rows(schema, X, y, noise_var)
+    rows = _cell_rows(schema, X, y, noise_var)
+    if rows.count < encoding.n_rows:
+        raise ValueError(
+            "A training row's categories are coded by its place among the rows, so pass all "
+            f"{encoding.n_rows:,} of them, in the order of the fit, and not {rows.count:,}."
+        )
+    return rows.numbered().mapped(encoding.of_training_rows)

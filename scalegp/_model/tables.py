@@ -1,0 +1,70 @@
+"""From a table's rows of cells to the complete rows of features that a backend is given."""
+
+from dataclasses import replace
+
+from scalegp._data.encoding import kernel_features
+from scalegp._data.gaps import Gaps
+from scalegp._data.rows import ArrayRows, Rows
+from scalegp._data.schema import Schema
+from scalegp._model.settings import Settings, trend_columns
+from scalegp._selection.codes import Scores, class_scores, normal_scores
+from scalegp._selection.features import Wishes, choose_features
+from scalegp._selection.table_pilot import with_gap_noise
+from scalegp._selection.thresholds import TABLE_SAMPLE
+from scalegp.kernels._inspection import named_columns
+
+
+def _scores(schema: Schema, raw: Rows, settings: Settings) -> Scores:
+    if schema.classes is not None:
+        return class_scores(len(schema.classes))
+    sample = raw.sample(TABLE_SAMPLE, settings.seed)
+    return normal_scores(sample, settings.likelihood._takes_exposure)
+
+
+def encoded(
+    schema: Schema, raw: Rows, settings: Settings, scores: Scores | None = None
+) -> tuple[Schema, Rows]:
+    """The schema with any encoding, and rows of features with NaN in their gaps.
+
+    `scores` stand for y, if the rows' own does not.
+    """
+    # A kernel that a search found must meet the same features again.
+    names_a_twin = any(name.startswith("asinh(") for name in named_columns(settings.kernel))
+    may_straighten = isinstance(settings.kernel, str) or names_a_twin
+    if schema.encoding is not None or not (schema.is_mixed or raw.has_gaps or may_straighten):
+        return schema, raw
+    wishes = Wishes(trend_columns(schema, settings), may_straighten, settings.seed)
+    return choose_features(schema, raw, scores or _scores(schema, raw, settings), wishes)
+
+
+def for_table(schema: Schema, settings: Settings) -> Settings:
+    """With dates or categories, the default kernel is a search."""
+    is_default = settings.kernel is None and settings.optimize
+    return replace(settings, kernel="auto") if is_default and schema.is_mixed else settings
+
+
+def law_of_gaps(schema: Schema, raw: Rows, seed: int) -> Gaps | None:
+    if schema.encoding is None:
+        return None
+    return Gaps.of(raw.sample(TABLE_SAMPLE, seed).X.numpy(), schema.features)
+
+
+def with_noise_of_gaps(schema: Schema, raw: Rows, gaps: Gaps | None, seed: int) -> Gaps | None:
+    """For rows whose y is on the scale of a Gaussian noise."""
+    if gaps is None or not any(schema.n_gaps):
+        return gaps
+    sample = raw.sample(TABLE_SAMPLE, seed)
+    used = kernel_features(schema.features)
+    return with_gap_noise(gaps, schema.features, used, sample.X.numpy(), sample.y.numpy())
+
+
+def filled_rows(schema: Schema, raw: Rows, gaps: Gaps | None) -> Rows:
+    if gaps is None or not any(schema.n_gaps):
+        return raw
+    rows = raw.mapped(gaps)
+    if not isinstance(raw, ArrayRows):
+        return rows
+    # Rows in memory are read many times, so they are filled once.
+    whole = rows.load()
+    filled = ArrayRows.of(whole)
+    return filled if whole.noise_var.any() else replace(filled, noise_var=None)
