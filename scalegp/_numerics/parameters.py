@@ -208,6 +208,33 @@ class ParameterVector:
         )
         return _flatten(gradients)
 
+    def jacobian(self, outputs: Tensor) -> np.ndarray:
+        """The derivatives (m, p) of `outputs` (m,)."""
+        if not outputs.requires_grad:
+            return np.zeros((len(outputs), self.size))
+        units = torch.eye(len(outputs), dtype=outputs.dtype, device=outputs.device)
+        blocks = torch.autograd.grad(
+            outputs,
+            self.tensors,
+            units,
+            retain_graph=True,
+            allow_unused=True,
+            is_grads_batched=True,
+        )
+        columns = [
+            np.zeros((len(units), tensor.numel()))
+            if block is None
+            else block.reshape(len(units), -1)
+            for block, tensor in zip(blocks, self.tensors, strict=True)
+        ]
+        return np.hstack(columns)
+
+    def prior_information(self) -> np.ndarray:
+        """Minus the second derivatives (p, p) of `log_prior`."""
+        are_tied = self._owners[:, None] == self._owners
+        of_common_shift = are_tied * self._tie_precision / are_tied.sum(1)
+        return np.diag(self.prior_precision) - of_common_shift
+
     def log_prior(self) -> tuple[float, np.ndarray]:
         """The weak prior's log density, up to a constant, and its gradient (p,)."""
         offset = self.get() - self.centre

@@ -120,7 +120,11 @@ def _table(sums: np.ndarray) -> np.ndarray:
     counts = np.vstack([counts - sums[0], counts])
     totals = np.vstack([totals - sums[1], totals])
     overall = totals.sum(1, keepdims=True) / counts.sum(1, keepdims=True).clip(1)
-    return (totals - counts * overall) / (counts + prior_rows)
+    table = (totals - counts * overall) / (counts + prior_rows)
+    # A lone row's level has a code that no training row had, and the GP cannot know what it means.
+    seen = table[:-1][sums[0] > 0]
+    table[-1] = table[-1].clip(seen.min(), seen.max())
+    return table
 
 
 def _tables(targets: Sequence[_Target], rows: Rows) -> list[np.ndarray]:

@@ -158,6 +158,8 @@ TUNING = Tuning(
     # 0.105 to 0.106 for any std from 0.3 to 0.7.
     wide_from=20,
     lengthscale_tie=0.5,
+    # Judgement, in nats a row. It is 0.1% of the predictive std.
+    wide_tolerance=1e-3,
     vecchia=VecchiaTuning(
         # Judgement. The error of a fitted number goes as one over the root of these.
         rough_conditionals=8000,

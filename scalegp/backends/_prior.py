@@ -88,12 +88,12 @@ class Prior:
             gradient = gradient + np.where(vector.roles == "noise", noise * by_noise, 0)
         return value, gradient
 
-    def hyperprior_precision(self, vector: ParameterVector) -> np.ndarray:
-        """About minus the second derivative of that, in each entry."""
+    def hyperprior_information(self, vector: ParameterVector) -> np.ndarray:
+        """About minus the second derivatives (p, p) of that."""
         if self.pools is None:
-            return vector.prior_precision
-        information = self.pools.information(float(self.noise().detach()))
-        return vector.prior_precision + np.where(vector.roles == "noise", information, 0)
+            return vector.prior_information()
+        of_scatter = self.pools.information(float(self.noise().detach()))
+        return vector.prior_information() + np.diag((vector.roles == "noise") * of_scatter)
 
     def with_hyperprior(self, vector: ParameterVector, evidence: Objective) -> Objective:
         """`evidence` plus `log_hyperprior`."""

@@ -35,5 +35,6 @@ class Tuning:
     exact_is_quick_up_to: int
     wide_from: int
     lengthscale_tie: float
+    wide_tolerance: float
     vecchia: VecchiaTuning
     low_rank: LowRankTuning

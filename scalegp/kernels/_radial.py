@@ -15,11 +15,28 @@ from scalegp.kernels._profiles import Profile
 
 # In length scales. Further from the origin, a matrix product would lose the offsets to rounding.
 _FAR = 1e3
+# From so many axes one matrix product is the quicker way to distances. It loses digits as two points
+# come close, and keeps thirteen until their squared distance is this share of their squared norms.
+_MANY_AXES = 20
+_CLOSE = 1e-3
+
+
+def _by_one_product(left: Tensor, right: Tensor) -> Tensor:
+    """(n, m) between float64 points (n, k) and (m, k), with the close pairs taken one by one."""
+    norms = left.square().sum(1, keepdim=True) + right.square().sum(1)
+    squares = torch.addmm(norms, left, right.T, alpha=-2)
+    rows, columns = torch.where(squares <= norms.mul_(_CLOSE))
+    if len(rows) * left.shape[1] > squares.numel():
+        return torch.cdist(left, right, compute_mode="donot_use_mm_for_euclid_dist")
+    squares[rows, columns] = (left[rows] - right[columns]).square().sum(1)
+    return squares.sqrt_()
 
 
 def _distances(left: Tensor, right: Tensor) -> Tensor:
     """(..., n, m) between points (..., n, k) and (..., m, k)."""
     if left.dtype == torch.float64:
+        if left.shape[-1] >= _MANY_AXES and left.ndim == right.ndim == 2 and left.is_cpu:
+            return _by_one_product(left, right)
         return torch.cdist(left, right, compute_mode="donot_use_mm_for_euclid_dist")
     # Float32 is only used where it has been checked against float64, so it can take the quick,
     # less accurate route of one matrix product.

@@ -60,7 +60,14 @@ class ExactLearner(Learner):
 
     def learn(self, prior: Prior) -> Learned:
         problem = self.problem
+        # Each of very many length scales creeps on for long, to no effect on the predictions.
+        loose = problem.tuning.wide_tolerance * problem.rows.count if problem.is_wide else None
         trace = maximise_exact(
-            prior, problem.data, problem.checkpoint, max_iter=self._max_iter, tick=self.tick
+            prior,
+            problem.data,
+            problem.checkpoint,
+            max_iter=self._max_iter,
+            tolerance=loose,
+            tick=self.tick,
         )
         return Learned(prior, self._backend, trace)

@@ -130,7 +130,7 @@ class VecchiaLearner(Learner):
             return (
                 value + penalty,
                 gradient + slope,
-                information + np.diag(prior.hyperprior_precision(vector)),
+                information + prior.hyperprior_information(vector),
             )
 
         scored = checkpoint.remembering("evidence and information", with_information)

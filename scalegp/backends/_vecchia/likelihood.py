@@ -107,8 +107,7 @@ def scored_objective(
     gradient = -scores.pivot_slopes - np.tensordot(scores.gram_slopes, evidence.by_gram().numpy())
     information = scores.information + np.tril(scores.information, -1).T
     # The chain rule, from the directions to the parameters.
-    units = torch.eye(len(amounts), dtype=amounts.dtype, device=amounts.device)
-    jacobian = np.array([vector.gradient([amounts], [unit]) for unit in units])
+    jacobian = vector.jacobian(amounts)
     return evidence.restricted, gradient @ jacobian, jacobian.T @ information @ jacobian
 
 
