@@ -14,9 +14,10 @@ from scalegp._cli import columns, formats, models
 from scalegp._cli.outputs import check_model_name, check_output, check_table_name
 from scalegp._cli.reading import open_table
 from scalegp._cli.staging import staged
-from scalegp._cli.table import Dialect, Table, note
+from scalegp._cli.table import Dialect, Table, Use, note
 from scalegp._cli.writing import write_table
 from scalegp._data.parquet_files import PARQUET_ENDINGS
+from scalegp._data.schema import Schema
 from scalegp._estimator.arguments import check_mean
 from scalegp._estimator.regressor import GPRegressor
 from scalegp._registry import resolve_backend, resolve_likelihood
@@ -39,6 +40,8 @@ def fit(
     noise_var: str | None,
     calibrate: bool,
     seed: int,
+    categorical: str | None,
+    time: str | None,
     dialect: Dialect,
     **settings: Any,
 ) -> None:
@@ -69,7 +72,12 @@ def fit(
         # The model keeps the table's spelling of the names.
         input_names = [opened.header[column] for column in input_columns]
         output_names = [opened.header[column] for column in output_columns]
-        with staged(opened, input_columns + output_columns, input_names, output_names) as source:
+        labelled = [opened.find(name) for name in columns.split_names(categorical or "")]
+        uses = columns.uses_in_a_fit(opened, input_columns, labelled, dialect.keep_gaps)
+        gp.set_params(time=time and opened.header[opened.find(time)])
+        with staged(
+            opened, uses + list(map(Use, output_columns)), input_names, output_names
+        ) as source:
             note(f"Fitting {source.target} from {', '.join(input_names)}.")
             gp.fit(source)
 
@@ -99,11 +107,15 @@ def predict(
 
     with open_table(table, wanted, dialect) as opened:
         _check_names_are_free(opened, added)
-        used = [opened.find(name) for name in wanted]
+        n_inputs = gp.n_features_in_
+        uses = columns.uses_by(gp, opened, wanted[:n_inputs], dialect.keep_gaps)
+        uses += [Use(opened.find(name)) for name in wanted[n_inputs:]]
+        used = [use.position for use in uses]
         # In Parquet, the columns that were read as numbers are stored as numbers.
         converted = []
         if output is not None and formats.ending(output) in PARQUET_ENDINGS:
-            converted = [c for c in used if pa.types.is_string(opened.schema.field(c).type)]
+            numeric = [use.position for use in uses if use.kind == "number"]
+            converted = [c for c in numeric if pa.types.is_string(opened.schema.field(c).type)]
         fields = list(opened.schema)
         for column in converted:
             fields[column] = fields[column].with_type(pa.float64())
@@ -111,15 +123,14 @@ def predict(
 
         def batches() -> Iterator[pa.RecordBatch]:
             with Progress("auto").stage("Predicting", unit="row") as tick:
-                for batch, numbers in opened.read(used, ends_in_noise=bool(noise_var)):
-                    X = numbers[:, : gp.n_features_in_]
-                    known_noise = numbers[:, -1] if noise_var else None
-                    prediction = models.predict(gp, X, known_noise, level)
+                for batch, typed in opened.read(uses, ends_in_noise=bool(noise_var)):
+                    known_noise = typed[-1].to_numpy() if noise_var else None
+                    prediction = models.predict(gp, typed[:n_inputs], known_noise, level)
                     cells = list(batch.columns)
                     for column in converted:
-                        cells[column] = pa.array(numbers[:, used.index(column)])
+                        cells[column] = typed[used.index(column)]
                     yield pa.record_batch([*cells, *prediction], schema.names)
-                    tick(len(X))
+                    tick(len(batch))
 
         write_table(output, schema, batches(), dialect.decimal_comma)
 
@@ -148,8 +159,9 @@ def _held_out(
     output_names = _with_noise([target], noise_var)
     wanted = input_names + output_names
     with open_table(table, wanted, dialect) as opened:
-        used = [opened.find(name) for name in wanted]
-        with staged(opened, used, models.input_names(gp) or input_names, output_names) as source:
+        uses = columns.uses_by(gp, opened, input_names, dialect.keep_gaps)
+        uses += [Use(opened.find(name)) for name in output_names]
+        with staged(opened, uses, models.input_names(gp) or input_names, output_names) as source:
             yield source
 
 
@@ -200,7 +212,7 @@ def draw_map(
     # This refuses an unknown ending before the work is done.
     writer_for(output)
     gp = models.load_regressor(model)
-    held = dict(_held_input(setting, models.input_names(gp)) for setting in at or [])
+    held = dict(_held_input(setting, models.schema_of(gp)) for setting in at or [])
     edges = _numbers("--bounds", bounds)
     cell_size = _numbers("--resolution", resolution)
     grid = spatial.predict_grid(gp, edges, cell_size, at=held, crs=crs)
@@ -217,15 +229,17 @@ def _numbers(option: str, text: str | None) -> list[float] | None:
         raise ValueError(f"{option} takes numbers, with commas between, not {text!r}.") from None
 
 
-def _held_input(setting: str, input_names: list[str]) -> tuple[str | int, float]:
+def _held_input(setting: str, schema: Schema) -> tuple[str | int, float | str]:
     """The input, by name or position, and its value in a setting such as `depth=3`."""
     name, _, text = (part.strip() for part in setting.rpartition("="))
+    names = schema.names or ()
+    spellings = [own for own in names if own.casefold() == name.casefold()]
+    key: str | int = name
+    if name not in names and (spellings or name.isdigit()):
+        key = spellings[0] if spellings else int(name)
+    if schema.columns and text and schema.column(schema.position(key, "--at")).kind != "number":
+        return key, text
     values = _numbers("--at", text) if name else None
     if values is None or len(values) != 1 or not np.isfinite(values[0]):
         raise ValueError(f"--at takes COLUMN=NUMBER, not {setting!r}.")
-    if name in input_names:
-        return name, values[0]
-    for own in input_names:
-        if own.casefold() == name.casefold():
-            return own, values[0]
-    return int(name) if name.isdigit() else name, values[0]
+    return key, values[0]

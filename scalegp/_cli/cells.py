@@ -16,18 +16,18 @@ def is_text(cells: pa.Array) -> bool:
     return pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type)
 
 
-def _matching(cells: pa.Array, pattern: str) -> np.ndarray:
+def matching(cells: pa.Array, pattern: str) -> np.ndarray:
     found = pc.match_substring_regex(pc.utf8_trim_whitespace(cells), pattern)
     return found.fill_null(False).to_numpy(zero_copy_only=False)
 
 
 def written_as_number(cells: pa.Array, marks: str = ".,") -> np.ndarray:
     """Which cells of text (n,) are plain numbers with one of these decimal marks, or none."""
-    return _matching(cells, _NUMBER.format(mark=marks))
+    return matching(cells, _NUMBER.format(mark=marks))
 
 
 def _has_thousands(cells: pa.Array, mark: str) -> np.ndarray:
-    return _matching(cells, _THOUSANDS.format(mark=mark, other=_OTHER_MARK[mark], gaps=_GAPS))
+    return matching(cells, _THOUSANDS.format(mark=mark, other=_OTHER_MARK[mark], gaps=_GAPS))
 
 
 def is_filled(cells: pa.Array) -> np.ndarray:

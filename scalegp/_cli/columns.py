@@ -1,13 +1,14 @@
 """Which of a table's columns are the inputs."""
 
-import re
-
 from scalegp._cli import models
-from scalegp._cli.table import Table, note
+from scalegp._cli.table import Table, Use, note
+from scalegp._data.column_types import warn_of_categories
+from scalegp._data.columns import NO_LABEL, Kind
 from scalegp._data.extent import LATITUDES, LONGITUDES
 from scalegp._estimator.regressor import GPRegressor
+from scalegp._selection.features import IDENTIFIER
 
-_IDENTIFIER = re.compile(r"(^|[ _.])(id|fid|index|row)$", re.IGNORECASE)
+_ON_GAPS = " To model the gap, add --keep-gaps."
 
 
 def split_names(text: str) -> list[str]:
@@ -46,8 +47,11 @@ def default_inputs(table: Table, outputs: list[int]) -> list[int]:
     if index:
         note(f"Not using the index {index}. To use it, name it in --inputs.")
     if skipped:
-        note(f"Not using {skipped}, which have no name or no numbers.")
-    for name in filter(_IDENTIFIER.search, usable):
+        note(
+            f"Not using {skipped}, which have no name or no numbers. To use text or dates, list "
+            "them in --inputs."
+        )
+    for name in filter(IDENTIFIER.search, usable):
         note(f"Warning: {name!r} looks like an identifier. Leave it out with --inputs.")
     if not usable:
         raise ValueError(f"{table.path} has no column of numbers to predict from.")
@@ -62,3 +66,29 @@ def coordinates_first(table: Table, inputs: list[int]) -> list[int]:
         return inputs
     coordinates = longitudes + latitudes
     return coordinates + [column for column in inputs if column not in coordinates]
+
+
+def uses_in_a_fit(
+    table: Table, inputs: list[int], labelled: list[int], keep_gaps: bool
+) -> list[Use]:
+    """How to read these inputs, of which the `labelled` ones are categories whatever they hold."""
+    if unused := [table.header[column] for column in labelled if column not in inputs]:
+        raise ValueError(f"--categorical has {unused}, which are no inputs. List them in --inputs.")
+    kinds: list[Kind] = ["category" if i in labelled else table.kind_of(i) for i in inputs]
+    return [
+        Use(column, kind, keep_gaps, _ON_GAPS) for column, kind in zip(inputs, kinds, strict=True)
+    ]
+
+
+def uses_by(gp: GPRegressor, table: Table, names: list[str], keep_gaps: bool) -> list[Use]:
+    """How to read the columns that stand for a model's inputs. One that had gaps takes them."""
+    schema = models.schema_of(gp)
+    positions = [table.find(name) for name in names]
+    numeric = [table.header[positions[place]] for place in schema.of_kind("number")]
+    warn_of_categories([name for name in numeric if name in table.categories], str(table.path))
+    has_empty_level = any(NO_LABEL in column.levels for column in schema.columns or ())
+    takes_gaps = keep_gaps or any(schema.n_gaps) or has_empty_level
+    return [
+        Use(position, schema.column(place).kind, takes_gaps, _ON_GAPS)
+        for place, position in enumerate(positions)
+    ]

@@ -34,6 +34,9 @@ NoiseVar = Annotated[
 Drop = Annotated[
     bool, Option("--drop-bad-rows", help="Skip and count rows with a missing or non-numeric cell.")
 ]
+KeepGaps = Annotated[
+    bool, Option("--keep-gaps", help="Model empty input cells, and do not stop at them.")
+]
 Comma = Annotated[bool, Option("--decimal-comma", help="Numbers in the CSV are written as 1,5.")]
 Encoding = Annotated[str, Option(metavar="NAME", help="The CSV's encoding, such as cp1252.")]
 
@@ -61,6 +64,7 @@ def _run(action: str, arguments: dict[str, Any]) -> None:
             decimal_comma=arguments.pop("decimal_comma"),
             encoding=arguments.pop("encoding"),
             drop_bad_rows=arguments.pop("drop_bad_rows"),
+            keep_gaps=arguments.pop("keep_gaps"),
         )
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: _say("Warning", message)
@@ -104,6 +108,12 @@ def fit(
         str | None,
         Option(metavar="A,B", help="The columns to predict from. Default: all other numeric ones."),
     ] = None,
+    categorical: Annotated[
+        str | None, Option(metavar="A,B", help="The inputs whose numbers are labels.")
+    ] = None,
+    time: Annotated[
+        str | None, Option(metavar="COL", help="The input that is the time. Default: any one date.")
+    ] = None,
     backend: Annotated[
         str, Option(metavar="NAME", help="auto, exact, vecchia, svgp, vfe, fitc or rff.")
     ] = "auto",
@@ -127,6 +137,7 @@ def fit(
     ] = None,
     device: Annotated[str, Option(metavar="NAME", help="cpu or cuda.")] = "cpu",
     seed: Annotated[int, Option(metavar="N", help="Seeds every random choice.")] = 0,
+    keep_gaps: KeepGaps = False,
     drop_bad_rows: Drop = False,
     decimal_comma: Comma = False,
     encoding: Encoding = "utf-8",
@@ -144,6 +155,7 @@ def predict(
     prefix: Annotated[str, Option(metavar="TEXT", help="Starts the new columns' names.")] = "",
     inputs: Inputs = None,
     noise_var: NoiseVar = None,
+    keep_gaps: KeepGaps = False,
     drop_bad_rows: Drop = False,
     decimal_comma: Comma = False,
     encoding: Encoding = "utf-8",
@@ -161,6 +173,7 @@ def evaluate(
     target: Target = None,
     inputs: Inputs = None,
     noise_var: NoiseVar = None,
+    keep_gaps: KeepGaps = False,
     drop_bad_rows: Drop = False,
     decimal_comma: Comma = False,
     encoding: Encoding = "utf-8",
@@ -179,6 +192,7 @@ def calibrate(
     target: Target = None,
     inputs: Inputs = None,
     noise_var: NoiseVar = None,
+    keep_gaps: KeepGaps = False,
     drop_bad_rows: Drop = False,
     decimal_comma: Comma = False,
     encoding: Encoding = "utf-8",

@@ -4,7 +4,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
+from scalegp._data.schema import Schema
 from scalegp._estimator.loading import load
 from scalegp._estimator.regressor import GPRegressor, fitted_model
 from scalegp._model.fitted import FittedModel
@@ -30,6 +32,10 @@ def _model(gp: GPRegressor) -> FittedModel:
     return fitted_model(gp, "The command")
 
 
+def schema_of(gp: GPRegressor) -> Schema:
+    return _model(gp).schema
+
+
 def input_names(gp: GPRegressor) -> list[str]:
     """Empty if the model was fitted to an array."""
     return list(_model(gp).schema.names or ())
@@ -44,11 +50,15 @@ def keeps_rows(gp: GPRegressor) -> bool:
 
 
 def predict(
-    gp: GPRegressor, X: np.ndarray, noise_var: np.ndarray | None, level: float
+    gp: GPRegressor, inputs: list[pa.Array], noise_var: np.ndarray | None, level: float
 ) -> Prediction:
-    """At a part (n, d) of a table, with any known noise variances (n,)."""
+    """At the inputs of a part of a table, with any known noise variances (n,)."""
     model = _model(gp)
-    model.schema.check_part(X)
+    schema = model.schema
+    columns = [schema.column(place).read(one.to_pandas()) for place, one in enumerate(inputs)]
+    cells = np.column_stack(columns)
+    schema.check_part(cells)
+    X = schema.encode(cells)
     predictive = model.predictive(
         X, model.known_noise(model.likelihood._known(noise_var, None), len(X))
     )

@@ -3,14 +3,16 @@
 import sys
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
-from scalegp._cli import cells
-from scalegp._data.cells import GIVE_VARIANCES, find_bad_cells, not_finite
+from scalegp._cli import cells, kinds
+from scalegp._data.cells import GIVE_VARIANCES, find_bad_cells
+from scalegp._data.columns import Kind
 
 CHUNK_ROWS = 2**16
 _SKIP = "or skip such rows with --drop-bad-rows"
@@ -27,10 +29,22 @@ class Dialect:
     decimal_comma: bool
     encoding: str
     drop_bad_rows: bool
+    keep_gaps: bool
 
     @property
     def decimal_mark(self) -> str:
         return "," if self.decimal_comma else "."
+
+
+@dataclass(frozen=True)
+class Use:
+    """How the column at a `position` is read: as what, and whether its cells may be empty."""
+
+    position: int
+    kind: Kind = "number"
+    takes_gaps: bool = False
+    # What else to say of an empty cell.
+    on_gaps: str = ""
 
 
 @dataclass(frozen=True)
@@ -108,44 +122,72 @@ class Table:
             return bool(cells.written_as_number(first_cells).any())
         return not np.isnan(cells.to_numbers(first_cells, ".")).all()
 
+    def kind_of(self, column: int) -> Kind:
+        """By its type, or by its first cells."""
+        if self.header[column] in self.categories:
+            return "category"
+        return kinds.kind_of(self._first.cells.column(column))
+
+    def _typed(self, chunk: Chunk, use: Use, dates: kinds.Dates) -> tuple[pa.Array, np.ndarray]:
+        """A column in the type of its kind, and which of its cells (n,) can be used."""
+        values = chunk.cells.column(use.position)
+        if use.kind == "category":
+            typed = kinds.as_labels(values)
+            return typed, use.takes_gaps | typed.is_valid().to_numpy(zero_copy_only=False)
+        if use.kind == "number":
+            numbers = cells.to_numbers(values, self._dialect.decimal_mark)
+            typed, is_good = pa.array(numbers), np.isfinite(numbers)
+        else:
+            try:
+                typed = dates(values) if use.kind == "time" else values.cast(kinds.TYPES[use.kind])
+            except (ValueError, pa.ArrowException) as error:
+                raise ValueError(
+                    f"{self.path}, column {self.header[use.position]!r}: {error}"
+                ) from None
+            is_good = typed.is_valid().to_numpy(zero_copy_only=False)
+        return typed, is_good | kinds.is_gap(values) if use.takes_gaps else is_good
+
     def read(
-        self, columns: Sequence[int], *, ends_in_noise: bool = False
-    ) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
-        """The usable rows of each chunk, with their numbers (n, len(columns)) in these columns.
+        self, uses: Sequence[Use], *, ends_in_noise: bool = False
+    ) -> Iterator[tuple[pa.RecordBatch, list[pa.Array]]]:
+        """The usable rows of each chunk, with those columns in the types of their kinds.
 
         `ends_in_noise` says that the last of them holds known noise variances.
         """
         n_seen = 0
         n_kept = 0
         first_fault = ""
-        totals = np.zeros(len(columns))
-        last_row = np.zeros(len(columns))
-        mark = self._dialect.decimal_mark
+        numeric = [place for place, use in enumerate(uses) if use.kind == "number"]
+        totals = np.zeros(len(numeric))
+        last_row = np.zeros(len(numeric))
+        dates = [kinds.Dates() for _ in uses]
+
         for chunk in self._chunks:
-            used = [chunk.cells.column(column) for column in columns]
-            numbers = np.column_stack([cells.to_numbers(values, mark) for values in used])
-            good = np.asarray(~not_finite(numbers).any(axis=1))
+            typed, marks = zip(*map(partial(self._typed, chunk), uses, dates), strict=True)
+            bad = ~np.column_stack(marks)
+            good = np.asarray(~bad.any(axis=1))
             if chunk.short is not None:
                 good &= ~chunk.short
             if not good.all():
-                self._refuse_other_styles(chunk, columns, good)
-                first_fault = first_fault or self._fault(chunk, columns, numbers, good)
+                self._refuse_other_styles(chunk, [uses[place].position for place in numeric], good)
+                first_fault = first_fault or self._fault(chunk, uses, bad, good)
                 if not self._dialect.drop_bad_rows:
                     raise ValueError(first_fault)
             n_seen += len(chunk)
             if good.any():
-                numbers = numbers[good]
+                kept = [values.filter(pa.array(good)) for values in typed]
+                numbers = [np.nan_to_num(kept[place].to_numpy()) for place in numeric]
                 if ends_in_noise:
-                    self._refuse_negative_noise(chunk, columns[-1], numbers[:, -1], good)
-                n_kept += len(numbers)
-                totals += numbers.sum(axis=0)
-                last_row = numbers[-1]
-                yield chunk.cells.filter(pa.array(good)), numbers
+                    self._refuse_negative_noise(chunk, uses[-1].position, numbers[-1], good)
+                n_kept += len(kept[0])
+                totals += [column.sum() for column in numbers]
+                last_row = np.array([column[-1] for column in numbers])
+                yield chunk.cells.filter(pa.array(good)), kept
 
         if not n_kept:
             raise ValueError(f"No row is usable. {first_fault}")
         # With few rows or one column, or with zeros, the last row could match by chance.
-        can_tell = n_seen > 5 and len(columns) > 1 and last_row.all()
+        can_tell = n_seen > 5 and len(numeric) > 1 and last_row.all()
         if can_tell and np.allclose(totals, 2 * last_row, rtol=1e-5, atol=0):
             raise ValueError(f"{self.path}: the last row is the total of the others. Remove it.")
         if self._dialect.drop_bad_rows:
@@ -176,10 +218,8 @@ class Table:
                 advice = cells.style_advice(values[rows[0]].as_py().strip(), used, mark)
                 raise ValueError(f"{self._place(chunk, rows[0], column)}: {advice}")
 
-    def _fault(
-        self, chunk: Chunk, columns: Sequence[int], numbers: np.ndarray, good: np.ndarray
-    ) -> str:
-        """What is wrong with the chunk's first bad row, and the remedy."""
+    def _fault(self, chunk: Chunk, uses: Sequence[Use], bad: np.ndarray, good: np.ndarray) -> str:
+        """What is wrong with the chunk's first bad row, and the remedy. `bad` marks cells."""
         row = int(np.argmin(good))
         # Skipping is no remedy if it leaves nothing.
         some_remain = good.any() or chunk.start > 0
@@ -189,13 +229,15 @@ class Table:
                 f"{self.path}, {chunk.place(row)}: it has fewer cells than the header has names, "
                 f"and any of them could be the missing one. Give it a cell for each name{ending}"
             )
-        bad = not_finite(numbers)
         position = int(np.argmax(bad[row]))
-        place = self._place(chunk, row, columns[position])
-        value = chunk.cells.column(columns[position])[row].as_py()
+        use = uses[position]
+        place = self._place(chunk, row, use.position)
+        value = chunk.cells.column(use.position)[row].as_py()
         text = "" if value is None else str(value).strip()
         if not text:
-            return f"{place}: the cell is empty. Fill it{ending}"
+            return f"{place}: the cell is empty. Fill it{ending}{use.on_gaps}"
+        if use.kind != "number":
+            return f"{place}: {text!r} is not a date. Write it as 2024-03-31{ending}"
         if not some_remain and bad[:, position].all():
             return (
                 f"{place}: the column holds values such as {text!r}, not numbers. Choose a column "

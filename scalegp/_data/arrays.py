@@ -171,8 +171,7 @@ def check_target(y: Any, n_rows: int) -> np.ndarray:
     )
     if y.ndim == 2 and y.shape[1] > 1:
         raise ValueError(
-            f"y has shape {y.shape}, but one target is supported. For several, wrap the model "
-            "in scikit-learn's MultiOutputRegressor."
+            f"y has shape {y.shape}, but one target is needed here. Pass one of its columns."
         )
     if y.ndim != 1:
         y = column_or_1d(y, warn=True)

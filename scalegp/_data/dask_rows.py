@@ -84,7 +84,7 @@ class DaskRows(Rows):
     places: np.ndarray
 
     @classmethod
-    def open(cls, X: Any, y: Any, noise_var: Any, seed: int, gaps: bool) -> "DaskRows":
+    def open(cls, X: Any, y: Any, noise_var: Any, seed: int, gaps: bool = False) -> "DaskRows":
         """Check every row where it lies, and fetch the reservoir. `gaps` allows NaN in X."""
         import dask
 

@@ -14,6 +14,7 @@ from sklearn.utils import Tags
 
 from scalegp._data.rows import Rows
 from scalegp._data.schema import Schema
+from scalegp._estimator import several
 from scalegp._estimator.arguments import (
     check_categorical,
     check_kernel_argument,
@@ -26,6 +27,8 @@ from scalegp._model.state import state_of
 from scalegp._model.summary import summarise
 from scalegp._model.tables import encoded, for_table
 from scalegp._model.training import fit_model
+from scalegp._outputs.model import SeveralOutputs
+from scalegp._outputs.summary import summarise_outputs
 from scalegp._persistence.checkpoint_file import open_checkpoint
 from scalegp._persistence.container import Kind, write_file
 from scalegp._registry import resolve_backend
@@ -74,9 +77,17 @@ class GPModel(BaseEstimator, ABC):
     def __sklearn_is_fitted__(self) -> bool:
         return "_model" in vars(self)
 
-    def _fitted(self) -> FittedModel:
+    def _several(self) -> SeveralOutputs | None:
+        """The model, if it is one of several outputs."""
+        model = vars(self).get("_model")
+        return model if isinstance(model, SeveralOutputs) else None
+
+    def _fitted(self, what: str = "that") -> FittedModel:
+        """The model of one target. `what` names the call that needs one."""
         if not self.__sklearn_is_fitted__():
             raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call fit first.")
+        if isinstance(self._model, SeveralOutputs):
+            raise several.refuse(what)
         return self._model
 
     def _attributes(self, model: FittedModel) -> dict[str, Any]:
@@ -89,21 +100,26 @@ class GPModel(BaseEstimator, ABC):
             "history_": model.record.history.copy(),
         }
 
-    def _hold(self, model: FittedModel) -> None:
+    def _shown(self, model: FittedModel | SeveralOutputs) -> dict[str, Any]:
+        if isinstance(model, SeveralOutputs):
+            return several.attributes(model)
+        return self._attributes(model)
+
+    def _hold(self, model: FittedModel | SeveralOutputs) -> None:
         """Replace any earlier fit by `model`."""
-        attributes = self._attributes(model)
+        attributes = self._shown(model)
         if self.__sklearn_is_fitted__():
-            for name in self._attributes(self._model):
+            for name in self._shown(self._model):
                 self.__dict__.pop(name, None)
         self.__dict__.update(attributes)
-        self._model: FittedModel = model
+        self._model: FittedModel | SeveralOutputs = model
 
     def _hold_new_fit(self, model: FittedModel) -> None:
         self._hold(model)
         # A warm start makes sense only while this argument stays as it was.
         self._fitted_with_kernel = copy.deepcopy(self.kernel)
 
-    def _settings(self) -> Settings:
+    def _settings(self, kernel: Any) -> Settings:
         """The arguments that both estimators have, checked, with Gaussian noise to be learned."""
         backend = resolve_backend(self.backend)
         device = check_device(self.device)
@@ -113,7 +129,7 @@ class GPModel(BaseEstimator, ABC):
         check_flag("verbose", self.verbose, "auto")
         if self.checkpoint is not None and not isinstance(self.random_state, Integral):
             raise ValueError("checkpoint= needs a whole number as random_state, to resume alike.")
-        kernel = check_kernel_argument(self.kernel, bool(self.optimize))
+        kernel = check_kernel_argument(kernel, bool(self.optimize))
         return Settings(
             kernel=kernel,
             kernel_is_chosen=bool(self.optimize) and (kernel is None or isinstance(kernel, str)),
@@ -137,6 +153,8 @@ class GPModel(BaseEstimator, ABC):
         if not (self.warm_start and self.optimize and self.__sklearn_is_fitted__()):
             return settings
         last = self._model
+        if isinstance(last, SeveralOutputs):
+            return settings
         if last.schema.n_columns != schema.n_columns:
             raise ValueError(
                 f"X has {schema.n_columns} columns, but warm_start=True would start from a fit "
@@ -169,7 +187,7 @@ class GPModel(BaseEstimator, ABC):
     def _fit_quietly(self, *data: Any) -> list[Warning]:
         """`fit`, with its warnings returned. Filtering them would silence other threads too."""
         with own_settings():
-            settings, schema, raw = self._read(self._settings(), *data)
+            settings, schema, raw = self._read(self._settings(self.kernel), *data)
             schema = schema.with_time(self.time)
             found: list[Warning] = list(map(UserWarning, identifier_warnings(schema, raw)))
             schema, raw = encoded(schema, raw, settings)
@@ -180,6 +198,8 @@ class GPModel(BaseEstimator, ABC):
 
     def summary(self) -> str:
         """What the fit found, what it chose and why, as text."""
+        if model := self._several():
+            return summarise_outputs(model)
         return summarise(self._fitted(), self.mean)
 
     def _arguments(self) -> dict[str, Any]:
@@ -193,4 +213,7 @@ class GPModel(BaseEstimator, ABC):
 
     def save(self, path: PathLike) -> None:
         """Write the model to one file, atomically. Exact and Vecchia files hold the rows."""
+        if model := self._several():
+            write_file(path, "outputs", {"model": model.state(), "arguments": self._arguments()})
+            return
         write_file(path, self._kind, state_of(self._fitted()) | {"arguments": self._arguments()})

@@ -103,3 +103,60 @@ class Distribution:
         is_finite = np.isfinite(values)
         found = self._mapped(np.where(is_finite, values, 0.0), function)
         return np.where(is_finite, found, np.where(values < 0, *limits))
+
+
+class Distributions:
+    """The same for t outputs, each by itself. Results and arguments are (..., n, t).
+
+    An argument may also be one number, one for each output, or anything else that broadcasts.
+    """
+
+    def __init__(self, predictives: list[Predictive]) -> None:
+        self._each = [Distribution(predictive) for predictive in predictives]
+
+    def __len__(self) -> int:
+        return len(self._each[0])
+
+    def __repr__(self) -> str:
+        return f"Distribution of {len(self._each):,} outputs at {len(self):,} points"
+
+    def _stacked(self, method: Callable[..., np.ndarray], *arguments: ArrayLike) -> np.ndarray:
+        shape = len(self), len(self._each)
+        given = [np.asarray(on_host(argument), dtype=float) for argument in arguments]
+        given = [np.broadcast_to(one, np.broadcast_shapes(one.shape, shape)) for one in given]
+        results = [
+            method(law, *(one[..., output] for one in given))
+            for output, law in enumerate(self._each)
+        ]
+        return np.stack(results, -1)
+
+    def mean(self) -> np.ndarray:
+        return self._stacked(Distribution.mean)
+
+    def std(self) -> np.ndarray:
+        return self._stacked(Distribution.std)
+
+    def var(self) -> np.ndarray:
+        return self._stacked(Distribution.var)
+
+    def median(self) -> np.ndarray:
+        return self._stacked(Distribution.median)
+
+    def cdf(self, y: ArrayLike) -> np.ndarray:
+        return self._stacked(Distribution.cdf, y)
+
+    def sf(self, y: ArrayLike) -> np.ndarray:
+        return self._stacked(Distribution.sf, y)
+
+    def logpdf(self, y: ArrayLike) -> np.ndarray:
+        return self._stacked(Distribution.logpdf, y)
+
+    def pdf(self, y: ArrayLike) -> np.ndarray:
+        return self._stacked(Distribution.pdf, y)
+
+    def ppf(self, q: ArrayLike) -> np.ndarray:
+        return self._stacked(Distribution.ppf, q)
+
+    def interval(self, level: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
+        lower, upper = np.stack([law.interval(level) for law in self._each], -1)
+        return lower, upper

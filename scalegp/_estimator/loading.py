@@ -5,6 +5,7 @@ from typing import Any
 from scalegp._estimator.classifier import GPClassifier
 from scalegp._estimator.regressor import GPRegressor
 from scalegp._model.state import model_from
+from scalegp._outputs.model import SeveralOutputs
 from scalegp._persistence.container import read_file
 from scalegp._runtime.devices import check_device
 from scalegp._runtime.files import PathLike
@@ -28,5 +29,8 @@ def load(path: PathLike, *, kernel: Any = None, device: str = "cpu") -> Any:
             raise ValueError(f"{path} is an optimiser, not a model. Open it with Optimizer.load.")
         arguments = contents["arguments"] | {"device": device}
         estimator = GPClassifier(**arguments) if kind == "classifier" else GPRegressor(**arguments)
-        estimator._hold_new_fit(model_from(contents, check_device(device)))
+        if kind == "outputs":
+            estimator._hold(SeveralOutputs.restore(contents["model"], check_device(device)))
+        else:
+            estimator._hold_new_fit(model_from(contents, check_device(device)))
     return estimator

@@ -1,6 +1,7 @@
 """`GPRegressor`."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
@@ -9,15 +10,16 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from sklearn.base import RegressorMixin, clone
+from sklearn.utils import Tags
 
 from scalegp._data.dask_arrays import is_dask
 from scalegp._data.opening import training_rows
 from scalegp._data.rows import Rows
 from scalegp._data.schema import Schema
-from scalegp._estimator import answers
+from scalegp._estimator import answers, several
 from scalegp._estimator.arguments import check_error_bars, check_noise, check_transform
 from scalegp._estimator.base import GPModel
-from scalegp._estimator.distribution import Distribution
+from scalegp._estimator.distribution import Distribution, Distributions
 from scalegp._estimator.hidden import HiddenArgument, params_with_hidden
 from scalegp._estimator.lazy import answer_lazily
 from scalegp._estimator.row_arguments import check_known, check_marks
@@ -27,12 +29,16 @@ from scalegp._model.fitted import FittedModel
 from scalegp._model.gradient import mean_gradient
 from scalegp._model.paths import SamplePaths
 from scalegp._model.settings import Settings
+from scalegp._model.tables import for_table
 from scalegp._model.training import add_rows
+from scalegp._outputs.table import are_several
+from scalegp._outputs.training import encoded_table, fit_outputs
 from scalegp._registry import resolve_likelihood
 from scalegp._runtime.arguments import check_count, check_level, draw_seed
 from scalegp._runtime.devices import on_host
 from scalegp._runtime.files import PathLike
 from scalegp._runtime.settings import own_settings
+from scalegp._selection.features import identifier_warnings
 from scalegp.backends._base import Backend
 from scalegp.likelihoods._base import Likelihood
 
@@ -90,6 +96,9 @@ class GPRegressor(RegressorMixin, GPModel):
         jitter_: Variance added to the noise of the training rows to factorise them; usually 0.
         converged_: Whether the objective levelled off.
         history_: The objective over the course of the fit, on the scale of `log_evidence_`.
+        output_names_: With several outputs, their names or positions. `kernel_`, `noise_` and
+            `transform_` then have an entry for each, as those three arguments may.
+        output_correlation_: (t, t), that of their latent functions.
     """
 
     _kind = "regressor"
@@ -100,10 +109,10 @@ class GPRegressor(RegressorMixin, GPModel):
         kernel: Any = None,
         *,
         backend: str | Backend = "auto",
-        noise: float | None = None,
+        noise: float | Sequence[float] | None = None,
         mean: str | float | list[int | str] = "constant",
         likelihood: str | Likelihood = "gaussian",
-        transform: str | float | None = None,
+        transform: str | float | Sequence[str | float | None] | None = None,
         error_bars: str = "auto",
         optimize: bool = True,
         n_restarts: int = 0,
@@ -151,6 +160,7 @@ class GPRegressor(RegressorMixin, GPModel):
 
         They may be arrays, tables, memory-mapped arrays or Dask collections; or X alone is a
         `sources.Parquet`. A table may hold text, categories and dates, and any input may have gaps.
+        A y of shape (n, t) holds several outputs, with NaN where one was not measured.
 
         Args:
             noise_var: A known variance for each row, in squared units of y, added to `noise`.
@@ -158,9 +168,38 @@ class GPRegressor(RegressorMixin, GPModel):
             censored: For each row, -1 if its true value is at most y, 0 if it is y, and 1 if it is
                 at least y. The rows must then be in memory.
         """
-        for warning in self._fit_quietly(X, y, noise_var, exposure, censored):
+        fit = self._fit_outputs if are_several(y) else self._fit_quietly
+        for warning in fit(X, y, noise_var, exposure, censored):
             warnings.warn(warning, stacklevel=2)
         return self
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+    def _fit_outputs(self, *data: Any) -> list[Warning]:
+        """`_fit_quietly`, for a y of several columns."""
+        X, y, noise_var, exposure, censored = data
+        likelihood = resolve_likelihood(self.likelihood)
+        if not likelihood._conjugate:
+            raise several.refuse(f'likelihood="{likelihood.name}", though they take a transform')
+        if exposure is not None or censored is not None:
+            raise several.refuse("exposure= or censored=")
+        if check_error_bars(self.error_bars, None, likelihood) == "local":
+            raise several.refuse('error_bars="local"')
+        with own_settings():
+            shared = self._settings(None)
+            schema, table = several.read_table(X, y, noise_var, shared, bool(self.geographic))
+            schema = schema.with_time(self.time)
+            each = several.settings_for_each(shared, self.get_params(deep=False), len(table.names))
+            found = identifier_warnings(schema, table.rows_of(0))
+            schema, table = encoded_table(schema, table, each[0])
+            checkpoint = self._open_checkpoint(each[0], table.as_rows())
+            each = [for_table(schema, settings) for settings in each]
+            model, more = fit_outputs(schema, table, each, checkpoint)
+        self._hold(model)
+        return [*map(UserWarning, found), *more]
 
     def _read(self, settings: Settings, *data: Any) -> tuple[Settings, Schema, Rows]:
         X, y, noise_var, exposure, censored = data
@@ -211,10 +250,11 @@ class GPRegressor(RegressorMixin, GPModel):
         """Condition on more rows, with the hyperparameters held. The first call is `fit`."""
         if not self.__sklearn_is_fitted__():
             return self.fit(X, y, noise_var, exposure=exposure)
-        raw = self._model.rows(X, y, self._known(X, noise_var, exposure))
+        fitted = self._fitted("partial_fit")
+        raw = fitted.rows(X, y, self._known(X, noise_var, exposure))
         kernel = self.kernel if self.optimize and not isinstance(self.kernel, str) else None
         with own_settings():
-            model, found = add_rows(self._model, raw, kernel, self.noise)
+            model, found = add_rows(fitted, raw, kernel, check_noise(self.noise))
         self._hold(model)
         for text in found:
             warnings.warn(text, stacklevel=2)
@@ -237,6 +277,12 @@ class GPRegressor(RegressorMixin, GPModel):
         """
         if return_std and return_cov:
             raise ValueError("Ask for at most one of return_std and return_cov.")
+        if outputs := self._several():
+            question = several.Question.of(outputs, X, noise_var, exposure, latent)
+            if return_cov:
+                return question.mean_and_covariance()
+            laws = question.distributions()
+            return (laws.mean(), laws.std()) if return_std else laws.mean()
         model = self._fitted()
         known = self._known(X, noise_var, exposure)
         if return_cov:
@@ -253,12 +299,14 @@ class GPRegressor(RegressorMixin, GPModel):
         latent: bool = False,
         noise_var: ArrayLike | None = None,
         exposure: ArrayLike | None = None,
-    ) -> Distribution:
+    ) -> Distribution | Distributions:
         """The law of a new observation at each of the inputs (q, d), or with `latent` of f.
 
         It has SciPy's `mean()`, `std()`, `ppf(q)`, `cdf(y)`, `sf(y)`, `logpdf(y)` and
         `interval(level)`. `calibrate` does not change it.
         """
+        if outputs := self._several():
+            return several.Question.of(outputs, X, noise_var, exposure, latent).distributions()
         known = self._known(X, noise_var, exposure)
         law = answers.law(self._fitted(), X, known, latent=latent, verbose=self.verbose)
         return Distribution(law)
@@ -269,7 +317,7 @@ class GPRegressor(RegressorMixin, GPModel):
         The columns are the trend and then each term of the kernel's sum, as in `term_names_`. The
         means add up to `predict(X, latent=True)`. The terms are correlated, so their stds do not.
         """
-        model = self._fitted()
+        model = self._fitted("predict_terms")
         mean, variance = model.latent_terms(model.schema.inputs(X), self.verbose)
         return mean, np.sqrt(variance)
 
@@ -278,15 +326,22 @@ class GPRegressor(RegressorMixin, GPModel):
     ) -> np.ndarray:
         """The gradient (q, d) of `predict` at inputs (q, d), in units of y for one of each input.
 
-        It is per day for a date, and NaN for a category and in a gap.
+        It is per day for a date, and NaN for a category and in a gap. Several outputs give
+        (q, t, d).
         """
+        if outputs := self._several():
+            if exposure is not None:
+                raise several.refuse("exposure=")
+            return several.gradient(outputs, X, latent)
         model = self._fitted()
         cells = model.schema.cells(X)
         known = model.known_noise(self._known(X, None, exposure), len(cells))
         return mean_gradient(model, cells, known, latent=latent)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The coefficient of determination, R^2, of the mean."""
+        """The coefficient of determination, R^2, of the mean; averaged over several outputs."""
+        if self._several():
+            return several.mean_r2(self.predict(X), y, on_host(sample_weight))
         return super().score(X, on_host(y), on_host(sample_weight))
 
     def predict_interval(
@@ -298,6 +353,10 @@ class GPRegressor(RegressorMixin, GPModel):
         exposure: ArrayLike | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
         """`(lower, upper)`, each (q,): a new observation falls between with probability `level`."""
+        if self._several():
+            return self.predict_distribution(X, noise_var=noise_var, exposure=exposure).interval(
+                level
+            )
         answer = partial(answers.interval, level=check_level(level))
         known = self._known(X, noise_var, exposure)
         if is_dask(X):
@@ -314,10 +373,17 @@ class GPRegressor(RegressorMixin, GPModel):
         noise_var: ArrayLike | None = None,
         exposure: ArrayLike | None = None,
     ) -> np.ndarray:
-        """Joint draws (q, n_samples) of new observations, or with `latent` of the function."""
-        model = self._fitted()
+        """Joint draws (q, n_samples) of new observations, or with `latent` of the function.
+
+        Several outputs give (q, t, n_samples), and are drawn jointly too.
+        """
         n_samples = check_count("n_samples", n_samples)
         rng = np.random.default_rng(draw_seed(random_state))
+        if outputs := self._several():
+            return several.Question.of(outputs, X, noise_var, exposure, latent).draws(
+                n_samples, rng
+            )
+        model = self._fitted()
         known = self._known(X, noise_var, exposure)
         return answers.draws(model, X, known, latent=latent, n_samples=n_samples, rng=rng)
 
@@ -327,7 +393,7 @@ class GPRegressor(RegressorMixin, GPModel):
         They stay the same at every call, and their cost is linear in q. Given a torch tensor,
         the callable returns a differentiable one.
         """
-        model = self._fitted().without_sample()
+        model = self._fitted("sample_paths").without_sample()
         n_samples = check_count("n_samples", n_samples)
         rng = np.random.default_rng(draw_seed(random_state))
         with own_settings(), torch.no_grad():
@@ -344,12 +410,17 @@ class GPRegressor(RegressorMixin, GPModel):
         exposure: Any = None,
         censored: Any = None,
         groups: Any = None,
-    ) -> Report:
+    ) -> Any:
         """Accuracy, and whether the error bars can be trusted, on rows the fit has not seen.
 
         It takes the same kinds of data as `fit`. `groups` says how to break down the coverage:
         by `"spread"`, by `"region"`, by both (the default), or by a label (n,) for each row.
+        The result is a `Report`; or for several outputs, a dict from each one's name or position.
         """
+        if outputs := self._several():
+            if censored is not None:
+                raise several.refuse("censored=")
+            return several.Question.of(outputs, X, noise_var, exposure).reports(y, groups)
         model = self._fitted()
         rows = model.rows(X, y, self._known(X, noise_var, exposure))
         return assessment.evaluate(
@@ -378,7 +449,7 @@ class GPRegressor(RegressorMixin, GPModel):
         - `"future"`: all rows from its time on. The earliest rows are not scored.
         - Labels (n,), for the rows in the order of fitting or for X: all rows with its label.
         """
-        model = self._fitted()
+        model = self._fitted("loo")
         if X is None and y is None and assessment.are_labels(groups):
             raise ValueError("To group by labels, pass their rows too: loo(X, y, groups=labels).")
         known = self._known(X, noise_var, exposure)
@@ -402,7 +473,7 @@ class GPRegressor(RegressorMixin, GPModel):
         It changes `predict_interval` and a report's coverage, curve and interval score. The std,
         samples, `nll` and `crps` stay as they were. `fit` and `partial_fit` clear it.
         """
-        model = self._fitted()
+        model = self._fitted("calibrate")
         known = self._known(X, noise_var, exposure)
         if hold_out is not None or (X is None and y is None):
             left_out = cross_validation.leave_out(model, X, y, known, hold_out)
@@ -425,7 +496,7 @@ def fitted_model(gp: object, what: str) -> FittedModel:
     """The model that a fitted `GPRegressor` holds. `what` names the function that needs it."""
     if not isinstance(gp, GPRegressor):
         raise TypeError(f"{what} needs a fitted GPRegressor, not a {type(gp).__name__}.")
-    return gp._fitted()
+    return gp._fitted(what)
 
 
 def fit_quietly(gp: GPRegressor, X: Any, y: Any) -> list[Warning]:

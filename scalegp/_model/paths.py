@@ -43,7 +43,7 @@ class SamplePaths:
     def _at_tensor(self, X: Tensor) -> Tensor:
         model = self._model
         model.schema.check_tensor(X)
-        features = tensor_features(model, X.reshape(-1, X.shape[-1]).double())
+        features = tensor_features(model.schema, model.filled, X.reshape(-1, X.shape[-1]).double())
         points = model.scaling.encode(features)
         values = model.target.inverse(self._draw(points))
         if model.local is not None:

@@ -55,9 +55,9 @@ def state_of(model: FittedModel) -> dict[str, Any]:
     }
 
 
-def _moved(value: Any, device: torch.device) -> Any:
+def moved(value: Any, device: torch.device) -> Any:
     if isinstance(value, dict):
-        return {name: _moved(item, device) for name, item in value.items()}
+        return {name: moved(item, device) for name, item in value.items()}
     return value.to(device) if isinstance(value, Tensor) else value
 
 
@@ -82,7 +82,7 @@ def model_from(state: dict[str, Any], device: torch.device) -> FittedModel:
     backend, calibration, watch = state["backend"], state["calibration"], state["watch"]
     return FittedModel(
         schema=schema,
-        posterior=_posterior(backend, prior, _moved(state["posterior"], device)),
+        posterior=_posterior(backend, prior, moved(state["posterior"], device)),
         likelihood=state["likelihood"],
         backend=backend,
         extent=Extent(**state["extent"]),

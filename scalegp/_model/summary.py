@@ -5,6 +5,7 @@ import textwrap
 from scalegp._evaluation.conformal import Calibration
 from scalegp._model.columns import describe_columns, importance
 from scalegp._model.fitted import FittedModel
+from scalegp.backends._base import Backend
 from scalegp.kernels._inspection import in_one_line, short
 
 _LABEL_WIDTH = 14
@@ -17,10 +18,10 @@ def _data(model: FittedModel) -> str:
     return f"{size}: {', '.join(names)}" if 0 < len(names) <= _MOST_LISTED else size
 
 
-def _backend(model: FittedModel) -> str:
-    settings = model.backend.get_params()
+def describe_backend(backend: Backend) -> str:
+    settings = backend.get_params()
     sizes = [f"{name}={value}" for name, value in settings.items() if name.startswith("n_")]
-    return ", ".join([model.backend.name, *sizes])
+    return ", ".join([backend.name, *sizes])
 
 
 def _calibration(calibration: Calibration) -> str:
@@ -58,7 +59,7 @@ def summarise(model: FittedModel, mean: object) -> str:
     lines = [
         ("Data", _data(model)),
         *(("Column", line) for line in describe_columns(model.schema, importance(model))),
-        ("Backend", _backend(model)),
+        ("Backend", describe_backend(model.backend)),
         ("Kernel", in_one_line(model.kernel)),
         *_observations(model, mean),
         ("Log evidence", f"{model.log_evidence:,.2f}"),
@@ -67,6 +68,11 @@ def summarise(model: FittedModel, mean: object) -> str:
     ]
     if model.record.advice is not None:
         lines.append(("Advice", model.record.advice))
+    return laid_out(lines)
+
+
+def laid_out(lines: list[tuple[str, str]]) -> str:
+    """Each text under its label."""
     indent = " " * _LABEL_WIDTH
     return "\n".join(
         textwrap.fill(text, 100, initial_indent=label.ljust(_LABEL_WIDTH), subsequent_indent=indent)

@@ -1,5 +1,6 @@
 """From a table's rows of cells to the complete rows of features that a backend is given."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from scalegp._data.encoding import kernel_features
@@ -22,11 +23,11 @@ def _scores(schema: Schema, raw: Rows, settings: Settings) -> Scores:
 
 
 def encoded(
-    schema: Schema, raw: Rows, settings: Settings, scores: Scores | None = None
+    schema: Schema, raw: Rows, settings: Settings, scores: Callable[[], Scores] | None = None
 ) -> tuple[Schema, Rows]:
     """The schema with any encoding, and rows of features with NaN in their gaps.
 
-    `scores` stand for y, if the rows' own does not.
+    `scores` makes those of y, if the rows' own does not.
     """
     # A kernel that a search found must meet the same features again.
     names_a_twin = any(name.startswith("asinh(") for name in named_columns(settings.kernel))
@@ -34,7 +35,9 @@ def encoded(
     if schema.encoding is not None or not (schema.is_mixed or raw.has_gaps or may_straighten):
         return schema, raw
     wishes = Wishes(trend_columns(schema, settings), may_straighten, settings.seed)
-    return choose_features(schema, raw, scores or _scores(schema, raw, settings), wishes)
+    return choose_features(
+        schema, raw, scores() if scores else _scores(schema, raw, settings), wishes
+    )
 
 
 def for_table(schema: Schema, settings: Settings) -> Settings:

@@ -7,6 +7,7 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 from scalegp._data.extent import Extent
+from scalegp._data.gaps import Gaps
 from scalegp._data.rows import Batch, Rows, mean_noise_var
 from scalegp._data.samples import kept_sample, merged_sample
 from scalegp._data.schema import Schema
@@ -81,10 +82,13 @@ def _with_error_bars(
 
 
 def fit_model(
-    schema: Schema, raw: Rows, settings: Settings, checkpoint: Checkpoint
+    schema: Schema, raw: Rows, settings: Settings, checkpoint: Checkpoint, gaps: Gaps | None = None
 ) -> tuple[FittedModel, list[Warning]]:
-    """The model of rows of features in the user's units, and what to warn about."""
-    gaps = law_of_gaps(schema, raw, settings.seed)
+    """The model of rows of features in the user's units, and what to warn about.
+
+    `gaps` is the law of the features, if it is known from more rows than these.
+    """
+    gaps = gaps or law_of_gaps(schema, raw, settings.seed)
     warp, warp_choices = choose_warp(schema, filled_rows(schema, raw, gaps), settings)
     targets, log_jacobian = warped(raw, settings.censored, warp)
     is_gaussian = settings.likelihood._conjugate and targets.censored is None

@@ -15,7 +15,7 @@ from scalegp._persistence.migrations import FORMAT_VERSION, migrated
 from scalegp._runtime.files import PathLike, replacing
 from scalegp.kernels._inspection import torch_modules
 
-Kind = Literal["regressor", "classifier", "search", "checkpoint"]
+Kind = Literal["regressor", "classifier", "outputs", "search", "checkpoint"]
 
 
 def _checksum(text: str, tensors: dict[str, Tensor]) -> str:

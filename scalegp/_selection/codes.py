@@ -33,6 +33,7 @@ Scores = Callable[[Batch], np.ndarray]
 
 _KNOTS = 1000
 _WAVES = 4
+_MOST_SCORES = 8
 _CHUNK_ROWS = 2**15
 
 
@@ -68,6 +69,14 @@ def class_scores(n_classes: int) -> Scores:
     """Two classes need only one score."""
     indicators = 2 * np.eye(n_classes)[:, 1:] if n_classes == 2 else 2 * np.eye(n_classes)
     return lambda rows: indicators[rows.y.numpy().astype(int)]
+
+
+def several_scores(Y: np.ndarray) -> Scores:
+    """Of several outputs (n, t) with gaps, for rows whose y is their row number."""
+    scores = np.nan_to_num(np.column_stack([ndtri(Ranks.of(y)(y)) for y in Y.T]))
+    if Y.shape[1] > _MOST_SCORES:
+        scores = np.sqrt(len(Y)) * np.linalg.svd(scores, full_matrices=False)[0][:, :_MOST_SCORES]
+    return lambda rows: scores[rows.y.numpy().astype(int)]
 
 
 @dataclass(frozen=True)

@@ -370,3 +370,44 @@ MOST_FACTORS = 8
 MANY_LEVELS = 50
 # Judgement. There, terms in time alone are tried if adjacent rows' y has this correlation.
 LASTING_CORRELATION = 0.1
+
+# Several outputs
+
+# Judgement. Beyond so many, complete outputs are not fitted one by one.
+MOST_OUTPUTS_APART = 16
+# Judgement. These principal components get a GP, until one of them is noise. Five fits keep the
+# whole within ten times the cost of one.
+FITTED_COMPONENTS = (0, 1, 3, 9, 27)
+# Judgement. Relations are tested on so many rows of an output, and an unrelated one joins a group
+# with this chance. One with fewer rows than that joins without a test.
+RELATION_ROWS = 500
+RELATED_BY_CHANCE = 0.05
+TOO_FEW_TO_TELL = 15
+# Judgement. An output's mean is known where its variance is below this share of y's.
+KNOWN_SHARE = 0.1
+# Judgement. The work of a group grows as the cube of its size, or faster.
+MOST_IN_A_GROUP = 6
+# So many cells are learned from at once; and beyond, at most so many blocks of so many. On jura,
+# blocks halve the time at the same error. They are drawn in turn from this many times their number
+# of near rows.
+CELLS_AT_ONCE = 600
+MOST_BLOCKS = 20
+CELLS_A_BLOCK = 360
+BLOCK_REACHES = (1, 1, 4, 1, 64)
+# Judgement. Up to so many cells several starts are tried. Learning ends when so many iterations
+# gain less than this, in nats a cell.
+FEW_CELLS = 300
+MIXING_PATIENCE = 4
+MIXING_TOLERANCE = 1e-3
+MIXING_ITERATIONS = 300
+# Judgement. A kernel for each output has so many iterations to draw level with a shared one. On
+# jura's training rows the shared one has 2 to 4% less error.
+TRIAL_ITERATIONS = 5
+# Judgement. At the start, at least this share of an output's variance is its own.
+LEAST_OWN_SHARE = 0.02
+# Judgement. The prior of an output's trend is so many of its own model's standard errors wide.
+TREND_WIDENING = 3.0
+# The exact GP conditions on so many cells in a second or two.
+EXACT_CELLS = 6000
+# Judgement.
+NEIGHBOURS_AN_OUTPUT = 40

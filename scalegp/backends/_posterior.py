@@ -14,6 +14,8 @@ from scalegp.backends._prior import Prior
 
 # Fixed draws of the latent function: (q, d) to (q, n_samples), differentiably.
 Paths = Callable[[Tensor], Tensor]
+# The means of several targets: (q, d) to (q, c), differentiably.
+Means = Callable[[Tensor], Tensor]
 # Tensors and plain numbers, by name.
 State = dict[str, Any]
 
@@ -106,6 +108,13 @@ class Posterior(ABC):
     @abstractmethod
     def coefficient_covariance(self) -> Tensor:
         """Of the trend's coefficients, (p, p)."""
+
+    def means_for(self, rows: Batch, Y: Tensor) -> Means:
+        """The means if each column of Y (n, c) had been y. For a prior whose mean is known.
+
+        `rows` are all the training rows, in the order given.
+        """
+        raise NotImplementedError
 
     def given(self, data: Batch) -> "Posterior":
         """With the same prior and settings, given these rows instead. For one that keeps rows."""

@@ -15,7 +15,7 @@ from scalegp.kernels._profiles import Profile
 
 # In length scales. Further from the origin, a matrix product would lose the offsets to rounding.
 _FAR = 1e3
-# From so many axes one matrix product is the quicker way to distances. It loses digits as two points
+# From so many axes one matrix product is the quicker way to distances. It loses digits as points
 # come close, and keeps thirteen until their squared distance is this share of their squared norms.
 _MANY_AXES = 20
 _CLOSE = 1e-3

@@ -24,7 +24,7 @@ class Predictive(ABC):
     latent_variance: np.ndarray
     noise: np.ndarray | float
 
-    def take(self, part: slice) -> Self:
+    def take(self, part: slice | np.ndarray) -> Self:
         """The law of some of the observations."""
         changes: dict[str, Any] = {}
         for field in fields(self):

@@ -34,7 +34,7 @@ from scalegp._numerics.linalg import (
 from scalegp._runtime.memory import require_matrix, spans
 from scalegp.backends._elimination import Precision, gathered
 from scalegp.backends._few_points import QuickKernel
-from scalegp.backends._posterior import Paths, Posterior
+from scalegp.backends._posterior import Means, Paths, Posterior
 from scalegp.backends._prior import Prior
 from scalegp.backends._trend_estimate import (
     Projection,
@@ -235,6 +235,10 @@ class DensePosterior(Posterior):
         trunk = folds.trunk(predicted)
         mean, variance = gathered(self._precision().within(trunk).predict(trunk, data.y))
         return mean, variance - self.prior.noise_of(data.take(predicted)) - self.jitter
+
+    def means_for(self, rows: Batch, Y: Tensor) -> Means:
+        weights = solve_lower_transposed(self.factor, solve_lower(self.factor, Y))
+        return lambda X: self.prior.covariance.matrix(X, self.data.X) @ weights
 
     def given(self, data: Batch) -> "DensePosterior":
         return self.condition(self.prior, data)

@@ -19,7 +19,7 @@ from scalegp.backends._elimination import gathered
 from scalegp.backends._few_points import QuickKernel
 from scalegp.backends._lowrank.held_out import HeldOutWeights
 from scalegp.backends._lowrank.weights import LinearModel, RowSums, Weights
-from scalegp.backends._posterior import Paths, Posterior, State
+from scalegp.backends._posterior import Means, Paths, Posterior, State
 
 
 class WeightPosterior(Posterior):
@@ -171,6 +171,17 @@ class WeightPosterior(Posterior):
         misfit = Weights(self.sums.gram, size).misfit
         noisier_misfit = Weights(self.sums.gram / (1 + residual_variance), size).misfit
         return (residual_variance + misfit - noisier_misfit) / 2
+
+    def means_for(self, rows: Batch, Y: Tensor) -> Means:
+        basis = self.linear.basis
+        pulls = Y.new_zeros(basis.size, Y.shape[1])
+        for part in spans(len(Y), self.linear.chunk):
+            batch = rows.take(part)
+            features = basis.features(batch.X)
+            noise, _ = self.linear.noise_terms(batch, basis.residual_variance(batch.X, features))
+            pulls += features.T @ (Y[part] / noise[:, None])
+        weights = self._root.T @ (self._root @ pulls)
+        return lambda X: basis.features(X) @ weights
 
     def update(self, rows: Rows) -> "WeightPosterior":
         added = self.linear.sums(rows, torch.float64)

@@ -9,7 +9,7 @@ from scalegp._data.rows import Batch, Rows
 from scalegp._data.samples import places_of
 from scalegp._evaluation.folds import Folds
 from scalegp.backends._base import Backend
-from scalegp.backends._posterior import Posterior, State
+from scalegp.backends._posterior import Means, Posterior, State
 from scalegp.backends._prior import Prior
 from scalegp.backends._wrapper import Wrapper
 
@@ -62,6 +62,13 @@ class PooledPosterior(Wrapper):
         labels, order = np.unique(pools.labels[predicted], return_inverse=True)
         mean, variance = inner.held_out(means, folds.among(first_rows), labels)
         return mean[order], variance[order]
+
+    def means_for(self, rows: Batch, Y: Tensor) -> Means:
+        """For rows that have no noises of their own."""
+        pools = self.pools
+        means = np.column_stack([pools.total(y) / pools.sizes for y in Y.cpu().numpy().T])
+        assert self.inner.training_rows is not None
+        return self.inner.means_for(self.inner.training_rows, Y.new_tensor(means))
 
     def given(self, data: Batch) -> "PooledPosterior":
         return pooled(self.inner, Pools(data, self.pools.cell_width))

@@ -66,7 +66,7 @@ def _shares(total: int, weights: list[float]) -> np.ndarray:
     return np.diff(ends.round().astype(int), prepend=0)
 
 
-def _first_distinct(candidates: np.ndarray, k: int) -> np.ndarray:
+def first_distinct(candidates: np.ndarray, k: int) -> np.ndarray:
     """The first k different rows among each point's `candidates` (q, m), and then -1."""
     order = candidates.argsort(axis=1, kind="stable")
     in_order = np.take_along_axis(candidates, order, 1)
@@ -133,6 +133,14 @@ class Neighbourhood:
         offsets = self.points[slots] - points[:, None]
         return np.einsum("qkd,qkd->qk", offsets, offsets)
 
+    def _nearest_first(self, points: np.ndarray, slots: np.ndarray) -> np.ndarray:
+        by_distance = self._squared_distances(points, slots).argsort(axis=1, kind="stable")
+        return np.take_along_axis(slots, by_distance, 1)
+
+    def in_order(self, X: Tensor, k: int) -> np.ndarray:
+        """The k neighbours of X (q, d), with the nearest in the main view first."""
+        return self._nearest_first(self.locate(X), self.nearest(X, k, multiscale=self.is_shared))
+
     def in_gap(self, points: np.ndarray, neighbours: np.ndarray, ratio: float) -> np.ndarray:
         """Whether each point's nearest neighbour is over `ratio` times as far as its farthest."""
         squared_distances = self._squared_distances(points, neighbours)
@@ -193,9 +201,8 @@ class Neighbourhood:
                 slots = view.nearest(view.locate(X), quota, before, barred)
                 candidates.append(np.where((start <= slots) & (slots < stop), -1, slots))
         # The main view fills up what is left, with its nearest rows first.
-        by_distance = self._squared_distances(points, closest).argsort(axis=1, kind="stable")
-        candidates.append(np.take_along_axis(closest, by_distance, 1))
-        return _first_distinct(np.concatenate(candidates, 1), k)
+        candidates.append(self._nearest_first(points, closest))
+        return first_distinct(np.concatenate(candidates, 1), k)
 
     def outside(
         self, slots: np.ndarray, k: int, gap: int = 1, *, multiscale: bool = False

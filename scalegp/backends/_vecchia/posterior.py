@@ -19,10 +19,11 @@ from scalegp._data.samples import places_of
 from scalegp._evaluation.folds import Folds
 from scalegp._numerics.search import NEVER
 from scalegp._runtime.memory import chunk_rows, require_matrix, spans
-from scalegp.backends._posterior import Paths, Posterior, State
+from scalegp.backends._posterior import Means, Paths, Posterior, State
 from scalegp.backends._prior import Prior
 from scalegp.backends._trend_estimate import TrendEstimate, from_gram
 from scalegp.backends._vecchia.held_out import kriged_outside
+from scalegp.backends._vecchia.joint import joint_moments
 from scalegp.backends._vecchia.kriging import Estimate, Kriging, weighted_sums
 from scalegp.backends._vecchia.likelihood import Evidence, evidence_of
 from scalegp.backends._vecchia.neighbours import Neighbourhood
@@ -30,8 +31,6 @@ from scalegp.backends._vecchia.terms import kriged_terms
 from scalegp.backends._vecchia.views import OwnBars
 
 EVIDENCE_CONDITIONALS = 50_000
-# Up to this many rows, sets of points have much the same neighbours and can share their work.
-_FEW_ROWS = 2000
 # So many show how large a row's error is, at a small part of the cost of a prediction.
 _ROUGH_NEIGHBOURS = 7
 
@@ -263,54 +262,16 @@ class VecchiaPosterior(Posterior):
         return estimate.mean.reshape(X.shape[:-1]), estimate.variance.reshape(X.shape[:-1])
 
     def joint(self, X: Tensor) -> tuple[Tensor, Tensor]:
-        """The covariance of the prediction errors, which keeps the marginals and is valid."""
-        shape = X.shape[:-1]
-        sets = X.reshape(-1, *X.shape[-2:])
-        n_sets, set_size = sets.shape[:2]
-        estimate, neighbours = self._estimate(sets.flatten(0, 1))
-        mean = estimate.mean.reshape(shape)
-        if set_size == 1:
-            return mean, estimate.variance.reshape(*shape, 1)
-        weights = estimate.weights.unflatten(0, (n_sets, set_size))
-        neighbours = neighbours.reshape(weights.shape)
-        at_once = max(chunk_rows(self.count) // set_size, 1) if self.count <= _FEW_ROWS else 1
-        of_errors = [
-            self._error_covariance(sets[part], neighbours[part], weights[part])
-            for part in spans(n_sets, at_once)
-        ]
-        trend_root = estimate.trend_root.unflatten(0, shape)
-        return mean, torch.cat(of_errors).reshape(*shape, -1) + trend_root @ trend_root.mT
+        return joint_moments(self.kriging, X, *self._estimate(X.reshape(-1, X.shape[-1])))
 
-    def _error_covariance(self, X: Tensor, neighbours: np.ndarray, weights: Tensor) -> Tensor:
-        """`K(X, X) - W K(N, X) - K(X, N) W' + W C W'` for sets X (b, q, d).
+    def means_for(self, rows: Batch, Y: Tensor) -> Means:
+        by_slot = Y[self.rows.order]
 
-        N are the rows among their `neighbours` (b, q, k), and C is their covariance with noise.
-        """
-        n_sets, set_size, k = weights.shape
-        slots, places = np.unique(neighbours.clip(0), return_inverse=True)
-        places = places.reshape(-1, k)
-        require_matrix(
-            len(slots),
-            len(places),
-            copies=6,
-            what=f"The covariance of {set_size:,} points",
-            remedy="Pass fewer, or use sample_paths.",
-        )
-        rows = self.rows.data.take(slots)
-        matrix = self.prior.covariance.matrix
-        noise = self.prior.noise_of(rows) + self.jitter
-        # C is formed a few columns at a time, and W is applied to it as a sparse matrix.
-        columns_of_WC = []
-        for part in spans(len(slots), chunk_rows(len(slots))):
-            columns = matrix(rows.X, rows.X[part])
-            columns[part].diagonal().add_(noise[part])
-            columns_of_WC.append(weighted_sums(columns, places, weights.flatten(0, 1)))
-        index = torch.from_numpy(places).to(X.device).view(weights.shape)
-        W = weights.new_zeros(n_sets, set_size, len(slots)).scatter_add(2, index, weights)
-        WC = torch.cat(columns_of_WC, 1).view(W.shape)
-        cross = matrix(X.flatten(0, 1), rows.X).view(W.shape)
-        half = (WC / 2 - cross) @ W.mT
-        return matrix(X, X) + half + half.mT
+        def means(X: Tensor) -> Tensor:
+            estimate, neighbours = self._estimate(X)
+            return weighted_sums(by_slot, neighbours, estimate.weights)
+
+        return means
 
     def paths(self, n_samples: int, rng: np.random.Generator) -> Paths:
         """The mean, plus the error that kriging makes on a draw from the prior."""

@@ -1,0 +1,272 @@
+"""Learning the linear model of coregionalisation (Goulard and Voltz, 1992) for b outputs.
+
+    z_j(x) = sum_q A[j, q] g_q(x) + e_j,      g_q ~ GP(0, k_q),      e ~ N(0, S) in each row
+
+There is one function g_q for each output. Either all share one kernel, which is the intrinsic model,
+or each starts from its own output's; outputs that are modelled apart are then the special case of a
+diagonal A and S. A few hundred cells are learned from exactly. With more, the evidences of blocks
+of near rows are added up.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from scalegp._numerics.linalg import cholesky, invert_lower, lower_product, mirror_lower
+from scalegp._numerics.optimize import Trace, lbfgs
+from scalegp._numerics.parameters import Parameter, ParameterVector, Positive, as_tensor
+from scalegp._runtime.checkpoint import Checkpoint
+from scalegp._selection import thresholds
+from scalegp.backends._problem import LEAST_LEARNED_NOISE
+from scalegp.kernels._covariance import Covariance
+
+_TYPICAL_NOISE = 0.03
+# On the entries of the root of the noises' correlation, which keeps that from reaching 1.
+_LARGEST_ENTRY = 30.0
+
+
+class Cells(NamedTuple):
+    """Rows in internal units, about each output's own trend.
+
+    Attributes:
+        X: (n, d).
+        Z: (n, b), with NaN where an output was not measured.
+        known: Noise variances (n, b).
+        levels: (n, b, p). Each output's trend is uncertain by these times standard normal numbers.
+    """
+
+    X: Tensor
+    Z: Tensor
+    known: Tensor
+    levels: Tensor
+
+    def take(self, rows: np.ndarray) -> "Cells":
+        return Cells(*(part[rows] for part in self))
+
+
+class Block:
+    """Rows whose measured cells are taken as jointly normal, output after output."""
+
+    def __init__(self, cells: Cells) -> None:
+        self.X = cells.X
+        z = cells.Z.T.flatten()
+        (self.measured,) = torch.where(~z.isnan())
+        self.is_complete = len(self.measured) == len(z)
+        self.z = z[self.measured]
+        of_levels = torch.block_diag(*(levels @ levels.T for levels in cells.levels.unbind(1)))
+        self.fixed = self.among_measured(of_levels + cells.known.T.flatten().diag())
+
+    def among_measured(self, matrix: Tensor) -> Tensor:
+        return matrix if self.is_complete else matrix[self.measured][:, self.measured]
+
+    def among_all(self, matrix: Tensor, size: int) -> Tensor:
+        """The other way, with zeros for what was not measured."""
+        if self.is_complete:
+            return matrix
+        rows = matrix.new_zeros(len(matrix), size).index_copy_(1, self.measured, matrix)
+        return matrix.new_zeros(size, size).index_copy_(0, self.measured, rows)
+
+
+@torch.no_grad()
+def blocks_of(cells: Cells, metric: Covariance, seed: int) -> list[Block]:
+    """Each holds the rows of every output that lie nearest one point; some are thinned out."""
+    n_rows, n_outputs = cells.Z.shape
+    if n_rows * n_outputs <= thresholds.CELLS_AT_ONCE:
+        return [Block(cells)]
+    rng = np.random.default_rng([seed, 14])
+    points = metric.coordinates(cells.X).cpu().numpy()
+    rows_of = [np.flatnonzero(column) for column in ~cells.Z.isnan().cpu().numpy().T]
+    size = thresholds.CELLS_A_BLOCK // n_outputs
+    blocks = []
+    for number in range(min(2 * n_rows // size, thresholds.MOST_BLOCKS)):
+        centre = points[rng.choice(rows_of[number % n_outputs])]
+        distances = np.square(points - centre).sum(1)
+        # Some blocks reach further, and so show the long range.
+        reach = size * thresholds.BLOCK_REACHES[number % len(thresholds.BLOCK_REACHES)]
+        turns = np.full(n_rows, np.inf)
+        priorities = rng.random(n_rows)
+        for rows in rows_of:
+            near = rows[distances[rows].argsort()[:reach]]
+            near = near[priorities[near].argsort()] if reach > size else near
+            turns[near] = np.minimum(turns[near], np.arange(len(near)))
+        blocks.append(Block(cells.take(turns.argsort(kind="stable")[:size])))
+    return blocks
+
+
+@dataclass(frozen=True)
+class Mixing:
+    """What was learned.
+
+    Attributes:
+        kernels: One for all the functions, or one for each.
+        evidence: Of the blocks, up to a constant.
+    """
+
+    kernels: list[Any]
+    loadings: np.ndarray
+    noise: np.ndarray
+    evidence: float
+    converged: bool
+
+
+class MixingLearner:
+    """Of `blocks`, with one covariance or b. It starts from the outputs' own `noises` (b,)."""
+
+    def __init__(
+        self,
+        blocks: list[Block],
+        covariances: list[Covariance],
+        noises: np.ndarray,
+        learns_noise: bool,
+    ) -> None:
+        size = len(noises)
+        self._covariances = covariances
+        self._blocks = blocks
+        self._n_cells = sum(len(block.z) for block in blocks)
+        self._loadings = Parameter(as_tensor(np.eye(size)).requires_grad_(), spread=2.0)
+        self._noises = Positive(
+            noises.clip(LEAST_LEARNED_NOISE),
+            lambda: np.full(size, _TYPICAL_NOISE),
+            role="noise",
+            free=learns_noise,
+        )
+        self._noises.lower = math.log(LEAST_LEARNED_NOISE)
+        entries = as_tensor(np.zeros(math.comb(size, 2))).requires_grad_(learns_noise)
+        self._entries = Parameter(entries, "other", -_LARGEST_ENTRY, _LARGEST_ENTRY, spread=1.0)
+        of_kernels = [parameter for one in covariances for parameter in one.parameters()]
+        own = [self._loadings, self._noises, self._entries]
+        self.vector = ParameterVector([*of_kernels, *own], self._n_cells)
+
+    def _noise(self) -> Tensor:
+        """S."""
+        size = len(self._loadings.value)
+        below = tuple(map(torch.from_numpy, np.tril_indices(size, -1)))
+        root = as_tensor(np.eye(size)).index_put(below, self._entries.value)
+        root = root * (self._noises().sqrt() / root.norm(dim=1))[:, None]
+        return root @ root.T
+
+    def _block_evidence(self, block: Block, among_outputs: Tensor) -> tuple[float, np.ndarray]:
+        """`among_outputs` (m + 1, b, b) multiplies each kernel's matrix, and then the identity."""
+        X = block.X
+        identity = torch.eye(len(X), dtype=X.dtype, device=X.device)
+        among_rows = torch.stack([*(one.matrix(X, X) for one in self._covariances), identity])
+        size = among_outputs.shape[1] * len(X)
+        with torch.no_grad():
+            whole = torch.einsum("qij,qab->iajb", among_outputs, among_rows).reshape(size, size)
+            factor, _ = cholesky(block.among_measured(whole).add_(block.fixed))
+            inverse = invert_lower(factor)
+            whitened = inverse @ block.z
+            value = -float(whitened @ whitened / 2 + factor.diagonal().log().sum())
+            weights = inverse.T @ whitened
+            twice = mirror_lower(lower_product(inverse, inverse)).neg_().addr_(weights, weights)
+            by_pairs = block.among_all(twice, size).view(-1, len(X), size // len(X), len(X))
+            by_pairs = by_pairs.transpose(1, 2).reshape(-1, len(X) ** 2)
+            by_rows = (among_outputs.flatten(1) / 2 @ by_pairs).view(among_rows.shape)
+            by_outputs = (among_rows.flatten(1) @ by_pairs.T / 2).view(among_outputs.shape)
+        return value, self.vector.gradient([among_rows, among_outputs], [by_rows, by_outputs])
+
+    def evidence(self) -> tuple[float, np.ndarray]:
+        """Up to a constant, with its gradient."""
+        columns = self._loadings.value.T
+        of_kernels = columns[:, :, None] * columns[:, None]
+        if len(self._covariances) == 1:
+            of_kernels = of_kernels.sum(0, keepdim=True)
+        among_outputs = torch.cat([of_kernels, self._noise()[None]]).to(self._blocks[0].X)
+        parts = [self._block_evidence(block, among_outputs) for block in self._blocks]
+        values, gradients = zip(*parts, strict=True)
+        return sum(values), np.sum(gradients, axis=0)
+
+    def _objective(self) -> tuple[float, np.ndarray]:
+        value, gradient = self.evidence()
+        penalty, slope = self.vector.log_prior()
+        return value + penalty, gradient + slope
+
+    def _starts(self, correlation: np.ndarray) -> list[np.ndarray]:
+        """Each output follows those before it as far as they are correlated, or stands apart."""
+        vector = self.vector
+        apart = vector.get()
+        with torch.no_grad():
+            self._loadings.value.copy_(as_tensor(np.linalg.cholesky(correlation)))
+        following = vector.get()
+        if self._n_cells > thresholds.FEW_CELLS or len(self._covariances) == 1:
+            return [following]
+        # An output with few rows has learned little by itself. What the first output leaves of it
+        # is often smooth and all but free of noise, as between a cheap and a costly simulator.
+        n_first = ParameterVector(self._covariances[0].parameters(), 1).size
+        is_later = np.arange(vector.size) >= n_first
+        smooth = np.where(is_later & (vector.roles == "lengthscale"), vector.centre + 1, following)
+        smooth = np.where(is_later & (vector.roles == "variance"), vector.centre, smooth)
+        is_noise = vector.roles == "noise"
+        smooth[is_noise] = np.minimum(smooth, vector.centre - 3)[is_noise]
+        return [following, smooth, apart]
+
+    def learn(self, correlation: np.ndarray, checkpoint: Checkpoint, rival: float) -> Mixing:
+        """`correlation` (b, b) is that of the outputs' values, the best measured first.
+
+        A large problem is given up early if it stays below the evidence of a `rival`.
+        """
+        climb = partial(
+            lbfgs,
+            checkpoint.remembering("mixing", self._objective),
+            self.vector,
+            tolerance=thresholds.MIXING_TOLERANCE * self._n_cells,
+            patience=thresholds.MIXING_PATIENCE,
+        )
+        needs_a_trial = rival > -np.inf and self._n_cells > thresholds.FEW_CELLS
+        ends: list[tuple[Trace, np.ndarray]] = []
+        for start in self._starts(correlation):
+            self.vector.set(start)
+            trace = climb(max_iter=thresholds.TRIAL_ITERATIONS) if needs_a_trial else None
+            if trace is None or self._without_prior(trace) > rival:
+                trace = climb(max_iter=thresholds.MIXING_ITERATIONS)
+            ends.append((trace, self.vector.get()))
+        trace, best = max(ends, key=lambda end: end[0].history[-1])
+        self.vector.set(best)
+        return Mixing(
+            kernels=[covariance.describe() for covariance in self._covariances],
+            loadings=self._loadings.value.detach().numpy().copy(),
+            noise=self._noise().detach().numpy(),
+            evidence=self._without_prior(trace),
+            converged=trace.converged or trace.stalled,
+        )
+
+    def _without_prior(self, trace: Trace) -> float:
+        return trace.history[-1] - self.vector.log_prior()[0]
+
+
+def learn_mixing(
+    cells: Cells,
+    bound: Callable[[], list[Covariance]],
+    noises: np.ndarray,
+    correlation: np.ndarray,
+    *,
+    learns_noise: bool,
+    may_share: bool,
+    seed: int,
+    checkpoint: Checkpoint,
+) -> tuple[Mixing, float]:
+    """The better model, and about what it gains in log evidence over the outputs apart.
+
+    `bound` gives each output's own covariance afresh, and `noises` (b,) are their own too.
+    """
+    blocks = blocks_of(cells, bound()[0], seed)
+    n_cells = sum(len(block.z) for block in blocks)
+    own = MixingLearner(blocks, bound(), noises, learns_noise)
+    apart, _ = own.evidence()
+    if not may_share:
+        best = own.learn(correlation, checkpoint, -np.inf)
+    else:
+        shared = MixingLearner(blocks, bound()[:1], noises, learns_noise)
+        best = shared.learn(correlation, checkpoint, -np.inf)
+        # Schwarz's rule. With one kernel, a rotation of the loadings changes nothing.
+        n_more = own.vector.size - shared.vector.size + math.comb(len(noises), 2)
+        price = n_more * math.log(n_cells) / 2 if n_cells > thresholds.FEW_CELLS else 0.0
+        rival = own.learn(correlation, checkpoint, best.evidence)
+        best = rival if rival.evidence > best.evidence + price else best
+    return best, (best.evidence - apart) * int((~cells.Z.isnan()).sum()) / n_cells
