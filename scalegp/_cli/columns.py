@@ -6,7 +6,6 @@ from scalegp._data.column_types import warn_of_categories
 from scalegp._data.columns import NO_LABEL, Kind
 from scalegp._data.extent import LATITUDES, LONGITUDES
 from scalegp._estimator.regressor import GPRegressor
-from scalegp._selection.features import IDENTIFIER
 
 _ON_GAPS = " To model the gap, add --keep-gaps."
 
@@ -51,8 +50,6 @@ def default_inputs(table: Table, outputs: list[int]) -> list[int]:
             f"Not using {skipped}, which have no name or no numbers. To use text or dates, list "
             "them in --inputs."
         )
-    for name in filter(IDENTIFIER.search, usable):
-        note(f"Warning: {name!r} looks like an identifier. Leave it out with --inputs.")
     if not usable:
         raise ValueError(f"{table.path} has no column of numbers to predict from.")
     return [table.find(name) for name in usable]

@@ -123,7 +123,7 @@ def check_cells(X: np.ndarray, *, geographic: bool, gaps: bool) -> None:
     if not gaps:
         _reject_bad_cells(X, "X")
     elif where := find_marked(X, np.isinf):
-        raise _refusal("X has infinite values", X, where, "Drop those rows, or put NaN there.")
+        raise _refusal("X has infinite values", X, where, "Drop those rows, or mark gaps with NaN.")
     if geographic:
         check_angles(X)
 

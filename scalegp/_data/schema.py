@@ -196,7 +196,7 @@ class Schema:
         arrays.check_cells(cells, geographic=self.geographic, gaps=True)
         return cells
 
-    def require_places_and_times(self, has_gaps: Sequence[Any]) -> None:
+    def require_places_and_times(self, has_gaps: Sequence[int] | np.ndarray) -> None:
         """Raise if `has_gaps` marks an input without which a row is nowhere."""
         needed = {0: "longitude", 1: "latitude"} if self.geographic else {}
         if self.time_column is not None:
@@ -213,7 +213,8 @@ class Schema:
         has_gaps = arrays.columns_with_gaps(cells) if self.takes_gaps else np.zeros(1)
         if has_gaps.any():
             self.require_places_and_times(has_gaps)
-            unforeseen = [self.label(i) for i in np.flatnonzero(has_gaps) if not self.n_gaps[i]]
+            places = np.flatnonzero(has_gaps).tolist()
+            unforeseen = [self.label(place) for place in places if not self.n_gaps[place]]
             if unforeseen:
                 warnings.warn(
                     f"The columns {unforeseen} have missing values here, but had none in the "

@@ -354,9 +354,8 @@ class GPRegressor(RegressorMixin, GPModel):
     ) -> tuple[np.ndarray, np.ndarray]:
         """`(lower, upper)`, each (q,): a new observation falls between with probability `level`."""
         if self._several():
-            return self.predict_distribution(X, noise_var=noise_var, exposure=exposure).interval(
-                level
-            )
+            laws = self.predict_distribution(X, noise_var=noise_var, exposure=exposure)
+            return laws.interval(level)
         answer = partial(answers.interval, level=check_level(level))
         known = self._known(X, noise_var, exposure)
         if is_dask(X):
@@ -380,9 +379,8 @@ class GPRegressor(RegressorMixin, GPModel):
         n_samples = check_count("n_samples", n_samples)
         rng = np.random.default_rng(draw_seed(random_state))
         if outputs := self._several():
-            return several.Question.of(outputs, X, noise_var, exposure, latent).draws(
-                n_samples, rng
-            )
+            question = several.Question.of(outputs, X, noise_var, exposure, latent)
+            return question.draws(n_samples, rng)
         model = self._fitted()
         known = self._known(X, noise_var, exposure)
         return answers.draws(model, X, known, latent=latent, n_samples=n_samples, rng=rng)

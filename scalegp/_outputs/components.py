@@ -167,7 +167,8 @@ class Components(Group):
         bands = [
             Band(**band | {"model": model_from(band["model"], device)}) for band in state["bands"]
         ]
-        return cls(**state | {"bands": bands, "trend": Trend(**state["trend"])})
+        parts: dict[str, Any] = {"bands": bands, "trend": Trend(**state["trend"])}
+        return cls(**state | parts)
 
 
 @torch.no_grad()

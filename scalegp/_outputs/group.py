@@ -141,9 +141,8 @@ class Alone(Group):
     def joint_at(self, points: Tensor) -> tuple[Tensor, Tensor]:
         target = self.model.target
         mean, covariance = self.model.posterior.joint(points)
-        return target.inverse(mean)[..., None], target.variance_unit * covariance[
-            ..., None, :, None
-        ]
+        covariance = target.variance_unit * covariance
+        return target.inverse(mean)[..., None], covariance[..., None, :, None]
 
     def correlation(self) -> np.ndarray:
         return np.ones((1, 1))

@@ -179,7 +179,7 @@ class SeveralOutputs:
     @classmethod
     def restore(cls, state: dict[str, Any], device: torch.device) -> "SeveralOutputs":
         schema = Schema.restore(state["schema"])
-        parts = {
+        parts: dict[str, Any] = {
             "schema": schema,
             "groups": [
                 _GROUPS[group["kind"]].restore(group["state"], schema, device)

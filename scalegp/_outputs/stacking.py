@@ -73,7 +73,8 @@ def stacked_prior(
         names=tuple(feature.name for feature in features),
         features=features,
     )
-    pairs = zip(kernels, [of_terms] if len(kernels) == 1 else of_terms, strict=True)
+    loadings = [of_terms] if len(kernels) == 1 else [[name] for name in of_terms]
+    pairs = zip(kernels, loadings, strict=True)
     terms: list[Any] = [Product(kernel, Linear(1.0, columns=names)) for kernel, names in pairs]
     terms += [Linear(1.0, columns=of_trend)] if n_trend else []
     return Prior.held(reduce(add, terms), 0.0, Trend(scaling.scale.new_ones(1, 0)), scaling)

@@ -28,10 +28,11 @@ def known_noises(noise_var: Any, shape: tuple[int, ...]) -> np.ndarray:
         return np.broadcast_to(0.0, shape)
     given = np.asarray(on_host(noise_var))
     if given.shape != shape:
-        return np.broadcast_to(np.reshape(arrays.check_noise_var(given, shape[0]), (-1, 1)), shape)
+        of_rows = np.asarray(arrays.check_noise_var(given, shape[0]))
+        return np.broadcast_to(of_rows[:, None], shape)
     # A cell that was not measured need have no variance.
     checked = arrays.check_noise_var(np.where(np.isnan(given), 0, given).ravel(), given.size)
-    return np.reshape(checked, shape)
+    return np.asarray(checked).reshape(shape)
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +60,7 @@ class OutputTable:
         y = on_host(y)
         check_column_types(y, "y", "For classes, use GPClassifier.")
         if np.ma.isMaskedArray(y):
-            y = y.astype(float).filled(np.nan)
+            y = np.ma.filled(y.astype(float), np.nan)
         Y = check_array(y, dtype=np.float64, ensure_all_finite=False, input_name="y")
         arrays.require_length(Y, len(X))
         if where := find_marked(Y, np.isinf):

@@ -15,7 +15,7 @@ from scalegp._selection import thresholds
 from scalegp._selection.codes import Scores, learn_codes
 from scalegp._selection.table_pilot import Pilot
 
-IDENTIFIER = re.compile(r"(^|[ _.])(id|fid|index|row)$", re.IGNORECASE)
+_IDENTIFIER = re.compile(r"(^|[ _.])(id|fid|index|row)$", re.IGNORECASE)
 _CHUNK_ROWS = 2**15
 
 
@@ -113,7 +113,7 @@ def identifier_warnings(schema: Schema, raw: Rows) -> list[str]:
         if len(column.levels) > thresholds.IDENTIFIER_SHARE * raw.count
     ]
     for place in schema.of_kind("number") if schema.names else ():
-        if place != schema.time_column and IDENTIFIER.search(schema.label(place)):
+        if place != schema.time_column and _IDENTIFIER.search(schema.label(place)):
             values = raw.reservoir.X[:, place]
             if (values % 1 == 0).all() and len(np.unique(values)) == len(values):
                 found.append(place)

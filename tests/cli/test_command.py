@@ -172,6 +172,7 @@ print({"torch", "numpy", "pyarrow"} & set(sys.modules))
     assert output.endswith("set()\n")
 
 
+@pytest.mark.filterwarnings("always::UserWarning")
 def test_an_identifier_among_the_inputs_is_pointed_out():
     TABLE.assign(ID=range(40)).to_csv("numbered.csv", index=False)
     assert "'ID' looks like an identifier" in run("fit numbered.csv --target zinc -o m.sgp").stderr

@@ -10,13 +10,12 @@ from typer.testing import CliRunner
 
 from scalegp import GPRegressor
 from scalegp._cli.commands import app
-from scalegp.kernels import RBF
 from scalegp.sources import Parquet
-from tests.helpers import held, wavy
+from tests.helpers import wavy
 
 X, y = wavy(40)
 CLEAN = pd.DataFrame({"a": X[:, 0], "b": X[:, 1], "y": y, "v": 0.01})
-FAULTS = [("b", np.nan), ("y", -np.inf), ("v", np.inf), ("v", -0.5)]
+FAULTS = [("b", np.inf), ("y", np.nan), ("y", -np.inf), ("v", np.inf), ("v", -0.5)]
 
 
 @pytest.fixture(autouse=True)
@@ -72,24 +71,20 @@ def test_a_negative_variance_is_not_dropped_and_dropped_rows_do_not_shift_its_li
 
 def test_rows_are_counted_across_chunks():
     inputs = np.zeros((1_200_000, 2))
-    inputs[[600_000, 1_100_000], 1] = np.nan
+    inputs[[600_000, 1_100_000], 1] = -np.inf
     inputs[1_100_000, 0] = np.inf
     with pytest.raises(ValueError, match="in 2 rows; the first is row 600000, column 1 "):
         GPRegressor().fit(inputs, inputs[:, 0])
 
 
-@pytest.mark.filterwarnings("always::UserWarning")
 @pytest.mark.parametrize("writer", ["pandas", "arrow"])
-def test_categories_of_numbers_in_parquet_draw_the_warning_of_a_frame(writer):
+def test_categories_of_numbers_in_parquet_are_read_as_in_a_frame(writer):
     codes = 1000 + np.arange(40) % 7
     if writer == "pandas":
         CLEAN.assign(post=pd.Categorical(codes)).to_parquet("rows.parquet")
     else:
         columns = {"a": X[:, 0], "y": y, "post": pa.array(codes).dictionary_encode()}
         pq.write_table(pa.table(columns), "rows.parquet")
-    warning = "['post'] of rows.parquet hold categories"
-    with pytest.warns(UserWarning, match="categories") as caught:
-        held(RBF(1.0, 1.0), 0.01).fit(Parquet("rows.parquet", "y", ["a", "post"]))
-    assert warning in str(caught[0].message)
-    assert warning in command("fit rows.parquet --target y --inputs a,post -o model.sgp").stderr
-    assert "categories" not in command("fit rows.parquet --target y --inputs a -o model.sgp").stderr
+    reading = "post: a category of 7 levels"
+    assert reading in GPRegressor().fit(Parquet("rows.parquet", "y", ["a", "post"])).summary()
+    assert reading in command("fit rows.parquet --target y --inputs a,post -o model.sgp").stdout

@@ -74,17 +74,21 @@ def test_real_data_have_no_fill_values(name, data_folder):
     [POSTCODES, pa.Table.from_pandas(POSTCODES), dd.from_pandas(POSTCODES, 2)],
     ids=["pandas", "arrow", "dask"],
 )
-def test_categories_of_numbers_draw_a_warning(table):
+def test_categories_of_numbers_are_categories(table):
+    assert "post: a category of 60 levels" in GPRegressor().fit(table, y).summary()
+
+
+def test_categories_draw_a_warning_where_a_model_has_numbers():
+    gp = held(RBF([0.3, 100.0], 1.0), 0.01).fit(POSTCODES.astype(float), y)
     with pytest.warns(UserWarning, match=r"\['post'\] of X hold categories"):
-        held(RBF([0.3, 100.0], 1.0), 0.01).fit(table, y)
+        gp.predict(POSTCODES)
 
 
-def test_polars_times_draw_a_warning():
+def test_polars_times_draw_a_warning_where_a_model_has_numbers():
     times = np.datetime64("2024-01-01", "us") + np.arange(200).astype("timedelta64[D]")
+    gp = GPRegressor().fit(pl.DataFrame({"day": times.astype(float), "a": X[:, 0]}), y)
     with pytest.warns(UserWarning, match=r"\['day'\] of X hold dates or times.*unit"):
-        gp = GPRegressor().fit(pl.DataFrame({"day": times, "a": X[:, 0]}), y)
-    with pytest.warns(UserWarning, match="dates or times"):
-        gp.predict(pl.DataFrame({"day": times.astype("datetime64[ms]"), "a": X[:, 0]}))
+        gp.predict(pl.DataFrame({"day": times, "a": X[:, 0]}))
 
 
 def test_an_index_in_another_order_draws_a_warning():

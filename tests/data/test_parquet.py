@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from scalegp import GPRegressor
-from scalegp._data.parquet_rows import ParquetRows
+from scalegp._data.parquet_rows import ParquetColumns
 from scalegp.sources import Parquet
 from tests.helpers import assert_agree, wavy
 
@@ -23,10 +23,14 @@ def folder(tmp_path, monkeypatch):
     Path("data").mkdir()
 
 
+def numbers_in(path, inputs=None):
+    return ParquetColumns.open(path, inputs, ["t"]).rows(None, 0, gaps=False)
+
+
 def assert_reads(path, expected, inputs=None):
-    rows = ParquetRows.open(path, inputs, ["t"], seed=0)
+    rows = numbers_in(path, inputs)
     expected_inputs = expected.drop(columns="t")
-    assert list(rows.names) == list(expected_inputs)
+    assert list(rows.source.inputs) == list(expected_inputs)
     np.testing.assert_array_equal(rows.reservoir.X, expected_inputs.astype(object).astype(float))
     np.testing.assert_array_equal(rows.reservoir.y, expected["t"])
 
@@ -49,18 +53,18 @@ def test_a_fit_on_a_partitioned_folder_is_the_fit_on_its_frame():
     assert_agree(found.predict(inputs), GPRegressor().fit(inputs, frame["t"]).predict(inputs), 1e-6)
 
 
-def test_keys_of_text_are_left_out_with_a_warning():
+def test_keys_of_text_are_left_out_with_a_warning_unless_they_are_named():
     TABLE.assign(side=["north", "south east"] * 12).to_parquet("data", partition_cols=["side"])
     with pytest.warns(UserWarning, match=r"\['side'\] are not numbers"):
         assert_reads("data", pd.read_parquet("data").drop(columns="side"))
-    with pytest.raises(ValueError, match="'side' holds string"):
-        ParquetRows.open("data", ["a", "side"], ["t"], seed=0)
+    named = GPRegressor().fit(Parquet("data", "t", ["a", "side"]))
+    assert "side: a category of 2 levels" in named.summary()
 
 
 def test_a_missing_key_is_a_missing_value():
     TABLE.assign(year=[2019, None] * 12).to_parquet("data", partition_cols=["year"])
     with pytest.raises(ValueError, match=r"HIVE_DEFAULT.*'year' has nan"):
-        ParquetRows.open("data", None, ["t"], seed=0)
+        numbers_in("data")
 
 
 def test_a_key_that_is_also_stored_is_one_column():
@@ -132,7 +136,7 @@ def test_a_damaged_part_is_not_passed_over():
     TABLE.to_parquet("data/0.parquet")
     Path("data/1.parquet.gzip").touch()
     with pytest.raises(ValueError, match=r"1\.parquet\.gzip is cut short"):
-        ParquetRows.open("data", None, ["t"], seed=0)
+        numbers_in("data")
 
 
 def test_parts_of_different_types_lose_nothing():
@@ -160,4 +164,4 @@ def test_tables_with_a_log_are_refused(marker, kind, path):
     Path("lake", marker).write_text("{}")
     Path("link").symlink_to("lake/data/0.parquet")
     with pytest.raises(ValueError, match=rf"lake is an? {kind} table.*outside that folder"):
-        ParquetRows.open(path, None, ["t"], seed=0)
+        numbers_in(path)

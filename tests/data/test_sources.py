@@ -165,12 +165,12 @@ def test_a_worker_killed_in_mid_fit_changes_nothing(client, tmp_path):
 
 def test_bad_files_and_partitions_are_named(folder, client):
     gp, last = GPRegressor(backend=SVGP()), folder / "part5.parquet"
-    spoiled = TABLE[:10].assign(b=[0, 0, 0, np.nan, *[0] * 6])
+    spoiled = TABLE[:10].assign(b=[0, 0, 0, np.inf, *[0] * 6])
     for content, message in (
-        (spoiled, "'b' has nan in row 3"),
+        (spoiled, "'b' has inf in row 3"),
         (TABLE[:10].drop(columns="a"), "no column 'a'"),
         (TABLE[:10].assign(extra=1), "has the inputs"),
-        (TABLE[:10].astype({"b": str}), "'b' holds .*string"),
+        (TABLE[:10].astype({"t": str}), "'t' holds .*string"),
     ):
         content.to_parquet(last)
         with pytest.raises(ValueError, match=rf"part5\.parquet.*{message}"):
@@ -181,14 +181,15 @@ def test_bad_files_and_partitions_are_named(folder, client):
     with pytest.raises(FileNotFoundError, match="no Parquet files"):
         gp.fit(Parquet(folder / "none*", "t"))
     lazy = dd.from_map(pd.DataFrame.copy, [*PARTS, spoiled], meta=TABLE[:0])
-    with pytest.raises(ValueError, match=r"X has nan in partition 5, row 3 .row 24003"):
+    with pytest.raises(ValueError, match=r"X has inf in partition 5, row 3 .row 24003"):
         gp.fit(lazy[["a", "b"]], lazy["t"])
 
 
-def test_dask_masks_and_dates_are_refused():
-    inputs, gp = np.arange(20.0)[:, None], GPRegressor()
+def test_in_dask_arrays_a_mask_is_a_gap_and_dates_are_times():
+    inputs = np.arange(20.0)[:, None]
+    targets = np.sin(inputs[:, 0] / 3)
     with dask.config.set(scheduler="synchronous"):
-        with pytest.raises(ValueError, match="X has nan in partition 0, row 7"):
-            gp.fit(da.ma.masked_equal(da.from_array(inputs), 7), inputs[:, 0])
-        with pytest.raises(ValueError, match="dates"):
-            gp.fit(da.from_array(np.arange(20).astype("datetime64[D]")[:, None]), inputs[:, 0])
+        masked = GPRegressor().fit(da.ma.masked_equal(da.from_array(inputs), 7), targets)
+        dated = GPRegressor().fit(da.from_array(inputs.astype("datetime64[D]")), targets)
+    assert "missing in 1 rows" in masked.summary()
+    assert "x0: a time" in dated.summary()
