@@ -6,6 +6,8 @@ from pathlib import Path
 
 from benchmarks import (
     approximations,
+    cokriging,
+    frames,
     limits,
     optimisation,
     output,
@@ -29,6 +31,10 @@ SUITES = {
         sampling.more_rows,
         sampling.networks,
         sampling.sums,
+        frames.frames,
+        frames.levels,
+        cokriging.cokriging,
+        cokriging.curves,
         limits.limits,
         uncertainty.local,
         uncertainty.calibration,

@@ -16,6 +16,11 @@ BLOCK = re.compile(r"^```(python|sh)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 CLAIMS = {
     "botorch_loop": lambda v: v["regret"] < 0.5,
     "classes_counts_outliers": lambda v: v["report"].accuracy > 0.94,
+    "co_kriging": lambda v: v["rmse_together"] < 0.5 * v["rmse_alone"],
+    "emulate_a_simulator": lambda v: v["rmse"] < v["rmse_alone"] / 2 and 38 < v["best_angle"] < 44,
+    "table_as_it_comes": lambda v: (
+        v["report"].rmse < 0.8 * v["boosting_rmse"] and abs(v["report"].coverage - 0.95) < 0.03
+    ),
     "elevation_map": lambda v: v["report"].r2 > 0.97 and abs(v["report"].coverage - 0.95) < 0.015,
     "features_in_a_pipeline": lambda v: v["accuracy"]["Nystrom"][-1] > v["linear"] + 0.03,
     "map_from_csv": lambda v: v["gp"].loo().rmse < v["errors"].mean() < v["y"].std(),

@@ -9,7 +9,7 @@ A gap is filled with that mean, and a few stand-ins from that law show how much 
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -37,6 +37,8 @@ class Gaps:
 
     Attributes:
         ranges: (2, D), the least and the greatest values, beyond which no gap is filled.
+        flagged: (D,), whether another feature tells the GP that it was missing.
+        spread: (D,), a factor on each one's stand-ins, below 1 if its gaps hide little.
         noise: (D,), the variance that a gap in each adds to a training row's y.
     """
 
@@ -44,11 +46,15 @@ class Gaps:
     scale: np.ndarray
     precision: np.ndarray
     ranges: np.ndarray
+    flagged: np.ndarray
+    spread: np.ndarray
     noise: np.ndarray
 
     @classmethod
     def independent(cls, centre: np.ndarray, scale: np.ndarray, ranges: np.ndarray) -> "Gaps":
-        return cls(centre, scale, np.eye(len(centre)), ranges, np.zeros(len(centre)))
+        size = len(centre)
+        flagged = np.zeros(size, bool)
+        return cls(centre, scale, np.eye(size), ranges, flagged, np.ones(size), np.zeros(size))
 
     @classmethod
     def of(cls, X: np.ndarray, features: Sequence[Feature]) -> "Gaps":
@@ -68,7 +74,9 @@ class Gaps:
         variances, axes = np.linalg.eigh(correlation)
         precision = axes / variances.clip(_LEAST_VARIANCE) @ axes.T
         ranges = np.stack([np.nanmin(X, axis=0), np.nanmax(X, axis=0)])
-        return cls(centre, scale, precision, ranges, np.zeros(len(centre)))
+        with_flag = {feature.column for feature in features if feature.role == "gap"}
+        flagged = np.array([feature.column in with_flag for feature in features])
+        return replace(cls.independent(centre, scale, ranges), precision=precision, flagged=flagged)
 
     def _laws(self, X: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
         """For m rows (m, 1) with k gaps each: their columns (m, k), z's mean and its covariance."""
@@ -100,8 +108,19 @@ class Gaps:
         design = _normal_design(X.shape[1])
         for rows, columns, mean, covariance in self._laws(X):
             offsets = np.linalg.cholesky(covariance) @ design[:, columns, None]
-            copies[:, rows, columns] = self._in_own_units(mean + offsets[..., 0], columns)
+            z = mean + self.spread[columns] * offsets[..., 0]
+            copies[:, rows, columns] = self._in_own_units(z, columns)
         return copies
+
+    def variance(self, X: np.ndarray, at_stand_ins: np.ndarray, at_fill: np.ndarray) -> np.ndarray:
+        """What gaps in X (n, D) add to a mean's variance (n, ...), from its values there.
+
+        The mean at a filled gap is not its mean over the stand-ins. A flag lets the GP mend that.
+        """
+        is_mended = (np.isnan(X) & self.flagged).any(axis=1)
+        bias = at_stand_ins.mean(0) - at_fill
+        bias[is_mended] = 0
+        return at_stand_ins.var(0) + bias**2
 
     def __call__(self, rows: Batch) -> Batch:
         """Training rows with their gaps filled, and with more noise for each."""

@@ -57,7 +57,7 @@ def _reading(schema: Schema, place: int) -> str:
     if "straight" in roles:
         words.append("straightened")
     if schema.n_gaps[place]:
-        telling = ", which tells of y" if "gap" in roles else ""
+        telling = ", which are flagged" if "gap" in roles else ""
         words.append(f"missing in {schema.n_gaps[place]:,} rows{telling}")
     return ", ".join(words)
 

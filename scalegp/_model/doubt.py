@@ -21,5 +21,5 @@ def doubt(
         rows = incomplete[part]
         points = gaps.stand_ins(X[rows]).reshape(-1, X.shape[1])
         means = mean_at(points).reshape(N_STAND_INS, *mean[rows].shape)
-        variance[rows] = np.square(means - mean[rows]).mean(0)
+        variance[rows] = gaps.variance(X[rows], means, mean[rows])
     return variance

@@ -82,7 +82,8 @@ def share_columns(
     left_out = set(listed) - ({0, 1} if schema.geographic else set())
     usable = kernel_features(features)
     read = [place for place in usable if features[place].column not in left_out] or usable
-    return schema.axes(sloped), None if len(read) == len(features) else tuple(read)
+    reads_the_columns = len(read) == len(features) == schema.n_columns
+    return schema.axes(sloped), None if reads_the_columns else tuple(read)
 
 
 def with_features(scaling: Scaling, schema: Schema) -> Scaling:

@@ -5,20 +5,23 @@ with i's measurements themselves. Each is the test of one more coefficient in j'
 and the first needs no row at which both were measured.
 """
 
+from functools import partial
 from itertools import combinations
 
 import numpy as np
 import torch
 from scipy import stats
 
-from scalegp._data.rows import ArrayRows
+from scalegp._data.rows import ArrayRows, Batch
 from scalegp._model.fitted import FittedModel
 from scalegp._numerics.linalg import solve_lower
 from scalegp._numerics.parameters import as_tensor
 from scalegp._selection import thresholds
-from scalegp.backends._exact.posterior import factorise
+from scalegp.backends import FITC
+from scalegp.backends._exact.posterior import dense_evidence, factorise
 
 _BEYOND_DOUBT = -20.0
+_TOP_UPS = (0, 1, 3, 10, 30, 100, 1000)
 
 
 def values_at(models: list[FittedModel], X: np.ndarray, Y: np.ndarray) -> np.ndarray:
@@ -30,6 +33,18 @@ def values_at(models: list[FittedModel], X: np.ndarray, Y: np.ndarray) -> np.nda
     return values
 
 
+def _for_the_exact_gp(model: FittedModel, X: np.ndarray, y: np.ndarray) -> Batch:
+    """Internal rows. FITC explains noise by what its basis misses, so its own may need a top-up."""
+
+    def with_more_noise(multiple: float) -> Batch:
+        known = np.full(len(X), model.mean_noise_var + multiple * model.noise)
+        return model.scaling(ArrayRows(X, y, known).load())
+
+    if not isinstance(model.backend, FITC):
+        return with_more_noise(0)
+    return max(map(with_more_noise, _TOP_UPS), key=partial(dense_evidence, model.posterior.prior))
+
+
 @torch.no_grad()
 def _log_chance(model: FittedModel, X: np.ndarray, y: np.ndarray, other: np.ndarray) -> float:
     """The log p-value of the partial correlation of `other` (n,) with this model's y (n,)."""
@@ -37,7 +52,7 @@ def _log_chance(model: FittedModel, X: np.ndarray, y: np.ndarray, other: np.ndar
     freedom = len(X) - prior.trend.size - 1
     if freedom < 1:
         return 0.0
-    rows = model.scaling(ArrayRows(X, y, np.full(len(X), model.mean_noise_var)).load())
+    rows = _for_the_exact_gp(model, X, y)
     factor, _ = factorise(prior, rows)
     pair = torch.stack([rows.y, as_tensor(other - other.mean()).to(factor)], 1)
     whitened = solve_lower(factor, pair)

@@ -142,6 +142,7 @@ class NearestOfEach:
         self, prior: Prior, stack: Stack, metrics: list[Covariance], k: int, seed: int
     ) -> None:
         self.width = min(k, len(stack.data.y))
+        self._n_each = min(k // len(metrics), len(stack.places))
         self._places = stack.places
         self._n_inputs = stack.rows.X.shape[1]
         self._searches = []
@@ -156,11 +157,9 @@ class NearestOfEach:
 
     def _neighbours(self, X: Tensor) -> np.ndarray:
         points = X[:, : self._n_inputs].detach()
-        n_outputs = len(self._searches)
-        n_each = -(-self.width // n_outputs)
-        rows = np.full((len(X), n_each, n_outputs), -1)
+        rows = np.full((len(X), self._n_each, len(self._searches)), -1)
         for output, (search, row_of_slot) in enumerate(self._searches):
-            slots = search.in_order(points, min(n_each, search.count))
+            slots = search.in_order(points, min(self._n_each, search.count))
             rows[:, : slots.shape[1], output] = np.where(slots < 0, -1, row_of_slot[slots])
         cells = np.where(rows[..., None] < 0, -1, self._places[rows])
         return first_distinct(cells.reshape(len(X), -1), self.width)

@@ -63,9 +63,27 @@ def _levels_and_dummies(schema: Schema, in_trend: tuple[int, ...]) -> list[Featu
     return features
 
 
+def _difference(scores: np.ndarray, first: np.ndarray, second: np.ndarray) -> float:
+    """Between two sets of rows, in standard errors, for the score in which they differ most."""
+    error = scores[first | second].std(0) * np.sqrt(1 / first.sum() + 1 / second.sum())
+    return float(np.max(np.abs(scores[first].mean(0) - scores[second].mean(0)) / (error + 1e-12)))
+
+
+def _gaps_tell(values: np.ndarray, scores: np.ndarray) -> bool:
+    """Whether y differs in the gaps of a column (n,) from elsewhere, or from where they are filled.
+
+    The first is so when a gap means "has none", and the second when y is curved in the column.
+    """
+    is_gap = np.isnan(values)
+    offsets = np.abs(values - np.nanmean(values))
+    is_central = offsets <= np.nanquantile(offsets, 1 / 3)
+    return (
+        _difference(scores, is_gap, ~is_gap) > thresholds.TELLING_GAP
+        or _difference(scores, is_gap, is_central) > thresholds.MISLEADING_FILL
+    )
+
+
 def _gap_flags(schema: Schema, cells: np.ndarray, scores: np.ndarray) -> list[Feature]:
-    """For the columns whose gaps say something about y, as when a gap means "has none"."""
-    centred = (scores - scores.mean(0)) / (scores.std(0) + 1e-12)
     flags = []
     seen: list[np.ndarray] = []
     for column in range(schema.n_columns):
@@ -73,8 +91,7 @@ def _gap_flags(schema: Schema, cells: np.ndarray, scores: np.ndarray) -> list[Fe
         if not is_gap.std() or any(np.array_equal(is_gap, other) for other in seen):
             continue
         seen.append(is_gap)
-        z = is_gap @ centred / (is_gap.std() * np.sqrt(len(is_gap)))
-        if np.abs(z).max() > thresholds.TELLING_GAP:
+        if _gaps_tell(cells[:, column], scores):
             flags.append(Feature(f"gap({schema.label(column)})", column, "gap"))
     return flags
 

@@ -69,10 +69,16 @@ def with_gap_noise(
 
     owners = np.array([feature.column for feature in features])
     noise = np.zeros(len(features))
+    spread = np.ones(len(features))
     for column in np.unique(owners[is_gap.any(0)]):
         rows = np.flatnonzero(is_gap[:, column])[: thresholds.GAP_ROWS]
         lacking_it = np.where(owners == column, X[rows], filled[rows])
         points = np.concatenate([filled[rows][None], gaps.stand_ins(lacking_it)])
         means = pilot.mean(points[..., used])
-        noise[column] = np.mean((means[1:] - means[0]) ** 2)
-    return replace(gaps, noise=noise)
+        noise[column] = gaps.variance(lacking_it, means[1:], means[0]).mean()
+        # A gap that means "has none" hides no value, and its rows then scatter less than that.
+        scatter = np.var(y[rows] - means[0])
+        if gaps.flagged[column] and len(rows) >= thresholds.FEWEST_GAPS and scatter < noise[column]:
+            spread[owners == column] = np.sqrt(scatter / noise[column])
+            noise[column] = scatter
+    return replace(gaps, spread=spread, noise=noise)

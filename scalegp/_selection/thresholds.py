@@ -341,6 +341,8 @@ PILOT_FROM = 20
 FEWEST_COMPLETE_ROWS = 50
 # Judgement. So many rows measure what a column's gaps add to the noise.
 GAP_ROWS = 100
+# Judgement. The scatter of so many rows is known to about a third.
+FEWEST_GAPS = 20
 # Judgement. The prior of a code counts as at most so many times a typical level's rows.
 MOST_SHRINKAGE = 10.0
 # Judgement. A further code must stand so many times above the most that noise gives, as levels
@@ -354,6 +356,9 @@ INTERPLAY_COLUMNS = 8
 MOST_DUMMIES = 100
 # In standard errors. Gaps at random pass this in 3 of 1,000 columns.
 TELLING_GAP = 3.0
+# Judgement. The same against the rows near the column's mean. A needless flag costs little, while
+# filling a tenth of the inputs of a sine at its peak raised the error in those rows by 40%.
+MISLEADING_FILL = 2.0
 # Judgement. A column with so many values and a half-normal's skewness may be straightened. It
 # stays linear below this quantile of its positive values.
 FEWEST_AMOUNTS = 10

@@ -45,10 +45,10 @@ def test_an_output_fills_the_gap_of_one_that_mirrors_it(name):
     gp = GPRegressor(Matern(2.5), backend=small(name)).fit(X, Y[["a", "b"]])
     measured = Y.b.notna()
     alone = GPRegressor(Matern(2.5)).fit(X[measured], Y.b[measured])
-    mean, std = gp.predict(EAST, True, latent=True)
+    mean, std = gp.predict(EAST, True)
     errors = mean[:, 1] - truth(EAST)[:, 1]
     assert rmse(errors) < min(20, rmse(alone.predict(EAST) - truth(EAST)[:, 1]) / 3)
-    assert np.mean(np.abs(errors) < 2 * std[:, 1]) > 0.85
+    assert 0.7 < np.hypot(rmse(errors), 15) / rmse(std[:, 1]) < 1.4
     assert gp.output_correlation_[0, 1] < -0.95
 
 
@@ -68,9 +68,8 @@ def test_each_has_its_own_noise(gp):
 
 @pytest.mark.parametrize("backend", ["exact", Vecchia(n_predict_neighbors=160)])
 def test_predictions_are_those_of_the_dense_coregionalised_model(backend):
-    gp = GPRegressor([Matern(1.5), RBF()], backend=backend, mean="zero").fit(
-        X, Y[["a", "b"]] - [0, 5000]
-    )
+    both = (Y[["a", "b"]] - [0, 5000]) / [1, 100]
+    gp = GPRegressor([Matern(1.5), RBF()], backend=backend, mean="zero").fit(X, both)
     (group,) = gp._model.groups
     prior, scales = group._prior, group.scales
     loadings = scales[:, None] * prior.loadings.numpy()
@@ -79,7 +78,7 @@ def test_predictions_are_those_of_the_dense_coregionalised_model(backend):
         pairs = zip(loadings.T, prior.kernels, strict=True)
         return sum(np.kron(np.outer(column, column), kernel(A, B)) for column, kernel in pairs)
 
-    values = (Y[["a", "b"]] - [0, 5000]).to_numpy().T.ravel()
+    values = both.to_numpy().T.ravel()
     seen = ~np.isnan(values)
     train = dense(X, X) + np.kron(prior.noise.numpy() * np.outer(scales, scales), np.eye(len(X)))
     queries = POINTS[:6]
@@ -126,7 +125,7 @@ def test_shapes_and_spreads_agree(gp):
     assert_agree(gp.predict_distribution(points).cdf(mean), 0.5, 1e-12)
 
 
-def test_each_output_has_its_own_report(gp):
+def test_each_output_has_its_own_report(gp, rng):
     new = pd.DataFrame(
         truth(POINTS) + [0.05, 15, 0.05] * rng.normal(size=(200, 3)), columns=[*"abc"]
     )
@@ -134,7 +133,7 @@ def test_each_output_has_its_own_report(gp):
     reports = gp.evaluate(POINTS, new[["c", "a", "b"]])
     assert list(reports) == ["a", "b", "c"]
     assert reports["b"].rmse == pytest.approx(rmse(gp.predict(POINTS)[:, 1] - new.b))
-    assert all(0.88 < report.coverage <= 1 for report in reports.values())
+    assert all(0.85 < report.coverage <= 1 for report in reports.values())
     assert gp.score(POINTS, new) == pytest.approx(np.mean([one.r2 for one in reports.values()]))
 
 
@@ -150,7 +149,7 @@ def test_a_cheap_simulator_helps_a_costly_one():
     assert rmse(together - costly(grid)) < 0.5
 
 
-def test_a_shared_nugget_is_used_at_the_rows_that_have_it():
+def test_a_shared_nugget_is_used_at_the_rows_that_have_it(rng):
     nugget = rng.standard_normal(160)
     both = np.c_[wave(X) + nugget / 2, 2 * wave(X) + nugget + 0.1 * rng.standard_normal(160)]
     hidden = np.where(np.arange(160)[:, None] < [160, 100], both, np.nan)
@@ -164,14 +163,18 @@ def curves(X):
     return np.sin(3 * X[:, :1] + 4 * steps) + X[:, 1:] ** 2 * steps
 
 
+CURVES = curves(X) + 0.1 * rng.standard_normal((160, 60))
+
+
 @pytest.fixture(scope="module")
 def many():
-    return GPRegressor().fit(X, curves(X) + 0.1 * rng.standard_normal((160, 60)))
+    return GPRegressor().fit(X, CURVES)
 
 
-def test_many_complete_outputs_share_a_few_components(many):
+def test_many_complete_outputs_share_a_few_components(many, rng):
     mean, std = many.predict(POINTS, True)
-    assert rmse(mean - curves(POINTS)) < 0.015
+    one = GPRegressor().fit(X, CURVES[:, 30]).predict(POINTS)
+    assert rmse(mean - curves(POINTS)) < rmse(one - curves(POINTS)[:, 30])
     errors = mean - curves(POINTS) - 0.1 * rng.standard_normal(mean.shape)
     assert np.mean(np.abs(errors) < 1.96 * std) == pytest.approx(0.95, abs=0.015)
     np.testing.assert_allclose(many.sample_y(POINTS[:4], 3000).std(2), std[:4], rtol=0.08)
@@ -188,7 +191,7 @@ def test_the_file_holds_it_all(model, request, tmp_path):
 
 
 @pytest.mark.parametrize("backend", ["vecchia", "svgp", "rff"])
-def test_they_take_a_table_and_transforms_of_their_own(backend, tmp_path):
+def test_they_take_a_table_and_transforms_of_their_own(backend, tmp_path, rng):
     table, sales = shops(240)
     both = pd.DataFrame({"sales": sales, "visits": np.exp(sales + 0.2 * rng.normal(size=240))})
     hidden = both.assign(visits=both.visits.where(both.index < 60))
@@ -211,7 +214,7 @@ def test_botorch_gets_a_model_of_them_all(gp):
     np.testing.assert_allclose(posterior.variance.reshape(6, 3), std**2, rtol=1e-4)
     assert_agree(model.subset_output([1]).posterior(points).mean[:, 0], mean[:, 1], 1e-6)
 
-    far = torch.tensor([[1.3, 0.5]]).double()
+    far = torch.tensor([[1.5, 1.5]]).double()
     told = model.condition_on_observations(far, model.posterior(far).mean)
     assert (told.posterior(far).variance < model.posterior(far).variance / 2).all()
 

@@ -17,6 +17,7 @@ from tests.tables.shops import EFFECTS, NOISE, TOWNS, shops
 X, y = shops(300)
 NEW, NEW_Y = shops(600, seed=1)
 COMPLETE = NEW["size"].notna().to_numpy()
+OF_SIZE = np.std(2 * np.sin(np.linspace(0, 3, 100)))
 
 
 @pytest.fixture(scope="module")
@@ -26,6 +27,7 @@ def gp():
 
 def test_the_default_fit_reaches_the_noise_with_honest_error_bars(gp):
     assert gp.evaluate(NEW[COMPLETE], NEW_Y[COMPLETE]).rmse < 1.2 * NOISE
+    assert gp.evaluate(NEW[~COMPLETE], NEW_Y[~COMPLETE]).rmse < 1.2 * np.hypot(OF_SIZE, NOISE)
     for rows in (COMPLETE, ~COMPLETE):
         assert 0.89 < gp.evaluate(NEW[rows], NEW_Y[rows]).coverage < 0.995
 
@@ -33,8 +35,7 @@ def test_the_default_fit_reaches_the_noise_with_honest_error_bars(gp):
 def test_a_gap_or_a_new_level_widens_the_std_by_what_is_not_known(gp):
     rows = NEW[COMPLETE][:50]
     assert gp.predict(rows, True)[1].mean() < 1.3 * NOISE
-    of_size = np.std(2 * np.sin(np.linspace(0, 3, 100)))
-    for changed, unknown in (({"size": np.nan}, of_size), ({"town": "elsewhere"}, EFFECTS.std())):
+    for changed, unknown in (({"size": np.nan}, OF_SIZE), ({"town": "elsewhere"}, EFFECTS.std())):
         std = gp.predict(rows.assign(**changed), True)[1]
         assert std.mean() == pytest.approx(np.hypot(unknown, NOISE), rel=0.3)
 
@@ -162,15 +163,16 @@ def test_a_gap_may_itself_be_news(rng):
     table = pd.DataFrame({"garage": garage})
     gp = GPRegressor().fit(table[:300], targets[:300])
     assert gp.evaluate(table[300:], targets[300:]).rmse < 0.13
+    assert gp.predict(table[300:], True)[1].max() < 0.25
 
 
-def test_a_skewed_input_is_straightened_only_where_that_helps(rng):
-    table = pd.DataFrame({"income": rng.lognormal(0, 1.5, 400), "kind": rng.choice([*"ab"], 400)})
-    noise = 0.1 * rng.normal(size=400)
-    assert (
-        "straightened" in GPRegressor().fit(table, np.sin(np.log(table.income)) + noise).summary()
-    )
-    assert "straightened" not in GPRegressor().fit(table, table.income + noise).summary()
+@pytest.mark.parametrize("effect", [lambda income: np.sin(2 * np.log(income)), np.positive])
+def test_a_skewed_input_is_straightened_and_can_still_act_linearly(effect, rng):
+    table = pd.DataFrame({"income": rng.lognormal(0, 1.5, 700), "kind": rng.choice([*"ab"], 700)})
+    targets = effect(table.income) + 0.1 * rng.normal(size=700)
+    gp = GPRegressor().fit(table[:400], targets[:400])
+    assert "straightened" in gp.summary()
+    assert gp.evaluate(table[400:], targets[400:]).mae < 0.11
 
 
 def test_a_category_in_the_mean_has_the_coefficients_of_least_squares():
