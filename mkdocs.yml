@@ -3,6 +3,7 @@ site_description: Gaussian processes that scale
 theme: readthedocs
 nav:
   - index.md
+  - tables.md
   - backends.md
   - kernels.md
   - uncertainty.md

@@ -61,7 +61,7 @@ print(f"RMSE: {report.rmse:.1f} thousand, and {boosting_rmse:.1f} for boosting")
 # What the model is not told shows in the interval.
 
 # %%
-flat = flats.dropna().head(1)
+flat = flats[test].dropna().head(1)
 cases = {
     "All known": flat,
     "Age missing": flat.assign(age=np.nan),
@@ -71,8 +71,8 @@ law = gp.predict_distribution(pd.concat(cases))
 lower, upper = law.interval(0.95)
 
 figure, (left, right) = plt.subplots(1, 2, figsize=(10, 4), layout="constrained")
-left.loglog(price[test], boosted, "x", color="darkorange", markersize=4, label="Boosting")
-left.loglog(price[test], gp.predict(flats[test]), ".", markersize=4, label="scalegp")
+left.plot(price[test], boosted, "x", color="darkorange", markersize=4, label="Boosting")
+left.plot(price[test], gp.predict(flats[test]), ".", markersize=4, label="scalegp")
 left.axline((300, 300), (400, 400), color="grey", linewidth=0.8)
 left.set(xlabel="Price (thousands)", ylabel="Predicted")
 left.legend(frameon=False)

@@ -20,8 +20,9 @@ from scalegp._selection import hold_out, pooling, thresholds
 from scalegp._selection.kernel_by_evidence import can_rotate
 from scalegp._selection.layout import Layout, kernel_columns, signs_of_structure
 from scalegp._selection.parts import Part, Parts
-from scalegp._selection.starts import try_starts_of
+from scalegp._selection.starts import fit_pilot, try_starts_of
 from scalegp.backends import Vecchia
+from scalegp.backends._prior import Prior
 from scalegp.backends._problem import Problem
 from scalegp.backends._vecchia.kriging import Kriging
 from scalegp.backends._vecchia.likelihood import evidence_of
@@ -39,6 +40,13 @@ class _Candidate:
     parts: list[Part]
     noise: float
     scores: hold_out.Scores
+
+    @classmethod
+    def of(cls, parts: list[Part], prior: Prior, scores: hold_out.Scores) -> "_Candidate":
+        """With the numbers that `prior`, which is the sum of the parts, has now."""
+        kernels = summands(prior.covariance.describe())
+        fitted = [replace(part, kernel=k) for part, k in zip(parts, kernels, strict=True)]
+        return cls(fitted, float(prior.noise.in_user_units()), scores)
 
 
 def _regions(X: np.ndarray) -> np.ndarray:
@@ -87,9 +95,7 @@ class _Search:
         kriging = Kriging(prior, search.rows.data, evidence_of(prior, search.conditionals))
         validation = hold_out.HoldOut(search.rows, self.folds)
         scores = validation.scores(kriging, thresholds.SEARCH_NEIGHBOURS)
-        kernels = summands(prior.covariance.describe())
-        fitted = [replace(part, kernel=k) for part, k in zip(parts, kernels, strict=True)]
-        return _Candidate(fitted, float(prior.noise.in_user_units()), scores)
+        return _Candidate.of(parts, prior, scores)
 
     def _refit(self, parts: list[Part]) -> _Candidate:
         # From next to no noise, the gradient could never bring it back.
@@ -187,6 +193,27 @@ class _Search:
             parts = self.best.parts
             self._attempt(parts[:place] + parts[place + 1 :], least_gain=-thresholds.WORTH_A_TERM)
 
+    def _try_smoother_exactly(self) -> None:
+        """In many columns, a few neighbours favour the roughest kernel. The exact GP may not."""
+        problem = self._problem
+        local, *others = self.best.parts
+        has_many_columns = problem.is_table and problem.n_kernel_columns > thresholds.MAP_COLUMNS
+        is_roughest = local.nu == thresholds.SMOOTHNESSES[0] and self._parts.has_columns
+        is_small = problem.rows.count <= thresholds.EXACT_UP_TO
+        # A lone kernel has its smoothness chosen later.
+        if not (has_many_columns and is_roughest and is_small and others):
+            return
+        best_score = -np.inf
+        for nu in thresholds.SMOOTHNESSES[:-1]:
+            parts = [self._parts.local(nu), *others]
+            prior = problem.bind(_sum_of(parts))
+            score = fit_pilot(prior, problem)
+            if score < best_score + thresholds.CLEAR_WIN:
+                return
+            best_score = score
+            if nu > local.nu:
+                self.best = _Candidate.of(parts, prior, self.best.scores)
+
     def run(self) -> _Candidate:
         self._try_labels()
         self._try_seasons()
@@ -209,6 +236,7 @@ class _Search:
             self._try_smoother()
         self._try_other_shapes()
         self._drop_needless()
+        self._try_smoother_exactly()
         return self.best
 
 

@@ -185,11 +185,10 @@ def test_bad_files_and_partitions_are_named(folder, client):
         gp.fit(lazy[["a", "b"]], lazy["t"])
 
 
-def test_in_dask_arrays_a_mask_is_a_gap_and_dates_are_times():
-    inputs = np.arange(20.0)[:, None]
-    targets = np.sin(inputs[:, 0] / 3)
+def test_dask_masks_and_dates_are_refused():
+    inputs, gp = np.arange(20.0)[:, None], GPRegressor()
     with dask.config.set(scheduler="synchronous"):
-        masked = GPRegressor().fit(da.ma.masked_equal(da.from_array(inputs), 7), targets)
-        dated = GPRegressor().fit(da.from_array(inputs.astype("datetime64[D]")), targets)
-    assert "missing in 1 rows" in masked.summary()
-    assert "x0: a time" in dated.summary()
+        with pytest.raises(ValueError, match="X has nan in partition 0, row 7"):
+            gp.fit(da.ma.masked_equal(da.from_array(inputs), 7), inputs[:, 0])
+        with pytest.raises(ValueError, match="dates"):
+            gp.fit(da.from_array(np.arange(20).astype("datetime64[D]")[:, None]), inputs[:, 0])
