@@ -12,7 +12,7 @@ _GAPS = " '\u2019\u00a0\u202f"
 _OTHER_MARK = {".": ",", ",": "."}
 
 
-def is_text(cells: pa.Array) -> bool:
+def is_text(cells: pa.Array | pa.Field) -> bool:
     return pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type)
 
 

@@ -1,11 +1,10 @@
 """Which of a table's columns are the inputs."""
 
 from scalegp._cli import models
-from scalegp._cli.table import Table, Use, note
+from scalegp._cli.table import Table, Use, folded, note
 from scalegp._data.column_types import warn_of_categories
 from scalegp._data.columns import NO_LABEL, Kind
 from scalegp._data.extent import LATITUDES, LONGITUDES
-from scalegp._estimator.regressor import GPRegressor
 
 _ON_GAPS = " To model the gap, add --keep-gaps."
 
@@ -15,7 +14,18 @@ def split_names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",") if name.strip()]
 
 
-def inputs_for(gp: GPRegressor, option: str | None) -> list[str]:
+def targets(table: Table, option: str) -> list[str]:
+    """The names in `--target`. One column's own name may hold a comma."""
+    return [option] if folded([option]) <= folded(table.header) else split_names(option) or [option]
+
+
+def in_own_spelling(names: list[str], own: list[str]) -> list[str]:
+    """Each name as the model spells it, if that differs only in letter case."""
+    spellings = {name.casefold(): name for name in own}
+    return [name if name in own else spellings.get(name.casefold(), name) for name in names]
+
+
+def inputs_for(gp: models.Model, option: str | None) -> list[str]:
     """The names of the columns that stand for a fitted model's inputs, given `--inputs`."""
     own = models.input_names(gp)
     given = own if option is None else split_names(option)
@@ -28,15 +38,17 @@ def inputs_for(gp: GPRegressor, option: str | None) -> list[str]:
     return own if are_own else given
 
 
-def default_inputs(table: Table, outputs: list[int]) -> list[int]:
-    """The positions of the named columns of numbers, besides the outputs and any index."""
+def default_inputs(table: Table, outputs: list[int], asked: list[int]) -> list[int]:
+    """The positions of the columns of numbers and those `asked` for, less outputs and any index."""
     index = []
     skipped = []
     usable = []
     for column, name in enumerate(table.header):
         if column in outputs:
             continue
-        if name in table.index:
+        if column in asked:
+            usable.append(name)
+        elif name in table.index:
             index.append(name)
         elif name and table.has_numbers(column):
             usable.append(name)
@@ -69,15 +81,13 @@ def uses_in_a_fit(
     table: Table, inputs: list[int], labelled: list[int], keep_gaps: bool
 ) -> list[Use]:
     """How to read these inputs, of which the `labelled` ones are categories whatever they hold."""
-    if unused := [table.header[column] for column in labelled if column not in inputs]:
-        raise ValueError(f"--categorical has {unused}, which are no inputs. List them in --inputs.")
     kinds: list[Kind] = ["category" if i in labelled else table.kind_of(i) for i in inputs]
     return [
         Use(column, kind, keep_gaps, _ON_GAPS) for column, kind in zip(inputs, kinds, strict=True)
     ]
 
 
-def uses_by(gp: GPRegressor, table: Table, names: list[str], keep_gaps: bool) -> list[Use]:
+def uses_by(gp: models.Model, table: Table, names: list[str], keep_gaps: bool) -> list[Use]:
     """How to read the columns that stand for a model's inputs. One that had gaps takes them."""
     schema = models.schema_of(gp)
     positions = [table.find(name) for name in names]

@@ -1,8 +1,13 @@
 """The commands and their help. Nothing heavy is imported until one runs."""
 
 import os
+import signal
 import sys
+import threading
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -20,7 +25,7 @@ app = typer.Typer(
 )
 
 Model = Annotated[Path, Argument(metavar="MODEL", help="A file from `scalegp fit`.")]
-Table = Annotated[Path, Argument(metavar="TABLE", help="A CSV file, or a Parquet file or folder.")]
+Table = Annotated[Path, Argument(metavar="TABLE", help="A CSV, .csv.gz or .xlsx file, or Parquet.")]
 Target = Annotated[
     str | None, Option(metavar="COL", help="The observed column, if not the one used in the fit.")
 ]
@@ -31,6 +36,19 @@ Inputs = Annotated[
 NoiseVar = Annotated[
     str | None, Option(metavar="COL", help="A column of known noise variances, one for each row.")
 ]
+Exposure = Annotated[
+    str | None, Option(metavar="COL", help="What multiplies each row's rate, or its trials.")
+]
+Censored = Annotated[
+    str | None,
+    Option(metavar="COL", help="-1 where the truth is at most the target, 1 at least, or else 0."),
+]
+HoldOut = Annotated[
+    str | None,
+    Option(metavar="WHAT", help="What is left out with each row: sites, future or a distance."),
+]
+AsJson = Annotated[bool, Option("--json", help="Print the report as JSON.")]
+Plot = Annotated[Path | None, Option(metavar="PNG", help="Draw the calibration here.")]
 Drop = Annotated[
     bool, Option("--drop-bad-rows", help="Skip and count rows with a missing or non-numeric cell.")
 ]
@@ -50,12 +68,24 @@ def _say(kind: str, message: object) -> None:
     print(f"{kind}: {one_line}", file=sys.stderr)
 
 
+@contextmanager
+def _tidy_when_terminated() -> Iterator[None]:
+    """A plain exit removes temporary files, which the signal's own action would leave."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
 def _run(action: str, arguments: dict[str, Any]) -> None:
-    """Call a function of `actions` with a command's own arguments.
+    """Call a function of this package, such as "fitting.fit", with a command's own arguments.
 
     Each warning or error becomes one line on stderr.
     """
-    from scalegp._cli import actions
     from scalegp._cli.table import Dialect
 
     reads_a_table = "encoding" in arguments
@@ -66,10 +96,12 @@ def _run(action: str, arguments: dict[str, Any]) -> None:
             drop_bad_rows=arguments.pop("drop_bad_rows"),
             keep_gaps=arguments.pop("keep_gaps"),
         )
-    with warnings.catch_warnings():
+    module, name = action.split(".")
+    function = getattr(import_module(f"scalegp._cli.{module}"), name)
+    with warnings.catch_warnings(), _tidy_when_terminated():
         warnings.showwarning = lambda message, *_, **__: _say("Warning", message)
         try:
-            getattr(actions, action)(**arguments)
+            function(**arguments)
         except BrokenPipeError:
             # The reader has all it wants, as with `| head`.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -102,11 +134,27 @@ def main(
 @app.command()
 def fit(
     table: Table,
-    target: Annotated[str, Option(metavar="COL", help="The column to predict.")],
+    target: Annotated[str, Option(metavar="COL", help="The column to predict, or several: A,B.")],
     output: Annotated[Path, _output("Where to save the model.")],
     inputs: Annotated[
         str | None,
         Option(metavar="A,B", help="The columns to predict from. Default: all other numeric ones."),
+    ] = None,
+    classify: Annotated[bool, Option("--classify", help="The target holds classes.")] = False,
+    kernel: Annotated[
+        str | None,
+        Option(
+            metavar="NAME",
+            help="auto, which looks for seasons, trends and site effects; or exponential, "
+            "spherical, matern32, matern52 or rbf. Default: a Matern that suits the rows.",
+        ),
+    ] = None,
+    transform: Annotated[
+        str | None,
+        Option(metavar="KIND", help="log, sqrt, logit or auto; or one for each target, or none."),
+    ] = None,
+    trend: Annotated[
+        str | None, Option(metavar="A,B", help="The inputs in which the mean is linear.")
     ] = None,
     categorical: Annotated[
         str | None, Option(metavar="A,B", help="The inputs whose numbers are labels.")
@@ -125,10 +173,12 @@ def fit(
         str,
         Option(
             metavar="KIND",
-            help="gaussian, student_t, poisson, negative_binomial, gamma or tweedie.",
+            help="gaussian, student_t, poisson, negative_binomial, binomial, gamma or tweedie.",
         ),
     ] = "gaussian",
     noise_var: NoiseVar = None,
+    exposure: Exposure = None,
+    censored: Censored = None,
     calibrate: Annotated[
         bool, Option("--calibrate", help="Calibrate the intervals on leave-one-out errors.")
     ] = False,
@@ -143,43 +193,73 @@ def fit(
     encoding: Encoding = "utf-8",
 ) -> None:
     """Fit a model to a table, save it, and say what it found."""
-    _run("fit", locals())
+    _run("fitting.fit", locals())
 
 
 @app.command()
 def predict(
     model: Model,
     table: Table,
-    output: Annotated[Path | None, _output("A .csv or .parquet file. Default: stdout.")] = None,
+    output: Annotated[
+        Path | None, _output("A .csv, .xlsx or .parquet file. Default: stdout.")
+    ] = None,
     level: Annotated[float, Option(metavar="P", help="The level of the interval.")] = 0.95,
+    exceed: Annotated[
+        float | None, Option(metavar="Y", help="Add the chance of a value above this.")
+    ] = None,
     prefix: Annotated[str, Option(metavar="TEXT", help="Starts the new columns' names.")] = "",
     inputs: Inputs = None,
     noise_var: NoiseVar = None,
+    exposure: Exposure = None,
     keep_gaps: KeepGaps = False,
     drop_bad_rows: Drop = False,
     decimal_comma: Comma = False,
     encoding: Encoding = "utf-8",
 ) -> None:
-    """Copy a table, adding mean, std, lower and upper."""
-    _run("predict", locals())
+    """Copy a table, adding mean, std, lower and upper; or the class and its probabilities."""
+    _run("predicting.predict", locals())
 
 
 @app.command()
 def evaluate(
     model: Model,
     table: Table,
-    as_json: Annotated[bool, Option("--json", help="Print the report as JSON.")] = False,
-    plot: Annotated[Path | None, Option(metavar="PNG", help="Draw the calibration here.")] = None,
+    as_json: AsJson = False,
+    plot: Plot = None,
     target: Target = None,
     inputs: Inputs = None,
     noise_var: NoiseVar = None,
+    exposure: Exposure = None,
+    censored: Censored = None,
     keep_gaps: KeepGaps = False,
     drop_bad_rows: Drop = False,
     decimal_comma: Comma = False,
     encoding: Encoding = "utf-8",
 ) -> None:
     """Score a model and its error bars on held-out rows."""
-    _run("evaluate", locals())
+    _run("judging.evaluate", locals())
+
+
+@app.command()
+def validate(
+    model: Model,
+    table: Annotated[
+        Path | None, Argument(metavar="[TABLE]", help="The training rows, if the model keeps none.")
+    ] = None,
+    hold_out: HoldOut = None,
+    as_json: AsJson = False,
+    plot: Plot = None,
+    target: Target = None,
+    inputs: Inputs = None,
+    noise_var: NoiseVar = None,
+    exposure: Exposure = None,
+    keep_gaps: KeepGaps = False,
+    drop_bad_rows: Drop = False,
+    decimal_comma: Comma = False,
+    encoding: Encoding = "utf-8",
+) -> None:
+    """Score a model on its own rows, each predicted without itself."""
+    _run("judging.validate", locals())
 
 
 @app.command()
@@ -189,16 +269,18 @@ def calibrate(
     table: Annotated[
         Path | None, Argument(metavar="[TABLE]", help="Held-out rows. Default: leave-one-out.")
     ] = None,
+    hold_out: HoldOut = None,
     target: Target = None,
     inputs: Inputs = None,
     noise_var: NoiseVar = None,
+    exposure: Exposure = None,
     keep_gaps: KeepGaps = False,
     drop_bad_rows: Drop = False,
     decimal_comma: Comma = False,
     encoding: Encoding = "utf-8",
 ) -> None:
     """Fit a model's intervals to its actual errors."""
-    _run("calibrate", locals())
+    _run("judging.calibrate", locals())
 
 
 @app.command("map")
@@ -212,13 +294,41 @@ def draw_map(
         str | None,
         Option(metavar="SIZE", help="A cell's size, or WIDTH,HEIGHT. Default: 400 cells."),
     ] = None,
+    like: Annotated[
+        Path | None, Option(metavar="RASTER", help="Take the cells and the CRS from this file.")
+    ] = None,
+    mask: Annotated[
+        Path | None, Option(metavar="FILE", help="Map only within this GeoJSON or raster.")
+    ] = None,
+    exceed: Annotated[
+        str | None, Option(metavar="Y", help="Add the chance of a value above this.")
+    ] = None,
+    level: Annotated[
+        float | None, Option(metavar="P", help="Add the bounds of an interval, such as 0.9.")
+    ] = None,
     crs: Annotated[
         str | None,
-        Option("--crs", metavar="CODE", help="The coordinates' system, as in EPSG:28992."),
+        Option(
+            "--crs", metavar="CODE", help="The system of the model's coordinates, as in EPSG:28992."
+        ),
     ] = None,
     at: Annotated[
-        list[str] | None, Option(metavar="COL=VALUE", help="Hold another input. May be repeated.")
+        list[str] | None,
+        Option(
+            metavar="COL=VALUE",
+            help="Another input: one value, a raster file, or a list for a map of each. "
+            "May be repeated.",
+        ),
     ] = None,
 ) -> None:
     """Predict on a grid, and write its mean and std."""
-    _run("draw_map", locals())
+    _run("mapping.draw_map", locals())
+
+
+@app.command()
+def fill(
+    raster: Annotated[Path, Argument(metavar="RASTER", help="A GeoTIFF with nodata cells.")],
+    output: Annotated[Path, _output("A .tif (GeoTIFF), .nc (NetCDF) or .png file.")],
+) -> None:
+    """Fill a raster's holes, and write it with the std of each cell."""
+    _run("mapping.fill", locals())

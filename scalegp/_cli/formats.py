@@ -11,7 +11,7 @@ from scalegp._data.parquet_files import PARQUET_ENDINGS
 
 COMPRESSORS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _OTHER_FORMATS = {
-    "spreadsheets": ".xlsx .xlsm .xlsb .xls .ods .numbers",
+    "spreadsheets": ".xlsm .xlsb .xls .ods .numbers",
     "tables": ".feather .arrow .ipc .orc .avro .dta .sav .sas7bdat .dbf .db .sqlite .duckdb",
     "objects": ".npy .npz .mat .pkl .pickle .joblib .rds .rdata .h5 .hdf .hdf5 .zarr",
     "markup": ".json .jsonl .ndjson .xml .yaml .yml .toml .html .htm .md .tex",
@@ -22,6 +22,7 @@ _OTHER_FORMATS = {
 # Formats that are neither a table that the commands read and write, nor a model.
 FOREIGN_ENDINGS = frozenset(" ".join(_OTHER_FORMATS.values()).split())
 MODEL_ENDING = ".sgp"
+EXCEL_ENDING = ".xlsx"
 _TABLE_ENDINGS = frozenset([".csv", ".tsv", *PARQUET_ENDINGS])
 # People name their models .pkl, .json and the like, and those open as well as any.
 NO_MODEL_ENDINGS = _TABLE_ENDINGS | {".xlsx", ".xls", ".tif", ".tiff", ".nc", ".png"}

@@ -1,66 +1,81 @@
 """Saved models, as the commands use them."""
 
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from scalegp._data.schema import Schema
+from scalegp._data.schema import Encoded, Schema
+from scalegp._estimator.classifier import GPClassifier
 from scalegp._estimator.loading import load
-from scalegp._estimator.regressor import GPRegressor, fitted_model
-from scalegp._model.fitted import FittedModel
+from scalegp._estimator.regressor import GPRegressor
+from scalegp._estimator.statistics import Statistics
+
+Model = GPRegressor | GPClassifier
 
 
-class Prediction(NamedTuple):
-    """What is known of new observations: arrays (n,), in the target's units."""
-
-    mean: np.ndarray
-    std: np.ndarray
-    lower: np.ndarray
-    upper: np.ndarray
+def load_model(path: Path) -> Model:
+    return load(path).set_params(verbose="auto")
 
 
-def load_regressor(path: Path) -> GPRegressor:
-    gp = load(path)
-    if not isinstance(gp, GPRegressor):
-        raise ValueError(f"{path} holds a classifier. Use it from Python, with scalegp.load.")
-    return gp.set_params(verbose="auto")
+def schema_of(gp: Model) -> Schema:
+    return gp._record().schema
 
 
-def _model(gp: GPRegressor) -> FittedModel:
-    return fitted_model(gp, "The command")
-
-
-def schema_of(gp: GPRegressor) -> Schema:
-    return _model(gp).schema
-
-
-def input_names(gp: GPRegressor) -> list[str]:
+def input_names(gp: Model) -> list[str]:
     """Empty if the model was fitted to an array."""
-    return list(_model(gp).schema.names or ())
+    return list(schema_of(gp).names or ())
 
 
-def target_name(gp: GPRegressor) -> str | None:
-    return _model(gp).schema.target_name
+def target_names(gp: Model) -> list[str]:
+    """Empty if y had no names."""
+    outputs = gp._several()
+    names = outputs.names if outputs else [schema_of(gp).target_name]
+    return [name for name in names if isinstance(name, str)]
 
 
 def keeps_rows(gp: GPRegressor) -> bool:
-    return _model(gp).kept_rows is not None
+    return gp._fitted().kept_rows is not None
 
 
-def predict(
-    gp: GPRegressor, inputs: list[pa.Array], noise_var: np.ndarray | None, level: float
-) -> Prediction:
-    """At the inputs of a part of a table, with any known noise variances (n,)."""
-    model = _model(gp)
-    schema = model.schema
-    columns = [schema.column(place).read(one.to_pandas()) for place, one in enumerate(inputs)]
-    cells = np.column_stack(columns)
-    schema.check_part(cells)
-    X = schema.encode(cells)
-    predictive = model.predictive(
-        X, model.known_noise(model.likelihood._known(noise_var, None), len(X))
-    )
-    lower, upper = model.interval(X, predictive, level)
-    return Prediction(predictive.mean, predictive.std, lower, upper)
+@dataclass(frozen=True)
+class Question:
+    """What `predict` adds to a table."""
+
+    gp: Model
+    level: float
+    exceed: float | None
+
+    def _statistics(self) -> Statistics:
+        assert isinstance(self.gp, GPRegressor)
+        return Statistics(self.gp, level=self.level, exceed=self.exceed)
+
+    @property
+    def fields(self) -> list[pa.Field]:
+        if isinstance(self.gp, GPClassifier):
+            if self.exceed is not None:
+                raise ValueError("A classifier gives probabilities, so takes no --exceed.")
+            chances = [f"probability_{label}" for label in self.gp.classes_]
+            label = pa.field("class", pa.array(self.gp.classes_).type)
+            return [label, *(pa.field(name, pa.float64()) for name in chances)]
+        names = self._statistics().names
+        if outputs := self.gp._several():
+            names = [f"{name}_{output}" for output in outputs.names for name in names]
+        return [pa.field(name, pa.float64()) for name in names]
+
+    def answers(self, inputs: list[pa.Array], extras: dict[str, np.ndarray]) -> list[np.ndarray]:
+        """At the inputs of a part of a table, with any `noise_var` or `exposure` (n,)."""
+        schema = schema_of(self.gp)
+        columns = [schema.column(place).read(one.to_pandas()) for place, one in enumerate(inputs)]
+        cells = np.column_stack(columns)
+        schema.check_part(cells)
+        X: Any = Encoded(schema, schema.encode(cells))
+        if isinstance(self.gp, GPRegressor):
+            values = np.stack(self._statistics().at(X, **extras), -1)
+            return list(values.reshape(len(cells), -1).T.copy())
+        if extras:
+            raise ValueError("A classifier takes no --noise-var or --exposure.")
+        chances = self.gp.predict_proba(X)
+        return [self.gp.classes_[chances.argmax(1)], *chances.T.copy()]

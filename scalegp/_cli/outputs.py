@@ -65,11 +65,11 @@ def check_table_name(output: Path | None) -> None:
         return
     ending = formats.ending_within(output)
     is_foreign = ending in formats.FOREIGN_ENDINGS or ending == formats.MODEL_ENDING
-    is_packed_parquet = ending in PARQUET_ENDINGS and formats.ending(output) != ending
-    if is_foreign or is_packed_parquet:
+    is_binary = ending in (*PARQUET_ENDINGS, formats.EXCEL_ENDING)
+    if is_foreign or (is_binary and formats.ending(output) != ending):
         raise ValueError(
             f"Cannot write {output} in the format that its name promises. End the name in .csv, "
-            ".tsv, .csv.gz or .parquet."
+            ".tsv, .csv.gz, .xlsx or .parquet."
         )
 
 

@@ -1,4 +1,4 @@
-"""Opening a CSV or Parquet table."""
+"""Opening a CSV, Excel or Parquet table."""
 
 import codecs
 import csv
@@ -14,11 +14,18 @@ import pyarrow as pa
 
 from scalegp._cli import formats
 from scalegp._cli.csv_rows import CsvRows
-from scalegp._cli.table import CHUNK_ROWS, Chunk, Dialect, Table
+from scalegp._cli.table import (
+    CHUNK_ROWS,
+    HEADER_WITHIN_LINES,
+    Chunk,
+    Dialect,
+    Table,
+    as_a_header,
+    folded,
+)
 from scalegp._data.parquet_files import is_parquet, is_pattern
 from scalegp._data.parquet_table import ParquetTable
 
-_HEADER_WITHIN_LINES = 50
 _SEPARATORS = ";\t|,"
 # Cells may hold whole geometries, far beyond the csv module's default limit.
 _LONGEST_CELL = 2**27
@@ -29,6 +36,10 @@ def open_table(path: Path, wanted: Sequence[str], dialect: Dialect) -> Iterator[
     """`wanted` are the names of the columns that will be used, as far as they are known."""
     if path.is_dir() or is_pattern(path) or is_parquet(path):
         yield _open_parquet(path, wanted, dialect)
+    elif path.is_file() and formats.ending(path) == formats.EXCEL_ENDING:
+        from scalegp._cli.excel import open_workbook
+
+        yield open_workbook(path, wanted, dialect)
     elif path.is_file():
         with _open_csv(path, wanted, dialect) as table:
             yield table
@@ -38,13 +49,9 @@ def open_table(path: Path, wanted: Sequence[str], dialect: Dialect) -> Iterator[
         raise FileNotFoundError(f"There is no table at {path}.")
 
 
-def _folded(names: Sequence[str]) -> set[str]:
-    return {name.strip().casefold() for name in names}
-
-
 def _open_parquet(path: Path, wanted: Sequence[str], dialect: Dialect) -> Table:
     source = ParquetTable.open(path)
-    unwanted_keys = {key for key in source.outer_keys if key.casefold() not in _folded(wanted)}
+    unwanted_keys = {key for key in source.outer_keys if key.casefold() not in folded(wanted)}
     types = {name: kind for name, kind in source.types.items() if name not in unwanted_keys}
 
     def chunks() -> Iterator[Chunk]:
@@ -71,12 +78,7 @@ def _find_header(lines: list[str], wanted: Sequence[str]) -> _Header:
         for separator in _SEPARATORS
     ]
 
-    def rank(header: _Header) -> tuple[int, int]:
-        names = _folded(header.names)
-        words = [name for name in names if any(map(str.isalpha, name))]
-        return len(names & _folded(wanted)), len(words)
-
-    return max(candidates, key=rank)
+    return max(candidates, key=lambda header: as_a_header(header.names, wanted))
 
 
 def _not_text(path: Path, encoding: str) -> ValueError:
@@ -86,8 +88,8 @@ def _not_text(path: Path, encoding: str) -> ValueError:
     is_binary = b"\0\0" in head and not head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE))
     if is_binary or formats.ending(path) in formats.FOREIGN_ENDINGS:
         return ValueError(
-            f"{path} is not a CSV or Parquet table. Export its data as one of those, with a row "
-            "for each observation."
+            f"{path} is not a CSV or Parquet table, or an .xlsx workbook. Export its data as one "
+            "of those, with a row for each observation."
         )
     return ValueError(
         f"{path} is not {encoding} text. If it is a CSV file, name its encoding, as in "
@@ -106,9 +108,9 @@ def _open_csv(path: Path, wanted: Sequence[str], dialect: Dialect) -> Iterator[T
     csv.field_size_limit(_LONGEST_CELL)
     try:
         with formats.opener(path)(path, "rt", encoding=codec) as file:
-            lines = [file.readline() for _ in range(_HEADER_WITHIN_LINES)]
+            lines = [file.readline() for _ in range(HEADER_WITHIN_LINES)]
             header = _find_header(lines, wanted)
-            is_found = _folded(wanted) <= _folded(header.names)
+            is_found = folded(wanted) <= folded(header.names)
             if not is_found and any("\0" in line for line in lines):
                 raise _not_text(path, encoding)
             if not any(name.strip() for name in header.names):
@@ -118,7 +120,7 @@ def _open_csv(path: Path, wanted: Sequence[str], dialect: Dialect) -> Iterator[T
                 file.readline()
             rows = CsvRows(path, file, header.separator, header.lines_above, len(wanted))
             schema = pa.schema([(name, pa.string()) for name in rows.header])
-            yield Table(path, schema, rows.chunks(), dialect)
+            yield Table(path, schema, rows.chunks(), dialect, is_text=True)
     except UnicodeError as error:
         raise _not_text(path, encoding) from error
     except (EOFError, gzip.BadGzipFile, lzma.LZMAError, zlib.error) as error:

@@ -15,11 +15,22 @@ from scalegp._data.cells import GIVE_VARIANCES, find_bad_cells
 from scalegp._data.columns import Kind
 
 CHUNK_ROWS = 2**16
+HEADER_WITHIN_LINES = 50
 _SKIP = "or skip such rows with --drop-bad-rows"
 
 
 def note(message: str) -> None:
     print(message, file=sys.stderr)
+
+
+def folded(names: Sequence[str]) -> set[str]:
+    return {name.strip().casefold() for name in names}
+
+
+def as_a_header(names: Sequence[str], wanted: Sequence[str]) -> tuple[int, int]:
+    """Ranks a row: by how many of the `wanted` names it has, and then by how many words."""
+    words = [name for name in folded(names) if any(map(str.isalpha, name))]
+    return len(folded(names) & folded(wanted)), len(words)
 
 
 @dataclass(frozen=True)
@@ -54,7 +65,7 @@ class Chunk:
     Attributes:
         cells: One column for each name in the header.
         start: How many rows come before these.
-        lines: For a CSV file, the line (n,) on which each row starts.
+        lines: For a CSV file or a sheet, the line (n,) on which each row starts.
         short: For a CSV file, which rows (n,) lack a cell, so that the others may have shifted.
     """
 
@@ -79,6 +90,7 @@ class Table:
         header: Their names.
         index: The names of those that label the rows, and so are not inputs by default.
         categories: The names of those that the file stores as categories.
+        is_text: Whether the file has no types, as a CSV file has none.
     """
 
     def __init__(
@@ -89,12 +101,14 @@ class Table:
         dialect: Dialect,
         index: Collection[str] = (),
         categories: Collection[str] = (),
+        is_text: bool = False,
     ) -> None:
         self.path = path
         self.schema = schema
         self.header: list[str] = schema.names
         self.index = index
         self.categories = categories
+        self.is_text = is_text
         self._dialect = dialect
         first = next(filter(len, chunks), None)
         if first is None:

@@ -63,12 +63,16 @@ def _print_csv(batches: Iterator[pa.RecordBatch], decimal_comma: bool) -> None:
 def write_table(
     path: Path | None, schema: pa.Schema, batches: Iterator[pa.RecordBatch], decimal_comma: bool
 ) -> None:
-    """To a Parquet or CSV file by its ending, or with no `path` as CSV on stdout."""
+    """To a Parquet, Excel or CSV file by its ending, or with no `path` as CSV on stdout."""
     if path is None:
         _print_csv(batches, decimal_comma)
         return
     with replacing(path) as temporary:
         if formats.ending(path) in PARQUET_ENDINGS:
             write_parquet(temporary, schema, batches)
+        elif formats.ending(path) == formats.EXCEL_ENDING:
+            from scalegp._cli.excel import write_workbook
+
+            write_workbook(temporary, schema, batches)
         else:
             _write_csv(temporary, batches, decimal_comma)

@@ -107,10 +107,10 @@ def _checked(schema: Schema, streamed: Rows) -> Rows:
     return streamed.mapped(_on_the_globe) if schema.geographic else streamed
 
 
-def _target_name(X: Any, y: Any) -> str | None:
-    name = X.target if isinstance(X, Parquet) else getattr(y, "name", None)
+def name_of(column: Any) -> str | None:
+    name = getattr(column, "name", None)
     # A Dask array's name is a key of its graph.
-    return name if isinstance(name, str) and not hasattr(y, "chunks") else None
+    return name if isinstance(name, str) and not hasattr(column, "chunks") else None
 
 
 def training_rows(
@@ -133,7 +133,7 @@ def training_rows(
         arrays.require_target(y)
         schema, cells = training_cells(owner, X, geographic=geographic, categorical=categorical)
         rows = _array_rows(cells, X, y, noise_var)
-    return replace(schema, target_name=_target_name(X, y)), rows
+    return replace(schema, target_name=X.target if isinstance(X, Parquet) else name_of(y)), rows
 
 
 def _cell_rows(schema: Schema, X: Any, y: Any, noise_var: Any) -> Rows:

@@ -55,6 +55,7 @@ class Schema:
     names: tuple[str, ...] | None
     geographic: bool
     target_name: str | None = None
+    exposure_name: str | None = None
     classes: np.ndarray | None = None
     time_column: int | None = None
     columns: tables.Columns | None = None

@@ -82,6 +82,10 @@ class GPModel(BaseEstimator, ABC):
         model = vars(self).get("_model")
         return model if isinstance(model, SeveralOutputs) else None
 
+    def _record(self) -> FittedModel | SeveralOutputs:
+        """The model, of either kind."""
+        return self._several() or self._fitted()
+
     def _fitted(self, what: str = "that") -> FittedModel:
         """The model of one target. `what` names the call that needs one."""
         if not self.__sklearn_is_fitted__():

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from scalegp._data import arrays
 from scalegp._data.column_types import warn_of_reordered_index
-from scalegp._data.opening import training_cells
+from scalegp._data.opening import name_of, training_cells
 from scalegp._data.rows import ArrayRows, Rows
 from scalegp._data.schema import Schema
 from scalegp._estimator.base import GPModel
@@ -140,7 +140,7 @@ class GPClassifier(ClassifierMixin, GPModel):
         settings = replace(settings, likelihood=Classes(len(classes)))
         return (
             settings,
-            replace(schema, classes=classes),
+            replace(schema, classes=classes, target_name=name_of(y)),
             ArrayRows(X, codes, has_gaps=bool(arrays.columns_with_gaps(X).any())),
         )
 

@@ -13,7 +13,7 @@ from sklearn.base import RegressorMixin, clone
 from sklearn.utils import Tags
 
 from scalegp._data.dask_arrays import is_dask
-from scalegp._data.opening import training_rows
+from scalegp._data.opening import name_of, training_rows
 from scalegp._data.rows import Rows
 from scalegp._data.schema import Schema
 from scalegp._estimator import answers, several
@@ -226,7 +226,7 @@ class GPRegressor(RegressorMixin, GPModel):
         )
         if settings.censored is not None and not np.ptp(settings.censored):
             raise ValueError("Every row is censored on the same side, so nothing fixes y's level.")
-        return settings, schema, raw
+        return settings, replace(schema, exposure_name=name_of(exposure)), raw
 
     def _known(self, X: Any, noise_var: Any, exposure: Any) -> Any:
         return check_known(self._fitted().likelihood, X, noise_var, exposure)

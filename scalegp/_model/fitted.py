@@ -335,6 +335,11 @@ class FittedModel:
         covariance = self.posterior.prior.covariance.matrix(points, points)
         return covariance.cpu().numpy() * self.target.variance_unit
 
+    def semivariances(self, pairs: np.ndarray) -> np.ndarray:
+        """The prior's mean semivariance (1, 1), with the noise, at pairs of points (m, 2, D)."""
+        ends = self.prior_covariance(pairs).mean(0)
+        return np.full((1, 1), ends.trace() / 2 - ends[0, 1] + self.noise_law().noise_variance)
+
     def coordinates(self, X: np.ndarray) -> np.ndarray:
         """Points (n, k) whose distances are counted in length scales."""
         return in_chunks(

@@ -294,6 +294,18 @@ class CoKriging(Group):
         loadings = self._prior.loadings.numpy()
         return as_correlation(loadings * np.maximum(variations, 0) @ loadings.T)
 
+    def trend_at(self, X: np.ndarray) -> np.ndarray:
+        return self._trends.mean(self.scaling.encode(as_tensor(X))).cpu().numpy()
+
+    @torch.no_grad()
+    def semivariances(self, pairs: np.ndarray) -> np.ndarray:
+        points = self.scaling.encode(as_tensor(pairs))
+        ends = [self._alone(one).covariance.matrix(points, points).mean(0) for one in self.kernels]
+        of_functions = [float(matrix.trace() / 2 - matrix[0, 1]) for matrix in ends]
+        loadings = self._prior.loadings.numpy()
+        of_z = loadings * of_functions @ loadings.T + self._prior.noise.numpy()
+        return of_z * np.outer(self.scales, self.scales)
+
     def state(self) -> dict[str, Any]:
         return {
             "outputs": self.outputs,

@@ -19,6 +19,7 @@ from scalegp._runtime.memory import require_matrix
 from scalegp.backends._base import Backend
 
 FEWER_POINTS = "Use return_std=True, which works in chunks, or pass fewer points."
+_NO_VARIOGRAM = "A model of principal components has no cross-variograms. Leave out the model."
 
 
 class Moments(NamedTuple):
@@ -73,6 +74,14 @@ class Group(ABC):
     @classmethod
     @abstractmethod
     def restore(cls, state: dict[str, Any], schema: Schema, device: torch.device) -> "Group": ...
+
+    def trend_at(self, X: np.ndarray) -> np.ndarray:
+        """The estimated trends (q, b) alone."""
+        raise ValueError(_NO_VARIOGRAM)
+
+    def semivariances(self, pairs: np.ndarray) -> np.ndarray:
+        """The prior's mean cross-semivariances (b, b), with the noise, at pairs (m, 2, D)."""
+        raise ValueError(_NO_VARIOGRAM)
 
     def mean(self, X: np.ndarray) -> np.ndarray:
         """The latent mean (q, b) at features (q, D), as a function of those alone."""
@@ -146,6 +155,12 @@ class Alone(Group):
 
     def correlation(self) -> np.ndarray:
         return np.ones((1, 1))
+
+    def trend_at(self, X: np.ndarray) -> np.ndarray:
+        return self.model.trend_at(X)[:, None]
+
+    def semivariances(self, pairs: np.ndarray) -> np.ndarray:
+        return self.model.semivariances(pairs)
 
     def state(self) -> dict[str, Any]:
         return {"output": self.output, "model": state_of(self.model.without_sample())}

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from scalegp._data.extent import Extent
 from scalegp._data.gaps import Gaps
 from scalegp._data.schema import Schema
 from scalegp._data.warp import Warp
@@ -45,6 +46,7 @@ class SeveralOutputs:
     groups: list[Group]
     warps: list[Warp | None]
     gaps: Gaps
+    extent: Extent
     counts: np.ndarray
     mean_noise_var: np.ndarray
     log_evidence: float
@@ -77,6 +79,17 @@ class SeveralOutputs:
         for group in self.groups:
             correlation[np.ix_(group.outputs, group.outputs)] = group.correlation()
         return correlation
+
+    def trend_at(self, X: np.ndarray) -> np.ndarray:
+        """(q, t), in the transformed units."""
+        return self.joined([group.trend_at(self.filled(X)) for group in self.groups], 1)
+
+    def semivariances(self, pairs: np.ndarray) -> np.ndarray:
+        """As for `Group`, (t, t)."""
+        found = np.zeros((len(self.names),) * 2)
+        for group in self.groups:
+            found[np.ix_(group.outputs, group.outputs)] = group.semivariances(pairs)
+        return found
 
     def filled(self, X: np.ndarray) -> np.ndarray:
         return self.gaps.filled(X) if np.isnan(X).any() else X
@@ -173,6 +186,7 @@ class SeveralOutputs:
             "groups": [{"kind": kinds[type(one)], "state": one.state()} for one in self.groups],
             "warps": [warp and warp.kind for warp in self.warps],
             "gaps": asdict(self.gaps),
+            "extent": asdict(self.extent),
             "record": asdict(self.record),
         }
 
@@ -187,6 +201,7 @@ class SeveralOutputs:
             ],
             "warps": [kind and Warp(kind) for kind in state["warps"]],
             "gaps": Gaps(**state["gaps"]),
+            "extent": Extent(**state["extent"]),
             "record": FitRecord(**state["record"]),
         }
         return cls(**state | parts)

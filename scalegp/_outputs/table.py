@@ -11,6 +11,7 @@ from scalegp._data.cells import find_marked
 from scalegp._data.column_types import check_column_types
 from scalegp._data.dask_arrays import is_dask
 from scalegp._data.rows import ArrayRows
+from scalegp._data.warp import Warp
 from scalegp._runtime.devices import on_host
 
 
@@ -33,6 +34,16 @@ def known_noises(noise_var: Any, shape: tuple[int, ...]) -> np.ndarray:
     # A cell that was not measured need have no variance.
     checked = arrays.check_noise_var(np.where(np.isnan(given), 0, given).ravel(), given.size)
     return np.asarray(checked).reshape(shape)
+
+
+def transformed_outputs(Y: np.ndarray, warps: list[Warp | None]) -> np.ndarray:
+    """A copy of Y (n, t), with any transform of each column applied."""
+    transformed = Y.copy()
+    for column, warp in zip(transformed.T, warps, strict=True):
+        if warp is not None:
+            warp.check(column[~np.isnan(column)])
+            column[:] = warp.forward(column)
+    return transformed
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,6 +7,7 @@ import torch
 from scipy import stats
 from sklearn.exceptions import ConvergenceWarning
 
+from scalegp._data.extent import Extent
 from scalegp._data.gaps import Gaps
 from scalegp._data.rows import ArrayRows
 from scalegp._data.scaling import Scaling
@@ -25,7 +26,7 @@ from scalegp._outputs.group import Alone, Group
 from scalegp._outputs.mixing import learn_mixing
 from scalegp._outputs.model import SeveralOutputs
 from scalegp._outputs.relations import related_outputs, values_at
-from scalegp._outputs.table import OutputTable
+from scalegp._outputs.table import OutputTable, transformed_outputs
 from scalegp._runtime.checkpoint import Checkpoint
 from scalegp._runtime.memory import require_matrix
 from scalegp._selection import thresholds
@@ -172,7 +173,7 @@ class _Course:
         ]
         self.log_evidence = sum(model.log_evidence for model in alone)
         warps = [model.warp for model in alone]
-        Y = _transformed(table.Y, warps)
+        Y = transformed_outputs(table.Y, warps)
         groups: list[Group] = []
         for outputs in related_outputs(alone, self.X, Y, self.seed):
             if len(outputs) > 1:
@@ -199,7 +200,7 @@ class _Course:
     def by_components(self) -> tuple[list[Group], list[Warp | None]]:
         require_matrix(*self.table.Y.shape, copies=8, what="The outputs", remedy="Use fewer rows.")
         warps = self._shared_warps()
-        Y = _transformed(self.table.Y, warps)
+        Y = transformed_outputs(self.table.Y, warps)
         given = self.settings[0]
         about_zero = replace(
             given, trend="known", known_mean=0.0, transform=None, trend_columns=None
@@ -221,15 +222,6 @@ class _Course:
         self.log_evidence = group.log_evidence + _log_jacobian(self.table.Y, warps)
         self.choices.append(group.in_words())
         return [group], warps
-
-
-def _transformed(Y: np.ndarray, warps: list[Warp | None]) -> np.ndarray:
-    transformed = Y.copy()
-    for column, warp in zip(transformed.T, warps, strict=True):
-        if warp is not None:
-            warp.check(column[~np.isnan(column)])
-            column[:] = warp.forward(column)
-    return transformed
 
 
 def _log_jacobian(Y: np.ndarray, warps: list[Warp | None]) -> float:
@@ -262,6 +254,7 @@ def fit_outputs(
         groups=groups,
         warps=warps,
         gaps=course.gaps,
+        extent=Extent.of(ArrayRows(course.X, np.zeros(len(course.X))), schema.geographic),
         counts=counts,
         mean_noise_var=(table.known * table.is_measured).sum(0) / counts,
         log_evidence=course.log_evidence,

@@ -125,7 +125,8 @@ def _from_2(old: Contents) -> Contents:
     """Version 2 took only complete tables of numbers."""
     if old["kind"] not in ("regressor", "classifier"):
         return old
-    return old | {"schema": old["schema"] | {"columns": None, "encoding": None}, "gaps": None}
+    schema = old["schema"] | {"columns": None, "encoding": None, "exposure_name": None}
+    return old | {"schema": schema, "gaps": None}
 
 
 # The step that leads from each version to the next.

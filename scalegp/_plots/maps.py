@@ -1,21 +1,25 @@
 """The layers of a map, side by side."""
 
 import math
-from typing import NamedTuple
+import textwrap
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from scalegp._plots.figures import literal, panels
+from scalegp._plots.figures import given_or_new, literal, panels
+
+_TITLE_WIDTH = 32
 
 
 class Panel(NamedTuple):
-    """`values` (rows, columns) run from the south-west."""
+    """`values` (rows, columns) run from the south-west. A `family` shares its colours."""
 
     title: str
     values: np.ndarray
     is_std: bool
+    family: str
 
 
 class Frame(NamedTuple):
@@ -43,7 +47,7 @@ def _layout(frame: Frame) -> _Layout:
         # A degree of longitude shrinks with the cosine of the latitude.
         middle_latitude = math.radians(frame.south + frame.north) / 2
         stretch = 1 / max(math.cos(middle_latitude), 0.2)
-    tallness = stretch * (frame.north - frame.south) / (frame.east - frame.west)
+    tallness = stretch * (frame.north - frame.south) / (frame.east - frame.west or 1e-300)
     # Sides more unlike than this are in different units, such as time and depth.
     to_scale = 0.05 < tallness < 20
     tallness = min(max(tallness, 0.3), 1.5) if to_scale else 0.75
@@ -58,24 +62,52 @@ def _draw_points(ax: Axes, points: np.ndarray) -> None:
     ax.scatter(x, y, s=size, c="white", edgecolors="black", linewidths=size / 25)
 
 
+def _label_axes(ax: Axes, frame: Frame, layout: _Layout) -> None:
+    ax.set(xlabel=literal(frame.x_label), ylabel=literal(frame.y_label), aspect=layout.aspect)
+    ax.locator_params(nbins=4)
+    ax.ticklabel_format(useOffset=False, scilimits=(-4, 8))
+
+
 def plot_panels(layers: list[Panel], frame: Frame, points: np.ndarray | None) -> Figure:
-    """Layers side by side, with `points` (n, 2) on each. Those with one title share colours."""
+    """Layers side by side, with `points` (n, 2) on each."""
     layout = _layout(frame)
     extent = (frame.west, frame.east, frame.south, frame.north)
     figure, axes = panels(len(layers), layout.size)
     for ax, layer in zip(axes, layers, strict=True):
         colours = "magma" if layer.is_std else "viridis"
         image = ax.imshow(layer.values, colours, origin="lower", extent=extent)
-        alike = np.array([other.values for other in layers if other.title == layer.title])
+        alike = np.array([other.values for other in layers if other.family == layer.family])
         known = alike[np.isfinite(alike)]
         if known.size > 0:
             image.set_clim(known.min(), known.max())
         figure.colorbar(image, shrink=0.9)
         if points is not None:
             _draw_points(ax, points)
-        ax.set_title(literal(layer.title))
-        ax.set(xlabel=literal(frame.x_label), ylabel=literal(frame.y_label))
-        ax.set(xlim=(frame.west, frame.east), ylim=(frame.south, frame.north), aspect=layout.aspect)
-        ax.locator_params(nbins=4)
-        ax.ticklabel_format(useOffset=False, scilimits=(-4, 8))
+        ax.set_title(literal(textwrap.fill(layer.title, _TITLE_WIDTH)))
+        ax.set(xlim=(frame.west, frame.east), ylim=(frame.south, frame.north))
+        _label_axes(ax, frame, layout)
+    return figure
+
+
+def plot_signed_points(
+    points: np.ndarray, values: np.ndarray, frame: Frame, title: str, ax: Axes | None
+) -> Figure:
+    """Values (n,) about 0 at points (n, 2), with the largest on top. NaN is not drawn."""
+    layout = _layout(frame)
+    figure, ax = given_or_new(ax, layout.size)
+    order = np.abs(values).argsort()[: np.count_nonzero(~np.isnan(values))]
+    # A few outliers would otherwise bleach all the rest.
+    limit = float(np.nanquantile(np.abs(values), 0.98)) or 1.0
+    size = float(np.clip(12_000 / len(order), 1, 36))
+    style: dict[str, Any] = {
+        "s": size,
+        "edgecolors": "0.4",
+        "linewidths": size / 100,
+        "rasterized": True,
+    }
+    x, y = points[order].T
+    dots = ax.scatter(x, y, c=values[order], cmap="RdBu_r", vmin=-limit, vmax=limit, **style)
+    figure.colorbar(dots, shrink=0.9, extend="both")
+    ax.set_title(title)
+    _label_axes(ax, frame, layout)
     return figure

@@ -36,7 +36,7 @@ class Progress:
             desc=name,
             total=total,
             unit=f" {unit}s",
-            unit_scale=unit == "row",
+            unit_scale=unit in ("row", "cell"),
             delay=_QUIET_SECONDS if automatic else 0,
             leave=not automatic,
             file=sys.stderr,

@@ -1,6 +1,9 @@
 """Coordinate reference systems, which are passed around as well-known text (WKT)."""
 
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from scalegp._runtime.extras import needing
 
@@ -24,11 +27,12 @@ def checked_wkt(crs: Any, geographic: bool) -> str | None:
     if geographic and not system.is_geographic:
         raise ValueError(
             f"The model is in longitude and latitude, but {crs} is projected. The crs labels the "
-            "model's own coordinates and does not reproject them, so leave it out."
+            "model's own coordinates, so leave it out. For a projected map, give a template."
         )
     return str(system.to_wkt())
 
 
+@lru_cache(maxsize=16)
 def in_degrees(wkt: str | None) -> bool:
     """Whether the coordinates are longitude and latitude."""
     if wkt is None:
@@ -36,6 +40,40 @@ def in_degrees(wkt: str | None) -> bool:
     with needing("geo"):
         import rasterio
     return bool(rasterio.CRS.from_wkt(wkt).is_geographic)
+
+
+@lru_cache(maxsize=16)
+def _transformer(source: str, target: str) -> Any:
+    """None if the two are one system."""
+    with needing("geo"):
+        from pyproj import CRS, Transformer
+    if CRS(source).equals(target, ignore_axis_order=True):
+        return None
+    return Transformer.from_crs(source, target, always_xy=True)
+
+
+def transformed(
+    east: np.ndarray, north: np.ndarray, source: str | None, target: str | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Places in the `target` system, or NaN where it has none. An unknown system is the other."""
+    transformer = _transformer(source, target) if source and target and source != target else None
+    if transformer is None:
+        return east, north
+    moved = np.array(transformer.transform(*np.broadcast_arrays(east, north)))
+    moved[np.isinf(moved)] = np.nan
+    return moved[0], moved[1]
+
+
+def on_systems(own: str | None, of_model: str | None) -> str:
+    """What to do about a raster or polygon, in the system `own`, that lies in the wrong place."""
+    if of_model is None:
+        return (
+            "If it is in another coordinate system, the model's CRS is needed too: give it as "
+            "crs=, or --crs on the command line."
+        )
+    if own is None:
+        return "It has no CRS, and needs one if it is in another coordinate system. Give it one."
+    return "Check its CRS, and that the model's is the right one."
 
 
 def wkt_of(grid: "Dataset | DataArray") -> str | None:
@@ -49,4 +87,6 @@ def wkt_of(grid: "Dataset | DataArray") -> str | None:
         wkt = variable.attrs.get("crs_wkt", variable.attrs.get("spatial_ref"))
         if wkt is not None:
             return wkt
-    return None
+    # Older readers of rasters keep it as an attribute.
+    crs = grid.attrs.get("crs")
+    return checked_wkt(crs, geographic=False) if isinstance(crs, str) and crs else None

@@ -1,19 +1,22 @@
 """Drawing a grid."""
 
 import warnings
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from scalegp._data.extent import LATITUDES, LONGITUDES
-from scalegp.spatial._layers import flat_layers, outer_edges
-from scalegp.spatial._positions import positions, runs_east, runs_north
+from scalegp._evaluation.report import Report
+from scalegp.spatial._layers import flat_layers, label_of, lattice_of
+from scalegp.spatial._positions import Column, column_names, positions, runs_east, runs_north
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
-    from xarray import Dataset
+    from xarray import DataArray, Dataset
 
-    from scalegp._plots.maps import Frame
+    from scalegp._plots.maps import Frame, Panel
 
 _MOST_PANELS = 6
 
@@ -61,25 +64,71 @@ def _place(points: Any, frame: "Frame") -> np.ndarray:
     return _wrapped(placed, frame)
 
 
+def _panel(name: str, layer: "DataArray") -> "Panel":
+    """Slices of one variable share their colours, unless they are of different outputs."""
+    from scalegp._plots.maps import Panel
+
+    title = layer.attrs.get("long_name", name)
+    labels = {
+        dimension: label_of(coordinate)
+        for dimension, coordinate in layer.coords.items()
+        if coordinate.ndim == 0 and "long_name" in coordinate.attrs
+    }
+    if "output" in labels:
+        title = title.replace("each output", labels.pop("output"))
+    shown = ": ".join([title, *labels.values()])
+    return Panel(shown, layer.values, is_std=layer.name == "std", family=title)
+
+
 def plot_map(grid: "Dataset", points: Any = None) -> "Figure":
     """Draw a grid's first six layers, with `points` such as the samples on top.
 
     A table's coordinates are found by the names of the grid's axes, or by names such as lon and
     lat. Otherwise they are the first two columns: the map's x, then its y.
     """
-    from scalegp._plots.maps import Frame, Panel, plot_panels
+    from scalegp._plots.maps import Frame, plot_panels
 
     layers = list(flat_layers(grid).items())[:_MOST_PANELS]
-    panels = [
-        Panel(layer.attrs.get("long_name", name), layer.values, is_std=name == "std")
-        for name, layer in layers
-    ]
+    lattice = lattice_of(grid)
+    edges = lattice.bounds
     frame = Frame(
-        *outer_edges(grid["x"]),
-        *outer_edges(grid["y"]),
-        x_label=grid["x"].attrs.get("long_name", "x"),
-        y_label=grid["y"].attrs.get("long_name", "y"),
+        west=edges.west,
+        east=edges.east,
+        south=edges.south,
+        north=edges.north,
+        x_label=lattice.x.label,
+        y_label=lattice.y.label,
         on_globe=grid["x"].attrs.get("units") == "degrees_east",
     )
     placed = None if points is None else _place(points, frame)
-    return plot_panels(panels, frame, placed)
+    return plot_panels([_panel(*layer) for layer in layers], frame, placed)
+
+
+def plot_residuals(
+    report: Report, X: Any, *, columns: Sequence[Column] | None = None, ax: "Axes | None" = None
+) -> "Figure":
+    """Draw a report's residuals at their rows' places. A patch of one colour is a missed pattern.
+
+    Args:
+        report: From `loo` or `evaluate`.
+        X: The rows that it is on.
+        columns: The coordinates, by name or position. By default they are the columns named like x
+            and y, or else the first two.
+        ax: Where to draw; a new figure by default.
+    """
+    from scalegp._plots.maps import Frame, plot_signed_points
+
+    if report.residuals is None:
+        raise ValueError("This report has no residuals. Evaluate on rows that are in memory.")
+    unnamed = Frame(0, 1, 0, 1, "", "", on_globe=False)
+    columns = columns or _coordinate_columns(list(getattr(X, "columns", ())), unnamed)
+    points = positions(X, columns, geographic=False)
+    if points.shape != (len(report.residuals), 2):
+        raise ValueError(
+            f"The report has {len(report.residuals):,} rows, so X must have as many, with two "
+            f"coordinates, not the shape {points.shape}."
+        )
+    x_label, y_label = column_names(X, columns) or ("x", "y")
+    (west, south), (east, north) = points.min(0), points.max(0)
+    frame = Frame(west, east, south, north, x_label, y_label, y_label.casefold() in LATITUDES)
+    return plot_signed_points(points, report.residuals, frame, "Observed minus predicted", ax)

@@ -1,156 +1,144 @@
-"""A grid of cells over two of a model's inputs: its rows going in, and its Dataset coming out."""
+"""A grid of cells over two of a model's inputs, which is worked through a window at a time."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from scalegp._data.extent import named_north_first
-from scalegp._data.schema import Encoded, Schema
-from scalegp._estimator.regressor import GPRegressor, fitted_model
-from scalegp._runtime.extras import needing
-from scalegp._runtime.memory import require_matrix
-from scalegp.spatial._cells import (
-    Axis,
-    cell_centres,
-    cell_count,
-    checked_bounds,
-    checked_steps,
-    latitude_centres,
-)
-from scalegp.spatial._covariates import cell_values
-from scalegp.spatial._crs import GRID_MAPPING, checked_wkt, in_degrees
-from scalegp.spatial._positions import Column, column_index
+from scalegp._data.schema import Encoded
+from scalegp._runtime.memory import TooLargeError, require_matrix, spans
+from scalegp._runtime.progress import Progress
+from scalegp.spatial._cells import Bounds, Lattice, checked_bounds, checked_steps
+from scalegp.spatial._covariates import Places
+from scalegp.spatial._crs import on_systems, transformed
+from scalegp.spatial._inputs import MapInputs
+from scalegp.spatial._labelled import open_raster
+from scalegp.spatial._layers import Layer, as_dataset
+from scalegp.spatial._masks import mask_of
 
 if TYPE_CHECKING:
     from xarray import Dataset
 
-_ON_GLOBE = {
-    "x": {"standard_name": "longitude", "units": "degrees_east"},
-    "y": {"standard_name": "latitude", "units": "degrees_north"},
-}
+_NUMBERS_A_WINDOW = 2**20
+# No disk would hold a map of more cells than this.
+_MOST_CELLS = 10**11
+_LARGER_CELLS = "The resolution is a cell's size, so give a larger one"
 
 
-@dataclass(frozen=True)
-class Layer:
-    """One variable of a Dataset. Its title is `description`, followed by the target's name."""
+class Product(NamedTuple):
+    """What to map. `values` takes m rows, and gives an array (m, ...) for each of the `layers`."""
 
-    name: str
-    description: str
-    values: np.ndarray
-    dimensions: tuple[str, ...] = ("y", "x")
+    layers: list[Layer]
+    values: Callable[[Encoded], list[np.ndarray]]
 
 
-def _map_columns(schema: Schema, held: Collection[int]) -> list[int]:
-    """The two inputs that are not `held`: the one that runs east, then the one that runs north."""
-    columns = [column for column in range(schema.n_columns) if column not in held]
-    labels = [schema.names[column] if schema.names else str(column) for column in columns]
-    holds_the_position = schema.geographic and columns != [0, 1]
-    if len(columns) != 2 or holds_the_position:
+def _lattice_within(inputs: MapInputs, bounds: ArrayLike | None, resolution: Any) -> Lattice:
+    geographic = inputs.schema.geographic
+    edges = checked_bounds(inputs.extent.as_tuple() if bounds is None else bounds, geographic)
+    steps = checked_steps(resolution, edges)
+    if np.prod(edges.sides / steps) > _MOST_CELLS:
+        raise TooLargeError(f"The grid would have over {_MOST_CELLS:.0e} cells. {_LARGER_CELLS}.")
+    return Lattice.within(edges, steps, inputs.labels, inputs.wkt, geographic)
+
+
+def _lattice_like(inputs: MapInputs, like: Any) -> Lattice:
+    template = open_raster(like, inputs.labels, "like")
+    lattice = Lattice.like(template.layout(), inputs.labels, template.wkt or inputs.wkt)
+    covered = Bounds.around(*transformed(*lattice.outline(), lattice.wkt, inputs.wkt))
+    periodic = inputs.schema.geographic or (lattice.is_periodic and not inputs.wkt)
+    if not covered.overlaps(inputs.extent, periodic):
         raise ValueError(
-            f"A map runs over two inputs, but this one would run over {labels}. Give a value "
-            "to every input but the two coordinates, with at={column: value} or, on the "
-            "command line, --at COLUMN=VALUE. Or fit again without the others (--inputs)."
+            f"{template.what} does not overlap the data: it covers {covered}, but the rows lie in "
+            f"{inputs.extent}. {on_systems(template.wkt, inputs.wkt)}"
         )
-    if labelled := set(columns) & set(schema.of_kind("category")):
-        name = schema.label(labelled.pop())
-        raise ValueError(f"A map cannot run over the category {name!r}. Give it a level in at=.")
-    return columns[::-1] if named_north_first(*labels) else columns
+    return lattice
 
 
 class Grid:
-    """Cell centres over two of a model's inputs, with values for the others.
-
-    The arguments are those of `predict_grid`. Memory is checked for `n_layers` results in each
-    cell. `shape` is (rows, columns), and both count from the south-west. `complete`, in that
-    shape, marks the cells that have a value for every input.
-    """
+    """The arguments are those of `predict_grid`."""
 
     def __init__(
-        self,
-        gp: GPRegressor,
-        bounds: ArrayLike | None,
-        resolution: ArrayLike | None,
-        at: Mapping[Column, ArrayLike] | None,
-        crs: Any,
-        n_layers: int,
+        self, inputs: MapInputs, bounds: ArrayLike | None, resolution: Any, like: Any, mask: Any
     ) -> None:
-        with needing("geo"):
-            import xarray  # noqa: F401  (fails now, not after the predictions)
-        fitted = fitted_model(gp, "A map")
-        schema = fitted.schema
-        self._schema = schema
-        at = at or {}
-        held = {column_index(key, schema.names or (), schema.n_columns): key for key in at}
-        x_column, y_column = _map_columns(schema, held)
-        self._wkt = checked_wkt(crs, schema.geographic)
-
-        if bounds is None:
-            bounds = fitted.extent.map_ranges(schema.geographic)[[x_column, y_column]].T
-        edges = checked_bounds(bounds, schema.geographic)
-        width, height = edges.sides
-        x_step, y_step = checked_steps(resolution, edges)
-        require_matrix(
-            cell_count(width, x_step),
-            cell_count(height, y_step),
-            copies=2 * schema.n_columns + 4 * n_layers,
-            what="The grid",
-            remedy="The resolution is a cell's size, so give a larger one.",
-        )
-
-        x_centres = cell_centres(edges.west, edges.east, x_step)
-        if schema.geographic:
-            y_centres = latitude_centres(edges.south, edges.north, y_step)
+        if like is None:
+            self.lattice = _lattice_within(inputs, bounds, resolution)
+        elif bounds is None and resolution is None:
+            self.lattice = _lattice_like(inputs, like)
         else:
-            y_centres = cell_centres(edges.south, edges.north, y_step)
-        self._x = Axis(x_column, schema.names[x_column] if schema.names else "x", x_centres, x_step)
-        self._y = Axis(y_column, schema.names[y_column] if schema.names else "y", y_centres, y_step)
-        self.shape = (len(y_centres), len(x_centres))
+            raise ValueError("like gives the map its cells, so leave out bounds and resolution.")
+        self._inputs = inputs
+        self._mask = mask_of(mask, self.lattice)
+        self._covariates = [one.covariates(self.lattice) for one in inputs.one_by_one()]
 
-        self._covariates = {
-            column: cell_values(at[key], key, self._x, self._y, self._wkt, schema.column(column))
-            for column, key in held.items()
-        }
-        self.complete = np.ones(self.shape, dtype=bool)
-        for values in self._covariates.values():
-            self.complete &= ~np.isnan(values)
+    def _depth(self, product: Product) -> int:
+        """How many numbers a cell has."""
+        return len(self._covariates) * sum(layer.size for layer in product.layers)
 
-    def inputs(self) -> Any:
-        """The model's inputs (m, d) for the m complete cells, row by row from the south-west."""
-        columns = {
-            self._x.column: self._x.centres,
-            self._y.column: self._y.centres[:, None],
-            **self._covariates,
-        }
-        X = np.empty((self.complete.sum(), len(columns)))
-        for column, values in columns.items():
-            X[:, column] = np.broadcast_to(values, self.shape)[self.complete]
-        self._schema.check_part(X)
-        return Encoded(self._schema, self._schema.encode(X))
+    def _blank(self, product: Product, rows: slice) -> list[np.ndarray]:
+        shape = self.lattice.rows(rows).shape
+        n_steps = len(self._covariates)
+        return [np.full((n_steps, *layer.shape, *shape), np.nan) for layer in product.layers]
 
-    def dataset(self, *layers: Layer) -> "Dataset":
-        """The layers, labelled with the cells' centres and the coordinate system."""
-        import xarray
+    def _values(self, product: Product, rows: slice) -> list[np.ndarray]:
+        """For each layer, (steps of the series, ..., rows, columns)."""
+        places = Places(*self.lattice.rows(rows).places(), rows)
+        wanted = self._mask(rows)
+        arrays = self._blank(product, rows)
+        for step, covariates in enumerate(self._covariates):
+            cells, X = self._inputs.features(covariates, places, self.lattice.wkt, wanted)
+            for array, values in zip(arrays, product.values(X), strict=True) if X else ():
+                array[step][..., cells] = np.moveaxis(values, 0, -1)
+        return arrays
 
-        grid = xarray.Dataset(attrs={"Conventions": "CF-1.8"})
-        for layer in layers:
-            attributes = {"long_name": f"{layer.description} {self._schema.target_name or 'y'}"}
-            if self._wkt:
-                attributes["grid_mapping"] = GRID_MAPPING
-            grid[layer.name] = (layer.dimensions, layer.values, attributes)
-        for name, axis in (("x", self._x), ("y", self._y)):
-            grid.coords[name] = (name, axis.centres, self._axis_attributes(name, axis))
-        if self._wkt:
-            # CF's name for the text, and GDAL's.
-            grid.coords[GRID_MAPPING] = ((), 0, {"crs_wkt": self._wkt, "spatial_ref": self._wkt})
-        return grid
+    def _dataset(self, product: Product, rows: slice, arrays: list[np.ndarray]) -> "Dataset":
+        series = self._inputs.series
+        if series is None:
+            pairs = [(layer, array[0]) for layer, array in zip(product.layers, arrays, strict=True)]
+        else:
+            layers = [layer.over(series.dimension, series.values) for layer in product.layers]
+            pairs = list(zip(layers, arrays, strict=True))
+        return as_dataset(self.lattice.rows(rows), pairs)
 
-    def _axis_attributes(self, name: str, axis: Axis) -> dict[str, Any]:
-        attributes = {"axis": name.upper(), "long_name": axis.label, "step": axis.step}
-        if in_degrees(self._wkt):
-            attributes.update(_ON_GLOBE[name])
-        elif self._wkt:
-            attributes["standard_name"] = f"projection_{name}_coordinate"
-        return attributes
+    def _windows(self, product: Product, verbose: bool | str) -> Iterator[slice]:
+        """Runs of rows, from the north."""
+        height, width = self.lattice.shape
+        n_rows = _NUMBERS_A_WINDOW // (width * (self._depth(product) + 2))
+        with Progress(verbose).stage("Mapping", height * width, "cell") as tick:
+            for rows in reversed(spans(height, max(n_rows, 1))):
+                yield rows
+                tick((rows.stop - rows.start) * width)
+
+    def strips(self, product: Product, verbose: bool | str) -> Iterator["Dataset"]:
+        """The map, a few rows at a time from the north."""
+        for rows in self._windows(product, verbose):
+            yield self._dataset(product, rows, self._values(product, rows))
+
+    def _require_room(self, copies: int) -> None:
+        remedy = f"{_LARGER_CELLS}; or write a .tif file, which predict_grid does by windows."
+        require_matrix(*self.lattice.shape, copies=copies, what="The grid", remedy=remedy)
+
+    def whole(self, product: Product, verbose: bool | str) -> "Dataset":
+        self._require_room(3 * self._depth(product))
+        arrays = self._blank(product, slice(None))
+        for rows in self._windows(product, verbose):
+            for array, values in zip(arrays, self._values(product, rows), strict=True):
+                array[..., rows, :] = values
+        return self.lattice.as_stored(self._dataset(product, slice(None), arrays))
+
+    def at_once(self, product: Product) -> "Dataset":
+        """For values that must be drawn jointly, over the cells and any series."""
+        n_columns = self._inputs.schema.n_columns * len(self._covariates)
+        self._require_room(2 * n_columns + 4 * self._depth(product))
+        rows = slice(None)
+        places, wanted = Places(*self.lattice.places(), rows), self._mask(rows)
+        steps = [
+            self._inputs.features(one, places, self.lattice.wkt, wanted) for one in self._covariates
+        ]
+        cells = np.stack([is_complete for is_complete, _ in steps])
+        arrays = self._blank(product, rows)
+        if cells.any():
+            X = Encoded(self._inputs.schema, np.vstack([part.X for _, part in steps if part]))
+            for array, values in zip(arrays, product.values(X), strict=True):
+                np.moveaxis(array, 0, -3)[..., cells] = np.moveaxis(values, 0, -1)
+        return self.lattice.as_stored(self._dataset(product, rows, arrays))

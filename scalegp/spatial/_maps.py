@@ -6,9 +6,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from scalegp._estimator.regressor import GPRegressor, fitted_model
+from scalegp._estimator.classifier import GPClassifier
+from scalegp._estimator.regressor import GPRegressor
 from scalegp._runtime.arguments import check_count, draw_seed
-from scalegp.spatial._grid import Grid, Layer
+from scalegp._runtime.files import PathLike
+from scalegp.spatial import _products, _writing
+from scalegp.spatial._grid import Grid
+from scalegp.spatial._inputs import MapInputs
 from scalegp.spatial._positions import Column
 
 if TYPE_CHECKING:
@@ -16,34 +20,62 @@ if TYPE_CHECKING:
 
 
 def predict_grid(
-    gp: GPRegressor,
+    gp: GPRegressor | GPClassifier,
     bounds: ArrayLike | None = None,
     resolution: ArrayLike | None = None,
     *,
-    at: Mapping[Column, ArrayLike] | None = None,
+    like: Any = None,
+    mask: Any = None,
+    at: Mapping[Column, Any] | None = None,
+    exceed: Any = None,
+    level: float | None = None,
     crs: Any = None,
     latent: bool = False,
-) -> "Dataset":
+    out: PathLike | None = None,
+) -> Any:
     """A Dataset with layers `mean` and `std` over dimensions `(y, x)`, at the cells' centres.
+
+    A classifier gives `probability` over `(class, y, x)`, and several outputs add the dimension
+    `output`. Cells that are masked, or that lack a covariate, are NaN.
 
     Args:
         bounds: The outer edges `(west, south, east, north)`; the training rows' by default.
         resolution: A cell's size, or its width and height, in the units of the coordinates.
             By default the longer side has 400 cells.
-        at: For each input but the two coordinates, by name or position: a number; a DataArray,
-            which is aligned by its coordinates; or an array in the shape of the grid, with the
-            southern row first. A cell where one is NaN, masked or nodata is NaN in the map.
-        crs: The system that the coordinates are in, such as `"EPSG:28992"`. The map is never
-            reprojected. A geographic model has EPSG:4326 by default.
-        latent: Whether `std` is the function's, and not a new observation's.
+        like: In place of those two, a raster file or DataArray whose cells and CRS the map takes.
+        mask: Where the map is wanted: a GeoJSON file, anything with `__geo_interface__`, or a
+            raster, in which nodata is outside, and so is 0 if it has only one other value.
+        at: For each input but the two coordinates, by name or position: one value; a raster file
+            or DataArray, which is aligned by its coordinates; or an array in the shape of the
+            grid, with the southern row first. A list, as of times, gives a map for each.
+        exceed: Adds the layer `exceedance`, the chance of a value above this one. Several outputs
+            may have one each.
+        level: Adds `lower` and `upper`, as from `predict_interval`.
+        crs: The system that the model's coordinates are in, such as `"EPSG:28992"`. By default it
+            is EPSG:4326 for a geographic model, and otherwise that of `like`.
+        latent: Whether the layers describe the function, and not a new observation.
+        out: A file to write, whose path is then returned. A GeoTIFF is made window by window, and
+            so may be larger than memory.
     """
-    grid = Grid(gp, bounds, resolution, at, crs, n_layers=2)
-    mean = np.full(grid.shape, np.nan)
-    std = np.full(grid.shape, np.nan)
-    cells = grid.complete
-    if cells.any():
-        mean[cells], std[cells] = gp.predict(grid.inputs(), return_std=True, latent=latent)
-    return grid.dataset(Layer("mean", "Predicted", mean), Layer("std", "Std of", std))
+    if out is not None:
+        _writing.writer_for(out)
+    inputs = MapInputs.of(gp, at, crs)
+    if isinstance(gp, GPRegressor):
+        product = _products.predictions(gp, latent, exceed, level)
+    elif exceed is None and level is None and not latent:
+        product = _products.probabilities(gp)
+    else:
+        raise ValueError(
+            "A classifier's map holds probabilities, so has no exceed, level or latent."
+        )
+    grid = Grid(inputs, bounds, resolution, like, mask)
+    if out is None:
+        return grid.whole(product, gp.verbose)
+    if _writing.is_geotiff(out):
+        _writing.write_strips(grid.strips(product, gp.verbose), grid.lattice, out)
+    else:
+        _writing.write_grid(grid.whole(product, gp.verbose), out)
+    return out
 
 
 def simulate_grid(
@@ -52,7 +84,9 @@ def simulate_grid(
     resolution: ArrayLike | None = None,
     *,
     n_samples: int = 1,
-    at: Mapping[Column, ArrayLike] | None = None,
+    like: Any = None,
+    mask: Any = None,
+    at: Mapping[Column, Any] | None = None,
     crs: Any = None,
     latent: bool = False,
     random_state: Any = 0,
@@ -62,16 +96,9 @@ def simulate_grid(
     Each sample is a surface that the data allow, with the noise (the nugget) unless `latent`. The
     other arguments are those of `predict_grid`.
     """
+    if not isinstance(gp, GPRegressor):
+        raise TypeError(f"simulate_grid needs a fitted GPRegressor, not a {type(gp).__name__}.")
     n_samples = check_count("n_samples", n_samples)
-    grid = Grid(gp, bounds, resolution, at, crs, n_layers=n_samples)
+    grid = Grid(MapInputs.of(gp, at, crs), bounds, resolution, like, mask)
     rng = np.random.default_rng(draw_seed(random_state))
-    surfaces = np.full((n_samples, *grid.shape), np.nan)
-    if grid.complete.any():
-        paths = gp.sample_paths(n_samples, rng)
-        inputs = grid.inputs()
-        draws = paths(inputs)
-        if not latent:
-            model = fitted_model(gp, "A map")
-            draws = model.observe(model.schema.inputs(inputs), draws, rng)
-        surfaces[:, grid.complete] = draws.T
-    return grid.dataset(Layer("simulation", "Simulated", surfaces, ("sample", "y", "x")))
+    return grid.at_once(_products.simulations(gp, n_samples, latent, rng))

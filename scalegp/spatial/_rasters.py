@@ -1,99 +1,161 @@
-"""Writing a grid to a file."""
+"""Rasters going into a map. Each place takes the value of the cell that it lies in.
 
-from collections.abc import Callable
+Nothing is interpolated, so class codes stay whole and a missing value does not spread.
+"""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 
 from scalegp._runtime.extras import needing
-from scalegp._runtime.files import PathLike, check_writable, replacing
-from scalegp.spatial._cf import with_cf_metadata
-from scalegp.spatial._crs import wkt_of
-from scalegp.spatial._drawing import plot_map
-from scalegp.spatial._layers import flat_layers, outer_edges
-from scalegp.spatial._sidecars import metadata_file, remove_sidecars
+from scalegp._runtime.files import PathLike
+from scalegp._runtime.memory import spans
+from scalegp.spatial._cells import Bounds, Lattice, Layout
+from scalegp.spatial._crs import in_degrees, on_systems, transformed
 
-if TYPE_CHECKING:
-    from xarray import Dataset
-
-Writer = Callable[["Dataset", Path], None]
+# A glance sees at most so many rows and columns.
+GLANCE = 1000
+_CELLS_AT_ONCE = 2**22
 
 
-def _write_geotiff(grid: "Dataset", path: Path) -> None:
-    with needing("geo"):
-        import rasterio
-    layers = flat_layers(grid)
-    west, east = outer_edges(grid["x"])
-    south, north = outer_edges(grid["y"])
-    width, height = grid.sizes["x"], grid.sizes["y"]
-    # A GeoTIFF's rows run from the north.
-    transform = rasterio.Affine((east - west) / width, 0, west, 0, (south - north) / height, north)
-    bands = np.stack([layer.values[::-1] for layer in layers.values()])
-    profile = {
-        "driver": "GTiff",
-        "width": width,
-        "height": height,
-        "count": len(bands),
-        "crs": wkt_of(grid),
-        "transform": transform,
-        "dtype": "float64",
-        "nodata": np.nan,
-        "compress": "deflate",
-        "predictor": 3,  # the one for floating point
-        "bigtiff": "if_safer",
-    }
-    # A system that GeoTIFF's keys cannot hold goes to the metadata file, which PAM writes.
-    with rasterio.Env(GDAL_PAM_ENABLED=True), rasterio.open(path, "w", **profile) as file:
-        file.write(bands)
-        file.descriptions = tuple(layers)
+class Raster(ABC):
+    """One band.
 
-
-def _write_netcdf(grid: "Dataset", path: Path) -> None:
-    with_cf_metadata(grid).to_netcdf(path)
-
-
-def _write_picture(grid: "Dataset", path: Path) -> None:
-    from scalegp._plots.figures import save_and_close
-
-    save_and_close(plot_map(grid), path)
-
-
-_WRITERS: dict[str, Writer] = {
-    ".tif": _write_geotiff,
-    ".tiff": _write_geotiff,
-    ".nc": _write_netcdf,
-    ".png": _write_picture,
-}
-
-
-def writer_for(path: PathLike) -> Writer:
-    """Raises now, not after long work, if a grid cannot go to `path`."""
-    check_writable(path)
-    suffix = Path(path).suffix.lower()
-    if suffix not in _WRITERS:
-        raise ValueError(f"Cannot write {path}: end its name in .tif (GeoTIFF), .nc or .png.")
-    return _WRITERS[suffix]
-
-
-def write_grid(grid: "Dataset", path: PathLike) -> None:
-    """Write a grid atomically, by the path's ending: GeoTIFF (.tif), NetCDF (.nc) or .png.
-
-    A GeoTIFF has one named band for each layer. If it cannot hold the coordinate system, that goes
-    to `path` + ".aux.xml". An earlier map's overviews, masks, statistics and world files are
-    removed.
+    Attributes:
+        what: Its name in messages.
+        wkt: Its coordinate system, if it has one.
     """
-    write = writer_for(path)
-    with replacing(path) as temporary:
-        draft = metadata_file(temporary)
+
+    what: str
+    wkt: str | None
+
+    @abstractmethod
+    def bounds(self, periodic: bool) -> Bounds:
+        """Its outer edges. `periodic` says that x is a longitude."""
+
+    @abstractmethod
+    def layout(self) -> Layout:
+        """Raises unless its cells are evenly spaced along x and y."""
+
+    @abstractmethod
+    def whole(self) -> np.ndarray:
+        """Its values (rows, columns) in the order stored, with NaN where it has no data."""
+
+    @abstractmethod
+    def glance(self) -> np.ndarray:
+        """The distinct values of cells from all over it."""
+
+    @abstractmethod
+    def _read(self, east: np.ndarray, north: np.ndarray, periodic: bool) -> np.ndarray:
+        """At places in its own system, which broadcast."""
+
+    def _is_periodic(self, lattice: Lattice) -> bool:
+        return in_degrees(self.wkt) if self.wkt and lattice.wkt else lattice.is_periodic
+
+    def at(self, east: np.ndarray, north: np.ndarray, lattice: Lattice) -> np.ndarray:
+        """Its values at places in the lattice's system; NaN where it has none or does not reach."""
+        places = transformed(east, north, lattice.wkt, self.wkt)
+        return self._read(*places, self._is_periodic(lattice))
+
+    def require_overlap(self, lattice: Lattice) -> None:
+        periodic = self._is_periodic(lattice)
+        own = self.bounds(periodic)
+        wanted = Bounds.around(*transformed(*lattice.probes(), lattice.wkt, self.wkt))
+        if not own.overlaps(wanted, periodic):
+            raise ValueError(
+                f"{self.what} does not reach the map, as they do not overlap: it covers {own}, "
+                f"but the map's cells lie in {wanted}. {on_systems(self.wkt, lattice.wkt)}"
+            )
+
+
+def is_path(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike)
+
+
+def _applied(affine: Any, x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return affine.a * x + affine.b * y + affine.c, affine.d * x + affine.e * y + affine.f
+
+
+class FileRaster(Raster):
+    """The first band of any file that GDAL reads. Only the parts in use are loaded."""
+
+    def __init__(self, path: PathLike, what: str) -> None:
+        self._path = Path(path)
+        self.what = f"{what} ({path})"
+        if not self._path.exists():
+            raise FileNotFoundError(f"{what}: there is no file {path}.")
+        with self._opened() as file:
+            if not file.count:
+                raise ValueError(
+                    f"{self.what} holds several variables. Save one of them alone, or in Python "
+                    "pass it as a DataArray."
+                )
+            if file.transform.is_identity:
+                raise ValueError(
+                    f"{self.what} has no coordinates and no CRS, so its cells cannot be placed. "
+                    "Georeference it."
+                )
+            self.wkt = file.crs.to_wkt() if file.crs else None
+            self.n_bands: int = file.count
+            self.shape: tuple[int, int] = file.shape
+            self._transform = file.transform
+
+    @contextmanager
+    def _opened(self) -> Iterator[Any]:
+        with needing("geo"):
+            import rasterio
         try:
-            write(grid, temporary)
-            metadata = draft.read_bytes() if draft.exists() else None
-        finally:
-            draft.unlink(missing_ok=True)
-    # GDAL looks beside the name that it is given, which may be a link or the link's target.
-    for name in {Path(path).absolute(), Path(path).resolve()}:
-        remove_sidecars(name)
-        if metadata is not None:
-            with replacing(metadata_file(name)) as temporary:
-                temporary.write_bytes(metadata)
+            with rasterio.open(self._path) as file:
+                yield file
+        except rasterio.errors.RasterioIOError as error:
+            raise ValueError(
+                f"{self.what} cannot be read as a raster ({error}). Give a whole GeoTIFF."
+            ) from error
+
+    def _band(self, **part: Any) -> np.ndarray:
+        with self._opened() as file:
+            stored = file.read(1, masked=True, **part).astype(float).filled(np.nan)
+            return stored * file.scales[0] + file.offsets[0]
+
+    def bounds(self, periodic: bool) -> Bounds:
+        height, width = self.shape
+        return Bounds.around(*_applied(self._transform, *np.meshgrid([0, width], [0, height])))
+
+    def layout(self) -> Layout:
+        affine = self._transform
+        if affine.b or affine.d:
+            raise ValueError(f"{self.what} is rotated. Warp it so that its rows run east.")
+        rows, columns = (np.arange(size) + 0.5 for size in self.shape)
+        x, y = affine.c + affine.a * columns, affine.f + affine.e * rows
+        return Layout(x, y, abs(affine.a), abs(affine.e))
+
+    def whole(self) -> np.ndarray:
+        return self._band()
+
+    def glance(self) -> np.ndarray:
+        values = self._band(out_shape=tuple(min(size, GLANCE) for size in self.shape))
+        return np.unique(values[~np.isnan(values)])
+
+    def _read(self, east: np.ndarray, north: np.ndarray, periodic: bool) -> np.ndarray:
+        if periodic:
+            west = self.bounds(periodic).west
+            east = west + (east - west) % 360
+        columns, rows = np.floor(_applied(~self._transform, east, north))
+        height, width = self.shape
+        values = np.full(rows.shape, np.nan)
+        is_inside = (rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)
+        places = np.flatnonzero(is_inside)
+        rows, columns = rows[is_inside].astype(int), columns[is_inside].astype(int)
+        for strip in spans(height, max(_CELLS_AT_ONCE // width, 1)):
+            here = np.flatnonzero((rows >= strip.start) & (rows < strip.stop))
+            if len(here):
+                top, bottom = rows[here].min(), rows[here].max() + 1
+                left, right = columns[here].min(), columns[here].max() + 1
+                band = self._band(window=((top, bottom), (left, right)))
+                values.flat[places[here]] = band[rows[here] - top, columns[here] - left]
+        return values

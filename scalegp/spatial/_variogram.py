@@ -4,11 +4,15 @@ Over the N pairs of rows (i, j) in a bin of distance, with r the target less any
 
     empirical:   gamma = 1 / (2 N) sum (r_i - r_j)^2
     model:       gamma = 1 / N sum [(k(x_i, x_i) + k(x_j, x_j)) / 2 - k(x_i, x_j)] + nugget
+
+A cross-variogram has the product of two outputs' differences in place of the square.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import combinations_with_replacement
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,6 +23,8 @@ from scalegp._data import arrays
 from scalegp._data.extent import named_north_first
 from scalegp._estimator.regressor import GPRegressor, fitted_model
 from scalegp._model.fitted import FittedModel
+from scalegp._outputs.model import SeveralOutputs
+from scalegp._outputs.table import OutputTable, are_several, transformed_outputs
 from scalegp._runtime import arguments
 from scalegp.spatial._positions import Column, column_names, positions
 
@@ -29,6 +35,7 @@ if TYPE_CHECKING:
 _MOST_PAIRS = 2_000_000
 _PILOT_ROWS = 2000
 _MODEL_PAIRS_PER_BIN = 5000
+_MOST_OUTPUTS = 16
 _HALF_SECTOR = math.radians(22.5)
 
 
@@ -56,6 +63,39 @@ class Variogram:
         return plot_variogram(
             self.distance, self.semivariance, self.n_pairs, self.fitted, self._unit, ax
         )
+
+
+class CrossVariograms(Mapping[tuple[Column, Column], Variogram]):
+    """A `Variogram` for each pair of outputs, by their names or positions, in either order.
+
+    Each is from the rows that have both. A pair that has too few such rows is left out.
+    """
+
+    def __init__(self, names: Sequence[Column], pairs: dict[tuple[int, int], Variogram]) -> None:
+        self._names = list(names)
+        self._pairs = pairs
+
+    def __getitem__(self, pair: tuple[Column, Column]) -> Variogram:
+        places = {name: place for place, name in enumerate(self._names)}
+        first, second = sorted(places[name] for name in pair)
+        return self._pairs[first, second]
+
+    def __iter__(self) -> Iterator[tuple[Column, Column]]:
+        return ((self._names[first], self._names[second]) for first, second in self._pairs)
+
+    def __len__(self) -> int:
+        return len(self._pairs)
+
+    def plot(self) -> "Figure":
+        """Draw them as a triangle of panels, with each output's own on the diagonal."""
+        from scalegp._plots.variogram import triangle
+
+        figure, axes = triangle(self._names, list(self._pairs))
+        for found, ax in zip(self._pairs.values(), axes, strict=True):
+            title = ax.get_title()
+            found.plot(ax)
+            ax.set_title(title)
+        return figure
 
 
 def _pairs_within(points: np.ndarray, reach: float) -> np.ndarray:
@@ -90,17 +130,76 @@ def _bin_numbers(distances: np.ndarray, reach: float, n_bins: int) -> np.ndarray
     return renumbered
 
 
-def _model_semivariances(
-    model: FittedModel, X: np.ndarray, pairs: np.ndarray, bins: np.ndarray
-) -> np.ndarray:
-    """What the model expects in each bin, from a sample of its pairs of rows of X (n, d)."""
-    nugget = float(model.noise_law().noise_variance)
-    semivariances = []
-    for number in range(bins.max() + 1):
-        sample = pairs[bins == number][:_MODEL_PAIRS_PER_BIN]
-        covariance = model.prior_covariance(X[sample]).mean(0)  # between a pair's two ends
-        semivariances.append(covariance.trace() / 2 - covariance[0, 1] + nugget)
-    return np.array(semivariances)
+_Model = FittedModel | SeveralOutputs
+
+
+def _model_of(gp: GPRegressor | None) -> _Model | None:
+    if gp is None:
+        return None
+    if isinstance(gp, GPRegressor) and (outputs := gp._several()):
+        return outputs
+    model = fitted_model(gp, "variogram")
+    if not model.likelihood._identity_link:
+        raise ValueError(
+            f"A {type(model.likelihood).__name__} model describes log rates, not y. "
+            "Leave out the model."
+        )
+    return model
+
+
+def _residuals(table: OutputTable, model: _Model | None, inputs: np.ndarray) -> np.ndarray:
+    """(n, t), after any transform and about any trend of the model's."""
+    if model is None:
+        return table.Y
+    warps = model.warps if isinstance(model, SeveralOutputs) else [model.warp]
+    names = model.names if isinstance(model, SeveralOutputs) else table.names
+    is_reordered = set(names) == set(table.names) and names != table.names
+    if len(warps) != len(table.names) or is_reordered:
+        raise ValueError("y must have the model's outputs, in the same order.")
+    return transformed_outputs(table.Y, warps) - model.trend_at(inputs).reshape(table.Y.shape)
+
+
+@dataclass(frozen=True)
+class _Design:
+    """Which pairs of the points (n, k) count, and in which bins. East comes before north."""
+
+    points: np.ndarray
+    reach: float
+    n_bins: int
+    direction: float | None
+    unit: str
+
+    def of(
+        self, first: np.ndarray, second: np.ndarray, expected: Callable[[np.ndarray], float] | None
+    ) -> Variogram | None:
+        """Of two residuals (n,). `expected` gives the model's for some pairs of rows (m, 2)."""
+        rows = np.flatnonzero(~np.isnan(first + second))
+        pairs = rows[_pairs_within(self.points[rows], self.reach)]
+        lags = self.points[pairs[:, 0]] - self.points[pairs[:, 1]]
+        if self.direction is not None:
+            aligned = _along(lags, self.direction)
+            pairs, lags = pairs[aligned], lags[aligned]
+        if len(pairs) == 0:
+            return None
+
+        distances = np.linalg.norm(lags, axis=1)
+        products = (np.diff(first[pairs]) * np.diff(second[pairs]))[:, 0]
+        bins = _bin_numbers(distances, self.reach, self.n_bins)
+        n_pairs = np.bincount(bins)
+        samples = (pairs[bins == number][:_MODEL_PAIRS_PER_BIN] for number in range(len(n_pairs)))
+        return Variogram(
+            distance=np.bincount(bins, weights=distances) / n_pairs,
+            semivariance=np.bincount(bins, weights=products) / n_pairs / 2,
+            n_pairs=n_pairs,
+            fitted=None if expected is None else np.array(list(map(expected, samples))),
+            _unit=self.unit,
+        )
+
+
+def _expected(
+    model: _Model, inputs: np.ndarray, outputs: tuple[int, int], pairs: np.ndarray
+) -> float:
+    return float(model.semivariances(inputs[pairs])[outputs])
 
 
 def variogram(
@@ -113,8 +212,10 @@ def variogram(
     direction: float | None = None,
     columns: Sequence[Column] | None = None,
     geographic: bool | None = None,
-) -> Variogram:
-    """How the difference between two rows grows with their distance.
+) -> Any:
+    """How the difference between two rows grows with their distance, as a `Variogram`.
+
+    A y of several columns, with NaN where one was not measured, gives `CrossVariograms`.
 
     Args:
         model: A fitted model, whose trend is taken off y and whose variogram is added.
@@ -125,51 +226,34 @@ def variogram(
         geographic: Whether they are longitude and latitude, which makes distances km. By default,
             as in `model`.
     """
-    fitted = None if model is None else fitted_model(model, "variogram")
-    if fitted is not None:
-        inputs = fitted.schema.inputs(X)
-        if not fitted.likelihood._identity_link:
-            raise ValueError(
-                f"A {type(fitted.likelihood).__name__} model describes log rates, not y. "
-                "Leave out the model."
-            )
+    fitted = _model_of(model)
     if geographic is None:
         geographic = fitted is not None and fitted.schema.geographic
     points = positions(X, columns, geographic)
-    n_bins = arguments.check_count("n_bins", n_bins)
-    residuals = arrays.check_target(y, len(points)).astype(float)
-    if fitted is not None:
-        if fitted.warp is not None:
-            fitted.warp.check(residuals)
-            residuals = fitted.warp.forward(residuals)
-        residuals = residuals - fitted.trend_at(inputs)
-
+    if direction is not None:
+        if geographic or points.shape[1] != 2:
+            raise ValueError("direction needs two planar coordinates. Project them first.")
+        names = column_names(X, columns)
+        points = points[:, ::-1] if names and named_north_first(*names) else points
     if max_distance is None:
         diagonal = float(np.linalg.norm(np.ptp(points, axis=0)))
         reach = diagonal / 3
     else:
         reach = arguments.check_positive("max_distance", max_distance)
-    pairs = _pairs_within(points, reach)
-    lags = points[pairs[:, 0]] - points[pairs[:, 1]]
-    if direction is not None:
-        if geographic or points.shape[1] != 2:
-            raise ValueError("direction needs two planar coordinates. Project them first.")
-        names = column_names(X, columns)
-        north_first = bool(names) and named_north_first(*names)
-        aligned = _along(lags[:, ::-1] if north_first else lags, direction)
-        pairs = pairs[aligned]
-        lags = lags[aligned]
-    if len(pairs) == 0:
-        raise ValueError(f"No two rows lie within {reach:g}. Give a larger max_distance.")
+    n_bins = arguments.check_count("n_bins", n_bins)
+    design = _Design(points, reach, n_bins, direction, " (km)" if geographic else "")
 
-    distances = np.linalg.norm(lags, axis=1)
-    differences = residuals[pairs[:, 1]] - residuals[pairs[:, 0]]
-    bins = _bin_numbers(distances, reach, n_bins)
-    n_pairs = np.bincount(bins)
-    return Variogram(
-        distance=np.bincount(bins, weights=distances) / n_pairs,
-        semivariance=np.bincount(bins, weights=differences**2) / n_pairs / 2,
-        n_pairs=n_pairs,
-        fitted=None if fitted is None else _model_semivariances(fitted, inputs, pairs, bins),
-        _unit=" (km)" if geographic else "",
-    )
+    targets = y if are_several(y) else arrays.check_target(y, len(points))[:, None]
+    table = OutputTable.of(points, targets, None)
+    if len(table.names) > _MOST_OUTPUTS:
+        raise ValueError(f"y has {len(table.names)} columns. Pass at most {_MOST_OUTPUTS}.")
+    inputs = points if fitted is None else fitted.filled(fitted.schema.inputs(X))
+    residuals = _residuals(table, fitted, inputs).T
+    found = {}
+    for first, second in combinations_with_replacement(range(len(residuals)), 2):
+        expected = partial(_expected, fitted, inputs, (first, second)) if fitted else None
+        if one := design.of(residuals[first], residuals[second], expected):
+            found[first, second] = one
+    if not found:
+        raise ValueError(f"No two rows lie within {reach:g}. Give a larger max_distance.")
+    return CrossVariograms(table.names, found) if len(residuals) > 1 else found[0, 0]

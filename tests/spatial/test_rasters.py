@@ -211,7 +211,7 @@ def test_blank_cells_stay_blank_in_files_and_figures(gp, tmp_path, blank):
 @pytest.mark.parametrize(
     ("depth", "message"),
     [
-        (RASTER.assign_coords(x=CENTRES + 360), "does not reach the map.*360.5 to 365.5"),
+        (RASTER.assign_coords(x=CENTRES + 360), "does not reach the map.*x 359.999 to 366.001"),
         (RASTER.expand_dims(band=2), "Choose one layer"),
         (RASTER.drop_vars("x")[:, :4], "no coordinate for 'x'"),
         (RASTER.assign_coords(x=[1, 1, 2, 3, 4, 5]), "distinct, finite numbers"),

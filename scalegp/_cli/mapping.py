@@ -1,0 +1,86 @@
+"""`scalegp map` and `fill`. Their arguments are described in `commands`."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from scalegp import spatial
+from scalegp._cli import columns, models
+from scalegp._cli.outputs import check_output
+from scalegp._cli.table import note
+from scalegp._data.schema import Schema
+from scalegp.spatial._writing import writer_for
+
+
+def _numbers(option: str, text: str | None) -> list[float] | None:
+    if text is None:
+        return None
+    try:
+        return [float(part) for part in text.split(",")]
+    except ValueError:
+        raise ValueError(f"{option} takes numbers, with commas between, not {text!r}.") from None
+
+
+def _one_or_all(values: list[Any] | None) -> Any:
+    return values[0] if values and len(values) == 1 else values
+
+
+def _held_input(setting: str, schema: Schema) -> tuple[int | str, Any]:
+    """The input's position and its value, in a setting such as `depth=3` or `depth=depth.tif`."""
+    names = schema.names or ()
+    # Both a name and a file's path may hold an equals sign.
+    starts = [own for own in names if setting.casefold().startswith(f"{own.casefold()}=")]
+    cut = max(map(len, starts), default=setting.find("="))
+    name, text = setting[:cut].strip(), setting[cut + 1 :].strip()
+    if cut < 1 or not text:
+        raise ValueError(f"--at takes COLUMN=NUMBER or COLUMN=FILE, not {setting!r}.")
+    (key,) = columns.in_own_spelling([name], list(names))
+    place = schema.position(int(key) if key.isdigit() and key not in names else key, "--at")
+    column = schema.column(place)
+    if text in column.levels:
+        return place, text
+    if Path(text).suffix[1:2].isalpha():
+        return place, Path(text)
+    if column.kind != "number":
+        return place, _one_or_all(columns.split_names(text))
+    values = _numbers("--at", text) or []
+    if not np.isfinite(values).all():
+        raise ValueError(f"--at takes COLUMN=NUMBER or COLUMN=FILE, not {setting!r}.")
+    return place, _one_or_all(values)
+
+
+def draw_map(
+    model: Path,
+    output: Path,
+    bounds: str | None,
+    resolution: str | None,
+    at: list[str] | None,
+    exceed: str | None,
+    **settings: Any,
+) -> None:
+    """`settings` are arguments of `predict_grid`."""
+    check_output(output, model, settings["like"], settings["mask"])
+    # This refuses an unknown ending before the work is done.
+    writer_for(output)
+    gp = models.load_model(model)
+    held = dict(_held_input(setting, models.schema_of(gp)) for setting in at or [])
+    check_output(output, *(value for value in held.values() if isinstance(value, Path)))
+    spatial.predict_grid(
+        gp,
+        _numbers("--bounds", bounds),
+        _numbers("--resolution", resolution),
+        at=held,
+        exceed=_one_or_all(_numbers("--exceed", exceed)),
+        out=output,
+        **settings,
+    )
+    note(f"Wrote {output}.")
+
+
+def fill(raster: Path, output: Path) -> None:
+    check_output(output, raster)
+    writer_for(output)
+    filled = spatial.fill(raster)
+    spatial.write_grid(filled, output)
+    note(f"Wrote {output}, with {int((filled['std'] > 0).sum()):,} cells filled.")
