@@ -9,6 +9,7 @@ from benchmarks import (
     cokriging,
     frames,
     limits,
+    mapping,
     optimisation,
     output,
     regression,
@@ -35,6 +36,7 @@ SUITES = {
         frames.levels,
         cokriging.cokriging,
         cokriging.curves,
+        mapping.mapping,
         limits.limits,
         uncertainty.local,
         uncertainty.calibration,
@@ -68,6 +70,8 @@ def main() -> None:
     if unknown := set(options.suites) - set(SUITES):
         parser.error(f"there is no suite {', '.join(unknown)}; choose from {', '.join(SUITES)}")
     os.environ["SCALEGP_DEVICE"] = options.device
+    # Some suites work in a folder of their own.
+    os.environ["SCALEGP_DATA"] = os.path.abspath(os.environ.get("SCALEGP_DATA", "."))
     effort = Effort(1 if options.quick else options.repeats, options.patience, options.quick)
     print(machine := output.machine(options.device))
     for name in options.suites or SUITES:

@@ -20,7 +20,7 @@ class Split(NamedTuple):
     y_scale: float
 
 
-def _path(name: str) -> Path:
+def path_of(name: str) -> Path:
     shipped = _SHIPPED / f"{name}.npz"
     return shipped if shipped.exists() else Path(os.environ.get("SCALEGP_DATA", "."), shipped.name)
 
@@ -38,7 +38,7 @@ def load(name: str, rows: int | None, quick: bool) -> Split:
     if quick or name == _GENERATED:
         X, y, test = _smooth_and_noisy(*((80, 300) if quick else (10**6, 20_000)))
     else:
-        with np.load(_path(name)) as file:
+        with np.load(path_of(name)) as file:
             X, y, test = file["X"].astype(float), file["y"].astype(float), file["test"]
     train = np.random.default_rng(0).permutation(np.flatnonzero(~test))[:rows]
     spread, y_scale = X[train].std(0), y[train].std()
@@ -49,6 +49,6 @@ def load(name: str, rows: int | None, quick: bool) -> Split:
 
 def level_of(name: str, value: float) -> float:
     """A value of the target, standardised as `load` does."""
-    with np.load(_path(name)) as file:
+    with np.load(path_of(name)) as file:
         y = file["y"].astype(float)[~file["test"]]
     return float((value - y.mean()) / y.std())

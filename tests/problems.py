@@ -13,7 +13,7 @@ from tests.helpers import wavy
 def posed(gp, *data):
     """The problem that `gp.fit(*data)` would hand to its backend."""
     more = (None, None) if isinstance(gp, GPRegressor) else ()
-    settings, schema, raw = gp._read(gp._settings(), *data, *more)
+    settings, schema, raw = gp._read(gp._settings(gp.kernel), *data, *more)
     return posing.pose_problem(schema, raw, settings, Checkpoint())
 
 

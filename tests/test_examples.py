@@ -5,6 +5,7 @@ import runpy
 import shlex
 
 import matplotlib.pyplot as plt
+import numpy as np
 import pytest
 from typer.testing import CliRunner
 
@@ -23,7 +24,14 @@ CLAIMS = {
     ),
     "elevation_map": lambda v: v["report"].r2 > 0.97 and abs(v["report"].coverage - 0.95) < 0.015,
     "features_in_a_pipeline": lambda v: v["accuracy"]["Nystrom"][-1] > v["linear"] + 0.03,
-    "map_from_csv": lambda v: v["gp"].loo().rmse < v["errors"].mean() < v["y"].std(),
+    "map_from_csv": lambda v: (
+        v["report"].r2 > 0.8
+        and v["means"]["std"].max() < v["grid"]["std"].mean() / 4
+        and abs(
+            np.average(v["means"]["mean"], weights=v["means"]["area"]) - v["grid"]["mean"].mean()
+        )
+        < 5
+    ),
     "millions_of_rows": lambda v: v["report"].rmse < 2.1,
     "network_of_stations": lambda v: (
         v["whole_station"].rmse > 2 * v["one_reading"].rmse

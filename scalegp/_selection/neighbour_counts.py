@@ -102,4 +102,5 @@ def choose_neighbours(
         if given.n_gap_neighbors is None and n_near < _counts(posterior)[-1]:
             n_in_gaps, reason = _in_gaps(posterior, X, n_near, multiscale)
             reasons.append(reason)
-    return posterior.predicting_from(n_near, max(n_near, n_in_gaps), multiscale), reasons
+    blend = is_map if given.blend is None else bool(given.blend)
+    return posterior.predicting_from(n_near, max(n_near, n_in_gaps), multiscale, blend), reasons

@@ -28,7 +28,7 @@ from scalegp.kernels import (
 )
 from tests import oracles
 from tests.backends.test_gradients import assert_gradient
-from tests.helpers import assert_agree, held, wavy
+from tests.helpers import assert_agree, held, wave, wavy
 from tests.problems import problem_of
 
 COMPILED = [
@@ -226,3 +226,44 @@ def test_a_tree_never_finds_barred_rows(kind, rng):
     distances = np.where(barred, np.inf, cdist(queries, points[tree.order]))
     found = tree.barring(barred).nearest(queries, 9)
     assert_agree(np.sort(np.take_along_axis(distances, found, 1)), np.sort(distances)[:, :9], 1e-12)
+
+
+@pytest.fixture(scope="module", params=[0.5, 2.5])
+def around_a_lake(request):
+    """With and without blending."""
+    inputs, targets = wavy(6000)
+    is_dry = np.hypot(*(inputs - 0.5).T) > 0.3
+    return [
+        held(
+            Matern(request.param, 0.5, 1.0),
+            0.01,
+            Vecchia(n_predict_neighbors=30, n_gap_neighbors=120, blend=blend),
+            "linear",
+        ).fit(inputs[is_dry], targets[is_dry])
+        for blend in (True, False)
+    ]
+
+
+def test_blending_leaves_no_seam_and_costs_no_accuracy(around_a_lake):
+    line = np.c_[np.linspace(0.3, 0.7, 1000), np.full(1000, 0.53)]
+    blended, plain = (np.abs(np.diff(gp.predict(line, True), 2)).max(1) for gp in around_a_lake)
+    assert (blended < plain / 10).all()
+    lake = 0.25 + wavy(500, seed=1)[0] / 2
+    blended, plain = (np.std(gp.predict(lake) - wave(lake)) for gp in around_a_lake)
+    assert blended < 1.02 * plain
+
+
+def test_every_answer_follows_the_blend(around_a_lake):
+    gp, points = around_a_lake[0], 0.2 + 0.6 * wavy(12, seed=2)[0]
+    mean, std = gp.predict(points, True, latent=True)
+    assert_agree(
+        np.hstack([gp.predict([one], True, latent=True) for one in points]), [mean, std], 1e-9
+    )
+    joint_mean, covariance = gp.predict(points, return_cov=True, latent=True)
+    assert_agree([joint_mean, covariance.diagonal()], [mean, std**2], 1e-9)
+    assert np.linalg.eigvalsh(covariance).min() > 0
+    assert_agree(gp.predict_terms(points)[0].sum(1), mean, 1e-9)
+    np.testing.assert_allclose(gp.sample_paths(600)(points).std(1), std, rtol=0.15)
+    steps = 1e-6 * np.eye(2)
+    slopes = [(gp.predict(points + step) - gp.predict(points - step)) / 2e-6 for step in steps]
+    assert_agree(gp.predict_gradient(points), np.transpose(slopes), 1e-4)

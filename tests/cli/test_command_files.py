@@ -168,7 +168,7 @@ def test_a_model_can_be_calibrated_in_place():
 
 
 @pytest.mark.parametrize(
-    "name", ["p.xlsx", "p.JSON", "p.tif", "p.csv.zip", "p.json.gz", "p.parquet.gz", "p.sgp"]
+    "name", ["p.xls", "p.JSON", "p.tif", "p.csv.zip", "p.json.gz", "p.parquet.gz", "p.sgp"]
 )
 def test_a_format_that_is_not_written_is_refused_before_any_work(name):
     assert "End the name in .csv" in refusal(f"predict absent.sgp absent.csv -o {name}")

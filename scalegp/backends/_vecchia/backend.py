@@ -27,6 +27,9 @@ class Vecchia(Backend):
         multiscale: Whether each term of a sum chooses some of the neighbours, and a point in a gap
             also takes rows from further afield. `None` is yes for a sum; for one kernel it
             chooses if `n_predict_neighbors` is `None`, and is otherwise no.
+        blend: Whether a point deep in a gap blends several neighbourhoods, which leaves no seams on
+            a map. It takes one kernel in up to three columns. `None` is yes if
+            `n_predict_neighbors` is `None`, and is otherwise no.
         pooling: Which rows are replaced by their mean. `"equal"` pools those with equal inputs,
             which loses nothing. A number pools those in cells so many standard deviations of each
             input wide. `"auto"` takes cells if noise hides all that varies within them, and
@@ -46,6 +49,7 @@ class Vecchia(Backend):
         n_predict_neighbors: int | None = None,
         n_gap_neighbors: int | None = None,
         multiscale: bool | None = None,
+        blend: bool | None = None,
         pooling: str | float = "auto",
         max_iter: int = 200,
         error_bars: str | None = None,
@@ -54,6 +58,7 @@ class Vecchia(Backend):
         self.n_predict_neighbors = n_predict_neighbors
         self.n_gap_neighbors = n_gap_neighbors
         self.multiscale = multiscale
+        self.blend = blend
         self.pooling = pooling
         self.max_iter = max_iter
         self.error_bars = error_bars
@@ -85,8 +90,9 @@ class Vecchia(Backend):
     def _check(self, problem: Problem) -> None:
         self._require_counts("n_neighbors", "max_iter")
         self._require_counts("n_predict_neighbors", "n_gap_neighbors", optional=True)
-        if self.multiscale is not None:
-            check_flag("Vecchia's multiscale", self.multiscale)
+        for flag in ("multiscale", "blend"):
+            if getattr(self, flag) is not None:
+                check_flag(f"Vecchia's {flag}", getattr(self, flag))
         require_neighbours(problem.rows.count, max(self._counts()))
         require_room(problem)
 
@@ -101,6 +107,7 @@ class Vecchia(Backend):
                 problem.data,
                 self._counts(),
                 multiscale=self.multiscale,
+                blend=bool(self.blend),
                 gap_ratio=problem.tuning.vecchia.gap_ratio,
                 seed=problem.seed,
             )

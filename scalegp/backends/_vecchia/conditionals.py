@@ -219,3 +219,25 @@ def krige(formula: Formula, table: Points, own: Points, neighbours: np.ndarray) 
 
     in_parallel(solve, n_points, blocks_a_task(n_neighbours))
     return results
+
+
+def factors_of(formula: Formula, table: Points, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The factors (q, k, k) of blocks of `rows` (q, k), and their `min_pivot` (q,).
+
+    Only their lower triangles have a meaning.
+    """
+    n_blocks, k = rows.shape
+    lower, min_pivot = np.empty((n_blocks, k, k)), np.empty(n_blocks)
+    last = table.take(rows[:, -1])
+    last.noise[rows[:, -1] < 0] = ABSENT_NOISE
+
+    def factorise_lanes(part: slice) -> None:
+        factors = Factors.of_at_least(k)
+        count = part.stop - part.start
+        outputs = Kriged(np.empty((count, k - 1)), np.empty(count), min_pivot[part])
+        others = np.ascontiguousarray(rows[part, :-1])
+        _krige(formula, table, last.take(part), others, Blocks.of(factors, table), factors, outputs)
+        lower[part] = factors.lower[-k:, -k - 1 : -1, :count].transpose(2, 0, 1)
+
+    in_parallel(factorise_lanes, n_blocks, SIMD_WIDTH)
+    return lower, min_pivot

@@ -20,6 +20,9 @@ from scalegp.backends._trend_estimate import trend_and_target
 from scalegp.backends._vecchia import solvers
 from scalegp.backends._vecchia.likelihood import Evidence
 
+# The compiled route hands over eight factors at a time, which pays only if they are this large.
+_COMPILED_FACTORS_FROM = 64
+
 
 def weighted_sums(table: Tensor, neighbours: np.ndarray, weights: Tensor) -> Tensor:
     """`sum_j weights[i, j] * table[neighbours[i, j]]`, (q, c)."""
@@ -76,6 +79,24 @@ class Kriging:
                     *(old.index_copy(0, singular, new) for old, new in pairs)
                 )
             return solution if (solution.min_pivot > SMALLEST_PIVOT).all() else None
+
+        return with_jitter(attempt, self._typical_variance)[0]
+
+    def factors(self, neighbours: np.ndarray) -> Tensor:
+        """Of each point's C, (q, k, k), with the jitter that its whole prediction gets."""
+        is_large = neighbours.shape[1] >= _COMPILED_FACTORS_FROM
+        solver = self._quickest if is_large else self._in_torch
+        factors, min_pivot = solver.factors(neighbours, self.evidence.jitter)
+
+        def attempt(more_jitter: float) -> Tensor | None:
+            (singular,) = torch.where(min_pivot <= SMALLEST_PIVOT)
+            if more_jitter and len(singular):
+                rows, jitter = (
+                    neighbours[singular.cpu().numpy()],
+                    self.evidence.jitter + more_jitter,
+                )
+                factors[singular], min_pivot[singular] = solver.factors(rows, jitter)
+            return factors if (min_pivot > SMALLEST_PIVOT).all() else None
 
         return with_jitter(attempt, self._typical_variance)[0]
 

@@ -3,6 +3,7 @@
 A random order is nearly as good as the maximin one (Guinness, 2018), and costs nothing.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -106,6 +107,7 @@ class Neighbourhood:
         if self.is_shared:
             self._views.sort(key=lambda pair: -_local_variation(*pair))
         self._main = self._views[0][0]
+        self.metric = self._main.metric
         self.tree = self._main.tree
         self.points = self._main.points
         self.order = self._main.rows
@@ -187,7 +189,22 @@ class Neighbourhood:
             barred: Marks the slots (n,) that every point passes over. Or else it holds the bars of
                 each point, and takes the place of `before` and `skip`.
         """
-        points = self.locate(X)
+        return self._chosen(lambda view: view.locate(X), k, multiscale, before, skip, barred)
+
+    def around(self, points: np.ndarray, k: int, multiscale: bool) -> np.ndarray:
+        """As `nearest`, for points in the coordinates of a kernel that has just one metric."""
+        return self._chosen(lambda view: view.tree.snap(points), k, multiscale, NEVER, (0, 0), None)
+
+    def _chosen(
+        self,
+        points_in: Callable[[View], np.ndarray],
+        k: int,
+        multiscale: bool,
+        before: np.ndarray | int,
+        skip: tuple[np.ndarray | int, np.ndarray | int],
+        barred: np.ndarray | OwnBars | None,
+    ) -> np.ndarray:
+        points = points_in(self._main)
         closest = self.closest(points, k, before, barred, skip)
         others = self._other_views(multiscale)
         if not others or k >= self.count:
@@ -198,7 +215,7 @@ class Neighbourhood:
         candidates = []
         for (view, _), quota in zip(others, quotas, strict=True):
             if quota > 0:
-                slots = view.nearest(view.locate(X), quota, before, barred)
+                slots = view.nearest(points_in(view), quota, before, barred)
                 candidates.append(np.where((start <= slots) & (slots < stop), -1, slots))
         # The main view fills up what is left, with its nearest rows first.
         candidates.append(self._nearest_first(points, closest))

@@ -22,6 +22,7 @@ from scalegp._runtime.memory import chunk_rows, require_matrix, spans
 from scalegp.backends._posterior import Means, Paths, Posterior, State
 from scalegp.backends._prior import Prior
 from scalegp.backends._trend_estimate import TrendEstimate, from_gram
+from scalegp.backends._vecchia import blending
 from scalegp.backends._vecchia.held_out import kriged_outside
 from scalegp.backends._vecchia.joint import joint_moments
 from scalegp.backends._vecchia.kriging import Estimate, Kriging, weighted_sums
@@ -83,7 +84,7 @@ def whole_evidence(prior: Prior, rows: Neighbourhood, k: int) -> Evidence:
 class VecchiaPosterior(Posterior):
     """It keeps the training rows and search trees.
 
-    `multiscale` is as for `Vecchia`, and `gap_ratio` as for `Neighbourhood.in_gap`.
+    `multiscale` and `blend` are as for `Vecchia`, and `gap_ratio` as for `Neighbourhood.in_gap`.
     """
 
     def __init__(
@@ -93,12 +94,14 @@ class VecchiaPosterior(Posterior):
         evidence: Evidence,
         counts: NeighbourCounts,
         multiscale: bool,
+        blend: bool,
         gap_ratio: float,
     ) -> None:
         self.prior = prior
         self.rows = rows
         self.counts = counts
         self.multiscale = multiscale
+        self.blend = blend
         self.gap_ratio = gap_ratio
         self.count = rows.count
         self.coefficients = evidence.coefficients
@@ -114,21 +117,24 @@ class VecchiaPosterior(Posterior):
         counts: NeighbourCounts,
         *,
         multiscale: bool | None,
+        blend: bool,
         gap_ratio: float,
         seed: int,
     ) -> "VecchiaPosterior":
         by_term = multiscale is None or bool(multiscale)
         rows = Neighbourhood(prior.covariance, data, seed, by_term)
         evidence = whole_evidence(prior, rows, counts.likelihood)
-        return cls(prior, rows, evidence, counts, rows.is_shared or bool(multiscale), gap_ratio)
+        multiscale = rows.is_shared or bool(multiscale)
+        return cls(prior, rows, evidence, counts, multiscale, blend, gap_ratio)
 
     def predicting_from(
-        self, prediction: int, in_gaps: int, multiscale: bool
+        self, prediction: int, in_gaps: int, multiscale: bool, blend: bool
     ) -> "VecchiaPosterior":
         """The same with other neighbours."""
         changed = copy.copy(self)
         changed.counts = self.counts._replace(prediction=prediction, in_gaps=in_gaps)
         changed.multiscale = multiscale
+        changed.blend = blend
         return changed
 
     @property
@@ -145,19 +151,26 @@ class VecchiaPosterior(Posterior):
             "n_predict_neighbors": self._n_near,
             "n_gap_neighbors": self.width,
             "multiscale": self.multiscale,
+            "blend": self.blend,
         }
 
     def _estimate(
-        self, X: Tensor, before: int = NEVER, barred: OwnBars | None = None
+        self,
+        X: Tensor,
+        before: int = NEVER,
+        barred: OwnBars | None = None,
+        near: np.ndarray | None = None,
     ) -> tuple[Estimate, np.ndarray]:
         """Predictions at X (q, d), and the neighbours that their weights belong to.
 
         Rows ranked from `before` on, or else those that each point has `barred`, are passed over.
+        `near` are the usual neighbours, if they have been found already.
         """
         rows = self.rows
-        near = rows.nearest(
-            X, self._n_near, multiscale=rows.is_shared, before=before, barred=barred
-        )
+        if near is None:
+            near = rows.nearest(
+                X, self._n_near, multiscale=rows.is_shared, before=before, barred=barred
+            )
         has_more_for_gaps = self.width > self._n_near or (self.multiscale and not rows.is_shared)
         if not has_more_for_gaps:
             return self.kriging.at(X, near), near
@@ -250,19 +263,59 @@ class VecchiaPosterior(Posterior):
     def coefficient_covariance(self) -> Tensor:
         return torch.cholesky_inverse(self.kriging.evidence.trend_factor)
 
+    @property
+    def _blends(self) -> bool:
+        rows = self.rows
+        has_a_lattice = not rows.is_shared and rows.points.shape[1] <= blending.MOST_AXES
+        return self.blend and has_a_lattice and self.width < self.count
+
+    def _moments(self, X: Tensor, own: Estimate | None = None) -> tuple[Tensor, Tensor]:
+        """At X (q, d). `own` is the estimate from each point's own neighbours, if it is at hand."""
+        if not self._blends:
+            return (own or self._estimate(X)[0])[:2]
+        points = self.rows.locate(X)
+        near = self.rows.closest(points, self._n_near)
+        is_deep = self.rows.in_gap(points, near, blending.DEEP_RATIO)
+        if not is_deep.any():
+            return (own or self._estimate(X, near=near)[0])[:2]
+        deep, others = np.flatnonzero(is_deep), np.flatnonzero(~is_deep)
+        mean, variance = X.new_empty(len(X)), X.new_empty(len(X))
+        mean[deep], variance[deep] = blending.blended(
+            self.kriging, self.rows, X[deep], near[deep], self.width, self.multiscale
+        )
+        if own is not None:
+            mean[others], variance[others] = own.mean[others], own.variance[others]
+        elif len(others):
+            mean[others], variance[others] = self._estimate(X[others], near=near[others])[0][:2]
+        return mean, variance
+
+    def _about_the_blend(self, X: Tensor, own: Estimate) -> tuple[Tensor, Tensor]:
+        """The mean (q,), and factors (q,) that give the errors of `own` the blend's variance."""
+        mean, variance = self._moments(X, own)
+        is_changed = (variance != own.variance) & (own.variance > 0) & (variance > 0)
+        return mean, (variance.where(is_changed, 1) / own.variance.where(is_changed, 1)).sqrt()
+
     def terms(self, X: Tensor) -> tuple[Tensor, Tensor]:
-        _, neighbours = self._estimate(X)
-        return kriged_terms(self.kriging, X, neighbours)
+        own, neighbours = self._estimate(X)
+        means, variances = kriged_terms(self.kriging, X, neighbours)
+        # A kernel that blends has just one term that varies.
+        varying = 1 + variances[:, 1:].argmax(1, keepdim=True)
+        mean, _ = self._moments(X, own)
+        return means.scatter_add(1, varying, (mean - own.mean)[:, None]), variances
 
     def mean(self, X: Tensor) -> Tensor:
         return self.marginals(X)[0]
 
     def marginals(self, X: Tensor) -> tuple[Tensor, Tensor]:
-        estimate, _ = self._estimate(X.reshape(-1, X.shape[-1]))
-        return estimate.mean.reshape(X.shape[:-1]), estimate.variance.reshape(X.shape[:-1])
+        mean, variance = self._moments(X.reshape(-1, X.shape[-1]))
+        return mean.reshape(X.shape[:-1]), variance.reshape(X.shape[:-1])
 
     def joint(self, X: Tensor) -> tuple[Tensor, Tensor]:
-        return joint_moments(self.kriging, X, *self._estimate(X.reshape(-1, X.shape[-1])))
+        points = X.reshape(-1, X.shape[-1])
+        own, neighbours = self._estimate(points)
+        _, covariance = joint_moments(self.kriging, X, own, neighbours)
+        mean, factors = (part.reshape(X.shape[:-1]) for part in self._about_the_blend(points, own))
+        return mean, covariance.mul(factors[..., None]).mul(factors[..., None, :])
 
     def means_for(self, rows: Batch, Y: Tensor) -> Means:
         by_slot = Y[self.rows.order]
@@ -283,7 +336,8 @@ class VecchiaPosterior(Posterior):
         def draw(X: Tensor) -> Tensor:
             estimate, neighbours = self._estimate(X)
             error = unconditioned(X) - weighted_sums(observed, neighbours, estimate.weights)
-            return estimate.mean[:, None] + error + estimate.trend_root @ trend_draws
+            mean, factors = self._about_the_blend(X, estimate)
+            return mean[:, None] + factors[:, None] * (error + estimate.trend_root @ trend_draws)
 
         return draw
 
@@ -294,6 +348,7 @@ class VecchiaPosterior(Posterior):
             data,
             self.counts,
             multiscale=self.multiscale,
+            blend=self.blend,
             gap_ratio=self.gap_ratio,
             seed=self.rows.seed,
         )
@@ -310,6 +365,7 @@ class VecchiaPosterior(Posterior):
             "seed": self.rows.seed,
             "neighbours": self.counts._asdict(),
             "multiscale": self.multiscale,
+            "blend": self.blend,
             "gap_ratio": self.gap_ratio,
         }
 
@@ -321,4 +377,6 @@ class VecchiaPosterior(Posterior):
             state["trend_factor"], state["coefficients"], state["log_evidence"], state["jitter"]
         )
         counts = NeighbourCounts(**state["neighbours"])
-        return cls(prior, rows, evidence, counts, state["multiscale"], state["gap_ratio"])
+        # A model from before format 3 must predict as it did.
+        blend = state.get("blend", False)
+        return cls(prior, rows, evidence, counts, state["multiscale"], blend, state["gap_ratio"])

@@ -93,10 +93,13 @@ class TorchSolver:
         ]
         return Solution(*(torch.cat(parts) for parts in zip(*chunks, strict=True)))
 
+    def factors(self, rows: np.ndarray, jitter: float) -> tuple[Tensor, Tensor]:
+        """As `factorise_blocks`, of the blocks `rows` (n, m)."""
+        return factorise_blocks(block_matrices(self._prior, self._data, rows, jitter))
+
     def _chunk(self, X: Tensor, neighbours: np.ndarray, jitter: float) -> Solution:
         with torch.no_grad():
-            matrices = block_matrices(self._prior, self._data, neighbours, jitter)
-            factors, min_pivot = factorise_blocks(matrices)
+            factors, min_pivot = self.factors(neighbours, jitter)
             singular = min_pivot <= SMALLEST_PIVOT
             if singular.any():
                 # Their results will be discarded, but a NaN would still reach the gradient.
@@ -129,3 +132,10 @@ class CompiledSolver:
         own = Points(self._layout.table(X), np.full(len(X), self._own_noise))
         weights, variance, min_pivot = krige(self._layout.formula, table, own, neighbours)
         return Solution(*map(torch.from_numpy, (weights, variance - own.noise, min_pivot)))
+
+    def factors(self, rows: np.ndarray, jitter: float) -> tuple[Tensor, Tensor]:
+        from scalegp.backends._vecchia.conditionals import Points, factors_of
+
+        table = Points(self._coordinates, self._noise + jitter if jitter else self._noise)
+        lower, min_pivot = factors_of(self._layout.formula, table, rows)
+        return torch.from_numpy(lower), torch.from_numpy(min_pivot)

@@ -10,33 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scalegp._numerics.linalg import SMALLEST_PIVOT, solve_lower, with_jitter
+from scalegp._numerics.linalg import solve_lower
 from scalegp.backends._trend_estimate import trend_and_target
 from scalegp.backends._vecchia import solvers
 from scalegp.backends._vecchia.kriging import Kriging
-
-
-def _factors(kriging: Kriging, neighbours: np.ndarray) -> Tensor:
-    """Of each point's C, (q, k, k), with the jitter that its whole prediction gets."""
-    factors = kriging.data.X.new_empty(*neighbours.shape, neighbours.shape[1])
-    waiting = np.arange(len(neighbours))
-
-    def attempt(more_jitter: float) -> Tensor | None:
-        nonlocal waiting
-        jitter = kriging.evidence.jitter + more_jitter
-        matrices = solvers.block_matrices(kriging.prior, kriging.data, neighbours[waiting], jitter)
-        factors[waiting], min_pivot = solvers.factorise_blocks(matrices)
-        waiting = waiting[(min_pivot <= SMALLEST_PIVOT).cpu().numpy()]
-        return None if len(waiting) else factors
-
-    return with_jitter(attempt, solvers.typical_variance(kriging.prior, kriging.data))[0]
 
 
 def _of_summands(kriging: Kriging, X: Tensor, neighbours: np.ndarray) -> tuple[Tensor, Tensor]:
     """The means and variances (q, t)."""
     near = kriging.data.take(neighbours)
     summands = kriging.prior.covariance.summands()
-    factors = _factors(kriging, neighbours)
+    factors = kriging.factors(neighbours)
     cross = torch.cat([summand.matrix(near.X, X[:, None]) for summand in summands], -1)
     explained = solve_lower(factors, cross)
     columns = trend_and_target(kriging.prior, kriging.data.take(neighbours.ravel()))
