@@ -6,6 +6,7 @@ from pathlib import Path
 
 from benchmarks import (
     approximations,
+    campaigns,
     cokriging,
     frames,
     limits,
@@ -47,6 +48,9 @@ SUITES = {
         approximations.features,
         approximations.spectral,
         optimisation.regret,
+        campaigns.reactions,
+        campaigns.fronts,
+        campaigns.branches,
         optimisation.surrogate,
         scale.rows,
         scale.cluster,

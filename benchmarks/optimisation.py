@@ -2,9 +2,11 @@
 
 import multiprocessing
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 from scipy.stats import sem
@@ -20,22 +22,28 @@ from benchmarks.optimisers import (
 )
 
 
-def _one_thread() -> None:
-    os.environ["OMP_NUM_THREADS"] = "1"
-
-
-def _regrets(effort: Effort, loop: str, task: str) -> list[float]:
+def over_seeds(effort: Effort, run: Callable[[int], Any], n_seeds: int = 15) -> list[Any]:
+    """Each seed runs on one thread, beside others."""
     if effort.quick:
-        return [effort.isolated(log_regret, loop, task, seed, 8) for seed in range(2)]
-    with ProcessPoolExecutor(None, multiprocessing.get_context("spawn"), _one_thread) as pool:
-        return list(pool.map(partial(log_regret, loop, task), range(10)))
+        return [effort.isolated(run, 0)] * 2
+    with patch.dict(os.environ, OMP_NUM_THREADS="1"):
+        with ProcessPoolExecutor(None, multiprocessing.get_context("spawn")) as pool:
+            return list(pool.map(run, range(n_seeds)))
+
+
+def with_error(values: Any, digits: int = 2) -> str:
+    return f"{np.mean(values):.{digits}f} ± {sem(values):.{digits}f}"
+
+
+def _seeded(run: Callable[..., float], loop: str, seed: int) -> float:
+    return run(loop, seed=seed)
 
 
 def regret(effort: Effort) -> Iterator[Row]:
     for task in effort.size(TASKS, ["Branin"]):
-        found = {loop: _regrets(effort, loop, task) for loop in LOOPS}
+        run = partial(log_regret, name=task, evaluations=effort.size(None, 8))
         cells = {
-            loop: f"{np.mean(values):.2f} ± {sem(values):.2f}" for loop, values in found.items()
+            loop: with_error(over_seeds(effort, partial(_seeded, run, loop))) for loop in LOOPS
         }
         yield {"data": f"{task}, {TASKS[task].evaluations} evaluations"} | cells
 
@@ -116,13 +124,12 @@ def _long_histories(effort: Effort, who: str) -> Row:
     model = (
         "BoTorch: only the fit, to 2,000 rows" if who == "BoTorch" else "scalegp: fit and ask(10)"
     )
-    value = f"{np.mean(values):.2f} ± {sem(values):.2f}"
     return {
         "data": "100,000 noisy rows",
         "model": model,
         "seconds": np.median(runs),
         "runs": runs,
-        "value": value,
+        "value": with_error(values),
     }
 
 

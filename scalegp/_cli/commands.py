@@ -306,6 +306,9 @@ def draw_map(
     level: Annotated[
         float | None, Option(metavar="P", help="Add the bounds of an interval, such as 0.9.")
     ] = None,
+    exposure: Annotated[
+        float | None, Option(metavar="N", help="For counts, the exposure in each cell. Default: 1.")
+    ] = None,
     crs: Annotated[
         str | None,
         Option(
@@ -323,6 +326,21 @@ def draw_map(
 ) -> None:
     """Predict on a grid, and write its mean and std."""
     _run("mapping.draw_map", locals())
+
+
+@app.command()
+def suggest(
+    space: Annotated[Path, Argument(metavar="SPACE.toml", help="The parameters and objectives.")],
+    results: Annotated[
+        Path,
+        Argument(metavar="RESULTS", help="The runs so far. An outcome may be empty or failed."),
+    ],
+    count: Annotated[int, Option("-n", metavar="N", help="How many runs to propose.")] = 1,
+    decimal_comma: Comma = False,
+    encoding: Encoding = "utf-8",
+) -> None:
+    """Print the next experiments to run, as CSV."""
+    _run("suggesting.suggest", locals() | {"drop_bad_rows": False, "keep_gaps": False})
 
 
 @app.command()

@@ -39,10 +39,12 @@ def _rows(
     wanted = input_names + (columns.split_names(target) if target else own_targets) + extras
     with open_table(table, wanted, dialect) as opened:
         targets = columns.targets(opened, target) if target else own_targets
+        if (outputs := gp._several()) and len(targets) != len(outputs.names):
+            raise ValueError(f"The model has {len(outputs.names)} targets. Name all in --target.")
         observed = Observed(targets, is_classifier, censored, exposure, noise_var)
         uses = columns.uses_by(gp, opened, input_names, dialect.keep_gaps)
-        outputs = columns.in_own_spelling(targets, own_targets) + extras
-        with staged(opened, uses, models.input_names(gp) or input_names, observed, outputs) as data:
+        names = columns.in_own_spelling(targets, own_targets) + extras
+        with staged(opened, uses, models.input_names(gp) or input_names, observed, names) as data:
             if isinstance(gp, GPClassifier):
                 labels = {str(label): label for label in gp.classes_.tolist()}
                 data = data._replace(y=data.y.map(lambda label: labels.get(str(label), label)))

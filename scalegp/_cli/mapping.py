@@ -65,7 +65,11 @@ def draw_map(
     writer_for(output)
     gp = models.load_model(model)
     held = dict(_held_input(setting, models.schema_of(gp)) for setting in at or [])
+    if len(held) < len(at or []):
+        raise ValueError("--at names an input twice. For a map of each value, give COLUMN=A,B.")
     check_output(output, *(value for value in held.values() if isinstance(value, Path)))
+    if models.schema_of(gp).exposure_name and settings["exposure"] is None:
+        note("Mapping for an exposure of 1. For another, add --exposure.")
     spatial.predict_grid(
         gp,
         _numbers("--bounds", bounds),

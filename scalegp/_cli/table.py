@@ -19,6 +19,10 @@ HEADER_WITHIN_LINES = 50
 _SKIP = "or skip such rows with --drop-bad-rows"
 
 
+class NoRowsError(ValueError):
+    """A table has only its header."""
+
+
 def note(message: str) -> None:
     print(message, file=sys.stderr)
 
@@ -112,7 +116,7 @@ class Table:
         self._dialect = dialect
         first = next(filter(len, chunks), None)
         if first is None:
-            raise ValueError(f"{path} has no rows under its header.")
+            raise NoRowsError(f"{path} has no rows under its header.")
         self._first = first
         self._chunks = chain([first], chunks)
 
@@ -255,6 +259,6 @@ class Table:
         if not some_remain and bad[:, position].all():
             return (
                 f"{place}: the column holds values such as {text!r}, not numbers. Choose a column "
-                "of numbers, or convert this one."
+                "of numbers, or convert this one. For a target of classes, add --classify."
             )
         return f"{place}: {text!r} is not a finite number. Correct it{ending}"

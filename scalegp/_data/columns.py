@@ -1,5 +1,7 @@
 """What a column holds, and its cells as numbers: days for a time, and level numbers for labels."""
 
+import unicodedata
+import warnings
 import zlib
 from contextlib import suppress
 from dataclasses import dataclass
@@ -28,7 +30,12 @@ def _label(value: Any) -> str:
     """One spelling for a level, as whole numbers turn into floats beside a gap."""
     if isinstance(value, float | np.floating) and float(value).is_integer():
         return str(int(value))
-    return str(value).strip()
+    return unicodedata.normalize("NFC", str(value)).strip()
+
+
+def _loosely(label: str) -> str:
+    """What is left of a label without its letter case, a final stop and leading zeros."""
+    return unicodedata.normalize("NFKC", label).casefold().rstrip(".").lstrip("0") or label
 
 
 def labels_of(cells: pd.Series) -> tuple[np.ndarray, list[str]]:
@@ -107,9 +114,24 @@ class Column:
             return np.nan
         return -2 - zlib.crc32(label.encode(errors="replace")) % _NEW_LEVELS
 
+    @cached_property
+    def _spellings(self) -> dict[str, str]:
+        return {_loosely(level): level for level in self.levels}
+
+    def _warn_of_misspelling(self, name: Any, labels: list[str]) -> None:
+        for label in labels:
+            if label not in self._places and _loosely(label) in self._spellings:
+                warnings.warn(
+                    f"The column {name!r} has {label!r}, which is taken as a new level, though the "
+                    f"fit had {self._spellings[_loosely(label)]!r}. If that is meant, spell it so.",
+                    stacklevel=2,
+                )
+                return
+
     def _converted(self, cells: pd.Series) -> np.ndarray:
         if self.kind == "category":
             places, labels = labels_of(cells)
+            self._warn_of_misspelling(cells.name, labels)
             return np.array([self._level_number(label) for label in labels], float)[places]
         if cells.isna().all():
             return np.full(len(cells), np.nan)
@@ -122,8 +144,9 @@ class Column:
         try:
             return self._converted(cells)
         except (TypeError, ValueError) as error:
-            cause = str(error).splitlines()[0]
+            cause = str(error).splitlines()[0].partition(". You might")[0]
+            remedy = "Write dates as 2024-03-31" if self.kind == "time" else "Give it that type"
             raise ValueError(
                 f"The column {cells.name!r} held a {self.kind} in each row of the fit, but cannot "
-                f"be read so here ({cause}). Give it the type that it had then."
+                f"be read so here ({cause}). {remedy}."
             ) from None

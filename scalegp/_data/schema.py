@@ -222,7 +222,11 @@ class Schema:
                     "training rows. Those predictions have a wider std.",
                     stacklevel=2,
                 )
-        return cells if self.encoding is None else self.encoding(cells)
+        if self.encoding is None:
+            return cells
+        # Nothing is known of what a value does in a column that never had one.
+        was_empty = np.equal(self.n_gaps, self.encoding.n_rows)
+        return self.encoding(np.where(was_empty, np.nan, cells) if was_empty.any() else cells)
 
     def encode_rows(self, rows: Batch) -> Batch:
         """The same for a batch."""

@@ -39,6 +39,8 @@ def as_frame(X: Any) -> pd.DataFrame:
         return X
     if is_table(X):
         return nw.from_native(X).to_pandas()
+    if hasattr(X, "collect"):
+        raise TypeError("X is a lazy table. Call collect() on it.")
     X = on_host(X)
     if np.ndim(X) != 2:
         raise ValueError("X must have rows and columns. For one input, reshape(-1, 1).")

@@ -340,8 +340,8 @@ class GPRegressor(RegressorMixin, GPModel):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The coefficient of determination, R^2, of the mean; averaged over several outputs."""
-        if self._several():
-            return several.mean_r2(self.predict(X), y, on_host(sample_weight))
+        if outputs := self._several():
+            return several.mean_r2(outputs, self.predict(X), y, on_host(sample_weight))
         return super().score(X, on_host(y), on_host(sample_weight))
 
     def predict_interval(

@@ -105,6 +105,16 @@ def attributes(model: SeveralOutputs) -> dict[str, Any]:
     }
 
 
+def _in_order(model: SeveralOutputs, table: OutputTable) -> OutputTable:
+    """With the model's outputs, matched by name if both have names."""
+    is_named = isinstance(table.names[0], str) and isinstance(model.names[0], str)
+    if len(table.names) != len(model.names) or (is_named and {*table.names} != {*model.names}):
+        raise ValueError(f"y has the outputs {table.names}, but the model has {model.names}.")
+    if not is_named:
+        return table
+    return replace(table, Y=table.Y[:, list(map(table.names.index, model.names))])
+
+
 @dataclass(frozen=True)
 class Question:
     """Checked features (q, D) and known noises (q, t), and whether the functions are meant."""
@@ -155,15 +165,12 @@ class Question:
     def reports(self, y: Any, groups: Any) -> dict[str | int, Report]:
         """For each output, on the rows in which it was measured, if there are any."""
         model = self.model
-        table = OutputTable.of(self.X, y, None)
-        is_named = isinstance(table.names[0], str) and isinstance(model.names[0], str)
-        if len(table.names) != len(model.names) or (is_named and {*table.names} != {*model.names}):
-            raise ValueError(f"y has the outputs {table.names}, but the model has {model.names}.")
+        table = _in_order(model, OutputTable.of(self.X, y, None))
         moments = model.moments(self.X)
         laws = model.laws(moments, self.known, latent=False)
         reports = {}
         for output, (name, law) in enumerate(zip(model.names, laws, strict=True)):
-            values = table.Y[:, table.names.index(name) if is_named else output]
+            values = table.Y[:, output]
             is_measured = ~np.isnan(values)
             if not is_measured.any():
                 continue
@@ -177,9 +184,9 @@ class Question:
         return reports
 
 
-def mean_r2(predicted: np.ndarray, y: Any, weights: Any) -> float:
+def mean_r2(model: SeveralOutputs, predicted: np.ndarray, y: Any, weights: Any) -> float:
     """Over the outputs, each in the rows in which it was measured."""
-    table = OutputTable.of(predicted, y, None)
+    table = _in_order(model, OutputTable.of(predicted, y, None))
     weights = np.ones(len(predicted)) if weights is None else np.asarray(weights)
     columns = zip(table.Y.T, predicted.T, table.is_measured.T, strict=True)
     scores = [

@@ -40,6 +40,8 @@ def importance(model: FittedModel) -> np.ndarray | None:
         np.square(means(np.where(owners == column, others, X)) - unshuffled).sum()
         for column in range(schema.n_columns)
     ]
+    # Shuffling one of two related columns leads away from the rows, where the mean may vary more.
+    total = max(total, *moves)
     return np.array(moves) / total if total > 0 else np.zeros(len(moves))
 
 

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from scalegp._registry import LIKELIHOODS
@@ -121,8 +122,32 @@ def _from_1(old: Contents) -> Contents:
     return _search_from_1(old) if "ranges" in old else _model_from_1(old)
 
 
+def _search_from_2(old: Contents) -> Contents:
+    """It had unnamed ranges, and minimised one value."""
+    parameters = [
+        (
+            f"x{place}",
+            "integer" if one["whole"] else "real",
+            {"low": one["low"], "high": one["high"], "log": one["log"]},
+        )
+        for place, one in enumerate(old["ranges"])
+    ]
+    problem = {
+        "parameters": parameters,
+        "objectives": [("value", "min")],
+        "constraints": [],
+        "is_named": False,
+        "candidates": None,
+    }
+    Y = old["y"][:, None]
+    ledger = {"X": old["X"], "Y": Y, "awaited": np.zeros(Y.shape), "pending": old["pending"]}
+    return old | {"problem": problem, "ledger": ledger}
+
+
 def _from_2(old: Contents) -> Contents:
     """Version 2 took only complete tables of numbers."""
+    if old["kind"] == "search":
+        return _search_from_2(old)
     if old["kind"] not in ("regressor", "classifier"):
         return old
     schema = old["schema"] | {"columns": None, "encoding": None, "exposure_name": None}

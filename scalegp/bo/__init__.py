@@ -1,4 +1,4 @@
-"""Bayesian optimisation. All but `Real`, `Integer` and `thompson` need the `bo` extra."""
+"""Bayesian optimisation. `OptunaSampler` and `as_botorch` need the `bo` extra."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -9,17 +9,28 @@ if TYPE_CHECKING:
     from scalegp.bo._adapter import as_botorch
     from scalegp.bo._optimizer import Optimizer
     from scalegp.bo._optuna import OptunaSampler
-    from scalegp.bo._space import Integer, Real
+    from scalegp.bo._parameters import Categorical, Constraint, Integer, Real
     from scalegp.bo._thompson import thompson
 
-__all__ = ["Integer", "Optimizer", "OptunaSampler", "Real", "as_botorch", "thompson"]
+__all__ = [
+    "Categorical",
+    "Constraint",
+    "Integer",
+    "Optimizer",
+    "OptunaSampler",
+    "Real",
+    "as_botorch",
+    "thompson",
+]
 
 # Importing BoTorch changes GPyTorch's settings for the whole process, so it waits until needed.
 _HOMES = {
-    "Integer": "_space",
+    "Categorical": "_parameters",
+    "Constraint": "_parameters",
+    "Integer": "_parameters",
     "Optimizer": "_optimizer",
     "OptunaSampler": "_optuna",
-    "Real": "_space",
+    "Real": "_parameters",
     "as_botorch": "_adapter",
     "thompson": "_thompson",
 }

@@ -1,113 +1,172 @@
-"""How much a point promises: log expected improvement (Ament and others, 2023), and its maxima.
+"""How much a point promises: the log of its expected gain in hypervolume, times its chances.
 
-    a(x) = log E[max(g(x) - g*, 0)] + 4 log p(x)
-    p(x) = prod_j (1 - exp(-|x - f_j|^2 / r_j^2))
+    a(x) = log sum_boxes prod_k E[(min(g_k, u_k) - l_k)+]  +  log P(feasible)  +  c log P(works)
 
-g is the surrogate, and g* its best mean at a tried point. With points pending, the improvement is
-that of the best among them and x. p stands in for the chance of getting a value: f_j are the points
-that gave none, and r_j is half the distance from f_j to the nearest that did.
+The boxes, from l to u, make up what the front does not dominate (Yang and others, 2019). With one
+objective that is expected improvement, whose logarithm is taken as by Ament and others (2023). The
+front is that of the posterior means. Points in flight are believed to give their means too.
 """
 
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
 import numpy as np
-import torch
-from botorch.acquisition import AcquisitionFunction, LogExpectedImprovement, qLogExpectedImprovement
-from botorch.models.model import Model
-from botorch.optim.batched_lbfgs_b import fmin_l_bfgs_b_batched
-from botorch.sampling import SobolQMCNormalSampler
-from scipy.spatial import KDTree
-from torch import Tensor
+from scipy.special import erfcx, log_ndtr, ndtr
 
-from scalegp._numerics.parameters import as_tensor
-from scalegp.bo._history import History, visits
+from scalegp._runtime.memory import chunk_rows, spans
+from scalegp.bo._fronts import are_undominated, open_boxes
+from scalegp.bo._history import History
+from scalegp.bo._outcomes import Outcome, are_penalties
+from scalegp.bo._space import Space
 
-_MONTE_CARLO_DRAWS = 128
-_AVERSION = 4  # the weight of log p
-_LEAST_DISTANCE = 1e-3
-_LEAST_CHANCE = 1e-30  # keeps the logarithm finite
-_MOST_ITERATIONS = 60
-
-
-def log_improvement(
-    model: Model, best_gain: float, pending: np.ndarray, rng: np.random.Generator
-) -> AcquisitionFunction:
-    """In closed form, or by Monte Carlo if there are `pending` points (m, width)."""
-    incumbent = as_tensor(best_gain)
-    if not len(pending):
-        return LogExpectedImprovement(model, incumbent)
-    sampler = SobolQMCNormalSampler(torch.Size([_MONTE_CARLO_DRAWS]), int(rng.integers(2**31)))
-    return qLogExpectedImprovement(model, incumbent, sampler, X_pending=as_tensor(pending))
+# c. A failed run teaches nothing of the objectives, and so costs more than its lost improvement.
+_AVERSION = 3
+# The reference lies beyond the front's worst, by these shares of its extent and of the gains' std.
+_MARGIN = 0.1
+_LEAST_MARGIN = 0.1
+_MOST_BELIEVED_FAILURES = 500
+_ROOT_2_PI = math.sqrt(2 * math.pi)
 
 
-class _Repelled(AcquisitionFunction):
-    """A log acquisition that falls away round each failed point, as far as the nearest success."""
-
-    def __init__(
-        self, inner: AcquisitionFunction, failed: np.ndarray, succeeded: np.ndarray
-    ) -> None:
-        super().__init__(inner.model)
-        to_success, _ = KDTree(succeeded).query(failed)
-        self._inner = inner
-        self._failed = as_tensor(failed)
-        self._radii = as_tensor(to_success.clip(_LEAST_DISTANCE) / 2)
-
-    def forward(self, X: Tensor) -> Tensor:
-        """Values (m,) at X (m, 1, width)."""
-        squares = (X - self._failed).square().sum(-1) / self._radii**2
-        return self._inner(X) + _AVERSION * torch.log(_LEAST_CHANCE - torch.expm1(-squares)).sum(-1)
+def log_improvement(z: np.ndarray) -> np.ndarray:
+    """`log E[(z + e)+]` for a standard normal e."""
+    near, far = z.clip(-1), np.clip(-z, 1, 1e6)
+    directly = np.log(near * ndtr(near) + np.exp(-(near.clip(max=40) ** 2) / 2) / _ROOT_2_PI)
+    left = 1 - far * erfcx(far / 2**0.5) * _ROOT_2_PI / 2
+    in_the_tail = np.log(np.where(far < 1e3, left, far**-2) / _ROOT_2_PI) - far**2 / 2
+    return np.where(z > -1, directly, in_the_tail)
 
 
-class _Discounted(AcquisitionFunction):
-    """A log acquisition over tried points, lowered by the share of their trials that was pruned."""
-
-    def __init__(self, inner: AcquisitionFunction, history: History) -> None:
-        super().__init__(inner.model)
-        self._inner = inner
-        self._history = history
-
-    def forward(self, X: Tensor) -> Tensor:
-        """Values (m,) at X (m, 1, width)."""
-        points = X[:, 0].detach().numpy()
-        completed = visits(points, self._history.points)
-        pruned = visits(points, self._history.pruned)
-        chance = (completed + 1) / (completed + pruned + 1)
-        return self._inner(X) + _AVERSION * as_tensor(chance).log()
+def _log_difference(larger: np.ndarray, smaller: np.ndarray) -> np.ndarray:
+    return larger + np.log(-np.expm1((smaller - larger).clip(max=-1e-14)))
 
 
-def avoiding_failures(
-    acquisition: AcquisitionFunction, history: History, candidates: np.ndarray
-) -> AcquisitionFunction:
-    """Adds the term in p. Pruned points repel as failures do, while any candidate is untried."""
-    repellent = history.valueless
-    if len(history.pruned) and visits(candidates, history.taken).all():
-        acquisition = _Discounted(acquisition, history)
-        repellent = history.failed
-    if len(repellent):
-        return _Repelled(acquisition, repellent, history.points)
-    return acquisition
+def _log_chance_within(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """For a standard normal. It is taken in whichever tail keeps its digits."""
+    is_above = low > 0
+    return _log_difference(
+        log_ndtr(np.where(is_above, -low, high)), log_ndtr(np.where(is_above, -high, low))
+    )
 
 
-@torch.no_grad()
-def best_first(acquisition: AcquisitionFunction, points: np.ndarray) -> np.ndarray:
-    """The points (m, width), sorted."""
-    values = acquisition(as_tensor(points)[:, None]).nan_to_num(-torch.inf)
-    return points[values.argsort(descending=True, stable=True).numpy()]
+@dataclass(frozen=True)
+class Acquisition:
+    """Called with points (q, d), it gives a (q,).
 
-
-def local_maxima(acquisition: AcquisitionFunction, starts: np.ndarray) -> np.ndarray:
-    """Where L-BFGS-B ends in the cube, from each of `starts` (m, width).
-
-    BoTorch's `gen_candidates_scipy` runs the same search. But when one stalls, which is harmless
-    here, it swaps the warning filters of the whole process in order to warn.
+    Attributes:
+        constraints: Each with the least and the greatest gain that is feasible.
+        working: Its loss is -1 where runs work, and 1 where they fail. It is None if all have.
+        feasible: The tried and believed points that count as such.
     """
 
-    def losses_and_gradients(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        X = as_tensor(points).requires_grad_()
-        losses = -acquisition(X[:, None])
-        (gradients,) = torch.autograd.grad(losses.sum(), X)
-        return losses.detach().numpy(), gradients.nan_to_num().numpy()
+    objectives: list[Outcome]
+    constraints: list[tuple[Outcome, np.ndarray]]
+    working: Outcome | None
+    feasible: np.ndarray
 
-    cube = [(0.0, 1.0)] * starts.shape[1]
-    found, _, _ = fmin_l_bfgs_b_batched(
-        losses_and_gradients, starts, cube, maxiter=_MOST_ITERATIONS
-    )
-    return found.clip(0, 1)
+    @classmethod
+    def of(cls, space: Space, history: History) -> "Acquisition":
+        """Every objective must have a value."""
+        U = history.points
+        is_penalty = np.column_stack([are_penalties(losses) for losses in history.losses.T])
+        losses = np.where(is_penalty, np.nan, history.losses)
+        objectives = [Outcome.fit(space, U, column, may_warp=True) for column in losses.T]
+
+        has_worked = ~is_penalty.any(axis=1)
+        is_feasible = history.counts & has_worked
+        constraints = []
+        for values, (low, high) in zip(history.measures.T, history.limits, strict=True):
+            is_known = ~np.isnan(values)
+            if is_known.any():
+                outcome = Outcome.fit(space, U, values, may_warp=False)
+                constraints.append((outcome, outcome.scale.gains(np.array([high, low]))))
+                values = np.where(is_known, values, outcome.predicted(U))
+                is_feasible &= (low <= values) & (values <= high)
+
+        failures = np.vstack([history.valueless, U[~has_worked]])
+        working = None
+        if len(failures):
+            labels = np.repeat([-1.0, 1.0], [has_worked.sum(), len(failures)])
+            working = Outcome.fit(
+                space, np.vstack([U[has_worked], failures]), labels, may_warp=False
+            )
+        # Or else a region in which runs fail would stay unknown, and so attractive, for ever.
+        objectives = [one.believing(failures[-_MOST_BELIEVED_FAILURES:]) for one in objectives]
+        return cls(objectives, constraints, working, U[is_feasible])
+
+    def believing(self, U: np.ndarray) -> "Acquisition":
+        if not len(U):
+            return self
+        is_likely = self.log_chance(U) > math.log(0.5)
+        return replace(
+            self,
+            objectives=[outcome.believing(U) for outcome in self.objectives],
+            constraints=[(outcome.believing(U), gains) for outcome, gains in self.constraints],
+            feasible=np.vstack([self.feasible, U[is_likely]]),
+        )
+
+    def gains(self, U: np.ndarray) -> np.ndarray:
+        """The posterior means (q, m)."""
+        return np.column_stack([outcome.surrogate.moments(U)[0] for outcome in self.objectives])
+
+    @cached_property
+    def _feasible_gains(self) -> np.ndarray:
+        return self.gains(self.feasible)
+
+    def leaders(self, count: int) -> np.ndarray:
+        """The feasible points on the front; or for one objective, the best `count` of them."""
+        gains = self._feasible_gains
+        if len(self.objectives) > 1:
+            return self.feasible[are_undominated(gains)]
+        return self.feasible[np.argsort(-gains[:, 0], kind="stable")[:count]]
+
+    @cached_property
+    def _boxes(self) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """For each objective, the values at which boxes end; and which of those are each one's."""
+        gains = self._feasible_gains
+        front = gains[are_undominated(gains)]
+        margin = np.maximum(_MARGIN * np.ptp(front, axis=0), _LEAST_MARGIN)
+        lower, upper = open_boxes(front, front.min(0) - margin)
+        found = []
+        for low, high in zip(lower.T, upper.T, strict=True):
+            ends = np.union1d(low, high[np.isfinite(high)])
+            found.append((ends, ends.searchsorted(low), ends.searchsorted(high)))
+        return found
+
+    def log_improvement(self, U: np.ndarray) -> np.ndarray:
+        """Until a point is feasible, any that is would be an improvement."""
+        if not len(self.feasible):
+            return np.zeros(len(U))
+        if len(self.objectives) == 1:
+            mean, std = self.objectives[0].surrogate.moments(U)
+            return np.log(std) + log_improvement((mean - self._feasible_gains.max()) / std)
+        of_boxes: np.ndarray = np.zeros(1)
+        for outcome, (ends, lower, upper) in zip(self.objectives, self._boxes, strict=True):
+            mean, std = (part[:, None] for part in outcome.surrogate.moments(U))
+            beyond = np.log(std) + log_improvement((mean - ends) / std)
+            beyond = np.hstack([beyond, np.full((len(U), 1), -np.inf)])
+            of_boxes = of_boxes + _log_difference(beyond[:, lower], beyond[:, upper])
+        return np.logaddexp.reduce(of_boxes, axis=1)
+
+    def log_chance(self, U: np.ndarray) -> np.ndarray:
+        """Of being feasible and of working."""
+        total = np.zeros(len(U))
+        for outcome, (least, greatest) in self.constraints:
+            mean, std = outcome.surrogate.moments(U)
+            # A measured value never meets an equality, so it is asked to come near.
+            slack = 0.01 * (least == greatest)
+            total += _log_chance_within(
+                (least - slack - mean) / std, (greatest + slack - mean) / std
+            )
+        if self.working is not None:
+            mean, std = self.working.surrogate.moments(U)
+            spread = np.sqrt(std**2 + self.working.surrogate.kernel.noise)
+            total += _AVERSION * log_ndtr((mean - self.working.scale.gains(np.zeros(1))) / spread)
+        return total
+
+    def __call__(self, U: np.ndarray) -> np.ndarray:
+        values = np.empty(len(U))
+        for part in spans(len(U), chunk_rows(200 * len(self.objectives))):
+            values[part] = self.log_improvement(U[part]) + self.log_chance(U[part])
+        return values

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
-from optuna.trial import FrozenTrial
+from optuna.trial import FrozenTrial, TrialState
 
-from scalegp.bo._space import Choice, Integer, Real, Space
+from scalegp.bo._parameters import Categorical, Integer, Parameter, Real
+from scalegp.bo._space import Space
 
 # With more values than this, plain random draws seldom coincide.
 _MOST_SHUFFLED = 10_000
@@ -23,13 +24,35 @@ def _is_stepped(distribution: Any) -> bool:
     return not distribution.log and distribution.step is not None
 
 
-def range_of(distribution: Any) -> Real:
+def range_of(distribution: Any) -> Parameter:
     if isinstance(distribution, CategoricalDistribution):
-        return Choice(0, len(distribution.choices) - 1)
+        return Categorical(range(len(distribution.choices)))
     if _is_stepped(distribution):
         return Integer(0, round((distribution.high - distribution.low) / distribution.step))
     kind = Integer if isinstance(distribution, IntDistribution) else Real
     return kind(distribution.low, distribution.high, distribution.log)
+
+
+def _hull(first: Any, second: Any) -> Any:
+    """The range that holds both, or None if their steps differ."""
+    if first is None or first == second:
+        return first
+    if isinstance(first, CategoricalDistribution) or type(first) is not type(second):
+        return None
+    is_off_step = first.step is not None and (first.low - second.low) % first.step > 0
+    if (first.log, first.step) != (second.log, second.step) or is_off_step:
+        return None
+    low, high = min(first.low, second.low), max(first.high, second.high)
+    return type(first)(low, high, log=first.log, step=first.step)
+
+
+def union_of(trials: list[FrozenTrial]) -> dict[str, BaseDistribution]:
+    """Every parameter that varies in a completed trial, in the order in which they first came."""
+    found: dict[str, Any] = {}
+    for trial in trials:
+        for name, own in trial.distributions.items() if trial.state == TrialState.COMPLETE else ():
+            found[name] = _hull(found.get(name, own), own)
+    return {name: one for name, one in found.items() if one is not None and not one.single()}
 
 
 def to_number(distribution: Any, internal: float) -> float:
@@ -47,12 +70,9 @@ def to_internal(distribution: Any, number: float) -> float:
     return number
 
 
-def _count_to_shuffle(bound: Real) -> int | None:
-    """How many values the range has, if they are few."""
-    if not isinstance(bound, Integer):
-        return None
-    count = int(bound.high - bound.low) + 1
-    return count if count <= _MOST_SHUFFLED else None
+def _count_to_shuffle(parameter: Parameter) -> int | None:
+    """How many values it has, if they are few."""
+    return int(parameter._count) if parameter._count <= _MOST_SHUFFLED else None
 
 
 def random_value(trial: FrozenTrial, name: str, distribution: BaseDistribution, seed: int) -> Any:
@@ -73,7 +93,7 @@ def random_value(trial: FrozenTrial, name: str, distribution: BaseDistribution, 
         later_digits, earlier_digits = divmod(trial.number, math.prod(filter(None, earlier)))
         digit = later_digits % count
         rng = np.random.default_rng([*stream, earlier_digits])
-        numbers = bound.low + np.arange(count)
-        odds = 1 / numbers if bound.log else np.ones(count)
+        numbers = bound._values(np.arange(count))
+        odds = 1 / numbers if isinstance(bound, Real) and bound.log else np.ones(count)
         number = float(rng.choice(numbers, count, replace=False, p=odds / odds.sum())[digit])
     return distribution.to_external_repr(to_internal(distribution, number))

@@ -1,29 +1,37 @@
-"""What a search has tried, in the unit cube, and which points it may therefore try next."""
+"""What a search has tried, in units, and which points it may therefore try next."""
 
 from typing import NamedTuple
 
 import numpy as np
 from scipy.spatial import KDTree
 
-_SAME_POINT = 1e-7
+from scalegp._numerics.grid import label_rows
+
+_SAME_POINT = 1e-9
 
 
 class History(NamedTuple):
-    """Points, each set (rows, width), by what became of them.
+    """Points, each set (rows, d), by what became of them.
 
     Attributes:
         points: Those that gave a value.
-        values: Their values (rows,), to be minimised.
+        losses: Their objectives (rows, m), to be minimised. NaN is not known.
+        measures: Their constrained outcomes (rows, c), likewise.
+        limits: (c, 2), the least and the greatest that each of those may be.
         failed: Those that gave none, and are taken never to give one.
         pruned: Those that gave none this time, which is no proof that they never will.
         pending: Those that are still running.
+        counts: Marks the `points` (rows,) that meet the constraints on the parameters.
     """
 
     points: np.ndarray
-    values: np.ndarray
+    losses: np.ndarray
+    measures: np.ndarray
+    limits: np.ndarray
     failed: np.ndarray
     pruned: np.ndarray
     pending: np.ndarray
+    counts: np.ndarray
 
     @property
     def taken(self) -> np.ndarray:
@@ -36,30 +44,33 @@ class History(NamedTuple):
 
 
 def visits(points: np.ndarray, among: np.ndarray) -> np.ndarray:
-    """How many times (m,) each of `points` (m, width) stands `among` those (n, width)."""
+    """How many times (m,) each of `points` (m, d) stands `among` those (n, d)."""
     return KDTree(among).query_ball_point(points, _SAME_POINT, return_length=True)
 
 
-def _without(candidates: np.ndarray, excluded: np.ndarray) -> np.ndarray:
-    if not len(excluded):
-        return candidates
-    distances, _ = KDTree(excluded).query(candidates, distance_upper_bound=_SAME_POINT)
-    return candidates[np.isinf(distances)]
+def nearest_within(points: np.ndarray, among: np.ndarray) -> np.ndarray:
+    """Where (m,) each of `points` (m, d) stands `among` those (n, d), or else -1."""
+    distances, rows = KDTree(among).query(points, distance_upper_bound=_SAME_POINT)
+    return np.where(np.isfinite(distances), rows, -1)
+
+
+def without(candidates: np.ndarray, excluded: np.ndarray) -> np.ndarray:
+    return candidates[nearest_within(candidates, excluded) < 0] if len(excluded) else candidates
 
 
 def allowed(candidates: np.ndarray, history: History, count: int) -> np.ndarray:
-    """At least `count` of the candidates (m, width), in their order.
+    """At least `count` of the candidates (m, d), in their order.
 
-    Tried points come back only when whole-number ranges have run out: first those that were pruned
+    Tried points come back only when steps and levels have run out: first those that were pruned
     on their only try, and last those that failed.
     """
-    _, first_places = np.unique(candidates, axis=0, return_index=True)
+    _, first_places = np.unique(label_rows(candidates + 0.0), return_index=True)
     distinct = candidates[np.sort(first_places)]
     pruned_again = history.pruned[visits(history.pruned, history.pruned) > 1]
     unavailable = np.r_[history.pending, history.failed]
     had_a_fair_try = np.r_[unavailable, history.points, pruned_again]
     for excluded in (history.taken, had_a_fair_try, unavailable, history.failed):
-        left = _without(distinct, excluded)
+        left = without(distinct, excluded)
         if len(left) >= count:
             return left
     every_point_failed = len(left) == 0

@@ -1,155 +1,216 @@
-"""Ask-and-tell minimisation."""
+"""Ask-and-tell optimisation."""
 
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-from numpy.typing import ArrayLike
-from scipy.spatial import KDTree
+import pandas as pd
 
 from scalegp._persistence.container import read_file, write_file
 from scalegp._runtime.arguments import check_count, draw_seed
 from scalegp._runtime.files import PathLike
-from scalegp.bo._history import History, visits
+from scalegp._runtime.threads import serial_blas
+from scalegp.bo import _told
+from scalegp.bo._acquisition import Acquisition
+from scalegp.bo._fronts import are_undominated
+from scalegp.bo._history import visits, without
+from scalegp.bo._ledger import Ledger, matches
+from scalegp.bo._pool import Pool
+from scalegp.bo._problem import Problem
 from scalegp.bo._proposals import propose
-from scalegp.bo._space import Integer, Real, Space, checked_ranges
-from scalegp.bo._surrogate import fit_surrogate
-from scalegp.bo._told import Names, checked_told
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-# A told point settles a pending one this near, as a share of each range; so it may be rounded.
-_SETTLES_WITHIN = 1e-3
-
-
-def _unsettled(pending: np.ndarray, told: np.ndarray) -> np.ndarray:
-    """Which (m,) of `pending` (m, width) still wait. Each told point settles at most one."""
-    waiting = np.ones(len(pending), bool)
-    if not len(pending) or not len(told):
-        return waiting
-    # A long history may be told at once, so the tree first finds the few rows that matter.
-    to_pending, _ = KDTree(pending).query(told, p=np.inf)
-    for point in told[to_pending < _SETTLES_WITHIN]:
-        distances = np.where(waiting, np.abs(pending - point).max(1), np.inf)
-        if distances.min() < _SETTLES_WITHIN:
-            waiting[distances.argmin()] = False
-    return waiting
+_FEWEST_INITIAL = 5
 
 
 class Optimizer:
-    """Minimises an expensive, perhaps noisy, function.
+    """Finds the best settings of an expensive, perhaps noisy, experiment.
 
     Args:
-        bounds: For each input, `(low, high)`, a `Real` or an `Integer`.
-        n_initial: How many points to spread evenly before the model leads. By default, two more
-            than twice the number of inputs. Points that are told count towards it.
+        bounds: A mapping from names to a `Real`, an `Integer`, a `Categorical` or `(low, high)`;
+            points are then DataFrames. Or a list of ranges, for points that are arrays. With
+            `candidates` it may be left out.
+        objectives: A mapping from names to `"min"` or `"max"`. By default `{"value": "min"}`.
+        constraints: A list of `Constraint`.
+        candidates: A table of the only points allowed. None is proposed twice.
+        n_initial: How many points to spread evenly before the model leads. Points that are told
+            count towards it. For d inputs it is `2 d + 2`; or with names, `d + 1` and at least 5.
         random_state: Seeds everything.
     """
 
-    _names: Names | None = None  # of the inputs, from the first table told
-
-    def __init__(self, bounds: Any, *, n_initial: int | None = None, random_state: Any = 0) -> None:
-        self._space = Space(checked_ranges(bounds))
-        width = self._space.width
+    def __init__(
+        self,
+        bounds: Any = None,
+        *,
+        objectives: Any = None,
+        constraints: Any = (),
+        candidates: Any = None,
+        n_initial: int | None = None,
+        random_state: Any = 0,
+    ) -> None:
+        self._problem = problem = Problem.of(bounds, objectives, constraints, candidates)
+        width = len(problem.parameters)
         if n_initial is None:
-            n_initial = 2 * width + 2
+            n_initial = max(width + 1, _FEWEST_INITIAL) if problem.is_named else 2 * width + 2
         self._n_initial = check_count("n_initial", n_initial)
         self._seed = draw_seed(random_state)
-        self._X = np.empty((0, width))
-        self._y = np.empty(0)
-        self._pending = np.empty((0, width))
+        self._ledger = Ledger.empty(problem)
+        # Of an unnamed search's inputs, from the first table told.
+        self._names: _told.Names | None = None
+
+    def _shown(self, X: np.ndarray) -> Any:
+        return self._problem.table(X) if self._problem.is_named else X.copy()
+
+    def _shown_row(self, row: int) -> Any:
+        point = self._shown(self._ledger.X[[row]])
+        return point.astype(object).iloc[0].rename(row) if self._problem.is_named else point[0]
 
     @property
-    def X(self) -> np.ndarray:
+    def X(self) -> Any:
         """Every point told (n, d), in order."""
-        return self._X.copy()
+        return self._shown(self._ledger.X)
 
     @property
     def y(self) -> np.ndarray:
-        """Their values (n,), with NaN or infinity for failures."""
-        return self._y.copy()
+        """Their values (n,), or (n, k) for several outcomes, with NaN or infinity for failures."""
+        Y = self._ledger.Y.copy()
+        return Y[:, 0] if Y.shape[1] == 1 else Y
 
     @property
-    def pending(self) -> np.ndarray:
+    def pending(self) -> Any:
         """The points (m, d) that were asked for and not yet told."""
-        return self._pending.copy()
+        return self._shown(self._ledger.pending)
 
-    def _history(self) -> History:
-        points = self._space.encode(self._X)
-        succeeded = np.isfinite(self._y)
-        return History(
-            points=points[succeeded],
-            values=self._y[succeeded],
-            failed=points[~succeeded],
-            pruned=points[:0],
-            pending=self._space.encode(self._pending),
-        )
+    @property
+    def history(self) -> pd.DataFrame:
+        """A row for each run told, with its settings and outcomes. NaN failed, or is to come."""
+        results = pd.DataFrame(self._ledger.Y, columns=self._problem.outcomes, copy=True)
+        return self._problem.table(self._ledger.X).join(results)
 
-    def ask(self, n: int = 1) -> np.ndarray:
+    def ask(self, n: int = 1) -> Any:
         """Points (n, d) to evaluate. Later proposals allow for them until they are told."""
         n = check_count("n", n)
-        history = self._history()
-        points = propose(self._space, history, n, self._n_initial, self._seed)
+        space, history = self._problem.space, self._ledger.history(self._problem)
+        if isinstance(space, Pool) and len(space.X) < len(history.taken) + n:
+            n_left = len(without(space.encode(space.X), history.taken))
+            if n_left < n:
+                raise ValueError(
+                    f"The pool is exhausted: {n_left} of its {len(space.X):,} candidates are left, "
+                    f"and {n} were asked for. Ask for fewer, or cancel some that are pending."
+                )
+        points = propose(space, history, n, self._n_initial, self._seed)
         if visits(points, history.failed).any():
             raise ValueError("Every point within the bounds has failed. Widen them.")
-        X = self._space.decode(points)
-        self._pending = np.r_[self._pending, X]
-        return X
+        X = space.decode(points)
+        self._ledger = self._ledger.with_pending(X)
+        return self._shown(X)
 
-    def tell(self, X: ArrayLike, y: ArrayLike) -> Self:
-        """Record values (n,) at points (n, d), asked for or not. NaN records a failure.
+    def tell(self, X: Any, y: Any = None) -> Self:
+        """Record results at points, asked for or not. NaN records a failure.
 
-        The first table's columns are in the order of the bounds. Later ones are matched by name.
+        A point settles the pending one that it is close to, so settings may be rounded.
+
+        Args:
+            X: A table or a mapping by name. Without names, an array (n, d) in the order of the
+                bounds; a first table is then in that order, and later ones are matched to it.
+            y: A table or a mapping of outcomes, or the values (n,) of the only one. An outcome
+                that is left out is still to come. Without y, the outcomes are columns of X.
         """
-        told = checked_told(X, y, self._space.ranges, self._names)
-        waiting = _unsettled(self._space.encode(self._pending), self._space.encode(told.points))
-        self._X = np.r_[self._X, told.points]
-        self._y = np.r_[self._y, told.values]
-        self._pending = self._pending[waiting]
+        told = _told.checked_told(self._problem, X, y, self._names)
+        self._ledger = self._ledger.told(self._problem.space, told.X, told.Y, told.is_given)
         self._names = told.names
         return self
 
-    def _successes(self) -> np.ndarray:
-        """The rows with a finite value, of which there must be one."""
-        rows = np.flatnonzero(np.isfinite(self._y))
+    def _restart_from(self, X: np.ndarray, Y: np.ndarray, awaited: np.ndarray) -> None:
+        """Hold these runs alone. Those that await every outcome are pending."""
+        is_told = ~awaited.all(axis=1)
+        self._ledger = Ledger(X[is_told], Y[is_told], awaited[is_told], X[~is_told])
+
+    def cancel(self, points: Any) -> Self:
+        """Drop pending points that will not be run. They may then be proposed again."""
+        X, _ = _told.checked_points(self._problem, points, self._names)
+        rows, places = matches(self._problem.space, X, self._ledger.pending)
+        if len(rows) < len(X):
+            row = np.setdiff1d(np.arange(len(X)), rows)[0]
+            raise ValueError(f"Row {row} of the points is not pending, so none was cancelled.")
+        self._ledger = replace(self._ledger, pending=np.delete(self._ledger.pending, places, 0))
+        return self
+
+    def _feasible_rows(self) -> np.ndarray:
+        """Of which there must be one."""
+        if not np.isfinite(self._ledger.Y).all(axis=1).any():
+            raise ValueError("No evaluation has succeeded yet. Call tell with finite values.")
+        rows = np.flatnonzero(self._ledger.are_feasible(self._problem))
         if not len(rows):
-            raise ValueError("No evaluation has succeeded yet. Call tell with a finite value.")
+            raise ValueError("No run is feasible yet: each breaks a constraint. See history.")
         return rows
 
-    @property
-    def best(self) -> tuple[np.ndarray, float]:
-        """The point (d,) with the lowest finite value, and that value."""
-        rows = self._successes()
-        row = rows[self._y[rows].argmin()]
-        return self._X[row].copy(), float(self._y[row])
+    def _require_one_objective(self, what: str) -> None:
+        if len(self._problem.objectives) > 1:
+            raise ValueError(f"With several objectives there is no one {what}. Use pareto_front.")
 
-    def recommend(self) -> np.ndarray:
-        """The tried point (d,) with the lowest posterior mean. Under noise, prefer it to `best`."""
-        rows = self._successes()
-        history = self._history()
-        gp = fit_surrogate(history.points, history.values, self._seed)
-        gains = gp.predict(history.points)
-        return self._X[rows[gains.argmax()]].copy()
+    @property
+    def best(self) -> tuple[Any, float]:
+        """The feasible point with the best value, and that value."""
+        self._require_one_objective("best")
+        rows = self._feasible_rows()
+        row = int(rows[self._problem.losses(self._ledger.Y[rows]).argmin()])
+        return self._shown_row(row), float(self._ledger.Y[row, 0])
+
+    @property
+    def pareto_front(self) -> pd.DataFrame:
+        """The rows of `history` that are feasible, and that no other beats in every objective."""
+        rows = np.flatnonzero(self._ledger.are_feasible(self._problem))
+        losses = self._problem.losses(self._ledger.Y[rows])
+        order = np.argsort(losses[:, 0], kind="stable")
+        return self.history.iloc[rows[order][are_undominated(-losses[order])]]
+
+    def _model(self) -> Acquisition:
+        with serial_blas():
+            return Acquisition.of(self._problem.space, self._ledger.history(self._problem))
+
+    def recommend(self) -> Any:
+        """The feasible run with the best posterior mean. Under noise, prefer it to `best`."""
+        self._require_one_objective("point to recommend")
+        rows = self._feasible_rows()
+        points = self._problem.space.encode(self._ledger.X[rows])
+        return self._shown_row(int(rows[self._model().gains(points).argmax()]))
 
     def plot(self, ax: "Axes | None" = None) -> "Figure":
-        """Draw each value and the best so far, on `ax` or a new figure, and return the figure."""
-        from scalegp._plots.convergence import plot_convergence
+        """Draw each objective's values and its best so far, and return the figure.
 
-        self._successes()
-        return plot_convergence(self._y, ax)
+        Given `ax`, it draws only the first objective there.
+        """
+        from scalegp.bo._drawing import plot_progress
+
+        return plot_progress(self._problem, self._ledger, ax)
+
+    def plot_front(self, ax: "Axes | None" = None) -> "Figure":
+        """Draw the runs and the Pareto front, for each pair of objectives, or on `ax` the first."""
+        from scalegp.bo._drawing import plot_front
+
+        return plot_front(self._problem, self._ledger, self.pareto_front.index.to_numpy(), ax)
+
+    def plot_effects(self, objective: str | None = None) -> "Figure":
+        """Draw how the model expects an objective to follow each parameter, about the best run."""
+        from scalegp.bo._drawing import plot_effects
+
+        names = list(self._problem.objectives)
+        if objective is not None and objective not in names:
+            raise ValueError(f"{objective!r} is none of the objectives, {names}.")
+        place = names.index(objective or names[0])
+        rows = self._feasible_rows()
+        best = self._ledger.X[rows[self._problem.losses(self._ledger.Y[rows])[:, place].argmin()]]
+        return plot_effects(self._problem, self._model().objectives[place], place, best)
 
     def save(self, path: PathLike) -> None:
         """Write the whole state to one file, atomically."""
-        ranges = [
-            {"whole": isinstance(r, Integer), "low": r.low, "high": r.high, "log": r.log}
-            for r in self._space.ranges
-        ]
         state = {
-            "X": self._X,
-            "y": self._y,
-            "pending": self._pending,
-            "ranges": ranges,
+            "problem": self._problem.state(),
+            "ledger": asdict(self._ledger) | {"awaited": self._ledger.awaited.astype(np.int8)},
             "n_initial": self._n_initial,
             "seed": self._seed,
             "names": self._names,
@@ -162,13 +223,9 @@ class Optimizer:
         kind, state = read_file(path)
         if kind != "search":
             raise ValueError(f"{path} is not a saved Optimizer. Open a model with scalegp.load.")
-        ranges = []
-        for saved in state["ranges"]:
-            make_range = Integer if saved["whole"] else Real
-            ranges.append(make_range(saved["low"], saved["high"], saved["log"]))
-        optimizer = cls(ranges, n_initial=state["n_initial"], random_state=state["seed"])
-        optimizer._X = state["X"]
-        optimizer._y = state["y"]
-        optimizer._pending = state["pending"]
+        optimizer = cls([(0, 1)], n_initial=state["n_initial"], random_state=state["seed"])
+        optimizer._problem = Problem.restore(state["problem"])
+        ledger = Ledger(**state["ledger"])
+        optimizer._ledger = replace(ledger, awaited=ledger.awaited.astype(bool))
         optimizer._names = state["names"]
         return optimizer

@@ -5,19 +5,21 @@ threads and processes, and those of a resumed study, know the same.
 """
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from optuna import Study
 from optuna.distributions import BaseDistribution
 from optuna.samplers import BaseSampler
-from optuna.search_space import intersection_search_space
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
 from scalegp._runtime.arguments import check_count, draw_seed
-from scalegp.bo._distributions import random_value, range_of, to_internal, to_number
+from scalegp.bo._branches import Branches
+from scalegp.bo._distributions import random_value, range_of, to_internal, to_number, union_of
 from scalegp.bo._history import History, visits
 from scalegp.bo._proposals import propose
 from scalegp.bo._space import Space
@@ -27,6 +29,7 @@ Distributions = dict[str, BaseDistribution]
 # Optuna stores each parameter only when the objective asks for it. The whole point is stored at
 # once under this key, as Optuna's own samplers do, so that others see it from the start.
 _PROPOSAL = "scalegp:proposal"
+_CONSTRAINTS = "constraints"
 # Two searches for one maximum end nearer than this, as a share of each range.
 _CLASHES_WITHIN = 0.01
 _MOST_ATTEMPTS = 32
@@ -39,15 +42,39 @@ def _all_trials(study: Study) -> list[FrozenTrial]:
     return study._get_trials(deepcopy=False)
 
 
-def _refuse_constraints(trials: list[FrozenTrial]) -> None:
-    for trial in trials:
-        # `constraints_func` writes the key "constraints", and `set_constraint` "constraints:name".
-        if any(key.partition(":")[0] == "constraints" for key in trial.system_attrs):
-            raise ValueError(
-                f"Trial {trial.number} has constraints, which OptunaSampler cannot respect. Go on "
-                "with optuna.samplers.GPSampler or TPESampler, or start a study whose objective "
-                "adds a penalty instead."
-            )
+def _constraints(trial: FrozenTrial) -> dict[str, float]:
+    """`constraints_func` writes a list under one key, and `set_constraint` a key for each."""
+    attributes = trial.system_attrs
+    listed = {str(place): value for place, value in enumerate(attributes.get(_CONSTRAINTS) or ())}
+    prefix = f"{_CONSTRAINTS}:"
+    return listed | {key: value for key, value in attributes.items() if key.startswith(prefix)}
+
+
+def _bounded(measures: np.ndarray) -> np.ndarray:
+    """An infinite constraint (n, c) is as far out as the farthest of the others."""
+    largest = np.abs(np.where(np.isfinite(measures), measures, 0)).max(axis=0, initial=0)
+    largest[largest == 0] = 1
+    return measures.clip(-largest, largest)
+
+
+def _numbers(trial: FrozenTrial, distributions: Distributions) -> list[float]:
+    """NaN for a parameter that it lacks. One that is running may yet take all that was proposed."""
+    is_over = trial.state == TrialState.COMPLETE
+    internal = {} if is_over else dict(trial.system_attrs.get(_PROPOSAL, {}))
+    for name, own in trial.distributions.items():
+        if name in distributions:
+            value = own.to_internal_repr(trial.params[name])
+            is_comparable = type(own) is type(distributions[name])
+            if is_comparable and distributions[name]._contains(value):
+                internal[name] = value
+    return [to_number(one, internal.get(name, np.nan)) for name, one in distributions.items()]
+
+
+def _space_of(study: Study, distributions: Distributions) -> Space:
+    parameters = [range_of(distribution) for distribution in distributions.values()]
+    completed = [trial for trial in _all_trials(study) if trial.state == TrialState.COMPLETE]
+    X = np.array([_numbers(trial, distributions) for trial in completed])
+    return Branches(parameters, X) if np.isnan(X).any() else Space(parameters)
 
 
 class _Trials:
@@ -56,37 +83,46 @@ class _Trials:
     def __init__(
         self, study: Study, current: FrozenTrial, distributions: Distributions, space: Space
     ) -> None:
-        self._sign = -1 if study.direction == StudyDirection.MAXIMIZE else 1
-        self._trials: list[FrozenTrial] = []
-        rows = []
-        for trial in _all_trials(study):
-            internal = dict(trial.system_attrs.get(_PROPOSAL, {}))
-            for name, distribution in distributions.items():
-                if trial.distributions.get(name) == distribution:
-                    internal[name] = distribution.to_internal_repr(trial.params[name])
-            if trial.number != current.number and internal.keys() >= distributions.keys():
-                self._trials.append(trial)
-                rows.append([to_number(d, internal[name]) for name, d in distributions.items()])
-        self._points = space.encode(np.reshape(rows, (len(rows), len(distributions))))
+        self._signs = np.array(
+            [-1 if way == StudyDirection.MAXIMIZE else 1 for way in study.directions]
+        )
+        others = [trial for trial in _all_trials(study) if trial.number != current.number]
+        X = np.reshape([_numbers(trial, distributions) for trial in others], (-1, space.width))
+        is_absent = np.isnan(X)
+        has_branches = isinstance(space, Branches)
+        is_placed = ~(is_absent.all(axis=1) if has_branches else is_absent.any(axis=1))
+        is_complete = np.array([trial.state == TrialState.COMPLETE for trial in others], bool)
+        is_placed |= is_complete & has_branches
+        self._trials = list(compress(others, is_placed))
+        self._points = space.encode(X[is_placed])
+        # A proposal holds a value for every parameter, of which its branch takes only some.
+        if has_branches and (is_open := ~is_complete[is_placed]).any():
+            self._points[is_open] = space.snap(self._points[is_open])
 
     def history(self) -> History:
         def in_state(*states: TrialState) -> np.ndarray:
             return np.array([trial.state in states for trial in self._trials], bool)
 
         points = self._points
-        values = self._sign * np.array([trial.value for trial in self._trials], float)
-        succeeded = in_state(TrialState.COMPLETE) & np.isfinite(values)
+        unknown = [np.nan] * len(self._signs)
+        values = [trial.values or unknown for trial in self._trials]
+        losses = self._signs * np.reshape(values, (len(points), len(self._signs)))
+        succeeded = in_state(TrialState.COMPLETE) & np.isfinite(losses).all(axis=1)
         pending = in_state(TrialState.RUNNING, TrialState.WAITING)
         valueless = ~succeeded & ~pending
         # A failure proves no more than pruning does, at a point that has also worked.
         has_worked = visits(points, points[succeeded]) > 0
         inconclusive = valueless & (in_state(TrialState.PRUNED) | has_worked)
+        measures = pd.DataFrame(list(map(_constraints, compress(self._trials, succeeded))))
         return History(
             points=points[succeeded],
-            values=values[succeeded],
+            losses=losses[succeeded],
+            measures=_bounded(measures.to_numpy(float)),
+            limits=np.tile([-np.inf, 0.0], (measures.shape[1], 1)),
             failed=points[valueless & ~inconclusive],
             pruned=points[inconclusive],
             pending=points[pending],
+            counts=np.ones(succeeded.sum(), bool),
         )
 
     def clashes_since(self, earlier: "_Trials", point: np.ndarray) -> bool:
@@ -99,36 +135,38 @@ class _Trials:
 
 
 class OptunaSampler(BaseSampler):
-    """Proposes trials as `Optimizer` does, for studies with one objective and no constraints.
+    """Proposes trials as `Optimizer` does, for any number of objectives and constraints.
 
-    Pruned and failed trials repel later ones. Parameters that only some trials have are drawn at
-    random. Workers that share a storage may share a seed too.
+    Pruned and failed trials teach it where not to go. Parameters that only some trials have are
+    modelled too. Workers that share a storage may share a seed.
 
     Args:
         n_startup_trials: How many trials are spread evenly before the model leads.
         seed: Seeds everything.
+        constraints_func: As for Optuna's own samplers: a trial is feasible if no value that this
+            gives for it is above 0. `trial.set_constraint` needs no such argument.
     """
 
-    def __init__(self, *, n_startup_trials: int = 10, seed: int | None = None) -> None:
+    def __init__(
+        self,
+        *,
+        n_startup_trials: int = 10,
+        seed: int | None = None,
+        constraints_func: Callable[[FrozenTrial], Sequence[float]] | None = None,
+    ) -> None:
+        self._constraints_func = constraints_func
         self._n_initial = check_count("n_startup_trials", n_startup_trials)
         self._seed = draw_seed(seed)
 
     def infer_relative_search_space(self, study: Study, trial: FrozenTrial) -> Distributions:
-        if len(study.directions) > 1:
-            raise ValueError(
-                "OptunaSampler takes one objective. For several, use as_botorch with qLogNEHVI."
-            )
-        trials = _all_trials(study)
-        _refuse_constraints(trials)
-        shared = intersection_search_space(trials)
-        return {name: found for name, found in shared.items() if not found.single()}
+        return union_of(_all_trials(study))
 
     def sample_relative(
         self, study: Study, trial: FrozenTrial, search_space: Distributions
     ) -> dict[str, Any]:
         if not search_space:
             return {}
-        space = Space([range_of(distribution) for distribution in search_space.values()])
+        space = _space_of(study, search_space)
         with _turn:
             known = _Trials(study, trial, search_space, space)
             for _ in range(_MOST_ATTEMPTS):
@@ -155,5 +193,8 @@ class OptunaSampler(BaseSampler):
     def after_trial(
         self, study: Study, trial: FrozenTrial, state: TrialState, values: Sequence[float] | None
     ) -> None:
-        # Optuna still stores the trial, and `optimize(catch=...)` cannot swallow this error.
-        _refuse_constraints(_all_trials(study))
+        if self._constraints_func is not None and state in (TrialState.COMPLETE, TrialState.PRUNED):
+            constraints = tuple(map(float, self._constraints_func(trial)))
+            if np.isnan(constraints).any():
+                raise ValueError(f"constraints_func gave NaN for trial {trial.number}.")
+            study._storage.set_trial_system_attr(trial._trial_id, _CONSTRAINTS, constraints)

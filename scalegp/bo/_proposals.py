@@ -1,105 +1,227 @@
-"""Where to evaluate next, in the unit cube. It depends on the history and the seed alone.
+"""Where to evaluate next, in units. It depends on the history and the seed alone.
 
-The first points follow a Sobol sequence. Then each maximises expected improvement, given those
-before it. Large batches come from Thompson sampling.
+The first points are spread evenly. Then each maximises the acquisition, given those before it. Once
+that promises next to nothing, the search looks where it has not been.
 """
 
-import numpy as np
-from botorch.acquisition import AcquisitionFunction
-from scipy.spatial import KDTree
-from scipy.stats import qmc
+import math
+from collections.abc import Callable
 
-from scalegp._estimator.regressor import GPRegressor
-from scalegp._runtime.settings import own_settings
-from scalegp.bo._acquisition import avoiding_failures, best_first, local_maxima, log_improvement
-from scalegp.bo._adapter import as_botorch
-from scalegp.bo._history import History, allowed, visits
+import numpy as np
+from scipy.optimize import minimize
+from scipy.spatial import KDTree
+
+from scalegp._runtime.threads import serial_blas
+from scalegp.bo._acquisition import Acquisition
+from scalegp.bo._history import History, allowed, visits, without
+from scalegp.bo._pool import Pool
 from scalegp.bo._space import Space
-from scalegp.bo._surrogate import fit_surrogate
-from scalegp.bo._thompson import thompson
 
 _LEADERS = 5  # the best tried points, round which half of the candidates lie
-_COLUMNS_MOVED = 20  # with many inputs, moving them all would seldom improve on a leader
 _RAW_POINTS = 512
-_RESTARTS = 6
-# The cost of joint improvement grows fast with the points in flight; Thompson sampling's does not.
-_MOST_IN_FLIGHT = 16
-_THOMPSON_POINTS = 2**14
+_RESTARTS = 4
+_MOST_ITERATIONS = 40
+_STEP = 1e-6  # of the finite differences
+# A larger batch is chosen in this many rounds, from the best so many candidates.
+_MOST_ROUNDS = 16
+_SHORT_LIST = 4096
+# A search has converged if it expects less than this, in stds of the gains, and its proposal is
+# this near so many tried points. It then explores, but for one step in so many.
+_LEAST_PROMISE = 1e-3
+_NEAR = 0.02
+_CROWD = 2
+_REFINES_EVERY = 2
+# A point far from all others is the farthest of so many, or it would always be a corner.
+_EXPLORED_POINTS = 64
 
 
-def _sobol(width: int, count: int, seed: int | np.random.Generator) -> np.ndarray:
-    """`count` points, rounded up to a power of two, at which the sequence is balanced."""
-    return qmc.Sobol(width, seed=seed).random_base2((count - 1).bit_length())
-
-
-def _candidates(
-    space: Space, leaders: np.ndarray, count: int, rng: np.random.Generator
-) -> np.ndarray:
-    """`count` points spread over the cube, and as many round the leaders, at several distances."""
-    near = leaders[rng.integers(len(leaders), size=count)]
-    is_moved = rng.random(near.shape) < max(_COLUMNS_MOVED / space.width, 0.1)
-    directions = np.where(is_moved, rng.standard_normal(near.shape), 0)
-    distances = 10 ** rng.uniform(-2.5, -0.5, (count, 1))
-    near += directions * distances
-    return space.snap(np.r_[_sobol(space.width, count, rng), near.clip(0, 1)])
+def _distances(space: Space, points: np.ndarray, among: np.ndarray) -> np.ndarray:
+    """From each of the points (m, d) to the nearest among those (n, d). Two levels are 1 apart."""
+    if not space.is_category.any():
+        return KDTree(among).query(points)[0]
+    offsets = np.abs(points[:, None] - among[-_SHORT_LIST:])
+    return np.linalg.norm(np.where(space.is_category, offsets > 0, offsets), axis=2).min(1)
 
 
 def _spread_evenly(space: Space, history: History, count: int, seed: int) -> np.ndarray:
-    # Rounding to whole numbers merges points, so there are plenty to spare.
+    # Rounding to steps merges points, so there are plenty to spare.
     length = 2 * (len(history.taken) + count) + 256
-    sequence = allowed(space.snap(_sobol(space.width, length, seed)), history, count)
+    sequence = space.spread(length, seed)
+    if isinstance(space, Pool):
+        return _far_apart(space, without(sequence, history.taken), history.taken, count)
+    if space.listed is not None:
+        sequence = np.vstack([sequence, np.random.default_rng(seed).permutation(space.listed)])
+    sequence = allowed(sequence, history, count)
     least_tried_first = np.argsort(visits(sequence, history.taken), kind="stable")
     return sequence[least_tried_first[:count]]
 
 
-def _by_thompson(
-    gp: GPRegressor, candidates: np.ndarray, history: History, count: int, rng: np.random.Generator
+def _far_apart(space: Space, shuffled: np.ndarray, taken: np.ndarray, count: int) -> np.ndarray:
+    """One from each of `count` groups: the farthest from those before."""
+    for group in np.array_split(shuffled, count):
+        group = group[: _EXPLORED_POINTS // 4]
+        farthest = _distances(space, group, taken).argmax() if len(taken) else 0
+        taken = np.vstack([taken, group[farthest]])
+    return taken[-count:]
+
+
+def _climb(acquisition: Acquisition, space: Space, start: np.ndarray) -> np.ndarray:
+    """The local maximum (d,) from a point, over the ranges that have many values."""
+    free = np.flatnonzero(space.is_fine)
+    steps = _STEP * np.eye(space.width)[free]
+    stencil = np.vstack([0 * start, steps, -steps])
+
+    def with_slopes(function: Callable[[np.ndarray], np.ndarray], values: np.ndarray) -> tuple:
+        point = start.copy()
+        point[free] = values
+        centre, above, below = np.split(function(point + stencil), [1, 1 + len(free)])
+        return centre[0], (above - below).T / (2 * _STEP)
+
+    def slack(kind: int, order: int) -> Callable[[np.ndarray], np.ndarray]:
+        return lambda values: with_slopes(lambda U: space.slacks(U)[kind], values)[order]
+
+    constraints = [
+        {"type": name, "fun": slack(kind, 0), "jac": slack(kind, 1)}
+        for kind, name in enumerate(["ineq", "eq"])
+        if space.slacks(start[None])[kind].size
+    ]
+    found = minimize(
+        lambda values: with_slopes(lambda U: -acquisition(U), values),
+        start[free],
+        jac=True,
+        method="SLSQP" if constraints else "L-BFGS-B",
+        bounds=[(0.0, 1.0)] * len(free),
+        constraints=constraints,
+        options={"maxiter": _MOST_ITERATIONS, "ftol": 1e-4},
+    )
+    point = start.copy()
+    point[free] = np.nan_to_num(found.x).clip(0, 1)
+    return point
+
+
+def _best_first(acquisition: Acquisition, points: np.ndarray) -> np.ndarray:
+    return points[np.argsort(-acquisition(points), kind="stable")]
+
+
+def _candidates(
+    acquisition: Acquisition, space: Space, history: History, count: int, rng: np.random.Generator
 ) -> np.ndarray:
-    candidates = allowed(candidates, history, count)
-    if len(history.valueless):
-        to_failure, _ = KDTree(history.valueless).query(candidates)
-        to_success, _ = KDTree(history.points).query(candidates)
-        safe = candidates[to_failure > to_success]
-        if len(safe) >= count:
-            candidates = safe
-    return candidates[thompson(gp, candidates, count, maximize=True, random_state=rng)]
+    """`count` points spread over the space, and as many round the leaders; the best first."""
+    leaders = acquisition.leaders(_LEADERS)
+    leaders = leaders if len(leaders) else history.points
+    points = np.vstack([space.spread(count, rng), space.around(leaders, count, rng)])
+    return _best_first(acquisition, points)
 
 
 def _most_promising(
-    acquisition: AcquisitionFunction, space: Space, candidates: np.ndarray, history: History
+    acquisition: Acquisition, space: Space, history: History, rng: np.random.Generator
 ) -> np.ndarray:
-    """One point (1, width)."""
-    candidates = best_first(acquisition, candidates)
-    if space.continuous.any():
-        starts = candidates[:_RESTARTS]
-        found = space.snap(local_maxima(acquisition, starts))
-        # Rounding moves a point, so a start may be better than where its search ended.
-        finalists = best_first(acquisition, np.r_[found, starts])
-        candidates = np.r_[finalists, candidates]
-    return allowed(candidates, history, 1)[:1]
+    """Candidates (m, d), the best first."""
+    candidates = _candidates(acquisition, space, history, _RAW_POINTS, rng)
+    if not space.is_fine.all():
+        # A level or a coarse step is improved by trying others.
+        neighbours = space.around(candidates[:_RESTARTS], _RAW_POINTS, rng)
+        candidates = _best_first(acquisition, np.vstack([candidates, neighbours]))
+    if not space.is_fine.any():
+        return candidates
+    starts = allowed(candidates[: 8 * _RESTARTS], history, 1)[:_RESTARTS]
+    found = space.snap(np.array([_climb(acquisition, space, start) for start in starts]))
+    # Rounding moves a point, so a start may be better than where its search ended.
+    return np.vstack([_best_first(acquisition, np.vstack([found, starts])), candidates])
+
+
+def _has_converged(
+    acquisition: Acquisition, space: Space, point: np.ndarray, history: History
+) -> bool:
+    promise = acquisition(point)[0] / len(acquisition.objectives)
+    if promise > math.log(_LEAST_PROMISE) or not len(acquisition.feasible):
+        return False
+    n_near = np.count_nonzero(np.abs(history.taken - point).max(1) < _NEAR)
+    is_better = (acquisition.gains(point) > acquisition.gains(acquisition.leaders(1))).any(1).all()
+    if not is_better:
+        return n_near >= _CROWD or promise < 3 * math.log(_LEAST_PROMISE)
+    return n_near >= _CROWD and len(history.taken) % _REFINES_EVERY > 0
+
+
+def _unexplored(
+    acquisition: Acquisition, space: Space, history: History, rng: np.random.Generator
+) -> np.ndarray:
+    """Any untried candidates (m, d), with those first that lie far out and are likely to count."""
+    points = without(space.spread(_EXPLORED_POINTS, rng), history.taken)
+    merits = _distances(space, points, history.taken) * np.exp(acquisition.log_chance(points) / 2)
+    return points[np.argsort(-merits, kind="stable")]
+
+
+def _next_point(
+    acquisition: Acquisition,
+    space: Space,
+    history: History,
+    short_list: np.ndarray | None,
+    rng: np.random.Generator,
+) -> np.ndarray:
+    """(1, d)."""
+    if short_list is None:
+        candidates = _most_promising(acquisition, space, history, rng)
+    else:
+        candidates = _best_first(acquisition, short_list)
+    point = allowed(candidates, history, 1)[:1]
+    if _has_converged(acquisition, space, point, history):
+        return np.vstack([_unexplored(acquisition, space, history, rng), point])[:1]
+    return point
+
+
+def _several_points(
+    acquisition: Acquisition,
+    history: History,
+    short_list: np.ndarray,
+    count: int,
+    rng: np.random.Generator,
+) -> np.ndarray:
+    """(count, d): the best of each of so many random groups, which keeps them apart."""
+    groups = np.array_split(rng.permutation(allowed(short_list, history, count)), count)
+    return np.array([_best_first(acquisition, group)[0] for group in groups])
+
+
+def _short_list(
+    acquisition: Acquisition, space: Space, history: History, count: int, rng: np.random.Generator
+) -> np.ndarray | None:
+    """The candidates for a whole batch, unless each of its points is to be searched for."""
+    size = max(_SHORT_LIST, 8 * count)
+    if space.listed is None:
+        is_large = count > _MOST_ROUNDS
+        return _candidates(acquisition, space, history, size, rng)[:size] if is_large else None
+    if len(space.listed) <= size:
+        return space.listed
+    untried = without(space.listed, history.taken)
+    ranked = _best_first(acquisition, untried if len(untried) >= count else space.listed)
+    # The best may all be alike, and lose their promise with the batch's first point.
+    rest = ranked[size // 2 :]
+    return np.vstack([ranked[: size // 2], rest[:: max(2 * len(rest) // size, 1)]])
+
+
+def _can_be_modelled(history: History) -> bool:
+    def varies(values: np.ndarray) -> bool:
+        return len(np.unique(values[~np.isnan(values)])) > 1
+
+    has_each_objective = (~np.isnan(history.losses)).any(axis=0).all()
+    return bool(has_each_objective) and any(map(varies, [*history.losses.T, *history.measures.T]))
 
 
 def propose(space: Space, history: History, count: int, n_initial: int, seed: int) -> np.ndarray:
-    """`count` points (count, width). They are new ones for as long as the space has any."""
+    """`count` points (count, d). They are new ones for as long as the space has any."""
     n_taken = len(history.taken)
-    values_differ = len(history.values) > 1 and np.ptp(history.values) > 0
-    if n_taken < n_initial or not values_differ:
+    if n_taken < n_initial or not _can_be_modelled(history):
         return _spread_evenly(space, history, count, seed)
 
     rng = np.random.default_rng([seed, n_taken])
-    gp = fit_surrogate(history.points, history.values, seed)
-    gains = gp.predict(history.points)
-    leaders = history.points[np.argsort(-gains, kind="stable")[:_LEADERS]]
-    if count + len(history.pending) > _MOST_IN_FLIGHT:
-        candidates = _candidates(space, leaders, max(_THOMPSON_POINTS, 4 * count), rng)
-        return _by_thompson(gp, candidates, history, count, rng)
-
-    model = as_botorch(gp)
-    with own_settings():
-        for _ in range(count):
-            improvement = log_improvement(model, float(gains.max()), history.pending, rng)
-            candidates = _candidates(space, leaders, _RAW_POINTS, rng)
-            acquisition = avoiding_failures(improvement, history, candidates)
-            point = _most_promising(acquisition, space, candidates, history)
-            history = history._replace(pending=np.r_[history.pending, point])
+    with serial_blas():
+        acquisition = Acquisition.of(space, history).believing(history.pending)
+        short_list = _short_list(acquisition, space, history, count, rng)
+        for share in np.array_split(range(count), min(count, _MOST_ROUNDS)):
+            if len(share) > 1 and short_list is not None:
+                points = _several_points(acquisition, history, short_list, len(share), rng)
+            else:
+                points = _next_point(acquisition, space, history, short_list, rng)
+            history = history._replace(pending=np.vstack([history.pending, points]))
+            acquisition = acquisition.believing(points)
     return history.pending[-count:]

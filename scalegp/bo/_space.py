@@ -1,129 +1,97 @@
-"""Ranges to search, and their map to the unit cube."""
+"""The points that a search may propose. Each is a row of units, one for each parameter."""
 
 import math
-import numbers
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
 
 import numpy as np
+from scipy.stats import qmc
+
+from scalegp.bo._parameters import Categorical, Parameter
+
+_MOST_LISTED = 20_000
+_FEW_STEPS = 20
+_COLUMNS_MOVED = 20  # with many inputs, moving them all would seldom improve on a leader
 
 
-@dataclass(frozen=True)
-class Real:
-    """Real numbers from `low` to `high`, inclusive. `log` searches their logarithm."""
-
-    low: float
-    high: float
-    log: bool = False
-
-    def __post_init__(self) -> None:
-        ends = self.low, self.high
-        if not all(isinstance(end, numbers.Real) and math.isfinite(end) for end in ends):
-            raise ValueError(f"{self} must have finite numbers as its bounds.")
-        if self.low > self.high:
-            raise ValueError(f"{self} has reversed bounds. Give the low one first.")
-        if self.log and self.low <= 0:
-            raise ValueError(f"{self} is log-scaled, so its low bound must be above 0.")
-
-    def _ends(self) -> tuple[float, float]:
-        """The values that map to 0 and 1."""
-        return self.low, self.high
-
-    def _warp(self, values: Any) -> np.ndarray:
-        return np.log(values) if self.log else np.asarray(values, float)
-
-    def _to_unit(self, values: np.ndarray) -> np.ndarray:
-        low, high = self._warp(self._ends())
-        return (self._warp(values) - low) / ((high - low) or 1)
-
-    def _from_unit(self, shares: np.ndarray) -> np.ndarray:
-        low, high = self._warp(self._ends())
-        values = low + shares * (high - low)
-        if self.log:
-            values = np.exp(values)
-        return values.clip(self.low, self.high)
-
-
-@dataclass(frozen=True)
-class Integer(Real):
-    """Whole numbers from `low` to `high`, inclusive. `log` searches their logarithm."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.low % 1 or self.high % 1:
-            raise ValueError(f"{self} must have whole numbers as its bounds.")
-
-    def _ends(self) -> tuple[float, float]:
-        """Half a step wider, so that the first and last numbers get a full share of the cube."""
-        return self.low - 0.5, self.high + 0.5
-
-    def _from_unit(self, shares: np.ndarray) -> np.ndarray:
-        return np.rint(super()._from_unit(shares))
-
-
-class Choice(Integer):
-    """The number of a category. The cube has a column for each."""
-
-
-def _as_range(bound: Any) -> Real:
-    if isinstance(bound, Real):
-        return bound
-    if np.shape(bound) != (2,):
-        raise ValueError(
-            "bounds must list one (low, high), Real or Integer for each input, as in "
-            f"[(0, 1), Integer(1, 5)], but it holds {bound!r}."
-        )
-    low, high = np.asarray(bound).tolist()
-    return Real(low, high)
-
-
-def checked_ranges(bounds: Any) -> list[Real]:
-    """The user's bounds, with each `(low, high)` as a `Real`."""
-    if isinstance(bounds, Real) or not len(bounds):
-        raise ValueError("bounds must list at least one range, as in [(0, 1)].")
-    return [_as_range(bound) for bound in bounds]
-
-
-def _n_columns(bound: Real) -> int:
-    return int(bound.high) + 1 if isinstance(bound, Choice) else 1
+def sobol(width: int, count: int, seed: int | np.random.Generator) -> np.ndarray:
+    """`count` points, rounded up to a power of two, at which the sequence is balanced."""
+    return qmc.Sobol(width, seed=seed).random_base2((count - 1).bit_length())
 
 
 class Space:
-    """Points (n, d) in the ranges' own units, and their images (n, width) in the unit cube."""
+    """Every combination of the parameters' values.
 
-    def __init__(self, ranges: Sequence[Real]) -> None:
-        self.ranges = list(ranges)
-        # Where each range's columns start in the cube, and where the last one's end.
-        self._edges = np.cumsum([0, *map(_n_columns, ranges)])
-        self.width = int(self._edges[-1])
+    Attributes:
+        is_category: Marks the categories (d,).
+        is_continuous: Marks the parameters (d,) that take any value in a range.
+        is_fine: Marks those and the ranges of many steps, along which a gradient can be followed.
+    """
+
+    def __init__(self, parameters: Sequence[Parameter]) -> None:
+        self.parameters = list(parameters)
+        self.width = len(parameters)
+        self.is_category = np.array([isinstance(one, Categorical) for one in parameters])
+        self._counts = np.array([one._count for one in parameters], float)
+        self.is_continuous = np.isinf(self._counts)
+        self.is_fine = ~self.is_category & (self._counts > _FEW_STEPS)
 
     def encode(self, X: np.ndarray) -> np.ndarray:
-        """The images (n, width) of points (n, d)."""
-        columns = []
-        for bound, values in zip(self.ranges, X.T, strict=True):
-            if isinstance(bound, Choice):
-                columns.append(np.eye(_n_columns(bound))[values.astype(int)])
-            else:
-                columns.append(bound._to_unit(values))
-        return np.column_stack(columns)
+        """The units (n, d) of numbers (n, d)."""
+        pairs = zip(self.parameters, X.T, strict=True)
+        return np.column_stack([parameter._to_unit(values) for parameter, values in pairs])
+
+    def _unrounded(self, U: np.ndarray) -> np.ndarray:
+        pairs = zip(self.parameters, U.T, strict=True)
+        return np.column_stack([parameter._from_unit(shares) for parameter, shares in pairs])
 
     def decode(self, U: np.ndarray) -> np.ndarray:
-        """The points (n, d) whose images are nearest to U (n, width)."""
-        columns = []
-        for bound, shares in zip(self.ranges, np.split(U, self._edges[1:-1], axis=1), strict=True):
-            if isinstance(bound, Choice):
-                columns.append(shares.argmax(1))
-            else:
-                columns.append(bound._from_unit(shares[:, 0]))
-        return np.column_stack(columns).astype(float)
+        """The numbers (n, d) that are allowed, and nearest to U (n, d)."""
+        pairs = zip(self.parameters, self._unrounded(U).T, strict=True)
+        return np.column_stack([parameter._rounded(values) for parameter, values in pairs])
 
     def snap(self, U: np.ndarray) -> np.ndarray:
-        """The nearest images (n, width) of real points."""
+        """A point of the space near each of U (n, d). Those that have none are dropped."""
         return self.encode(self.decode(U))
 
-    @property
-    def continuous(self) -> np.ndarray:
-        """Which columns (width,) of the cube take any value."""
-        is_real = [not isinstance(bound, Integer) for bound in self.ranges]
-        return np.repeat(is_real, np.diff(self._edges))
+    def holds(self, X: np.ndarray) -> np.ndarray:
+        """Whether numbers (n, d) meet its constraints, give or take a rounding."""
+        return np.ones(len(X), bool)
+
+    def from_cube(self, shares: np.ndarray) -> np.ndarray:
+        """Units for points (n, d) of the unit cube, in which each level has an equal share."""
+        U = shares.copy()
+        U[:, self.is_category] = np.floor(U[:, self.is_category] * self._counts[self.is_category])
+        return U
+
+    def spread(self, count: int, seed: int | np.random.Generator) -> np.ndarray:
+        """About so many points, of which any first few are evenly spread."""
+        return self.snap(self.from_cube(sobol(self.width, count, seed)))
+
+    def around(self, leaders: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+        """About so many points, at several distances from the `leaders` (m, d)."""
+        near = leaders[rng.integers(len(leaders), size=count)]
+        is_moved = rng.random(near.shape) < max(_COLUMNS_MOVED / self.width, 0.1)
+        steps = np.where(is_moved, rng.standard_normal(near.shape), 0)
+        moved = (near + steps * 10 ** rng.uniform(-2.5, -0.5, (count, 1))).clip(0, 1)
+        # A step that small would never change a level, or a parameter of a few values.
+        is_redrawn = (rng.random(near.shape) < 1 / (self.width + 1)) & ~self.is_fine
+        redrawn = self.from_cube(rng.random(near.shape))
+        return self.snap(np.where(is_redrawn, redrawn, np.where(self.is_category, near, moved)))
+
+    def _combinations(self) -> np.ndarray | None:
+        """As numbers, if they are few."""
+        if math.prod(self._counts.tolist()) > _MOST_LISTED:
+            return None
+        values = [one._values(np.arange(one._count)) for one in self.parameters]
+        return np.stack(np.meshgrid(*values, indexing="ij"), -1).reshape(-1, self.width)
+
+    @cached_property
+    def listed(self) -> np.ndarray | None:
+        """All its points, if it has few enough to score each one."""
+        X = self._combinations()
+        return None if X is None else self.encode(X)
+
+    def slacks(self, U: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For a local search from (n, d): what must be at least 0, and what must be 0; (n, k)."""
+        return U[:, :0], U[:, :0]

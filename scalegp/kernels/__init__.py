@@ -9,6 +9,7 @@ from scalegp.kernels._kernel import Kernel, Product, Sum
 from scalegp.kernels._periodic import Periodic
 from scalegp.kernels._spherical import Spherical
 from scalegp.kernels._stationary import RBF, Cauchy, Laplacian, Matern, RationalQuadratic
+from scalegp.kernels._tanimoto import Tanimoto
 
 __all__ = [
     "RBF",
@@ -27,4 +28,5 @@ __all__ = [
     "RationalQuadratic",
     "Spherical",
     "Sum",
+    "Tanimoto",
 ]

@@ -118,6 +118,8 @@ def plot_residuals(
     """
     from scalegp._plots.maps import Frame, plot_signed_points
 
+    if not isinstance(report, Report):
+        raise TypeError("report must be a regressor's Report. Of several outputs, pass one's.")
     if report.residuals is None:
         raise ValueError("This report has no residuals. Evaluate on rows that are in memory.")
     unnamed = Frame(0, 1, 0, 1, "", "", on_globe=False)

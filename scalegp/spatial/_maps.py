@@ -1,5 +1,6 @@
 """Predictions and simulations on a regular grid, as xarray Datasets."""
 
+import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -14,9 +15,16 @@ from scalegp.spatial import _products, _writing
 from scalegp.spatial._grid import Grid
 from scalegp.spatial._inputs import MapInputs
 from scalegp.spatial._positions import Column
+from scalegp.spatial._rasters import is_path
 
 if TYPE_CHECKING:
     from xarray import Dataset
+
+
+def _require_apart(out: PathLike, sources: list[Any]) -> None:
+    for source in filter(is_path, sources):
+        if os.path.isfile(out) and os.path.isfile(source) and os.path.samefile(out, source):
+            raise ValueError(f"Writing {out} would destroy an input, {source}. Give another name.")
 
 
 def predict_grid(
@@ -29,6 +37,7 @@ def predict_grid(
     at: Mapping[Column, Any] | None = None,
     exceed: Any = None,
     level: float | None = None,
+    exposure: float | None = None,
     crs: Any = None,
     latent: bool = False,
     out: PathLike | None = None,
@@ -51,6 +60,7 @@ def predict_grid(
         exceed: Adds the layer `exceedance`, the chance of a value above this one. Several outputs
             may have one each.
         level: Adds `lower` and `upper`, as from `predict_interval`.
+        exposure: For counts, that of an observation in any cell; 1 by default.
         crs: The system that the model's coordinates are in, such as `"EPSG:28992"`. By default it
             is EPSG:4326 for a geographic model, and otherwise that of `like`.
         latent: Whether the layers describe the function, and not a new observation.
@@ -59,15 +69,14 @@ def predict_grid(
     """
     if out is not None:
         _writing.writer_for(out)
+        _require_apart(out, [like, mask, *(at or {}).values()])
     inputs = MapInputs.of(gp, at, crs)
     if isinstance(gp, GPRegressor):
-        product = _products.predictions(gp, latent, exceed, level)
-    elif exceed is None and level is None and not latent:
+        product = _products.predictions(gp, latent, exceed, level, exposure)
+    elif exceed is None and level is None and exposure is None and not latent:
         product = _products.probabilities(gp)
     else:
-        raise ValueError(
-            "A classifier's map holds probabilities, so has no exceed, level or latent."
-        )
+        raise ValueError("A classifier's map holds probabilities, and nothing else.")
     grid = Grid(inputs, bounds, resolution, like, mask)
     if out is None:
         return grid.whole(product, gp.verbose)

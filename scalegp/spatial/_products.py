@@ -1,6 +1,7 @@
 """The layers that each kind of model puts on a map."""
 
 import copy
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,9 @@ def _layers(gp: GPRegressor, titles: dict[str, str]) -> list[Layer]:
     return [Layer(name, title.format(target)) for name, title in titles.items()]
 
 
-def predictions(gp: GPRegressor, latent: bool, exceed: Any, level: float | None) -> Product:
+def predictions(
+    gp: GPRegressor, latent: bool, exceed: Any, level: float | None, exposure: float | None
+) -> Product:
     statistics = Statistics(gp, level=level, exceed=exceed, latent=latent)
     titles = {"mean": "Predicted {}", "std": "Std of {}"}
     if statistics.level is not None:
@@ -30,7 +33,7 @@ def predictions(gp: GPRegressor, latent: bool, exceed: Any, level: float | None)
     if statistics.limit is not None:
         limit = "its limit" if statistics.limit.ndim else f"{statistics.limit:g}"
         titles["exceedance"] = f"Chance that {{}} exceeds {limit}"
-    return Product(_layers(gp, titles), statistics.at)
+    return Product(_layers(gp, titles), partial(statistics.at, exposure=exposure))
 
 
 def probabilities(gp: GPClassifier) -> Product:

@@ -70,6 +70,9 @@ def test_an_exposure_is_remembered_for_scoring_and_optional_for_predicting():
     assert report["rmse"] == pytest.approx(gp.evaluate(X, TABLE.fish, exposure=TABLE.hooks).rmse)
     assert report["r2"] > 0.9
     assert_agree(predicted()["mean"], gp.predict(X), 1e-9)
+    for exposure in (1, 50):
+        run(f"map model.sgp --resolution 4 --at dist=0.5 --exposure {exposure} -o {exposure}.tif")
+    assert_agree(read_bands("50.tif")["mean"], 50 * read_bands("1.tif")["mean"], 1e-8)
     found = predicted("--exposure hooks --exceed 20")
     assert_agree(found["exceedance"], gp.predict_distribution(X, exposure=TABLE.hooks).sf(20), 1e-9)
 

@@ -134,7 +134,9 @@ def test_each_output_has_its_own_report(gp, rng):
     assert list(reports) == ["a", "b", "c"]
     assert reports["b"].rmse == pytest.approx(rmse(gp.predict(POINTS)[:, 1] - new.b))
     assert all(0.85 < report.coverage <= 1 for report in reports.values())
-    assert gp.score(POINTS, new) == pytest.approx(np.mean([one.r2 for one in reports.values()]))
+    assert gp.score(POINTS, new[["c", "a", "b"]]) == pytest.approx(
+        np.mean([one.r2 for one in reports.values()])
+    )
 
 
 def test_a_cheap_simulator_helps_a_costly_one():

@@ -241,6 +241,7 @@ def test_residuals_are_drawn_at_their_rows(gp):
         ({"at": {"dist": "text.tif"}}, "cannot be read as a raster"),
         ({"resolution": 10}, "leave out bounds and resolution"),
         ({"exceed": "high"}, "exceed must be a finite number"),
+        ({"out": "dist.tif"}, "would destroy an input"),
         ({"level": 90}, "level"),
         ({"out": "map.xyz"}, r"end its name in \.tif"),
     ],

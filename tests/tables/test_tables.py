@@ -259,3 +259,13 @@ def test_what_cannot_be_read_is_named(gp):
         gp.predict(NEW.assign(size="big"))
     with pytest.raises(ValueError, match="categorical='city' is not a column"):
         GPRegressor(categorical=["city"]).fit(X, y)
+
+
+def test_a_level_in_another_spelling_is_pointed_out(gp):
+    with pytest.warns(UserWarning, match="'TOWN A'.*new level.*'town A'"):
+        gp.predict(NEW[:1].assign(town="TOWN A"))
+
+
+def test_a_column_that_was_always_empty_has_no_effect():
+    gp = GPRegressor(Matern(2.5)).fit(X[:60].assign(later=np.nan), y[:60])
+    assert_agree(*(gp.predict(NEW.assign(later=value), True) for value in (np.nan, 500.0)), 0)

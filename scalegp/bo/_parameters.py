@@ -1,0 +1,244 @@
+"""What a search is over: ranges, categories and constraints.
+
+Each parameter takes its values to *numbers*, which for a category are the levels' positions; and
+those to *units*, which run from 0 to 1 for a range and stay as they are for a category.
+"""
+
+import math
+import numbers
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.spatial.distance import cdist
+
+from scalegp._data.tables import as_frame
+
+_DIGITS = 12
+_SAMPLED_LEVELS = 200
+
+
+def _is_finite(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and math.isfinite(value)
+
+
+@dataclass(frozen=True)
+class Real:
+    """Real numbers from `low` to `high`, inclusive.
+
+    `log` searches their logarithm. With a `step`, only `low`, `low + step` and so on are proposed.
+    """
+
+    low: float
+    high: float
+    log: bool = False
+    step: float | None = None
+
+    def __post_init__(self) -> None:
+        if not (_is_finite(self.low) and _is_finite(self.high)):
+            raise ValueError(f"{self} must have finite numbers as its bounds.")
+        if self.low > self.high:
+            raise ValueError(f"{self} has reversed bounds. Give the low one first.")
+        if self.log and self.low <= 0:
+            raise ValueError(f"{self} is log-scaled, so its low bound must be above 0.")
+        if self.step is not None and not (_is_finite(self.step) and self.step > 0):
+            raise ValueError(f"{self} must have a step above 0.")
+
+    @property
+    def _spacing(self) -> float | None:
+        return self.step
+
+    @property
+    def _count(self) -> float:
+        """How many values it has."""
+        if self._spacing is None:
+            return math.inf if self.low < self.high else 1
+        return math.floor((self.high - self.low) / self._spacing + 1e-9) + 1
+
+    def _values(self, steps: np.ndarray) -> np.ndarray:
+        """Those so many steps above the lowest, without the last digit's error: 0.3, say."""
+        values = self.low + steps * (self._spacing or 0)
+        size = max(abs(self.low), abs(self.high), 1e-280)
+        decimals = _DIGITS - math.ceil(math.log10(size))
+        return values.round(max(decimals, 0)).clip(self.low, self.high)
+
+    def _rounded(self, values: np.ndarray) -> np.ndarray:
+        if self._spacing is None:
+            return values.clip(self.low, self.high)
+        return self._values(np.rint((values - self.low) / self._spacing).clip(0, self._count - 1))
+
+    @cached_property
+    def _ends(self) -> np.ndarray:
+        """What maps to 0 and 1. Steps reach half a step further, so that all get equal shares."""
+        if self._spacing is None:
+            return self._warp([self.low, self.high])
+        low = self.low - self._spacing / 2
+        high = low + self._count * self._spacing
+        return self._warp([max(low, self.low / 2) if self.log else low, high])
+
+    def _warp(self, values: Any) -> np.ndarray:
+        return np.log(values) if self.log else np.asarray(values, float)
+
+    def _to_unit(self, values: np.ndarray) -> np.ndarray:
+        low, high = self._ends
+        return (self._warp(values) - low) / ((high - low) or 1)
+
+    def _from_unit(self, shares: np.ndarray) -> np.ndarray:
+        """Not yet rounded."""
+        low, high = self._ends
+        values = low + shares * (high - low)
+        return np.exp(values) if self.log else values
+
+
+@dataclass(frozen=True)
+class Integer(Real):
+    """Whole numbers from `low` to `high`, inclusive. `log` and `step` are as for `Real`."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.low % 1 or self.high % 1 or self._spacing % 1:
+            raise ValueError(f"{self} must have whole numbers as its bounds and its step.")
+
+    @property
+    def _spacing(self) -> float:
+        return self.step or 1
+
+
+def _descriptor_table(descriptors: Any, levels: tuple[Hashable, ...]) -> np.ndarray:
+    """(levels, k), from rows that are labelled by the levels, or else are in their order."""
+    if isinstance(descriptors, Mapping) and set(levels) <= set(descriptors):
+        descriptors = pd.DataFrame([descriptors[level] for level in levels], pd.Index(levels))
+    is_labelled = isinstance(descriptors, Mapping | pd.Series)
+    table = pd.DataFrame(descriptors) if is_labelled else as_frame(descriptors)
+    if table.shape[1] and not pd.api.types.is_numeric_dtype(table.iloc[:, 0]):
+        table = table.set_index(table.columns[0])
+    if not isinstance(table.index, pd.RangeIndex):
+        if missing := [level for level in levels if level not in table.index]:
+            raise ValueError(f"descriptors has no row for the level {missing[0]!r}.")
+        table = table.loc[list(levels)]
+    values = table.apply(pd.to_numeric, errors="coerce").to_numpy(float, na_value=np.nan)
+    if len(values) != len(levels) or not values.size or not np.isfinite(values).all():
+        raise ValueError(
+            f"descriptors must have one row of finite numbers for each of the {len(levels)} levels."
+        )
+    return values
+
+
+@dataclass(frozen=True, eq=False)
+class Categorical:
+    """One of some `levels`, which have no order.
+
+    Args:
+        descriptors: A table with a row of numbers for each level, by which a level that has not
+            been tried is judged from those like it. Its rows are labelled by the levels, or are in
+            their order. A table of 0s and 1s is taken as fingerprints, with Tanimoto's distance.
+    """
+
+    levels: Sequence[Any]
+    descriptors: Any = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        if isinstance(self.levels, str | set | frozenset):
+            raise ValueError(f"levels must be a list, as in ['a', 'b'], not {self.levels!r}.")
+        levels = tuple(one.item() if isinstance(one, np.generic) else one for one in self.levels)
+        if not levels or len(set(levels)) < len(levels):
+            raise ValueError("levels must list at least one level, and each just once.")
+        object.__setattr__(self, "levels", levels)
+        if self.descriptors is not None:
+            object.__setattr__(self, "descriptors", _descriptor_table(self.descriptors, levels))
+
+    @property
+    def _count(self) -> int:
+        return len(self.levels)
+
+    def _values(self, steps: np.ndarray) -> np.ndarray:
+        return steps.astype(float)
+
+    def _rounded(self, values: np.ndarray) -> np.ndarray:
+        return np.rint(values).clip(0, self._count - 1)
+
+    def _to_unit(self, values: np.ndarray) -> np.ndarray:
+        return values
+
+    def _from_unit(self, shares: np.ndarray) -> np.ndarray:
+        return shares
+
+    @cached_property
+    def _features(self) -> tuple[np.ndarray, bool]:
+        """The descriptors, standardised unless they are fingerprints; and whether they are."""
+        table = self.descriptors
+        if np.isin(table, (0, 1)).all():
+            return table, True
+        stds = table.std(0)
+        return (table - table.mean(0)) / np.where(stds > 0, stds, 1), False
+
+    def _raw_distances(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        table, are_bits = self._features
+        if not are_bits:
+            return cdist(table[first], table[second], "sqeuclidean")
+        shared = table[first] @ table[second].T
+        either = table[first].sum(1)[:, None] + table[second].sum(1) - shared
+        return (either - shared) / either.clip(1)
+
+    @cached_property
+    def _typical_distance(self) -> float:
+        some = np.arange(0, self._count, max(self._count // _SAMPLED_LEVELS, 1))
+        total = self._raw_distances(some, some).sum()
+        return float(total / max(len(some) * (len(some) - 1), 1)) or 1.0
+
+    def _distances(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        """(n, m) between the levels at these positions, by their descriptors. The mean is 1."""
+        distinct, places = np.unique(first.astype(int), return_inverse=True)
+        return (self._raw_distances(distinct, second.astype(int)) / self._typical_distance)[places]
+
+
+Parameter = Real | Categorical
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """A quantity that must lie from `low` to `high`. Equal limits make an equality.
+
+    Args:
+        on: A mapping from parameters to coefficients, whose sum every proposal keeps within the
+            limits; or one name. If that is no parameter's, it is an outcome to be measured.
+    """
+
+    on: Mapping[Any, float] | str
+    low: float | None = None
+    high: float | None = None
+
+    def __post_init__(self) -> None:
+        limits = [limit for limit in (self.low, self.high) if limit is not None]
+        are_numbers = all(isinstance(one, numbers.Real) and not math.isnan(one) for one in limits)
+        if not are_numbers or not any(map(math.isfinite, limits)):
+            raise ValueError(f"{self} needs a number as low=, as high=, or as both.")
+        if self._limits[0] > self._limits[1]:
+            raise ValueError(f"{self} can never be met, as low is above high.")
+        if isinstance(self.on, str):
+            return
+        is_mapping = isinstance(self.on, Mapping) and all(map(_is_finite, self.on.values()))
+        if not (is_mapping and any(self.on.values())):
+            raise ValueError(f"{self} must be on a name, or on coefficients such as {{'a': 1}}.")
+
+    @property
+    def _limits(self) -> tuple[float, float]:
+        low = -math.inf if self.low is None else self.low
+        return low, math.inf if self.high is None else self.high
+
+
+def as_parameter(given: Any, name: Any) -> Parameter:
+    """A pair of numbers is a `Real`."""
+    if isinstance(given, Real | Categorical):
+        return given
+    is_pair = not isinstance(given, str) and np.shape(given) == (2,)
+    if not is_pair or any(isinstance(end, str) for end in given):
+        raise ValueError(
+            "bounds must give one (low, high), Real, Integer or Categorical for each input, as in "
+            f"[(0, 1), Integer(1, 5)], but for {name!r} it holds {given!r}."
+        )
+    low, high = np.asarray(given).tolist()
+    return Real(low, high)

@@ -1,0 +1,228 @@
+"""An `Optimizer`'s arguments, checked: its space, its objectives and its constraints."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from scalegp._data.tables import as_frame
+from scalegp.bo._parameters import Categorical, Constraint, Integer, Parameter, Real, as_parameter
+from scalegp.bo._polytope import Linear, Polytope
+from scalegp.bo._pool import Pool
+from scalegp.bo._space import Space
+
+_SIGNS = {"min": 1, "minimize": 1, "minimise": 1, "max": -1, "maximize": -1, "maximise": -1}
+# By the names that saved searches use.
+_KINDS: dict[str, Any] = {"real": Real, "integer": Integer, "categorical": Categorical}
+_FLOAT32_ROUNDING = 1e-7
+
+
+def _inferred(candidates: Any) -> dict[Any, Parameter]:
+    """A range for each column of numbers, and a category for any other."""
+    found: dict[Any, Parameter] = {}
+    for name, cells in as_frame(candidates).items():
+        if cells.dtype.kind in "iuf":
+            kind = Real if cells.dtype.kind == "f" else Integer
+            found[name] = kind(cells.min().item(), cells.max().item())
+        else:
+            found[name] = Categorical(list(cells.dropna().unique()))
+    return found
+
+
+def _checked_parameters(bounds: Any) -> dict[Any, Parameter]:
+    if bounds is None or isinstance(bounds, Real | Categorical) or not len(bounds):
+        raise ValueError("bounds must list at least one range, as in [(0, 1)].")
+    if isinstance(bounds, Mapping):
+        if not all(isinstance(name, str) for name in bounds):
+            raise ValueError(f"The names of the parameters must be text, not {list(bounds)}.")
+        return {name: as_parameter(given, name) for name, given in bounds.items()}
+    found = {f"x{place}": as_parameter(given, place) for place, given in enumerate(bounds)}
+    if any(isinstance(parameter, Categorical) for parameter in found.values()):
+        raise ValueError("A Categorical needs a name. Give a mapping, as in {'soil': ...}.")
+    return found
+
+
+def _checked_objectives(objectives: Any) -> dict[str, str]:
+    if objectives is None:
+        return {"value": "min"}
+    is_mapping = isinstance(objectives, Mapping) and len(objectives) > 0
+    if not is_mapping or not all(str(way).casefold() in _SIGNS for way in objectives.values()):
+        raise ValueError(
+            f'objectives must map names to "min" or "max", as in {{"yield": "max"}}, not '
+            f"{objectives!r}."
+        )
+    return {str(name): way.casefold()[:3] for name, way in objectives.items()}
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """Points are rows of numbers (n, d), and results are rows (n, k) of the `outcomes`.
+
+    Attributes:
+        is_named: Whether the user's points are tables, and not arrays.
+        candidates: Any pool's numbers.
+    """
+
+    parameters: dict[str, Parameter]
+    objectives: dict[str, str]
+    constraints: list[Constraint]
+    is_named: bool
+    candidates: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, bounds: Any, objectives: Any, constraints: Any, candidates: Any) -> "Problem":
+        if bounds is None and candidates is not None:
+            bounds = _inferred(candidates)
+        listed = [constraints] if isinstance(constraints, Constraint) else list(constraints or ())
+        if wrong := [one for one in listed if not isinstance(one, Constraint)]:
+            raise TypeError(f"constraints must list Constraint objects, not {wrong[0]!r}.")
+        settings = _checked_parameters(bounds), _checked_objectives(objectives), listed
+        problem = cls(*settings, isinstance(bounds, Mapping))
+        if shared := set(problem.objectives) & set(problem.parameters):
+            raise ValueError(f"{shared.pop()!r} is both a parameter and an objective. Rename one.")
+        if candidates is not None:
+            table = as_frame(candidates)
+            table = table if problem.is_named else table.set_axis(list(problem.parameters), axis=1)
+            X = problem.numbers(table, "candidates")
+            problem = cls(*settings, problem.is_named, X[problem.are_within(X).all(axis=1)])
+        _ = problem.space  # which checks the constraints
+        return problem
+
+    def _coefficients(self, constraint: Constraint) -> dict[str, float] | None:
+        """None if it is on an outcome."""
+        on = {constraint.on: 1.0} if isinstance(constraint.on, str) else constraint.on
+        terms = {f"x{key}" if isinstance(key, int) else key: value for key, value in on.items()}
+        unknown = [name for name in terms if name not in self.parameters]
+        if unknown and isinstance(constraint.on, str):
+            return None
+        if unknown:
+            raise ValueError(
+                f"{constraint} has {unknown[0]!r}, but the parameters are {list(self.parameters)}. "
+                f"For a measured outcome, give just its name: Constraint({unknown[0]!r}, ...)."
+            )
+        if labelled := [name for name in terms if isinstance(self.parameters[name], Categorical)]:
+            raise ValueError(f"{constraint} has the category {labelled[0]!r}, which has no sum.")
+        return terms
+
+    @cached_property
+    def space(self) -> Space:
+        parameters = list(self.parameters.values())
+        pairs = [(one, self._coefficients(one)) for one in self.constraints]
+        linear = [(one, terms) for one, terms in pairs if terms is not None]
+        space = Space(parameters)
+        if linear:
+            A = np.array(
+                [[terms.get(name, 0.0) for name in self.parameters] for _, terms in linear]
+            )
+            low, high = np.array([one._limits for one, _ in linear]).T
+            space = Polytope(parameters, Linear(A, low, high, [str(one) for one, _ in linear]))
+        return space if self.candidates is None else Pool(space, self.candidates)
+
+    @cached_property
+    def limits(self) -> dict[str, tuple[float, float]]:
+        """Of each outcome that is constrained."""
+        found: dict[str, tuple[float, float]] = {}
+        for constraint in self.constraints:
+            if self._coefficients(constraint) is None:
+                name = str(constraint.on)
+                lows, highs = zip(
+                    found.get(name, (-np.inf, np.inf)), constraint._limits, strict=True
+                )
+                found[name] = max(lows), min(highs)
+                if max(lows) > min(highs):
+                    raise ValueError(f"The feasible set is empty: the limits on {name!r} conflict.")
+        return found
+
+    @property
+    def outcomes(self) -> list[str]:
+        """The objectives come first."""
+        return list(self.objectives | self.limits)
+
+    @property
+    def signs(self) -> np.ndarray:
+        """(m,), which turn the objectives into losses."""
+        return np.array([_SIGNS[way] for way in self.objectives.values()])
+
+    def losses(self, Y: np.ndarray) -> np.ndarray:
+        return Y[:, : len(self.objectives)] * self.signs
+
+    def measures(self, Y: np.ndarray) -> np.ndarray:
+        return Y[:, [self.outcomes.index(name) for name in self.limits]]
+
+    def are_within(self, X: np.ndarray) -> np.ndarray:
+        """Whether each number (n, d) lies within its range."""
+        ends = [
+            (one.low, one.high) if isinstance(one, Real) else (0, one._count)
+            for one in self.parameters.values()
+        ]
+        low, high = np.transpose(ends)
+        slack = _FLOAT32_ROUNDING * np.abs(X)
+        return (X + slack >= low) & (X - slack <= high)
+
+    def are_allowed(self, X: np.ndarray) -> np.ndarray:
+        """Whether each point (n,) lies within the ranges and the linear constraints."""
+        return self.are_within(X).all(axis=1) & self.space.holds(X)
+
+    def numbers(self, table: pd.DataFrame, what: str) -> np.ndarray:
+        """(n, d), from a table that has a column for each parameter."""
+        columns = []
+        for name, parameter in self.parameters.items():
+            if list(table.columns).count(name) != 1:
+                raise ValueError(
+                    f"{what} must have one column {name!r}, but has the columns {list(table)}."
+                )
+            cells = table[name]
+            if isinstance(parameter, Categorical):
+                places = {level: place for place, level in enumerate(parameter.levels)}
+                values = cells.astype(object).where(cells.notna(), None).map(places.get)
+                fault = f"is none of its levels, {list(parameter.levels[:20])}"
+            else:
+                values = pd.to_numeric(cells, errors="coerce")
+                values = values.where(values > 0) if parameter.log else values
+                fault = f"is not a finite number{' above 0' if parameter.log else ''}"
+            columns.append(values.to_numpy(float, na_value=np.nan))
+            if len(wrong := np.flatnonzero(~np.isfinite(columns[-1]))):
+                value = cells.iloc[wrong[:1]].tolist()[0]
+                raise ValueError(
+                    f"{what} has {value!r} for {name!r} in row {wrong[0]}, which {fault}."
+                )
+        return np.column_stack(columns)
+
+    def table(self, X: np.ndarray) -> pd.DataFrame:
+        """The user's values, from numbers (n, d)."""
+        columns = {}
+        for (name, parameter), values in zip(self.parameters.items(), X.T, strict=True):
+            if isinstance(parameter, Categorical):
+                is_mixed = len(set(map(type, parameter.levels))) > 1
+                levels = pd.Series(parameter.levels, dtype=object if is_mixed else None)
+                columns[name] = levels.take(values.astype(int)).reset_index(drop=True)
+            else:
+                is_whole = isinstance(parameter, Integer) and not (values % 1).any()
+                columns[name] = pd.Series(values.astype(int if is_whole else float))
+        return pd.DataFrame(columns)
+
+    def state(self) -> dict[str, Any]:
+        kinds = {kind: name for name, kind in _KINDS.items()}
+        parameters = self.parameters.items()
+        return {
+            "parameters": [(name, kinds[type(one)], asdict(one)) for name, one in parameters],
+            "objectives": list(self.objectives.items()),
+            "constraints": [
+                (self._coefficients(one) or one.on, one.low, one.high) for one in self.constraints
+            ],
+            "is_named": self.is_named,
+            "candidates": self.candidates,
+        }
+
+    @classmethod
+    def restore(cls, state: dict[str, Any]) -> "Problem":
+        return cls(
+            {name: _KINDS[kind](**settings) for name, kind, settings in state["parameters"]},
+            dict(state["objectives"]),
+            [Constraint(*settings) for settings in state["constraints"]],
+            state["is_named"],
+            state["candidates"],
+        )
