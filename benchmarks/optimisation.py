@@ -26,9 +26,9 @@ def over_seeds(effort: Effort, run: Callable[[int], Any], n_seeds: int = 15) -> 
     """Each seed runs on one thread, beside others."""
     if effort.quick:
         return [effort.isolated(run, 0)] * 2
-    with patch.dict(os.environ, OMP_NUM_THREADS="1"):
-        with ProcessPoolExecutor(None, multiprocessing.get_context("spawn")) as pool:
-            return list(pool.map(run, range(n_seeds)))
+    spawn = multiprocessing.get_context("spawn")
+    with patch.dict(os.environ, OMP_NUM_THREADS="1"), ProcessPoolExecutor(None, spawn) as pool:
+        return list(pool.map(run, range(n_seeds)))
 
 
 def with_error(values: Any, digits: int = 2) -> str:

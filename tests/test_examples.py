@@ -24,6 +24,9 @@ CLAIMS = {
     ),
     "elevation_map": lambda v: v["report"].r2 > 0.97 and abs(v["report"].coverage - 0.95) < 0.015,
     "features_in_a_pipeline": lambda v: v["accuracy"]["Nystrom"][-1] > v["linear"] + 0.03,
+    "laboratory_campaign": lambda v: (
+        v["lab"].pareto_front["yield"].max() > 80 and v["lab"].pareto_front.impurity.max() <= 0.06
+    ),
     "map_from_csv": lambda v: (
         v["report"].r2 > 0.8
         and v["means"]["std"].max() < v["grid"]["std"].mean() / 4

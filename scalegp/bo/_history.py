@@ -58,22 +58,29 @@ def without(candidates: np.ndarray, excluded: np.ndarray) -> np.ndarray:
     return candidates[nearest_within(candidates, excluded) < 0] if len(excluded) else candidates
 
 
+def distinct(points: np.ndarray) -> np.ndarray:
+    """In the order of their first rows."""
+    if not len(points):
+        return points
+    _, first_rows = np.unique(label_rows(points + 0.0), return_index=True)
+    return points[np.sort(first_rows)]
+
+
 def allowed(candidates: np.ndarray, history: History, count: int) -> np.ndarray:
     """At least `count` of the candidates (m, d), in their order.
 
     Tried points come back only when steps and levels have run out: first those that were pruned
     on their only try, and last those that failed.
     """
-    _, first_places = np.unique(label_rows(candidates + 0.0), return_index=True)
-    distinct = candidates[np.sort(first_places)]
+    candidates = distinct(candidates)
     pruned_again = history.pruned[visits(history.pruned, history.pruned) > 1]
     unavailable = np.r_[history.pending, history.failed]
     had_a_fair_try = np.r_[unavailable, history.points, pruned_again]
     for excluded in (history.taken, had_a_fair_try, unavailable, history.failed):
-        left = without(distinct, excluded)
+        left = without(candidates, excluded)
         if len(left) >= count:
             return left
     every_point_failed = len(left) == 0
     if every_point_failed:
-        left = distinct
+        left = candidates
     return np.resize(left, (max(count, len(left)), left.shape[1]))  # which repeats them in turn

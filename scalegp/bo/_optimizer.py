@@ -15,6 +15,7 @@ from scalegp.bo._acquisition import Acquisition
 from scalegp.bo._fronts import are_undominated
 from scalegp.bo._history import visits, without
 from scalegp.bo._ledger import Ledger, matches
+from scalegp.bo._parameters import Categorical
 from scalegp.bo._pool import Pool
 from scalegp.bo._problem import Problem
 from scalegp.bo._proposals import propose
@@ -24,6 +25,15 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _FEWEST_INITIAL = 5
+
+
+def _default_n_initial(problem: Problem) -> int:
+    """A laboratory's runs are dear, but a level that is never tried may never be."""
+    width = len(problem.parameters)
+    if not problem.is_named:
+        return 2 * width + 2
+    n_levels = [one._count for one in problem.parameters.values() if isinstance(one, Categorical)]
+    return max(min(max([width + 1, *n_levels]), 2 * width + 2), _FEWEST_INITIAL)
 
 
 class Optimizer:
@@ -37,7 +47,8 @@ class Optimizer:
         constraints: A list of `Constraint`.
         candidates: A table of the only points allowed. None is proposed twice.
         n_initial: How many points to spread evenly before the model leads. Points that are told
-            count towards it. For d inputs it is `2 d + 2`; or with names, `d + 1` and at least 5.
+            count towards it. For d inputs it is `2 d + 2`. With names it is at least 5, and
+            from `d + 1` up to that, so as to try every level.
         random_state: Seeds everything.
     """
 
@@ -52,9 +63,8 @@ class Optimizer:
         random_state: Any = 0,
     ) -> None:
         self._problem = problem = Problem.of(bounds, objectives, constraints, candidates)
-        width = len(problem.parameters)
         if n_initial is None:
-            n_initial = max(width + 1, _FEWEST_INITIAL) if problem.is_named else 2 * width + 2
+            n_initial = _default_n_initial(problem)
         self._n_initial = check_count("n_initial", n_initial)
         self._seed = draw_seed(random_state)
         self._ledger = Ledger.empty(problem)

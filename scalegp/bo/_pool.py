@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from scalegp._numerics.grid import label_rows
-from scalegp.bo._history import nearest_within
+from scalegp.bo._history import distinct, nearest_within
 from scalegp.bo._polytope import Polytope
 from scalegp.bo._space import Space
 
@@ -21,8 +20,7 @@ class Pool(Space):
                 "The feasible set is empty: none of the candidates lies within the ranges and "
                 "meets the constraints."
             )
-        _, first_rows = np.unique(label_rows(X + 0.0), return_index=True)
-        self.X = X[np.sort(first_rows)]
+        self.X = distinct(X)
         self.listed = self.encode(self.X)
 
     def rows_of(self, U: np.ndarray) -> np.ndarray:

@@ -13,13 +13,13 @@ from scipy.spatial import KDTree
 
 from scalegp._runtime.threads import serial_blas
 from scalegp.bo._acquisition import Acquisition
-from scalegp.bo._history import History, allowed, visits, without
+from scalegp.bo._history import History, allowed, distinct, visits, without
 from scalegp.bo._pool import Pool
 from scalegp.bo._space import Space
 
 _LEADERS = 5  # the best tried points, round which half of the candidates lie
 _RAW_POINTS = 512
-_RESTARTS = 4
+_RESTARTS = 3
 _MOST_ITERATIONS = 40
 _STEP = 1e-6  # of the finite differences
 # A larger batch is chosen in this many rounds, from the best so many candidates.
@@ -33,6 +33,7 @@ _CROWD = 2
 _REFINES_EVERY = 2
 # A point far from all others is the farthest of so many, or it would always be a corner.
 _EXPLORED_POINTS = 64
+_FEW_POINTS = 8
 
 
 def _distances(space: Space, points: np.ndarray, among: np.ndarray) -> np.ndarray:
@@ -47,8 +48,10 @@ def _spread_evenly(space: Space, history: History, count: int, seed: int) -> np.
     # Rounding to steps merges points, so there are plenty to spare.
     length = 2 * (len(history.taken) + count) + 256
     sequence = space.spread(length, seed)
-    if isinstance(space, Pool):
-        return _far_apart(space, without(sequence, history.taken), history.taken, count)
+    if space.is_category.any() or isinstance(space, Pool):
+        shuffled = space.spread(length + _EXPLORED_POINTS * count, seed + len(history.taken))
+        if len(untried := distinct(without(shuffled, history.taken))) >= count:
+            return _far_apart(space, untried, history.taken, count)
     if space.listed is not None:
         sequence = np.vstack([sequence, np.random.default_rng(seed).permutation(space.listed)])
     sequence = allowed(sequence, history, count)
@@ -57,15 +60,19 @@ def _spread_evenly(space: Space, history: History, count: int, seed: int) -> np.
 
 
 def _far_apart(space: Space, shuffled: np.ndarray, taken: np.ndarray, count: int) -> np.ndarray:
-    """One from each of `count` groups: the farthest from those before."""
+    """One from each of `count` groups: of those with the least tried levels, the farthest out."""
     for group in np.array_split(shuffled, count):
-        group = group[: _EXPLORED_POINTS // 4]
+        group = group[:_EXPLORED_POINTS]
+        repeats = ((group[:, None] == taken) & space.is_category).sum((1, 2))
+        group = group[repeats == repeats.min()][:_FEW_POINTS]
         farthest = _distances(space, group, taken).argmax() if len(taken) else 0
         taken = np.vstack([taken, group[farthest]])
     return taken[-count:]
 
 
-def _climb(acquisition: Acquisition, space: Space, start: np.ndarray) -> np.ndarray:
+def _climb(
+    acquisition: Callable[[np.ndarray], np.ndarray], space: Space, start: np.ndarray
+) -> np.ndarray:
     """The local maximum (d,) from a point, over the ranges that have many values."""
     free = np.flatnonzero(space.is_fine)
     steps = _STEP * np.eye(space.width)[free]
@@ -125,7 +132,13 @@ def _most_promising(
     if not space.is_fine.any():
         return candidates
     starts = allowed(candidates[: 8 * _RESTARTS], history, 1)[:_RESTARTS]
-    found = space.snap(np.array([_climb(acquisition, space, start) for start in starts]))
+    ends = [_climb(acquisition, space, start) for start in starts]
+    if len(acquisition.objectives) == 1 and len(acquisition.feasible):
+        # Near the end the acquisition's peak is too narrow to be found, and lies at the mean's.
+        leader = acquisition.leaders(1)
+        best = acquisition.gains(leader)[0]
+        ends.append(_climb(lambda U: (acquisition.gains(U) - best)[:, 0] / _STEP, space, leader[0]))
+    found = space.snap(np.array(ends))
     # Rounding moves a point, so a start may be better than where its search ended.
     return np.vstack([_best_first(acquisition, np.vstack([found, starts])), candidates])
 

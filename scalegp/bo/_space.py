@@ -73,7 +73,7 @@ class Space:
         near = leaders[rng.integers(len(leaders), size=count)]
         is_moved = rng.random(near.shape) < max(_COLUMNS_MOVED / self.width, 0.1)
         steps = np.where(is_moved, rng.standard_normal(near.shape), 0)
-        moved = (near + steps * 10 ** rng.uniform(-2.5, -0.5, (count, 1))).clip(0, 1)
+        moved = (near + steps * 10 ** rng.uniform(-3.5, -0.5, (count, 1))).clip(0, 1)
         # A step that small would never change a level, or a parameter of a few values.
         is_redrawn = (rng.random(near.shape) < 1 / (self.width + 1)) & ~self.is_fine
         redrawn = self.from_cube(rng.random(near.shape))

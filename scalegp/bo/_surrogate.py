@@ -24,13 +24,15 @@ from scalegp.bo._space import Space
 _MOST_LEARNED_ROWS = 600  # with more, the hyperparameters come from a sample of this size
 _MOST_EXACT_ROWS = 1000  # with more, the rows are summed onto inducing points
 _INDUCING_POINTS = 400
-_JITTER = 1e-10
-# The noise of a believed point, as a share of the kernel's variance.
+# The logarithms have Student's tails, so that a very smooth function can leave its prior behind.
+_PRIOR_DF = 8
+_JITTERS = np.geomspace(1e-14, 1, 8)
+# The noise of a believed point, in the units of standardised values.
 _BELIEVED_NOISE = 1e-8
 
 
 class _Prior(NamedTuple):
-    """Of a positive number: its median, the std of its logarithm, and its bounds."""
+    """Of a positive number: its median, the scale of its logarithm, and its bounds."""
 
     median: float
     log_std: float
@@ -40,12 +42,12 @@ class _Prior(NamedTuple):
 
 # The length scale's median is this times the root of the number of ranges (Hvarfner and others,
 # 2024). Two runs that differ in one category have a correlation of about 0.6.
-_LENGTHSCALE = _Prior(0.3, 1.0, 0.01, 100.0)
+_LENGTHSCALE = _Prior(0.2, 0.7, 0.01, 100.0)
 _RATE = _Prior(0.5, 0.7, 1e-3, 10.0)
 _RATE_BESIDE_DESCRIPTORS = _Prior(0.1, 1.5, 1e-4, 10.0)
 _RATE_OF_DESCRIPTORS = _Prior(0.5, 1.2, 1e-3, 100.0)
-_VARIANCE = _Prior(1.0, 1.5, 1e-3, 1e5)
-_NOISE = _Prior(3e-3, 3.0, 1e-8, 2.0)
+_VARIANCE = _Prior(1.0, 1.5, 1e-3, 1e7)
+_NOISE = _Prior(3e-3, 3.0, 1e-12, 2.0)
 
 
 def _level_distances(space: Space, A: np.ndarray, B: np.ndarray) -> list[np.ndarray]:
@@ -101,14 +103,13 @@ class Kernel:
         return decay * (1 + r * (1 + r / 3))
 
 
-def _inverse_factor(matrix: np.ndarray) -> np.ndarray:
-    """`L^-1`, after adding as much to the diagonal as it takes."""
-    jitter = _JITTER * matrix[0, 0]
-    while True:
-        factor, failed = lapack.dpotrf(matrix + jitter * np.eye(len(matrix)), lower=True)
+def _inverse_factor(matrix: np.ndarray, variance: float) -> np.ndarray:
+    """`L^-1`, after adding as small a share of `variance` to the diagonal as it takes."""
+    for share in _JITTERS:
+        factor, failed = lapack.dpotrf(matrix + share * variance * np.eye(len(matrix)), lower=True)
         if not failed:
             return lapack.dtrtri(factor, lower=True, overwrite_c=True)[0]
-        jitter *= 100
+    raise ValueError("The search's model cannot be fitted. Check the results for extreme values.")
 
 
 def _level_and_weights(inverse: np.ndarray, y: np.ndarray) -> tuple[float, np.ndarray]:
@@ -124,7 +125,7 @@ def evidence(
     """Up to a constant, with its gradient in the logarithms of the kernel's numbers."""
     r, decay = kernel.parts(U, U, distances)
     K = decay * (1 + r * (1 + r / 3))
-    inverse = _inverse_factor(K + kernel.noise * np.eye(len(y)))
+    inverse = _inverse_factor(K + kernel.noise * np.eye(len(y)), kernel.variance)
     level, weights = _level_and_weights(inverse, y)
     value = np.log(inverse.diagonal()).sum() - (y - level) @ weights / 2
     G = (np.outer(weights, weights) - inverse.T @ inverse) / 2
@@ -143,7 +144,9 @@ def learn(space: Space, U: np.ndarray, y: np.ndarray) -> tuple[Kernel, float]:
     def loss(logarithms: np.ndarray) -> tuple[float, np.ndarray]:
         value, gradient = evidence(Kernel.of(space, logarithms), U, y, distances)
         offsets = (logarithms - centre) / log_stds
-        return offsets @ offsets / 2 - value, offsets / log_stds - gradient
+        penalty = (_PRIOR_DF + 1) / 2 * np.log1p(offsets**2 / _PRIOR_DF).sum()
+        slopes = (_PRIOR_DF + 1) * offsets / (_PRIOR_DF + offsets**2) / log_stds
+        return penalty - value, slopes - gradient
 
     noisy = np.r_[centre[:-1], math.log(0.2)]
     start = min(centre, noisy, key=lambda logarithms: loss(logarithms)[0])
@@ -184,7 +187,7 @@ class Surrogate:
             return self
         explained = self.kernel(U, self.points) @ self.root.T
         left = self.kernel(U, U) - explained @ explained.T
-        inverse = _inverse_factor(left + _BELIEVED_NOISE * self.kernel.variance * np.eye(len(U)))
+        inverse = _inverse_factor(left + _BELIEVED_NOISE * np.eye(len(U)), self.kernel.variance)
         old = np.pad(self.root, ((0, 0), (0, len(U))))
         root = np.vstack([old, np.hstack([-inverse @ explained @ self.root, inverse])])
         weights = np.pad(self.weights, (0, len(U)))
@@ -203,9 +206,7 @@ def _best_and_random(y: np.ndarray, size: int) -> np.ndarray:
 def _on_inducing_points(kernel: Kernel, U: np.ndarray, y: np.ndarray, score: float) -> Surrogate:
     """FITC, in which what the points miss counts as noise."""
     points = np.unique(U[_best_and_random(y, _INDUCING_POINTS)], axis=0)
-    whitener = _inverse_factor(
-        kernel(points, points) + 1e-8 * kernel.variance * np.eye(len(points))
-    )
+    whitener = _inverse_factor(kernel(points, points), 1e6 * kernel.variance)
     precision, projected = np.eye(len(points)), np.zeros(len(points))
     for part in spans(len(y), chunk_rows(len(points))):
         features = kernel(U[part], points) @ whitener.T
@@ -225,6 +226,6 @@ def fit_surrogate(space: Space, U: np.ndarray, y: np.ndarray) -> Surrogate:
     kernel, score = learn(space, U[rows], y[rows])
     if len(y) > _MOST_EXACT_ROWS:
         return _on_inducing_points(kernel, U, y, score * len(y) / len(rows))
-    inverse = _inverse_factor(kernel(U, U) + kernel.noise * np.eye(len(y)))
+    inverse = _inverse_factor(kernel(U, U) + kernel.noise * np.eye(len(y)), kernel.variance)
     level, weights = _level_and_weights(inverse, y)
     return Surrogate(kernel, U, level, weights, inverse, score * len(y) / len(rows))

@@ -130,3 +130,34 @@ def test_rows_whose_labels_are_in_another_order_are_refused(index):
             optimizer.tell(points, values)
     optimizer.tell(X, y).tell(X[1:], pd.Series([2.0, 3.0]))
     assert optimizer.y.tolist() == [1, 2, 3, 2, 3]
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("kind", [1e9, 100.0, "decades"])
+def test_penalties_and_heavy_tails_do_not_blind_the_search(kind, seed):
+    def distance(X):
+        return ((X - [0.3, 0.6, 0.5]) ** 2).sum(1)
+
+    def loss(X):
+        if kind == "decades":
+            return 10 ** (12 * distance(X))
+        return np.where(X[:, 0] > 0.75, kind, distance(X))
+
+    optimizer = search(Optimizer([(0, 1)] * 3, random_state=seed), loss, 30)
+    assert distance(optimizer.best[0][None]) < 0.003
+
+
+def test_a_search_that_has_converged_on_a_bound_looks_elsewhere():
+    def dip(X):
+        return X[:, 0] - 1.5 * np.exp(-(((X[:, 0] - 0.62) / 0.03) ** 2))
+
+    searches = [search(Optimizer([(0, 1)], random_state=seed), dip, 30) for seed in range(7)]
+    assert max(np.count_nonzero(one.X < 0.01) for one in searches) <= 10
+    assert max(one.best[1] for one in searches) < -0.8
+
+
+def test_settings_rounded_to_whole_degrees_settle_their_points():
+    optimizer = Optimizer([(20, 100), (0, 30)])
+    for _ in range(6):
+        X = optimizer.ask(4).round()
+        assert not len(optimizer.tell(X, bowl(X / [100, 30])).pending)

@@ -8,7 +8,7 @@ from contextlib import nullcontext
 import numpy as np
 import optuna
 import pytest
-from optuna.distributions import FloatDistribution, IntDistribution
+from optuna.distributions import IntDistribution
 from optuna.trial import TrialState
 from scipy.spatial.distance import pdist
 
@@ -219,29 +219,51 @@ def test_parallel_jobs_are_distinct_and_keep_every_warning(filterers):
     assert pdist(points_of(study.trials)).min() > 0
 
 
-@pytest.mark.skipif(not hasattr(optuna.Trial, "set_constraint"), reason="needs a newer Optuna")
-def test_a_constraint_is_refused_at_once_and_its_trial_is_kept():
+@pytest.mark.parametrize("way", ["set_constraint", "constraints_func"])
+def test_a_constraint_is_respected(way):
+    def shortfall(trial):
+        return [1 - trial.params["x"] - trial.params["y"]]
+
     def objective(trial):
-        value = bowl(trial)
-        trial.set_constraint("budget", 1.0)
+        value = trial.suggest_float("x", -2, 2) ** 2 + trial.suggest_float("y", -2, 2) ** 2
+        if way == "set_constraint":
+            trial.set_constraint("c", *shortfall(trial))
         return value
 
-    study = new_study()
-    with pytest.raises(ValueError, match=r"constraints.*GPSampler"):
-        study.optimize(objective, 5, catch=Exception)
-    assert [trial.state for trial in study.trials] == [TrialState.COMPLETE]
+    function = shortfall if way == "constraints_func" else None
+    study = optuna.create_study(sampler=OptunaSampler(seed=0, constraints_func=function))
+    study.optimize(objective, 30)
+    assert 0.5 <= study.best_value < 0.51
 
 
-def test_constraints_that_another_sampler_recorded_are_refused_before_any_work():
-    study = new_study()
-    study.add_trial(
-        optuna.trial.create_trial(
-            params={"x": 0.5},
-            distributions={"x": FloatDistribution(0, 1)},
-            value=1.0,
-            system_attrs={"constraints": (0.5,)},  # as `constraints_func` leaves them
-        )
-    )
-    with pytest.raises(ValueError, match=r"Trial 0 has constraints.*GPSampler"):
-        study.optimize(bowl, 5)
-    assert study.trials[-1].params == {}
+def test_two_objectives_give_a_front():
+    def objective(trial):
+        x, y = trial.suggest_float("x", 0, 1), trial.suggest_float("y", 0, 1)
+        return 1 - (x - 1) ** 2 - y, x**2 + y
+
+    study = new_study(directions=["maximize", "minimize"])
+    study.optimize(objective, 20)
+    assert np.count_nonzero(points_of(study.best_trials)[:, 1] < 0.01) > 10
+
+
+def test_conditional_parameters_are_modelled():
+    def objective(trial):
+        if trial.suggest_categorical("kind", ["trees", "network"]) == "trees":
+            return 0.2 + (trial.suggest_float("share", 0, 1) - 0.6) ** 2
+        return bowl(trial)
+
+    study = new_study(n_startup_trials=8)
+    study.optimize(objective, 28)
+    assert study.best_value < 1e-3
+
+
+suite = pytest.importorskip("optuna.testing.pytest_samplers")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:optuna")
+class TestOptunasOwnSuite(
+    suite.BasicSamplerTestCase, suite.RelativeSamplerTestCase, suite.MultiObjectiveSamplerTestCase
+):
+    @pytest.fixture
+    def sampler(self):
+        return lambda: OptunaSampler(n_startup_trials=1, seed=0)

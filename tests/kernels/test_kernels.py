@@ -26,6 +26,7 @@ from scalegp.kernels import (
     Polynomial,
     RationalQuadratic,
     Spherical,
+    Tanimoto,
 )
 from scalegp.kernels._covariance import Context
 from scalegp.kernels._inspection import holds_network, in_one_line, torch_modules
@@ -230,3 +231,13 @@ def test_a_kernel_tells_what_it_holds():
     )
     assert (holds_network(plain), holds_network(deep)) == (False, True)
     assert (torch_modules(plain), torch_modules(deep)) == ([], [network])
+
+
+def test_tanimoto_is_one_less_jaccards_distance_and_learns_from_fingerprints(rng):
+    bits = (rng.random((150, 24)) < 0.3).astype(float)
+    bits[:2] = 0
+    np.testing.assert_allclose(Tanimoto(2.0)(bits), 2 - 2 * cdist(bits, bits, "jaccard"), atol=1e-9)
+    targets = bits @ rng.normal(size=24)
+    for backend in ("exact", "vecchia", "vfe"):
+        gp = GPRegressor(Tanimoto(), backend=backend, noise=0.01).fit(bits[:110], targets[:110])
+        assert gp.score(bits[110:], targets[110:]) > 0.8

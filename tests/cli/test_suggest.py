@@ -1,0 +1,105 @@
+import io
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from typer.testing import CliRunner
+
+from scalegp._cli.commands import app
+from scalegp.bo import Categorical, Constraint, Integer, Optimizer, Real
+
+SPACE = """
+[parameters.ligand]
+levels = ["amber", "blue", 7]
+descriptors = "ligands.csv"
+[parameters.heat]
+low = 60
+high = 120
+step = 5
+[parameters.share]
+low = 0.1
+high = 1
+log = true
+[parameters.turns]
+type = "integer"
+low = 1
+high = 9
+[objectives]
+yield = "max"
+[[constraints]]
+on = {heat = 1, turns = 5}
+high = 130
+[[constraints]]
+on = "impurity"
+high = 0.5
+"""
+
+
+def suggest(options="results.csv -n 3", status=0):
+    result = CliRunner().invoke(
+        app, f"suggest space.toml {options}".split(), catch_exceptions=False
+    )
+    assert result.exit_code == status, result.output
+    return result.stderr if status else result.stdout
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("space.toml").write_text(SPACE)
+    Path("ligands.csv").write_text("ligand,mass\n7,2\nblue,5\namber,1\n")
+
+
+@pytest.fixture
+def results():
+    runs = pd.read_csv(io.StringIO(suggest("results.csv -n 9")), dtype={"ligand": str})
+    runs["yield"] = (runs.heat * runs.share).round(2).astype(object)
+    runs["impurity"] = runs.turns / 10
+    runs.loc[6, "yield"] = "Failed"
+    runs.loc[7:, "impurity"] = np.nan
+    runs.loc[8, "yield"] = np.nan
+    runs.assign(note="by hand").to_csv("results.csv", index=False)
+    return runs
+
+
+def test_it_proposes_what_the_library_does(results):
+    space = {
+        "ligand": Categorical(["amber", "blue", 7], [[1], [5], [2]]),
+        "heat": Real(60, 120, step=5),
+        "share": Real(0.1, 1, log=True),
+        "turns": Integer(1, 9),
+    }
+    limits = [Constraint({"heat": 1, "turns": 5}, high=130), Constraint("impurity", high=0.5)]
+    lab = Optimizer(space, objectives={"yield": "max"}, constraints=limits)
+    runs = lab.ask(9)
+    lab.tell(runs[:7], results[["yield", "impurity"]][:7].replace("Failed", np.nan))
+    lab.tell(runs[7:8], results[["yield"]][7:8])
+    expected, found = lab.ask(3), pd.read_csv(io.StringIO(suggest()), dtype={"ligand": str})
+    assert list(found) == [*space, "yield", "impurity"]
+    assert list(found.ligand) == list(map(str, expected.ligand))
+    np.testing.assert_allclose(found[list(space)[1:]], expected[list(space)[1:]], rtol=1e-4)
+
+
+def test_a_spreadsheets_habits_change_nothing(results):
+    expected = suggest()
+    shouted = results.assign(ligand=results.ligand.str.upper()).rename(columns=str.title)
+    Path("saved.csv").write_text(f"Campaign 3\n\n{shouted.to_csv(index=False, sep=';')}\n")
+    assert suggest("saved.csv -n 3") == expected
+
+
+def test_pasted_runs_are_pending_and_a_header_alone_is_a_start():
+    first = suggest()
+    Path("results.csv").write_text(first.splitlines()[0])
+    assert suggest() == first
+    Path("results.csv").write_text(first)
+    assert not set(suggest().splitlines()[1:]) & set(first.splitlines())
+
+
+def test_faults_are_named(results):
+    results.assign(ligand="pink").to_csv("level.csv", index=False)
+    assert "'pink' for 'ligand'" in suggest("level.csv", 1)
+    results.assign(impurity="low").to_csv("word.csv", index=False)
+    assert "column 'impurity', row 1 under the header: 'low'" in suggest("word.csv", 1)
+    Path("space.toml").write_text(SPACE.replace("step", "stride"))
+    assert "[parameters.heat] has ['low', 'high', 'stride']" in suggest(status=1)
