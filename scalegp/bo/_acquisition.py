@@ -21,11 +21,13 @@ from scalegp.bo._outcomes import Outcome, are_penalties
 from scalegp.bo._space import Space
 
 # c. A failed run teaches nothing of the objectives, and so costs more than its lost improvement.
-_AVERSION = 3
+# With the optimum beside a region of failures, 3 loses a tenth of the runs, and 8 half as many.
+_AVERSION = 8
 # The reference lies beyond the front's worst, by these shares of its extent and of the gains' std.
 _MARGIN = 0.1
 _LEAST_MARGIN = 0.1
 _MOST_BELIEVED_FAILURES = 500
+_PROBES = 256
 _ROOT_2_PI = math.sqrt(2 * math.pi)
 
 
@@ -58,12 +60,14 @@ class Acquisition:
         constraints: Each with the least and the greatest gain that is feasible.
         working: Its loss is -1 where runs work, and 1 where they fail. It is None if all have.
         feasible: The tried and believed points that count as such.
+        probes: Points all over the space.
     """
 
     objectives: list[Outcome]
     constraints: list[tuple[Outcome, np.ndarray]]
     working: Outcome | None
     feasible: np.ndarray
+    probes: np.ndarray
 
     @classmethod
     def of(cls, space: Space, history: History) -> "Acquisition":
@@ -93,7 +97,8 @@ class Acquisition:
             )
         # Or else a region in which runs fail would stay unknown, and so attractive, for ever.
         objectives = [one.believing(failures[-_MOST_BELIEVED_FAILURES:]) for one in objectives]
-        return cls(objectives, constraints, working, U[is_feasible])
+        probes = space.spread(_PROBES, 0) if len(objectives) > 1 else U[:0]
+        return cls(objectives, constraints, working, U[is_feasible], probes)
 
     def believing(self, U: np.ndarray) -> "Acquisition":
         if not len(U):
@@ -126,8 +131,14 @@ class Acquisition:
         """For each objective, the values at which boxes end; and which of those are each one's."""
         gains = self._feasible_gains
         front = gains[are_undominated(gains)]
-        margin = np.maximum(_MARGIN * np.ptp(front, axis=0), _LEAST_MARGIN)
-        lower, upper = open_boxes(front, front.min(0) - margin)
+        # The runs so far may cover only a part of the front that the model expects.
+        is_likely = self.log_chance(self.probes) > math.log(0.5)
+        expected = np.vstack([front, self.gains(self.probes)[is_likely]])
+        expected = expected[are_undominated(expected)]
+        margin = np.maximum(_MARGIN * np.ptp(expected, axis=0), _LEAST_MARGIN)
+        lower, upper = open_boxes(
+            front, np.minimum(expected.min(0) - margin, front.max(0) - margin)
+        )
         found = []
         for low, high in zip(lower.T, upper.T, strict=True):
             ends = np.union1d(low, high[np.isfinite(high)])

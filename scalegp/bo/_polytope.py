@@ -39,7 +39,7 @@ class Polytope(Space):
         reach = np.where(reach > 0, reach, 1)
         self._A = linear.A / reach[:, None]
         self._low, self._high = linear.low / reach, linear.high / reach
-        self._is_involved = linear.A.any(axis=0)
+        self._is_involved = np.asarray(linear.A.any(axis=0))
         if self._corner(np.zeros(self.width)) is None:
             raise ValueError(
                 f"The feasible set is empty: no point within the bounds and on the steps meets "

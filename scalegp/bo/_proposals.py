@@ -25,12 +25,12 @@ _STEP = 1e-6  # of the finite differences
 # A larger batch is chosen in this many rounds, from the best so many candidates.
 _MOST_ROUNDS = 16
 _SHORT_LIST = 4096
-# A search has converged if it expects less than this, in stds of the gains, and its proposal is
-# this near so many tried points. It then explores, but for one step in so many.
+# A search has converged if its proposal is all but a tried point. It has too if that is expected to
+# gain less than this, in stds of the gains, and is this near so many tried points.
+_ALL_BUT_TRIED = 1e-5
 _LEAST_PROMISE = 1e-3
 _NEAR = 0.02
 _CROWD = 2
-_REFINES_EVERY = 2
 # A point far from all others is the farthest of so many, or it would always be a corner.
 _EXPLORED_POINTS = 64
 _FEW_POINTS = 8
@@ -146,14 +146,16 @@ def _most_promising(
 def _has_converged(
     acquisition: Acquisition, space: Space, point: np.ndarray, history: History
 ) -> bool:
-    promise = acquisition(point)[0] / len(acquisition.objectives)
+    distances = np.abs(history.taken - point).max(1)
+    if distances.min() < _ALL_BUT_TRIED:
+        return True
+    promise = float(acquisition(point)[0]) / len(acquisition.objectives)
     if promise > math.log(_LEAST_PROMISE) or not len(acquisition.feasible):
         return False
-    n_near = np.count_nonzero(np.abs(history.taken - point).max(1) < _NEAR)
-    is_better = (acquisition.gains(point) > acquisition.gains(acquisition.leaders(1))).any(1).all()
-    if not is_better:
-        return n_near >= _CROWD or promise < 3 * math.log(_LEAST_PROMISE)
-    return n_near >= _CROWD and len(history.taken) % _REFINES_EVERY > 0
+    if (acquisition.gains(point) > acquisition.gains(acquisition.leaders(1))).any(1).all():
+        return False
+    is_crowded = int(np.count_nonzero(distances < _NEAR)) >= _CROWD
+    return is_crowded or promise < 3 * math.log(_LEAST_PROMISE)
 
 
 def _unexplored(

@@ -46,8 +46,8 @@ _LENGTHSCALE = _Prior(0.2, 0.7, 0.01, 100.0)
 _RATE = _Prior(0.5, 0.7, 1e-3, 10.0)
 _RATE_BESIDE_DESCRIPTORS = _Prior(0.1, 1.5, 1e-4, 10.0)
 _RATE_OF_DESCRIPTORS = _Prior(0.5, 1.2, 1e-3, 100.0)
-_VARIANCE = _Prior(1.0, 1.5, 1e-3, 1e7)
-_NOISE = _Prior(3e-3, 3.0, 1e-12, 2.0)
+_VARIANCE = _Prior(1.0, 1.5, 1e-3, 1e5)
+_NOISE = _Prior(3e-3, 3.0, 1e-10, 2.0)
 
 
 def _level_distances(space: Space, A: np.ndarray, B: np.ndarray) -> list[np.ndarray]:

@@ -179,11 +179,11 @@ def test_an_old_run_outside_the_ranges_teaches_but_is_not_the_best():
 
 def test_failures_teach_where_runs_fail():
     def results(runs):
-        return (runs.x + runs.y).where(runs.x + runs.y > 0.8)
+        return ((runs.x - 0.45) ** 2 + (runs.y - 0.6) ** 2).where(runs.x < 0.5)
 
     lab = run(Optimizer({"x": (0, 1), "y": (0, 1)}), results, 30, 1)
-    assert np.isnan(lab.y[5:]).mean() < 0.5
-    assert lab.best[1] < 0.85
+    assert np.isnan(lab.y[5:]).mean() < 0.15
+    assert lab.best[1] < 1e-4
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from scalegp._persistence.container import FORMAT_VERSION
 from scalegp.bo import Optimizer
 from scalegp.kernels import RBF
 from tests.helpers import NAMES, assert_agree, held, run_python, small, wavy
-from tests.saved_models.write import FOLDER, answers, next_steps
+from tests.saved_models.write import FOLDER, answers, campaign_records, next_steps
 
 X, y = wavy(300)
 
@@ -39,6 +39,13 @@ def test_released_searches_go_on_as_they_would_have(version):
     found = next_steps(Optimizer.load(path))
     for key, values in json.loads(path.with_suffix(".json").read_text()).items():
         np.testing.assert_allclose(found[key], values, rtol=1e-12)
+
+
+@pytest.mark.parametrize("path", sorted(FOLDER.glob("*campaign.sgo")), ids=lambda path: path.stem)
+def test_released_campaigns_are_whole(path):
+    assert campaign_records(Optimizer.load(path)) == json.loads(
+        path.with_suffix(".json").read_text()
+    )
 
 
 def test_every_backend_has_a_fixture_of_the_current_format():

@@ -13,16 +13,23 @@ from scalegp import GPClassifier, GPRegressor
 from scalegp._persistence.container import FORMAT_VERSION
 from scalegp._registry import BACKENDS
 from scalegp.backends import SVGP
-from scalegp.bo import Integer, Optimizer, Real
+from scalegp.bo import Categorical, Constraint, Integer, Optimizer, Real
 from scalegp.kernels import Matern, Periodic
 from tests.helpers import wavy
 
 FOLDER = Path(__file__).parent
 QUERIES = pd.DataFrame([[0.2, 0.9], [0.7, 0.4], [1.5, -0.5]], columns=["east", "north"])
+TABLE = QUERIES.assign(
+    north=[0.9, np.nan, 0.2], soil=["b", "c", "new"], day=pd.Timestamp("2024-02-01")
+)
 
 
 def answers(gp):
     """What must stay the same for good."""
+    if gp.n_features_in_ > 2:
+        return {"prediction": np.array(gp.predict(TABLE, return_std=True)).tolist()}
+    if hasattr(gp, "output_names_"):
+        return {"prediction": np.array(gp.predict(QUERIES, return_std=True)).tolist()}
     if isinstance(gp, GPClassifier):
         return {"probabilities": gp.predict_proba(QUERIES).tolist()}
     found = {
@@ -55,6 +62,16 @@ def models():
     yield "local", local.fit(X[:60], np.exp(y[:60]))
     uneven = np.sin(3 * X.east) + X.east**2 * np.sin(999 * X.north)
     yield "reweighted", GPRegressor(Matern(), error_bars="local").fit(X[:100], uneven[:100])
+    days = pd.Timestamp("2024-01-01") + pd.to_timedelta(np.arange(200) % 50, "D")
+    table = X.assign(north=X.north.mask(y > 1), soil=np.resize(list("abc"), 200), day=days)
+    yield "table", GPRegressor().fit(table[:45], y[:45] + np.arange(45) % 3)
+    Y = pd.DataFrame(
+        {"p": y, "q": np.exp(-y + 0.1 * np.cos(999 * X.east)), "r": np.sin(9 * X.north)}
+    )
+    outputs = GPRegressor(Matern(), transform=[None, "log", None])
+    yield "outputs", outputs.fit(X[:30], Y[:30].mask(np.eye(30, 3, dtype=bool)))
+    curves = np.sin(np.outer(X.east[:25], range(1, 19)) / 5) + y[:25, None]
+    yield "components", GPRegressor(Matern()).fit(X[:25], curves)
     yield "classes", GPClassifier(backend=few).fit(X, np.array(list("abc"))[np.digitize(y, [0, 1])])
 
 
@@ -64,6 +81,26 @@ def search():
     X = optimizer.ask(4)
     optimizer.tell(X[:3], [3.0, np.nan, 1.0])
     return optimizer
+
+
+def campaign():
+    """With a pool, constraints, and an outcome that is still to come."""
+    space = {"soil": Categorical(["clay", "sand"], [[1.0], [3.0]]), "heat": Real(0, 9, step=1.5)}
+    pool = pd.DataFrame({"soil": ["clay", "sand"] * 6, "heat": 1.5 * (np.arange(12) // 2)})
+    limits = [Constraint({"heat": 2}, high=13), Constraint("smoke", high=1)]
+    settings = {"objectives": {"gain": "max", "cost": "min"}, "constraints": limits}
+    lab = Optimizer(space, candidates=pool, **settings)
+    runs = lab.ask(4)
+    lab.tell(runs[:3], {"gain": [1, 2, np.nan], "cost": [1, 3, 2]})
+    return lab.tell(runs[:1], {"smoke": [0.5]})
+
+
+def campaign_records(lab):
+    """What must stay the same for good, once the second run is complete."""
+    lab.tell(lab.X[1:2], {"smoke": [0.2]})
+    tables = {"history": lab.history, "front": lab.pareto_front, "pending": lab.pending}
+    tables["left"] = lab.ask(6).sort_values(["soil", "heat"])
+    return {name: table.to_csv(index=False) for name, table in tables.items()}
 
 
 def next_steps(optimizer):
@@ -83,3 +120,4 @@ if __name__ == "__main__":
     for name, gp in models():
         _keep(gp, f"{name}.sgp", answers)
     _keep(search(), "search.sgo", next_steps)
+    _keep(campaign(), "campaign.sgo", campaign_records)
