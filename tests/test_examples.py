@@ -3,9 +3,11 @@
 import re
 import runpy
 import shlex
+from itertools import product
 
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 import pytest
 from typer.testing import CliRunner
 
@@ -14,6 +16,22 @@ from tests.helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(python|sh)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+
+
+def share_of_the_best_front(names):
+    """By hypervolume, against making every run that there is."""
+    shares = np.arange(0, 1.01, 0.05)
+    settings = product("ABCDEF", range(60, 121, 5), shares, shares)
+    runs = pd.DataFrame(settings, columns=["ligand", "heat", "water", "ether"])
+    every = names["run_in_the_laboratory"](runs[runs.water + runs.ether < 1.01].reset_index())
+
+    def volume(results):
+        results = results.sort_values("cost")
+        return np.diff(results.cost, append=12) @ results["yield"].cummax()
+
+    return volume(names["lab"].pareto_front) / volume(every.query("impurity <= 0.06 and cost < 12"))
+
+
 CLAIMS = {
     "botorch_loop": lambda v: v["regret"] < 0.5,
     "classes_counts_outliers": lambda v: v["report"].accuracy > 0.94,
@@ -25,7 +43,7 @@ CLAIMS = {
     "elevation_map": lambda v: v["report"].r2 > 0.97 and abs(v["report"].coverage - 0.95) < 0.015,
     "features_in_a_pipeline": lambda v: v["accuracy"]["Nystrom"][-1] > v["linear"] + 0.03,
     "laboratory_campaign": lambda v: (
-        v["lab"].pareto_front["yield"].max() > 80 and v["lab"].pareto_front.impurity.max() <= 0.06
+        share_of_the_best_front(v) > 0.9 and v["lab"].pareto_front.impurity.max() <= 0.06
     ),
     "map_from_csv": lambda v: (
         v["report"].r2 > 0.8

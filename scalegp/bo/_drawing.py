@@ -81,6 +81,8 @@ def _sweep(parameter: Parameter) -> np.ndarray:
 def plot_effects(problem: Problem, outcome: Outcome, place: int, best: np.ndarray) -> Figure:
     """Of the objective in this `place`, as each parameter moves from the numbers `best` (d,)."""
     figure, axes = panels(len(problem.parameters), _PANEL)
+    for ax in axes[1:]:
+        ax.sharey(axes[0])
     sign, objective = problem.signs[place], literal(list(problem.objectives)[place])
     for column, (name, parameter) in enumerate(problem.parameters.items()):
         ax, values = axes[column], _sweep(parameter)
@@ -100,7 +102,5 @@ def plot_effects(problem: Problem, outcome: Outcome, place: int, best: np.ndarra
             ax.axvline(best[column], color="0.6", linewidth=0.8)
             ax.set_xscale("log" if parameter.log else "linear")
         ax.set(xlabel=literal(name), ylabel=objective)
-        if column:
-            ax.sharey(axes[0])
     figure.suptitle(f"Expected {objective} about the best run, with 95% bounds")
     return figure

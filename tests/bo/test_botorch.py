@@ -147,7 +147,8 @@ gp = scalegp.GPRegressor().fit(np.eye(2), [0, 1])
 extras = {"botorch", "optuna", "dask", "xarray", "rasterio", "pyproj"}
 print(extras & set(sys.modules))
 sys.modules.update(dict.fromkeys(extras))
-for use in (lambda: bo.Optimizer, lambda: bo.OptunaSampler, lambda: spatial.predict_grid(gp)):
+bo.Optimizer([(0, 1)]).ask()
+for use in (lambda: bo.as_botorch, lambda: bo.OptunaSampler, lambda: spatial.predict_grid(gp)):
     try:
         use()
     except ImportError as error:
