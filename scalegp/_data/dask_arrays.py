@@ -43,6 +43,27 @@ def _with_lengths(values: Any) -> Any:
     return array.copy().compute_chunk_sizes() if np.isnan(array.shape[0]) else array
 
 
+def _lengths(*partitions: Any) -> pd.DataFrame:
+    return pd.DataFrame([[len(partition) for partition in partitions]])
+
+
+def _measured_together(given: dict[str, Any]) -> dict[str, Any]:
+    """Frames as arrays with their lengths. Columns of one frame then cost only one reading."""
+    frames = {name: values for name, values in given.items() if _is_frame(values)}
+    if len(frames) < 2 or len({frame.npartitions for frame in frames.values()}) > 1:
+        return given
+    import dask.dataframe
+
+    meta = _lengths(*[()] * len(frames))
+    lengths = dask.dataframe.map_partitions(
+        _lengths, *frames.values(), align_dataframes=False, meta=meta
+    ).compute()
+    return given | {
+        name: frame.to_dask_array(lengths=tuple(lengths[place]))
+        for place, (name, frame) in enumerate(frames.items())
+    }
+
+
 def _as_column(values: Any, name: str, X: Any) -> Any:
     import dask.array
 
@@ -86,11 +107,12 @@ def _unpaired(name: str) -> ValueError:
 
 def aligned_arrays(X: Any, columns: dict[str, Any]) -> dict[str, Any]:
     """X (n, d) and each of the named `columns` (n,), cut into the same blocks of rows."""
-    inputs = _with_lengths(X)
+    given = {"X": X, **columns}
+    measured = _measured_together(given)
+    inputs = _with_lengths(measured["X"])
     if inputs.ndim != 2 or not inputs.size:
         raise ValueError(f"X must have rows and columns, but has shape {inputs.shape}.")
-    given = {"X": X, **columns}
-    arrays = {"X": inputs} | {name: _as_column(columns[name], name, inputs) for name in columns}
+    arrays = {"X": inputs} | {name: _as_column(measured[name], name, inputs) for name in columns}
     frames = {
         name: values
         for name, values in given.items()

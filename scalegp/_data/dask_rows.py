@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import torch
 
 from scalegp._data.cells import DROP_OR_FILL, find_bad_cells
 from scalegp._data.dask_arrays import PERSIST, aligned_arrays, unordered_steps
-from scalegp._data.rows import Add, ArrayRows, Batch, PassSoFar, Rows, Sums, add_sums
+from scalegp._data.rows import Add, ArrayRows, Batch, PassSoFar, Rows, Sums, add_sums, added
 from scalegp._data.samples import reservoir_places
+from scalegp._data.summary import Summary, join_summaries
 from scalegp._runtime.checkpoint import UNRECORDED, Entry
 from scalegp._runtime.progress import Tick, no_tick
 from scalegp._runtime.threads import serial_blas
@@ -26,9 +26,9 @@ Partition = dict[str, Any]
 
 
 def _checked_rows(
-    partition: Partition, number: int, start: int, places: np.ndarray, gaps: bool
-) -> tuple[Partition, bool]:
-    """The rows at `places`, once all have proved valid; and whether X has any of those `gaps`.
+    partition: Partition, number: int, start: int, places: np.ndarray, gaps: bool, geographic: bool
+) -> tuple[Partition, bool, Sums]:
+    """The rows at `places`, once all have proved valid; whether X has any `gaps`; and a summary.
 
     The partition begins at row `start`.
     """
@@ -50,8 +50,11 @@ def _checked_rows(
                 f"{name} has {bad.where.value} in partition {number}, row {row} (row {start + row} "
                 f"of the whole, from 0). {DROP_OR_FILL}"
             )
-        checked[name] = values[places]
-    return checked, has_gaps
+        checked[name] = values
+    summary = Summary.of(
+        ArrayRows(checked["X"], checked["y"], checked.get("noise_var")), geographic
+    )
+    return {name: values[places] for name, values in checked.items()}, has_gaps, tuple(summary)
 
 
 def _with_row_numbers(X: np.ndarray, start: int) -> np.ndarray:
@@ -84,17 +87,22 @@ class DaskRows(Rows):
     places: np.ndarray
 
     @classmethod
-    def open(cls, X: Any, y: Any, noise_var: Any, seed: int, gaps: bool = False) -> "DaskRows":
-        """Check every row where it lies, and fetch the reservoir. `gaps` allows NaN in X."""
+    def open(
+        cls, X: Any, y: Any, noise_var: Any, seed: int, gaps: bool = False, geographic: bool = False
+    ) -> "DaskRows":
+        """Check and summarise every row where it lies, and fetch the reservoir.
+
+        `gaps` allows NaN in X.
+        """
         import dask
 
         columns = {"y": y} if noise_var is None else {"y": y, "noise_var": noise_var}
         arrays = aligned_arrays(X, columns)
         count, width = arrays["X"].shape
         ordered = not unordered_steps(arrays["X"])
-        # Optimising each array alone could undo the sharing of their unordered steps.
+        # Optimising each array alone would undo the sharing of their reading, and of their order.
         blocks = {
-            name: array.to_delayed(optimize_graph=ordered).ravel() for name, array in arrays.items()
+            name: array.to_delayed(optimize_graph=False).ravel() for name, array in arrays.items()
         }
         places = reservoir_places(count, width, _RESERVOIR_NUMBERS, seed)
         partitions = []
@@ -108,14 +116,17 @@ class DaskRows(Rows):
                 wanted = places[first:last] - start
                 partitions.append(partition)
                 starts.append(start)
-                fetches.append(dask.delayed(_checked_rows)(partition, number, start, wanted, gaps))
+                check = dask.delayed(_checked_rows)
+                fetches.append(check(partition, number, start, wanted, gaps, geographic))
             start += length
-        fetched, with_gaps = zip(*dask.compute(*fetches), strict=True)
+        fetched, with_gaps, summaries = zip(*dask.compute(*fetches), strict=True)
         reservoir = {name: np.concatenate([part[name] for part in fetched]) for name in arrays}
         sampled = ArrayRows(reservoir["X"], reservoir["y"], reservoir.get("noise_var"))
-        return cls(
+        rows = cls(
             partitions, starts, count, sampled, places, ordered=ordered, has_gaps=any(with_gaps)
         )
+        rows.summaries[geographic] = add_sums(summaries, join_summaries)
+        return rows
 
     def numbered(self) -> "DaskRows":
         from dask import delayed
@@ -152,7 +163,7 @@ class DaskRows(Rows):
         chunk: int,
         tick: Tick = no_tick,
         *,
-        add: Add = torch.add,
+        add: Add = added,
         entry: Entry = UNRECORDED,
     ) -> Sums:
         import cloudpickle

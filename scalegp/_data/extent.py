@@ -1,14 +1,12 @@
 """The range of a model's raw rows, and which columns are named like map axes."""
 
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from scalegp._data.rows import Batch, Rows, Sums
-from scalegp._runtime.memory import chunk_rows
+from scalegp._data.rows import Rows
+from scalegp._data.summary import Summary
 
 LONGITUDES = frozenset({"lon", "long", "lng", "longitude"})
 LATITUDES = frozenset({"lat", "latitude"})
@@ -18,13 +16,6 @@ _NORTHINGS = LATITUDES | {"y", "north", "northing"}
 
 def named_north_first(first: str, second: str) -> bool:
     return first.casefold() in _NORTHINGS and second.casefold() in _EASTINGS
-
-
-def _extremes(geographic: bool, batch: Batch) -> Sums:
-    X = torch.cat([batch.X, batch.X[:, :1] % 360], 1) if geographic else batch.X
-    of_inputs = torch.stack([-X.amin(0), X.amax(0)])
-    of_target = torch.stack([-batch.y.min(), batch.y.max()])
-    return of_inputs, of_target
 
 
 def _as_ranges(extremes: Tensor) -> np.ndarray:
@@ -45,8 +36,8 @@ class Extent:
 
     @classmethod
     def of(cls, rows: Rows, geographic: bool) -> "Extent":
-        chunk = chunk_rows(8 * rows.sample(1, seed=0).X.shape[1])
-        return cls(*rows.map_add(partial(_extremes, geographic), chunk, add=torch.maximum))
+        summary = Summary.of(rows, geographic)
+        return cls(summary.input_extremes, summary.target_extremes)
 
     def join(self, other: "Extent") -> "Extent":
         return Extent(self.inputs.maximum(other.inputs), self.target.maximum(other.target))

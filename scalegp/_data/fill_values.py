@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scalegp._data.rows import Batch, Rows, Sums
+from scalegp._data.rows import Batch, Rows, Sums, greater
 from scalegp._runtime.memory import chunk_rows
 
 # What instruments, NetCDF, GDAL and integer types commonly use. Beyond `_HUGE`, any value counts.
@@ -101,9 +101,7 @@ def _fill_value_in(rows: Rows, column: int, sampled: np.ndarray, chunk: int) -> 
     usual = [sign * size for size in _USUAL for sign in (-1, 1)]
     unseen = [value for value in usual if _stands_apart(value, others[0], others[-1], 0)]
     ignored = torch.from_numpy(np.array(suspects + unseen, dtype=float))
-    (extremes,) = rows.map_add(
-        partial(_extremes_without, column, ignored), chunk, add=torch.maximum
-    )
+    (extremes,) = rows.map_add(partial(_extremes_without, column, ignored), chunk, add=greater)
     minus_least, greatest = extremes.tolist()
     low = min(-minus_least, others[0])
     high = max(greatest, others[-1])

@@ -80,7 +80,7 @@ def dask_cells(schema: Schema, X: Any) -> Any:
 
 def _dask_rows(schema: Schema, X: Any, y: Any, noise_var: Any, seed: int, gaps: bool) -> Rows:
     check_column_types(getattr(y, "_meta", y), "y", "For classes, use GPClassifier.")
-    return DaskRows.open(dask_cells(schema, X), y, noise_var, seed, gaps)
+    return DaskRows.open(dask_cells(schema, X), y, noise_var, seed, gaps, schema.geographic)
 
 
 def _parquet_columns(source: Parquet, y: Any, noise_var: Any, known: Sequence[str] | None) -> Any:
@@ -104,7 +104,11 @@ def _on_the_globe(batch: Batch) -> Batch:
 
 
 def _checked(schema: Schema, streamed: Rows) -> Rows:
-    return streamed.mapped(_on_the_globe) if schema.geographic else streamed
+    if not schema.geographic:
+        return streamed
+    checked = streamed.mapped(_on_the_globe)
+    checked.summaries.update(streamed.summaries)
+    return checked
 
 
 def name_of(column: Any) -> str | None:

@@ -10,6 +10,7 @@ That is exact for equal inputs, and nearly so for the rows of a cell within whic
 """
 
 import math
+from abc import ABC, abstractmethod
 from functools import cached_property
 
 import numpy as np
@@ -19,13 +20,74 @@ from scalegp._data.rows import Batch
 from scalegp._numerics.grid import label_rows, may_repeat
 
 
-class Pools:
-    """Rows in internal units, and the pool of each.
+class EvenPools(ABC):
+    """Pools of rows in internal units that all have the same noise.
 
     Attributes:
         cell_width: In standard deviations of each input; or None if only equal rows are pooled.
-        labels: (n,), numbered from 0 in the order in which they first appear.
         sizes: How many rows each pool has.
+    """
+
+    # What every row has on top of the model's noise.
+    _shared_noise = 0.0
+
+    def __init__(self, cell_width: float | None, sizes: np.ndarray, device: torch.device) -> None:
+        self.cell_width = cell_width
+        self.sizes = sizes
+        self.device = device
+        self.count = len(sizes)
+        self.n_rows = int(sizes.sum())
+
+    @property
+    def degrees_of_freedom(self) -> int:
+        """Of the scatter."""
+        return self.n_rows - self.count
+
+    @property
+    @abstractmethod
+    def plain_means(self) -> np.ndarray:
+        """Of y in each pool, (m,)."""
+
+    @property
+    @abstractmethod
+    def sum_of_squares(self) -> float:
+        """Of y about those."""
+
+    @property
+    @abstractmethod
+    def places(self) -> np.ndarray:
+        """The inputs (m, d) of each pool: those of its rows, or the centroid of its cell's."""
+
+    def _batch(self, y: np.ndarray, known_noise: np.ndarray, noise_share: np.ndarray) -> Batch:
+        columns = self.places, y, known_noise, noise_share
+        return Batch(*(torch.from_numpy(values).to(self.device) for values in columns))
+
+    def rough_noise(self) -> float:
+        """The noise, on top of any known one, that the scatter suggests. It may be negative."""
+        return self.sum_of_squares / self.degrees_of_freedom - self._shared_noise
+
+    def means(self, noise: float) -> Batch:
+        """One row for each pool, with the weights that are best for this noise."""
+        return self._batch(self.plain_means, self._shared_noise / self.sizes, 1 / self.sizes)
+
+    def log_scatter(self, noise: float) -> tuple[float, float]:
+        """`log p(y | means)` at this noise, and its derivative by the noise."""
+        freedom = self.degrees_of_freedom
+        variance = noise + self._shared_noise
+        misfit = self.sum_of_squares / variance
+        logs = freedom * math.log(2 * math.pi * variance) + np.log(self.sizes).sum()
+        return -float(misfit + logs) / 2, float((misfit - freedom) / variance) / 2
+
+    def information(self, noise: float) -> float:
+        """About Fisher's information in the scatter, on the log of the noise."""
+        return self.degrees_of_freedom / 2 * (noise / (noise + self._shared_noise)) ** 2
+
+
+class Pools(EvenPools):
+    """Pools that keep their `rows`, whose known noises may differ.
+
+    Attributes:
+        labels: Each row's pool (n,), numbered from 0 in the order in which they first appear.
     """
 
     def __init__(
@@ -33,10 +95,11 @@ class Pools:
     ) -> None:
         """Rows whose whole numbers in `apart` (n,) differ never share a pool."""
         self.rows = rows
-        self.cell_width = cell_width
         self._X = rows.X.cpu().numpy()
         self._y = rows.y.cpu().numpy()
         self._known_noise = rows.noise_var.cpu().numpy()
+        self._shared_noise = float(self._known_noise[0])
+        self._is_even = bool(self._known_noise.min() == self._known_noise.max())
         if cell_width is not None:
             self.labels = label_rows(np.floor(self._X / cell_width).astype(np.int64))
         elif may_repeat(self._X):
@@ -45,37 +108,22 @@ class Pools:
             self.labels = np.arange(len(self._y))
         if apart is not None:
             self.labels = label_rows(np.column_stack([self.labels, apart]))
-        self.sizes = np.bincount(self.labels)
-
-    @property
-    def count(self) -> int:
-        return len(self.sizes)
-
-    @property
-    def degrees_of_freedom(self) -> int:
-        """Of the scatter."""
-        return len(self._y) - self.count
+        super().__init__(cell_width, np.bincount(self.labels), rows.X.device)
 
     def total(self, values: np.ndarray) -> np.ndarray:
         """Each pool's sum of the rows' `values` (n,)."""
         return np.bincount(self.labels, values, self.count)
 
     @cached_property
-    def _is_alike(self) -> bool:
-        """Whether all rows have the same noise, so that the means do not depend on it."""
-        return bool(self._known_noise.min() == self._known_noise.max())
-
-    @cached_property
-    def _plain_means(self) -> np.ndarray:
+    def plain_means(self) -> np.ndarray:
         return self.total(self._y) / self.sizes
 
     @cached_property
-    def _sum_of_squares(self) -> float:
-        return float(np.square(self._y - self._plain_means[self.labels]).sum())
+    def sum_of_squares(self) -> float:
+        return float(np.square(self._y - self.plain_means[self.labels]).sum())
 
     @cached_property
-    def _places(self) -> np.ndarray:
-        """The inputs (m, d) of each pool: those of its rows, or the centroid of its cell's."""
+    def places(self) -> np.ndarray:
         if self.cell_width is not None:
             return np.column_stack([self.total(column) / self.sizes for column in self._X.T])
         places = np.empty((self.count, self._X.shape[1]))
@@ -83,34 +131,22 @@ class Pools:
         return places
 
     def rough_noise(self) -> float:
-        """The noise, on top of any known one, that the scatter suggests. It may be negative."""
         in_company = self.sizes[self.labels] > 1
-        scatter = self._sum_of_squares / self.degrees_of_freedom
+        scatter = self.sum_of_squares / self.degrees_of_freedom
         return scatter - float(self._known_noise[in_company].mean())
 
     def means(self, noise: float) -> Batch:
-        """One row for each pool, with the weights that are best for this noise."""
-        if self._is_alike:
-            y = self._plain_means
-            noise_share = 1 / self.sizes
-            known_noise = self._known_noise[0] * noise_share
-        else:
-            weights = 1 / (noise + self._known_noise)
-            weights /= self.total(weights)[self.labels]
-            y = self.total(weights * self._y)
-            noise_share = self.total(weights**2)
-            known_noise = self.total(weights**2 * self._known_noise)
-        columns = self._places, y, known_noise, noise_share
-        return Batch(*(torch.from_numpy(values).to(self.rows.X.device) for values in columns))
+        if self._is_even:
+            return super().means(noise)
+        weights = 1 / (noise + self._known_noise)
+        weights /= self.total(weights)[self.labels]
+        known_noise = self.total(weights**2 * self._known_noise)
+        return self._batch(self.total(weights * self._y), known_noise, self.total(weights**2))
 
     def log_scatter(self, noise: float) -> tuple[float, float]:
-        """`log p(y | means)` at this noise, and its derivative by the noise."""
+        if self._is_even:
+            return super().log_scatter(noise)
         freedom = self.degrees_of_freedom
-        if self._is_alike:
-            variance = noise + self._known_noise[0]
-            misfit = self._sum_of_squares / variance
-            logs = freedom * math.log(2 * math.pi * variance) + np.log(self.sizes).sum()
-            return -float(misfit + logs) / 2, float((misfit - freedom) / variance) / 2
         weights = 1 / (noise + self._known_noise)
         precisions = self.total(weights)
         residuals = self._y - (self.total(weights * self._y) / precisions)[self.labels]
@@ -121,6 +157,7 @@ class Pools:
         return -float(misfit + logs) / 2, -float(slope_of_misfit + slope_of_logs) / 2
 
     def information(self, noise: float) -> float:
-        """About Fisher's information in the scatter, on the log of the noise."""
-        known_noise = self._known_noise[0] if self._is_alike else self._known_noise
-        return self.degrees_of_freedom / 2 * float(np.mean((noise / (noise + known_noise)) ** 2))
+        if self._is_even:
+            return super().information(noise)
+        shares = noise / (noise + self._known_noise)
+        return self.degrees_of_freedom / 2 * float(np.mean(shares**2))

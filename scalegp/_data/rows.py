@@ -15,9 +15,9 @@ from scalegp._runtime.devices import one_ahead
 from scalegp._runtime.memory import chunk_rows, require_matrix, spans
 from scalegp._runtime.progress import Tick, no_tick
 
-# What a pass adds up over chunks of rows, and the operation that joins two of its terms.
+# What a pass adds up over chunks of rows, and the operation that joins two of them.
 Sums = tuple[Tensor, ...]
-Add = Callable[[Tensor, Tensor], Tensor]
+Add = Callable[[Sums, Sums], Sums]
 
 
 class Batch(NamedTuple):
@@ -57,14 +57,23 @@ class PassSoFar(NamedTuple):
     total: Sums
 
 
-def add_sums(parts: Iterable[Sums], add: Add = torch.add) -> Sums:
+def added(first: Sums, second: Sums) -> Sums:
+    return tuple(map(torch.add, first, second))
+
+
+def greater(first: Sums, second: Sums) -> Sums:
+    return tuple(map(torch.maximum, first, second))
+
+
+def add_sums(parts: Iterable[Sums], add: Add = added) -> Sums:
     """The total in float64. An empty tuple stands for no rows."""
     sums = [part for part in parts if part]
     if not sums:
         return ()
     total = tuple(first.double() for first in sums[0])
     for part in sums[1:]:
-        total = tuple(add(old.to(new.device), new) for old, new in zip(total, part, strict=True))
+        beside_it = tuple(old.to(new.device) for old, new in zip(total, part, strict=True))
+        total = tuple(add(beside_it, part))
     return total
 
 
@@ -79,6 +88,13 @@ class Rows(ABC):
     ordered: bool = field(default=True, kw_only=True)
     # Whether any input was NaN as it was read.
     has_gaps: bool = field(default=False, kw_only=True)
+    # What `Summary.of` has found. A changed copy starts without.
+    summaries: dict[bool, Sums] = field(default_factory=dict, init=False, compare=False)
+
+    @property
+    def is_streamed(self) -> bool:
+        """Whether its rows are not all at hand."""
+        return self.reservoir.count < self.count
 
     @property
     @abstractmethod
@@ -116,7 +132,7 @@ class Rows(ABC):
         chunk: int,
         tick: Tick = no_tick,
         *,
-        add: Add = torch.add,
+        add: Add = added,
         entry: Entry = UNRECORDED,
     ) -> Sums:
         """The sum over chunks of a picklable function's results. `entry` lets the pass resume."""
@@ -206,15 +222,3 @@ class ArrayRows(Rows):
         known = torch.zeros_like(y) if self.noise_var is None else as_tensor(self.noise_var[index])
         share = None if self.noise_share is None else as_tensor(self.noise_share[index])
         return Batch(as_tensor(self.X[index]), y, known, share)
-
-
-def _total_noise_var(batch: Batch) -> Sums:
-    return (batch.noise_var.sum(),)
-
-
-def mean_noise_var(rows: Rows) -> float:
-    """The mean of the known noise variances, which is zero if there are none."""
-    if rows.reservoir.noise_var is None:
-        return 0.0
-    (total,) = rows.map_add(_total_noise_var, chunk=2**15)
-    return float(total) / rows.count

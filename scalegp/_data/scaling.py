@@ -1,53 +1,21 @@
 """The map from the user's units to the standardised ones in which every backend works."""
 
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from scalegp._data.encoding import Feature
-from scalegp._data.rows import Batch, Rows, Sums
+from scalegp._data.extent import Extent
+from scalegp._data.globe import EARTH_RADIUS_KM, embed
+from scalegp._data.rows import Batch, Rows
+from scalegp._data.summary import Summary
 from scalegp._data.target import TargetTransform
 from scalegp._runtime.devices import CPU, upload
-from scalegp._runtime.memory import chunk_rows
 
-EARTH_RADIUS_KM = 6371.0
 _FEWEST_SPARE_ROWS = 10
 # A scale below this share of y's spread would cost the sums of squares their digits.
 _LEAST_SHARE = 1e-3
-
-
-def embed(X: Tensor, geographic: bool) -> Tensor:
-    """Replace longitude and latitude by a position in km, so that distances are chords."""
-    if not geographic:
-        return X
-    lon = torch.deg2rad(X[..., 0])
-    lat = torch.deg2rad(X[..., 1])
-    position = torch.stack([lat.cos() * lon.cos(), lat.cos() * lon.sin(), lat.sin()], -1)
-    return torch.cat([EARTH_RADIUS_KM * position, X[..., 2:]], -1)
-
-
-def _inputs_and_target(batch: Batch, geographic: bool) -> Tensor:
-    return torch.cat([embed(batch.X, geographic), batch.y[:, None]], 1)
-
-
-def _sums_and_squares(origin: Tensor, geographic: bool, batch: Batch) -> Sums:
-    shifted = _inputs_and_target(batch, geographic) - origin
-    return shifted.sum(0), shifted.square().sum(0)
-
-
-def _means_and_stds(rows: Rows, geographic: bool) -> tuple[Tensor, Tensor]:
-    """Of each internal input, and last of the target."""
-    # Summing about one of the rows keeps the digits of columns with a large offset.
-    origin = _inputs_and_target(rows.sample(1, seed=0), geographic)[0]
-    of_chunk = partial(_sums_and_squares, origin, geographic)
-    total, squares = rows.map_add(of_chunk, chunk_rows(8 * len(origin)))
-    if not squares.isfinite().all():
-        raise ValueError("X or y has values too large to square. Divide them by a constant.")
-    shift = total / rows.count
-    variances = (squares / rows.count - shift**2).clamp_min(0)
-    return origin + shift, variances.sqrt()
 
 
 @dataclass(frozen=True)
@@ -72,7 +40,10 @@ class Scaling:
         cls, rows: Rows, known_mean: float | None, geographic: bool, names: tuple[str, ...] | None
     ) -> "Scaling":
         """Standardise `rows`. A constant column or target gets the scale 1."""
-        means, stds = _means_and_stds(rows, geographic)
+        summary = Summary.of(rows, geographic)
+        if not summary.squares.isfinite().all():
+            raise ValueError("X or y has values too large to square. Divide them by a constant.")
+        means, stds = summary.means, (summary.squares / rows.count).sqrt()
         if geographic:
             # One scale for all three axes, or the globe would be squashed.
             stds[:3] = stds[:3].square().mean().sqrt()
@@ -150,6 +121,14 @@ class Scaling:
             mended = whole.where((whole - raw).abs() <= rounding, raw)
         # The second term is zero but for its gradient.
         return mended + (raw - raw.detach())
+
+    def box_around(self, extent: Extent) -> tuple[Tensor, Tensor]:
+        """The lowest and the highest corner (d,) of a box of internal inputs that holds it."""
+        lowest, highest = -extent.inputs[0], extent.inputs[1]
+        if self.geographic:
+            radius = lowest.new_full((3,), EARTH_RADIUS_KM)
+            lowest, highest = torch.cat([-radius, lowest[2:-1]]), torch.cat([radius, highest[2:-1]])
+        return (lowest - self.centre) / self.scale, (highest - self.centre) / self.scale
 
     def project(self, X: Tensor) -> Tensor:
         """The nearest internal inputs that the user's columns can express."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from scalegp._data.scaling import EARTH_RADIUS_KM, embed
+from scalegp._data.globe import EARTH_RADIUS_KM, embed
 from scalegp._data.schema import Schema
 from scalegp._evaluation.folds import Blocks, Discs, Folds, Futures
 from scalegp._evaluation.scope import Scope

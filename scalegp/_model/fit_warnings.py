@@ -126,7 +126,7 @@ def added_fill_value_warnings(model: FittedModel, raw: Rows, extent: Extent) -> 
     ranges = torch.from_numpy(model.extent.ranges(model.scaling.n_columns).T)
     if ranges.isfinite().all():
         sample = sample.join(Batch(ranges[:, :-1], ranges[:, -1], ranges.new_zeros(2)))
-    kept = model.kept_rows
+    kept = model.sample or model.posterior.some_rows(_CHECKED_ROWS)
     if kept is not None:
         earlier = kept.take(slice(None, None, max(len(kept.y) // _CHECKED_ROWS, 1))).to("cpu")
         X = model.scaling.exactly_decoded(earlier.X)

@@ -21,7 +21,7 @@ from scalegp._model.settings import with_features
 from scalegp._model.staleness import Watch
 from scalegp._selection.local_scale import LocalScale
 from scalegp.backends._base import Backend
-from scalegp.backends._pooling.posterior import restored
+from scalegp.backends._pooling.restoring import restored
 from scalegp.backends._posterior import Posterior, State
 from scalegp.backends._prior import Prior
 from scalegp.backends._stand_ins import restored_with_sites

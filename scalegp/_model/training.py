@@ -8,9 +8,10 @@ from sklearn.exceptions import ConvergenceWarning
 
 from scalegp._data.extent import Extent
 from scalegp._data.gaps import Gaps
-from scalegp._data.rows import Batch, Rows, mean_noise_var
+from scalegp._data.rows import Batch, Rows
 from scalegp._data.samples import kept_sample, merged_sample
 from scalegp._data.schema import Schema
+from scalegp._data.summary import Summary
 from scalegp._model import fit_warnings
 from scalegp._model.advice import advice_on
 from scalegp._model.fitted import KEPT_ROWS, FitRecord, FittedModel
@@ -42,6 +43,11 @@ def _error_bars(settings: Settings, is_gaussian: bool) -> ErrorBars:
     if settings.backend is not None and settings.backend.error_bars is not None:
         return cast(ErrorBars, settings.backend.error_bars)
     return "auto" if settings.kernel_is_chosen else "uniform"
+
+
+def _mean_noise_var(raw: Rows, schema: Schema) -> float:
+    has_none = raw.reservoir.noise_var is None
+    return 0.0 if has_none else Summary.of(raw, schema.geographic).mean_noise_var
 
 
 def _record(fit: Fit, problem: Problem, log_jacobian: float, advice: str | None) -> FitRecord:
@@ -94,7 +100,7 @@ def fit_model(
     is_gaussian = settings.likelihood._conjugate and targets.censored is None
     if is_gaussian:
         gaps = with_noise_of_gaps(schema, targets.rows, gaps, settings.seed)
-    known_noise = mean_noise_var(raw)
+    known_noise = _mean_noise_var(raw, schema)
     raw = filled_rows(schema, targets.rows, gaps)
     targets = targets._replace(rows=raw)
     wanted = _error_bars(settings, is_gaussian)
@@ -104,7 +110,7 @@ def fit_model(
     fit = replace(fit, choices=warp_choices + fit.choices)
     checkpoint.flush()
 
-    needs_sample = is_gaussian and not fit.backend._keeps_rows
+    needs_sample = is_gaussian and fit.posterior.some_rows(1) is None
     sample = kept_sample(problem.rows, KEPT_ROWS, settings.seed) if needs_sample else None
     # After a transform, Student's tails would leave y no mean.
     fit, local = _with_error_bars(fit, problem, sample, wanted, has_tails=warp is None)
@@ -144,7 +150,7 @@ def add_rows(
             "Under a transform, zeros are censored rows, which partial_fit cannot add. Call fit on "
             "all the rows instead; warm_start=True makes that quicker."
         )
-    known_noise = mean_noise_var(raw)
+    known_noise = _mean_noise_var(raw, model.schema)
     found = fit_warnings.new_level_warnings(model.schema, raw)
     raw = raw.mapped(model.completed)
     rows = raw.mapped(model.scaling)
@@ -171,7 +177,7 @@ def add_rows(
     if updated.jitter and not model.jitter:
         found.append(fit_warnings.jitter_warning(updated.jitter))
     if model.watch is not None:
-        kept = updated.kept_rows or rows.sample(SAMPLE_ROWS, 0)
+        kept = updated.sample or posterior.some_rows(SAMPLE_ROWS) or rows.sample(SAMPLE_ROWS, 0)
         watch, staleness = model.watch.after(rows, posterior, kept, kernel, noise)
         updated = replace(updated, watch=watch)
         if staleness is not None:

@@ -46,14 +46,17 @@ class Level:
 class NestedCells:
     """Points (n, d) in cells of every width. `order` sorts them along the curve."""
 
-    def __init__(self, points: np.ndarray) -> None:
+    def __init__(self, points: np.ndarray, step: float | None = None) -> None:
+        """With a `step`, they lie on a grid of that spacing which starts at 0."""
         axes = np.ascontiguousarray(points.T)
-        lowest = axes.min(1)
+        lowest = axes.min(1) if step is None else np.zeros(len(axes))
         ranges = axes.max(1) - lowest
         widest = np.argsort(-ranges, kind="stable")[:_MOST_AXES]
         self._n_axes = len(widest)
         self._n_bits = min(_CODE_BITS // self._n_axes, _MOST_BITS_AN_AXIS)
         self._finest = float(ranges.max()) / (2**self._n_bits - 1) or 1.0
+        if step is not None:
+            self._finest = step * 2.0 ** max(math.ceil(math.log2(self._finest / step)), 0)
         codes = np.zeros(len(points), np.int64)
         for place, axis in enumerate(widest):
             steps = ((axes[axis] - lowest[axis]) / self._finest).astype(np.int64)
@@ -88,6 +91,11 @@ def label_rows(table: np.ndarray) -> np.ndarray:
     """Numbers (n,) from 0, in order of first appearance, that are equal for equal rows (n, d)."""
     import pandas as pd
 
+    if table.dtype.kind == "i" and table.size and table.shape[1] <= _MOST_AXES:
+        lowest = table.min(0)
+        shape = table.max(0) - lowest + 1
+        if np.log2(shape).sum() < _CODE_BITS:
+            return pd.factorize(np.ravel_multi_index((table - lowest).T, shape))[0]
     labels = np.zeros(len(table), np.int64)
     for column in table.T:
         codes, values = pd.factorize(column)

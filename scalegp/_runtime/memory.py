@@ -22,7 +22,7 @@ def spans(count: int, size: int) -> list[slice]:
     return [slice(start, min(start + size, count)) for start in range(0, count, size)]
 
 
-def chunk_rows(width: int, device: torch.device = CPU) -> int:
+def chunk_rows(width: int, device: torch.device = CPU, fewest: int = _FEWEST_ROWS) -> int:
     """How many rows to work on at once when each needs `width` numbers."""
     numbers = _CHUNK_NUMBERS
     if device.type == "cuda":
@@ -30,7 +30,7 @@ def chunk_rows(width: int, device: torch.device = CPU) -> int:
         affordable = available_bytes(device) // (32 * 8)
         # A power of two, so that small changes in free memory leave the rounding as it was.
         numbers = min(2 ** affordable.bit_length(), _GPU_CHUNK_NUMBERS)
-    return max(_FEWEST_ROWS, numbers // max(width, 1))
+    return max(fewest, numbers // max(width, 1))
 
 
 def available_bytes(device: torch.device = CPU) -> int:

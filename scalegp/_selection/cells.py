@@ -16,8 +16,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from scalegp._data.pools import Pools
-from scalegp._numerics.grid import NestedCells
+from scalegp._data.cell_sums import CellSums
+from scalegp._data.pools import EvenPools
+from scalegp._data.rows import Batch
+from scalegp._numerics.grid import Level, NestedCells
 from scalegp._selection import thresholds
 
 
@@ -54,14 +56,33 @@ def _share_of_width(scatters: list[_Scatter], n_merged: int, n_axes: int) -> flo
 
 def widest_cells(X: np.ndarray, y: np.ndarray) -> float | None:
     """The width of the widest cells within which y (n,) looks like noise, if there are any."""
-    n_rows, n_axes = X.shape
     cells = NestedCells(X)
-    sums = y[cells.order]
-    sizes = np.ones(n_rows)
-    all_squares = float(y @ y)
+    levels = cells.levels(len(y) - thresholds.SCATTER_FOR_CELLS)
+    return _widest(levels, y[cells.order], np.ones(len(y)), float(y @ y), X.shape[1])
+
+
+def widest_from(finest: CellSums) -> float | None:
+    """The same, from the sums of the finest cells to consider. They count from 0 on every axis."""
+    indices = finest.indices.numpy().T
+    cells = NestedCells(indices, step=1.0)
+    levels = (
+        Level(level.width * finest.cell_width, level.starts)
+        for level in cells.levels(finest.n_rows - thresholds.SCATTER_FOR_CELLS)
+    )
+    sizes, sums, squares = finest.totals[:3, cells.order].numpy()
+    width = _widest(levels, sums, sizes, float(squares.sum()), indices.shape[1])
+    # Nothing finer has vouched for the finest cells themselves.
+    return width if width is not None and width > finest.cell_width else None
+
+
+def _widest(
+    levels: Iterator[Level], sums: np.ndarray, sizes: np.ndarray, all_squares: float, n_axes: int
+) -> float | None:
+    """`sums` of y and `sizes` are those of what the first level joins."""
+    n_rows = round(sizes.sum())
     scatters: list[_Scatter] = []
     width = None
-    for level in cells.levels(n_rows - thresholds.SCATTER_FOR_CELLS):
+    for level in levels:
         n_merged = int(np.sum(np.diff(level.starts, append=len(sums)) > 1))
         sums = np.add.reduceat(sums, level.starts)
         sizes = np.add.reduceat(sizes, level.starts)
@@ -104,13 +125,13 @@ def _paths(X: np.ndarray) -> Iterator[np.ndarray]:
                 yield rows[NestedCells(X[rows] * factors).order]
 
 
-def hide_signal(cells: Pools) -> bool:
-    """Whether the scatter about the means of the `cells` is clearly correlated along some path."""
-    X, y = cells.rows.X.cpu().numpy(), cells.rows.y.cpu().numpy()
-    means = cells.total(y) / cells.sizes
-    allowed = thresholds.HIDDEN_SIGNAL * cells.count / len(y)
+def hide_signal(cells: EvenPools, rows: Batch, cell_of_row: np.ndarray) -> bool:
+    """Whether the scatter of some `rows` about the `cells`' means is correlated along a path."""
+    X, y = rows.X.cpu().numpy(), rows.y.cpu().numpy()
+    means = cells.plain_means
+    allowed = thresholds.HIDDEN_SIGNAL * cells.count / cells.n_rows
     for path in _paths(X):
-        labels = cells.labels[path]
+        labels = cell_of_row[path]
         scatter = y[path] - means[labels]
         # Taking off a cell's mean leaves its rows with this much covariance, negated.
         induced = scatter**2 / (cells.sizes[labels] - 1).clip(min=1)

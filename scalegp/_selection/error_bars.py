@@ -38,7 +38,7 @@ class _Rows:
     def __init__(self, posterior: Posterior, sample: Batch | None) -> None:
         rows = sample or posterior.training_rows
         assert rows is not None
-        self._inner = without_pools(posterior)
+        self._inner = without_pools(posterior) if sample is None else posterior
         self._sample = sample
         self._y = rows.y.cpu().numpy()
         self._noise = (posterior.prior.noise_of(rows) + posterior.jitter).cpu().numpy()

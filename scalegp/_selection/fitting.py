@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from scalegp._data.pools import EvenPools
 from scalegp._numerics.optimize import Trace
 from scalegp._numerics.parameters import BoundReached
 from scalegp._registry import BACKENDS
@@ -18,7 +19,6 @@ from scalegp._selection.restarts import best_of_restarts
 from scalegp._selection.starts import find_start, has_few_rows, learn_from
 from scalegp.backends import Vecchia
 from scalegp.backends._base import Backend, Learned, Learner
-from scalegp.backends._pooling.posterior import PooledPosterior
 from scalegp.backends._posterior import Posterior
 from scalegp.backends._prior import Prior
 from scalegp.backends._problem import Problem
@@ -47,6 +47,11 @@ class Fit:
     warnings: list[str]
     bounds: list[BoundReached]
     likelihood: Likelihood | None = None
+
+
+def because(fit: Fit, reason: str) -> Fit:
+    """With the reason for its backend."""
+    return replace(fit, choices=[f"Backend {fit.backend.name}, as {reason}.", *fit.choices])
 
 
 def require_able(backend: Backend, problem: Problem) -> None:
@@ -111,12 +116,20 @@ def condition(problem: Problem, learned: Learned) -> tuple[Posterior, list[str]]
         posterior, choices = choose_neighbours(posterior, backend, is_map)
     if problem.pools is None:
         return posterior, choices
-    return PooledPosterior(posterior, problem.pools), [pooling.describe(problem.pools), *choices]
+    return pooling.answering_for_rows(posterior, problem.pools), [
+        pooling.describe(problem.pools),
+        *choices,
+    ]
 
 
 def fit_backend(problem: Problem, backend: Backend) -> Fit:
     require_able(backend, problem)
-    problem = pooling.on_pools(problem, pooling.choose_pools(problem, backend))
+    return fit_pooled(problem, backend, pooling.choose_pools(problem, backend))
+
+
+def fit_pooled(problem: Problem, backend: Backend, pools: EvenPools | None) -> Fit:
+    """With `pools` in place of the rows, if there are any."""
+    problem = pooling.on_pools(problem, pools)
     backend._check(problem)
     problem, warnings = backend._adapt(problem)
 

@@ -60,7 +60,7 @@ def _points_in_gaps(posterior: VecchiaPosterior, n_near: int) -> Tensor:
     shares = np.random.default_rng([rows.seed, 7]).uniform(-margin, 1 + margin, shape)
     X = posterior.prior.scaling.project(lowest + (highest - lowest) * lowest.new_tensor(shares))
     points = rows.locate(X)
-    is_in_gap = rows.in_gap(points, rows.closest(points, n_near), posterior.gap_ratio)
+    is_in_gap = rows.gap_ratios(points, rows.closest(points, n_near)) > posterior.gap_ratio
     return X[np.flatnonzero(is_in_gap)[: thresholds.GAP_POINTS]]
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from scipy.spatial import KDTree
 from scipy.special import ive
 
-from scalegp._data.scaling import embed
+from scalegp._data.globe import embed
 from scalegp._numerics.parameters import as_tensor
 from scalegp._selection import thresholds
 from scalegp._selection.cycles import Cycle

@@ -4,16 +4,21 @@ from dataclasses import replace
 
 import torch
 
-from scalegp._data.pools import Pools
+from scalegp._data.cell_sums import CellSums
+from scalegp._data.pools import EvenPools, Pools
 from scalegp._data.rows import ArrayRows, Batch, Rows
 from scalegp._numerics.grid import may_repeat
 from scalegp._runtime.memory import TooLargeError
 from scalegp._selection import cells, thresholds
+from scalegp._selection.streamed_cells import in_cells, widest_streamed_cells
 from scalegp.backends._base import Backend
-from scalegp.backends._pooling.posterior import pooled
+from scalegp.backends._pooling.posterior import PooledPosterior, pooled
+from scalegp.backends._pooling.streamed import StreamedPosterior
 from scalegp.backends._posterior import Posterior
 from scalegp.backends._problem import LEAST_LEARNED_NOISE, Problem
 from scalegp.backends._vecchia.backend import require_room
+from scalegp.backends._vecchia.growing import grown
+from scalegp.backends._vecchia.posterior import VecchiaPosterior
 from scalegp.backends._wrapper import Wrapper
 
 
@@ -32,18 +37,48 @@ def _kernel_allows(problem: Problem, width: float) -> bool:
     return problem.optimize or float(correlation) > thresholds.CELL_CORRELATION
 
 
-def _cells_by_noise(problem: Problem) -> Pools | None:
-    data = problem.data
-    if len(data.y) < thresholds.CELLS_FROM or data.X.shape[1] > thresholds.CELL_COLUMNS:
-        return None
+def _may_have_cells(problem: Problem) -> bool:
+    has_few_columns = problem.sample.X.shape[1] <= thresholds.CELL_COLUMNS
     # A slope that few rows fix must not be averaged away.
-    if problem.kernel_columns is not None:
+    has_no_slopes = problem.kernel_columns is None
+    return problem.rows.count >= thresholds.CELLS_FROM and has_few_columns and has_no_slopes
+
+
+def _cells_by_noise(problem: Problem) -> Pools | None:
+    if not _may_have_cells(problem):
         return None
+    data = problem.data
     width = cells.widest_cells(data.X.cpu().numpy(), data.y.cpu().numpy())
     if width is None or not _kernel_allows(problem, width):
         return None
     pools = Pools(data, width)
-    return None if cells.hide_signal(pools) else pools
+    return None if cells.hide_signal(pools, data, pools.labels) else pools
+
+
+def streamed_pools(problem: Problem, pooling: str | float) -> CellSums | None:
+    """Cells that stand for the rows without loading them, if there are any such."""
+    if problem.noise == 0 or problem.has_known_noise:
+        return None
+    if not isinstance(pooling, str):
+        return in_cells(problem, float(pooling))
+    if pooling != "auto" or not _may_have_cells(problem):
+        return None
+    width = widest_streamed_cells(problem)
+    if width is None or not _kernel_allows(problem, width):
+        return None
+    pools = in_cells(problem, width)
+    sample = problem.rows.sample(problem.rows.reservoir.count, problem.seed)
+    labels = pools.labels_of(sample.X.cpu().numpy())
+    return None if cells.hide_signal(pools, sample, labels) else pools
+
+
+def has_room(problem: Problem) -> bool:
+    """Whether Vecchia could hold every row."""
+    try:
+        require_room(problem)
+    except TooLargeError:
+        return False
+    return True
 
 
 def _is_worth_it(pools: Pools) -> bool:
@@ -55,7 +90,7 @@ def _has_noise(data: Batch, noise: float | None) -> bool:
     return noise is None or noise > 0 or bool((data.noise_var > 0).all())
 
 
-def choose_pools(problem: Problem, backend: Backend) -> Pools | None:
+def choose_pools(problem: Problem, backend: Backend) -> EvenPools | None:
     """The pools to fit in place of the rows, if any."""
     pooling = backend._pooling
     if pooling == "none":
@@ -64,11 +99,12 @@ def choose_pools(problem: Problem, backend: Backend) -> Pools | None:
     is_hopeless = backend._size is None and problem.rows.count > thresholds.EXACT_GIVEN_UP_TO
     if is_hopeless and not may_repeat(problem.sample.X.cpu().numpy()):
         return None
-    try:
-        require_room(problem)
-    except TooLargeError:
-        return None
-    if not _has_noise(problem.data, problem.noise):
+    is_roomy = has_room(problem)
+    if problem.rows.is_streamed and (problem.rows.count > thresholds.LOADED_UP_TO or not is_roomy):
+        streamed = streamed_pools(problem, pooling)
+        if streamed is not None:
+            return streamed
+    if not is_roomy or not _has_noise(problem.data, problem.noise):
         return None
 
     pools = _cells_by_noise(problem) if pooling == "auto" else None
@@ -80,7 +116,7 @@ def choose_pools(problem: Problem, backend: Backend) -> Pools | None:
     return pools if leaves_enough and is_wanted else None
 
 
-def on_pools(problem: Problem, pools: Pools | None) -> Problem:
+def on_pools(problem: Problem, pools: EvenPools | None) -> Problem:
     """The problem whose rows are the means of `pools`."""
     if pools is None:
         return problem
@@ -91,8 +127,14 @@ def on_pools(problem: Problem, pools: Pools | None) -> Problem:
     return replace(problem, rows=ArrayRows.of(pools.means(noise)), pools=pools)
 
 
-def describe(pools: Pools) -> str:
-    n_rows = len(pools.labels)
+def answering_for_rows(inner: Posterior, pools: EvenPools) -> Posterior:
+    """From the posterior given the means of `pools`."""
+    kind = PooledPosterior if isinstance(pools, Pools) else StreamedPosterior
+    return kind(inner, pools)
+
+
+def describe(pools: EvenPools) -> str:
+    n_rows = pools.n_rows
     if pools.cell_width is None:
         return f"The {n_rows:,} rows are pooled at their {pools.count:,} distinct inputs."
     return (
@@ -103,6 +145,8 @@ def describe(pools: Pools) -> str:
 
 def with_more_rows(posterior: Posterior, backend: Backend, rows: Rows) -> Posterior:
     """The posterior given `rows` too. If they bring repeats, an approximation starts to pool."""
+    if isinstance(posterior, VecchiaPosterior) and (larger := grown(posterior, rows.load())):
+        return larger
     approximates = backend._size is not None
     if isinstance(posterior, Wrapper) or not approximates or backend._pooling == "none":
         return posterior.update(rows)

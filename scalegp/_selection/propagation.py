@@ -5,6 +5,7 @@ the sites, which at the sweeps' fixed point has the gradient of the rows' own. C
 starts afresh with all held, so that the fitted numbers reproduce the model.
 """
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -142,7 +143,7 @@ def _learn(problem: Problem, outcomes: Outcomes, backend: Backend, tick: Tick) -
     tolerance = max(thresholds.SWEEP_TOLERANCE * len(outcomes.y), thresholds.LEAST_SWEEP_GAIN)
     step = np.zeros(prior.vector(1).size)
     scores = []
-    for _ in range(thresholds.MOST_LEARNING_SWEEPS):
+    for sweep in range(thresholds.MOST_LEARNING_SWEEPS):
         held = prior.frozen()
         learned_noise = float(held.noise.in_user_units())
         posteriors, _ = _condition_each(ep, held.kernel, learned_noise, backend)
@@ -157,7 +158,9 @@ def _learn(problem: Problem, outcomes: Outcomes, backend: Backend, tick: Tick) -
         if ep.score < max(scores) - tolerance:
             ep.calm()
         if not prior.is_held:
-            step = _step(prior, ep.problems(gaussian_noise), backend, step, tick)
+            problems = ep.problems(gaussian_noise)
+            n_turns = math.ceil(len(problems) / thresholds.CLASSES_A_STEP)
+            step = _step(prior, problems[sweep % n_turns :: n_turns], backend, step, tick)
 
     held = with_a_lengthscale_a_column(prior) if first.chooses_kernel else prior.frozen()
     if noise is None:
@@ -171,7 +174,7 @@ def _settle(
 ) -> tuple[Backend, Trace]:
     """Sweep until the sites stay. Returns the settings as they then stand."""
     n_rows = len(ep.outcomes.y)
-    tolerance = float(np.clip(thresholds.SETTLED_A_ROW * n_rows, *thresholds.SETTLED))
+    tolerance = float(np.clip(thresholds.SETTLED_A_ROW * ep.sites.values.size, *thresholds.SETTLED))
     least_gain = n_rows * min(thresholds.GAIN_A_ROW_A_ROW * n_rows, thresholds.MOST_GAIN_A_ROW)
     history = []
     for _ in range(thresholds.MOST_SWEEPS):

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from scalegp._data.rows import Rows
-from scalegp._runtime.memory import TooLargeError
 from scalegp._selection import thresholds
-from scalegp._selection.auto import because, fit_automatically
-from scalegp._selection.fitting import Fit, fit_backend, require_able
+from scalegp._selection.auto import fit_automatically
+from scalegp._selection.fitting import Fit, because, fit_backend, require_able
+from scalegp._selection.pooling import has_room
 from scalegp._selection.propagation import fit_by_propagation
 from scalegp._selection.structure import with_structure
 from scalegp.backends import SVGP, Exact, Vecchia
@@ -32,14 +32,6 @@ class Targets(NamedTuple):
         return Outcomes(rows.y.numpy(), rows.noise_var.numpy(), censored)
 
 
-def _has_room(problem: Problem) -> bool:
-    try:
-        require_room(problem)
-    except TooLargeError:
-        return False
-    return True
-
-
 def _suits_minibatches(problem: Problem, targets: Targets, backend: Backend | None) -> str | None:
     """Why SVGP's own solver should take a likelihood that is not Gaussian, or None if not."""
     likelihood = problem.likelihood
@@ -47,7 +39,7 @@ def _suits_minibatches(problem: Problem, targets: Targets, backend: Backend | No
     is_able = likelihood._variational and (backend is None or backend._variational)
     if not is_able or has_exposure or targets.censored is not None:
         return None
-    if problem.rows.remote or not _has_room(problem):
+    if problem.rows.remote or not has_room(problem):
         return "the rows cannot be held in memory"
     if holds_network(problem.kernel):
         return "the kernel holds a network"
@@ -84,7 +76,7 @@ def fit_problem(problem: Problem, targets: Targets, backend: Backend | None) -> 
     if backend is not None and isinstance(problem.kernel, str):
         require_able(backend, replace(problem, kernel=None))
     if isinstance(problem.kernel, str):
-        may_keep_rows = reason is None and not problem.rows.remote and _has_room(problem)
+        may_keep_rows = reason is None and not problem.rows.remote and has_room(problem)
         problem = replace(problem, keeps_rows=backend._keeps_rows if backend else may_keep_rows)
     problem, choices = with_structure(problem)
     if backend is not None:

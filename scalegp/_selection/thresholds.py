@@ -22,6 +22,14 @@ TRIAL_HELD_OUT = 2000
 # Vecchia's. Trained, they have 1.2 times its RMSE on flights and 5 times on etopo, and 0.03 times
 # on a million smooth noisy rows; so few cases are close.
 WITHIN_REACH = 1.12
+# Judgement. So many points take a tenth of the time of all to train. All are then trained only if
+# these, or the untrained ones, come within this factor. On elevators neither does, and all 512 end
+# at 1.06 after four times Vecchia's time.
+FEW_POINTS = 128
+FEW_POINTS_STEPS = 100
+WORTH_TRAINING = 1.02
+# Judgement. The few suffice if they miss this share of the variance that the noise leaves in doubt.
+MISSED_A_POINT = 0.1
 
 # The exact GP on so many rows takes 1.2 GB, and a few seconds to condition.
 EXACT_GIVEN_UP_TO = 12_000
@@ -48,6 +56,11 @@ CELLS_FROM = 10_000
 CELL_COLUMNS = 4
 LEAST_ROWS_A_CELL = 4
 FEWEST_CELLS = 1000
+# Judgement. Rows in files are loaded up to so many, which take 1.5 GB in two columns. More are
+# first tried in cells, of which the finest are about so many at most, as judged from a sample.
+LOADED_UP_TO = 4_000_000
+FINEST_CELLS = 2**21
+CELL_SAMPLE = 100_000
 # So many degrees of freedom measure the noise to 3%.
 SCATTER_FOR_CELLS = 2000
 # Judgement. A held kernel must be at least this correlated from a cell's centre to its corner.
@@ -164,12 +177,12 @@ TUNING = Tuning(
         # Judgement. The error of a fitted number goes as one over the root of these.
         rough_conditionals=8000,
         final_conditionals=50_000,
-        # The torch route takes some fifty times as long for each, and more evaluations.
+        # On a CPU the torch route takes some fifty times as long for each.
         torch_thinning=8,
         # The variance of a fitted variance grows with the kurtosis, so beyond this the sample
         # does too. Sized on flights.
         mild_kurtosis=10.0,
-        most_growth_for_tails=4.0,
+        most_growth_for_tails=2.0,
         # Judgement. Neighbours are searched again when the log distances have changed unevenly
         # by this much, at most so many times.
         distortion=0.1,
@@ -180,9 +193,10 @@ TUNING = Tuning(
     low_rank=LowRankTuning(
         # Judgement. Up to this many rows, L-BFGS on all of them is quicker than minibatches.
         minibatches_from=5000,
-        # Judgement. L-BFGS then polishes for this many rows times iterations. On 100,000 flights
-        # that takes VFE's RMSE from 0.957 to 0.950, and its time from 11 s to 38 s.
+        # Judgement. L-BFGS then polishes for this many rows times iterations, if that allows so
+        # many. The 6 that 100,000 flights would get lower VFE's RMSE by 0.8% and treble its time.
         polish_rows=600_000,
+        fewest_polishes=12,
         # Judgement. A step on a quarter of the usual basis costs a 16th of the work.
         warm_up_from=100_000,
         warm_up_size=128,
@@ -302,7 +316,7 @@ QUICK_SWEEPS_FROM = 100_000
 SITE_DAMPING = 0.9
 LEAST_DAMPING = 0.1
 # Sites have settled when a sweep moves the latent means by so many of their stds. The limit grows
-# with the rows, within this range.
+# with the number of sites, within this range.
 SETTLED_A_ROW = 5e-6
 SETTLED = (1e-3, 0.1)
 MOST_SWEEPS = 80
@@ -317,6 +331,8 @@ LEAST_SWEEP_GAIN = 0.2
 MOST_LEARNING_SWEEPS = 40
 # Judgement. The iterations after each sweep, for the kernel and for the likelihood's own numbers.
 STEP_ITERATIONS = 6
+# Judgement. A step is the mean of those of at most so many classes, which take turns.
+CLASSES_A_STEP = 7
 NUMBER_ITERATIONS = 3
 NUMBER_ROWS = 2000
 # Judgement. A step that goes on in the direction of the last is lengthened by so many times itself.

@@ -10,47 +10,45 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from scalegp._data.rows import ArrayRows
+from scalegp._data.rows import ArrayRows, Batch
 from scalegp._runtime.progress import Progress
 from scalegp._selection import thresholds
 from scalegp._selection.fitting import fit_backend
 from scalegp._selection.local_scale import LocalScale
+from scalegp.backends import Vecchia
 from scalegp.backends._base import Backend
 from scalegp.backends._posterior import Posterior
+from scalegp.backends._prior import Prior
 from scalegp.backends._problem import Problem
 from scalegp.backends._stand_ins import ReweightedPosterior, Sites
 from scalegp.likelihoods._local import t_log_density
 
 
-@torch.no_grad()
-def reweighted(
-    problem: Problem, backend: Backend, posterior: Posterior, local: LocalScale
-) -> tuple[Posterior, LocalScale, list[str]]:
-    """The better posterior, the error bars that go with it, and any change in words."""
-    rows = posterior.training_rows
-    if rows is None or posterior.count > thresholds.REWEIGHTED_UP_TO:
-        return posterior, local, []
-    prior = posterior.prior
-    y, known = rows.y.cpu().numpy(), rows.noise_var.cpu().numpy()
-    noise = float(prior.noise())
-    some = rows.X[:: max(len(y) // 100, 1)]
-    if noise < float(posterior.marginals(some)[1].mean()) or noise < thresholds.FREE_OF_NOISE:
-        return posterior, local, []
-
-    mean, variance = (values.cpu().numpy() for values in posterior.leave_one_out(None))
-    points = prior.covariance.coordinates(rows.X).cpu().numpy()
-    std_ratio, df, _ = local.at(points, mean, np.sqrt(variance), are_rows=True)
-    sites = Sites(rows.X, y[:, None], noise * std_ratio[:, None] ** 2, known)
+def _held(problem: Problem, backend: Backend, prior: Prior, rows: Batch, noise: float) -> Posterior:
     held = replace(
         problem,
-        rows=ArrayRows.of(sites.rows(0)),
+        rows=ArrayRows.of(rows),
         kernel=prior.kernel,
-        noise=0.0,
+        noise=noise,
         optimize=False,
         n_restarts=0,
         progress=Progress(),
     )
-    inner = fit_backend(held, backend).posterior
+    return fit_backend(held, backend).posterior
+
+
+def _tried(
+    problem: Problem, backend: Backend, posterior: Posterior, local: LocalScale
+) -> tuple[ReweightedPosterior, float]:
+    """With a noise for each row, and what that adds to the leave-one-out score."""
+    prior, rows = posterior.prior, posterior.training_rows
+    assert rows is not None
+    y, known = rows.y.cpu().numpy(), rows.noise_var.cpu().numpy()
+    mean, variance = (values.cpu().numpy() for values in posterior.leave_one_out(None))
+    points = prior.covariance.coordinates(rows.X).cpu().numpy()
+    std_ratio, df, _ = local.at(points, mean, np.sqrt(variance), are_rows=True)
+    sites = Sites(rows.X, y[:, None], float(prior.noise()) * std_ratio[:, None] ** 2, known)
+    inner = _held(problem, backend, prior, sites.rows(0), noise=0.0)
     cavity = sites.cavities([inner])
 
     def score(mean: np.ndarray, variance: np.ndarray) -> float:
@@ -59,8 +57,40 @@ def reweighted(
 
     before = score(mean, (variance - known) * std_ratio**2 + known)
     after = score(cavity.mean[:, 0], (cavity.variance + sites.variances)[:, 0])
-    if after < before + thresholds.CLEAR_WIN:
-        return posterior, local, []
-    gain = f"as that raises the leave-one-out score by {after - before:,.0f} nats"
-    changed = ReweightedPosterior(prior, inner, sites, posterior.log_evidence)
-    return changed, replace(local, is_noise=True), [f"Rows count by their local noise, {gain}."]
+    return ReweightedPosterior(prior, inner, sites, posterior.log_evidence), after - before
+
+
+def _fails_a_quick_try(
+    problem: Problem, backend: Backend, prior: Prior, rows: Batch, local: LocalScale
+) -> bool:
+    """Leaving out every row twice takes long with many neighbours, so few are tried first."""
+    few = thresholds.HELD_OUT_NEIGHBOURS
+    if not isinstance(backend, Vecchia) or len(rows.y) <= thresholds.EXACT_UP_TO:
+        return False
+    if (backend.n_predict_neighbors or 0) <= few:
+        return False
+    quick = backend._resized(few)
+    posterior = _held(problem, quick, prior, rows, float(prior.noise.in_user_units()))
+    return _tried(problem, quick, posterior, local)[1] < 0
+
+
+@torch.no_grad()
+def reweighted(
+    problem: Problem, backend: Backend, posterior: Posterior, local: LocalScale
+) -> tuple[Posterior, LocalScale, list[str]]:
+    """The better posterior, the error bars that go with it, and any change in words."""
+    unchanged: tuple[Posterior, LocalScale, list[str]] = posterior, local, []
+    rows = posterior.training_rows if posterior.count <= thresholds.REWEIGHTED_UP_TO else None
+    if rows is None:
+        return unchanged
+    noise = float(posterior.prior.noise())
+    some = rows.X[:: max(len(rows.y) // 100, 1)]
+    if noise < float(posterior.marginals(some)[1].mean()) or noise < thresholds.FREE_OF_NOISE:
+        return unchanged
+    if _fails_a_quick_try(problem, backend, posterior.prior, rows, local):
+        return unchanged
+    changed, gain = _tried(problem, backend, posterior, local)
+    if gain < thresholds.CLEAR_WIN:
+        return unchanged
+    why = f"as that raises the leave-one-out score by {gain:,.0f} nats"
+    return changed, replace(local, is_noise=True), [f"Rows count by their local noise, {why}."]

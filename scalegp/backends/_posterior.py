@@ -81,6 +81,11 @@ class Posterior(ABC):
         """The rows, in the order in which they were given, if it keeps them."""
         return None
 
+    def some_rows(self, count: int) -> Batch | None:
+        """From `count` to twice as many of those, from all over; or all if they are fewer."""
+        rows = self.training_rows
+        return rows and rows.take(slice(None, None, max(self.count // count, 1)))
+
     @abstractmethod
     def leave_one_out(self, rows: Batch | None) -> tuple[Tensor, Tensor]:
         """The mean and variance (n,) of each observation, given all the others.
@@ -94,6 +99,10 @@ class Posterior(ABC):
         The rows are `sample`, or else `training_rows`. Those that are not held may be predicted
         roughly.
         """
+        if sample is not None:
+            # Sums over many rows hardly feel a few, so the held ones need not be taken out.
+            mean, variance = self.leave_one_out(sample)
+            return mean, variance - self.prior.noise_of(sample)
         rows = self.training_rows
         assert rows is not None
         held, kept = np.flatnonzero(is_held), np.flatnonzero(~is_held)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scalegp._data.pools import Pools
+from scalegp._data.pools import EvenPools
 from scalegp._data.rows import Batch
 from scalegp._data.scaling import Scaling
 from scalegp._data.trend import Trend
@@ -30,7 +30,7 @@ class Prior:
     noise: Positive
     trend: Trend
     scaling: Scaling
-    pools: Pools | None = None
+    pools: EvenPools | None = None
 
     @classmethod
     def held(cls, kernel: Any, noise: float, trend: Trend, scaling: Scaling) -> "Prior":

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from scalegp._data.pools import Pools
+from torch import Tensor
+
+from scalegp._data.pools import EvenPools
 from scalegp._data.rows import Batch, Rows, Sums
 from scalegp._data.scaling import Scaling
 from scalegp._data.trend import Trend
@@ -38,6 +40,7 @@ class Problem:
 
     Attributes:
         rows: In internal units.
+        box: The lowest and the highest corner (d,) of a box that holds the rows.
         kernel: The user's, or `None` to leave the choice to the fit.
         noise: The user's, in squared units of y, or `None` to learn it.
         optimize: Whether to learn the kernel's numbers and any inducing points.
@@ -55,13 +58,14 @@ class Problem:
     trend: Trend
     observations: ObservationModel
     tuning: Tuning
+    box: tuple[Tensor, Tensor] | None = None
     kernel: Any = None
     noise: float | None = None
     optimize: bool = True
     n_restarts: int = 0
     time_column: int | None = None
     warm_noise: float | None = None
-    pools: Pools | None = None
+    pools: EvenPools | None = None
     kernel_columns: tuple[int, ...] | None = None
     is_table: bool = False
     keeps_rows: bool = True
@@ -118,6 +122,10 @@ class Problem:
     @cached_property
     def has_known_noise(self) -> bool:
         """Whether any row has a noise of its own."""
+        if self.sample.noise_var.any():
+            return True
+        if self.rows.reservoir.noise_var is None and not self.rows.has_gaps:
+            return False
         (count,) = self.rows.map_add(_count_known_noise, 2**15)
         return bool(count)
 

@@ -19,6 +19,7 @@ class VecchiaTuning:
 class LowRankTuning:
     minibatches_from: int
     polish_rows: int
+    fewest_polishes: int
     warm_up_from: int
     warm_up_size: int
     warm_up_steps: int

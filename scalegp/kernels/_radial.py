@@ -21,13 +21,25 @@ _MANY_AXES = 20
 _CLOSE = 1e-3
 
 
+def _by_differences(left: Tensor, right: Tensor) -> Tensor:
+    """On a GPU, `cdist` gives each pair a block of threads, so there it goes an axis at a time."""
+    if left.is_cpu:
+        return torch.cdist(left, right, compute_mode="donot_use_mm_for_euclid_dist")
+    batch = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    squares = left.new_zeros(*batch, left.shape[-2], right.shape[-2])
+    for axis in range(left.shape[-1]):
+        offsets = left[..., axis, None] - right[..., None, :, axis]
+        squares.addcmul_(offsets, offsets)
+    return squares.sqrt_()
+
+
 def _by_one_product(left: Tensor, right: Tensor) -> Tensor:
     """(n, m) between float64 points (n, k) and (m, k), with the close pairs taken one by one."""
     norms = left.square().sum(1, keepdim=True) + right.square().sum(1)
     squares = torch.addmm(norms, left, right.T, alpha=-2)
     rows, columns = torch.where(squares <= norms.mul_(_CLOSE))
     if len(rows) * left.shape[1] > squares.numel():
-        return torch.cdist(left, right, compute_mode="donot_use_mm_for_euclid_dist")
+        return _by_differences(left, right)
     squares[rows, columns] = (left[rows] - right[columns]).square().sum(1)
     return squares.sqrt_()
 
@@ -35,9 +47,9 @@ def _by_one_product(left: Tensor, right: Tensor) -> Tensor:
 def _distances(left: Tensor, right: Tensor) -> Tensor:
     """(..., n, m) between points (..., n, k) and (..., m, k)."""
     if left.dtype == torch.float64:
-        if left.shape[-1] >= _MANY_AXES and left.ndim == right.ndim == 2 and left.is_cpu:
+        if left.shape[-1] >= _MANY_AXES and left.ndim == right.ndim == 2:
             return _by_one_product(left, right)
-        return torch.cdist(left, right, compute_mode="donot_use_mm_for_euclid_dist")
+        return _by_differences(left, right)
     # Float32 is only used where it has been checked against float64, so it can take the quick,
     # less accurate route of one matrix product.
     left_norm = left.square().sum(-1, keepdim=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from scalegp._data.scaling import EARTH_RADIUS_KM
+from scalegp._data.globe import EARTH_RADIUS_KM
 from scalegp.spatial._cells import Bounds, Lattice
 from scalegp.spatial._crs import checked_wkt, on_systems, transformed
 from scalegp.spatial._rasters import is_path

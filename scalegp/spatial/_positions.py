@@ -7,7 +7,7 @@ import numpy as np
 
 from scalegp._data.arrays import check_inputs
 from scalegp._data.extent import named_north_first
-from scalegp._data.scaling import embed
+from scalegp._data.globe import embed
 from scalegp._estimator.regressor import GPRegressor
 from scalegp._numerics.parameters import as_tensor
 from scalegp._runtime.devices import on_host

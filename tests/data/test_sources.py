@@ -108,8 +108,9 @@ def test_memory_maps_are_not_converted(tmp_path):
     "backend", [VFE(n_inducing=10, max_iter=3), RFF(n_features=20, max_iter=3)]
 )
 @pytest.mark.filterwarnings("ignore:.*reached max_iter")
-def test_workers_compute_the_gradients(backend, client):
+def test_workers_compute_the_gradients(backend, client, monkeypatch):
     arrays = da.from_array(X[:900], (250, 1)), da.from_array(y[:900], 400)
+    monkeypatch.setattr(cluster.DaskRows, "is_streamed", True)
     remote, local = (
         GPRegressor(Matern(), backend=backend).fit(*rows) for rows in (arrays, (X[:900], y[:900]))
     )
@@ -117,11 +118,13 @@ def test_workers_compute_the_gradients(backend, client):
     assert_agree(remote.history_, local.history_, 1e-4)
 
 
-def test_auto_leaves_the_rows_on_the_cluster(client):
+def test_auto_leaves_the_rows_on_the_cluster_if_pooling_cannot_shrink_them(client):
     rows = cluster.DaskRows.open(da.from_array(X, 5000), y, None, 0)
     assert rows.reservoir.count <= 10_000
-    gp = GPRegressor(Matern(1.5, 0.5, 1.0), optimize=False).fit(da.from_array(X, 5000), y)
-    assert "stay on the cluster" in gp.summary()
+    gp = GPRegressor(Matern(1.5, 0.5, 1.0), optimize=False)
+    gp.fit(da.from_array(X, 5000), np.sin(40 * X[:, 0]))
+    assert gp.backend_.name == "svgp"
+    assert "stay on the cluster, and pooling cannot shrink them" in gp.summary()
 
 
 def test_predictions_on_dask_are_lazy(name, client):
@@ -139,17 +142,17 @@ def test_predictions_on_dask_are_lazy(name, client):
         gp.predict(lazy[["b", "a"]])
 
 
-def dies_on_its_third_reading(marks, part):
+def dies_on_its_second_reading(marks, part):
     count = len(list(marks.iterdir()))
     (marks / str(count)).touch()
-    if count == 2:
+    if count == 1:
         os.kill(os.getpid(), signal.SIGKILL)
     return part
 
 
 def test_a_worker_killed_in_mid_fit_changes_nothing(client, tmp_path):
     def block(part, block_id=None):
-        return dies_on_its_third_reading(tmp_path, part) if block_id[0] == 1 else part
+        return dies_on_its_second_reading(tmp_path, part) if block_id[0] == 1 else part
 
     inputs, targets = (
         da.from_array(INPUTS.to_numpy(), 5000),
@@ -157,7 +160,7 @@ def test_a_worker_killed_in_mid_fit_changes_nothing(client, tmp_path):
     )
     model = partial(held, Matern(1.5, 0.4, 1.0), 0.01, small("rff"))
     hurt = model().fit(inputs.map_blocks(block, meta=np.empty((0, 2))), targets)
-    assert len(list(tmp_path.iterdir())) > 3
+    assert len(list(tmp_path.iterdir())) > 2
     assert torch.equal(
         hurt._model.posterior.sums.gram, model().fit(inputs, targets)._model.posterior.sums.gram
     )

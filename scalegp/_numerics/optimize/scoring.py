@@ -70,10 +70,12 @@ def fisher_scoring(
     max_iter: int,
     tolerance: float,
     tick: Tick = no_tick,
+    is_guess: bool = False,
 ) -> Trace:
     """Maximise `objective`, which reads the parameters, and leave them at the best point seen.
 
-    Stops once the next step promises less than `tolerance` nats.
+    Stops once the next step promises less than `tolerance` nats. If the information `is_guess`,
+    only the first counts, and the gradients correct that from then on.
     """
     point = vector.get()
     model = _Quadratic(*objective())
@@ -97,6 +99,8 @@ def fisher_scoring(
             trial = _Quadratic(*objective())
         except FactorisationError:
             trial = model._replace(value=-np.inf)
+        if is_guess:
+            trial = trial._replace(curvature=model.curvature)
         gain = trial.value - model.value
         kept_promise = gain > promised / 4
         radius = min(2 * radius, _LARGEST_RADIUS) if kept_promise else np.abs(step).max() / 3

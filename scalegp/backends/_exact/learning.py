@@ -5,14 +5,23 @@ log p(y) = -(r' C^-1 r + log |C| + log |H' C^-1 H|) / 2 + constant,    r = y - H
 
 from collections.abc import Callable
 
+import numpy as np
+
 from scalegp._data.rows import Batch
-from scalegp._numerics.optimize import Trace, lbfgs
+from scalegp._numerics.optimize import Trace, fisher_scoring, lbfgs
+from scalegp._numerics.parameters import ParameterVector
 from scalegp._runtime.checkpoint import Checkpoint
 from scalegp._runtime.progress import Tick, no_tick
 from scalegp.backends._base import Backend, Learned, Learner
 from scalegp.backends._exact.evidence import ExactEvidence
 from scalegp.backends._prior import Prior
 from scalegp.backends._problem import Problem
+
+# The curvature is probed by steps of this size, on so many rows, for at most so many numbers.
+_PROBE = 0.02
+_PROBED_ROWS = 500
+_MOST_PROBED = 40
+_MOST_NEWTON_STEPS = 25
 
 
 def _tolerance(n_rows: int) -> float:
@@ -44,6 +53,24 @@ def maximise_exact(
     return lbfgs(recorded, vector, max_iter=max_iter, tolerance=tolerance, tick=tick)
 
 
+def _guessed_curvature(
+    prior: Prior, rows: Batch, vector: ParameterVector, n_rows: int
+) -> np.ndarray:
+    """Minus the second derivatives (p, p) of the objective of `n_rows`, from those of a few."""
+    evidence = ExactEvidence(prior, rows, vector)
+    point = vector.get()
+    _, gradient = evidence()
+    falls = []
+    for unit in np.eye(vector.size):
+        step = _PROBE * (1 if (point + _PROBE * unit <= vector.upper).all() else -1)
+        vector.set(point + step * unit)
+        falls.append((gradient - evidence()[1]) / step)
+    vector.set(point)
+    values, vectors = np.linalg.eigh(np.add(falls, np.transpose(falls)) / 2)
+    of_all_rows = (vectors * np.abs(values)) @ vectors.T * n_rows / len(rows.y)
+    return of_all_rows + prior.hyperprior_information(vector)
+
+
 class ExactLearner(Learner):
     is_exact = True
 
@@ -58,10 +85,36 @@ class ExactLearner(Learner):
     def start_score(self, prior: Prior) -> Callable[[], float]:
         return exact_score(prior, self.problem.data)
 
+    def _by_newton(self, prior: Prior) -> Trace | None:
+        """L-BFGS spends most of its steps on learning a curvature that a few rows give cheaply.
+
+        None if that does not apply, or has not converged in a few steps.
+        """
+        problem = self.problem
+        n_rows = problem.rows.count
+        vector = prior.vector(n_rows)
+        if not self.is_slow(prior) or not 0 < vector.size <= _MOST_PROBED:
+            return None
+        few = problem.sample.take(slice(_PROBED_ROWS))
+        curvature = _guessed_curvature(prior, few, vector, n_rows)
+        objective = prior.with_hyperprior(vector, ExactEvidence(prior, problem.data, vector))
+        recorded = problem.checkpoint.remembering("exact evidence", objective)
+        trace = fisher_scoring(
+            lambda: (*recorded(), curvature),
+            vector,
+            max_iter=min(self._max_iter, _MOST_NEWTON_STEPS),
+            tolerance=_tolerance(n_rows) / 2,
+            tick=self.tick,
+            is_guess=True,
+        )
+        return trace if trace.converged else None
+
     def learn(self, prior: Prior) -> Learned:
         problem = self.problem
         # Each of very many length scales creeps on for long, to no effect on the predictions.
         loose = problem.tuning.wide_tolerance * problem.rows.count if problem.is_wide else None
+        if loose is None and (trace := self._by_newton(prior)):
+            return Learned(prior, self._backend, trace)
         trace = maximise_exact(
             prior,
             problem.data,

@@ -23,7 +23,6 @@ from scalegp.backends._prior import Prior
 from scalegp.backends._problem import Problem
 
 _DEFAULT_ITERATIONS = 500
-_FEWEST_ITERATIONS = 3
 
 
 def _count_quieter(least: float, batch: Batch) -> Sums:
@@ -163,7 +162,7 @@ class LowRankLearner(Learner):
         training = MinibatchTraining(learnable, self.problem, Schedule(), self._backend.precision)
         rough = training.run(self.tick)
         affordable = self._tuning.polish_rows // n_rows
-        if max_iter is None and affordable < _FEWEST_ITERATIONS:
+        if max_iter is None and affordable < self._tuning.fewest_polishes:
             return rough
         polish = self._on_all_rows(learnable, max_iter or affordable)
         # Running out of the iterations that we allowed ourselves is no failure.
@@ -175,7 +174,11 @@ class LowRankLearner(Learner):
         n_rows = problem.rows.count
         vector = learnable.vector(problem)
         dtype = learnable.safe_dtype(self._backend.precision, problem, problem.sample)
-        bound = partial(full_objective, learnable, problem.rows, dtype, vector)
+        # Rows on a cluster are not read again and again if all have been fetched.
+        rows = problem.rows
+        if rows.remote and not rows.is_streamed:
+            rows = replace(rows.reservoir, transforms=rows.transforms)
+        bound = partial(full_objective, learnable, rows, dtype, vector)
         objective = learnable.prior.with_hyperprior(vector, bound)
         return lbfgs(
             problem.checkpoint.remembering("bound", objective),

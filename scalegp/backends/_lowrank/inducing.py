@@ -120,7 +120,7 @@ class VFE(Inducing):
         inducing: Where they start: any of the `landmarks` of `scalegp.features.Nystrom`, or points
             (M, d) in the user's units, which then set M.
         max_iter: The most L-BFGS iterations over all rows. `None` allows fewer as the rows grow,
-            and none beyond 200,000, where minibatches do the learning.
+            and none beyond 50,000, where minibatches do the learning.
         precision: `"auto"` computes the bulk products of a large fit in float32 if a probe
             against float64 passes. `"float64"` never does.
         error_bars: As for `Exact`.

@@ -92,12 +92,6 @@ class WeightPosterior(Posterior):
         root = self._root[:, self.linear.basis.size :]
         return root.T @ root
 
-    def without(self, is_held: np.ndarray, sample: Batch | None) -> tuple[Tensor, Tensor]:
-        """A basis of fixed size hardly feels one row, so the held ones need not be taken out."""
-        assert sample is not None
-        mean, variance = self.leave_one_out(sample)
-        return mean, variance - self.prior.noise_of(sample)
-
     def terms(self, X: Tensor) -> tuple[Tensor, Tensor]:
         """Each term has its own part of the columns, and of the residual variance."""
         basis = self.linear.basis

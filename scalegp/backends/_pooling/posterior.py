@@ -4,35 +4,27 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scalegp._data.pools import Pools
+from scalegp._data.pools import EvenPools, Pools
 from scalegp._data.rows import Batch, Rows
 from scalegp._data.samples import places_of
 from scalegp._evaluation.folds import Folds
-from scalegp.backends._base import Backend
 from scalegp.backends._posterior import Means, Posterior, State
-from scalegp.backends._prior import Prior
 from scalegp.backends._wrapper import Wrapper
 
 
-class PooledPosterior(Wrapper):
+class OfPools(Wrapper):
     """`inner` is conditioned on `pools.means`, at its own prior's noise."""
 
-    def __init__(self, inner: Posterior, pools: Pools) -> None:
+    def __init__(self, inner: Posterior, pools: EvenPools) -> None:
         super().__init__(inner)
         self.pools = pools
-        self.count = len(pools.labels)
+        self.count = pools.n_rows
         log_scatter, _ = pools.log_scatter(float(self.prior.noise()))
         self.log_evidence = inner.log_evidence + log_scatter
 
-    @property
-    def training_rows(self) -> Batch:
-        return self.pools.rows
-
-    def leave_one_out(self, rows: Batch | None) -> tuple[Tensor, Tensor]:
+    def _given_the_rest(self, own: Batch, own_pools: np.ndarray) -> tuple[Tensor, Tensor]:
         """What the other pools say of a row's latent value, updated by the rest of its own pool."""
-        places = slice(None) if rows is None else places_of(rows, self.pools.rows)
-        own = self.pools.rows.take(places)
-        labels = torch.from_numpy(self.pools.labels[places]).to(own.y.device)
+        labels = torch.from_numpy(own_pools).to(own.y.device)
         means = self.inner.training_rows
         assert means is not None
         noise_of_means = self.prior.noise_of(means)
@@ -51,6 +43,20 @@ class PooledPosterior(Wrapper):
         rest_pull = pool_pull - (own.y - elsewhere[labels]) / own_noise
         total_precision = precision[labels] + rest_precision
         return elsewhere[labels] + rest_pull / total_precision, 1 / total_precision + own_noise
+
+
+class PooledPosterior(OfPools):
+    """One that keeps the rows."""
+
+    pools: Pools
+
+    @property
+    def training_rows(self) -> Batch:
+        return self.pools.rows
+
+    def leave_one_out(self, rows: Batch | None) -> tuple[Tensor, Tensor]:
+        places = slice(None) if rows is None else places_of(rows, self.pools.rows)
+        return self._given_the_rest(self.pools.rows.take(places), self.pools.labels[places])
 
     def held_out(self, data: Batch, folds: Folds, predicted: np.ndarray) -> tuple[Tensor, Tensor]:
         """Whole pools are left out, once any that reach into several folds have been parted."""
@@ -87,16 +93,6 @@ def pooled(like: Posterior, pools: Pools) -> PooledPosterior:
     return PooledPosterior(like.given(pools.means(float(like.prior.noise()))), pools)
 
 
-def restored(backend: Backend, prior: Prior, state: State) -> Posterior:
-    """The posterior whose `state()` this was, whether it is pooled or not."""
-    state = dict(state)
-    pools = state.pop("pools", None)
-    inner = backend._restore(prior, state)
-    if pools is None:
-        return inner
-    return PooledPosterior(inner, Pools(Batch(**pools["rows"]), pools["cell_width"]))
-
-
 def without_pools(posterior: Posterior) -> Posterior:
     """The backend's own posterior."""
-    return posterior.inner if isinstance(posterior, PooledPosterior) else posterior
+    return posterior.inner if isinstance(posterior, OfPools) else posterior

@@ -1,6 +1,7 @@
 """The Vecchia backend."""
 
 from scalegp._runtime.arguments import check_flag, is_number
+from scalegp._runtime.devices import CPU
 from scalegp._runtime.memory import require_matrix
 from scalegp._runtime.progress import Tick
 from scalegp.backends._base import Backend, Learned
@@ -93,7 +94,7 @@ class Vecchia(Backend):
         for flag in ("multiscale", "blend"):
             if getattr(self, flag) is not None:
                 check_flag(f"Vecchia's {flag}", getattr(self, flag))
-        require_neighbours(problem.rows.count, max(self._counts()))
+        require_neighbours(problem.rows.count, max(self._counts()), problem.scaling.device)
         require_room(problem)
 
     def _learner(self, problem: Problem, tick: Tick) -> VecchiaLearner:
@@ -119,11 +120,13 @@ class Vecchia(Backend):
 
 
 def require_room(problem: Problem) -> None:
-    """Refuse rows that would not fit beside their search tree."""
-    require_matrix(
-        problem.rows.count,
-        problem.scaling.n_columns + 3,
-        copies=8,
-        what=f"The Vecchia backend on {problem.rows.count:,} rows",
-        remedy='Use backend="svgp", which keeps no rows.',
-    )
+    """Refuse rows that would not fit beside their search tree, which is on the host."""
+    for device in {CPU, problem.scaling.device}:
+        require_matrix(
+            problem.rows.count,
+            problem.scaling.n_columns + 3,
+            copies=8 if device == CPU else 4,
+            what=f"The Vecchia backend on {problem.rows.count:,} rows",
+            remedy='Use backend="svgp", which keeps no rows.',
+            device=device,
+        )

@@ -31,6 +31,9 @@ _ROUGH_ITERATIONS = 15
 # A fit stops when less than this is left to gain, in nats a row.
 _ROUGH_TOLERANCE = 1e-4
 _FINAL_TOLERANCE = 1e-5
+# Or this share of the error of the estimates. On few rows, where steps are cheap, that is capped.
+_SHARE_OF_ERROR = 0.25
+_MOST_A_ROW = 1e-7
 # Pairs of rows whose distances show whether the metric has changed.
 _WATCHED_PAIRS = 500
 
@@ -91,7 +94,7 @@ class VecchiaLearner(Learner):
         return self._search
 
     def _sample(self, prior: Prior, rows: Neighbourhood, size: int) -> Conditionals:
-        if not solvers.is_compiled(prior, rows.data):
+        if rows.data.X.is_cpu and not solvers.is_compiled(prior, rows.data):
             size //= self._tuning.torch_thinning
         return rows.conditionals(self._n_neighbours, size)
 
@@ -113,7 +116,9 @@ class VecchiaLearner(Learner):
     ) -> Trace:
         n_rows = round(conditionals.weights.sum())
         vector = prior.vector(n_rows)
-        tolerance = nats_a_row * n_rows
+        # A sample of m conditionals misplaces p numbers by p / 2m nats a row in any case.
+        of_sampling = _SHARE_OF_ERROR * vector.size / (2 * len(conditionals.weights))
+        tolerance = n_rows * max(nats_a_row, min(of_sampling, _MOST_A_ROW * n_rows))
         checkpoint = self.problem.checkpoint
         if not vector.size:
             return Trace([evidence_of(prior, conditionals).restricted])

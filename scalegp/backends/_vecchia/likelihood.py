@@ -143,7 +143,7 @@ def _solve_in_torch(prior: Prior, conditionals: Conditionals) -> tuple[Evidence,
 
     def attempt(jitter: float) -> _Solved | None:
         chunks = []
-        for part in solvers.block_spans(conditionals.blocks):
+        for part in solvers.block_spans(conditionals.blocks, conditionals.data.X.device):
             rows = conditionals.blocks[part]
             matrices = solvers.block_matrices(prior, data, rows, jitter)
             factors, min_pivot = solvers.factorise_blocks(matrices)
@@ -172,7 +172,7 @@ def torch_objective(
     a = (by_neighbours @ Gz[..., None])[..., 0] + ((Gz * z).sum(1, keepdim=True) - 1) / 2 * u
     a *= z.new_tensor(conditionals.weights)[:, None]
     gradient = np.zeros(vector.size)
-    for part in solvers.block_spans(conditionals.blocks):
+    for part in solvers.block_spans(conditionals.blocks, conditionals.data.X.device):
         rows = conditionals.blocks[part]
         matrices = solvers.block_matrices(prior, conditionals.data, rows, evidence.jitter)
         gradient += vector.gradient([matrices], [a[part, :, None] * u[part, None]])

@@ -132,7 +132,8 @@ class Neighbourhood:
         return self._main.locate(X)
 
     def _squared_distances(self, points: np.ndarray, slots: np.ndarray) -> np.ndarray:
-        offsets = self.points[slots] - points[:, None]
+        offsets = self.points.take(slots, axis=0)
+        offsets -= points[:, None]
         return np.einsum("qkd,qkd->qk", offsets, offsets)
 
     def _nearest_first(self, points: np.ndarray, slots: np.ndarray) -> np.ndarray:
@@ -143,10 +144,10 @@ class Neighbourhood:
         """The k neighbours of X (q, d), with the nearest in the main view first."""
         return self._nearest_first(self.locate(X), self.nearest(X, k, multiscale=self.is_shared))
 
-    def in_gap(self, points: np.ndarray, neighbours: np.ndarray, ratio: float) -> np.ndarray:
-        """Whether each point's nearest neighbour is over `ratio` times as far as its farthest."""
+    def gap_ratios(self, points: np.ndarray, neighbours: np.ndarray) -> np.ndarray:
+        """The distance to each point's nearest neighbour, over that to its farthest."""
         squared_distances = self._squared_distances(points, neighbours)
-        return squared_distances.min(1) > ratio**2 * squared_distances.max(1)
+        return np.sqrt(squared_distances.min(1) / (squared_distances.max(1) + 1e-300))
 
     def _other_views(self, thinned: bool) -> list[tuple[View, float]]:
         """With their weights. A term's standard deviation is shared among its scales."""

@@ -44,12 +44,14 @@ class NeighbourCounts(NamedTuple):
     in_gaps: int
 
 
-def require_neighbours(n_rows: int, k: int) -> None:
+def require_neighbours(n_rows: int, k: int, device: torch.device) -> None:
     """Refuse so many neighbours that their matrices would not fit."""
     k = min(k, n_rows)
     what = f"Vecchia with {k:,} neighbours"
     remedy = "Ask for fewer."
-    require_matrix(k, k, copies=24 * torch.get_num_threads(), what=what, remedy=remedy)
+    require_matrix(
+        k, k, copies=24 * torch.get_num_threads(), what=what, remedy=remedy, device=device
+    )
     require_matrix(min(n_rows, EVIDENCE_CONDITIONALS), k, copies=20, what=what, remedy=remedy)
 
 
@@ -84,7 +86,8 @@ def whole_evidence(prior: Prior, rows: Neighbourhood, k: int) -> Evidence:
 class VecchiaPosterior(Posterior):
     """It keeps the training rows and search trees.
 
-    `multiscale` and `blend` are as for `Vecchia`, and `gap_ratio` as for `Neighbourhood.in_gap`.
+    `multiscale` and `blend` are as for `Vecchia`, and a point whose `gap_ratios` exceed `gap_ratio`
+    lies in a gap.
     """
 
     def __init__(
@@ -160,11 +163,12 @@ class VecchiaPosterior(Posterior):
         before: int = NEVER,
         barred: OwnBars | None = None,
         near: np.ndarray | None = None,
+        ratios: np.ndarray | None = None,
     ) -> tuple[Estimate, np.ndarray]:
         """Predictions at X (q, d), and the neighbours that their weights belong to.
 
         Rows ranked from `before` on, or else those that each point has `barred`, are passed over.
-        `near` are the usual neighbours, if they have been found already.
+        `near` are the usual neighbours and `ratios` their `gap_ratios`, if they are at hand.
         """
         rows = self.rows
         if near is None:
@@ -174,9 +178,11 @@ class VecchiaPosterior(Posterior):
         has_more_for_gaps = self.width > self._n_near or (self.multiscale and not rows.is_shared)
         if not has_more_for_gaps:
             return self.kriging.at(X, near), near
-        points = rows.locate(X)
-        closest = rows.closest(points, self._n_near, before, barred) if rows.is_shared else near
-        is_in_gap = rows.in_gap(points, closest, self.gap_ratio)
+        if ratios is None:
+            points = rows.locate(X)
+            closest = rows.closest(points, self._n_near, before, barred) if rows.is_shared else near
+            ratios = rows.gap_ratios(points, closest)
+        is_in_gap = ratios > self.gap_ratio
         if not is_in_gap.any():
             return self.kriging.at(X, near), near
 
@@ -207,6 +213,9 @@ class VecchiaPosterior(Posterior):
     def training_rows(self) -> Batch:
         return self.rows.data.take(self.rows.in_given_order())
 
+    def some_rows(self, count: int) -> Batch:
+        return self.rows.data.take(slice(None, None, max(self.count // count, 1)))
+
     def leave_one_out(self, rows: Batch | None) -> tuple[Tensor, Tensor]:
         if rows is not None:
             return self._without_own(places_of(rows, self.rows.data))
@@ -219,7 +228,7 @@ class VecchiaPosterior(Posterior):
         """Each row from its nearest others, with its share taken out of the trend's estimate."""
         k = min(self._n_near, self.count - 1)
         means, variances = [], []
-        for part in spans(len(slots), chunk_rows(k)):
+        for part in spans(len(slots), chunk_rows(k, self.prior.scaling.device)):
             held = self.rows.data.take(slots[part])
             neighbours = self.rows.outside(slots[part], k, multiscale=self.rows.is_shared)
             estimate = self.kriging.at(held.X, neighbours)
@@ -248,11 +257,11 @@ class VecchiaPosterior(Posterior):
         kept, held = np.flatnonzero(~is_held), np.flatnonzero(is_held)
         tree = rows.tree.barring(is_held)
         k = min(_ROUGH_NEIGHBOURS, self._n_near, len(kept) - 1)
-        for part in spans(len(kept), chunk_rows(k)):
+        for part in spans(len(kept), chunk_rows(k, self.prior.scaling.device)):
             slots = kept[part]
             neighbours = tree.nearest(rows.points[slots], k, skip=(slots, slots + 1))
             mean[slots], variance[slots], *_ = self.kriging.at(rows.data.X[slots], neighbours)
-        for part in spans(len(held), chunk_rows(self._n_near)):
+        for part in spans(len(held), chunk_rows(self._n_near, self.prior.scaling.device)):
             slots = held[part]
             X = rows.data.X[slots]
             neighbours = rows.nearest(X, self._n_near, multiscale=rows.is_shared, barred=is_held)
@@ -275,9 +284,10 @@ class VecchiaPosterior(Posterior):
             return (own or self._estimate(X)[0])[:2]
         points = self.rows.locate(X)
         near = self.rows.closest(points, self._n_near)
-        is_deep = self.rows.in_gap(points, near, blending.DEEP_RATIO)
+        ratios = self.rows.gap_ratios(points, near)
+        is_deep = ratios > blending.DEEP_RATIO
         if not is_deep.any():
-            return (own or self._estimate(X, near=near)[0])[:2]
+            return (own or self._estimate(X, near=near, ratios=ratios)[0])[:2]
         deep, others = np.flatnonzero(is_deep), np.flatnonzero(~is_deep)
         mean, variance = X.new_empty(len(X)), X.new_empty(len(X))
         mean[deep], variance[deep] = blending.blended(
@@ -286,7 +296,8 @@ class VecchiaPosterior(Posterior):
         if own is not None:
             mean[others], variance[others] = own.mean[others], own.variance[others]
         elif len(others):
-            mean[others], variance[others] = self._estimate(X[others], near=near[others])[0][:2]
+            estimate, _ = self._estimate(X[others], near=near[others], ratios=ratios[others])
+            mean[others], variance[others] = estimate[:2]
         return mean, variance
 
     def _about_the_blend(self, X: Tensor, own: Estimate) -> tuple[Tensor, Tensor]:
@@ -342,8 +353,8 @@ class VecchiaPosterior(Posterior):
         return draw
 
     def given(self, data: Batch) -> "VecchiaPosterior":
-        require_neighbours(len(data.y), max(self.counts))
-        return self.condition(
+        require_neighbours(len(data.y), max(self.counts), data.X.device)
+        return VecchiaPosterior.condition(
             self.prior,
             data,
             self.counts,

@@ -22,11 +22,10 @@ from scalegp._numerics.linalg import (
     solve_lower,
     solve_lower_transposed,
 )
-from scalegp._runtime.memory import spans
+from scalegp._runtime.memory import chunk_rows, spans
 from scalegp.backends._prior import Prior
 from scalegp.backends._vecchia.formula import FormulaLayout
 
-_NUMBERS_AT_ONCE = 2**20
 _ROWS_FOR_VARIANCE = 1000
 
 
@@ -58,10 +57,10 @@ def typical_variance(prior: Prior, data: Batch) -> float:
     return float(prior.covariance.diagonal(data.X[:_ROWS_FOR_VARIANCE]).mean())
 
 
-def block_spans(rows: np.ndarray) -> list[slice]:
-    """Chunks of the blocks `rows` (n, m) whose matrices stay in cache."""
+def block_spans(rows: np.ndarray, device: torch.device) -> list[slice]:
+    """Chunks of the blocks `rows` (n, m) whose matrices stay in cache, or keep a GPU busy."""
     entries_a_block = max(rows.shape[1], 1) ** 2
-    return spans(len(rows), max(1, _NUMBERS_AT_ONCE // entries_a_block))
+    return spans(len(rows), chunk_rows(entries_a_block, device, fewest=1))
 
 
 def block_matrices(prior: Prior, data: Batch, rows: np.ndarray, jitter: float) -> Tensor:
@@ -89,7 +88,8 @@ class TorchSolver:
     def solve(self, X: Tensor, neighbours: np.ndarray, jitter: float) -> Solution:
         """At X (q, d), from the rows `neighbours` (q, k), whose noise is raised by `jitter`."""
         chunks = [
-            self._chunk(X[part], neighbours[part], jitter) for part in block_spans(neighbours)
+            self._chunk(X[part], neighbours[part], jitter)
+            for part in block_spans(neighbours, X.device)
         ]
         return Solution(*(torch.cat(parts) for parts in zip(*chunks, strict=True)))
 

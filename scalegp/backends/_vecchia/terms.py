@@ -43,7 +43,7 @@ def kriged_terms(kriging: Kriging, X: Tensor, neighbours: np.ndarray) -> tuple[T
     counts = (neighbours >= 0).sum(1)
     for count in np.unique(counts):
         alike = np.flatnonzero(counts == count)
-        for part in solvers.block_spans(neighbours[alike, :count]):
+        for part in solvers.block_spans(neighbours[alike, :count], X.device):
             points = alike[part]
             moments = _of_summands(kriging, X[points], neighbours[points, :count])
             means[points, 1:], variances[points, 1:] = moments
