@@ -8,7 +8,9 @@ from benchmarks import (
     approximations,
     campaigns,
     cokriging,
+    everyday,
     frames,
+    kiss,
     limits,
     mapping,
     optimisation,
@@ -27,7 +29,12 @@ SUITES = {
     suite.__name__: suite
     for suite in (
         *_PLOTTED,
+        regression.inducing,
         regression.smooth,
+        everyday.first_run,
+        everyday.classifiers,
+        everyday.one_more_row,
+        kiss.kiss,
         regression.latency,
         sampling.made_up,
         sampling.more_rows,
@@ -47,12 +54,14 @@ SUITES = {
         targets.rain,
         approximations.features,
         approximations.spectral,
+        approximations.ridge,
         optimisation.regret,
         campaigns.reactions,
         campaigns.fronts,
         campaigns.branches,
         optimisation.surrogate,
         scale.rows,
+        scale.cells,
         scale.cluster,
     )
 }
@@ -90,6 +99,8 @@ def main() -> None:
             output.write_block(_DOCS / "benchmarks.md", "machine", machine)
             if SUITES[name] in _PLOTTED:
                 output.plot_error_against_time(rows, _DOCS / "images" / f"{name}.png")
+                headlines = output.headlines(_DOCS / "benchmarks.md")
+                output.write_block(_DOCS.parent / "README.md", "headlines", headlines)
 
 
 if __name__ == "__main__":

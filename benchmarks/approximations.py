@@ -65,3 +65,27 @@ def _spectral(effort: Effort, kind: str) -> Row:
 def spectral(effort: Effort) -> Iterator[Row]:
     for kind in ("KernelPCA", "SpectralClustering"):
         yield effort.isolated(_spectral, effort, kind)
+
+
+def _ridge(effort: Effort, name: str, settings: dict) -> Row:
+    from scalegp import features, kernels
+
+    X, y, X_test, y_test, _ = data.load("kin40k", 12_000, effort.quick)
+    settings = dict(settings)
+    if "landmarks" in settings:
+        settings["features"] = features.Nystrom(n_features=settings.pop("landmarks"))
+    model = features.KernelRidge(kernels.Matern(2.5, 3.0), alpha=1e-3, **settings)
+    mean, row = effort.timed(lambda: model.fit(X, y).predict(X_test))
+    rmse = np.sqrt(np.mean((mean - y_test) ** 2))
+    return {"model": name, "seconds": row["seconds"], "rmse": rmse, "added": row["added"]}
+
+
+def ridge(effort: Effort) -> Iterator[Row]:
+    solvers = {
+        "Direct, exact": {"features": "exact"},
+        "Falkon, 4,096 landmarks": {"solver": "falkon", "landmarks": 4096, "tol": 1e-3},
+        "EigenPro, 10 passes": {"solver": "eigenpro", "max_iter": 10},
+        "Doubly stochastic, 200 steps": {"solver": "doubly_stochastic"},
+    }
+    for name, settings in solvers.items():
+        yield effort.isolated(_ridge, effort, name, settings)

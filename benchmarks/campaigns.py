@@ -16,6 +16,8 @@ from benchmarks.optimisation import over_seeds, with_error
 from benchmarks.optimisers import branin
 
 _BATCH = 4
+# A run of the peer of two objectives takes minutes.
+_PEER_SEEDS = 4
 _REACTIONS = {
     "arylation": "arylation.csv",
     "suzuki": "suzuki.csv.gz",
@@ -166,9 +168,10 @@ def fronts(effort: Effort) -> Iterator[Row]:
     for name in _FRONTS:
         # The peer's first call compiles for most of a minute.
         for who in effort.size(["BoTorch qLogNEHVI", "scalegp"], ["scalegp"]):
-            found = over_seeds(effort, partial(hypervolume, name, who, effort.size(50, 7)))
+            run = partial(hypervolume, name, who, effort.size(50, 7))
+            found = over_seeds(effort, run, 15 if who == "scalegp" else _PEER_SEEDS)
             volumes, seconds = np.transpose(found)
-            row = {"data": name, "model": who, "seconds": np.median(seconds)}
+            row = {"data": name, "model": who, "seconds": np.median(seconds), "Seeds": len(found)}
             yield row | {"Hypervolume": with_error(volumes)}
 
 

@@ -117,11 +117,16 @@ def _botorch(X: np.ndarray, y: np.ndarray, X_test: np.ndarray) -> Prediction:
         return posterior.mean[:, 0].numpy(), posterior.variance[:, 0].sqrt().numpy()
 
 
-def _gpboost(X: np.ndarray, y: np.ndarray, X_test: np.ndarray) -> Prediction:
+def _gpboost(quick: bool, X: np.ndarray, y: np.ndarray, X_test: np.ndarray) -> Prediction:
     import gpboost
 
-    model = gpboost.GPModel(gp_coords=X, cov_function="exponential", gp_approx="vecchia")
-    model.fit(y=y, X=np.ones((len(y), 1)))
+    settings = {"num_neighbors": 10} if quick else {}
+    model = gpboost.GPModel(
+        gp_coords=X, cov_function="exponential", gp_approx="vecchia", **settings
+    )
+    model.fit(y=y, X=np.ones((len(y), 1)), params={"delta_rel_conv": 1e-4} if quick else None)
+    if quick:
+        model.set_prediction_data(num_neighbors_pred=40)
     found = model.predict(gp_coords_pred=X_test, X_pred=np.ones((len(X_test), 1)), predict_var=True)
     return found["mu"], np.sqrt(found["var"])
 
@@ -129,19 +134,22 @@ def _gpboost(X: np.ndarray, y: np.ndarray, X_test: np.ndarray) -> Prediction:
 def _boosting(X: np.ndarray, y: np.ndarray, X_test: np.ndarray) -> Prediction:
     from sklearn.ensemble import HistGradientBoostingRegressor
 
-    trees = HistGradientBoostingRegressor(max_iter=1000, early_stopping=True, random_state=0)
+    trees = HistGradientBoostingRegressor(
+        max_iter=600, learning_rate=0.05, max_features=0.5, early_stopping=False, random_state=0
+    )
     return trees.fit(X, y).predict(X_test), np.full(len(X_test), np.nan)
 
 
 CONTENDERS: dict[str, Callable[[np.ndarray, np.ndarray, np.ndarray], Prediction]] = {
     **{
         f"scalegp {backend}": partial(_scalegp, backend)
-        for backend in ("auto", "exact", "rff", "fitc", "vfe", "svgp", "vecchia")
+        for backend in ("auto", "exact", "rff", "fitc", "vfe", "svgp", "vecchia", "kiss")
     },
     "GPyTorch SVGP": partial(_gpytorch, False),
     "GPyTorch SVGP, natural": partial(_gpytorch, True),
     "scikit-learn": _scikit_learn,
     "BoTorch": _botorch,
-    "GPBoost": _gpboost,
+    "GPBoost": partial(_gpboost, False),
+    "GPBoost, quick": partial(_gpboost, True),
     "Gradient boosting": _boosting,
 }

@@ -1,5 +1,6 @@
 """The inner loops against what this machine can do."""
 
+import math
 import timeit
 from collections.abc import Callable, Iterator
 
@@ -40,8 +41,10 @@ def _measure(effort: Effort) -> list[Row]:
             "rates": rates,
         }
 
-    def held(backend: object, split: data.Split, lengthscale: float) -> GPRegressor:
-        kernel = kernels.Matern(1.5, [lengthscale] * split.X.shape[1], 1.0)
+    def held(
+        backend: object, split: data.Split, lengthscale: float, nu: float = 1.5
+    ) -> GPRegressor:
+        kernel = kernels.Matern(nu, [lengthscale] * split.X.shape[1], 1.0)
         return GPRegressor(kernel, backend=backend, noise=0.8, optimize=False).fit(split.X, split.y)
 
     flights, arm, relief = (
@@ -59,8 +62,18 @@ def _measure(effort: Effort) -> list[Row]:
         )
     ]
 
+    rows.append(
+        row(
+            "flights: that pass with a very smooth kernel",
+            lambda: held(sparse, flights, 8.0, math.inf),
+            torch.float32,
+            2 * n * 512**2,
+            n * 512,
+        )
+    )
+
     gp, n = GPRegressor(), len(arm.y)
-    settings, schema, raw = gp._read(gp._settings(), arm.X, arm.y, None, None, None)
+    settings, schema, raw = gp._read(gp._settings(None), arm.X, arm.y, None, None, None)
     problem = pose_problem(schema, raw, settings, Checkpoint())
     prior = problem.bind(kernels.Matern())
 

@@ -15,8 +15,7 @@ _COLUMNS = {
     "work": ("Work", ""),
     "model": ("Model", ""),
     "seconds": ("Time (s)", ".3g"),
-    "runs": ("Range (runs)", ""),
-    "speed": ("Speed", ".1f"),
+    "speed": ("Speed", ".3g"),
     "whole": ("Whole fit (s)", ".3g"),
     "limit": ("Limit (s)", ".2g"),
     "share": ("Share reached", ".0%"),
@@ -33,21 +32,25 @@ _COLUMNS = {
     "kernel_error": ("Kernel error", ".2g"),
     "agreement": ("Against scikit-learn on 3,000 rows", ""),
     "value": ("True value at the proposals", ""),
-    "received": ("Sent to the client (MB)", ".1f"),
     "peak": ("Peak (GB)", ".2f"),
     "added": ("Added (GB)", ".2f"),
-    "warm_up": ("Warm-up (s)", ".0f"),
 }
+# The README's rows: the work, its suite and data, the peer, our model, and the score to show.
+_HEADLINES = [
+    ("A million elevations", "maps", "etopo", "GPyTorch SVGP", "scalegp auto", "RMSE"),
+    ("Temperatures with gaps", "maps", "heaton", "GPBoost, quick", "scalegp auto", "RMSE"),
+    ("A million flights, SVGP", "flights", "flights", "GPyTorch SVGP", "scalegp svgp", "NLL"),
+    ("2,000 rows, exact", "exact", "kin40k, 2,000 rows", "scikit-learn", "scalegp exact", "RMSE"),
+    ("36,000 rows of a table", "tables", "kin40k", "Gradient boosting", "scalegp auto", "RMSE"),
+]
 
 
 def cell(row: Row, key: str) -> str:
-    if key == "runs" and (runs := row.get(key)):
-        return f"{min(runs):.3g} to {max(runs):.3g} ({len(runs)})" if len(runs) > 1 else "(1)"
     return format(row[key], _COLUMNS.get(key, ("", ""))[1]) if key in row else ""
 
 
 def table(rows: list[Row]) -> str:
-    present = dict.fromkeys(key for row in rows for key in row)
+    present = dict.fromkeys(key for row in rows for key in row if key != "runs")
     keys = [key for key in _COLUMNS if key in present] + [
         key for key in present if key not in _COLUMNS
     ]
@@ -91,3 +94,30 @@ def write_block(manual: Path, name: str, text: str) -> None:
     place = re.compile(f"<!-- {name} -->.*?<!-- end -->", re.DOTALL)
     block = f"<!-- {name} -->\n{text}\n<!-- end -->"
     manual.write_text(place.sub(lambda _: block, manual.read_text()))
+
+
+def _read_block(manual: Path, name: str) -> dict[tuple[str, str], dict[str, str]]:
+    """A table's rows, by their data and their model."""
+    block = manual.read_text().split(f"<!-- {name} -->\n")[1].split("\n<!-- end -->")[0]
+    titles, _, *lines = (line[2:-2].split(" | ") for line in block.splitlines())
+    return {(line[0], line[1]): dict(zip(titles, line, strict=True)) for line in lines}
+
+
+def headlines(manual: Path) -> str:
+    """The README's table, from those in the manual."""
+    rows = []
+    for work, suite, data, peer, ours, score in _HEADLINES:
+        found = _read_block(manual, suite)
+        pair = found[data, peer], found[data, ours]
+        theirs, own = (float(row["Time (s)"]) for row in pair)
+        errors = ", ".join(f"{float(row[score]):.3g}" for row in pair)
+        rows.append(
+            {
+                "work": work,
+                "Peer": f"{peer}, {theirs:.0f} s",
+                "scalegp": f"{own:.1f} s",
+                "Faster by": f"{theirs / own:.1f}",
+                "Error: peer, then ours": f"{score} {errors}",
+            }
+        )
+    return table(rows)

@@ -1,6 +1,5 @@
 """Fitting and predicting with a std, beside other libraries."""
 
-import time
 import timeit
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -12,15 +11,14 @@ from benchmarks import data
 from benchmarks.contenders import CONTENDERS, gpytorch_svgp, load_compiled_pass
 from benchmarks.measure import Effort, Row, with_speed
 
-_GPYTORCH, _TREES = ("GPyTorch SVGP", "GPyTorch SVGP, natural"), "Gradient boosting"
+_GPYTORCH = ["GPyTorch SVGP"]
+_TREES = "Gradient boosting"
 
 
 def _scores(y: np.ndarray, mean: np.ndarray, std: np.ndarray) -> Row:
     z, reach = np.abs(y - mean) / std, norm.ppf(0.975)
     scores = {
         "nll": -norm.logpdf(y, mean, std),
-        "crps": std * (z * (2 * norm.cdf(z) - 1) + 2 * norm.pdf(z) - np.pi**-0.5),
-        "interval_score": 2 * std * (reach + 20 * (z - reach).clip(0)),
         "coverage": z <= reach,
     }
     means = {key: values.mean() for key, values in scores.items() if np.isfinite(std).all()}
@@ -29,22 +27,17 @@ def _scores(y: np.ndarray, mean: np.ndarray, std: np.ndarray) -> Row:
 
 def _measure(effort: Effort, contender: str, name: str, rows: int | None, in_units: bool) -> Row:
     split, run = data.load(name, rows, effort.quick), CONTENDERS[contender]
-    start = time.perf_counter()
     if not effort.quick:
         # "auto" loads Vecchia's compiled code only on many rows; this loads it on few.
         for each in {run, CONTENDERS["scalegp vecchia"]} if "auto" in contender else {run}:
             each(split.X[:600], split.y[:600], split.X_test[:10])
         if "scalegp" in contender and len(split.y) >= 10**6:
             load_compiled_pass()
-    warm_up = time.perf_counter() - start
     prediction, row = effort.timed(lambda: run(split.X, split.y, split.X_test))
+    del row["added"]
     unit = split.y_scale if in_units else 1.0
     scores = _scores(*(unit * np.asarray(a, float) for a in (split.y_test, *prediction)))
-    return (
-        {"data": f"{name}, {rows:,} rows" if rows else name, "model": contender, "warm_up": warm_up}
-        | row
-        | scores
-    )
+    return {"data": f"{name}, {rows:,} rows" if rows else name, "model": contender} | row | scores
 
 
 def _compare(
@@ -69,25 +62,32 @@ def exact(effort: Effort) -> Iterator[Row]:
 def flights(effort: Effort) -> Iterator[Row]:
     low_rank = ["svgp", "vfe", "fitc", "rff"]
     yield from _compare(effort, "flights", _GPYTORCH, ["auto", *low_rank], [_TREES])
-    yield from _compare(effort, "flights", (), low_rank[: effort.size(4, 0)], rows=10**5)
+    yield from _compare(effort, "flights", (), low_rank[1 : effort.size(4, 1)], rows=10**5)
 
 
 def maps(effort: Effort) -> Iterator[Row]:
-    yield from _compare(effort, "heaton", ["GPBoost"], ["auto"], in_units=True)
-    yield from _compare(effort, "etopo", _GPYTORCH, ["auto", "svgp"], in_units=True)
+    yield from _compare(effort, "heaton", ["GPBoost"], ["auto"], ["GPBoost, quick"], in_units=True)
+    yield from _compare(effort, "etopo", _GPYTORCH, ["auto"], in_units=True)
+    yield from _compare(effort, "etopo", ["GPBoost, quick"], ["auto"], rows=10**5, in_units=True)
 
 
 def tables(effort: Effort) -> Iterator[Row]:
-    for name in effort.size(("kin40k", "protein"), ()):
-        yield from _compare(effort, name, _GPYTORCH, ["auto", "svgp", "vfe"], [_TREES])
-    for name in ("pol", "elevators"):
-        yield from _compare(effort, name, (), ["auto"], [_TREES])
+    for name in effort.size(("kin40k", "protein", "pol", "elevators"), ["pol"]):
+        yield from _compare(effort, name, [_TREES], ["auto"])
+
+
+def inducing(effort: Effort) -> Iterator[Row]:
+    yield from _compare(effort, "kin40k", ["GPyTorch SVGP, natural"], ["svgp", "vfe"])
 
 
 def smooth(effort: Effort) -> Iterator[Row]:
     """The test targets have no noise, so only the RMSE means anything."""
-    for row in _compare(effort, "smooth", (), ["auto", "vecchia", "svgp"], in_units=True):
-        yield {key: row[key] for key in ("data", "model", "seconds", "runs", "rmse")}
+    for rows, backends in (
+        (5000, ["vecchia", "auto"]),
+        (None, ["vecchia", "auto", "svgp", "kiss"]),
+    ):
+        for row in _compare(effort, "smooth", (), backends, rows=rows, in_units=True):
+            yield {key: row[key] for key in ("data", "model", "seconds", "rmse")}
 
 
 def _one_prediction(effort: Effort, library: str, backend: str, size: int) -> Row:

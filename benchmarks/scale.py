@@ -1,16 +1,18 @@
 """Past memory and past one process."""
 
-import pickle
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from benchmarks.contenders import load_compiled_pass
-from benchmarks.measure import Effort, Row
+from benchmarks.measure import Effort, Row, with_speed
 
 _PART_ROWS = 10**6
 
@@ -77,20 +79,82 @@ def rows(effort: Effort) -> Iterator[Row]:
         yield effort.isolated(_fit, effort, count, None, None)
 
 
-def _data_pass(effort: Effort, workers: int, count: int) -> Row:
-    import dask
+def _ripples(X: np.ndarray) -> np.ndarray:
+    a, b = X.T
+    return np.sin(9 * a) * np.cos(7 * b) + 0.3 * np.sin(90 * a + 60 * b**2)
+
+
+def _noisy_ripples(part: int, count: int) -> pd.DataFrame:
+    rng = np.random.default_rng([8, part])
+    X = rng.random((count, 2))
+    return pd.DataFrame({"a": X[:, 0], "b": X[:, 1], "y": _ripples(X) + rng.standard_normal(count)})
+
+
+def _fit_ripples(effort: Effort, files: str) -> Row:
+    from scalegp import GPRegressor, sources
+
+    test = _noisy_ripples(10**6, effort.size(10_000, 50))
+    points = test[["a", "b"]]
+    GPRegressor(backend="vecchia").fit(points[:600], test.y[:600])
+    gp, row = effort.timed(lambda: GPRegressor().fit(sources.Parquet(files, "y")))
+    mean, std = gp.predict(points, return_std=True, latent=True)
+    errors = mean - _ripples(points.to_numpy())
+    scores = {"rmse": np.sqrt(np.mean(errors**2)), "coverage": np.mean(np.abs(errors) < 1.96 * std)}
+    return {"model": gp.backend_.name, "seconds": row["seconds"], "peak": row["peak"]} | scores
+
+
+def cells(effort: Effort) -> Iterator[Row]:
+    size = effort.size(500_000, 60)
+    with TemporaryDirectory() as folder:
+        for part in range(effort.size(100, 1)):
+            table = _noisy_ripples(part, size).astype("float32")
+            table.to_parquet(Path(folder, f"{part:02}.parquet"), use_dictionary=False)
+        for pattern, n_files in effort.size({"00": 1, "0?": 10, "??": 100}, {"00": 1}).items():
+            found = effort.isolated(_fit_ripples, effort, f"{folder}/{pattern}.parquet")
+            yield {"data": f"{n_files * size:,} rows"} | found
+
+
+def _cell_passes(effort: Effort, count: int) -> Row:
+    """The whole of a default fit, whose workers also make up the rows."""
+    import dask.dataframe as dd
+
+    from scalegp import GPRegressor
+    from scalegp._data.dask_rows import DaskRows
+
+    size = min(count, 10**6)
+    frame = dd.from_map(
+        _noisy_ripples, range(count // size), args=[size], meta=_noisy_ripples(0, 0)
+    )
+    few = _noisy_ripples(0, min(count, 600))
+    GPRegressor(backend="vecchia").fit(few[["a", "b"]], few.y)
+    passes, map_add = [], DaskRows.map_add
+
+    def timed(*arguments: object, **options: object) -> object:
+        start, sums = time.perf_counter(), map_add(*arguments, **options)
+        passes.append(time.perf_counter() - start)
+        return sums
+
+    with patch.object(DaskRows, "map_add", timed):
+        row = Effort(repeats=1).timed(lambda: GPRegressor().fit(frame[["a", "b"]], frame.y))[1]
+    return {"data": f"{count:,} x 2, cells", "seconds": sum(passes), "whole": row["seconds"]}
+
+
+def _last_pass(effort: Effort, count: int) -> Row:
     import dask.array as da
-    from distributed import Client, LocalCluster
 
     from scalegp import GPRegressor, backends, kernels
 
-    received = []
+    X = da.random.default_rng(0).random((count, 8), chunks=(effort.size(250_000, 300), 8)).persist()
+    y = da.sin(6 * X[:, 0]).persist()
+    backend = backends.SVGP(inducing=_generated(512, 8, 0)[0])
+    gp = GPRegressor(kernels.Matern(1.5, 1.0, 1.0), backend=backend, noise=0.1, optimize=False)
+    gp.fit(X[:500_000], y[:500_000])
+    return {"data": f"{count:,} x 8, SVGP"} | effort.timed_pass(lambda: gp.fit(X, y))
 
-    class CountingClient(Client):
-        def gather(self, *arguments: object, **options: object) -> object:
-            results = super().gather(*arguments, **options)
-            received.append(len(pickle.dumps(results)))
-            return results
+
+def _on_a_cluster(effort: Effort, workers: int) -> list[Row]:
+    import dask
+    from distributed import Client, LocalCluster
 
     settings = {
         "threads_per_worker": 1,
@@ -101,24 +165,13 @@ def _data_pass(effort: Effort, workers: int, count: int) -> Row:
     }
     # With no core to spare, Dask's own profiler would slow only the larger cluster.
     dask.config.set({"distributed.worker.profile.enabled": False})
-    with LocalCluster(n_workers=workers, **settings) as cluster, CountingClient(cluster):
-        X = (
-            da.random.default_rng(0)
-            .random((count, 8), chunks=(effort.size(250_000, 300), 8))
-            .persist()
-        )
-        y, backend = da.sin(6 * X[:, 0]).persist(), backends.SVGP(inducing=_generated(512, 8, 0)[0])
-        gp = GPRegressor(kernels.Matern(1.5, 1.0, 1.0), backend=backend, noise=0.1, optimize=False)
-        gp.fit(X[:500_000], y[:500_000])
-        received.clear()
-        row = effort.timed_pass(lambda: gp.fit(X, y))
-    label, megabytes = f"{workers} one-thread worker(s)", sum(received) / len(row["runs"]) / 1e6
-    return {"data": f"{count:,} x 8", "model": label, "received": megabytes} | row
+    with LocalCluster(n_workers=workers, **settings) as cluster, Client(cluster):
+        rows = [_last_pass(effort, effort.size(4 * 10**6, 600))]
+        rows.append(_cell_passes(effort, effort.size(32 * 10**6, 100)))
+    return [row | {"model": f"{workers} one-thread worker(s)"} for row in rows]
 
 
 def cluster(effort: Effort) -> Iterator[Row]:
-    count = effort.size(4 * 10**6, 600)
-    one, two = (effort.isolated(_data_pass, effort, workers, count) for workers in (1, 2))
-    yield one | {"speed": 1.0}
-    yield two | {"speed": one["seconds"] / two["seconds"]}
-    yield effort.isolated(_data_pass, effort, 2, count // 4)
+    one, two = (effort.isolated(_on_a_cluster, effort, workers) for workers in (1, 2))
+    for alone, together in zip(one, two, strict=True):
+        yield from with_speed([alone], [together]) if alone["seconds"] else ()

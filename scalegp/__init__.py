@@ -4,7 +4,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from scalegp import backends, bo, features, kernels, likelihoods, sources, spatial
+    from scalegp import (
+        backends,
+        bo,
+        extend,
+        features,
+        kernels,
+        likelihoods,
+        sources,
+        spatial,
+        testing,
+    )
     from scalegp._diagnostics.comparison import compare
     from scalegp._diagnostics.diagnosis import Diagnosis, diagnose
     from scalegp._estimator.classifier import GPClassifier
@@ -26,12 +36,14 @@ __all__ = [
     "bo",
     "compare",
     "diagnose",
+    "extend",
     "features",
     "kernels",
     "likelihoods",
     "load",
     "sources",
     "spatial",
+    "testing",
 ]
 
 # Exports load on first use, so that importing the package does not import torch.

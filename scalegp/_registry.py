@@ -5,7 +5,7 @@ put through the conformance tests.
 """
 
 from scalegp import kernels
-from scalegp.backends import FITC, RFF, SVGP, VFE, Exact, Vecchia
+from scalegp.backends import FITC, KISS, RFF, SVGP, VFE, Exact, Vecchia
 from scalegp.backends._base import Backend
 from scalegp.likelihoods import (
     Binomial,
@@ -19,7 +19,7 @@ from scalegp.likelihoods import (
 from scalegp.likelihoods._base import Likelihood
 from scalegp.likelihoods._classes import Classes
 
-_BACKENDS: list[type[Backend]] = [Exact, RFF, FITC, VFE, SVGP, Vecchia]
+_BACKENDS: list[type[Backend]] = [Exact, RFF, FITC, VFE, SVGP, Vecchia, KISS]
 _LIKELIHOODS: list[type[Likelihood]] = [
     Gaussian,
     StudentT,
@@ -35,6 +35,16 @@ BACKENDS = {backend.name: backend for backend in _BACKENDS}
 LIKELIHOODS = {likelihood.name: likelihood for likelihood in _LIKELIHOODS}
 # By the names that model files use, which must therefore never change.
 SAVED_CLASSES = {kind.__name__: kind for kind in (*_KERNELS, *_LIKELIHOODS, Classes, *_BACKENDS)}
+SAVED_NAMES = {kind: name for name, kind in SAVED_CLASSES.items()}
+
+
+def add_outside_class(kind: type, name: str) -> None:
+    """A class that is defined again, as in a notebook, takes over its own name."""
+    holder = SAVED_CLASSES.get(name, kind)
+    if (holder.__module__, holder.__qualname__) != (kind.__module__, kind.__qualname__):
+        raise ValueError(f"The name {name!r} already stands for {holder}. Choose another.")
+    SAVED_CLASSES[name] = kind
+    SAVED_NAMES[kind] = name
 
 
 def _refuse_class(value: object, what: str) -> None:

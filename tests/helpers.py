@@ -8,7 +8,8 @@ from scalegp import GPRegressor
 from scalegp._registry import BACKENDS
 
 ROOT = Path(__file__).parent.parent
-NAMES = list(BACKENDS)
+# KISS takes only stationary kernels on a few columns, so the tests of other things leave it out.
+NAMES = [name for name in BACKENDS if name != "kiss"]
 WEIGHT_SPACE = ["rff", "fitc", "vfe", "svgp"]
 LAYOUTS = ["uniform", "clustered", "repeated"]
 _SMALL = {
@@ -16,6 +17,7 @@ _SMALL = {
     "fitc": {"n_inducing": 25},
     "vfe": {"n_inducing": 25},
     "svgp": {"n_inducing": 25},
+    "kiss": {"grid_size": 60},
     "vecchia": {"n_neighbors": 15, "n_predict_neighbors": 40},
 }
 

@@ -18,6 +18,9 @@ MAY_MIX = {aten.copy_, aten.index, aten.index_put_, aten.index_put, aten._index_
 
 
 class Remote(torch.Tensor):
+    # How often the host has waited for a value.
+    readings = 0
+
     @staticmethod
     def __new__(cls, values):
         layout = values.shape, values.stride(), values.storage_offset()
@@ -39,6 +42,10 @@ class Remote(torch.Tensor):
             raise RuntimeError(f"{function} mixes devices")
         if function.overloadpacket is aten.index and type(args[0]) is torch.Tensor:
             raise RuntimeError("a CPU tensor cannot take indices from the device")
+        is_read = (
+            function is aten._local_scalar_dense.default or function is aten.is_nonzero.default
+        )
+        cls.readings += is_read or getattr(kwargs.get("device"), "type", None) == "cpu"
         plain, options = tree_map_only(cls, lambda t: t.values_, (args, kwargs))
         leaves = kwargs.get("device") is not None and kwargs["device"].type == "cpu"
         if "device" in options:

@@ -17,11 +17,13 @@ from torch import Tensor
 from scalegp._bases.basis import Basis, Share
 from scalegp._bases.prior_paths import PriorPaths
 from scalegp._numerics.linalg import (
+    add_diagonal,
     cholesky,
     invert_lower,
     lower_product,
     times_lower,
     times_lower_transposed,
+    try_cholesky,
 )
 from scalegp.kernels._covariance import Covariance
 
@@ -69,7 +71,10 @@ class NystromBasis(Basis):
     def at(cls, covariance: Covariance, points: Tensor, dtype: torch.dtype) -> "NystromBasis":
         """The basis on `points`, with enough jitter for features computed in `dtype`."""
         inner = covariance.matrix(points, points)
-        factor, _ = cholesky(inner.detach(), _JITTER[dtype])
+        held = inner.detach()
+        factor = try_cholesky(add_diagonal(held, _JITTER[dtype] * held.diagonal().mean()))
+        if factor is None:
+            factor, _ = cholesky(held, _JITTER[dtype])
         learned_inner = inner if inner.requires_grad else None
         return cls(covariance, points, invert_lower(factor), learned_inner)
 

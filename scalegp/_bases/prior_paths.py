@@ -79,7 +79,7 @@ class PriorPaths:
         if terms is None:
             raise ValueError(
                 "sample_paths needs a kernel with a spectral density or finite features, which "
-                "GPyTorch and deep kernels lack. Use sample_y for joint draws at given points."
+                "this one lacks. Use sample_y for joint draws at given points."
             )
         self._n_samples = n_samples
         self._terms: list[_Term] = []

@@ -12,10 +12,12 @@ from scalegp._data import arrays
 from scalegp._data.opening import training_cells
 from scalegp._estimator.arguments import check_categorical
 from scalegp._estimator.regressor import GPRegressor, fit_quietly
-from scalegp._registry import BACKENDS, resolve_backend
+from scalegp._registry import resolve_backend
 from scalegp._runtime import arguments
 from scalegp.backends._base import Backend
 
+# Those that take any number of columns.
+_APPROXIMATIONS = ["rff", "fitc", "vfe", "svgp", "vecchia"]
 _EXACT_UP_TO = 5000
 _SCORES = ["rmse", "nll", "crps", "coverage", "interval_score"]
 
@@ -72,7 +74,7 @@ def compare(
     X, X_test, y, y_test = train_test_split(X, y, test_size=test_size, random_state=seed)
     if backends is None:
         # A backend without a size to set approximates nothing, and so cannot scale.
-        backends = [name for name, kind in BACKENDS.items() if kind._size or len(y) <= _EXACT_UP_TO]
+        backends = ["exact", *_APPROXIMATIONS] if len(y) <= _EXACT_UP_TO else _APPROXIMATIONS
     backends = [backends] if isinstance(backends, str | Backend) else list(backends)
     for backend in backends:
         resolve_backend(backend)

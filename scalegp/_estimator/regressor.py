@@ -17,14 +17,14 @@ from scalegp._data.opening import name_of, training_rows
 from scalegp._data.rows import Rows
 from scalegp._data.schema import Schema
 from scalegp._estimator import answers, several
-from scalegp._estimator.arguments import check_error_bars, check_noise, check_transform
+from scalegp._estimator.arguments import check_error_bars, check_mean, check_noise, check_transform
 from scalegp._estimator.base import GPModel
 from scalegp._estimator.distribution import Distribution, Distributions
 from scalegp._estimator.hidden import HiddenArgument, params_with_hidden
 from scalegp._estimator.lazy import answer_lazily
 from scalegp._estimator.row_arguments import check_known, check_marks
 from scalegp._evaluation.report import Report
-from scalegp._model import assessment, cross_validation
+from scalegp._model import assessment, cross_validation, priors
 from scalegp._model.fitted import FittedModel
 from scalegp._model.gradient import mean_gradient
 from scalegp._model.paths import SamplePaths
@@ -397,6 +397,46 @@ class GPRegressor(RegressorMixin, GPModel):
         with own_settings(), torch.no_grad():
             return SamplePaths(
                 model, model.posterior.paths(n_samples, rng), rng.standard_normal(n_samples)
+            )
+
+    def sample_prior(self, X: ArrayLike, n_samples: int = 1, random_state: Any = 0) -> np.ndarray:
+        """Joint draws (q, n_samples) of the latent function at inputs (q, d), given no rows.
+
+        After a fit they follow `kernel_` and the trend. Before one, `kernel` must have its numbers,
+        though a missing variance is 1, and the mean is 0 unless `mean` is a number.
+        """
+        n_samples = check_count("n_samples", n_samples)
+        rng = np.random.default_rng(draw_seed(random_state))
+        if self.__sklearn_is_fitted__():
+            model = self._fitted("sample_prior")
+            inputs = model.filled(model.schema.inputs(X))
+            priors.require_draws(len(inputs))
+            mean, covariance = model.trend_at(inputs)[:, None], model.prior_covariance(inputs)
+            return mean + priors.draws(covariance, n_samples, rng)
+        priors.require_numbers(self.kernel, "sample_prior")
+        schema, inputs = Schema.of_numbers("GPRegressor", X, bool(self.geographic))
+        priors.require_draws(len(inputs))
+        covariance = priors.unfitted_covariance(
+            self.kernel, inputs, schema.geographic, schema.names
+        )
+        return (check_mean(self.mean).value or 0.0) + priors.draws(covariance, n_samples, rng)
+
+    def log_evidence(self, kernel: Any = None, noise: float | None = None) -> float:
+        """What `log_evidence_` would be at another kernel or noise. `None` is the fitted one.
+
+        The model stays as it is. It needs a backend that keeps the rows: exact or Vecchia.
+        """
+        model = self._fitted("log_evidence")
+        if kernel is None and noise is None:
+            return model.log_evidence
+        kernel = model.kernel if kernel is None else kernel
+        priors.require_numbers(kernel, "log_evidence")
+        model.likelihood._check_noise(noise, False)
+        given = check_noise(noise)
+        with own_settings():
+            seed = draw_seed(self.random_state)
+            return priors.evidence_under(
+                model, kernel, model.noise if given is None else given, seed
             )
 
     def evaluate(

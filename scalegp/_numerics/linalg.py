@@ -51,7 +51,8 @@ def try_cholesky(matrix: Tensor, scale: Tensor | None = None) -> Tensor | None:
     if scale is None:
         scale = matrix.diagonal(dim1=-2, dim2=-1)
     significant = factor.diagonal(dim1=-2, dim2=-1).square() > SMALLEST_PIVOT * scale
-    return factor if not failed.any() and significant.all() else None
+    # One test, as each reads back from a GPU.
+    return factor if (failed == 0).all() & significant.all() else None
 
 
 def with_jitter(

@@ -24,6 +24,7 @@ from scalegp._numerics.parameters import as_tensor
 from scalegp._outputs import stacking
 from scalegp._outputs.group import Group, Moments
 from scalegp._outputs.mixing import Cells
+from scalegp._runtime.devices import CPU
 from scalegp._runtime.memory import chunk_rows, spans
 from scalegp._runtime.threads import serial_blas
 from scalegp._selection import thresholds
@@ -187,7 +188,7 @@ class CoKriging(Group):
         if not isinstance(self.backend, Vecchia):
             return DensePosterior.condition(prior, stack.data)
         k = int(self.backend.n_predict_neighbors or 0) * len(self.outputs)
-        require_neighbours(len(stack.data.y), k)
+        require_neighbours(len(stack.data.y), k, CPU)
         metrics = [self._alone(kernel).covariance for kernel in self._prior.metrics]
         return stacking.NearestOfEach(prior, stack, metrics, k, self._seed)
 

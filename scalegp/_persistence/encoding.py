@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scalegp._registry import SAVED_CLASSES
+from scalegp._registry import SAVED_CLASSES, SAVED_NAMES
 from scalegp.kernels._inspection import module_structure
 
 
@@ -42,12 +42,13 @@ def encode(value: Any, tensors: dict[str, Tensor]) -> Any:
             "module": module_structure(value),
             "weights": encode(dict(value.state_dict()), tensors),
         }
-    if type(value) in SAVED_CLASSES.values():
+    if type(value) in SAVED_NAMES:
         settings = encode(value.get_params(deep=False), tensors)
-        return {"class": type(value).__name__, "settings": settings}
+        return {"class": SAVED_NAMES[type(value)], "settings": settings}
     raise ValueError(
         f"The model holds a {type(value).__name__}, which is outside code that a model file "
-        "cannot describe. Use scalegp's own kernels and backends, or pickle the model."
+        "cannot describe. Name a kernel or likelihood of yours with scalegp.extend.register, or "
+        "else pickle the model."
     )
 
 
@@ -83,6 +84,11 @@ class Decoder:
         return value
 
     def _instance(self, name: str, settings: dict[str, Any]) -> Any:
+        if name not in SAVED_CLASSES and "." in name:
+            raise ValueError(
+                f"This file holds a {name}, which is not registered. Loading imports nothing, so "
+                "first import the module that defines it."
+            )
         if name not in SAVED_CLASSES:
             raise ValueError(f"This file holds a {name}, which this scalegp lacks. Upgrade it.")
         return SAVED_CLASSES[name](**settings)

@@ -66,7 +66,7 @@ def require_able(backend: Backend, problem: Problem) -> None:
 
 def _choose_kernel(backend: Backend, learner: Learner) -> tuple[Prior, list[str]]:
     """The default kernel at rough values, and why."""
-    if not backend._keeps_rows:
+    if not (backend._keeps_rows or isinstance(learner, VecchiaLearner)):
         return choose_for_basis(learner)
     if has_few_rows(learner.problem):
         return choose_for_few_rows(learner)
@@ -140,7 +140,7 @@ def fit_pooled(problem: Problem, backend: Backend, pools: EvenPools | None) -> F
     del learner  # its search tree may be as large as the posterior's
 
     unfrozen = learned.prior  # conditioning may yet move its noise
-    if problem.chooses_kernel and backend._keeps_rows:
+    if problem.chooses_kernel:
         learned = replace(learned, prior=with_a_lengthscale_a_column(learned.prior))
     posterior, conditioning = condition(problem, learned)
     settings = learned.backend

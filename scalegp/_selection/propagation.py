@@ -227,7 +227,7 @@ def fit_by_propagation(problem: Problem, outcomes: Outcomes, backend: Backend) -
         value - problem.scaling.target.log_jacobian(len(outcomes.y)) for value in trace.history
     ]
     prior = with_noise(posteriors[0].prior, numbers.noise)
-    shared = fit.backend.get_params().keys() & backend.get_params().keys()
+    shared = fit.backend.get_params(deep=False).keys() & backend.get_params(deep=False).keys()
     converged = trace.converged and numbers.converged
     return Fit(
         posterior=StandInPosterior(prior, posteriors, ep.sites, outcomes, history[-1]),

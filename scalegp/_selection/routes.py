@@ -69,6 +69,8 @@ def _propagate(problem: Problem, targets: Targets, backend: Backend | None) -> F
 
 def fit_problem(problem: Problem, targets: Targets, backend: Backend | None) -> Fit:
     """Fit with these settings, or with None as "auto" does."""
+    if backend is not None:
+        problem = backend._with_own_kernel(problem)
     is_gaussian = problem.likelihood._conjugate and targets.censored is None
     reason = None if is_gaussian else _suits_minibatches(problem, targets, backend)
     if not is_gaussian and reason is None:

@@ -84,6 +84,10 @@ class Backend(BaseEstimator, ABC):
         """Why this method cannot fit such a model, or None if it can."""
         return None
 
+    def _with_own_kernel(self, problem: Problem) -> Problem:
+        """The problem with the kernel that these settings bring, if they bring one."""
+        return problem
+
     def _for_stand_ins(self) -> "Backend":
         """The settings that solve for the Gaussian stand-ins of another likelihood."""
         return self

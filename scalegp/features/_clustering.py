@@ -21,8 +21,7 @@ from torch.nn.functional import normalize
 from scalegp._data import arrays
 from scalegp._runtime import arguments
 from scalegp._runtime.threads import serial_openmp
-from scalegp.features._choice import fitted_map
-from scalegp.features._feature_map import FeatureMap
+from scalegp.features._choice import Map, fitted_map
 from scalegp.features._gram import leading_eigenpairs, lower_gram, sum_in_place
 
 _KMEANS_ROWS = 50_000
@@ -30,7 +29,7 @@ _KMEANS_ROWS = 50_000
 _LEAST_DEGREE = 1e-4
 
 
-def _normalised_gram(features: FeatureMap, X: np.ndarray) -> Tensor:
+def _normalised_gram(features: Map, X: np.ndarray) -> Tensor:
     """The lower triangle (M, M) of `Phi' D^-1 Phi`, from two passes over X (n, d)."""
     column_sums = sum_in_place(values.sum(0) for _, values in features._chunks(X))
     total_degree = float(column_sums @ column_sums)
@@ -62,7 +61,7 @@ class SpectralClustering(ClusterMixin, BaseEstimator):
         kernel: Any = None,
         n_clusters: int = 8,
         *,
-        features: str | FeatureMap = "auto",
+        features: Any = "auto",
         random_state: Any = 0,
     ) -> None:
         self.kernel = kernel

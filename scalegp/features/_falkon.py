@@ -9,8 +9,6 @@ on the landmarks. The paper has `D = n / M` for uniform landmarks. Here D counts
 each landmark, which suits landmarks however they were chosen.
 """
 
-from dataclasses import dataclass
-
 import numpy as np
 import torch
 from scipy.sparse.linalg import LinearOperator, cg
@@ -25,18 +23,9 @@ from scalegp._numerics.linalg import (
 )
 from scalegp._numerics.parameters import as_tensor
 from scalegp._runtime.memory import chunk_rows
-from scalegp.features._product import KernelExpansion
+from scalegp.features._product import KernelExpansion, Solution
 
 _ROWS_PER_LANDMARK = 16
-
-
-@dataclass(frozen=True)
-class FalkonSolution:
-    """`weights` (M, t) multiply `k(x, Z)`. `n_iterations` is the mean over the t targets."""
-
-    weights: Tensor
-    n_iterations: int
-    converged: bool
 
 
 def _rows_near_landmarks(expansion: KernelExpansion, X: np.ndarray) -> Tensor:
@@ -79,7 +68,7 @@ def solve_falkon(
     alpha: float,
     tol: float,
     max_iter: int,
-) -> FalkonSolution:
+) -> Solution:
     """Fit `targets` (n, t) at X (n, d). Each iteration is one pass over X, for one target."""
     size = len(whitener)
     n_passes = 0
@@ -102,7 +91,7 @@ def solve_falkon(
         solutions.append(solution)
         if status != 0:
             converged = False
-    return FalkonSolution(
+    return Solution(
         weights=whitener.T @ as_tensor(solutions).T,
         n_iterations=max(n_passes // len(solutions), 1),
         converged=converged,

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from scalegp._bases.basis import Basis
 from scalegp._bases.fourier import FourierDraw
+from scalegp._bases.positive import PositiveBasis
 from scalegp._data.rows import Rows
 from scalegp._runtime.memory import require_matrix
 from scalegp.features._feature_map import FeatureMap
@@ -27,7 +28,8 @@ class RandomFourier(FeatureMap):
             from the median distance between rows, and a variance is 1.
         n_features: How many columns to make.
         method: How the frequencies are drawn: `"sobol"`, `"iid"`, or for isotropic kernels
-            `"orthogonal"` or `"fastfood"`. All are applied as one dense product.
+            `"orthogonal"` or `"fastfood"`. All are applied as one dense product. For an RBF kernel,
+            `"positive"` gives exponentials in place of waves, so that no kernel value is negative.
         random_state: Seeds the draw.
 
     Attributes:
@@ -51,8 +53,8 @@ class RandomFourier(FeatureMap):
         spectrum = covariance.spectrum()
         if spectrum is None:
             raise ValueError(
-                "Random Fourier features need a kernel with a spectral density, which Linear, "
-                "Polynomial, Deep and GPyTorch kernels lack. Use Nystrom."
+                "Random Fourier features need a kernel with a spectral density, which only "
+                "scalegp's own stationary and periodic kernels have. Use Nystrom."
             )
         require_matrix(
             self.n_features,
@@ -61,6 +63,8 @@ class RandomFourier(FeatureMap):
             what="The frequencies",
             remedy="Ask for fewer.",
         )
+        if self.method == "positive":
+            return PositiveBasis.of(covariance, rows.sample(1, seed).X, self.n_features, seed)
         return FourierDraw(spectrum, self.n_features, self.method, seed).basis()
 
     def _most_features(self) -> int:
@@ -68,7 +72,7 @@ class RandomFourier(FeatureMap):
 
     def _features(self, X: Tensor) -> Tensor:
         features = self._basis.features(X)
-        one_too_many = self._n_features_out % 2 == 1
+        one_too_many = self._n_features_out < self._basis.size
         if one_too_many:
             # The last cosine and sine become their sum, which is unbiased on its own.
             last_cosine = self._basis.size // 2 - 1

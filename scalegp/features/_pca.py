@@ -14,7 +14,6 @@ from torch.nn.functional import pad
 from scalegp._data import arrays
 from scalegp._runtime import arguments
 from scalegp.features._choice import fitted_map
-from scalegp.features._feature_map import FeatureMap
 from scalegp.features._gram import leading_eigenpairs, lower_gram
 
 
@@ -37,7 +36,7 @@ class KernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         kernel: Any = None,
         n_components: int = 2,
         *,
-        features: str | FeatureMap = "auto",
+        features: Any = "auto",
         random_state: Any = 0,
     ) -> None:
         self.kernel = kernel

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +18,14 @@ from scalegp.kernels._covariance import Covariance
 from scalegp.kernels._kernel import bind_alone
 
 _TILE_COLUMNS = 4096
+
+
+class Solution(NamedTuple):
+    """What an iterative solver found: weights (m, t), and the iterations that a target took."""
+
+    weights: Tensor
+    n_iterations: int
+    converged: bool
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_array, check_is_fitted
 from torch import Tensor
 
+from scalegp._bases.fourier import FourierBasis
 from scalegp._bases.nystrom import NystromBasis
 from scalegp._data import arrays
 from scalegp._numerics.linalg import add_diagonal, cholesky, lower_product
@@ -26,12 +27,16 @@ from scalegp._runtime.devices import on_host
 from scalegp._runtime.memory import require_matrix
 from scalegp._runtime.threads import serial_blas
 from scalegp.features._binding import bind_to_rows
-from scalegp.features._choice import fitted_map, wants_exact
+from scalegp.features._choice import Map, fitted_map, wants_exact
+from scalegp.features._doubly_stochastic import evaluate, solve_doubly_stochastic
+from scalegp.features._eigenpro import solve_eigenpro
 from scalegp.features._falkon import solve_falkon
-from scalegp.features._feature_map import FeatureMap
-from scalegp.features._product import KernelExpansion
+from scalegp.features._nystrom import Nystrom
+from scalegp.features._product import KernelExpansion, Solution
 
 _FALKON_FROM = 4096
+_STOCHASTIC = ("eigenpro", "doubly_stochastic")
+_SOLVERS = ("auto", "direct", "falkon", *_STOCHASTIC)
 
 
 def _solve_penalised(matrix: Tensor, alpha: float, right: Tensor) -> Tensor:
@@ -46,28 +51,33 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, BaseEstimator):
     Args:
         kernel: As for `Nystrom`. If given, it replaces the kernel of `features`.
         alpha: The penalty.
-        features: `"exact"`; a `RandomFourier` or `Nystrom`, which makes the fit linear in n; or
-            `"auto"`, which is exact up to 2,000 rows and `Nystrom()` beyond.
+        features: `"exact"`; a `RandomFourier` or `Nystrom`, which makes the fit linear in n; any
+            scikit-learn transformer, whose features take the place of the kernel; or `"auto"`,
+            which is exact up to 2,000 rows and `Nystrom()` beyond.
         solver: `"direct"`; `"falkon"`, preconditioned conjugate gradients on M Nyström landmarks,
             at O(n M) an iteration in place of O(n M^2); or `"auto"`, which is Falkon from 4,096.
-        max_iter: The most Falkon iterations.
-        tol: The relative residual at which they stop.
-        random_state: Seeds the landmarks of `"auto"`.
+            `"eigenpro"` and `"doubly_stochastic"` take the exact kernel in O(n) memory, by
+            stochastic gradients.
+        max_iter: The most passes over the rows; or the steps of `"doubly_stochastic"`.
+        tol: The relative residual at which passes stop. `None` is 1e-6, and for EigenPro 1e-3.
+        random_state: Seeds the landmarks of `"auto"`, and the stochastic solvers.
 
     Attributes:
         kernel_: The kernel, with every number filled in.
-        n_iter_: Falkon's iterations; otherwise 1.
+        n_iter_: The solver's iterations; 1 for the direct one.
     """
+
+    _waves: FourierBasis | None = None
 
     def __init__(
         self,
         kernel: Any = None,
         *,
         alpha: float = 1.0,
-        features: str | FeatureMap = "auto",
+        features: Any = "auto",
         solver: str = "auto",
         max_iter: int = 200,
-        tol: float = 1e-6,
+        tol: float | None = None,
         random_state: Any = 0,
     ) -> None:
         self.kernel = kernel
@@ -81,21 +91,25 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, BaseEstimator):
     def fit(self, X: ArrayLike, y: Any) -> Self:
         """Learn from inputs (n, d) and targets (n,) or (n, t)."""
         arguments.check_positive("alpha", self.alpha)
-        arguments.check_positive("tol", self.tol)
+        if self.tol is not None:
+            arguments.check_positive("tol", self.tol)
         arguments.check_count("max_iter", self.max_iter)
         arrays.require_target(y)
-        if self.solver not in ("auto", "direct", "falkon"):
-            raise ValueError(f'solver must be "auto", "direct" or "falkon", not {self.solver!r}.')
+        if self.solver not in _SOLVERS:
+            raise ValueError(f"solver must be one of {list(_SOLVERS)}, not {self.solver!r}.")
         inputs = arrays.check_inputs(self, X, reset=True, geographic=False)
         y = check_array(on_host(y), ensure_2d=False, dtype=np.float64, input_name="y")
         arrays.require_length(y, len(inputs))
         targets = as_tensor(y).reshape(len(y), -1)
 
         self.n_iter_ = 1
-        # The weights multiply this map's features or, without one, the terms of `_expansion`.
-        self._map: FeatureMap | None = None
+        # The weights multiply whichever of these there is, or else the terms of `_expansion`.
+        self._waves = None
+        self._map: Map | None = None
         with torch.no_grad(), serial_blas():
-            if wants_exact(self.features, len(y)) and self.solver != "falkon":
+            if self.solver in _STOCHASTIC:
+                weights = self._solve_stochastically(inputs, targets)
+            elif wants_exact(self.features, len(y)) and self.solver != "falkon":
                 weights = self._solve_exactly(inputs, targets)
             else:
                 features = fitted_map(self, X, targets[:, 0], len(y))
@@ -107,17 +121,45 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, BaseEstimator):
         """The weights (n, t) of the kernels at the training rows."""
         remedy = "Use features=Nystrom(), which is linear in the rows."
         require_matrix(len(X), len(X), copies=4, what="Exact kernel ridge", remedy=remedy)
-        bound = bind_to_rows(self, self.kernel, X, y=None, seed=0)
-        points = bound.rows.load().X
-        self._expansion = KernelExpansion(bound.covariance, bound.scaling, points)
-        self.kernel_ = bound.covariance.describe()
-        return _solve_penalised(bound.covariance.matrix(points, points), self.alpha, targets)
+        self._expand_at(X)
+        points = self._expansion.points
+        matrix = self._expansion.covariance.matrix(points, points)
+        return _solve_penalised(matrix, self.alpha, targets)
 
-    def _solve_on_features(self, features: FeatureMap, X: np.ndarray, targets: Tensor) -> Tensor:
+    def _expand_at(self, X: np.ndarray) -> None:
+        bound = bind_to_rows(self, self.kernel, X, y=None, seed=0)
+        self._expansion = KernelExpansion(bound.covariance, bound.scaling, bound.rows.load().X)
+        self.kernel_ = bound.covariance.describe()
+
+    def _solve_stochastically(self, X: np.ndarray, targets: Tensor) -> Tensor:
+        if not (isinstance(self.features, str) and self.features in ("auto", "exact")):
+            raise ValueError(f'solver="{self.solver}" takes the exact kernel. Leave features= out.')
+        self._expand_at(X)
+        expansion = self._expansion
+        rng = np.random.default_rng(arguments.draw_seed(self.random_state))
+        shared: dict[str, Any] = {"alpha": self.alpha, "max_iter": self.max_iter, "rng": rng}
+        if self.solver == "eigenpro":
+            solution = solve_eigenpro(expansion, targets, tol=self.tol or 1e-3, **shared)
+            return self._weights_of(solution, "EigenPro had not reached tol")
+        self._waves, solution = solve_doubly_stochastic(
+            expansion.covariance, expansion.points, targets, **shared
+        )
+        return self._weights_of(solution, "The doubly stochastic fit was still improving")
+
+    def _weights_of(self, solution: Solution, unfinished: str) -> Tensor:
+        self.n_iter_ = solution.n_iterations
+        if not solution.converged:
+            warnings.warn(
+                f"{unfinished} after {self.max_iter} iterations. Raise max_iter.",
+                ConvergenceWarning,
+                stacklevel=4,
+            )
+        return solution.weights
+
+    def _solve_on_features(self, features: Map, X: np.ndarray, targets: Tensor) -> Tensor:
         """The weights (M, t) of Fourier features, or of the kernels at Nyström's landmarks."""
         self.kernel_ = features.kernel_
-        basis = features._basis
-        if not isinstance(basis, NystromBasis):
+        if not isinstance(features, Nystrom):
             if self.solver == "falkon":
                 raise ValueError(
                     'solver="falkon" needs features=Nystrom(...), or use solver="direct".'
@@ -125,6 +167,8 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, BaseEstimator):
             self._map = features
             return self._solve_directly(features, X, targets)
 
+        basis = features._basis
+        assert isinstance(basis, NystromBasis)
         # With the whitener folded into the weights, a prediction costs O(M) and not O(M^2).
         self._expansion = KernelExpansion(basis.covariance, features._scaling, basis.points)
         falkon_pays = self.solver == "auto" and basis.size >= _FALKON_FROM
@@ -132,7 +176,7 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, BaseEstimator):
             return self._solve_iteratively(basis.whitener, X, targets)
         return basis.whitener.T @ self._solve_directly(features, X, targets)
 
-    def _solve_directly(self, features: FeatureMap, X: np.ndarray, targets: Tensor) -> Tensor:
+    def _solve_directly(self, features: Map, X: np.ndarray, targets: Tensor) -> Tensor:
         """`(Phi' Phi + alpha I)^-1 Phi' y`, (M, t), from one pass over the rows."""
         size = features._n_features_out
         require_matrix(size, size, copies=4, what="The direct solver", remedy="Use fewer features.")
@@ -150,22 +194,18 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, BaseEstimator):
             X,
             targets,
             alpha=self.alpha,
-            tol=self.tol,
+            tol=self.tol or 1e-6,
             max_iter=self.max_iter,
         )
-        self.n_iter_ = solution.n_iterations
-        if not solution.converged:
-            warnings.warn(
-                f"Falkon had not reached tol after {self.max_iter} iterations. Raise max_iter.",
-                ConvergenceWarning,
-                stacklevel=4,
-            )
-        return solution.weights
+        return self._weights_of(solution, "Falkon had not reached tol")
 
     def predict(self, X: ArrayLike) -> np.ndarray:
         """Predictions (q,) or (q, t) at inputs (q, d)."""
         check_is_fitted(self, "_weights")
         X = arrays.check_inputs(self, X, reset=False, geographic=False)
+        if self._waves is not None:
+            points = self._expansion.scaling.encode(as_tensor(X))
+            return evaluate(self._waves, points, self._weights).numpy()
         if self._map is None:
             return self._expansion.evaluate(X, self._weights)
         parts = [values @ self._weights for _, values in self._map._chunks(X)]

@@ -1,5 +1,6 @@
 """Covariance functions: plain numbers in the user's units, combined with `+` and `*`."""
 
+from scalegp.kernels._arc_cosine import ArcCosine
 from scalegp.kernels._categorical import Categorical
 from scalegp.kernels._constant import Constant
 from scalegp.kernels._deep import Deep
@@ -13,6 +14,7 @@ from scalegp.kernels._tanimoto import Tanimoto
 
 __all__ = [
     "RBF",
+    "ArcCosine",
     "Categorical",
     "Cauchy",
     "Constant",

@@ -41,7 +41,7 @@ def in_one_line(kernel: Any) -> str:
     settings = [
         f"{name}={short(value)}"
         for name, value in vars(kernel).items()
-        if value is not None and np.size(value) > 0
+        if value is not None and (hasattr(value, "transform") or np.size(value) > 0)
     ]
     return f"{type(kernel).__name__}({', '.join(settings)})"
 
@@ -75,6 +75,17 @@ def module_structure(module: torch.nn.Module) -> list[str]:
         settings["active_dims"] = None if dims is None else dims.tolist()
         parts.append(f"{type(part).__name__}({settings})")
     return parts
+
+
+def missing_numbers(kernel: Any) -> set[str]:
+    """The names of the numbers that any part of a kernel leaves to the data."""
+    if not isinstance(kernel, Kernel):
+        return set()
+    missing = {name for name, value in vars(kernel).items() if value is None}
+    of_parts = map(missing_numbers, vars(kernel).values())
+    # An outside kernel says where its own numbers start.
+    optional = {"rotation", "columns", "bounds", "fixed", *getattr(kernel, "numbers", ())}
+    return missing.union(*of_parts) - optional
 
 
 def summands(kernel: Any) -> list[Any]:

@@ -57,11 +57,28 @@ class Kernel(BaseEstimator):
         return Product(check_kernel(other), self)
 
     def _bind(self, context: Context) -> Covariance:
-        raise TypeError("Kernel is a base class. Use one of its subclasses, such as Matern().")
+        raise TypeError(
+            "Kernel is a base class. Use one of its subclasses, such as Matern(), or derive your "
+            "own from those in scalegp.extend."
+        )
 
     def _labelled(self, scaling: Scaling) -> frozenset[int]:
         """The columns that it reads as labels, which the other parts of a kernel then pass over."""
         return frozenset()
+
+
+def _refuse_unused_formula(kind: type) -> None:
+    """Our own kernels run on formulas that a subclass cannot reach, some of them compiled."""
+    ours = [base for base in kind.__mro__ if base.__module__.startswith("scalegp.")]
+    for name in ("__call__", "correlation", "covariance"):
+        is_overridden = getattr(kind, name, None) is not getattr(ours[0], name, None)
+        is_used = name != "__call__" and hasattr(ours[0], name)
+        if is_overridden and not is_used:
+            raise TypeError(
+                f"{kind.__name__} defines {name}, which a fit of a {ours[0].__name__} never calls. "
+                "Derive it from scalegp.extend.Kernel and define covariance, or from "
+                "scalegp.extend.StationaryKernel and define correlation."
+            )
 
 
 def check_kernel(kernel: Any) -> Any:
@@ -78,6 +95,8 @@ def check_kernel(kernel: Any) -> Any:
             "A kernel must come from scalegp.kernels, such as Matern(), or from GPyTorch, not "
             f"{kernel!r}. To scale a kernel set its variance=; noise is the model's noise=."
         )
+    if isinstance(kernel, Kernel):
+        _refuse_unused_formula(type(kernel))
     return kernel
 
 

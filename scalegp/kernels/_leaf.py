@@ -141,15 +141,19 @@ class Leaf(Covariance):
         typical: Callable[[], ArrayLike],
         *,
         per_column: bool = False,
+        alone: ArrayLike = 1.0,
     ) -> Positive:
-        """Check and register the kernel's attribute `name`. `typical` is its value by the data."""
+        """Check and register the kernel's attribute `name`.
+
+        If that is None, `typical` is its value by the data, and `alone` its value without any.
+        """
         allowed = self.range_of(name, per_column)
         given = getattr(self.kernel, name)
         if given is not None:
             given = self._checked(name, given, per_column)
         elif context.sample is None or (role == "variance" and context.unit_variances):
             # There is no y to start from. Otherwise `given` stays None, and `typical` is used.
-            given = allowed.clip(1.0)
+            given = allowed.clip(alone)
         unit = context.unit if role == "variance" else 1.0
         free = self.is_free(name, context)
         label = f"{self.name}'s {name}"

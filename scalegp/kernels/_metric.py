@@ -42,7 +42,7 @@ class StartingRotation(np.ndarray):
     """A rotation that was learned, and that a warm start goes on learning."""
 
 
-class MetricCovariance(Leaf):
+class Metric(Leaf):
     """A function of the difference between `coordinates`, which are linear in the inputs.
 
     A rotation is learned as a shear after the length scales wherever only Euclidean distance
@@ -93,13 +93,6 @@ class MetricCovariance(Leaf):
             self._lengthscale.free and not shared and "lengthscale" not in self._bounds
         )
         self._sheared = euclidean and lengthscales_are_free and not context.rigid
-
-    @property
-    @abstractmethod
-    def profile(self) -> Profile: ...
-
-    @abstractmethod
-    def draw(self, source: Independent) -> Tensor: ...
 
     def _checked_rotation(self, rotation: Any, size: int) -> Tensor | None:
         if rotation is None:
@@ -203,9 +196,9 @@ class MetricCovariance(Leaf):
             pairs = [(source, target) for source, target in pairs if source >= target]
         return [Direction(mixing[pair], [pair]) for pair in pairs]
 
+    @abstractmethod
     def _between(self, U: Tensor, V: Tensor, dtype: torch.dtype) -> Tensor:
         """The covariances (..., n, m) between coordinates (..., n, k) and (..., m, k)."""
-        return radial_matrix(U, V, self.variance(), self.profile, dtype, self.alpha())
 
     def matrix(self, A: Tensor, B: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
         mapping = self.mapping().to(A)
@@ -218,9 +211,6 @@ class MetricCovariance(Leaf):
 
     def frequencies(self, draws: Tensor) -> Tensor:
         return self.widen(draws @ self.mapping().T)
-
-    def terms(self) -> list[Term]:
-        return [Term(stationary=(self,))]
 
     def parameters(self) -> list[Parameter]:
         if self._learned_rotation is None:
@@ -240,3 +230,20 @@ class MetricCovariance(Leaf):
         else:
             numbers["rotation"] = rotation.detach().numpy()
         return numbers
+
+
+class MetricCovariance(Metric):
+    """One with a profile and a spectrum, which the quick routes need."""
+
+    @property
+    @abstractmethod
+    def profile(self) -> Profile: ...
+
+    @abstractmethod
+    def draw(self, source: Independent) -> Tensor: ...
+
+    def _between(self, U: Tensor, V: Tensor, dtype: torch.dtype) -> Tensor:
+        return radial_matrix(U, V, self.variance(), self.profile, dtype, self.alpha())
+
+    def terms(self) -> list[Term]:
+        return [Term(stationary=(self,))]

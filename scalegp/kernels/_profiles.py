@@ -42,6 +42,11 @@ class Profile(ABC):
 
     distance: ClassVar[Literal["euclidean", "cityblock", "dot product", "label"]] = "euclidean"
 
+    def __init_subclass__(cls) -> None:
+        """Another formula does not inherit the compiled twin of the old one."""
+        if "__call__" in vars(cls) and "family" not in vars(cls):
+            cls.family = None  # type: ignore[assignment, method-assign]
+
     @property
     def stretch(self) -> float:
         return 1.0

@@ -11,6 +11,7 @@ import torch
 from scipy.stats import norm
 
 from scalegp import GPRegressor, load
+from scalegp._registry import BACKENDS
 from scalegp.kernels import (
     RBF,
     Cauchy,
@@ -26,6 +27,15 @@ from tests.helpers import assert_agree, held, laid_out, small, wavy
 
 X, y = wavy(120)
 QUERIES, ANSWERS = wavy(400, seed=1)
+
+
+# Of the two that stay approximate at any size.
+TOLERANCES = {"rff": 0.12, "kiss": 0.02}
+
+
+@pytest.fixture(params=BACKENDS)
+def name(request):
+    return request.param
 
 
 @cache
@@ -68,10 +78,12 @@ def test_full_size_approximations_of_uneven_rows_equal_the_dense_formula(name, l
     kernel = Matern(1.5, [0.4, 0.6], 1.3)
     gp = held(kernel, 0.02, name).fit(inputs, targets)
     mean, covariance, evidence = oracles.exact(kernel, inputs, targets, 0.02, QUERIES[:25])
-    tolerance = 0.12 if name == "rff" else 1e-6
+    tolerance = TOLERANCES.get(name, 1e-6)
     got = gp.predict(QUERIES[:25], return_cov=True, latent=True)
     # Random features miss the mean by more where the rows leave it unsure.
-    assert_agree((got[0] - mean) / np.sqrt(np.diag(covariance)), 0, 0.5 if name == "rff" else 1e-5)
+    assert_agree(
+        (got[0] - mean) / np.sqrt(np.diag(covariance)), 0, 0.5 if name in TOLERANCES else 1e-5
+    )
     assert_agree(got[1], covariance, tolerance)
     assert gp.log_evidence_ == pytest.approx(evidence, abs=10 * tolerance)
 
@@ -102,9 +114,10 @@ def test_samples_have_the_predicted_moments(name, latent):
     assert (gp.sample_y(points, random_state=1) != gp.sample_y(points)).all()
 
 
+@pytest.mark.filterwarnings("ignore:A grid_size of 60 blurs")
 @pytest.mark.parametrize("kernel", [Matern(0.5, 0.5, 1.0), RBF(0.4, 1.0) + Linear(0.3)], ids=repr)
 def test_paths_are_fixed_differentiable_and_have_the_posteriors_moments(name, kernel):
-    kernel = kernel.k1 if name == "rff" and hasattr(kernel, "k1") else kernel
+    kernel = kernel.k1 if name in TOLERANCES and hasattr(kernel, "k1") else kernel
     gp = held(kernel, 0.01, small(name), "constant").fit(X, y)
     points = np.array([X[0], [0.5, 0.5], [0.52, 0.5], [1.3, 0.2], [9, 9], [9.2, 9]])
     mean, covariance = gp.predict(points, return_cov=True, latent=True)
@@ -162,8 +175,10 @@ def test_partial_fit_equals_one_fit_with_the_same_prior(name):
     gp.partial_fit(more_X[29:], more_y[29:], known[29:])
     whole = held(gp.kernel_, gp.noise_, gp.backend_, mean="constant")
     whole.fit(np.r_[X, more_X], np.r_[y, more_y], np.r_[np.zeros(120), known])
-    assert_agree(gp.predict(QUERIES, True), whole.predict(QUERIES, True), 1e-6)
-    assert gp.log_evidence_ == pytest.approx(whole.log_evidence_, abs=1e-4)
+    # A grid that has grown is not quite the one that a fresh fit lays.
+    tolerance = 1e-3 if name == "kiss" else 1e-6
+    assert_agree(gp.predict(QUERIES, True), whole.predict(QUERIES, True), tolerance)
+    assert gp.log_evidence_ == pytest.approx(whole.log_evidence_, abs=100 * tolerance)
 
 
 def test_holding_the_kernel_still_learns_the_noise(name):
@@ -211,7 +226,7 @@ KERNELS = {
 @pytest.mark.parametrize("label", KERNELS)
 def test_every_kind_of_kernel_fits_and_saves(name, label, tmp_path):
     gp = GPRegressor(KERNELS[label], backend=small(name))
-    if name == "rff" and label in ("linear", "polynomial", "gpytorch", "mixed"):
+    if name in TOLERANCES and label in ("linear", "polynomial", "gpytorch", "mixed"):
         with pytest.raises(ValueError, match=r'spectral density.*"exact".*"svgp"'):
             gp.fit(X, y)
         return
@@ -233,7 +248,7 @@ def test_full_size_approximations_equal_the_dense_formula(name, mean):
     expected, covariance, evidence = oracles.exact(
         kernel, X[:25], y[:25] - shift, 0.02 + known, QUERIES[:25], **trend
     )
-    tolerance = 0.12 if name == "rff" else 1e-6
+    tolerance = TOLERANCES.get(name, 1e-6)
     got = gp.predict(QUERIES[:25], return_cov=True, latent=True)
     assert_agree(got[0], expected + shift, tolerance)
     assert_agree(got[1], covariance, tolerance)

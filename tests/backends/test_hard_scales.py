@@ -6,7 +6,7 @@ import pytest
 from scalegp import GPRegressor
 from scalegp._registry import BACKENDS
 from scalegp.kernels import RBF, Matern
-from tests.helpers import WEIGHT_SPACE, assert_agree, held, small, wavy
+from tests.helpers import NAMES, WEIGHT_SPACE, assert_agree, held, small, wavy
 
 
 def test_rows_at_one_place_are_averaged(name):
@@ -23,7 +23,7 @@ def test_contradicting_rows_without_noise_are_reported(name):
     assert gp.jitter_ + gp.noise_ > 0
 
 
-@pytest.mark.parametrize("backend", [n for n in BACKENDS if n not in WEIGHT_SPACE])
+@pytest.mark.parametrize("backend", [n for n in NAMES if n not in WEIGHT_SPACE])
 def test_no_noise_interpolates(backend):
     X, y = wavy(60)
     mean, std = GPRegressor(noise=0, backend=backend).fit(X, y).predict(X, return_std=True)

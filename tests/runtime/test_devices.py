@@ -57,6 +57,17 @@ def assert_matches_the_cpu(device, name, path):
         assert robust.fit(X, y).score(X, y) > 0.9
 
 
+def readings_of_a_step(tensors):
+    """How often a step of SVGP reads from the mock device, whose `tensors` keep count."""
+    counts = []
+    for steps in (2, 6):
+        before = tensors.readings
+        backend = SVGP(n_inducing=10, batch_size=200, max_iter=steps)
+        GPRegressor(Matern(), backend=backend, device="mock").fit(*wavy(600))
+        counts.append(tensors.readings - before)
+    return (counts[1] - counts[0]) / 4
+
+
 @pytest.mark.filterwarnings("ignore:.*reached max_iter")
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 def test_a_gpu_matches_the_cpu(name, tmp_path):
@@ -66,12 +77,16 @@ def test_a_gpu_matches_the_cpu(name, tmp_path):
 def test_a_mock_device_matches_the_cpu(tmp_path):
     code = """
 import sys, tests.mock_device
-from tests.runtime.test_devices import NAMES, assert_matches_the_cpu
+from tests.runtime.test_devices import NAMES, assert_matches_the_cpu, readings_of_a_step
 for name in NAMES:
     assert_matches_the_cpu("mock", name, sys.argv[1])
     print(name)
+print(readings_of_a_step(tests.mock_device.Remote))
 """
-    assert run_python(code, tmp_path / "model.sgp", cwd=ROOT).split() == NAMES
+    *names, readings = run_python(code, tmp_path / "model.sgp", cwd=ROOT).split()
+    assert names == NAMES
+    # Two tests of a factorisation, and the gradient of each use of a number that is on the host.
+    assert float(readings) <= 10
 
 
 def test_a_device_that_is_absent_is_named():

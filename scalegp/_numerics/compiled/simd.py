@@ -67,11 +67,11 @@ def _at(_: Any, array: Any, index: Any) -> Any:
     return types.CPointer(_simd)(array, types.intp), generate
 
 
-def _store_single(_: Any, array: Any, index: Any, value: Any) -> Any:
-    """Round a vector into a contiguous float32 array, from the flat position `index`."""
+def _store(_: Any, array: Any, index: Any, value: Any) -> Any:
+    """Put a vector into a contiguous array of either precision, from the flat position `index`."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        kind = ir.VectorType(ir.FloatType(), SIMD_WIDTH)
+        kind = ir.VectorType(context.get_value_type(array.dtype), SIMD_WIDTH)
         data = context.make_array(array)(context, builder, arguments[0]).data
         place = builder.bitcast(builder.gep(data, [arguments[1]]), kind.as_pointer())
         builder.store(builder.fptrunc(arguments[2], kind), place, align=4)
@@ -80,7 +80,7 @@ def _store_single(_: Any, array: Any, index: Any, value: Any) -> Any:
 
 
 at: Any = intrinsic(_at)
-store_single: Any = intrinsic(_store_single)
+store: Any = intrinsic(_store)
 
 
 def _widened(context: Any, builder: Any, value: Any, kind: Any) -> Any:

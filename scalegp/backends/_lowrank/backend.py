@@ -146,7 +146,8 @@ class LowRankLearner(Learner):
         has_many_rows = problem.rows.count >= tuning.warm_up_from
         has_large_basis = self._backend._basis_size(problem) >= 2 * tuning.warm_up_size
         starts_afresh = problem.optimize and not problem.is_warm
-        if not (has_many_rows and has_large_basis and starts_afresh):
+        can_shrink = self._backend._size is not None
+        if not (has_many_rows and has_large_basis and starts_afresh and can_shrink):
             return
         stand_in = problem.as_gaussian()
         small = self._backend._resized(tuning.warm_up_size)._learnable(stand_in, prior)

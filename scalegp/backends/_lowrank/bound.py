@@ -118,7 +118,7 @@ class GramBound:
         total = self.total(mean, covariance)
         size = self._basis.size
         # The gradient in the features is `columns @ mixing`.
-        mixing = self._E[:, :size] / -float(self._noise.detach())
+        mixing = self._E[:, :size] / -self._noise.detach()
         by_cross = self._columns @ times_lower(mixing, self._whitener)
         outputs = [total, self._cross]
         cotangents = [torch.ones_like(total), by_cross]
@@ -129,9 +129,11 @@ class GramBound:
         return vector.gradient(outputs, cotangents)
 
 
-def gaussian_bound(linear: LinearModel, batch: Batch, dtype: torch.dtype) -> Bound:
+def gaussian_bound(
+    linear: LinearModel, batch: Batch, dtype: torch.dtype, has_known_noise: bool
+) -> Bound:
     """The quicker of the two that applies."""
-    has_one_noise = not (linear.absorbs or batch.noise_var.any())
+    has_one_noise = not (linear.absorbs or has_known_noise)
     if has_one_noise and isinstance(linear.basis, NystromBasis):
         return GramBound(linear, batch, dtype)
     return RowBound(linear, batch, dtype)
@@ -151,7 +153,8 @@ class _ChunkGradient:
         return self.learnable.at(self.covariance.dtype)
 
     def __call__(self, batch: Batch) -> Sums:
-        bound = gaussian_bound(self._linear, batch, self.covariance.dtype)
+        has_known_noise = bool(batch.noise_var.any())
+        bound = gaussian_bound(self._linear, batch, self.covariance.dtype, has_known_noise)
         return (torch.from_numpy(bound.gradient(self.mean, self.covariance, self.vector)),)
 
 

@@ -10,6 +10,7 @@ Each row of S takes from one point's kernel value its prediction by a few earlie
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -77,6 +78,7 @@ class CompiledPass:
     basis: NystromBasis
     factor: Factor
     stencil: Stencil
+    dtype: type
 
     @classmethod
     @torch.no_grad()
@@ -89,10 +91,13 @@ class CompiledPass:
         factor = covariance.single_factor()
         if factor is None or factor.profile.family in (None, Family.LINEAR, Family.LABEL):
             return None
-        if not targets_fit_float32(sample.y, linear.floored_noise(sample)):
-            return None
-        route = cls(linear, basis, factor, _stencil(covariance, factor, basis.points))
-        return route if route._is_accurate(sample, n_rows) else None
+        stencil = _stencil(covariance, factor, basis.points)
+        may_round = targets_fit_float32(sample.y, linear.floored_noise(sample))
+        for dtype in (np.float32, np.float64) if may_round else (np.float64,):
+            route = cls(linear, basis, factor, stencil, dtype)
+            if route._is_accurate(sample, n_rows):
+                return route
+        return None
 
     def _is_accurate(self, sample: Batch, n_rows: int) -> bool:
         """By a comparison with the float64 pass on a few rows."""
@@ -115,6 +120,7 @@ class CompiledPass:
             X=self.factor.embed(batch.X).numpy(),
             rest=trend_and_target(self.linear.prior, batch).numpy(),
             scale=noise.rsqrt().numpy(),
+            dtype=self.dtype,
         )
         count = noise.new_tensor(len(noise))
         return torch.from_numpy(gram), noise.log().sum(), noise.reciprocal().sum(), count

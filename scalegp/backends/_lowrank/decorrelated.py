@@ -3,7 +3,8 @@
     a_i(x) = c(z_i, x) - sum_j weight_ij c(z_neighbour_ij, x)
 
 Raw columns are so alike that float32 would lose their differences. Decorrelated in float64, they
-survive it, at a small share of the cost of whitening them in full.
+survive it, at a small share of the cost of whitening them in full. Those of a very smooth kernel
+need float64 even then, which still saves the whitening.
 """
 
 import math
@@ -55,7 +56,7 @@ class _Scratch(NamedTuple):
 
 @compiled
 def _fill(stencil: Stencil, X: Any, scale: Any, scratch: _Scratch, tile: Any) -> None:
-    """Write `scale * a_i(x)` into row i of the float32 `tile`, with a column for each row of X."""
+    """Write `scale * a_i(x)` into row i of the `tile`, with a column for each row of X."""
     family, alpha, points, neighbours, weights = stencil
     coordinates, scales, correlations = scratch
     size, width = points.shape
@@ -95,15 +96,15 @@ def _fill(stencil: Stencil, X: Any, scale: Any, scratch: _Scratch, tile: Any) ->
                 d -= weight * earlier[3]
             for group, total in enumerate((a, b, c, d)):
                 place = i * tile.shape[1] + first + group * SIMD_WIDTH
-                simd.store_single(tile, place, total * at(scales, 0)[group])
+                simd.store(tile, place, total * at(scales, 0)[group])
 
 
 def decorrelated_gram(
-    stencil: Stencil, X: np.ndarray, rest: np.ndarray, scale: np.ndarray
+    stencil: Stencil, X: np.ndarray, rest: np.ndarray, scale: np.ndarray, dtype: type
 ) -> np.ndarray:
     """`sum v v'` over the rows, (M + p, M + p), for `v = scale * [a(x), rest]`.
 
-    `X` is (n, d) in length scales, `rest` (n, p) and `scale` (n,).
+    `X` is (n, d) in length scales, `rest` (n, p) and `scale` (n,). Products are in `dtype`.
     """
     size, width = stencil.points.shape
     n_columns = size + rest.shape[1]
@@ -112,8 +113,8 @@ def decorrelated_gram(
         scratch = _Scratch(
             simd.zeros(_GROUPS, width), simd.zeros(_GROUPS), simd.zeros(size, _GROUPS)
         )
-        tile = np.empty((n_columns, _TILE_ROWS + _PADDING), np.float32)
-        product = np.empty((n_columns, n_columns), np.float32)
+        tile = np.empty((n_columns, _TILE_ROWS + _PADDING), dtype)
+        product = np.empty((n_columns, n_columns), dtype)
         total = np.zeros((n_columns, n_columns))
         for first in range(part.start, part.stop, _TILE_ROWS):
             rows = slice(first, min(first + _TILE_ROWS, part.stop))
@@ -133,4 +134,4 @@ def build() -> None:
     """Compile everything here, by running it on a few points."""
     neighbours = np.zeros((2, 2), np.int64)
     stencil = Stencil(int(Family.GAUSSIAN), 1.0, np.eye(2), neighbours, np.zeros((2, 2)))
-    decorrelated_gram(stencil, np.eye(2), np.eye(2), np.ones(2))
+    decorrelated_gram(stencil, np.eye(2), np.eye(2), np.ones(2), np.float32)

@@ -86,7 +86,7 @@ class MinibatchTraining:
         self.natural = self._first_weights(sample, self._safe_dtype())
 
     def _bound(self, linear: LinearModel, batch: Batch, dtype: torch.dtype) -> Bound:
-        return gaussian_bound(linear, batch, dtype)
+        return gaussian_bound(linear, batch, dtype, self._problem.has_known_noise)
 
     def _first_weights(self, sample: Batch, dtype: torch.dtype) -> NaturalGradient:
         """The best weights for a sample. Also sets the noise, which must absorb what they miss."""

@@ -39,8 +39,7 @@ class NaturalGradient:
 
         A `cautious` step is halved until the precision stays safely positive.
         """
-        if not target.sum().isfinite():
-            return self
+        target = target.where(target.sum().isfinite(), self.gram)
         while cautious and rate > _LEAST_RATE and not self._keeps_precision(target, rate):
             rate /= 2
         return NaturalGradient(self.gram.lerp(target, rate), self.n_features, self.dtype)

@@ -45,9 +45,12 @@ class WeightPosterior(Posterior):
         features = self.linear.basis.features(X)
         return features, torch.cat([features, self.prior.trend(X)], -1)
 
+    def _mean_at(self, X: Tensor, columns: Tensor) -> Tensor:
+        return columns @ self._mean
+
     def mean(self, X: Tensor) -> Tensor:
         _, columns = self._features_and_columns(X)
-        return columns @ self._mean
+        return self._mean_at(X, columns)
 
     def _moments(self, columns: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and variance of `columns @ w`."""
@@ -56,8 +59,10 @@ class WeightPosterior(Posterior):
 
     def marginals(self, X: Tensor) -> tuple[Tensor, Tensor]:
         features, columns = self._features_and_columns(X)
-        mean, variance = self._moments(columns)
-        return mean, variance + self.linear.basis.residual_variance(X, features)
+        _, variance = self._moments(columns)
+        return self._mean_at(X, columns), variance + self.linear.basis.residual_variance(
+            X, features
+        )
 
     @cached_property
     def _quick(self) -> tuple[QuickKernel, np.ndarray] | None:
@@ -86,7 +91,7 @@ class WeightPosterior(Posterior):
         approximated = self.linear.basis.target
         if approximated is not None:
             covariance = covariance + (approximated.matrix(X, X) - features @ features.mT)
-        return columns @ self._mean, covariance
+        return self._mean_at(X, columns), covariance
 
     def coefficient_covariance(self) -> Tensor:
         root = self._root[:, self.linear.basis.size :]
@@ -109,14 +114,18 @@ class WeightPosterior(Posterior):
     def paths(self, n_samples: int, rng: np.random.Generator) -> Paths:
         """Drawn weights, plus a draw of the part of the prior that the features miss."""
         normal = normal_like(self._mean, (self.width, n_samples), rng)
-        weights = self._mean[:, None] + self._root.T @ normal
+        errors = self._root.T @ normal
         residual_paths = self.linear.basis.residual_paths(n_samples, rng)
 
         def draw(X: Tensor) -> Tensor:
             features, columns = self._features_and_columns(X)
-            return columns @ weights + residual_paths(X, features)
+            mean = self._mean_at(X, columns)[:, None]
+            return mean + columns @ errors + residual_paths(X, features)
 
         return draw
+
+    def _leverage(self, columns: Tensor, noise: Tensor) -> Tensor:
+        return self._moments(columns)[1] / noise
 
     def leave_one_out(self, rows: Batch | None) -> tuple[Tensor, Tensor]:
         """From each row's leverage, as in linear regression."""
@@ -127,8 +136,8 @@ class WeightPosterior(Posterior):
             features, columns = self._features_and_columns(batch.X)
             residual_variance = self.linear.basis.residual_variance(batch.X, features)
             noise, charged = self.linear.noise_terms(batch, residual_variance)
-            mean, variance = self._moments(columns)
-            leverage = variance / noise
+            mean = self._mean_at(batch.X, columns)
+            leverage = self._leverage(columns, noise)
             if leverage.max() > 1.01 or len(rows.y) > self.count:
                 raise ValueError(
                     "These are not the training rows, so they cannot be left out. For held-out "

@@ -47,8 +47,8 @@ class RFF(LowRank):
     def _refusal(self, problem: Problem) -> str | None:
         if problem.bind(problem.given_kernel).covariance.spectrum() is None:
             return (
-                "needs a kernel with a known spectral density, which Linear, Polynomial, Deep and "
-                'GPyTorch kernels lack. A linear term can be had from mean="linear"'
+                "needs a kernel with a known spectral density, which only scalegp's own stationary "
+                'and periodic kernels have. A linear term can be had from mean="linear"'
             )
         return super()._refusal(problem)
 

@@ -121,7 +121,6 @@ class Weights:
 
     Attributes:
         factor: The Cholesky factor of its precision.
-        misfit: `r' C^-1 r`, for the residual r about the trend and the rows' covariance C.
     """
 
     def __init__(self, gram: Tensor, n_features: int) -> None:
@@ -129,13 +128,23 @@ class Weights:
         precision = gram[:-1, :-1].clone()
         precision.diagonal()[:n_features] += 1
         self.factor, failed = torch.linalg.cholesky_ex(precision)
-        if failed:
+        self._solve(gram)
+        # One test, as each reads back from a GPU.
+        if (failed > 0) | ~self.mean.isfinite().all():
             self.factor, _ = cholesky(precision, 1e-14)
+            self._solve(gram)
+            if not self.mean.isfinite().all():
+                raise FactorisationError("The features overflow. Check the kernel's numbers.")
+
+    def _solve(self, gram: Tensor) -> None:
         projected = solve_lower(self.factor, gram[-1, :-1, None])
         self.mean = solve_lower_transposed(self.factor, projected)[:, 0]
-        if not self.mean.isfinite().all():
-            raise FactorisationError("The features overflow. Check the kernel's numbers.")
-        self.misfit = float(gram[-1, -1] - projected.square().sum())
+        self._misfit = gram[-1, -1] - projected.square().sum()
+
+    @property
+    def misfit(self) -> float:
+        """`r' C^-1 r`, for the residual r about the trend and the rows' covariance C."""
+        return float(self._misfit)
 
     def covariance(self, dtype: torch.dtype) -> Tensor:
         root = invert_lower(self.factor.to(dtype))

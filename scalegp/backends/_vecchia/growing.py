@@ -87,7 +87,8 @@ class GrowingPosterior(VecchiaPosterior):
             rows = np.where(slots < 0, -1, run.view.rows[slots])
             found.append((run.data, rows, run.view.points[slots]))
 
-        batches, places, distances = [], [], []
+        batches: list[Batch] = []
+        places, distances = [], []
         for data, rows, positions in found:
             distinct, place = np.unique(rows, return_inverse=True)
             places.append(place.reshape(rows.shape) + sum(len(batch.y) for batch in batches))

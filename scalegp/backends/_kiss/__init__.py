@@ -1,0 +1,1 @@
+"""KISS-GP: the function is interpolated from its values on a grid."""

@@ -1,0 +1,106 @@
+"""The backend on any feature map, whose features are those of the linear model in `weights.py`."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from sklearn.base import clone
+from torch import Tensor
+
+from scalegp._bases.basis import Basis, Share
+from scalegp.backends._lowrank.backend import LowRank
+from scalegp.backends._lowrank.learnable import Learnable
+from scalegp.backends._posterior import State
+from scalegp.backends._prior import Prior
+from scalegp.backends._problem import Problem
+from scalegp.kernels._covariance import Covariance
+from scalegp.kernels._mapped import FeatureCovariance, FeatureKernel, as_given, transformed
+
+_FITTED_ROWS = 100_000
+
+
+@dataclass(frozen=True)
+class _MappedBasis(Basis):
+    covariance: FeatureCovariance
+
+    @property
+    def size(self) -> int:
+        return self.covariance.size
+
+    @property
+    def target(self) -> None:
+        return None
+
+    def features(self, X: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
+        return self.covariance.features(X).to(dtype)
+
+    def shares(self, summands: list[Covariance], X: Tensor) -> Iterator[Share]:
+        yield Share(self.features(X), X.new_zeros(len(X)))
+
+    def state(self) -> dict[str, Tensor]:
+        return {}
+
+
+class Features(LowRank):
+    """Bayesian linear regression on the features of any scikit-learn transformer.
+
+    The features take the place of a kernel, so leave `kernel` out. The fit learns the variance of
+    their weights, and the noise. The model can be pickled but not saved, as it holds outside code.
+
+    Args:
+        transformer: A copy is fitted to up to 100,000 of the rows, in their own units.
+        max_iter, precision, error_bars: As for `VFE`.
+    """
+
+    name = "features"
+
+    def __init__(
+        self,
+        transformer: Any,
+        *,
+        max_iter: int | None = None,
+        precision: str = "auto",
+        error_bars: str | None = None,
+    ) -> None:
+        self.transformer = transformer
+        self.max_iter = max_iter
+        self.precision = precision
+        self.error_bars = error_bars
+
+    def _with_own_kernel(self, problem: Problem) -> Problem:
+        if isinstance(problem.kernel, FeatureKernel):
+            return problem
+        if not (problem.kernel is None or isinstance(problem.kernel, str)):
+            raise ValueError("The features of this backend are its kernel, so leave kernel= out.")
+        if not hasattr(self.transformer, "transform") or isinstance(self.transformer, type):
+            raise TypeError(
+                "Features takes a scikit-learn transformer, such as PolynomialCountSketch(), not "
+                f"{self.transformer!r}."
+            )
+        transformer = clone(self.transformer)
+        unseeded = [
+            name
+            for name, value in transformer.get_params().items()
+            if name.endswith("random_state") and value is None
+        ]
+        transformer.set_params(**dict.fromkeys(unseeded, problem.seed))
+        rows = problem.rows.sample(_FITTED_ROWS, problem.seed)
+        X = as_given(problem.scaling, rows.X)
+        transformer.fit(X, problem.scaling.target.inverse(rows.y).cpu().numpy())
+        size = transformed(transformer, X[:2]).shape[1]
+        return replace(problem, kernel=FeatureKernel(transformer, size))
+
+    def _basis_size(self, problem: Problem) -> int:
+        return problem.kernel.n_features
+
+    def _learnable(self, problem: Problem, prior: Prior) -> Learnable:
+        basis = self._restore_basis(prior, {})
+        return Learnable(prior, lambda dtype: basis, self._absorbs)
+
+    def _settled(self, learnable: Learnable) -> "Features":
+        return self
+
+    def _restore_basis(self, prior: Prior, state: State) -> Basis:
+        assert isinstance(prior.covariance, FeatureCovariance)
+        return _MappedBasis(prior.covariance)
