@@ -186,21 +186,29 @@ class VecchiaPosterior(Posterior):
         if not is_in_gap.any():
             return self.kriging.at(X, near), near
 
-        in_gaps = np.flatnonzero(is_in_gap)
-        among_rows = np.flatnonzero(~is_in_gap)
-        n_more = self.width - self._n_near
-        neighbours = np.pad(near, ((0, 0), (0, n_more)), constant_values=-1)
-        barred_in_gaps = None if barred is None else barred.take(in_gaps)
-        neighbours[in_gaps] = rows.nearest(
-            X[in_gaps], self.width, multiscale=self.multiscale, before=before, barred=barred_in_gaps
-        )
-        estimate = self.kriging.at(X[in_gaps], neighbours[in_gaps])
-        if not len(among_rows):
-            return estimate, neighbours
-        others = self.kriging.at(X[among_rows], near[among_rows])
-        others = others._replace(weights=torch.nn.functional.pad(others.weights, (0, n_more)))
-        places = np.r_[in_gaps, among_rows].argsort()
-        merged = (torch.cat(pair)[places] for pair in zip(estimate, others, strict=True))
+        counts = np.full(len(X), self.width)
+        if self._blends:
+            # Near the edge of a gap, half the neighbours do as well in an eighth of the time.
+            counts[ratios <= blending.DEEP_RATIO] = max(self.width // 2, self._n_near)
+        groups = [np.flatnonzero(is_in_gap & (counts == k)) for k in np.unique(counts[is_in_gap])]
+        neighbours = np.pad(near, ((0, 0), (0, self.width - self._n_near)), constant_values=-1)
+        for group in groups:
+            k, bars = counts[group[0]], None if barred is None else barred.take(group)
+            neighbours[group, :k] = rows.nearest(
+                X[group], k, multiscale=self.multiscale, before=before, barred=bars
+            )
+        if not is_in_gap.all():
+            counts[~is_in_gap] = self._n_near
+            groups.append(np.flatnonzero(~is_in_gap))
+
+        estimates = []
+        for group in groups:
+            k = counts[group[0]]
+            estimate = self.kriging.at(X[group], neighbours[group, :k])
+            weights = torch.nn.functional.pad(estimate.weights, (0, self.width - k))
+            estimates.append(estimate._replace(weights=weights))
+        places = np.concatenate(groups).argsort()
+        merged = (torch.cat(parts)[places] for parts in zip(*estimates, strict=True))
         return Estimate(*merged), neighbours
 
     @torch.no_grad()
