@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Only the modules in use are compiled, on their first import; so that work must be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint docs benchmark gpu
+.PHONY: demo test lint docs gallery benchmark gpu
 
 demo: .venv/ready
 	$(BIN)/python tutorials/elevation_map.py
@@ -21,6 +21,9 @@ lint: .venv/ready
 
 docs: .venv/ready
 	$(BIN)/mkdocs build --strict
+
+gallery: .venv/ready
+	$(BIN)/python docs/gallery.py
 
 benchmark: .venv/ready
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -2,23 +2,11 @@ site_name: scalegp
 site_description: Gaussian processes that scale
 theme: readthedocs
 nav:
-  - index.md
-  - tables.md
-  - backends.md
-  - kernels.md
-  - uncertainty.md
-  - likelihoods.md
-  - spatial.md
-  - optimisation.md
-  - features.md
-  - scaling.md
-  - command-line.md
-  - migrating.md
-  - troubleshooting.md
-  - file-format.md
-  - benchmarks.md
-  - architecture.md
-  - api.md
+  - Start: index.md
+  - Jobs: [spatial.md, tables.md, optimisation.md, scaling.md, command-line.md]
+  - The model: [kernels.md, likelihoods.md, uncertainty.md, backends.md, extending.md]
+  - Reference: [migrating.md, benchmarks.md, file-format.md, architecture.md, api.md]
+exclude_docs: "*.py"
 validation:
   omitted_files: warn
   anchors: warn

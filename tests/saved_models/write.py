@@ -5,6 +5,8 @@ Run as `python -m tests.saved_models.write`.
 
 import json
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -12,9 +14,11 @@ import pandas as pd
 from scalegp import GPClassifier, GPRegressor
 from scalegp._persistence.container import FORMAT_VERSION
 from scalegp._registry import BACKENDS
-from scalegp.backends import SVGP
+from scalegp.backends import SVGP, Vecchia
 from scalegp.bo import Categorical, Constraint, Integer, Optimizer, Real
 from scalegp.kernels import Matern, Periodic
+from scalegp.sources import Parquet
+from tests.extending.acme.acme_gp import Laplace, Stable
 from tests.helpers import wavy
 
 FOLDER = Path(__file__).parent
@@ -42,17 +46,33 @@ def answers(gp):
     return found
 
 
+def streamed():
+    """Of rows that are pooled as they are read."""
+    X, y = wavy(12_000, noise=1.0)
+    gp = GPRegressor(Matern(), backend=Vecchia(pooling=0.7))
+    with (
+        TemporaryDirectory() as folder,
+        patch("scalegp._data.parquet_rows._RESERVOIR_NUMBERS", 1),
+        patch("scalegp._selection.thresholds.LOADED_UP_TO", 1),
+    ):
+        pd.DataFrame(X, columns=QUERIES.columns).assign(y=y).to_parquet(f"{folder}/rows.parquet")
+        return gp.fit(Parquet(folder, "y"))
+
+
 def models():
     """One for each backend, and for each other kind of content."""
     X, y = wavy(200)
     X, few = pd.DataFrame(X, columns=QUERIES.columns), SVGP(n_inducing=8)
     for name, settings in BACKENDS.items():
         sizes = {key: 12 for key in settings().get_params() if key.startswith("n_")}
+        sizes |= {"grid_size": 12} if name == "kiss" else {}
         kernel = Matern(1.5, rotation="learn") + Periodic(2.0, columns="north")
         gp = GPRegressor(kernel, backend=settings(**sizes), mean="linear")
         yield name, gp.fit(X[:40], y[:40], np.linspace(0, 0.01, 40))
     sites = pd.concat([X[:10]] * 4)
     yield "pooled", GPRegressor(Matern(), backend="vecchia").fit(sites, y[:40] / 5 + sites.east)
+    yield "cells", streamed()
+    yield "outside", GPRegressor(Stable(), likelihood=Laplace()).fit(X[:25], y[:25])
     yield "calibrated", GPRegressor(backend=few, geographic=True).fit(X, y).calibrate()
     for likelihood in ("student_t", "poisson"):
         yield likelihood, GPRegressor(backend=few, likelihood=likelihood).fit(X, np.exp(y).round())
