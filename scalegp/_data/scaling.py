@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from scalegp._data.encoding import Feature
-from scalegp._data.extent import Extent
-from scalegp._data.globe import EARTH_RADIUS_KM, embed
+from scalegp._data.globe import embed
 from scalegp._data.rows import Batch, Rows
 from scalegp._data.summary import Summary
 from scalegp._data.target import TargetTransform
@@ -122,12 +121,13 @@ class Scaling:
         # The second term is zero but for its gradient.
         return mended + (raw - raw.detach())
 
-    def box_around(self, extent: Extent) -> tuple[Tensor, Tensor]:
-        """The lowest and the highest corner (d,) of a box of internal inputs that holds it."""
-        lowest, highest = -extent.inputs[0], extent.inputs[1]
+    def box_around(self, rows: Rows) -> tuple[Tensor, Tensor]:
+        """The lowest and the highest corner (d,) of the box of raw rows' internal inputs."""
+        summary = Summary.of(rows, self.geographic)
+        extremes = summary.input_extremes
         if self.geographic:
-            radius = lowest.new_full((3,), EARTH_RADIUS_KM)
-            lowest, highest = torch.cat([-radius, lowest[2:-1]]), torch.cat([radius, highest[2:-1]])
+            extremes = torch.cat([summary.position_extremes, extremes[:, 2:-1]], 1)
+        lowest, highest = -extremes[0], extremes[1]
         return (lowest - self.centre) / self.scale, (highest - self.centre) / self.scale
 
     def project(self, X: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ class Summary(NamedTuple):
         means: Of each internal input, and last of the target.
         squares: Their sums of squares about those.
         input_extremes, target_extremes: As in `Extent`.
+        position_extremes: The same (2, 3) of positions on the globe; off it, (2, 0).
         total_noise_var: The sum of the known noises.
     """
 
@@ -26,6 +27,7 @@ class Summary(NamedTuple):
     squares: Tensor
     input_extremes: Tensor
     target_extremes: Tensor
+    position_extremes: Tensor
     total_noise_var: Tensor
 
     @classmethod
@@ -42,6 +44,10 @@ class Summary(NamedTuple):
         return float(self.total_noise_var / self.n_rows)
 
 
+def _extremes(values: Tensor) -> Tensor:
+    return torch.stack([-values.amin(0), values.amax(0)])
+
+
 def summarise(geographic: bool, batch: Batch) -> Sums:
     values = torch.cat([embed(batch.X, geographic), batch.y[:, None]], 1)
     # Summing about one of the rows keeps the digits of columns with a large offset.
@@ -52,8 +58,9 @@ def summarise(geographic: bool, batch: Batch) -> Sums:
         n_rows=values.new_tensor(len(values)),
         means=values[0] + shift,
         squares=shifted.sub_(shift).square_().sum(0),
-        input_extremes=torch.stack([-X.amin(0), X.amax(0)]),
-        target_extremes=torch.stack([-batch.y.min(), batch.y.max()]),
+        input_extremes=_extremes(X),
+        target_extremes=_extremes(batch.y),
+        position_extremes=_extremes(values[:, : 3 if geographic else 0]),
         total_noise_var=batch.noise_var.sum(),
     )
 
@@ -70,5 +77,6 @@ def join_summaries(first: Sums, second: Sums) -> Sums:
         squares=old.squares + new.squares + old.n_rows * new_share * offset.square(),
         input_extremes=old.input_extremes.maximum(new.input_extremes),
         target_extremes=old.target_extremes.maximum(new.target_extremes),
+        position_extremes=old.position_extremes.maximum(new.position_extremes),
         total_noise_var=old.total_noise_var + new.total_noise_var,
     )

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 
 from scalegp._data.encoding import kernel_features
-from scalegp._data.extent import Extent
 from scalegp._data.rows import Rows
 from scalegp._data.scaling import Scaling
 from scalegp._data.schema import Schema
@@ -109,7 +108,7 @@ def pose_problem(schema: Schema, raw: Rows, settings: Settings, checkpoint: Chec
     rows = raw.mapped(scaling)
     return Problem(
         rows=rows,
-        box=scaling.box_around(Extent.of(raw, schema.geographic)),
+        box=scaling.box_around(raw),
         scaling=scaling,
         trend=Trend.of(settings.trend, rows, axes),
         kernel_columns=kernel_columns,

@@ -167,6 +167,12 @@ class _Course:
 
     def by_groups(self) -> tuple[list[Group], list[Warp | None]]:
         table = self.table
+        backend = self.settings[0].backend
+        if backend is not None and not backend._joins_outputs:
+            raise ValueError(
+                f'The {backend.name} backend cannot model outputs together. Use backend="auto", or '
+                "fit a model to each output."
+            )
         alone = [
             self._fit(f"Output {name!r}", table.rows_of(output), self.settings[output])
             for output, name in enumerate(table.names)

@@ -47,8 +47,8 @@ def encode(value: Any, tensors: dict[str, Tensor]) -> Any:
         return {"class": SAVED_NAMES[type(value)], "settings": settings}
     raise ValueError(
         f"The model holds a {type(value).__name__}, which is outside code that a model file "
-        "cannot describe. Name a kernel or likelihood of yours with scalegp.extend.register, or "
-        "else pickle the model."
+        "cannot describe. Pickle the model; or if it is a kernel or likelihood that derives from "
+        "scalegp.extend, name it with scalegp.extend.register."
     )
 
 

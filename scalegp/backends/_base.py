@@ -72,6 +72,8 @@ class Backend(BaseEstimator, ABC):
     _variational: ClassVar[bool] = False
     # Whether it holds every row in memory, and so can follow the finest detail in them.
     _keeps_rows: ClassVar[bool] = False
+    # Whether it can solve for several outputs that depend on each other.
+    _joins_outputs: ClassVar[bool] = True
     # The setting that says how good the approximation is. Only an exact method has none.
     _size: ClassVar[str | None] = None
 

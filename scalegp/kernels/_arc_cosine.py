@@ -23,14 +23,14 @@ class ArcCosine(Kernel):
     """A neural network's layer of steps (`order` 0), ramps (1) or squared ramps (2).
 
     It reads the inputs in their own units. `offset` is the variance of each unit's bias, beside
-    that of its weights: 0 is none, and stays 0, and `None` starts from the data. The other
+    that of its weights: `None` starts from the data, and 0 is none and stays so. The other
     arguments are those of `RBF`.
     """
 
     def __init__(
         self,
         order: int = 1,
-        offset: float | None = 0.0,
+        offset: float | None = None,
         variance: float | None = None,
         *,
         fixed: Names = (),

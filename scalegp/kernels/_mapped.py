@@ -20,9 +20,10 @@ _TYPICAL_ROWS = 200
 
 
 def as_given(scaling: Scaling, X: Tensor) -> Any:
-    """Internal inputs (n, d) in the user's units again, with any names."""
-    raw = scaling.exactly_decoded(X.detach()).cpu().numpy()
-    return raw if scaling.names is None else pd.DataFrame(raw, columns=list(scaling.names))
+    """Internal inputs (n, d) as the user's own columns again, in their units and with any names."""
+    n_own = scaling.n_own_columns
+    raw = scaling.exactly_decoded(X.detach())[:, :n_own].cpu().numpy()
+    return raw if scaling.names is None else pd.DataFrame(raw, columns=list(scaling.names[:n_own]))
 
 
 def transformed(transformer: Any, X: Any) -> Tensor:

@@ -100,7 +100,15 @@ class _WithNumbers(Leaf):
 
     def _formula(self, function: Any, shape: torch.Size, *points: Tensor) -> Tensor:
         numbers = {name: self._numbers[name]().to(points[0]) for name in self.kernel.numbers}
-        values = function(*points, **numbers)
+        try:
+            values = function(*points, **numbers)
+        except RuntimeError as error:
+            if "numpy()" not in str(error):
+                raise
+            raise TypeError(
+                f"{self.name}'s {function.__name__} calls NumPy, which has no gradients. Use the "
+                "functions of torch, such as torch.exp."
+            ) from error
         if not isinstance(values, Tensor) or values.shape != shape:
             raise ValueError(
                 f"{self.name}'s {function.__name__} must give a torch tensor of shape "
@@ -118,8 +126,8 @@ class _PairCovariance(_WithNumbers):
     def _start(self, context: Context) -> float:
         """The variance at which the kernel explains its share of y."""
         assert context.sample is not None
-        points = self._raw(context.sample[0])
-        return context.target / (float(self._between(points, points).detach().mean()) or 1.0)
+        typical = float(self._at_no_distance(context.sample[0]).detach().mean())
+        return context.target / (typical or 1.0)
 
     def _raw(self, A: Tensor) -> Tensor:
         return self.centred(A) + self.centre.to(A)
@@ -128,12 +136,23 @@ class _PairCovariance(_WithNumbers):
         shape = torch.broadcast_shapes(x.shape[:-1], z.shape[:-1])
         return self._formula(self.kernel.covariance, shape, x, z)
 
+    def _at_no_distance(self, A: Tensor) -> Tensor:
+        points = self._raw(A)
+        variances = self._between(points, points)
+        is_bad = ~(variances >= 0)
+        if is_bad.any():
+            raise ValueError(
+                f"{self.name} gives a negative or NaN variance at {points[is_bad][0].tolist()}. "
+                "Keep the inputs within its domain, or mend its covariance."
+            )
+        return variances
+
     def matrix(self, A: Tensor, B: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
         values = self._between(self._raw(A)[..., None, :], self._raw(B)[..., None, :, :])
         return (self.variance() * values).to(dtype)
 
     def diagonal(self, A: Tensor) -> Tensor:
-        return self.variance() * self._between(self._raw(A), self._raw(A))
+        return self.variance() * self._at_no_distance(A)
 
     def coordinates(self, A: Tensor) -> Tensor:
         return self.selected(A) / len(self.inputs) ** 0.5

@@ -81,3 +81,16 @@ def test_what_it_cannot_do_is_named():
         GPRegressor(backend=KISS(grid_size=10**5)).fit(*wavy(50))
     with pytest.warns(UserWarning, match="blurs more than the noise"):
         held(RBF(0.05, 1.0), 0.01, KISS(grid_size=8)).fit(*wavy(500))
+    with pytest.raises(ValueError, match="cannot model outputs together"):
+        GPRegressor(backend="kiss").fit(wavy(50)[0], wavy(50, seed=1)[0])
+
+
+def test_on_the_globe_the_grid_spans_only_the_rows():
+    X, y = wavy(800)
+    degrees, points = (np.array([10.0, 45.0]) + 4 * inputs for inputs in (X, wavy(99, seed=1)[0]))
+    settings = {"noise": 0.01, "optimize": False, "geographic": True}
+    exact, kiss = (
+        GPRegressor(RBF(150.0, 1.0), backend=backend, **settings).fit(degrees, y).predict(points)
+        for backend in ("exact", KISS(grid_size=14))
+    )
+    assert_agree(kiss, exact, 0.01)

@@ -209,6 +209,24 @@ def test_mistakes_are_named(tmp_path):
         held(kernels.RBF(1, 1), None, likelihood=Normal(std=1)).fit(X, y).save(tmp_path / "m.sgp")
 
 
+def test_numpy_in_a_formula_and_a_negative_variance_are_named():
+    class InNumPy(extend.StationaryKernel):
+        def correlation(self, r):
+            return np.exp(-r)
+
+    class Brownian(extend.Kernel):
+        def covariance(self, x, z):
+            return torch.minimum(x, z).prod(-1)
+
+    with pytest.raises(TypeError, match="calls NumPy"):
+        GPRegressor(InNumPy()).fit(X, y)
+    with pytest.raises(ValueError, match="negative or NaN variance"):
+        GPRegressor(Brownian()).fit(X - 0.5, y)
+    gp = GPRegressor(Brownian()).fit(X, y)
+    with pytest.raises(ValueError, match="negative or NaN variance"):
+        gp.predict([[-1.0, 1.0]], return_std=True)
+
+
 def test_a_package_that_is_installed_apart_saves_and_loads(tmp_path, monkeypatch):
     source = shutil.copytree(Path(__file__).parent / "acme", tmp_path / "source")
     install = ["-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target"]

@@ -104,6 +104,27 @@ def test_transformers_see_names_and_serve_every_estimator():
             model.fit(table, y)
 
 
+def test_a_transformer_sees_only_the_users_columns_of_numbers():
+    class OnlyInputs(PolynomialFeatures):
+        def fit(self, X, y=None):
+            assert y is None
+            assert list(X) == ["a", "b"]
+            return super().fit(X)
+
+    table = pd.DataFrame(X, columns=["a", "b"])
+    gp = GPRegressor(backend=Features(OnlyInputs(5))).fit(table.mask(table > 0.9), y)
+    assert gp.kernel_.n_features == 21
+    with pytest.raises(ValueError, match="Encode the categories first"):
+        gp.fit(table.assign(b=["p", "q"] * 100), y)
+
+
+def test_the_default_arc_cosine_kernel_can_bend_away_from_the_origin(rng):
+    x = rng.uniform(10, 20, (150, 1))
+    ramp = np.abs(x[:, 0] - 15)
+    gp = GPRegressor(ArcCosine()).fit(x, ramp + rng.normal(0, 0.1, 150))
+    assert gp.score(x, ramp) > 0.98
+
+
 def test_positive_features_are_positive_and_approach_the_kernel():
     kernel = RBF([1.0, 2.0], 1.5)
     errors = []

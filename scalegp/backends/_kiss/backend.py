@@ -70,6 +70,7 @@ class KISS(Backend):
     """
 
     name = "kiss"
+    _joins_outputs = False
     _size = "grid_size"
 
     def __init__(

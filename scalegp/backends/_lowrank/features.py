@@ -49,7 +49,8 @@ class Features(LowRank):
     their weights, and the noise. The model can be pickled but not saved, as it holds outside code.
 
     Args:
-        transformer: A copy is fitted to up to 100,000 of the rows, in their own units.
+        transformer: A copy is fitted to up to 100,000 rows of X, in their own units. It does not
+            see y, or the error bars would be too narrow.
         max_iter, precision, error_bars: As for `VFE`.
     """
 
@@ -78,6 +79,11 @@ class Features(LowRank):
                 "Features takes a scikit-learn transformer, such as PolynomialCountSketch(), not "
                 f"{self.transformer!r}."
             )
+        if problem.scaling.level_numbers:
+            raise ValueError(
+                "Features takes only columns of numbers. Encode the categories first, in a "
+                'Pipeline, or use backend="svgp".'
+            )
         transformer = clone(self.transformer)
         unseeded = [
             name
@@ -87,7 +93,7 @@ class Features(LowRank):
         transformer.set_params(**dict.fromkeys(unseeded, problem.seed))
         rows = problem.rows.sample(_FITTED_ROWS, problem.seed)
         X = as_given(problem.scaling, rows.X)
-        transformer.fit(X, problem.scaling.target.inverse(rows.y).cpu().numpy())
+        transformer.fit(X)
         size = transformed(transformer, X[:2]).shape[1]
         return replace(problem, kernel=FeatureKernel(transformer, size))
 
