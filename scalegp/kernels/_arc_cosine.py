@@ -22,9 +22,9 @@ _TINY = 1e-13
 class ArcCosine(Kernel):
     """A neural network's layer of steps (`order` 0), ramps (1) or squared ramps (2).
 
-    It reads the inputs in their own units. `offset` is the variance of each unit's bias, beside
-    that of its weights: `None` starts from the data, and 0 is none and stays so. The other
-    arguments are those of `RBF`.
+    It reads the inputs in their own units, as angles from the origin, so centre any that lie far
+    from it. `offset` is the variance of each unit's bias, beside that of its weights: `None` starts
+    from the data, and 0 is none and stays so. The other arguments are those of `RBF`.
     """
 
     def __init__(

@@ -209,6 +209,7 @@ def test_mistakes_are_named(tmp_path):
         held(kernels.RBF(1, 1), None, likelihood=Normal(std=1)).fit(X, y).save(tmp_path / "m.sgp")
 
 
+@pytest.mark.filterwarnings("ignore:__array_wrap__")  # NumPy's complaint about torch
 def test_numpy_in_a_formula_and_a_negative_variance_are_named():
     class InNumPy(extend.StationaryKernel):
         def correlation(self, r):
