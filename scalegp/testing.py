@@ -4,6 +4,7 @@ Each raises an `AssertionError` that names the fault, and needs no test framewor
 """
 
 import pickle
+import sys
 import warnings
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -44,10 +45,12 @@ def _agree(first: Any, second: Any, share: float) -> bool:
 def _check_copies(gp: GPRegressor, subject: Any, X: np.ndarray) -> None:
     """Through a pickle, and through a model file if the class has a name there."""
     expected = gp.predict(X, return_std=True)
-    if "<locals>" not in type(subject).__qualname__:
+    kind = type(subject)
+    is_importable = getattr(sys.modules.get(kind.__module__), kind.__qualname__, None) is kind
+    if is_importable:
         copy = pickle.loads(pickle.dumps(gp))
         _require(_agree(copy.predict(X, True), expected, 1e-9), subject, "changes in a pickle")
-    if type(subject) in SAVED_NAMES:
+    if kind in SAVED_NAMES:
         with TemporaryDirectory() as folder:
             gp.save(Path(folder, "model.sgp"))
             loaded: Any = load(Path(folder, "model.sgp"))

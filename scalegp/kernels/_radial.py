@@ -59,9 +59,18 @@ def _distances(left: Tensor, right: Tensor) -> Tensor:
     return (left @ right.mT).clamp_(min=0).sqrt_()
 
 
+def _may_lose_digits(points: Tensor) -> bool:
+    """Whether points (..., n, k) may lie so far out that a product would lose their offsets."""
+    if points.dtype != torch.float64 or not points.numel():
+        return False
+    if not points.is_cpu and points.shape[-1] < _MANY_AXES:
+        return True  # to look would mean waiting for the GPU
+    return bool(points.abs().max() > _FAR)
+
+
 def weighted_offsets(weights: Tensor, left: Tensor, right: Tensor) -> Tensor:
     """`sum_j weights_ij (right_j - left_i)`, (..., n, k), for weights (..., n, m)."""
-    if left.dtype == torch.float64 and left.numel() and left.abs().max() > _FAR:
+    if _may_lose_digits(left):
         offsets = (right[..., None, :, k] - left[..., k, None] for k in range(left.shape[-1]))
         return torch.stack([(weights * offset).sum(-1) for offset in offsets], -1)
     # The product is quickest when it runs along the weights' rows in memory.

@@ -7,6 +7,7 @@ from sklearn.gaussian_process import kernels as sk
 
 from scalegp import GPRegressor
 from scalegp.backends import FITC, RFF, SVGP, VFE
+from scalegp.backends._lowrank import compiled_pass
 from scalegp.kernels import RBF, Cauchy, Laplacian, Matern, RationalQuadratic
 from tests import oracles
 from tests.helpers import assert_agree, held, wavy
@@ -150,12 +151,22 @@ def test_the_compiled_pass_equals_the_float64_one(kernel, monkeypatch):
 
 def test_float32_is_refused_where_it_would_matter(monkeypatch):
     always_compile_the_pass(monkeypatch.setattr)
+    precisions, gram = {}, compiled_pass.decorrelated_gram
+
+    def noting(stencil, X, dtype, **rest):
+        precisions[dtype] = precisions.get(dtype, 0) + len(X)
+        return gram(stencil, X=X, dtype=dtype, **rest)
+
+    monkeypatch.setattr(compiled_pass, "decorrelated_gram", noting)
     X, y = wavy(40_000, noise=0.002)
     fits = [
         held(RBF(0.5, 1.0), 4e-6, VFE(n_inducing=256, precision=precision)).fit(X, y)
         for precision in ("float64", "auto")
     ]
-    assert fits[0].log_evidence_ == fits[1].log_evidence_
+    # Float32 may be tried on a probe, but the rows are summed in float64, by a route of its own.
+    assert precisions.get(np.float32, 0) <= compiled_pass.PROBE_ROWS
+    assert precisions[np.float64] >= len(X)
+    assert fits[1].log_evidence_ == pytest.approx(fits[0].log_evidence_, rel=1e-8)
 
 
 def test_snelson_gives_gpflows_published_optimum(data_folder):
