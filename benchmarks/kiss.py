@@ -39,7 +39,8 @@ def _by_gpytorch(X: np.ndarray, y: np.ndarray, points: np.ndarray) -> np.ndarray
     model.likelihood.noise = _NOISE
     model.double().eval()
     settings = gpytorch.settings
-    with torch.no_grad(), settings.skip_posterior_variances(), settings.max_cg_iterations(60):
+    # Its preconditioner costs more time than it saves here, at a rank of 15 or of 150.
+    with torch.no_grad(), settings.skip_posterior_variances(), settings.max_preconditioner_size(0):
         return model(torch.tensor(points)).mean.numpy()
 
 
