@@ -24,11 +24,11 @@ from benchmarks import (
 from benchmarks.measure import Effort
 
 _DOCS = Path(__file__).parent.parent / "docs"
-_PLOTTED = (regression.exact, regression.flights, regression.maps, regression.tables)
+_HEADLINED = (regression.exact, regression.flights, regression.maps, regression.tables)
 SUITES = {
     suite.__name__: suite
     for suite in (
-        *_PLOTTED,
+        *_HEADLINED,
         regression.inducing,
         regression.smooth,
         everyday.first_run,
@@ -97,8 +97,9 @@ def main() -> None:
         if not options.quick and options.device == "cpu":
             output.write_block(_DOCS / "benchmarks.md", name, table)
             output.write_block(_DOCS / "benchmarks.md", "machine", machine)
-            if SUITES[name] in _PLOTTED:
+            if SUITES[name] is regression.flights:
                 output.plot_error_against_time(rows, _DOCS / "images" / f"{name}.png")
+            if SUITES[name] in _HEADLINED:
                 headlines = output.headlines(_DOCS / "benchmarks.md")
                 output.write_block(_DOCS.parent / "README.md", "headlines", headlines)
 

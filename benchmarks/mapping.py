@@ -78,7 +78,7 @@ def _heaton(effort: Effort) -> Iterator[Row]:
 
 
 def _etopo(effort: Effort) -> Iterator[Row]:
-    from scalegp import GPRegressor, spatial
+    from scalegp import GPRegressor, backends, spatial
 
     X, y, *_ = data.load("etopo", None, effort.quick)
     gp = GPRegressor().fit(X, y)
@@ -89,6 +89,9 @@ def _etopo(effort: Effort) -> Iterator[Row]:
     result = f"{found['mean']:.5f} ± {found['std']:.5f}"
     yield {"work": "etopo, the mean of half", "seconds": timing["seconds"], "Result": result}
 
+    # Memory is what is measured here, and the default model would take 20 minutes.
+    light = backends.Vecchia(n_predict_neighbors=12)
+    gp = GPRegressor(backend=light, error_bars="uniform").fit(X, y)
     side = effort.size(10_000, 10)
     steps = np.ptp(X, axis=0) / side
     _, timing = effort.timed(lambda: spatial.predict_grid(gp, resolution=steps, out="map.tif"))

@@ -23,7 +23,8 @@ from scalegp.bo._space import Space
 # c. A failed run teaches nothing of the objectives, and so costs more than its lost improvement.
 # With the optimum beside a region of failures, 3 loses a tenth of the runs, and 8 half as many.
 _AVERSION = 8
-# The reference lies beyond the front's worst, by these shares of its extent and of the gains' std.
+# Without a limit on an objective, its reference lies beyond the front's worst, by these shares of
+# the front's extent and of the gains' std.
 _MARGIN = 0.1
 _LEAST_MARGIN = 0.1
 _MOST_BELIEVED_FAILURES = 500
@@ -52,6 +53,13 @@ def _log_chance_within(low: np.ndarray, high: np.ndarray) -> np.ndarray:
     )
 
 
+def _least_gain(objective: Outcome, worst_loss: float) -> float:
+    """NaN if there is no limit, or if it lies beyond the objective's scale."""
+    with np.errstate(invalid="ignore", divide="ignore"):
+        gain = float(objective.scale.gains(np.array(worst_loss)))
+    return gain if math.isfinite(gain) else math.nan
+
+
 @dataclass(frozen=True)
 class Acquisition:
     """Called with points (q, d), it gives a (q,).
@@ -61,6 +69,7 @@ class Acquisition:
         working: Its loss is -1 where runs work, and 1 where they fail. It is None if all have.
         feasible: The tried and believed points that count as such.
         probes: Points all over the space.
+        reference: The least gain (m,) of each objective that is of use. It is NaN if none is set.
     """
 
     objectives: list[Outcome]
@@ -68,6 +77,7 @@ class Acquisition:
     working: Outcome | None
     feasible: np.ndarray
     probes: np.ndarray
+    reference: np.ndarray
 
     @classmethod
     def of(cls, space: Space, history: History) -> "Acquisition":
@@ -98,7 +108,9 @@ class Acquisition:
         # Or else a region in which runs fail would stay unknown, and so attractive, for ever.
         objectives = [one.believing(failures[-_MOST_BELIEVED_FAILURES:]) for one in objectives]
         probes = space.spread(_PROBES, 0) if len(objectives) > 1 else U[:0]
-        return cls(objectives, constraints, working, U[is_feasible], probes)
+        worst = np.broadcast_to(history.worst, len(objectives))
+        reference = np.array(list(map(_least_gain, objectives, worst)))
+        return cls(objectives, constraints, working, U[is_feasible], probes, reference)
 
     def believing(self, U: np.ndarray) -> "Acquisition":
         if not len(U):
@@ -136,9 +148,9 @@ class Acquisition:
         expected = np.vstack([front, self.gains(self.probes)[is_likely]])
         expected = expected[are_undominated(expected)]
         margin = np.maximum(_MARGIN * np.ptp(expected, axis=0), _LEAST_MARGIN)
-        lower, upper = open_boxes(
-            front, np.minimum(expected.min(0) - margin, front.max(0) - margin)
-        )
+        guessed = np.minimum(expected.min(0) - margin, front.max(0) - margin)
+        reference = np.where(np.isnan(self.reference), guessed, self.reference)
+        lower, upper = open_boxes(front, reference)
         found = []
         for low, high in zip(lower.T, upper.T, strict=True):
             ends = np.union1d(low, high[np.isfinite(high)])

@@ -22,6 +22,7 @@ class History(NamedTuple):
         pruned: Those that gave none this time, which is no proof that they never will.
         pending: Those that are still running.
         counts: Marks the `points` (rows,) that meet the constraints on the parameters.
+        worst: The greatest loss (m,) of each objective that is of any use, or infinity.
     """
 
     points: np.ndarray
@@ -32,6 +33,7 @@ class History(NamedTuple):
     pruned: np.ndarray
     pending: np.ndarray
     counts: np.ndarray
+    worst: np.ndarray | float = np.inf
 
     @property
     def taken(self) -> np.ndarray:

@@ -125,4 +125,5 @@ class Ledger:
             pruned=points[:0],
             pending=problem.space.encode(self.pending),
             counts=problem.are_allowed(self.X[~failed]),
+            worst=problem.worst_losses,
         )

@@ -146,6 +146,12 @@ class Problem:
         """(m,), which turn the objectives into losses."""
         return np.array([_SIGNS[way] for way in self.objectives.values()])
 
+    @property
+    def worst_losses(self) -> np.ndarray:
+        """(m,), the greatest that the limits on the objectives allow."""
+        ends = np.array([self.limits.get(name, (-np.inf, np.inf)) for name in self.objectives])
+        return (ends * self.signs[:, None]).max(axis=1)
+
     def losses(self, Y: np.ndarray) -> np.ndarray:
         return Y[:, : len(self.objectives)] * self.signs
 

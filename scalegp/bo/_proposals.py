@@ -31,6 +31,9 @@ _ALL_BUT_TRIED = 1e-5
 _LEAST_PROMISE = 1e-3
 _NEAR = 0.02
 _CROWD = 2
+# Judgement. After so many runs, one more far from the others is unlikely to find anything. On
+# 100,000 noisy rows of Hartmann-6, exploring raised a batch's mean value from -3.15 to -2.25.
+_WELL_EXPLORED = 1000
 # A point far from all others is the farthest of so many, or it would always be a corner.
 _EXPLORED_POINTS = 64
 _FEW_POINTS = 8
@@ -149,6 +152,8 @@ def _has_converged(
     distances = np.abs(history.taken - point).max(1)
     if distances.min() < _ALL_BUT_TRIED:
         return True
+    if len(history.points) > _WELL_EXPLORED:
+        return False
     promise = float(acquisition(point)[0]) / len(acquisition.objectives)
     if promise > math.log(_LEAST_PROMISE) or not len(acquisition.feasible):
         return False

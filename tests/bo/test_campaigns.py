@@ -85,6 +85,24 @@ def test_the_front_is_found_and_holds_just_the_undominated_runs(traded):
         _ = traded.best
 
 
+def test_limits_on_objectives_are_where_the_volume_is_measured_from():
+    """From a far limit, the front's very end adds more volume than any gap within it."""
+
+    def proposal(*constraints):
+        lab = Optimizer(
+            {"x": Real(0, 1)},
+            objectives={"gain": "max", "cost": "min"},
+            constraints=constraints,
+            random_state=0,
+        )
+        x = np.array([0.02, 0.06, 0.1, 0.15, 0.2, 0.8, 0.85, 0.9, 0.94, 0.98])
+        return lab.tell(pd.DataFrame({"x": x, "gain": x, "cost": x**2})).ask().x.item()
+
+    assert 0.3 < proposal() < 0.7
+    assert proposal(Constraint("cost", high=100)) > 0.99
+    assert proposal(Constraint("gain", low=-1000)) < 0.01
+
+
 def test_the_figures_show_the_search(traded):
     assert [ax.get_ylabel() for ax in traded.plot().axes] == ["yield", "cost"]
     assert (traded.plot_front().axes[0].lines[0].get_ydata() == traded.pareto_front.cost).all()

@@ -72,6 +72,12 @@ def test_a_long_noisy_history(count, rng):
     assert bowl(np.r_[optimizer.ask(), [optimizer.recommend()]]).max() < 0.02
 
 
+def test_a_batch_after_a_long_history_is_not_spent_on_exploring(rng):
+    X = rng.uniform(size=(3000, 2))
+    optimizer = Optimizer(SQUARE, random_state=0).tell(X, bowl(X) + rng.normal(0, 0.02, 3000))
+    assert bowl(optimizer.ask(8)).max() < 0.02
+
+
 def test_a_saved_optimizer_goes_on_as_it_would_have(tmp_path):
     optimizer = search(Optimizer([(0, 1), Integer(1, 9, log=True)], random_state=5), bowl, 8)
     optimizer.tell([0.9, 3], np.nan).ask()
