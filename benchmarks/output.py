@@ -40,7 +40,7 @@ _HEADLINES = [
     ("A million elevations", "maps", "etopo", "GPyTorch SVGP", "scalegp auto", "RMSE"),
     ("Temperatures with gaps", "maps", "heaton", "GPBoost, quick", "scalegp auto", "RMSE"),
     ("A million flights, SVGP", "flights", "flights", "GPyTorch SVGP", "scalegp svgp", "NLL"),
-    ("2,000 rows, exact", "exact", "kin40k, 2,000 rows", "scikit-learn", "scalegp exact", "RMSE"),
+    ("2,000 rows, exact", "exact", "kin40k, 2,000 rows", "BoTorch", "scalegp exact", "RMSE"),
     ("36,000 rows of a table", "tables", "kin40k", "Gradient boosting", "scalegp auto", "RMSE"),
 ]
 
