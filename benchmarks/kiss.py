@@ -44,17 +44,19 @@ def _by_gpytorch(X: np.ndarray, y: np.ndarray, points: np.ndarray) -> np.ndarray
         return model(torch.tensor(points)).mean.numpy()
 
 
-def _measure(effort: Effort, library: str) -> Row:
+def _measure(effort: Effort, library: str, n_rows: int) -> Row:
     rng = np.random.default_rng(0)
-    X, points = rng.random((effort.size(10**6, 60), 2)), rng.random((effort.size(10_000, 9), 2))
+    X, points = rng.random((effort.size(n_rows, 60), 2)), rng.random((effort.size(10_000, 9), 2))
     y = _function(X) + _NOISE**0.5 * rng.standard_normal(len(X))
     run = _by_scalegp if library == "scalegp" else _by_gpytorch
     run(X[:50], y[:50], points[:9])
     mean, row = effort.timed(lambda: run(X, y, points))
     rmse = np.sqrt(np.mean((mean - _function(points)) ** 2))
-    return {"model": library, "seconds": row["seconds"], "rmse": rmse, "peak": row["peak"]}
+    found = {"seconds": row["seconds"], "rmse": rmse, "peak": row["peak"]}
+    return {"data": f"{n_rows:,} rows", "model": library} | found
 
 
 def kiss(effort: Effort) -> Iterator[Row]:
-    peer, ours = (effort.isolated(_measure, effort, who) for who in ("GPyTorch", "scalegp"))
+    peer, ours = (effort.isolated(_measure, effort, who, 10**5) for who in ("GPyTorch", "scalegp"))
     yield from with_speed([peer], [ours])
+    yield effort.isolated(_measure, effort, "scalegp", 10**6)
