@@ -17,7 +17,7 @@ from distributed import Client, LocalCluster
 from scalegp import GPRegressor
 from scalegp._data import dask_rows as cluster
 from scalegp._data import parquet_rows as parquet
-from scalegp.backends import RFF, SVGP, VFE
+from scalegp.backends import RFF, SVGP, VFE, Vecchia
 from scalegp.kernels import Matern
 from scalegp.sources import Parquet
 from tests.helpers import WEIGHT_SPACE, assert_agree, held, small, wavy
@@ -150,20 +150,34 @@ def dies_on_its_second_reading(marks, part):
     return part
 
 
-def test_a_worker_killed_in_mid_fit_changes_nothing(client, tmp_path):
+def hurt_and_whole(backend, marks):
+    """A fit during which a worker is killed, and the same fit in peace."""
+
     def block(part, block_id=None):
-        return dies_on_its_second_reading(tmp_path, part) if block_id[0] == 1 else part
+        return dies_on_its_second_reading(marks, part) if block_id[0] == 1 else part
 
     inputs, targets = (
         da.from_array(INPUTS.to_numpy(), 5000),
         da.from_array(TABLE["t"].to_numpy(), 5000),
     )
-    model = partial(held, Matern(1.5, 0.4, 1.0), 0.01, small("rff"))
+    model = partial(held, Matern(1.5, 0.4, 1.0), 0.01, backend)
     hurt = model().fit(inputs.map_blocks(block, meta=np.empty((0, 2))), targets)
-    assert len(list(tmp_path.iterdir())) > 2
-    assert torch.equal(
-        hurt._model.posterior.sums.gram, model().fit(inputs, targets)._model.posterior.sums.gram
-    )
+    assert len(list(marks.iterdir())) > 2
+    return hurt, model().fit(inputs, targets)
+
+
+def test_a_worker_killed_in_mid_fit_changes_nothing(client, tmp_path):
+    hurt, whole = hurt_and_whole(small("rff"), tmp_path)
+    assert torch.equal(hurt._model.posterior.sums.gram, whole._model.posterior.sums.gram)
+
+
+def test_a_worker_killed_while_it_sums_cells_changes_nothing(client, tmp_path, monkeypatch):
+    monkeypatch.setattr(cluster, "_RESERVOIR_NUMBERS", 2**12)
+    monkeypatch.setattr("scalegp._selection.thresholds.LOADED_UP_TO", 1000)
+    hurt, whole = hurt_and_whole(Vecchia(pooling=0.1), tmp_path)
+    assert hurt._model.posterior.training_rows is None
+    points = INPUTS.to_numpy()[::100]
+    np.testing.assert_array_equal(hurt.predict(points, True), whole.predict(points, True))
 
 
 def test_bad_files_and_partitions_are_named(folder, client):
