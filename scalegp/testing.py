@@ -4,7 +4,6 @@ Each raises an `AssertionError` that names the fault, and needs no test framewor
 """
 
 import pickle
-import sys
 import warnings
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -42,12 +41,20 @@ def _agree(first: Any, second: Any, share: float) -> bool:
     return bool(np.abs(np.subtract(first, second)).max() <= share * np.abs(second).max() + 1e-12)
 
 
+def _is_importable(kind: type) -> bool:
+    """Whether pickle can find the class by its name."""
+    try:
+        pickle.dumps(kind)
+    except (pickle.PicklingError, AttributeError):
+        return False
+    return True
+
+
 def _check_copies(gp: GPRegressor, subject: Any, X: np.ndarray) -> None:
     """Through a pickle, and through a model file if the class has a name there."""
     expected = gp.predict(X, return_std=True)
     kind = type(subject)
-    is_importable = getattr(sys.modules.get(kind.__module__), kind.__qualname__, None) is kind
-    if is_importable:
+    if _is_importable(kind):
         copy = pickle.loads(pickle.dumps(gp))
         _require(_agree(copy.predict(X, True), expected, 1e-9), subject, "changes in a pickle")
     if kind in SAVED_NAMES:
