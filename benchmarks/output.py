@@ -72,20 +72,20 @@ def machine(device: str) -> str:
 
 
 def plot_error_against_time(rows: list[Row], path: Path) -> None:
-    """One panel for each data set that has a peer."""
+    """Of the rows that have a peer, which must share one data set."""
     from matplotlib.figure import Figure
 
-    names = list(dict.fromkeys(row["data"] for row in rows if "speed" in row))
-    figure = Figure((6.2 * len(names) + 0.4, 3.5), layout="constrained")
-    for place, name in enumerate(names):
-        ax = figure.add_subplot(1, len(names), place + 1)
-        for row in (row for row in rows if row["data"] == name):
-            seconds, marker = row["seconds"], "o" if "scalegp" in row["model"] else "s"
-            spread = [[seconds - min(row["runs"])], [max(row["runs"]) - seconds]]
-            ax.errorbar(seconds, row["rmse"], xerr=spread, fmt=marker, label=row["model"])
-        ax.set(title=name, xlabel="Seconds to fit and predict", ylabel="Test RMSE", xlim=(0, None))
-        ax.margins(y=0.15)
-        ax.legend(frameon=False, fontsize=8, loc="upper left", bbox_to_anchor=(1, 1))
+    rows = [row for row in rows if "speed" in row]
+    (name,) = {row["data"] for row in rows}
+    figure = Figure((6.6, 3.5), layout="constrained")
+    ax = figure.add_subplot()
+    for row in rows:
+        seconds, marker = row["seconds"], "o" if "scalegp" in row["model"] else "s"
+        spread = [[seconds - min(row["runs"])], [max(row["runs"]) - seconds]]
+        ax.errorbar(seconds, row["rmse"], xerr=spread, fmt=marker, label=row["model"])
+    ax.set(title=name, xlabel="Seconds to fit and predict", ylabel="Test RMSE", xlim=(0, None))
+    ax.margins(y=0.15)
+    ax.legend(frameon=False, fontsize=8, loc="upper left", bbox_to_anchor=(1, 1))
     path.parent.mkdir(exist_ok=True)
     figure.savefig(path, dpi=90)
 
