@@ -46,7 +46,7 @@ def _made_up(n_rows: int, n_levels: int) -> _Case:
     return _Case(X, pd.Series(y), pd.Series(np.arange(n_rows) % 5 == 0))
 
 
-_CASES = {
+CASES = {
     "ames, log price": _ames,
     "california": _california,
     "bike": lambda: _bike("test"),
@@ -87,7 +87,7 @@ def _warm_up(effort: Effort) -> None:
 
 
 def _measure(effort: Effort, name: str, model: str) -> Row:
-    case = _CASES[name]()
+    case = CASES[name]()
     if model == "scalegp":
         _warm_up(effort)
         scores, timing = effort.timed(lambda: _ours(case))
@@ -97,7 +97,7 @@ def _measure(effort: Effort, name: str, model: str) -> Row:
 
 
 def frames(effort: Effort) -> Iterator[Row]:
-    for name in effort.size(list(_CASES)[:-1], ["made up"]):
+    for name in effort.size(list(CASES)[:-1], ["made up"]):
         peer, ours = (
             effort.isolated(_measure, effort, name, who) for who in ("Gradient boosting", "scalegp")
         )

@@ -46,7 +46,7 @@ def _made_up() -> pd.DataFrame:
 
 _DEPTH = ["log_depth", "squared"]
 _CLIMATE = ["MIN", "MAX", "SUP", "WIP", "AET", "DEF"]
-_CASES = {
+CASES = {
     "hemlock": _Case(
         lambda: surveys.table("hemlock.csv.gz"), ["x", "y"], "TSCA", "classes", _CLIMATE
     ),
@@ -145,7 +145,7 @@ def _gpboost(case: _Case, train: pd.DataFrame, test: pd.DataFrame) -> float:
 
 
 def _measure(effort: Effort, name: str, model: str) -> Row:
-    case, run = _CASES[name], _ours if model == "scalegp" else _gpboost
+    case, run = CASES[name], _ours if model == "scalegp" else _gpboost
     train, test = case.split()
     if run is _ours and not effort.quick:
         _warm_up()
@@ -155,7 +155,7 @@ def _measure(effort: Effort, name: str, model: str) -> Row:
 
 
 def species(effort: Effort) -> Iterator[Row]:
-    for name in effort.size(list(_CASES)[:-1], ["made up"]):
+    for name in effort.size(list(CASES)[:-1], ["made up"]):
         peer, ours = (
             effort.isolated(_measure, effort, name, who) for who in ("GPBoost", "scalegp")
         )
