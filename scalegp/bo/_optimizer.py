@@ -15,7 +15,6 @@ from scalegp.bo._acquisition import Acquisition
 from scalegp.bo._fronts import are_undominated
 from scalegp.bo._history import visits, without
 from scalegp.bo._ledger import Ledger, matches
-from scalegp.bo._parameters import Categorical
 from scalegp.bo._pool import Pool
 from scalegp.bo._problem import Problem
 from scalegp.bo._proposals import propose
@@ -23,17 +22,6 @@ from scalegp.bo._proposals import propose
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
-
-_FEWEST_INITIAL = 5
-
-
-def _default_n_initial(problem: Problem) -> int:
-    """A laboratory's runs are dear, but a level that is never tried may never be."""
-    width = len(problem.parameters)
-    if not problem.is_named:
-        return 2 * width + 2
-    n_levels = [one._count for one in problem.parameters.values() if isinstance(one, Categorical)]
-    return max(min(max([width + 1, *n_levels]), 2 * width + 2), _FEWEST_INITIAL)
 
 
 class Optimizer:
@@ -46,9 +34,9 @@ class Optimizer:
         objectives: A mapping from names to `"min"` or `"max"`. By default `{"value": "min"}`.
         constraints: A list of `Constraint`.
         candidates: A table of the only points allowed. None is proposed twice.
-        n_initial: How many points to spread evenly before the model leads. Points that are told
-            count towards it. For d inputs it is `2 d + 2`. With names it is at least 5, and
-            from `d + 1` up to that, so as to try every level.
+        n_initial: The number of space-filling runs before the model takes over. Points that are
+            told count towards it. The default is 10, or `2 d + 2` for fewer than four parameters;
+            a category of more levels raises it to as many, up to 15.
         random_state: Seeds everything.
     """
 
@@ -64,7 +52,7 @@ class Optimizer:
     ) -> None:
         self._problem = problem = Problem.of(bounds, objectives, constraints, candidates)
         if n_initial is None:
-            n_initial = _default_n_initial(problem)
+            n_initial = problem.space.n_initial
         self._n_initial = check_count("n_initial", n_initial)
         self._seed = draw_seed(random_state)
         self._ledger = Ledger.empty(problem)

@@ -141,7 +141,7 @@ class OptunaSampler(BaseSampler):
     modelled too. Workers that share a storage may share a seed.
 
     Args:
-        n_startup_trials: How many trials are spread evenly before the model leads.
+        n_startup_trials: The number of space-filling trials, as for `Optimizer`'s `n_initial`.
         seed: Seeds everything.
         constraints_func: As for Optuna's own samplers: a trial is feasible if no value that this
             gives for it is above 0. `trial.set_constraint` needs no such argument.
@@ -150,12 +150,14 @@ class OptunaSampler(BaseSampler):
     def __init__(
         self,
         *,
-        n_startup_trials: int = 10,
+        n_startup_trials: int | None = None,
         seed: int | None = None,
         constraints_func: Callable[[FrozenTrial], Sequence[float]] | None = None,
     ) -> None:
         self._constraints_func = constraints_func
-        self._n_initial = check_count("n_startup_trials", n_startup_trials)
+        if n_startup_trials is not None:
+            n_startup_trials = check_count("n_startup_trials", n_startup_trials)
+        self._n_initial = n_startup_trials
         self._seed = draw_seed(seed)
 
     def infer_relative_search_space(self, study: Study, trial: FrozenTrial) -> Distributions:
@@ -167,10 +169,11 @@ class OptunaSampler(BaseSampler):
         if not search_space:
             return {}
         space = _space_of(study, search_space)
+        n_initial = self._n_initial or space.n_initial
         with _turn:
             known = _Trials(study, trial, search_space, space)
             for _ in range(_MOST_ATTEMPTS):
-                point = propose(space, known.history(), 1, self._n_initial, self._seed)
+                point = propose(space, known.history(), 1, n_initial, self._seed)
                 numbers = dict(zip(search_space, space.decode(point)[0].tolist(), strict=True))
                 proposal = {name: to_internal(d, numbers[name]) for name, d in search_space.items()}
                 # Of two processes that each write and then read, at least one sees the other.

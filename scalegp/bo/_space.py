@@ -11,6 +11,8 @@ from scalegp.bo._parameters import Categorical, Parameter
 
 _MOST_LISTED = 20_000
 _FEW_STEPS = 20
+_USUAL_INITIAL = 10
+_MOST_INITIAL = 15
 _COLUMNS_MOVED = 20  # with many inputs, moving them all would seldom improve on a leader
 
 
@@ -35,6 +37,16 @@ class Space:
         self._counts = np.array([one._count for one in parameters], float)
         self.is_continuous = np.isinf(self._counts)
         self.is_fine = ~self.is_category & (self._counts > _FEW_STEPS)
+
+    @property
+    def n_initial(self) -> int:
+        """How many runs to spread evenly before a model leads, unless the user says.
+
+        Few parameters need fewer than the usual number. A level that is not tried now may never
+        be, so the largest category can ask for more.
+        """
+        n_levels = int(self._counts[self.is_category].max(initial=0))
+        return max(min(2 * self.width + 2, _USUAL_INITIAL), min(n_levels, _MOST_INITIAL))
 
     def encode(self, X: np.ndarray) -> np.ndarray:
         """The units (n, d) of numbers (n, d)."""

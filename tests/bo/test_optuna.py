@@ -4,6 +4,7 @@ import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from functools import partial
 
 import numpy as np
 import optuna
@@ -13,7 +14,7 @@ from optuna.trial import TrialState
 from scipy.spatial.distance import pdist
 
 from scalegp.backends import VFE
-from scalegp.bo import OptunaSampler, _optuna
+from scalegp.bo import Optimizer, OptunaSampler, _optuna
 from scalegp.kernels import RBF
 from tests.helpers import held
 
@@ -267,3 +268,27 @@ class TestOptunasOwnSuite(
     @pytest.fixture
     def sampler(self):
         return lambda: OptunaSampler(n_startup_trials=1, seed=0)
+
+
+@pytest.mark.parametrize(("width", "n_blind"), [(2, 6), (30, 10)])
+def test_every_way_in_starts_with_as_many_blind_runs(width, n_blind):
+    names = [f"x{place}" for place in range(width)]
+
+    def by_optuna(sign):
+        study = optuna.create_study(sampler=OptunaSampler(seed=0))
+        study.optimize(lambda t: sign * sum(t.suggest_float(n, 0, 1) for n in names), n_blind + 1)
+        return np.array([list(trial.params.values()) for trial in study.trials])
+
+    def by_optimizer(sign, bounds):
+        optimizer = Optimizer(bounds)
+        for _ in range(n_blind + 1):
+            X = optimizer.ask()
+            optimizer.tell(X, sign * np.asarray(X).sum(1))
+        return np.asarray(optimizer.X)
+
+    for runs in (
+        by_optuna,
+        partial(by_optimizer, bounds=[(0, 1)] * width),
+        partial(by_optimizer, bounds=dict.fromkeys(names, (0, 1))),
+    ):
+        assert (runs(1) == runs(-1)).all(axis=1).tolist() == [True] * n_blind + [False]
