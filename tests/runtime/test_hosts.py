@@ -51,6 +51,24 @@ print(type(tree).__name__, tree.order[tree.nearest(np.array([[41.2]]), 1)[0, 0]]
     assert run_python(code).split() == ["CompiledTree", "41"]
 
 
+@pytest.mark.parametrize("ending", ["nbi", "nbc"])
+@pytest.mark.parametrize("kept_share", [0, 0.5])
+def test_a_damaged_compiler_cache_is_rebuilt(ending, kept_share, tmp_path, monkeypatch):
+    from scalegp._numerics.compiled.simd import compiled
+
+    def doubled(x):
+        return 2 * x
+
+    monkeypatch.setattr("numba.config.CACHE_DIR", str(tmp_path))
+    assert compiled(doubled)(2) == 4
+    (file,) = tmp_path.rglob(f"*.{ending}")
+    file.write_bytes(file.read_bytes()[: int(kept_share * file.stat().st_size)])
+    assert compiled(doubled)(3) == 6
+    later = compiled(doubled)
+    assert later(4) == 8
+    assert later.stats.cache_hits
+
+
 @pytest.mark.parametrize(
     "obstacle", ["os.environ['NUMBA_DISABLE_JIT'] = '1'", "sys.modules['llvmlite'] = None"]
 )

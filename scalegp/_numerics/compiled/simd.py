@@ -7,12 +7,15 @@ with shorter vectors use several.
 import math
 import operator
 from collections.abc import Callable
+from contextlib import suppress
+from pickle import UnpicklingError
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 from numba import njit, types
 from numba.core import cgutils
+from numba.core.caching import FunctionCache
 from numba.extending import intrinsic, models, overload, register_model
 
 SIMD_WIDTH = 8
@@ -32,12 +35,28 @@ subroutine: Any = njit(**_INNER_OPTIONS)
 inlined: Any = njit(**_INNER_OPTIONS, forceinline=True)
 
 
+class _Cache(FunctionCache):
+    """Numba's own raises for good once a full disk or a power cut has damaged one of its files."""
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        try:
+            return super().load_overload(sig, target_context)
+        except Exception:  # a damaged pickle raises errors of any kind
+            with suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, sig: Any, data: Any) -> None:
+        with suppress(OSError, EOFError, UnpicklingError):
+            super().save_overload(sig, data)
+
+
 def compiled(function: Callable[..., Any]) -> Any:
     """Compiled on first use, and kept on disk if there is a writable folder for that."""
-    try:
-        return njit(**_OPTIONS, nogil=True, cache=True)(function)
-    except RuntimeError:
-        return njit(**_OPTIONS, nogil=True)(function)
+    dispatcher: Any = njit(**_OPTIONS, nogil=True)(function)
+    with suppress(RuntimeError):  # no such folder
+        dispatcher._cache = _Cache(function)
+    return dispatcher
 
 
 class _SimdType(types.Type):
