@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Only the modules in use are compiled, on their first import; so that work must be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint docs gallery benchmark gpu
+.PHONY: demo test oldest lint docs gallery benchmark suite gpu
 
 demo: .venv/ready
 	$(BIN)/python tutorials/elevation_map.py
@@ -12,6 +12,15 @@ demo: .venv/ready
 # One thread for each test process, or their thread pools fight over the cores.
 test: .venv/ready
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
+
+# The manual's examples, and the tests that lean hardest on a dependency. Old releases warn of each
+# other's deprecations, so warnings are no errors here.
+oldest: .venv-oldest/ready
+	OMP_NUM_THREADS=1 .venv-oldest/bin/python -m pytest --numprocesses auto --maxprocesses 4 \
+		--override-ini filterwarnings= tests/test_examples.py::test_page tests/test_capabilities.py \
+		tests/backends/test_gradients.py tests/backends/test_vecchia.py tests/bo/test_botorch.py \
+		tests/bo/test_optuna.py tests/persistence/test_model_files.py tests/cli tests/data \
+		tests/spatial tests/tables
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -28,6 +37,9 @@ gallery: .venv/ready
 benchmark: .venv/ready
 	$(BIN)/python -m benchmarks $(ARGS)
 
+suite: .venv/ready
+	$(BIN)/python -m benchmarks.suite $(ARGS)
+
 gpu: .venv/ready
 	$(BIN)/python -m pytest --device cuda tests/backends/test_conformance.py tests/runtime/test_devices.py
 	$(BIN)/python -m benchmarks --device cuda maps flights
@@ -35,4 +47,13 @@ gpu: .venv/ready
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+# Every lower bound in pyproject.toml, as the exact version to install.
+.venv-oldest/ready: pyproject.toml
+	$(PYTHON) -m venv --clear .venv-oldest
+	grep -oE '"[a-z-]+(\[[a-z,]+\])?>=[0-9.]+' pyproject.toml \
+		| sed -E 's/"//; s/\[.*\]//; s/>=/==/' > .venv-oldest/lowest.txt
+	.venv-oldest/bin/python -m pip install --quiet --no-compile --constraint .venv-oldest/lowest.txt \
+		--editable '.[bo,dask,geo]' polars pykrige pytest pytest-xdist
 	touch $@

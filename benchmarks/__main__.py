@@ -18,6 +18,7 @@ from benchmarks import (
     regression,
     sampling,
     scale,
+    sparse_counts,
     targets,
     uncertainty,
 )
@@ -50,6 +51,7 @@ SUITES = {
         uncertainty.calibration,
         uncertainty.likelihoods,
         targets.species,
+        sparse_counts.zeros,
         targets.land,
         targets.rain,
         approximations.features,

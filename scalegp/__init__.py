@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from scalegp._evaluation.class_report import ClassReport
     from scalegp._evaluation.report import Report
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "ClassReport",
     "Diagnosis",

@@ -39,6 +39,13 @@ def fitted(backend, X=X, y=y, kernel=None, rows=None, model=GPRegressor, **setti
     return gp
 
 
+def by_default(backend, y, **settings):
+    """With the kernel left to the fit, which searches for one when a column is a category."""
+    places = pd.DataFrame({"lon": 100 * X[:, 0], "lat": 50 * X[:, 1], "kind": WORDS.kind})
+    gp = GPRegressor(backend=backend, **settings).fit(places, y)
+    assert np.corrcoef(gp.predict(places), y)[0, 1] > 0.5
+
+
 def from_a_file(backend):
     with TemporaryDirectory() as folder:
         pd.DataFrame({"a": X[:, 0], "t": y}).to_parquet(path := Path(folder, "rows.parquet"))
@@ -66,6 +73,8 @@ TRIALS = {
         backend, y=np.where(np.eye(30, 2), np.nan, np.c_[y, -y + 0.1 * X[:, 0]])
     ),
     "A few categories": partial(fitted, X=WORDS),
+    "Counts and categories, by default": partial(by_default, y=COUNTS, likelihood="gamma"),
+    "The globe and categories, by default": partial(by_default, y=y, geographic=True),
     "Dates": partial(fitted, X=DATES),
     "Gaps in the inputs": partial(fitted, X=np.where(np.eye(30, 2), np.nan, X)),
     "More than four columns": partial(fitted, X=wavy(30, 5)[0]),

@@ -1,6 +1,15 @@
-"""The part of the mean whose coefficients are estimated: `m(x) = h(x)' beta`."""
+"""The part of the mean whose coefficients are estimated: `m(x) = h(x)' beta`.
+
+With Gaussian noise, beta has a flat prior. Behind a link it needs a proper one, or the coefficient
+of a level without events would run off. That prior's precision is
+
+    sum_i leverage_i h(x_i) h(x_i)' / variance
+
+which gives the mean of every level this variance, however few its rows and however it is coded.
+"""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -29,18 +38,27 @@ def _gram(batch: Batch) -> Sums:
     return (columns.T @ columns,)
 
 
+def _gram_by_leverage(orthonormal: "Trend", n_rows: int, batch: Batch) -> Sums:
+    columns = orthonormal(batch.X)
+    leverages = columns.square().sum(1, keepdim=True) / n_rows
+    return (columns.T @ (leverages * columns),)
+
+
 @dataclass(frozen=True)
 class Trend:
     """The columns `h(x) = [1, x] @ mixing`, or just `[1] @ mixing` if that has one row.
 
     Attributes:
-        mixing: Makes the columns orthonormal over the training rows. It has no columns when the
-            mean is known, and rows of zeros for the inputs that have no slope.
+        mixing: It has no columns when the mean is known, and rows of zeros for the inputs that
+            have no slope.
         axes: The internal inputs that have one, in the user's order.
+        has_prior: Whether `beta ~ N(0, I)`. Otherwise its prior is flat, and the columns are
+            orthonormal over the training rows.
     """
 
     mixing: Tensor
     axes: tuple[int, ...] = ()
+    has_prior: bool = False
 
     @classmethod
     def of(cls, kind: TrendKind, rows: Rows, axes: tuple[int, ...]) -> "Trend":
@@ -64,9 +82,23 @@ class Trend:
         mixing[used] = vectors[:, identified] / values[identified].sqrt()
         return cls(mixing, axes)
 
+    def with_prior(self, variance: float, rows: Rows) -> "Trend":
+        """This flat trend of `rows`, with the prior above."""
+        root = self.mixing.new_ones(self.size, self.size)
+        if self.size > 1:
+            of_chunk = partial(_gram_by_leverage, self, rows.count)
+            (precision,) = rows.map_add(of_chunk, chunk_rows(8 * len(self.mixing)))
+            root = torch.linalg.cholesky(precision.cpu().inverse())
+        return Trend(self.mixing @ root * variance**0.5, self.axes, has_prior=True)
+
     @property
     def size(self) -> int:
         return self.mixing.shape[1]
+
+    def prior_rows(self, like: Tensor) -> Tensor:
+        """The prior as whitened observations `[h, y]`: (size, size + 1), or no rows if flat."""
+        n_rows = self.size if self.has_prior else 0
+        return torch.eye(n_rows, self.size + 1, dtype=like.dtype, device=like.device)
 
     def __call__(self, X: Tensor) -> Tensor:
         """The columns (..., n, size) at internal inputs (..., n, d)."""

@@ -1,7 +1,6 @@
 """What the regressor and the classifier share: their arguments, a fit, and the model file."""
 
 import copy
-import os
 from abc import ABC, abstractmethod
 from dataclasses import replace
 from numbers import Integral
@@ -52,7 +51,7 @@ class GPModel(BaseEstimator, ABC):
     optimize: bool
     n_restarts: int
     geographic: bool
-    categorical: list[int | str] | None = None  # which an older pickle lacks
+    categorical: list[int | str] | None
     time: int | str | None
     warm_start: bool
     checkpoint: PathLike | None
@@ -180,8 +179,7 @@ class GPModel(BaseEstimator, ABC):
             "warm_noise": settings.warm_noise,
             "censored": settings.censored,
         }
-        without_effect = {"verbose": None, "checkpoint": None}
-        arguments = self._arguments() | start | without_effect
+        arguments = self._arguments() | start | {"verbose": None}
         return open_checkpoint(self.checkpoint, arguments, raw, shared=self._is_clone)
 
     @abstractmethod
@@ -211,9 +209,8 @@ class GPModel(BaseEstimator, ABC):
         arguments = self.get_params(deep=False)
         if isinstance(self.random_state, np.random.RandomState | np.random.Generator):
             arguments["random_state"] = None
-        if self.checkpoint is not None:
-            arguments["checkpoint"] = os.fspath(self.checkpoint)
-        return arguments | {"device": str(self.device)}
+        # A path is private, and means nothing where the file is opened.
+        return arguments | {"device": str(self.device), "checkpoint": None}
 
     def save(self, path: PathLike) -> None:
         """Write the model to one file, atomically. Exact and Vecchia files hold the rows."""

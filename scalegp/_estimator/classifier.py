@@ -31,6 +31,8 @@ from scalegp.backends._base import Backend
 from scalegp.backends._stand_ins import StandInPosterior
 from scalegp.likelihoods._classes import Classes, class_probabilities
 
+_FEW_CLASSES = 20
+
 
 def _check_labels(y: Any, n_rows: int) -> np.ndarray:
     arrays.require_target(y)
@@ -40,6 +42,17 @@ def _check_labels(y: Any, n_rows: int) -> np.ndarray:
     if labels.dtype == object and any(label is None for label in labels):
         raise ValueError("y has missing labels. Drop or fill those rows.")
     return labels
+
+
+def _require_repeated(labels: np.ndarray) -> None:
+    """Labels that hardly repeat are names or measurements, and each would cost a GP of its own."""
+    n_classes = len(set(labels.tolist()))
+    if n_classes > max(len(labels) / 2, _FEW_CLASSES):
+        raise ValueError(
+            f"y has {n_classes:,} distinct labels in {len(labels):,} rows, so most classes have "
+            "nothing to be learned from. If y is continuous, use GPRegressor; otherwise merge the "
+            "rare classes."
+        )
 
 
 def _require_room(n_classes: int, n_rows: int, backend: Backend | None) -> None:
@@ -132,6 +145,7 @@ class GPClassifier(ClassifierMixin, GPModel):
             "GPClassifier", X, geographic=bool(self.geographic), categorical=settings.categorical
         )
         labels = _check_labels(y, len(X))
+        _require_repeated(labels)
         check_classification_targets(labels)
         classes, codes = np.unique(labels, return_inverse=True)
         if len(classes) < 2:

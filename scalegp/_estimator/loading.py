@@ -19,7 +19,7 @@ def load(path: PathLike, *, kernel: Any = None, device: str = "cpu") -> Any:
         path: The file.
         kernel: If the model has a GPyTorch or deep kernel, one that is built in the same way.
             The file supplies its weights.
-        device: Where the model is to predict, wherever it was fitted.
+        device: Where the model is to predict, wherever it was fitted. KISS stays on the CPU.
     """
     with own_settings():
         kind, contents = read_file(path, kernel)

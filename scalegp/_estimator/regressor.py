@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from sklearn.base import RegressorMixin, clone
+from sklearn.metrics import r2_score
 from sklearn.utils import Tags
 
 from scalegp._data.dask_arrays import is_dask
@@ -151,8 +152,8 @@ class GPRegressor(RegressorMixin, GPModel):
         self,
         X: Any,
         y: Any = None,
-        noise_var: Any = None,
         *,
+        noise_var: Any = None,
         exposure: Any = None,
         censored: Any = None,
     ) -> Self:
@@ -245,11 +246,11 @@ class GPRegressor(RegressorMixin, GPModel):
         return super()._attributes(model) | own | model.likelihood._attributes()
 
     def partial_fit(
-        self, X: Any, y: Any = None, noise_var: Any = None, *, exposure: Any = None
+        self, X: Any, y: Any = None, *, noise_var: Any = None, exposure: Any = None
     ) -> Self:
         """Condition on more rows, with the hyperparameters held. The first call is `fit`."""
         if not self.__sklearn_is_fitted__():
-            return self.fit(X, y, noise_var, exposure=exposure)
+            return self.fit(X, y, noise_var=noise_var, exposure=exposure)
         fitted = self._fitted("partial_fit")
         raw = fitted.rows(X, y, self._known(X, noise_var, exposure))
         kernel = self.kernel if self.optimize and not isinstance(self.kernel, str) else None
@@ -272,8 +273,9 @@ class GPRegressor(RegressorMixin, GPModel):
     ) -> Any:
         """The mean (q,) at inputs (q, d); with it, if asked, the std (q,) or covariance (q, q).
 
-        The spread is that of a new observation, with its own `noise_var` or `exposure`, if any.
-        `latent=True` describes the function itself. A Dask collection gives lazy Dask arrays.
+        The spread is that of a new observation. Its `noise_var` is by default the training rows'
+        mean, and its `exposure` 1. `latent=True` describes the function itself. A Dask collection
+        gives lazy Dask arrays.
         """
         if return_std and return_cov:
             raise ValueError("Ask for at most one of return_std and return_cov.")
@@ -338,11 +340,16 @@ class GPRegressor(RegressorMixin, GPModel):
         known = model.known_noise(self._known(X, None, exposure), len(cells))
         return mean_gradient(model, cells, known, latent=latent)
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The coefficient of determination, R^2, of the mean; averaged over several outputs."""
+    def score(self, X: Any, y: Any, sample_weight: Any = None, *, exposure: Any = None) -> float:
+        """The coefficient of determination, R^2, of the mean; averaged over several outputs.
+
+        After a fit with `exposure`, these rows need theirs too.
+        """
+        mean = self.predict(X, exposure=exposure)
         if outputs := self._several():
-            return several.mean_r2(outputs, self.predict(X), y, on_host(sample_weight))
-        return super().score(X, on_host(y), on_host(sample_weight))
+            return several.mean_r2(outputs, mean, y, on_host(sample_weight))
+        self._fitted().require_exposure(exposure)
+        return float(r2_score(on_host(y), mean, sample_weight=on_host(sample_weight)))
 
     def predict_interval(
         self,

@@ -135,7 +135,10 @@ class Question:
         if latent and noise_var is not None:
             raise ValueError("noise_var describes observations. Leave it out with latent=True.")
         X = model.schema.inputs(X)
-        return cls(model, X, known_noises(noise_var, (len(X), len(model.names))), latent)
+        known = known_noises(noise_var, (len(X), len(model.names)))
+        if noise_var is None and not latent:
+            known = np.broadcast_to(model.mean_noise_var, known.shape)
+        return cls(model, X, known, latent)
 
     def _laws(self) -> list[Predictive]:
         return self.model.laws(self.model.moments(self.X), self.known, self.latent)
@@ -204,6 +207,7 @@ def gradient(model: SeveralOutputs, X: Any, latent: bool) -> np.ndarray:
     size = len(model.names) * cells.shape[1]
     require_matrix(len(cells), size, copies=3, what="The gradients", remedy="Pass fewer points.")
     found = np.empty((len(cells), len(model.names), cells.shape[1]))
+    noises = model.noise + model.mean_noise_var
     with own_settings(), torch.enable_grad():
         for group in model.groups:
             for part in spans(len(cells), chunk_rows(8 * group.width)):
@@ -214,7 +218,7 @@ def gradient(model: SeveralOutputs, X: Any, latent: bool) -> np.ndarray:
                     mean, variance = means[:, place], variances[:, place].clamp_min(0)
                     total = mean.sum()
                     if not latent and model.warps[output] is not None:
-                        law_at = model.law_of(output, float(group.noise[place]))
+                        law_at = model.law_of(output, float(noises[output]))
                         moments = mean.detach().numpy(), variance.detach().numpy()
                         slopes = through_the_law(law_at, *moments, float(group.scales[place]))
                         total = mean @ as_tensor(slopes[0]) + variance @ as_tensor(slopes[1])

@@ -20,6 +20,8 @@ _GROUP_SLACK = 0.04  # of 95% intervals, in one group
 _CENTRE_SLACK = 0.07  # of 50% intervals
 _BY_CHANCE = 0.02  # the p-value below which a departure is believed
 _FEWEST_ROWS = 30
+# With an RMSE of so many times y's std, right coverage only shows that the error bars are huge too.
+_USELESS_RMSE = 2.0
 _MOST_PRINTED = 20  # groups
 
 
@@ -66,6 +68,7 @@ class Report:
         rmse: The root mean squared error of the mean.
         mae: Its mean absolute error.
         r2: The share of y's variance that it explains.
+        y_std: The standard deviation of y in these rows.
         nll: Negative log predictive density.
         crps: Continuous ranked probability score.
         coverage: The share of rows inside their 95% interval.
@@ -87,6 +90,7 @@ class Report:
     rmse: float
     mae: float
     r2: float
+    y_std: float
     nll: float
     crps: float
     coverage: float
@@ -133,6 +137,12 @@ class Report:
         if fault is None:
             if self.n_rows < _FEWEST_ROWS:
                 return f"Too few rows to judge the error bars: use at least {_FEWEST_ROWS}."
+            if self.rmse > _USELESS_RMSE * self.y_std:
+                return (
+                    f"The errors are far larger than y's own spread: the RMSE is {self.rmse:.3g}, "
+                    f"and the std of y in these rows {self.y_std:.3g}. The 95% intervals cover "
+                    f"{self.coverage:.1%}, but the mean says nothing useful about these rows."
+                )
             return (
                 f"The error bars are well calibrated: 95% intervals cover {self.coverage:.1%} of "
                 f"these rows, and no group falls clearly short. {self.scope.if_sound}"

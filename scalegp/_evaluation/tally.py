@@ -202,6 +202,7 @@ def report_of(
     return Report(
         n_rows=int(n_rows),
         r2=_r2(mean_squared_error, _Columns(*variances).target),
+        y_std=float(np.sqrt(_Columns(*variances).target)),
         standard_errors=standard_errors,
         levels=_LEVELS.copy(),
         observed=summed.inside / n_rows,

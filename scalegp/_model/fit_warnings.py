@@ -1,5 +1,6 @@
 """What to warn about after a fit."""
 
+import numpy as np
 import torch
 
 from scalegp._data.extent import Extent
@@ -7,10 +8,10 @@ from scalegp._data.fill_values import find_fill_values
 from scalegp._data.rows import Batch, Rows
 from scalegp._data.schema import Schema
 from scalegp._model.fitted import FittedModel
-from scalegp._numerics.parameters import BoundReached
+from scalegp._numerics.parameters import BoundReached, as_tensor
 from scalegp._selection.fitting import Fit
-from scalegp.backends._posterior import Posterior
 from scalegp.backends._problem import SAMPLE_ROWS
+from scalegp.likelihoods._linked_predictive import exposure_of
 
 _CHECKED_ROWS = 200
 _FEWEST_ROWS = 10
@@ -42,15 +43,23 @@ def _interquartile_range(values: torch.Tensor) -> float:
 
 
 @torch.no_grad()
-def flat_fit_warnings(posterior: Posterior, sample: Batch) -> list[str]:
-    """A warning if the mean is constant halfway between neighbouring rows, although y varies."""
+def flat_fit_warnings(model: FittedModel, raw: Batch, sample: Batch) -> list[str]:
+    """A warning if the mean is constant halfway between neighbouring rows, although y varies.
+
+    `raw` and `sample` are the same rows, in the user's units and in internal ones.
+    """
     rows = sample.take(slice(_CHECKED_ROWS))
     X, y = rows.X, rows.y
     if len(y) < _FEWEST_ROWS or y.min() == y.max():
         return []
     distances = torch.cdist(X, X, compute_mode="donot_use_mm_for_euclid_dist")
     nearest = distances.masked_fill_(distances == 0, torch.inf).argmin(1)
-    mean = posterior.mean(posterior.prior.scaling.project((X + X[nearest]) / 2))
+    mean = model.posterior.mean(model.scaling.project((X + X[nearest]) / 2))
+    if not model.likelihood._identity_link and model.schema.classes is None:
+        # Behind a link, the two can be compared only in the units of y, for one unit of exposure.
+        latent = model.target.inverse(mean.cpu().numpy())
+        mean = as_tensor(model.observed(latent, np.zeros(len(latent))).mean)
+        y = (raw.y / as_tensor(exposure_of(raw.noise_var.numpy())))[:_CHECKED_ROWS]
     # Quartiles, so that neither outliers in y nor a few spikes in the mean decide.
     if _interquartile_range(mean) > _FLAT * _interquartile_range(y):
         return []

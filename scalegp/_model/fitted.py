@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -44,6 +44,10 @@ _FEW_POINTS = 4
 KEPT_ROWS = 100_000
 
 
+def _with_noise_var(noise_var: float, rows: Batch) -> Batch:
+    return rows._replace(noise_var=torch.full_like(rows.y, noise_var))
+
+
 @dataclass(frozen=True, eq=False)
 class FitRecord:
     """How a fit went.
@@ -69,7 +73,8 @@ class FittedModel:
     Attributes:
         posterior: Its prior holds the kernel, the noise and the scaling of X and y.
         backend: The settings that reproduce the posterior.
-        mean_noise_var: The mean known noise of the training rows, in squared units of y.
+        mean_noise_var: The mean known noise of the training rows, in squared units of y; or their
+            mean exposure. It is 0 if they had none.
         sample: Some training rows, in internal units, if the posterior keeps none. If they are
             all the rows, they are in the order given. Never saved.
         watch: Looks after hyperparameters that were learned, as more rows are added.
@@ -208,9 +213,26 @@ class FittedModel:
         `known` is what `Likelihood._known` gives. `as_fitted` says that they are training rows.
         """
         rows = (rows_as_fitted if as_fitted else new_rows)(self.schema, X, y, known)
+        is_given = rows.reservoir.noise_var is not None
         if known is None:
-            self.likelihood._check_noise(None, rows.reservoir.noise_var is not None)
-        return rows
+            self.likelihood._check_noise(None, is_given)
+        if is_given or as_fitted or not self.mean_noise_var:
+            return rows
+        self.require_exposure(None)
+        return rows.mapped(partial(_with_noise_var, self.mean_noise_var))
+
+    def require_exposure(self, exposure: Any) -> None:
+        """Counts can be compared with predictions only at their own exposure."""
+        if exposure is None and self.likelihood._takes_exposure and self.mean_noise_var:
+            raise ValueError(
+                "The model was fitted with exposure=, so these rows need theirs too. Pass "
+                "exposure=, or exposure=1 if each had one unit."
+            )
+
+    @property
+    def usual_noise_var(self) -> float:
+        """What stands for `noise_var` or `exposure` at a new point that has none."""
+        return 0.0 if self.likelihood._takes_exposure else self.mean_noise_var
 
     def known_noise(self, known: Any, n_rows: int) -> np.ndarray | None:
         """The same for new observations, checked, (n,)."""
@@ -354,7 +376,7 @@ class FittedModel:
         shape: Shape | None = None,
     ) -> Predictive:
         """The law of observations with this `uniform_latent` and these known noises (n,)."""
-        known = 0.0 if known_noise is None else known_noise.astype(float)
+        known = self.usual_noise_var if known_noise is None else known_noise.astype(float)
         law = self.likelihood._predictive(mean, variance, self.noise, known)
         if shape is not None:
             noise = shape.noise_ratio**2 * self.noise + known

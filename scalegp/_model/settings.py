@@ -106,11 +106,14 @@ def pose_problem(schema: Schema, raw: Rows, settings: Settings, checkpoint: Chec
     observations = settings.likelihood._bind(targets)
     scaling = replace(scaling, target=observations.target, device=settings.device)
     rows = raw.mapped(scaling)
+    trend = Trend.of(settings.trend, rows, axes)
+    link_prior = observations.link_prior
     return Problem(
         rows=rows,
         box=scaling.box_around(raw),
         scaling=scaling,
-        trend=Trend.of(settings.trend, rows, axes),
+        trend=trend.with_prior(link_prior.trend_variance, rows) if link_prior else trend,
+        variance_scale=link_prior.kernel_variance if link_prior else np.inf,
         kernel_columns=kernel_columns,
         is_table=schema.encoding is not None,
         observations=observations,

@@ -19,6 +19,7 @@ from scalegp._model.columns import importance
 from scalegp._model.fitted import FitRecord, FittedModel
 from scalegp._model.settings import with_features
 from scalegp._model.staleness import Watch
+from scalegp._runtime.devices import CPU
 from scalegp._selection.local_scale import LocalScale
 from scalegp.backends._base import Backend
 from scalegp.backends._pooling.restoring import restored
@@ -37,7 +38,7 @@ def state_of(model: FittedModel) -> dict[str, Any]:
         "schema": asdict(model.schema),
         "inputs": {"centre": model.scaling.centre, "scale": model.scaling.scale},
         "target": asdict(model.target),
-        "trend": {"mixing": prior.trend.mixing, "axes": prior.trend.axes},
+        "trend": asdict(prior.trend),
         "kernel": prior.kernel,
         "noise": model.noise,
         "likelihood": model.likelihood,
@@ -69,6 +70,7 @@ def _posterior(backend: Backend, prior: Prior, state: State) -> Posterior:
 
 
 def model_from(state: dict[str, Any], device: torch.device) -> FittedModel:
+    device = device if state["backend"]._takes_gpu else CPU
     schema = Schema.restore(state["schema"])
     scaling = Scaling(
         **state["inputs"],

@@ -45,9 +45,9 @@ def _error_bars(settings: Settings, is_gaussian: bool) -> ErrorBars:
     return "auto" if settings.kernel_is_chosen else "uniform"
 
 
-def _mean_noise_var(raw: Rows, schema: Schema) -> float:
+def _mean_noise_var(raw: Rows, schema: Schema, if_none: float = 0.0) -> float:
     has_none = raw.reservoir.noise_var is None
-    return 0.0 if has_none else Summary.of(raw, schema.geographic).mean_noise_var
+    return if_none if has_none else Summary.of(raw, schema.geographic).mean_noise_var
 
 
 def _record(fit: Fit, problem: Problem, log_jacobian: float, advice: str | None) -> FitRecord:
@@ -64,7 +64,7 @@ def _warnings(model: FittedModel, fit: Fit, problem: Problem, raw: Rows) -> list
     texts += fit_warnings.bound_warnings(fit.bounds)
     if model.jitter:
         texts.append(fit_warnings.jitter_warning(model.jitter))
-    texts += fit_warnings.flat_fit_warnings(model.posterior, problem.sample)
+    texts += fit_warnings.flat_fit_warnings(model, sample, problem.sample)
     found: list[Warning] = [UserWarning(text) for text in texts]
     if not fit.trace.converged:
         found.append(ConvergenceWarning(fit_warnings.unfinished_warning(fit)))
@@ -150,7 +150,7 @@ def add_rows(
             "Under a transform, zeros are censored rows, which partial_fit cannot add. Call fit on "
             "all the rows instead; warm_start=True makes that quicker."
         )
-    known_noise = _mean_noise_var(raw, model.schema)
+    known_noise = _mean_noise_var(raw, model.schema, model.mean_noise_var)
     found = fit_warnings.new_level_warnings(model.schema, raw)
     raw = raw.mapped(model.completed)
     rows = raw.mapped(model.scaling)

@@ -37,7 +37,7 @@ class Layout:
     Attributes:
         X: The inputs (n, d), in the user's units.
         time: The column of the time, if there is one.
-        numeric: Those of the kernel's columns that hold numbers or times.
+        cyclic: Those of the kernel's columns in which y might have a cycle.
         place: The columns of the place, if there is a time beside them.
         sites: A label (n,) for each row's place, if places repeat.
     """
@@ -45,7 +45,7 @@ class Layout:
     X: np.ndarray
     y: np.ndarray
     names: list[str]
-    numeric: list[int]
+    cyclic: list[int]
     time: int | None
     place: list[int]
     sites: np.ndarray | None
@@ -55,6 +55,8 @@ class Layout:
         """For some of the problem's rows, with X in the user's units."""
         columns = _numeric_columns(problem)
         names = list(problem.scaling.names or (f"x{column}" for column in range(X.shape[1])))
+        # Longitude and latitude are one position, and no kernel takes either alone.
+        cyclic = [column for column in columns if column > 1 or not problem.scaling.geographic]
         time = problem.time_column
         if time is None and len(columns) == 1:
             time = columns[0]
@@ -67,7 +69,7 @@ class Layout:
                 sites = None
             if is_table and sites is None and not problem.scaling.geographic:
                 place = []
-            return cls(X, y, names, columns, time, place, sites)
+            return cls(X, y, names, cyclic, time, place, sites)
         # The time of a network of stations is the column without which the rows repeat the most.
         times = columns[:3] if len(columns) >= 3 else []
         if problem.scaling.geographic:
@@ -77,8 +79,8 @@ class Layout:
             place = [column for column in columns if column != time][:2]
             sites = _sites(X[:, place])
             if sites is not None and not _is_lattice(X[:, place], sites):
-                layouts.append(cls(X, y, names, columns, time, place, sites))
-        unknown = cls(X, y, names, columns, None, [], None)
+                layouts.append(cls(X, y, names, cyclic, time, place, sites))
+        unknown = cls(X, y, names, cyclic, None, [], None)
         return min(layouts, key=lambda layout: layout.n_sites, default=unknown)
 
     @property
@@ -94,7 +96,7 @@ class Layout:
             return [(self.time, cycle) for cycle in find_cycles(self.X[:, self.time], y, most)]
         found = [
             (column, cycle)
-            for column in self.numeric
+            for column in self.cyclic
             for cycle in find_cycles(self.X[:, column], y, most)
         ]
         return sorted(found, key=lambda pair: -pair[1].share)[:most]

@@ -206,9 +206,9 @@ def fit_by_propagation(problem: Problem, outcomes: Outcomes, backend: Backend) -
     inner = backend._for_stand_ins()
     first = Propagation(problem, outcomes, with_first_numbers(problem.likelihood, outcomes), 1.0)
     as_gaussian = first.problems(0.0)[0]
-    require_able(
-        inner, as_gaussian.changed(kernel=None) if problem.kernel == "auto" else as_gaussian
-    )
+    if isinstance(problem.kernel, str):
+        as_gaussian = as_gaussian.changed(kernel=None)
+    require_able(inner, as_gaussian)
     backend._check(_pooled(as_gaussian, inner))
     with problem.progress.stage("Learning hyperparameters") as tick:
         numbers = _learn(

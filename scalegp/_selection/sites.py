@@ -30,9 +30,9 @@ _LEAST_VARIANCE = 1e-9
 _MOST_VARIANCE = 1e5
 # An outlier's curvature is negative, and a site so vague would have a huge value.
 _MOST_VARIANCE_OF_OUTLIER = 1e3
-# Of a wide prior on the level, which keeps it finite when, say, every count is 0.
-_LEVEL_PRECISION = 0.01
 _NODES_A_ROW = 256
+# Of a weak prior on the logs of the likelihood's numbers. Zeros alone would let them run off.
+_LOG_STD = 1.5
 
 
 class Propagation:
@@ -53,6 +53,7 @@ class Propagation:
         self.outcomes = outcomes
         self.likelihood = likelihood
         self.own_noise = own_noise
+        self._first_numbers = likelihood.get_params() | {"noise": own_noise}
         self.score = -np.inf
         self._score_of_sites = 0.0
         self.change = np.inf
@@ -104,10 +105,13 @@ class Propagation:
             noise = changed.pop("noise")
             return type(self.likelihood)(**changed), noise
 
-        def loss(logs: np.ndarray) -> float:
-            return -float(self._tilt(cavity, rows, *at(logs)).log_normaliser.mean())
-
         start = np.log([numbers[name] for name in names])
+        centre = np.log([self._first_numbers[name] for name in names])
+
+        def loss(logs: np.ndarray) -> float:
+            score = self._tilt(cavity, rows, *at(logs)).log_normaliser.mean()
+            return float(np.square((logs - centre) / _LOG_STD).sum() / 2 / n_rows - score)
+
         lower, upper = np.log([ranges[name] for name in names]).T
         # The cavities hold only near the present values.
         bounds = zip((start - 1).clip(lower, upper), (start + 1).clip(lower, upper), strict=True)
@@ -133,8 +137,6 @@ class Propagation:
         curvature = (curvature * cavity.variance).clip(1 / most, 1 - _LEAST_VARIANCE)
         precision = curvature / (1 - curvature) / cavity.variance
         pull = precision * (cavity.mean + slope * cavity.variance / curvature)
-        if not self.likelihood._has_noise:
-            precision += _LEVEL_PRECISION / n_rows
 
         variance = cavity.variance + self.sites.variances
         misfit = (self.sites.values - cavity.mean) ** 2 / variance

@@ -74,6 +74,8 @@ class Backend(BaseEstimator, ABC):
     _keeps_rows: ClassVar[bool] = False
     # Whether it can solve for several outputs that depend on each other.
     _joins_outputs: ClassVar[bool] = True
+    # Whether its posterior can lie on a GPU.
+    _takes_gpu: ClassVar[bool] = True
     # The setting that says how good the approximation is. Only an exact method has none.
     _size: ClassVar[str | None] = None
 

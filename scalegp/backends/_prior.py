@@ -18,6 +18,22 @@ from scalegp.kernels._kernel import bind
 
 
 @dataclass(frozen=True)
+class VariancePrior:
+    """A half-normal prior on the mean of `k(x, x)` over some points X (n, d), for any kernel."""
+
+    scale: float
+    X: Tensor
+
+    def standardised(
+        self, covariance: Covariance, vector: ParameterVector
+    ) -> tuple[float, np.ndarray]:
+        """That mean over `scale`, and its gradient (p,)."""
+        with torch.enable_grad():
+            z = covariance.diagonal(self.X).mean() / self.scale
+        return float(z.detach()), vector.gradient([z], [torch.ones_like(z)])
+
+
+@dataclass(frozen=True)
 class Prior:
     """Learning changes the parameters of `covariance` and `noise` in place.
 
@@ -31,6 +47,7 @@ class Prior:
     trend: Trend
     scaling: Scaling
     pools: EvenPools | None = None
+    on_variance: VariancePrior | None = None
 
     @classmethod
     def held(cls, kernel: Any, noise: float, trend: Trend, scaling: Scaling) -> "Prior":
@@ -81,6 +98,10 @@ class Prior:
         for term in self.covariance.log_priors():
             value += float(term.detach())
             gradient = gradient + vector.gradient([term], [torch.ones_like(term)])
+        if self.on_variance is not None:
+            z, slope = self.on_variance.standardised(self.covariance, vector)
+            value -= z**2 / 2
+            gradient = gradient - z * slope
         if self.pools is not None:
             noise = float(self.noise().detach())
             log_scatter, by_noise = self.pools.log_scatter(noise)
@@ -90,10 +111,14 @@ class Prior:
 
     def hyperprior_information(self, vector: ParameterVector) -> np.ndarray:
         """About minus the second derivatives (p, p) of that."""
-        if self.pools is None:
-            return vector.prior_information()
-        of_scatter = self.pools.information(float(self.noise().detach()))
-        return vector.prior_information() + np.diag((vector.roles == "noise") * of_scatter)
+        information = vector.prior_information()
+        if self.on_variance is not None:
+            _, slope = self.on_variance.standardised(self.covariance, vector)
+            information += 2 * np.outer(slope, slope)  # exact in a log variance
+        if self.pools is not None:
+            of_scatter = self.pools.information(float(self.noise().detach()))
+            information += np.diag((vector.roles == "noise") * of_scatter)
+        return information
 
     def with_hyperprior(self, vector: ParameterVector, evidence: Objective) -> Objective:
         """`evidence` plus `log_hyperprior`."""

@@ -14,7 +14,7 @@ from scalegp._data.trend import Trend
 from scalegp._numerics.parameters import Positive
 from scalegp._runtime.checkpoint import Checkpoint
 from scalegp._runtime.progress import Progress
-from scalegp.backends._prior import Prior
+from scalegp.backends._prior import Prior, VariancePrior
 from scalegp.backends._tuning import Tuning
 from scalegp.kernels import Matern
 from scalegp.kernels._covariance import Context
@@ -23,6 +23,7 @@ from scalegp.likelihoods import Gaussian
 from scalegp.likelihoods._base import Likelihood, ObservationModel
 
 SAMPLE_ROWS = 2000
+_VARIANCE_ROWS = 64
 # Both are shares of y's variance.
 _TYPICAL_NOISE = 0.03
 LEAST_LEARNED_NOISE = 1e-8
@@ -41,6 +42,7 @@ class Problem:
     Attributes:
         rows: In internal units.
         box: The lowest and the highest corner (d,) of a box that holds the rows.
+        variance_scale: Of a half-normal prior on the kernel's variance, if it is finite.
         kernel: The user's, or `None` to leave the choice to the fit.
         noise: The user's, in squared units of y, or `None` to learn it.
         optimize: Whether to learn the kernel's numbers and any inducing points.
@@ -59,6 +61,7 @@ class Problem:
     observations: ObservationModel
     tuning: Tuning
     box: tuple[Tensor, Tensor] | None = None
+    variance_scale: float = math.inf
     kernel: Any = None
     noise: float | None = None
     optimize: bool = True
@@ -175,7 +178,10 @@ class Problem:
         for parameter in covariance.parameters() if self.is_wide else ():
             if parameter.role == "lengthscale" and parameter.value.numel() >= self.tuning.wide_from:
                 parameter.tie = self.tuning.lengthscale_tie
-        return Prior(kernel, covariance, noise, self.trend, self.scaling, self.pools)
+        on_variance = None
+        if self.variance_scale < math.inf:
+            on_variance = VariancePrior(self.variance_scale, sample.X[:_VARIANCE_ROWS])
+        return Prior(kernel, covariance, noise, self.trend, self.scaling, self.pools, on_variance)
 
     def _typical_noise(self) -> float:
         if self.pools is None or self.pools.degrees_of_freedom < _TELLING_SCATTER:

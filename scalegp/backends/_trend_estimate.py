@@ -5,7 +5,8 @@ For `y ~ N(H beta, C)` and any W with `W'W = C^-1` (Rasmussen and Williams, 2006
     F F' = (W H)'(W H),      beta = (F F')^-1 (W H)'(W y),      misfit = |W (y - H beta)|^2
     log evidence = -(misfit + log det C + n log 2 pi) / 2
 
-Integrating beta out under a flat prior subtracts `log det F` (REML; Harville, 1974).
+Integrating beta out under a flat prior subtracts `log det F` (REML; Harville, 1974). A normal
+prior on beta enters as a few more rows of `W [H, y]`, and the same subtraction integrates it out.
 """
 
 import math
@@ -16,6 +17,7 @@ import torch
 from torch import Tensor
 
 from scalegp._data.rows import Batch
+from scalegp._data.trend import Trend
 from scalegp._numerics.linalg import cholesky, solve_lower, solve_lower_transposed
 from scalegp.backends._prior import Prior
 
@@ -49,12 +51,16 @@ class TrendEstimate:
         """The log evidence with the trend integrated out."""
         return self.log_evidence - float(self.trend_factor.diagonal().abs().log().sum())
 
+    def reported(self, trend: Trend) -> float:
+        """A posterior's log evidence. A flat prior has no scale, so it cannot be integrated out."""
+        return self.restricted if trend.has_prior else self.log_evidence
+
 
 class Projection(NamedTuple):
     """The whitened y, split along the whitened trend columns.
 
     Attributes:
-        basis: (n, p), orthonormal, with `W H = basis F'`.
+        basis: (n, p), with `W H = basis F'`.
         residual: (n,), `W (y - H beta)`.
     """
 
@@ -68,19 +74,24 @@ def _estimate(factor: Tensor, along: Tensor, log_evidence: float) -> TrendEstima
     return TrendEstimate(factor, coefficients, log_evidence)
 
 
-def from_columns(whitened: Tensor, log_determinant: float) -> tuple[TrendEstimate, Projection]:
+def from_columns(
+    trend: Trend, whitened: Tensor, log_determinant: float
+) -> tuple[TrendEstimate, Projection]:
     """From `W [H, y]`, (n, p + 1). A QR decomposition keeps the digits that a gram matrix loses."""
+    n_rows = len(whitened)
+    whitened = torch.cat([whitened, trend.prior_rows(whitened)])
     target = whitened[:, -1]
     basis, triangle = torch.linalg.qr(whitened[:, :-1])
     along = basis.T @ target
     residual = target - basis @ along
-    log_evidence = log_density(float(residual @ residual), log_determinant, len(residual))
-    return _estimate(triangle.T, along, log_evidence), Projection(basis, residual)
+    log_evidence = log_density(float(residual @ residual), log_determinant, n_rows)
+    return _estimate(triangle.T, along, log_evidence), Projection(basis[:n_rows], residual[:n_rows])
 
 
-def from_gram(gram: Tensor, log_determinant: float, n_rows: float) -> TrendEstimate:
+def from_gram(trend: Trend, gram: Tensor, log_determinant: float, n_rows: float) -> TrendEstimate:
     """From the gram matrix (p + 1, p + 1) of `W [H, y]`, where the columns were never kept."""
-    precision = gram[:-1, :-1]
+    prior_rows = trend.prior_rows(gram)
+    precision = (gram + prior_rows.T @ prior_rows)[:-1, :-1]
     factor = cholesky(precision)[0] if len(precision) > 0 else precision
     along = solve_lower(factor, gram[:-1, -1:])[:, 0]
     misfit = float(gram[-1, -1] - along.square().sum())

@@ -2,12 +2,19 @@
 
 Fantasies need no backend: conditioning on m more points is Gaussian algebra on the joint posterior
 of those points and the ones asked for.
+
+Behind a transform or a link, BoTorch gets the normal distribution with the mean and covariance of
+`m(f) = E[y | f]`. For latent values of correlation rho, Mehler's formula gives
+
+    cov(m_i, m_j) = sum_k a_ik a_jk rho_ij^k,      a_ik = E[m_i(f) He_k(z)] / sqrt(k!)
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from botorch.models.model import FantasizeMixin, Model
 from botorch.posteriors import GPyTorchPosterior
@@ -27,12 +34,55 @@ from scalegp._numerics.linalg import cholesky_each, solve_lower
 from scalegp._numerics.parameters import as_tensor
 from scalegp._outputs.model import SeveralOutputs
 from scalegp._runtime.memory import chunk_rows, require_matrix, spans
+from scalegp.likelihoods._quadrature import normal_rule
+from scalegp.likelihoods._warped import WarpedPredictive
 
-# The latent mean (..., m) and covariance (..., m, m), in the user's units. For t outputs at q
-# points, m is q t, and each point's outputs stand together.
-Moments = tuple[Tensor, Tensor]
 # As a share of y's variance. BoTorch's own jitter and floors are absolute.
 _LEAST_VARIANCE = 1e-12
+_NODES, _WEIGHTS = normal_rule(32)
+_MEHLER_TERMS = 16
+
+
+class Moments(NamedTuple):
+    """The mean (..., m) and covariance (..., m, m) of the function, and the noise (..., m).
+
+    For t outputs at q points, m is q t, and each point's outputs stand together.
+    """
+
+    mean: Tensor
+    covariance: Tensor
+    noise: Tensor
+
+
+# From latent values (..., m, nodes) to the mean and the variance of y at each.
+_GivenLatent = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
+
+
+def _in_units_of_y(mean: Tensor, covariance: Tensor, given_latent: _GivenLatent) -> Moments:
+    """From the latent moments. The nodes are held, and gradients pass through their weights."""
+    least_variance = (1e-8 * mean.detach()).square() + 1e-200  # or rounding would swamp the nodes
+    std = covariance.diagonal(dim1=-2, dim2=-1).clamp_min(least_variance).sqrt()
+    nodes, weights = mean.new_tensor(_NODES), mean.new_tensor(_WEIGHTS)
+    f = (mean[..., None] + std[..., None] * nodes).detach()
+    values, noises = map(mean.new_tensor, given_latent(f.cpu().numpy()))
+    z = (f - mean[..., None]) / std[..., None]
+    weights = torch.softmax(weights.log() + (nodes**2 - z**2) / 2, -1)
+    y_mean = (weights * values).sum(-1)
+    weighted = weights * (values - y_mean[..., None])
+
+    correlation = (covariance / std[..., None] / std[..., None, :]).clamp(-1, 1)
+    y_covariance = torch.zeros_like(covariance)
+    previous, hermite = torch.ones_like(z), z
+    for k in range(1, _MEHLER_TERMS + 1):
+        a = (weighted * hermite).sum(-1)
+        y_covariance = y_covariance + a[..., None] * a[..., None, :] * correlation**k
+        previous, hermite = hermite, (z * hermite - k**0.5 * previous) / (k + 1) ** 0.5
+    return Moments(y_mean, y_covariance, (weights * noises).sum(-1))
+
+
+def _units(centres: Tensor, scales: Tensor, given_latent: _GivenLatent) -> Tensor:
+    """The variances (t,) of y's means, if the latent values have these means and stds (t,)."""
+    return _in_units_of_y(centres, scales.square().diag(), given_latent).covariance.diagonal()
 
 
 @dataclass(frozen=True)
@@ -44,11 +94,9 @@ class _OfModel:
     def __call__(self, X: Tensor) -> Moments:
         scaling = self.model.scaling
         set_size, n_columns = X.shape[-2:]
-        sets = scaling.encode(
-            tensor_features(
-                self.model.schema, self.model.filled, X.reshape(-1, set_size, n_columns)
-            )
-        )
+        in_sets = X.reshape(-1, set_size, n_columns)
+        features = tensor_features(self.model.schema, self.model.filled, in_sets)
+        sets = scaling.encode(features)
         require_matrix(
             len(sets) * set_size,
             set_size,
@@ -62,9 +110,37 @@ class _OfModel:
         mean = torch.cat(means).reshape(X.shape[:-1])
         covariance = torch.cat(covariances).reshape(*X.shape[:-1], set_size)
         target = self.model.target
-        return target.inverse(mean).to(X), covariance.to(X) * target.variance_unit
+        mean, covariance = target.inverse(mean).to(X), covariance.to(X) * target.variance_unit
+        noise = torch.full_like(mean, self.model.noise)
+        if self.model.local is not None:
+            # The gradient holds the local error bars as they are at each point.
+            variance = covariance.diagonal(dim1=-2, dim2=-1).clamp_min(0)
+            points = features.detach().flatten(0, 1).cpu().numpy()
+            flat = (values.detach().cpu().numpy().ravel() for values in (mean, variance))
+            shape = self.model.shape(points, *flat)
+            assert shape is not None
+            stretch = mean.new_tensor(shape.latent_ratio).view_as(mean)
+            covariance = covariance * stretch[..., None] * stretch[..., None, :]
+            noise = noise * mean.new_tensor(shape.noise_ratio).view_as(mean) ** 2
+        noise = noise + self.model.usual_noise_var
+        if self.model.likelihood._conjugate and self.model.warp is None:
+            return Moments(mean, covariance, noise)
+        return _in_units_of_y(mean, covariance, partial(self._given_latent, noise.cpu().numpy()))
 
-    def _internal(self, sets: Tensor) -> Moments:
+    def units(self) -> Tensor:
+        """(1,), about the variance of the function in the units of y."""
+        target = self.model.target
+        given_latent = partial(self._given_latent, np.full(1, self.model.noise))
+        return _units(as_tensor([target.centre]), as_tensor([target.scale]), given_latent)
+
+    def _given_latent(self, noise: np.ndarray, f: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        known = np.broadcast_to(noise[..., None], f.shape).ravel()
+        law = self.model.likelihood._predictive(f.ravel(), np.zeros(f.size), 0.0, known)
+        if self.model.warp is not None:
+            law = WarpedPredictive.of(law, self.model.warp)
+        return law.mean.reshape(f.shape), law.std.reshape(f.shape) ** 2
+
+    def _internal(self, sets: Tensor) -> tuple[Tensor, Tensor]:
         if sets.shape[1] > 1:
             return self.model.posterior.joint(sets)
         mean, variance = self.model.posterior.marginals(sets[:, 0])
@@ -85,7 +161,29 @@ class _OfOutputs:
         mean, covariance = self.model.joint(
             tensor_features(self.model.schema, self.model.filled, X)
         )
-        return mean.flatten(-2), covariance.flatten(-2).flatten(-3, -2)
+        noise = mean.new_tensor(self._noise).expand_as(mean).flatten(-2)
+        mean, covariance = mean.flatten(-2), covariance.flatten(-2).flatten(-3, -2)
+        if not any(self.model.warps):
+            return Moments(mean, covariance, noise)
+        return _in_units_of_y(mean, covariance, self._given_latent)
+
+    def units(self) -> Tensor:
+        """(t,), as for one."""
+        middle = self.model.extent.ranges(len(self.model.schema.features))[:-1].mean(1)
+        centres = as_tensor(self.model.trend_at(middle[None])[0])
+        return _units(centres, as_tensor(self.model.scales), self._given_latent)
+
+    @property
+    def _noise(self) -> np.ndarray:
+        return self.model.noise + self.model.mean_noise_var
+
+    def _given_latent(self, f: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        means, variances = np.empty_like(f), np.empty_like(f)
+        for output, noise in enumerate(self._noise):
+            own = np.s_[..., output :: len(self._noise), :]
+            law = self.model.law_of(output, noise)(f[own].ravel(), np.zeros(f[own].size))
+            means[own].flat, variances[own].flat = law.mean, law.std**2
+        return means, variances
 
 
 @dataclass(frozen=True)
@@ -93,14 +191,12 @@ class _Outputs:
     """What a surrogate knows besides its moments.
 
     Attributes:
-        units: (t,), the variances of the training targets.
-        noise: (t,), or None if it is not Gaussian.
+        units: (t,), about the variances of the functions.
         shown: Those that the surrogate has, of all that the moments are of.
     """
 
     schema: Schema
     units: Tensor
-    noise: Tensor | None
     shown: list[int]
 
     def places(self, n_points: int) -> list[int]:
@@ -123,28 +219,29 @@ class _Outputs:
 class _Conditioned:
     """The moments `before`, given y (..., m) of the shown `outputs` at X, with this noise (..., m).
 
-    Batches broadcast.
+    Without one, it is the model's own. Batches broadcast.
     """
 
     before: Callable[[Tensor], Moments]
     X: Tensor
     y: Tensor
-    noise: Tensor
+    noise: Tensor | None
     outputs: _Outputs
 
     def __call__(self, X: Tensor) -> Moments:
         batch_shape = torch.broadcast_shapes(X.shape[:-2], self.X.shape[:-2])
         both = torch.cat([points.expand(*batch_shape, -1, -1) for points in (self.X, X)], -2)
-        mean, covariance = self.before(both)
+        mean, covariance, noise = self.before(both)
         seen = self.outputs.places(self.X.shape[-2])
         asked = slice(self.X.shape[-2] * len(self.outputs.units), None)
         of_seen = covariance[..., seen, :]
-        factor = self.outputs.root(of_seen[..., seen] + self.noise.diag_embed())
+        seen_noise = noise[..., seen] if self.noise is None else self.noise
+        factor = self.outputs.root(of_seen[..., seen] + seen_noise.diag_embed())
         explained = solve_lower(factor, of_seen[..., asked])
         surprise = solve_lower(factor, (self.y - mean[..., seen])[..., None])
         mean = mean[..., asked] + (explained * surprise).sum(-2)
         covariance = covariance[..., asked, asked] - explained.mT @ explained
-        return mean, covariance.expand(*mean.shape, -1)
+        return Moments(mean, covariance.expand(*mean.shape, -1), noise[..., asked].expand_as(mean))
 
 
 class _Surrogate(Model, FantasizeMixin):
@@ -165,15 +262,8 @@ class _Surrogate(Model, FantasizeMixin):
     def batch_shape(self) -> torch.Size:
         return self._batch_shape
 
-    def _noise(self, given: Tensor | None, X: Tensor) -> Tensor:
-        """Variances (..., q t) at X (..., q, d). Given ones (..., q, t) replace the model's own."""
-        outputs = self._outputs
-        if outputs.noise is None:
-            raise ValueError(
-                'Noisy posteriors and fantasies need likelihood="gaussian", which every backend '
-                "takes. With this likelihood, use LogEI, UCB, qLogEI or qLogNEI."
-            )
-        noise = outputs.noise[outputs.shown] if given is None else given
+    def _given_noise(self, noise: Tensor, X: Tensor) -> Tensor:
+        """Variances (..., q t) at X (..., q, d), from ones that broadcast to (..., q, t)."""
         shape = torch.broadcast_shapes(noise.shape, (*X.shape[:-1], self.num_outputs))
         return noise.to(X.device, torch.float64).expand(shape).flatten(-2)
 
@@ -189,13 +279,15 @@ class _Surrogate(Model, FantasizeMixin):
             return subset.posterior(X, None, observation_noise, posterior_transform)
         outputs = self._outputs
         outputs.schema.check_tensor(X)
-        mean, covariance = self._moments(X.double())
+        mean, covariance, noise = self._moments(X.double())
         if outputs.shown != list(range(len(outputs.units))):
             places = outputs.places(X.shape[-2])
             mean, covariance = mean[..., places], covariance[..., places, :][..., places]
+            noise = noise[..., places]
+        if isinstance(observation_noise, Tensor):
+            noise = self._given_noise(observation_noise, X)
         if observation_noise is not False:
-            given = observation_noise if isinstance(observation_noise, Tensor) else None
-            covariance = covariance + self._noise(given, X).diag_embed()
+            covariance = covariance + noise.diag_embed()
         if mean.shape[-1] == 1:
             least = _LEAST_VARIANCE * float(outputs.units[outputs.shown[0]])
             operator = DenseLinearOperator(covariance.clamp_min(least).to(X))
@@ -221,7 +313,7 @@ class _Surrogate(Model, FantasizeMixin):
                 f"Y must be finite, with shape (..., {n_points}, {self.num_outputs}), not "
                 f"{tuple(Y.shape)}."
             )
-        variances = self._noise(noise, X)
+        variances = None if noise is None else self._given_noise(noise, X)
         moments = self._moments
         if n_points:
             moments = _Conditioned(moments, X.double(), Y.flatten(-2).double(), variances, outputs)
@@ -241,19 +333,17 @@ class _Posterior(GPyTorchPosterior):
 
 
 def as_botorch(gp: GPRegressor) -> Model:
-    """The fitted `gp` as a BoTorch `Model` of its latent function, in the user's units.
+    """The fitted `gp` as a BoTorch `Model` in the units of y, with the error bars of `predict`.
 
     It is batched, differentiable in its inputs, and can be conditioned and fantasised. It never
     negates, so BoTorch maximises y. Later changes to `gp` do not reach it. Several outputs give a
     multi-output model.
     """
-    # As in BoTorch, a new point is taken to have the mean known noise of the training rows.
+    moments: _OfOutputs | _OfModel
     if isinstance(gp, GPRegressor) and (several := gp._several()):
-        noises = as_tensor(several.noise + several.mean_noise_var)
-        shown = list(range(len(noises)))
-        outputs = _Outputs(several.schema, as_tensor(several.scales**2), noises, shown)
-        return _Surrogate(_OfOutputs(several), outputs, torch.Size())
-    model = fitted_model(gp, "as_botorch").without_sample()
-    noise = as_tensor([model.noise + model.mean_noise_var]) if model.likelihood._conjugate else None
-    outputs = _Outputs(model.schema, as_tensor([model.target.variance_unit]), noise, [0])
-    return _Surrogate(_OfModel(model), outputs, torch.Size())
+        moments, schema = _OfOutputs(several), several.schema
+    else:
+        model = fitted_model(gp, "as_botorch").without_sample()
+        moments, schema = _OfModel(model), model.schema
+    units = moments.units()
+    return _Surrogate(moments, _Outputs(schema, units, list(range(len(units)))), torch.Size())

@@ -11,7 +11,6 @@ from sklearn.base import BaseEstimator
 from scalegp._data.scaling import Scaling
 from scalegp._numerics.parameters import as_tensor
 from scalegp._runtime.memory import require_matrix
-from scalegp.kernels._bounds import Bounds
 from scalegp.kernels._bridge import BridgedCovariance, is_gpytorch_kernel
 from scalegp.kernels._covariance import Combined, Context, Covariance
 
@@ -23,9 +22,6 @@ class Kernel(BaseEstimator):
     `columns` restricts the kernel to some inputs, by position or by DataFrame name. `bounds`
     confines numbers to ranges while they are learned.
     """
-
-    # Kernels from a pickle may lack the attribute.
-    bounds: Bounds = None
 
     def __call__(self, A: ArrayLike, B: ArrayLike | None = None) -> np.ndarray:
         """The matrix (n, m) between the rows of A (n, d) and B (m, d). `None` numbers are 1."""

@@ -20,6 +20,10 @@ from scalegp.likelihoods._predictive import Predictive
 from scalegp.likelihoods._quadrature import Expectation
 from scalegp.likelihoods._tilted import Normal, Outcomes, Tilt
 
+# Of a log rate, beyond what the rows above 0 show.
+_TREND_VARIANCE = 6.0
+_KERNEL_VARIANCE = 2.0
+
 
 @dataclass(frozen=True)
 class TrainingTargets:
@@ -38,6 +42,27 @@ class TrainingTargets:
     standardised: TargetTransform
     mean_known: bool
     learn: bool
+
+
+class LinkPrior(NamedTuple):
+    """What is plausible for a latent function behind a link, as variances in internal units.
+
+    A count of 0, or a class, bounds its latent value on one side only. The evidence alone would let
+    the other side run off, and under a log link the mean `exp(m + v / 2)` with it.
+
+    Attributes:
+        trend_variance: Of the trend at any one level, or at a typical row.
+        kernel_variance: The scale of a half-normal prior on `k(x, x)`.
+    """
+
+    trend_variance: float = 100.0
+    kernel_variance: float = np.inf
+
+    @classmethod
+    def for_log_link(cls, log_rates: np.ndarray) -> "LinkPrior":
+        """A factor of about 10 either way, and more if the rows above 0 (n,) show more."""
+        seen = float(log_rates.var()) if len(log_rates) else 0.0
+        return cls(trend_variance=_TREND_VARIANCE + seen, kernel_variance=_KERNEL_VARIANCE + seen)
 
 
 class Number(NamedTuple):
@@ -156,11 +181,15 @@ class ObservationModel:
     Attributes:
         likelihood: What it was bound from.
         target: The transform of y that suits the latent function.
+        link_prior: None if y is the latent function plus noise.
     """
 
-    def __init__(self, likelihood: Likelihood, target: TargetTransform) -> None:
+    def __init__(
+        self, likelihood: Likelihood, target: TargetTransform, link_prior: LinkPrior | None = None
+    ) -> None:
         self.likelihood = likelihood
         self.target = target
+        self.link_prior = link_prior
 
     def parameters(self) -> list[Parameter]:
         return []

@@ -5,6 +5,7 @@ import math
 import numpy as np
 from scipy import special
 
+from scalegp.likelihoods._base import LinkPrior
 from scalegp.likelihoods._counts import is_count
 from scalegp.likelihoods._linked import Linked
 from scalegp.likelihoods._tilted import Normal
@@ -24,6 +25,10 @@ class Binomial(Linked):
 
     def _typical_latent(self, total: float, exposure: float) -> float:
         return math.log((total + 0.5) / (exposure - total + 0.5))
+
+    def _link_prior(self, y: np.ndarray, exposure: np.ndarray) -> LinkPrior:
+        """The trials bound the mean, so the kernel's variance may be as large as it likes."""
+        return LinkPrior()
 
     def _log_density(self, y: np.ndarray, f: np.ndarray, exposure: np.ndarray) -> np.ndarray:
         log_ways = -np.log1p(exposure) - special.betaln(y + 1, exposure - y + 1)

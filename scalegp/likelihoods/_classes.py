@@ -17,7 +17,7 @@ from scalegp._data.rows import Batch
 from scalegp._data.target import TargetTransform
 from scalegp._numerics.parameters import as_tensor
 from scalegp._runtime.memory import chunk_rows, spans
-from scalegp.likelihoods._base import Likelihood, NonGaussianModel, TrainingTargets
+from scalegp.likelihoods._base import Likelihood, LinkPrior, NonGaussianModel, TrainingTargets
 from scalegp.likelihoods._quadrature import Expectation, by_quadrature
 from scalegp.likelihoods._tilted import Normal, Outcomes, Tilt, normal_tilt
 
@@ -39,7 +39,7 @@ class Classes(Likelihood):
 
     def _bind(self, targets: TrainingTargets) -> NonGaussianModel:
         model = _Probit if self.n_classes == 2 else _Softmax
-        return model(self, TargetTransform())
+        return model(self, TargetTransform(), LinkPrior())
 
     def _first_sites(self, outcomes: Outcomes, target: TargetTransform) -> Normal:
         """Those that cavities of variance 1 give, at about the classes' overall shares."""

@@ -13,7 +13,7 @@ import numpy as np
 from scalegp._data.rows import Batch, Sums
 from scalegp._data.target import TargetTransform
 from scalegp._numerics.parameters import as_tensor
-from scalegp.likelihoods._base import Likelihood, ObservationModel, TrainingTargets
+from scalegp.likelihoods._base import Likelihood, LinkPrior, ObservationModel, TrainingTargets
 from scalegp.likelihoods._counts import is_count
 from scalegp.likelihoods._linked_predictive import AmountPredictive, LinkedCounts, exposure_of
 from scalegp.likelihoods._predictive import Predictive
@@ -82,12 +82,17 @@ class Linked(Likelihood):
         padded = total + 0.5 if self._is_count or not total else total
         return math.log(padded / exposure)
 
+    def _link_prior(self, y: np.ndarray, exposure: np.ndarray) -> LinkPrior:
+        return LinkPrior.for_log_link(np.log((y / exposure)[y > 0]))
+
     def _bind(self, targets: TrainingTargets) -> ObservationModel:
         self._free_numbers(targets.learn)
         totals = map(float, targets.rows.map_add(self._checked_totals, 2**15))
         typical = self._typical_latent(*totals)
         centre = targets.standardised.centre if targets.mean_known else typical
-        return ObservationModel(self, TargetTransform(centre))
+        sample = targets.sample
+        prior = self._link_prior(sample.y.numpy(), exposure_of(sample.noise_var.numpy()))
+        return ObservationModel(self, TargetTransform(centre), prior)
 
     def _first_sites(self, outcomes: Outcomes, target: TargetTransform) -> Normal:
         """A linear step from the overall rate where y says little, as the log of a 0 overshoots."""

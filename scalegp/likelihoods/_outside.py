@@ -107,13 +107,15 @@ class Likelihood(Declared, _base.Likelihood):
         centre, height = self._best_constant(y)
         if height < -1e290:
             raise ValueError(f"{self.name}'s log_density is not finite for all of y at any one f.")
-        scale = 1.0
-        if not self._support.are_whole:
-            start = np.full(len(y), centre), np.full(len(y), _SMALLEST_SCALE)
-            own, _ = find_peaks(lambda f: self._logs(y[:, None], f), *start, _ANYWHERE)
+        start = np.full(len(y), centre), np.full(len(y), _SMALLEST_SCALE)
+        own, _ = find_peaks(lambda f: self._logs(y[:, None], f), *start, _ANYWHERE)
+        if self._support.are_whole:
+            scale, prior = 1.0, _base.LinkPrior.for_log_link(own[y > 0])
+        else:
             scale = float(np.ptp(np.quantile(own, [0.16, 0.84]))) / 2 or 1.0
+            prior = _base.LinkPrior()
         centre = targets.standardised.centre if targets.mean_known else centre
-        return ObservationModel(self, TargetTransform(centre, scale))
+        return ObservationModel(self, TargetTransform(centre, scale), prior)
 
     def _first_numbers(self, outcomes: Outcomes) -> dict[str, float]:
         """The best for a constant function, which brings them to the units of y."""

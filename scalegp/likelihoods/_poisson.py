@@ -33,7 +33,8 @@ class Poisson(Linked):
     _variational = True
 
     def _bind(self, targets: TrainingTargets) -> NonGaussianModel:
-        return _PoissonModel(self, super()._bind(targets).target)
+        bound = super()._bind(targets)
+        return _PoissonModel(self, bound.target, bound.link_prior)
 
     def _is_sharp(self, y: Tensor) -> bool:
         return bool(y.median() > _SHARP_COUNT)

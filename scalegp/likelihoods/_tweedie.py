@@ -67,8 +67,10 @@ class Tweedie(Linked):
     def _first_numbers(self, outcomes: Outcomes) -> dict[str, float]:
         """The dispersion has units, so it starts where the share of zeros is about right."""
         power = self.power or self._numbers["power"].start
-        n_lumps = -np.log(np.mean(outcomes.y == 0).clip(0.01, 0.99))
-        mean = outcomes.y.mean() or 1.0
+        y = outcomes.y
+        n_lumps = -np.log(max((np.sum(y == 0) + 0.5) / (len(y) + 1), 0.01))
+        # With nothing but zeros, a lump is taken to be of size 1.
+        mean = y.mean() or n_lumps
         return {"power": power, "dispersion": float(mean ** (2 - power) / (n_lumps * (2 - power)))}
 
     def _lumps(self, mean: np.ndarray) -> tuple[np.ndarray, float, np.ndarray]:

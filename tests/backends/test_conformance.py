@@ -171,10 +171,10 @@ def test_partial_fit_equals_one_fit_with_the_same_prior(name):
     gp = copy.deepcopy(fitted(name))
     more_X, more_y = wavy(30, seed=2)
     known = np.linspace(0, 0.05, 30)
-    gp.partial_fit(more_X[:29], more_y[:29], known[:29])
-    gp.partial_fit(more_X[29:], more_y[29:], known[29:])
+    gp.partial_fit(more_X[:29], more_y[:29], noise_var=known[:29])
+    gp.partial_fit(more_X[29:], more_y[29:], noise_var=known[29:])
     whole = held(gp.kernel_, gp.noise_, gp.backend_, mean="constant")
-    whole.fit(np.r_[X, more_X], np.r_[y, more_y], np.r_[np.zeros(120), known])
+    whole.fit(np.r_[X, more_X], np.r_[y, more_y], noise_var=np.r_[np.zeros(120), known])
     # A grid that has grown is not quite the one that a fresh fit lays.
     tolerance = 1e-3 if name == "kiss" else 1e-6
     assert_agree(gp.predict(QUERIES, True), whole.predict(QUERIES, True), tolerance)
@@ -240,7 +240,7 @@ def test_every_kind_of_kernel_fits_and_saves(name, label, tmp_path):
 @pytest.mark.parametrize("mean", ["zero", 1.5, "constant", "linear"])
 def test_full_size_approximations_equal_the_dense_formula(name, mean):
     kernel, known = Matern(1.5, [0.4, 0.6], 1.3), np.linspace(0, 0.1, 25)
-    gp = held(kernel, 0.02, name, mean).fit(X[:25], y[:25], known)
+    gp = held(kernel, 0.02, name, mean).fit(X[:25], y[:25], noise_var=known)
     width = {"constant": 1, "linear": 3}.get(mean, 0)
     columns = [np.c_[np.ones(25), A[:25]][:, :width] for A in (X, QUERIES)]
     trend = dict(zip(["H", "H_test"], columns, strict=True)) if width else {}

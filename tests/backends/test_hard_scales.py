@@ -129,7 +129,7 @@ def test_outliers_pull_unless_their_noise_is_known(name, rng):
     y[outliers] += 20
     known[outliers] = 1e6
     gp = GPRegressor(backend=small(name))
-    assert np.sqrt(np.mean((gp.fit(x, y, known).predict(x) - truth) ** 2)) < 0.1
+    assert np.sqrt(np.mean((gp.fit(x, y, noise_var=known).predict(x) - truth) ** 2)) < 0.1
     pulled = held(gp.kernel_, 0.01, small(name), "constant").fit(x, y)
     assert np.mean(pulled.predict(x) - truth) == pytest.approx(1, abs=0.2)
 
@@ -154,7 +154,7 @@ def test_known_noise_stays_with_its_rows(name, rng):
     x, known = rng.uniform(size=(n, 1)), rng.choice([0.01, 100], n)
     truth = np.sin(6 * x[:, 0])
     y = truth + np.sqrt(known) * rng.standard_normal(n)
-    gp = GPRegressor(backend=small(name)).fit(x, y, known)
+    gp = GPRegressor(backend=small(name)).fit(x, y, noise_var=known)
     assert np.sqrt(np.mean((gp.predict(x) - truth) ** 2)) < 0.04
     assert gp.noise_ < 0.003
 

@@ -49,14 +49,14 @@ def test_exact_finds_scikit_learns_optimum():
 @pytest.mark.parametrize(("backend", "method"), [(FITC, "fitc"), (VFE, "vfe"), (SVGP, "vfe")])
 @pytest.mark.parametrize("mean", ["zero", "linear"])
 def test_inducing_points_equal_their_dense_formula(backend, method, mean):
-    gp = held(KERNEL, 0.2, backend(inducing=Z), mean).fit(X, y, KNOWN)
+    gp = held(KERNEL, 0.2, backend(inducing=Z), mean).fit(X, y, noise_var=KNOWN)
     trend = TREND if mean == "linear" else {}
     assert_equals(gp, oracles.sparse(method, KERNEL, Z, X, y, 0.2 + KNOWN, QUERIES, **trend), 1e-6)
 
 
 @pytest.mark.parametrize("mean", ["zero", "linear"])
 def test_rff_is_the_exact_gp_of_its_own_features(mean):
-    gp = held(KERNEL, 0.2, RFF(n_features=40), mean).fit(X, y, KNOWN)
+    gp = held(KERNEL, 0.2, RFF(n_features=40), mean).fit(X, y, noise_var=KNOWN)
     posterior = gp._model.posterior
     frequencies = (posterior.linear.basis.frequencies / posterior.prior.scaling.scale).numpy()
 
@@ -140,7 +140,9 @@ def test_the_compiled_pass_equals_the_float64_one(kernel, monkeypatch):
     (X, y), points = wavy(2501, d=6, noise=0.3), wavy(20, d=6, seed=1)[0]
     known, backend = np.linspace(0, 0.5, len(y)), VFE(inducing=X[:70] + 0.01)
     fine, coarse = (
-        held(kernel, 0.09, backend.set_params(precision=precision), "linear").fit(X, y, known)
+        held(kernel, 0.09, backend.set_params(precision=precision), "linear").fit(
+            X, y, noise_var=known
+        )
         for precision in ("float64", "auto")
     )
     assert 0 < abs(fine.log_evidence_ - coarse.log_evidence_) < 0.01

@@ -50,7 +50,9 @@ def assert_is_dense(gp, X, y, noise):
 def test_predictions_evidence_and_loo_are_those_of_all_rows(backend, has_known_noise):
     X, y, known = readings()
     noise = NOISE + known * has_known_noise
-    gp = held(KERNEL, NOISE, backend, "constant").fit(X, y, known if has_known_noise else None)
+    gp = held(KERNEL, NOISE, backend, "constant").fit(
+        X, y, noise_var=known if has_known_noise else None
+    )
     assert "120 rows are pooled" in gp.summary()
     assert_is_dense(gp, X, y, noise)
 
@@ -69,8 +71,8 @@ def test_predictions_evidence_and_loo_are_those_of_all_rows(backend, has_known_n
 @pytest.mark.parametrize("backend", BACKENDS, ids=["exact", "vecchia"])
 def test_rows_added_after_saving_join_their_pools(backend, tmp_path):
     (X, y, known), (X_new, y_new, known_new) = readings(), readings(seed=1)
-    held(KERNEL, NOISE, backend, "constant").fit(X, y, known).save(tmp_path / "model.sgp")
-    gp = load(tmp_path / "model.sgp").partial_fit(X_new, y_new, known_new)
+    held(KERNEL, NOISE, backend, "constant").fit(X, y, noise_var=known).save(tmp_path / "model.sgp")
+    gp = load(tmp_path / "model.sgp").partial_fit(X_new, y_new, noise_var=known_new)
     assert_is_dense(gp, np.r_[X, X_new], np.r_[y, y_new], NOISE + np.r_[known, known_new])
 
 

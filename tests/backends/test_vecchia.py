@@ -69,7 +69,7 @@ def test_tree_finds_what_brute_force_finds(kind, width, rng):
 def test_with_every_row_as_a_neighbour_it_is_exact(kernel):
     (X, y), known, queries = wavy(90), np.linspace(0, 0.1, 90), wavy(30, seed=1)[0]
     exact, nearest = (
-        held(kernel, 0.02, backend, "linear").fit(X, y, known)
+        held(kernel, 0.02, backend, "linear").fit(X, y, noise_var=known)
         for backend in ("exact", Vecchia(n_neighbors=100, n_predict_neighbors=100))
     )
     assert (nearest.backend_.n_neighbors, nearest.backend_.n_predict_neighbors) == (89, 90)

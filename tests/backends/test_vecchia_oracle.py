@@ -30,7 +30,9 @@ def test_likelihood_trend_and_predictions_equal_the_definition(layout, nu, mean)
     y = y[first][copy_of.ravel()]
     known = 0.05 * X[:, 0] ** 2
     backend = Vecchia(n_neighbors=4, n_predict_neighbors=7, pooling="none")
-    gp = held(Matern(nu, SCALES, 1.3), 0.02, backend, mean, random_state=SEED).fit(X, y, known)
+    gp = held(Matern(nu, SCALES, 1.3), 0.02, backend, mean, random_state=SEED).fit(
+        X, y, noise_var=known
+    )
 
     ranks = np.random.default_rng([SEED, 1]).permutation(N_ROWS)
     oracle = oracles.DenseVecchia(nu, SCALES, 1.3, X, y, 0.02 + known, trend_columns(X, mean))
@@ -44,7 +46,7 @@ def test_likelihood_trend_and_predictions_equal_the_definition(layout, nu, mean)
     assert_agree([predicted, std**2], expected, 1e-6)
 
     # Far from the exact GP, so that this does test the approximation.
-    exact = held(gp.kernel_, 0.02, "exact", mean).fit(X, y, known)
+    exact = held(gp.kernel_, 0.02, "exact", mean).fit(X, y, noise_var=known)
     assert abs(exact.log_evidence_ - evidence) > 0.5
     assert np.abs(exact.predict(QUERIES) - predicted).max() > 0.01
 

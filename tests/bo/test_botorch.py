@@ -160,9 +160,58 @@ for use in (lambda: bo.as_botorch, lambda: bo.OptunaSampler, lambda: spatial.pre
 
 def test_a_fantasy_has_the_mean_known_noise_as_in_single_task_gp(name):
     known = np.linspace(0.2, 0.8, 30)
-    gp = held(KERNEL, 0, name, mean=0.3).fit(X[:20], y[:20], known[:20])
-    gp.partial_fit(X[20:], y[20:], known[20:])
+    gp = held(KERNEL, 0, name, mean=0.3).fit(X[:20], y[:20], noise_var=known[:20])
+    gp.partial_fit(X[20:], y[20:], noise_var=known[20:])
     point = torch.tensor([[1.2, 0.5]]).double()
     before = float(as_botorch(gp).posterior(point).variance)
     after = as_botorch(gp).fantasize(point, sampler(1)).posterior(point).variance
     assert float(after) == pytest.approx(1 / (1 / before + 1 / 0.5))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"transform": "log"},
+        {"transform": "sqrt"},
+        {"likelihood": "poisson"},
+        {"likelihood": "gamma"},
+        {"likelihood": "student_t"},
+        {"error_bars": "local"},
+        {"error_bars": "local", "transform": "log"},
+    ],
+    ids=str,
+)
+def test_it_has_the_mean_and_std_of_predict(settings):
+    A, values = wavy(120)
+    gp = GPRegressor(Matern(2.5), **settings).fit(A, np.exp(values + 3).round())
+    posterior = as_botorch(gp).posterior(TRIED + 0.02, observation_noise=True)
+    mean, std = gp.predict(X + 0.02, return_std=True)
+    np.testing.assert_allclose(posterior.mean[:, 0], mean, rtol=1e-5)
+    np.testing.assert_allclose(posterior.variance[:, 0].sqrt(), std, rtol=1e-4)
+
+
+@pytest.mark.parametrize("unit", [1e-9, 1e6])
+def test_under_a_logarithm_it_has_the_moments_of_a_lognormal(unit):
+    gp = held(KERNEL, 0.05, mean="constant", transform="log").fit(X[:12], unit * np.exp(y[:12]))
+
+    def moments(points):
+        m, K = gp.predict(points.reshape(3, 2), return_cov=True, latent=True)
+        mean = np.exp(m + (K.diagonal() + 0.05) / 2) / unit
+        return mean, np.outer(mean, mean) * np.expm1(K)
+
+    points = TRIED[20:23].clone().requires_grad_()
+    found = as_botorch(gp).posterior(points).distribution
+    mean, covariance = found.mean / unit, found.covariance_matrix / unit**2
+    for ours, expected in zip((mean, covariance), moments(X[20:23]), strict=True):
+        np.testing.assert_allclose(ours.detach(), expected, rtol=1e-6)
+    (gradient,) = torch.autograd.grad(mean.sum() + covariance.sum(), points)
+    expected = central_differences(lambda x: sum(map(np.sum, moments(x))), X[20:23].ravel())
+    np.testing.assert_allclose(gradient.ravel(), expected, rtol=1e-4)
+
+
+def test_several_outputs_are_each_in_their_own_units():
+    Y = np.c_[1e-3 * np.exp(y), y + X[:, 0]]
+    gp = GPRegressor(Matern(), transform=["log", None]).fit(X, Y)
+    posterior = as_botorch(gp).posterior(TRIED[:5] + 0.1, observation_noise=True)
+    mean, std = gp.predict(X[:5] + 0.1, return_std=True)
+    np.testing.assert_allclose([posterior.mean, posterior.variance.sqrt()], [mean, std], rtol=1e-4)

@@ -23,7 +23,7 @@ def test_leave_one_out_equals_refitting(name, mean):
     (X, y), known = wavy(45), np.linspace(0, 0.05, 45)
     # Vecchia's estimate of a trend depends on the order, unless every row is a neighbour.
     backend = Vecchia(n_neighbors=45) if (name, mean) == ("vecchia", "linear") else small(name)
-    gp = held(KERNEL, 0.02, backend, mean).fit(X, y, known)
+    gp = held(KERNEL, 0.02, backend, mean).fit(X, y, noise_var=known)
     refits = [
         held(KERNEL, 0.02, gp.backend_, mean)
         .fit(*(np.delete(a, i, 0) for a in (X, y, known)))

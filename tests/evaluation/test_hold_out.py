@@ -68,14 +68,14 @@ def test_it_equals_refitting_the_exact_gp(backend, mean, hold_out):
     known = np.linspace(0, 0.1, len(y))
 
     def predict(kept, fold):
-        gp = held(KERNEL, NOISE, "exact", mean).fit(X[kept], y[kept], known[kept])
+        gp = held(KERNEL, NOISE, "exact", mean).fit(X[kept], y[kept], noise_var=known[kept])
         centre, std = gp.predict(X[fold], return_std=True, noise_var=known[fold])
         return centre, std**2
 
     # A plane needs sixteen earlier rows, which two days give.
     first_day = (2 if mean == "linear" else 1) if str(hold_out) == "future" else 0
     expected = refitted(predict, bars(hold_out, X), X[:, 2] >= first_day)
-    gp = held(KERNEL, NOISE, backend, mean, time=2).fit(X, y, known)
+    gp = held(KERNEL, NOISE, backend, mean, time=2).fit(X, y, noise_var=known)
     assert_matches(gp.loo(hold_out=hold_out), y, *expected)
 
 
@@ -177,7 +177,7 @@ def test_pooled_rows_are_held_out_one_by_one(backend, hold_out, rng):
         return mean, covariance.diagonal() + noise[fold]
 
     expected = refitted(predict, bars(hold_out, X), X[:, 2] >= (str(hold_out) == "future"))
-    gp = held(KERNEL, NOISE, backend, "constant", time=2).fit(X, y, known)
+    gp = held(KERNEL, NOISE, backend, "constant", time=2).fit(X, y, noise_var=known)
     assert isinstance(gp._model.posterior, PooledPosterior)
     assert_matches(gp.loo(hold_out=hold_out), y, *expected)
 

@@ -72,7 +72,7 @@ def bound_and_vector(problem):
     vector = learnable.vector(problem)
 
     def bound():
-        return SiteBound(problem.observations, 60, learnable.at(dtype), rows, dtype)
+        return SiteBound(problem.observations, learnable.at(dtype), rows, dtype)
 
     weights = NaturalGradient(bound().first_gram().detach(), 6, dtype)
 

@@ -65,6 +65,17 @@ def test_counts_and_amounts(likelihood, y, is_censored):
         assert_is_the_posterior(gp, f, np.array(likelihoods))
 
 
+@pytest.mark.parametrize("backend", ["exact", "vecchia", "vfe"])
+def test_a_mean_behind_a_link_has_its_normal_prior(backend):
+    """Its variance is 6 plus that of the log rates above 0, about the log of the overall rate."""
+    variance = 6 + np.log(COUNTS / EXPOSURE, where=COUNTS > 0, out=np.zeros(6))[COUNTS > 0].var()
+    centre = np.log((COUNTS.sum() + 0.5) / EXPOSURE.sum())
+    f = prior_draws() + np.random.default_rng(1).normal(centre, variance**0.5, 200_000)
+    likelihoods = stats.poisson.pmf(COUNTS[:, None], EXPOSURE[:, None] * np.exp(f[:6]))
+    gp = held(KERNEL, None, backend, "constant", likelihood="poisson")
+    assert_is_the_posterior(gp.fit(X, COUNTS, exposure=EXPOSURE), f, likelihoods, 0.03)
+
+
 @pytest.mark.parametrize("backend", ["exact", "vecchia"])
 @pytest.mark.parametrize("df", [None, 4.0])
 def test_censored_noise_that_is_gaussian_or_student_t(df, backend):

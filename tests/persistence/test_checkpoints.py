@@ -150,3 +150,10 @@ def test_a_table_in_the_way_is_left_alone_and_nobody_is_told_to_delete_it(tmp_pa
         GPRegressor(checkpoint=tmp_path / "table.csv").fit(X[:20], y[:20])
     assert "delete" not in str(refusal.value).lower().replace(str(tmp_path).lower(), "")
     assert (tmp_path / "table.csv").read_text() == "a,b\n1,2\n"
+
+
+def test_a_saved_model_holds_no_path(tmp_path):
+    path = tmp_path / "confidential.checkpoint"
+    GPRegressor(checkpoint=path).fit(X[:30], y[:30]).save(tmp_path / "model.sgp")
+    assert b"confidential" not in (tmp_path / "model.sgp").read_bytes()
+    assert load(tmp_path / "model.sgp").checkpoint is None

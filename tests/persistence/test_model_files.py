@@ -56,7 +56,7 @@ def test_a_new_process_needs_only_the_file(tmp_path):
     frame, expected = pd.DataFrame(X, columns=["länge", "=1+1"]), []
     P = pd.DataFrame([[0.3, 0.4]], columns=frame.columns)
     for name in NAMES:
-        gp = GPRegressor(backend=small(name)).fit(frame, y, np.linspace(0, 0.01, 300))
+        gp = GPRegressor(backend=small(name)).fit(frame, y, noise_var=np.linspace(0, 0.01, 300))
         gp.save(tmp_path / name)
         expected.append(
             [*gp.predict(P, True), *gp.predict(P, True, latent=True), *gp.predict_interval(P)]

@@ -57,6 +57,13 @@ def assert_matches_the_cpu(device, name, path):
         assert robust.fit(X, y).score(X, y) > 0.9
 
 
+def assert_kiss_loads(device, path):
+    X, y = wavy(60)
+    gp = held(Matern(1.5, 0.5, 1.0), 0.05, small("kiss")).fit(X, y)
+    gp.save(path)
+    assert_agree(load(path, device=device).predict(X, True), gp.predict(X, True), 1e-9)
+
+
 def readings_of_a_step(tensors):
     """How often a step of SVGP reads from the mock device, whose `tensors` keep count."""
     counts = []
@@ -77,10 +84,11 @@ def test_a_gpu_matches_the_cpu(name, tmp_path):
 def test_a_mock_device_matches_the_cpu(tmp_path):
     code = """
 import sys, tests.mock_device
-from tests.runtime.test_devices import NAMES, assert_matches_the_cpu, readings_of_a_step
+from tests.runtime.test_devices import *
 for name in NAMES:
     assert_matches_the_cpu("mock", name, sys.argv[1])
     print(name)
+assert_kiss_loads("mock", sys.argv[1])
 print(readings_of_a_step(tests.mock_device.Remote))
 """
     *names, readings = run_python(code, tmp_path / "model.sgp", cwd=ROOT).split()

@@ -36,13 +36,14 @@ def answers(gp):
         return {"prediction": np.array(gp.predict(QUERIES, return_std=True)).tolist()}
     if isinstance(gp, GPClassifier):
         return {"probabilities": gp.predict_proba(QUERIES).tolist()}
+    exactly = {"noise_var": 0} if gp.likelihood == "gaussian" else {}
     found = {
-        "prediction": np.array(gp.predict(QUERIES, return_std=True)).tolist(),
-        "interval": np.array(gp.predict_interval(QUERIES)).tolist(),
+        "prediction": np.array(gp.predict(QUERIES, return_std=True, **exactly)).tolist(),
+        "interval": np.array(gp.predict_interval(QUERIES, **exactly)).tolist(),
         "numbers": [gp.noise_, gp.log_evidence_, *gp.trend_],
     }
     if gp.likelihood == "gaussian" and "calibrated" not in gp.summary():
-        found["updated"] = gp.partial_fit(QUERIES[:1], [0.5]).predict(QUERIES).tolist()
+        found["updated"] = gp.partial_fit(QUERIES[:1], [0.5], **exactly).predict(QUERIES).tolist()
     return found
 
 
@@ -68,7 +69,7 @@ def models():
         sizes |= {"grid_size": 12} if name == "kiss" else {}
         kernel = Matern(1.5, rotation="learn") + Periodic(2.0, columns="north")
         gp = GPRegressor(kernel, backend=settings(**sizes), mean="linear")
-        yield name, gp.fit(X[:40], y[:40], np.linspace(0, 0.01, 40))
+        yield name, gp.fit(X[:40], y[:40], noise_var=np.linspace(0, 0.01, 40))
     sites = pd.concat([X[:10]] * 4)
     yield "pooled", GPRegressor(Matern(), backend="vecchia").fit(sites, y[:40] / 5 + sites.east)
     yield "cells", streamed()

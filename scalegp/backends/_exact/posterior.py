@@ -76,7 +76,7 @@ def factorise(prior: Prior, data: Batch, bands: list[Tensor] | None = None) -> t
 def estimate_trend(prior: Prior, data: Batch, factor: Tensor) -> tuple[TrendEstimate, Projection]:
     """Generalised least squares, given the factor L."""
     whitened = solve_lower(factor, trend_and_target(prior, data))
-    return from_columns(whitened, log_determinant=2 * float(factor.diagonal().log().sum()))
+    return from_columns(prior.trend, whitened, 2 * float(factor.diagonal().log().sum()))
 
 
 @torch.no_grad()
@@ -106,7 +106,7 @@ class DensePosterior(Posterior):
         self.count = len(data.y)
         estimate, projection = estimate_trend(prior, data, factor)
         self.coefficients = estimate.coefficients
-        self.log_evidence = estimate.log_evidence
+        self.log_evidence = estimate.reported(prior.trend)
         self._trend_factor = estimate.trend_factor
         self._basis = projection.basis
         self._residual = projection.residual

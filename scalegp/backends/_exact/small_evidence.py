@@ -79,7 +79,7 @@ class _TermValues:
 
 
 class _Solution(NamedTuple):
-    """L, and the QR decomposition of `L^-1 [H, y]` as LAPACK packs it."""
+    """L, and the QR decomposition of `L^-1 [H, y]` and the trend's prior, as LAPACK packs it."""
 
     factor: np.ndarray
     packed: np.ndarray
@@ -94,7 +94,7 @@ class _Solution(NamedTuple):
 
     def by_covariance(self) -> np.ndarray:
         """G, on and above the diagonal only. Overwrites L."""
-        projection = lapack.dorgqr(self.packed, self.reflectors)[0]
+        projection = lapack.dorgqr(self.packed, self.reflectors)[0][: len(self.factor)]
         # The last column of Q is the residual at unit length.
         projection[:, -1] *= self.packed.diagonal()[-1]
         A = lapack.dtrtrs(self.factor, projection, lower=True, trans=1)[0]
@@ -109,6 +109,7 @@ class SmallEvidence:
     data: Batch
     terms: list[Term]
     columns: np.ndarray
+    prior_rows: np.ndarray
 
     @classmethod
     def of(cls, prior: Prior, data: Batch) -> "SmallEvidence | None":
@@ -118,7 +119,8 @@ class SmallEvidence:
         terms = prior.covariance.terms()
         if terms is None or not all(term.is_radial for term in terms):
             return None
-        return cls(prior, data, terms, trend_and_target(prior, data).numpy())
+        columns = trend_and_target(prior, data)
+        return cls(prior, data, terms, columns.numpy(), prior.trend.prior_rows(columns).numpy())
 
     def _solve(self, terms: list[_TermValues], noise: Tensor) -> _Solution | None:
         pairs = terms[0].variance * terms[0].correlations
@@ -132,7 +134,7 @@ class SmallEvidence:
         if failed or not (factor.diagonal() ** 2 > SMALLEST_PIVOT * diagonal).all():
             return None
         whitened = lapack.dtrtrs(factor, self.columns, lower=True)[0]
-        packed, reflectors, *_ = lapack.dgeqrf(whitened)
+        packed, reflectors, *_ = lapack.dgeqrf(np.concatenate([whitened, self.prior_rows]))
         return _Solution(factor, packed, reflectors)
 
     @torch.no_grad()

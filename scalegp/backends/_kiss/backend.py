@@ -71,6 +71,7 @@ class KISS(Backend):
 
     name = "kiss"
     _joins_outputs = False
+    _takes_gpu = False
     _size = "grid_size"
 
     def __init__(

@@ -105,7 +105,7 @@ class LowRank(Backend):
         with problem.progress.stage("Conditioning on all rows", problem.rows.count, "row") as tick:
             sums = self._last_pass(linear, dtype, problem, tick)
         if replace(held, prior=learned.prior).noise_follows_from_sums(problem):
-            sums = fit_noise(learned.prior, sums, linear.basis.size)
+            sums = fit_noise(learned.prior, sums, linear.n_with_prior)
             best_noise = learned.prior.frozen().noise
             linear = replace(linear, prior=replace(linear.prior, noise=best_noise))
         return WeightPosterior(linear, sums)

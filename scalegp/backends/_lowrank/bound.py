@@ -165,7 +165,7 @@ def full_objective(
     with torch.no_grad():
         linear = learnable.at(dtype)
     sums = linear.sums(rows, dtype)
-    weights = Weights(sums.gram, linear.basis.size)
+    weights = Weights(sums.gram, linear.n_with_prior)
     of_chunk = _ChunkGradient(learnable, weights.mean, weights.covariance(dtype), vector)
     (gradient,) = rows.map_add(of_chunk, linear.chunk)
     return weights.evidence(sums, restricted=True), gradient.numpy()

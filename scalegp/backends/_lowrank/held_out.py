@@ -91,7 +91,7 @@ class HeldOutWeights:
 
     def _by_weights(self, rows: np.ndarray, gram: Tensor) -> Iterator[Predictions]:
         """At `rows`, which `gram` does not hold."""
-        weights = Weights(gram, self._linear.basis.size)
+        weights = Weights(gram, self._linear.n_with_prior)
         for part in spans(len(rows), self._linear.chunk):
             seen = self._seen(rows[part], weights)
             variance = seen.root.square().sum(1) + seen.residual_variance
@@ -99,7 +99,7 @@ class HeldOutWeights:
 
     def _by_precision(self, branch: Branch, gram: Tensor) -> Iterator[Predictions]:
         """`gram` holds the branch's pending rows."""
-        seen = self._seen(branch.pending, Weights(gram, self._linear.basis.size))
+        seen = self._seen(branch.pending, Weights(gram, self._linear.n_with_prior))
         scaled_root = seen.root / seen.noise[:, None]
         matrix = torch.diag(1 / seen.noise) - scaled_root @ scaled_root.T
         weights = (self._data.y[branch.pending] - seen.mean) / seen.noise

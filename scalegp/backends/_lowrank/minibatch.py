@@ -95,9 +95,9 @@ class MinibatchTraining:
             linear = self._learnable.at(dtype)
         sums = linear.sums(ArrayRows.of(sample), dtype)
         if prior.noise.free and not (linear.absorbs or sample.noise_var.any()):
-            sums = fit_noise(prior, sums, linear.basis.size)
+            sums = fit_noise(prior, sums, linear.n_with_prior)
         gram = sums.gram * (self._trusted_rows / len(sample.y))
-        return NaturalGradient(gram, linear.basis.size, dtype)
+        return NaturalGradient(gram, linear.n_with_prior, dtype)
 
     def _safe_dtype(self) -> torch.dtype:
         sample = self._problem.observations.as_gaussian(self._monitor)
@@ -150,7 +150,7 @@ class MinibatchTraining:
             progress.stage += 1
 
         if progress.step % _STEPS_BETWEEN_PROBES == 0:
-            size = self.natural.n_features
+            size = self.natural.n_with_prior
             self.natural = NaturalGradient(self.natural.gram, size, self._safe_dtype())
 
     def _state(self, progress: _Progress) -> dict[str, Any]:
@@ -167,7 +167,7 @@ class MinibatchTraining:
         self._adam.state = state["adam"]
         gram = state["gram"].to(self._problem.scaling.device)
         dtype = torch.float32 if state["float32"] else torch.float64
-        self.natural = NaturalGradient(gram, self.natural.n_features, dtype)
+        self.natural = NaturalGradient(gram, self.natural.n_with_prior, dtype)
         return _Progress(**state["progress"])
 
     def run(self, tick: Tick) -> Trace:

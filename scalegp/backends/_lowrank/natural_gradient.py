@@ -23,12 +23,12 @@ class NaturalGradient:
         mean, covariance: Of the weights, with the same leading shape. The latter is in `dtype`.
     """
 
-    def __init__(self, gram: Tensor, n_features: int, dtype: torch.dtype) -> None:
+    def __init__(self, gram: Tensor, n_with_prior: int, dtype: torch.dtype) -> None:
         self.gram = gram
-        self.n_features = n_features
+        self.n_with_prior = n_with_prior
         self.dtype = dtype
         is_stack = gram.ndim > 2
-        self._weights = [Weights(part, n_features) for part in (gram if is_stack else [gram])]
+        self._weights = [Weights(part, n_with_prior) for part in (gram if is_stack else [gram])]
         means = [weights.mean for weights in self._weights]
         covariances = [weights.covariance(dtype) for weights in self._weights]
         self.mean = torch.stack(means) if is_stack else means[0]
@@ -42,17 +42,17 @@ class NaturalGradient:
         target = target.where(target.sum().isfinite(), self.gram)
         while cautious and rate > _LEAST_RATE and not self._keeps_precision(target, rate):
             rate /= 2
-        return NaturalGradient(self.gram.lerp(target, rate), self.n_features, self.dtype)
+        return NaturalGradient(self.gram.lerp(target, rate), self.n_with_prior, self.dtype)
 
     def _keeps_precision(self, target: Tensor, rate: float) -> bool:
         """Whether the new precision, less the share to keep of the old, is positive definite."""
         excess = ((1 - rate - _KEPT_PRECISION) * self.gram + rate * target)[..., :-1, :-1]
-        excess.diagonal(dim1=-2, dim2=-1)[..., : self.n_features] += 1 - _KEPT_PRECISION
+        excess.diagonal(dim1=-2, dim2=-1)[..., : self.n_with_prior] += 1 - _KEPT_PRECISION
         return try_cholesky(excess) is not None
 
     def divergence(self) -> float:
-        """KL from the prior, with the trend's flat prior taken as a density of 1."""
-        variances = self.covariance.diagonal(dim1=-2, dim2=-1)[..., : self.n_features]
-        expected_square = (variances + self.mean[..., : self.n_features].square()).sum()
+        """KL from the prior, with a flat prior taken as a density of 1."""
+        variances = self.covariance.diagonal(dim1=-2, dim2=-1)[..., : self.n_with_prior]
+        expected_square = (variances + self.mean[..., : self.n_with_prior].square()).sum()
         half_log_precision = sum(w.factor.diagonal().log().sum() for w in self._weights)
         return float((expected_square - self.mean.numel()) / 2 + half_log_precision)

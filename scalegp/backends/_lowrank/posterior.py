@@ -30,7 +30,7 @@ class WeightPosterior(Posterior):
         self.sums = sums
         self.prior = linear.prior
         self.count = int(sums.n_rows)
-        weights = Weights(sums.gram, linear.basis.size)
+        weights = Weights(sums.gram, linear.n_with_prior)
         self._mean = weights.mean
         self._root = invert_lower(weights.factor)  # their covariance is `root' root`
         self.coefficients = weights.mean[linear.basis.size :]
@@ -169,7 +169,7 @@ class WeightPosterior(Posterior):
         """From the upper bound of Titsias (2014), which adds `sum t` to every row's noise."""
         if self.has_finite_rank or self.linear.absorbs:
             return None
-        size = self.linear.basis.size
+        size = self.linear.n_with_prior
         residual_variance = float(self.sums.residual_variance)
         misfit = Weights(self.sums.gram, size).misfit
         noisier_misfit = Weights(self.sums.gram / (1 + residual_variance), size).misfit

@@ -25,30 +25,19 @@ from scalegp.backends._posterior import State
 from scalegp.backends._problem import Problem
 from scalegp.likelihoods._base import NonGaussianModel, ObservationModel
 
-# A wide prior on the trend keeps it finite when, say, every count is 0.
-_TREND_PRECISION = 0.01
 _MOST_PASSES = 200
 _LEAST_RATE = 1e-3
 
 
 class SiteBound:
-    """A `Bound` for weights with means (C, P) and covariances (C, P, P).
-
-    `batch` stands for its share of `n_rows` rows.
-    """
+    """A `Bound` for weights with means (C, P) and covariances (C, P, P)."""
 
     def __init__(
-        self,
-        observations: ObservationModel,
-        n_rows: int,
-        linear: LinearModel,
-        batch: Batch,
-        dtype: torch.dtype,
+        self, observations: ObservationModel, linear: LinearModel, batch: Batch, dtype: torch.dtype
     ) -> None:
         assert isinstance(observations, NonGaussianModel)
         self._observations = observations
         self._batch = batch
-        self._share = len(batch.y) / n_rows
         self._features = linear.basis.features(batch.X, dtype)
         self._columns = linear.columns(batch, self._features.detach())
         self._residual_variance = linear.basis.residual_variance(batch.X, self._features.detach())
@@ -79,8 +68,6 @@ class SiteBound:
         weighted = (columns * of_rows[:, None] for of_rows in precision.T.to(columns.dtype))
         grams = torch.stack([lower_product(part, columns) for part in weighted]).double()
         grams[:, -1] = precision_times_value.T.to(columns.dtype) @ columns
-        n_features = self._features.shape[1]
-        grams.diagonal(dim1=1, dim2=2)[:, n_features:] += _TREND_PRECISION * self._share
         return grams
 
     def gram(self, mean: Tensor, covariance: Tensor) -> Tensor:
@@ -119,26 +106,25 @@ class SiteTraining(MinibatchTraining):
     _whole_batch_rate = 0.6
 
     def _bound(self, linear: LinearModel, batch: Batch, dtype: torch.dtype) -> SiteBound:
-        return SiteBound(self._problem.observations, self._n_rows, linear, batch, dtype)
+        return SiteBound(self._problem.observations, linear, batch, dtype)
 
     @torch.no_grad()
     def _first_weights(self, sample: Batch, dtype: torch.dtype) -> NaturalGradient:
         linear = self._learnable.at(dtype)
-        bound = SiteBound(self._problem.observations, self._trusted_rows, linear, sample, dtype)
+        bound = SiteBound(self._problem.observations, linear, sample, dtype)
         gram = bound.first_gram() * (self._trusted_rows / len(sample.y))
-        return NaturalGradient(gram, linear.basis.size, dtype)
+        return NaturalGradient(gram, linear.n_with_prior, dtype)
 
 
 @torch.no_grad()
 def _chunk_sums(
     observations: ObservationModel,
-    n_rows: int,
     linear: LinearModel,
     weights: tuple[Tensor, Tensor],
     batch: Batch,
 ) -> Sums:
     mean, covariance = weights
-    bound = SiteBound(observations, n_rows, linear, batch, covariance.dtype)
+    bound = SiteBound(observations, linear, batch, covariance.dtype)
     return bound.total(mean, covariance), bound.gram(mean, covariance)
 
 
@@ -148,7 +134,7 @@ def _one_pass(
     """The bound over all the rows, and where a full natural-gradient step would lead."""
     n_rows = problem.rows.count
     weights = natural.mean, natural.covariance
-    of_chunk = partial(_chunk_sums, problem.observations, n_rows, linear, weights)
+    of_chunk = partial(_chunk_sums, problem.observations, linear, weights)
     with problem.progress.stage("Conditioning on all rows", n_rows, "row") as tick:
         entry = problem.checkpoint.entry("natural-gradient pass")
         expected, gram = problem.rows.map_add(of_chunk, linear.chunk, tick, entry=entry)

@@ -1,6 +1,6 @@
 """The Bayesian linear model that RFF, FITC, VFE and SVGP share.
 
-    y_i = phi_i'v + h_i'beta + noise of variance lam_i,     v ~ N(0, I),  beta flat
+    y_i = phi_i'v + h_i'beta + noise of variance lam_i,     v ~ N(0, I),  beta flat or N(0, I)
 
 `phi` are the basis's features, `h` the trend's columns, and `t_i = k(x_i, x_i) - |phi_i|^2` is the
 residual variance, which the features miss. FITC adds `t_i` to `lam_i` (Snelson and Ghahramani,
@@ -71,6 +71,12 @@ class LinearModel:
         """How many rows to work on at once."""
         return max(1024, 2 * chunk_rows(self.basis.size, self.prior.scaling.device))
 
+    @property
+    def n_with_prior(self) -> int:
+        """How many of the weights `[v, beta]` have the prior N(0, 1). They come first."""
+        trend = self.prior.trend
+        return self.basis.size + (trend.size if trend.has_prior else 0)
+
     def floored_noise(self, batch: Batch) -> Tensor:
         noise = self.prior.noise_of(batch)
         # The floor passes gradients, or a learned noise that reached it could never leave.
@@ -117,16 +123,16 @@ def weighted_gram(columns: Tensor, noise: Tensor) -> Tensor:
 
 
 class Weights:
-    """The Gaussian posterior over `[v, beta]`, given a gram matrix and the number of features.
+    """The Gaussian posterior over `[v, beta]`, given a gram matrix and `n_with_prior`.
 
     Attributes:
         factor: The Cholesky factor of its precision.
     """
 
-    def __init__(self, gram: Tensor, n_features: int) -> None:
-        self.n_features = n_features
+    def __init__(self, gram: Tensor, n_with_prior: int) -> None:
+        self.n_with_prior = n_with_prior
         precision = gram[:-1, :-1].clone()
-        precision.diagonal()[:n_features] += 1
+        precision.diagonal()[:n_with_prior] += 1
         self.factor, failed = torch.linalg.cholesky_ex(precision)
         self._solve(gram)
         # One test, as each reads back from a GPU.
@@ -154,12 +160,12 @@ class Weights:
         """The log evidence, or its bound: at the best beta, or `restricted`, with it integrated."""
         pivots = self.factor.diagonal()
         if not restricted:
-            pivots = pivots[: self.n_features]
+            pivots = pivots[: self.n_with_prior]
         of_noise = sums.n_rows * math.log(2 * math.pi) + sums.log_noise + sums.residual_variance
         return -float((of_noise + self.misfit) / 2 + pivots.log().sum())
 
 
-def fit_noise(prior: Prior, sums: RowSums, n_features: int) -> RowSums:
+def fit_noise(prior: Prior, sums: RowSums, n_with_prior: int) -> RowSums:
     """Set the prior's noise to the best for these sums, and return them rescaled to it.
 
     No further pass is needed, provided that every `lam_i` is that one noise.
@@ -176,7 +182,7 @@ def fit_noise(prior: Prior, sums: RowSums, n_features: int) -> RowSums:
 
     def loss(log_noise: float) -> float:
         rescaled = set_noise(log_noise)
-        evidence = Weights(rescaled.gram, n_features).evidence(rescaled, restricted=True)
+        evidence = Weights(rescaled.gram, n_with_prior).evidence(rescaled, restricted=True)
         log_hyperprior, _ = vector.log_prior()
         return -(evidence + log_hyperprior)
 

@@ -57,7 +57,9 @@ class HeldOutTrend:
         columns[:, -1] -= columns[:, :-1] @ evidence.coefficients
         whitened = inverse @ columns
         self._precision = Precision.of(rows, inverse.T @ inverse, inverse.T @ whitened)
-        self._gram = whitened.T @ whitened
+        of_prior = prior.trend.prior_rows(whitened)
+        of_prior[:, -1] -= of_prior[:, :-1] @ evidence.coefficients
+        self._gram = whitened.T @ whitened + of_prior.T @ of_prior
         self._wasted_share = 0.0
         if len(rows) < len(data.y):
             self._gram[:-1, :-1] += _KEPT_SHARE * evidence.trend_factor @ evidence.trend_factor.T

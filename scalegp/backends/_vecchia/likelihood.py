@@ -45,10 +45,15 @@ class Evidence(TrendEstimate):
 
     @classmethod
     def of(
-        cls, gram: Tensor, log_pivots: float, conditionals: Conditionals, jitter: float
+        cls,
+        prior: Prior,
+        gram: Tensor,
+        log_pivots: float,
+        conditionals: Conditionals,
+        jitter: float,
     ) -> Evidence:
         """From the weighted sums of `z z'` and of `log L_last`."""
-        trend = from_gram(gram, 2 * log_pivots, conditionals.weights.sum())
+        trend = from_gram(prior.trend, gram, 2 * log_pivots, conditionals.weights.sum())
         return cls(trend.trend_factor, trend.coefficients, trend.log_evidence, jitter, gram)
 
     def by_gram(self) -> Tensor:
@@ -91,7 +96,7 @@ def _solve_compiled(
 
     scores, jitter = with_jitter(attempt, solvers.typical_variance(prior, data))
     gram = torch.from_numpy(scores.gram)
-    return Evidence.of(gram, float(scores.log_pivots), conditionals, jitter), scores
+    return Evidence.of(prior, gram, float(scores.log_pivots), conditionals, jitter), scores
 
 
 def scored_objective(
@@ -156,7 +161,7 @@ def _solve_in_torch(prior: Prior, conditionals: Conditionals) -> tuple[Evidence,
     weights = columns.new_tensor(conditionals.weights)
     gram = solved.z.T * weights @ solved.z
     log_pivots = -float(weights @ solved.u[:, -1].log())
-    return Evidence.of(gram, log_pivots, conditionals, jitter), solved
+    return Evidence.of(prior, gram, log_pivots, conditionals, jitter), solved
 
 
 def torch_objective(

@@ -63,7 +63,7 @@ def _trend_from_every_row(prior: Prior, rows: Neighbourhood, k: int) -> TrendEst
         gram = evidence_of(prior, rows.conditionals_at(slots, np.ones(len(slots)), k)).gram
         assert gram is not None
         grams.append(gram)
-    return from_gram(torch.stack(grams).sum(0), log_determinant=0.0, n_rows=rows.count)
+    return from_gram(prior.trend, torch.stack(grams).sum(0), 0.0, rows.count)
 
 
 def whole_evidence(prior: Prior, rows: Neighbourhood, k: int) -> Evidence:
@@ -108,7 +108,7 @@ class VecchiaPosterior(Posterior):
         self.gap_ratio = gap_ratio
         self.count = rows.count
         self.coefficients = evidence.coefficients
-        self.log_evidence = evidence.log_evidence
+        self.log_evidence = evidence.reported(prior.trend)
         self.jitter = evidence.jitter
         self.kriging = Kriging(prior, rows.data, evidence)
 
@@ -379,7 +379,7 @@ class VecchiaPosterior(Posterior):
         return self.training_rows._asdict() | {
             "trend_factor": self.kriging.evidence.trend_factor,
             "coefficients": self.coefficients,
-            "log_evidence": self.log_evidence,
+            "log_evidence": self.kriging.evidence.log_evidence,
             "jitter": self.jitter,
             "seed": self.rows.seed,
             "neighbours": self.counts._asdict(),
