@@ -64,7 +64,7 @@ def interval(
     model: FittedModel, X: Any, noise_var: Any, *, level: float, verbose: bool | str = False
 ) -> tuple[np.ndarray, np.ndarray]:
     X, known_noise = _checked(model, X, noise_var, latent=False)
-    return model.interval(X, model.predictive(X, known_noise, verbose), level)
+    return model.predictive(X, known_noise, verbose).interval(level)
 
 
 def draws(

@@ -305,7 +305,7 @@ class GPRegressor(RegressorMixin, GPModel):
         """The law of a new observation at each of the inputs (q, d), or with `latent` of f.
 
         It has SciPy's `mean()`, `std()`, `ppf(q)`, `cdf(y)`, `sf(y)`, `logpdf(y)` and
-        `interval(level)`. `calibrate` does not change it.
+        `interval(level)`.
         """
         if outputs := self._several():
             return several.Question.of(outputs, X, noise_var, exposure, latent).distributions()
@@ -510,19 +510,18 @@ class GPRegressor(RegressorMixin, GPModel):
         exposure: Any = None,
         hold_out: Any = None,
     ) -> Self:
-        """Fit the intervals to the errors on held-out rows, or without them to leave-one-out ones.
+        """Fit the error bars to the errors on held-out rows, or without them to leave-one-out ones.
 
         With `hold_out`, the errors are those of `loo` with the same arguments, so any X and y are
         training rows. Choose it to imitate the predictions to come, as `"sites"` does new sites.
 
-        It changes `predict_interval` and a report's coverage, curve and interval score. The std,
-        samples, `nll` and `crps` stay as they were. `fit` and `partial_fit` clear it.
+        It changes the whole predictive distribution but its mean, so stds, intervals, samples,
+        maps and scores agree. `fit` and `partial_fit` clear it.
         """
-        model = self._fitted("calibrate")
+        model = self._fitted("calibrate").uncalibrated()
         known = self._known(X, noise_var, exposure)
         if hold_out is not None or (X is None and y is None):
-            left_out = cross_validation.leave_out(model, X, y, known, hold_out)
-            self._hold(cross_validation.calibrated(model, left_out))
+            self._hold(cross_validation.calibrated(model, X, y, known, hold_out))
             return self
         given = model.rows(X, y, known)
         raw = given.transformed(given.reservoir.raw(slice(None)))
@@ -532,8 +531,7 @@ class GPRegressor(RegressorMixin, GPModel):
                 "Pass held-out rows, or call calibrate() with none.",
                 stacklevel=2,
             )
-        predicted = assessment.predict_rows(model, raw, self.verbose)
-        self._hold(assessment.calibrated(model, predicted, held_out=True))
+        self._hold(assessment.calibrated_on_unseen(model, raw, self.verbose))
         return self
 
 

@@ -15,7 +15,7 @@ from scalegp._data.schema import Schema
 from scalegp._estimator.arguments import check_kernel_argument, check_noise, check_transform
 from scalegp._estimator.distribution import Distributions
 from scalegp._evaluation.groups import ByLabel, BySpread, Grouping
-from scalegp._evaluation.report import LEVEL, Report
+from scalegp._evaluation.report import Report
 from scalegp._evaluation.scope import Scope
 from scalegp._evaluation.tally import Scored, report_of, tally
 from scalegp._model.assessment import are_labels
@@ -180,7 +180,7 @@ class Question:
             measured, own = values[is_measured], law.take(is_measured)
             if (warp := model.warps[output]) is not None:
                 warp.check(measured)
-            scored = Scored.of(measured, own, own.interval(LEVEL))
+            scored = Scored.of(measured, own)
             groupings = self._groupings(groups, is_measured, scored)
             sums = tally(scored, self.X[is_measured], groupings, measured[0])
             reports[name] = report_of(sums, groupings, False, _SCOPE, values - law.mean)

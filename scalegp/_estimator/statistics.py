@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from scalegp._data.schema import Encoded
-from scalegp._estimator.distribution import Distribution
 from scalegp._estimator.regressor import GPRegressor
 from scalegp._runtime.arguments import check_level
 
@@ -45,8 +44,6 @@ class Statistics:
         """An array (q,) or (q, t) for each name. `extras` are a `noise_var` or an `exposure`."""
         law = self._gp.predict_distribution(X, latent=self._latent, **extras)
         found = [law.mean(), law.std()]
-        if self.level is not None and isinstance(law, Distribution) and not self._latent:
-            found += self._gp._fitted().interval(X.X, law._predictive, self.level)
-        elif self.level is not None:
+        if self.level is not None:
             found += law.interval(self.level)
         return found if self.limit is None else [*found, law.sf(self.limit)]

@@ -28,16 +28,13 @@ class Queries(NamedTuple):
     Attributes:
         rows: (q,), their positions in the folds.
         points: (q, k), their coordinates.
-        avoid: (q, a), the numbers of further folds that each may not use, if there are any.
     """
 
     rows: np.ndarray
     points: np.ndarray
-    avoid: np.ndarray | None = None
 
     def take(self, index: np.ndarray) -> "Queries":
-        avoid = None if self.avoid is None else self.avoid[index]
-        return Queries(self.rows[index], self.points[index], avoid)
+        return Queries(self.rows[index], self.points[index])
 
 
 class _Side(NamedTuple):
@@ -76,8 +73,6 @@ class FoldSearch:
 
     def _large_folds(self, queries: Queries, count: int) -> list[np.ndarray]:
         """The places of each set of queries that all bar the same, if there are many of them."""
-        if queries.avoid is not None:
-            return []
         numbers = self._folds.number[queries.rows]
         distinct, sizes = np.unique(numbers, return_counts=True)
         is_large = sizes * count * _MARKS_A_NEIGHBOUR >= len(self._members)
@@ -95,13 +90,7 @@ class FoldSearch:
         return self._closest(queries.points, candidates, count, in_order=True)
 
     def _is_barred(self, queries: Queries, candidates: np.ndarray) -> np.ndarray:
-        rows = self._members[candidates]
-        is_barred = self._folds.bars(queries.rows[:, None], rows)
-        if queries.avoid is not None:
-            numbers = self._folds.number[rows]
-            for fold in queries.avoid.T:
-                is_barred |= numbers == fold[:, None]
-        return is_barred
+        return self._folds.bars(queries.rows[:, None], self._members[candidates])
 
     def _on_side(self, side: _Side, queries: Queries, count: int) -> np.ndarray:
         """The nearest allowed members (q, count) of lower rank, in no order, with -1 for none."""

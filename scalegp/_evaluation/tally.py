@@ -23,8 +23,7 @@ _PIT_BINS = 20
 class Scored(NamedTuple):
     """Each row's terms of the scores, all (n,). The interval is the 95% one.
 
-    `pit` is the predictive distribution function at y. A row's interval holds it at every level
-    above its `least_level`.
+    `pit` is the predictive distribution function at y.
     """
 
     y: np.ndarray
@@ -36,22 +35,12 @@ class Scored(NamedTuple):
     interval_score: np.ndarray
     pit: np.ndarray
     width: np.ndarray
-    least_level: np.ndarray
 
     @classmethod
-    def of(
-        cls,
-        y: np.ndarray,
-        predictive: Predictive,
-        interval: tuple[np.ndarray, np.ndarray],
-        least_level: np.ndarray | None = None,
-    ) -> "Scored":
-        """Without `least_level`, intervals are taken to be the central ones of `predictive`."""
-        lower, upper = interval
+    def of(cls, y: np.ndarray, predictive: Predictive) -> "Scored":
+        lower, upper = predictive.interval(LEVEL)
         error = y - predictive.mean
         pit = predictive.pit(y)
-        if least_level is None:
-            least_level = np.abs(2 * pit - 1)
         return cls(
             y=y,
             squared_error=error**2,
@@ -62,7 +51,6 @@ class Scored(NamedTuple):
             interval_score=interval_score(y, lower, upper, LEVEL),
             pit=pit,
             width=upper - lower,
-            least_level=least_level,
         )
 
 
@@ -147,7 +135,7 @@ def tally(
     with np.errstate(over="ignore"):
         totals = terms.sum(0)
         squares = np.square(terms).sum(0)
-    inside = np.searchsorted(np.sort(scored.least_level), _LEVELS - 1e-12)
+    inside = np.searchsorted(np.sort(np.abs(2 * scored.pit - 1)), _LEVELS - 1e-12)
     pit, _ = np.histogram(scored.pit.clip(0, 1), _PIT_BINS, (0, 1))
     tables = [_group_table(scored, X, grouping) for grouping in groupings]
     return _Sums(totals, squares, inside, pit, tables).flat()

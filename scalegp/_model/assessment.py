@@ -10,8 +10,13 @@ import numpy as np
 from scalegp._data.dask_arrays import PERSIST
 from scalegp._data.rows import ArrayRows, Batch, Rows, Sums
 from scalegp._data.samples import seem_among
-from scalegp._evaluation.conformal import Calibration
-from scalegp._evaluation.folds import Folds
+from scalegp._evaluation.calibration import (
+    Calibration,
+    best_stretch,
+    conformal_knots,
+    normal_scores,
+    rows_needed,
+)
 from scalegp._evaluation.groups import ByLabel, ByRegion, BySpread, Grouping
 from scalegp._evaluation.report import LEVEL, Report
 from scalegp._evaluation.scope import ANY_ROWS, UNSEEN_ROWS, Scope
@@ -20,7 +25,8 @@ from scalegp._model.fitted import FittedModel
 from scalegp._numerics.parameters import as_tensor
 from scalegp._runtime.memory import spans
 from scalegp._runtime.progress import Progress
-from scalegp._selection.local_scale import Shape
+from scalegp._selection.error_bars import choose_error_bars, from_unseen_rows
+from scalegp._selection.local_scale import LocalScale, Shape
 from scalegp.likelihoods._predictive import Predictive
 
 _SCORED_AT_ONCE = 2**14
@@ -28,6 +34,9 @@ _SCORED_AT_ONCE = 2**14
 _STREAMED_FROM = 2**24
 _GROUPING_ROWS = 20_000
 _USUAL_SHARE = 0.95
+# With fewer rows to calibrate on, a map of their errors would be noise.
+_SPLIT_FROM = 200
+_STRETCH_ROWS = 5000
 
 
 class Predicted(NamedTuple):
@@ -41,8 +50,8 @@ class Predicted(NamedTuple):
     censored: np.ndarray
     shape: Shape | None = None
 
-    def take(self, part: slice) -> "Predicted":
-        shape = self.shape and Shape(*(values[part] for values in self.shape))
+    def take(self, part: slice | np.ndarray) -> "Predicted":
+        shape = self.shape and self.shape.take(part)
         return Predicted._make([*(values[part] for values in self[:-1]), shape])
 
     def predictive(self, model: FittedModel) -> Predictive:
@@ -87,12 +96,7 @@ def _score_chunk(model: FittedModel, rows: Predicted) -> Scored:
         scored = _score_chunk(model, rows._replace(y=y, censored=0 * rows.censored))
         nll = np.where(rows.censored == 0, scored.nll, -np.log(chance.clip(1e-300)))
         return scored._replace(nll=nll)
-    if model.calibration is None:
-        return Scored.of(rows.y, predictive, predictive.interval(LEVEL))
-    expected_error = model.expected_error(rows.X, predictive)
-    interval = model.calibrated_interval(predictive, expected_error, LEVEL)
-    least_level = model.calibration.least_level(predictive.distance(rows.y) / expected_error)
-    return Scored.of(rows.y, predictive, interval, least_level)
+    return Scored.of(rows.y, predictive)
 
 
 def _score(model: FittedModel, rows: Predicted) -> Scored:
@@ -181,18 +185,67 @@ def seem_fitted(model: FittedModel, raw: Batch) -> bool:
     return seem_among(model.to_internal(raw), model.kept_rows, list(model.schema.axes(plain)))
 
 
+def _with_local(model: FittedModel, local: LocalScale | None) -> FittedModel:
+    return model if local is None else replace(model, local=replace(local, is_calibrations=True))
+
+
+def may_become_local(model: FittedModel) -> bool:
+    """Whether `calibrate` should try local error bars, as the fit has not made any."""
+    return model.local is None and model.likelihood._conjugate and model.outcomes is None
+
+
+def with_map_of_own_errors(model: FittedModel, sample: Batch | None) -> FittedModel:
+    """With local error bars from its training rows, if they help. `sample` is as for the fit."""
+    local, _ = choose_error_bars(model.posterior, sample, "auto", 0, model.warp is None)
+    return _with_local(model, local)
+
+
+def calibrated_on_unseen(model: FittedModel, raw: Batch, verbose: bool | str) -> FittedModel:
+    """The guarantee needs scores that a map of the errors has not seen, so that takes half."""
+    rows = predict_rows(model, raw, verbose)
+    order = np.random.default_rng([len(rows.y), 4]).permutation(len(rows.y))
+    for_map, for_scores = np.array_split(order, 2)
+    if may_become_local(model) and len(rows.y) >= _SPLIT_FROM:
+        half, target = rows.take(for_map), model.target
+        y = half.y if model.warp is None else model.warp.forward(half.y)
+        std = np.sqrt(half.variance + model.noise + half.known_noise + 1e-30 * target.variance_unit)
+        moments = (y - half.mean) / std, target.forward(half.mean), std / target.scale
+        X = model.scaling.encode(as_tensor(half.X))
+        local = from_unseen_rows(model.posterior.prior.covariance, X, *moments, model.warp is None)
+        if local is not None:
+            model, rows = _with_local(model, local), rows.take(for_scores)
+            rows = rows._replace(shape=model.shape(rows.X, rows.mean, rows.variance))
+    return calibrated(model, rows, n_rows=len(raw.y), held_out=True)
+
+
 def calibrated(
-    model: FittedModel,
-    rows: Predicted,
-    *,
-    held_out: bool,
-    folds: Folds | None = None,
-    barred: str | None = None,
+    model: FittedModel, rows: Predicted, *, n_rows: int, held_out: bool, excluded: str | None = None
 ) -> FittedModel:
-    """The model with its intervals fitted to the errors at `rows`. See `Calibration`."""
-    predictive = rows.predictive(model)
-    y = _filled_in(rows, predictive)[0] if rows.censored.any() else rows.y
-    errors = predictive.distance(y) / predictive.uniform.scale
-    calibration = Calibration.fit(model.coordinates(rows.X), errors, held_out=held_out, folds=folds)
-    usual_std = None if held_out else float(np.quantile(predictive.uniform.scale, _USUAL_SHARE))
-    return replace(model, calibration=replace(calibration, barred=barred, usual_std=usual_std))
+    """The model with its distribution fitted to the errors at `rows`. See `Calibration`."""
+    if len(rows.y) < rows_needed(LEVEL):
+        raise ValueError(
+            f"Calibrating 95% intervals takes at least {rows_needed(LEVEL)} rows, and there are "
+            f"{len(rows.y)}."
+        )
+    if rows.censored.any():
+        rows = rows._replace(y=_filled_in(rows, rows.predictive(model))[0])
+
+    def stretched(rows: Predicted, stretch: float) -> Predictive:
+        shape = (rows.shape or Shape.uniform(len(rows.y))).times(stretch)
+        return model.with_shape(rows.mean, rows.variance, rows.known_noise, shape)
+
+    some = rows.take(slice(None, None, max(len(rows.y) // _STRETCH_ROWS, 1)))
+    stretch = best_stretch(lambda factor: stretched(some, factor).log_density(some.y).mean())
+    parts = [rows.take(part) for part in spans(len(rows.y), _SCORED_AT_ONCE)]
+    scores = np.concatenate([normal_scores(stretched(part, stretch), part.y) for part in parts])
+    usual_std = float(np.quantile(model.stationary_std(rows.variance), _USUAL_SHARE))
+    calibration = Calibration(
+        stretch,
+        conformal_knots(scores),
+        n_scores=len(scores),
+        n_rows=n_rows,
+        held_out=held_out,
+        excluded=excluded,
+        usual_std=None if held_out else usual_std,
+    )
+    return replace(model, calibration=calibration)

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from scalegp._data.rows import ArrayRows, Batch, Rows
-from scalegp._data.samples import distinct_places_of
-from scalegp._evaluation.folds import Folds
+from scalegp._data.samples import distinct_places_of, kept_sample
 from scalegp._evaluation.groups import ByLabel
 from scalegp._evaluation.hold_out import HoldOut, check_hold_out
 from scalegp._evaluation.predictable import predictable
@@ -30,14 +29,12 @@ class LeftOut:
         rows: Those that could be predicted.
         is_scored: A mask of them among the rows that were asked for.
         is_in_order: Whether those are the user's rows in their order, and no sample or stream.
-        folds: Of `rows`, unless they were left out singly.
     """
 
     rows: Predicted
     is_scored: np.ndarray
     is_in_order: bool
     scope: Scope
-    folds: Folds | None = None
 
 
 def require_leave_one_out(model: FittedModel) -> None:
@@ -97,7 +94,7 @@ def _singly(model: FittedModel, given: Rows | None) -> LeftOut:
     latent_variance = variance - model.posterior.prior.noise_of(scored)
     predicted = _in_user_units(model, scored, mean, latent_variance)
 
-    shape = model.shape(predicted.X, predicted.mean, predicted.variance, are_rows=True)
+    shape = model.shape(predicted.X, predicted.mean, predicted.variance, "others")
     has_all_rows = len(scored.y) == model.posterior.count
     training_inputs = predicted.X
     if kept is not None and not has_all_rows:
@@ -138,19 +135,24 @@ def _in_folds(model: FittedModel, given: Rows | None, hold_out: HoldOut) -> Left
     wanted = np.arange(len(data.y))
     if asked_for is not None and asked_for is not data:
         wanted = distinct_places_of(asked_for, data)
-    folds = hold_out.folds(model.scaling.decode(data.X).cpu().numpy(), wanted)
+    X = model.scaling.decode(data.X).cpu().numpy()
+    folds = hold_out.folds(X, wanted)
     is_scored = predictable(folds, wanted, model.posterior.prior.trend(data.X).cpu().numpy())
 
     scored = wanted[is_scored]
     predicted, order = np.unique(scored, return_inverse=True)
     mean, variance = model.posterior.held_out(data, folds, predicted)
     n_unscored = len(wanted) - len(scored)
+    rows = _in_user_units(model, data.take(scored), mean[order], variance[order], scored)
+    if model.local is not None:
+        # A new site has no errors of its own to go by.
+        usable = model.local.errors.outside(folds, model.coordinates(X), scored)
+        rows = rows._replace(shape=model.shape(rows.X, rows.mean, rows.variance, usable))
     return LeftOut(
-        rows=_in_user_units(model, data.take(scored), mean[order], variance[order], scored),
+        rows=rows,
         is_scored=is_scored,
         is_in_order=given is None or isinstance(given, ArrayRows),
         scope=hold_out.scope.without_earliest(n_unscored) if n_unscored else hold_out.scope,
-        folds=folds.among(scored),
     )
 
 
@@ -177,14 +179,21 @@ def report_on(model: FittedModel, left_out: LeftOut, groups: Any) -> Report:
         residuals = np.full(len(left_out.is_scored), np.nan)
         residuals[left_out.is_scored] = left_out.rows.residuals(model)
     scope = left_out.scope
-    barred = None if model.calibration is None else model.calibration.barred
-    if barred is not None and barred == scope.held_out:
+    excluded = None if model.calibration is None else model.calibration.excluded
+    if excluded is not None and excluded == scope.held_out:
         scope = scope.already_calibrated()
     return assessment.report_on(model, left_out.rows, groups, scope, residuals)
 
 
-def calibrated(model: FittedModel, left_out: LeftOut) -> FittedModel:
-    """The model with its intervals fitted to these errors."""
-    return assessment.calibrated(
-        model, left_out.rows, held_out=False, folds=left_out.folds, barred=left_out.scope.held_out
-    )
+def calibrated(model: FittedModel, X: Any, y: Any, noise_var: Any, hold_out: Any) -> FittedModel:
+    """The model with its distribution fitted to the errors that `leave_out` finds."""
+    if assessment.may_become_local(model):
+        sample = model.sample
+        if model.kept_rows is None and X is not None:
+            given = model.rows(X, y, noise_var, as_fitted=True).mapped(model.to_internal)
+            sample = kept_sample(given, KEPT_ROWS, 0)
+        if sample is not None or model.kept_rows is not None:
+            model = assessment.with_map_of_own_errors(model, sample)
+    left_out = leave_out(model, X, y, noise_var, hold_out)
+    rows, excluded = left_out.rows, left_out.scope.held_out
+    return assessment.calibrated(model, rows, n_rows=len(rows.y), held_out=False, excluded=excluded)

@@ -19,14 +19,14 @@ from scalegp._data.scaling import Scaling
 from scalegp._data.schema import Schema
 from scalegp._data.target import TargetTransform
 from scalegp._data.warp import Warp
-from scalegp._evaluation.conformal import Calibration
+from scalegp._evaluation.calibration import CalibratedPredictive, Calibration
 from scalegp._model.chunks import in_chunks, require_finite
 from scalegp._model.doubt import doubt
 from scalegp._model.staleness import Watch
 from scalegp._numerics.parameters import as_tensor
 from scalegp._runtime.memory import require_matrix
 from scalegp._runtime.threads import serial_blas
-from scalegp._selection.local_scale import LocalScale, Shape
+from scalegp._selection.local_scale import LocalScale, Shape, Usable
 from scalegp.backends._base import Backend
 from scalegp.backends._posterior import Posterior
 from scalegp.backends._problem import LEAST_LEARNED_NOISE
@@ -203,6 +203,13 @@ class FittedModel:
         """All the training rows or a sample of them, in internal units, if it has any."""
         return self.sample or self.posterior.training_rows
 
+    @property
+    def _fitted_local(self) -> LocalScale | None:
+        return None if self.local is None or self.local.is_calibrations else self.local
+
+    def uncalibrated(self) -> "FittedModel":
+        return replace(self, calibration=None, local=self._fitted_local)
+
     def without_sample(self) -> "FittedModel":
         """A lighter copy, to send to other processes."""
         return replace(self, sample=None)
@@ -265,22 +272,40 @@ class FittedModel:
         mean = self.target.inverse(mean)
         return mean, variance.clip(0) * self.target.variance_unit + self.doubt(X, mean)
 
+    def stationary_std(self, variance: np.ndarray) -> np.ndarray:
+        """Of a usual observation, on the latent scale, where the latent variance is this (n,)."""
+        return np.sqrt(variance + self.noise + self.usual_noise_var)
+
+    @property
+    def is_stationary(self) -> bool:
+        """Whether the error bars are the textbook GP's."""
+        return self.local is None and self.calibration is None
+
     def shape(
-        self, X: np.ndarray, mean: np.ndarray, variance: np.ndarray, *, are_rows: bool = False
+        self, X: np.ndarray, mean: np.ndarray, variance: np.ndarray, usable: Usable = "all"
     ) -> Shape | None:
-        """Of local error bars, given `uniform_latent`. Training rows pass over their own errors."""
+        """Of local error bars, given `uniform_latent`; or None if there are none."""
         if self.local is None:
             return None
-        std = np.sqrt(variance + self.noise + self.mean_noise_var) / self.target.scale
-        shape = self.local.at(self.coordinates(X), self.target.forward(mean), std, are_rows)
+        std = self.stationary_std(variance) / self.target.scale
+        shape = self.local.at(self.coordinates(X), self.target.forward(mean), std, usable)
         is_jitter = 0 < self.noise < 2 * LEAST_LEARNED_NOISE * self.target.variance_unit
         return shape.without_noise(variance, self.noise) if is_jitter else shape
+
+    def final_shape(self, variance: np.ndarray, shape: Shape | None) -> Shape:
+        """`shape`, with any calibration's stretch."""
+        shape = shape or Shape.uniform(len(variance))
+        if self.calibration is None:
+            return shape
+        return shape.times(self.calibration.stretch_at(self.stationary_std(variance)))
 
     def latent(self, X: np.ndarray, verbose: bool | str = False) -> tuple[np.ndarray, np.ndarray]:
         """The latent function's mean and variance (n,)."""
         mean, variance = self.uniform_latent(X, verbose)
-        shape = self.shape(X, mean, variance)
-        return mean, variance if shape is None else variance * shape.latent_ratio**2
+        if self.is_stationary:
+            return mean, variance
+        shape = self.final_shape(variance, self.shape(X, mean, variance))
+        return mean, variance * shape.latent_ratio**2
 
     def latent_mean(self, X: np.ndarray, verbose: bool | str = False) -> np.ndarray:
         """Its mean (n,) alone, which is quicker."""
@@ -297,8 +322,9 @@ class FittedModel:
         covariance[np.diag_indices(len(X))] += self.doubt(X, mean)
         variance = covariance.diagonal().copy()
         shape = self.shape(X, mean, variance)
-        if shape is not None:
-            covariance *= np.outer(shape.latent_ratio, shape.latent_ratio)
+        if not self.is_stationary:
+            ratio = self.final_shape(variance, shape).latent_ratio
+            covariance *= np.outer(ratio, ratio)
         return self.observed(mean, variance, known_noise, shape), covariance
 
     def _uniform_joint(
@@ -335,15 +361,14 @@ class FittedModel:
         # The level of y belongs to the trend alone.
         means[:, 0] += self.target.centre
         variances = moments[:, 1].clip(0) * self.target.variance_unit
-        if self.local is not None:
+        if not self.is_stationary:
             variances *= self.std_ratio(X)[1][:, None] ** 2
         return means, variances
 
     def std_ratio(self, X: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The latent mean (n,), and the factor by which local error bars stretch all about it."""
+        """The latent mean (n,), and the factor by which the error bars stretch all about it."""
         mean, variance = self.uniform_latent(X)
-        shape = self.shape(X, mean, variance)
-        return mean, np.ones(len(X)) if shape is None else shape.latent_ratio
+        return mean, self.final_shape(variance, self.shape(X, mean, variance)).latent_ratio
 
     def trend_at(self, X: np.ndarray) -> np.ndarray:
         """The estimated trend (n,) alone."""
@@ -368,6 +393,18 @@ class FittedModel:
             self.posterior.prior.covariance.coordinates, self.filled(X), self.scaling, 64
         )
 
+    def with_shape(
+        self, mean: np.ndarray, variance: np.ndarray, known: np.ndarray | float, shape: Shape | None
+    ) -> Predictive:
+        """The distribution of observations whose error bars have exactly this shape."""
+        noise: Any = self.noise
+        if shape is not None:
+            variance, noise = shape.latent_ratio**2 * variance, shape.noise_ratio**2 * noise
+        law = self.likelihood._predictive(mean, variance, noise, known)
+        if shape is not None and self.local is not None:
+            law = LocalPredictive(mean, variance, law.noise, shape.df, law)
+        return law if self.warp is None else WarpedPredictive.of(law, self.warp)
+
     def observed(
         self,
         mean: np.ndarray,
@@ -375,17 +412,17 @@ class FittedModel:
         known_noise: np.ndarray | None = None,
         shape: Shape | None = None,
     ) -> Predictive:
-        """The law of observations with this `uniform_latent` and these known noises (n,)."""
+        """The one predictive distribution, from `uniform_latent`, `shape` and known noises (n,)."""
         known = self.usual_noise_var if known_noise is None else known_noise.astype(float)
-        law = self.likelihood._predictive(mean, variance, self.noise, known)
-        if shape is not None:
-            noise = shape.noise_ratio**2 * self.noise + known
-            law = LocalPredictive(mean, shape.latent_ratio**2 * variance, noise, shape.df, law)
-        return law if self.warp is None else WarpedPredictive.of(law, self.warp)
+        if self.calibration is None:
+            return self.with_shape(mean, variance, known, shape)
+        before = self.with_shape(mean, variance, known, shape if self._fitted_local else None)
+        stretched = self.with_shape(mean, variance, known, self.final_shape(variance, shape))
+        return CalibratedPredictive.of(stretched, before, self.calibration)
 
     def noise_law(self) -> Predictive:
-        """The law of one observation whose latent value is known, and is 0."""
-        return self.observed(np.zeros(1), np.zeros(1))
+        """The stationary distribution of one observation whose latent value is known to be 0."""
+        return self.with_shape(np.zeros(1), np.zeros(1), self.usual_noise_var, None)
 
     def predictive(
         self, X: np.ndarray, known_noise: np.ndarray | None = None, verbose: bool | str = False
@@ -396,26 +433,7 @@ class FittedModel:
 
     def observe(self, X: np.ndarray, latent: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Observations (n, s) of draws (n, s) of the latent function."""
-        if self.local is not None:
+        if not self.is_stationary:
             return self.predictive(X).observe(latent, rng)
         # The noise is then the same everywhere, and nothing need be predicted.
         return self.noise_law().observe(latent.T.reshape(1, -1), rng).reshape(latent.T.shape).T
-
-    def expected_error(self, X: np.ndarray, predictive: Predictive) -> np.ndarray:
-        """The size of error (n,) that the calibration expects at each point."""
-        assert self.calibration is not None
-        return self.calibration.expected_error(self.coordinates(X), predictive.uniform.scale)
-
-    def calibrated_interval(
-        self, predictive: Predictive, expected_error: np.ndarray, level: float
-    ) -> tuple[np.ndarray, np.ndarray]:
-        assert self.calibration is not None
-        return predictive.around(self.calibration.quantile(level) * expected_error)
-
-    def interval(
-        self, X: np.ndarray, predictive: Predictive, level: float
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """`(lower, upper)`, each (n,), for the observations that `predictive` describes at X."""
-        if self.calibration is None:
-            return predictive.interval(level)
-        return self.calibrated_interval(predictive, self.expected_error(X, predictive), level)

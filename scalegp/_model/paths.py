@@ -35,7 +35,7 @@ class SamplePaths:
         values = model.target.inverse(in_chunks(self._draw, model.filled(X), model.scaling, width))
         if model.has_gaps(X):
             values += np.outer(np.sqrt(model.doubt(X, model.latent_mean(X))), self._in_gaps)
-        if model.local is None:
+        if model.is_stationary:
             return values
         mean, std_ratio = (column[:, None] for column in model.std_ratio(X))
         return mean + std_ratio * (values - mean)
@@ -46,7 +46,7 @@ class SamplePaths:
         features = tensor_features(model.schema, model.filled, X.reshape(-1, X.shape[-1]).double())
         points = model.scaling.encode(features)
         values = model.target.inverse(self._draw(points))
-        if model.local is not None:
+        if not model.is_stationary:
             # The gradient holds the stretch as it is at each point.
             _, std_ratio = model.std_ratio(features.detach().cpu().numpy())
             mean = model.target.inverse(model.posterior.mean(points))[:, None]

@@ -14,7 +14,7 @@ from scalegp._data.schema import Schema
 from scalegp._data.target import TargetTransform
 from scalegp._data.trend import Trend
 from scalegp._data.warp import Warp
-from scalegp._evaluation.conformal import Calibration
+from scalegp._evaluation.calibration import Calibration
 from scalegp._model.columns import importance
 from scalegp._model.fitted import FitRecord, FittedModel
 from scalegp._model.settings import with_features
@@ -47,9 +47,9 @@ def state_of(model: FittedModel) -> dict[str, Any]:
         "extent": asdict(model.extent),
         "record": asdict(record),
         "mean_noise_var": model.mean_noise_var,
-        "calibration": None if model.calibration is None else model.calibration.state(),
+        "calibration": None if model.calibration is None else asdict(model.calibration),
         "watch": None if model.watch is None else model.watch.state(),
-        "local": None if model.local is None else model.local.state(),
+        "local": None if model.local is None else asdict(model.local),
         "transform": None if model.warp is None else model.warp.kind,
         "log_jacobian": model.log_jacobian,
         "gaps": None if model.gaps is None else asdict(model.gaps),
@@ -90,7 +90,7 @@ def model_from(state: dict[str, Any], device: torch.device) -> FittedModel:
         extent=Extent(**state["extent"]),
         record=FitRecord(**state["record"]),
         mean_noise_var=state["mean_noise_var"],
-        calibration=None if calibration is None else Calibration.restore(calibration),
+        calibration=None if calibration is None else Calibration(**calibration),
         watch=None if watch is None else Watch.restore(watch),
         local=None if state["local"] is None else LocalScale.restore(state["local"]),
         warp=None if state["transform"] is None else Warp(state["transform"]),

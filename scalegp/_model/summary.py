@@ -2,7 +2,7 @@
 
 import textwrap
 
-from scalegp._evaluation.conformal import Calibration
+from scalegp._evaluation.calibration import Calibration
 from scalegp._model.columns import describe_columns, importance
 from scalegp._model.fitted import FittedModel
 from scalegp.backends._base import Backend
@@ -25,8 +25,8 @@ def describe_backend(backend: Backend) -> str:
 
 
 def _calibration(calibration: Calibration) -> str:
-    if calibration.barred is not None:
-        return f"calibrated on the errors of each row held out with {calibration.barred}"
+    if calibration.excluded is not None:
+        return f"calibrated on the errors of each row held out with {calibration.excluded}"
     source = "held-out" if calibration.held_out else "leave-one-out"
     return f"calibrated on {source} errors"
 

@@ -161,13 +161,12 @@ def add_rows(
     if sample is not None:
         sample = merged_sample(sample, model.posterior.count, rows, KEPT_ROWS)
     updated = replace(
-        model,
+        model.uncalibrated(),
         posterior=posterior,
         backend=model.backend._changed(**posterior.settings()),
         extent=model.extent.join(extent),
         mean_noise_var=(1 - new_share) * model.mean_noise_var + new_share * known_noise,
         log_jacobian=model.log_jacobian + log_jacobian,
-        calibration=None,
         sample=sample,
     )
 

@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from scipy import special
 from scipy.optimize import minimize
+from scipy.spatial import KDTree
+from torch import Tensor
 
 from scalegp._data.rows import Batch
 from scalegp._numerics.scores import gaussian_crps
@@ -18,9 +20,15 @@ from scalegp._selection import thresholds
 from scalegp._selection.local_scale import NORMAL_DF, ErrorMap, LocalScale, Rule, Surroundings
 from scalegp.backends._pooling.posterior import PooledPosterior, without_pools
 from scalegp.backends._posterior import Posterior
+from scalegp.kernels._covariance import Covariance
 from scalegp.likelihoods._local import t_crps, t_log_density
 
 ErrorBars = Literal["auto", "local", "uniform"]
+
+# In length scales. A term whose distinct points lie further apart than this is white noise.
+_UNCORRELATED = 5.0
+_SPACING_ROWS = 2000
+_GROUP_ROWS = 4
 
 
 class _Examples(NamedTuple):
@@ -32,49 +40,86 @@ class _Examples(NamedTuple):
     std: np.ndarray
 
 
+def _smooth_axes(covariance: Covariance, X: Tensor) -> np.ndarray | None:
+    """Which of the kernel's coordinates a map of the errors at X (n, d) should have, if not all.
+
+    An effect of each site has so short a length scale that a point beside a station would seem far
+    from every row. Such terms are left out, so that the map is smooth between the stations.
+    """
+    summands = covariance.summands()
+    if len(summands) == 1:
+        return None
+    is_smooth = []
+    for summand in summands:
+        some = summand.coordinates(X[:: max(len(X) // _SPACING_ROWS, 1)])
+        points = np.unique(some.cpu().numpy(), axis=0)
+        spacing = np.median(KDTree(points).query(points, [2])[0])
+        is_smooth += [spacing < _UNCORRELATED] * points.shape[1]
+    return np.flatnonzero(is_smooth) if any(is_smooth) else None
+
+
+def _small_groups(points: np.ndarray) -> np.ndarray:
+    """Labels (n,) that put each point with a few near ones."""
+    labels = np.empty(len(points), np.int64)
+    n_groups = len(points) // _GROUP_ROWS
+    labels[KDTree(points, leafsize=2).indices] = np.arange(len(points)) * n_groups // len(points)
+    return labels
+
+
+def _means_by(place: np.ndarray, *columns: np.ndarray) -> np.ndarray:
+    """The mean (m, k) of each of k columns (n,) at each of the m places that `place` (n,) names."""
+    counts = np.bincount(place)
+    return np.column_stack([np.bincount(place, column) / counts for column in columns])
+
+
 class _Rows:
-    """The training rows at hand, and the distinct places (the pools) at which they stand."""
+    """The training rows at hand, and the places at which the map has their errors.
+
+    The places are the pools. A backend that keeps no rows must not give them away by its error
+    bars, so there each place is the centre of a small group.
+    """
 
     def __init__(self, posterior: Posterior, sample: Batch | None) -> None:
         rows = sample or posterior.training_rows
         assert rows is not None
+        covariance = posterior.prior.covariance
         self._inner = without_pools(posterior) if sample is None else posterior
         self._sample = sample
         self._y = rows.y.cpu().numpy()
         self._noise = (posterior.prior.noise_of(rows) + posterior.jitter).cpu().numpy()
-        self._place = np.arange(len(self._y))
+        self._place = self._pool = np.arange(len(self._y))
         if isinstance(posterior, PooledPosterior):
-            self._place = posterior.pools.labels
+            self._place = self._pool = posterior.pools.labels
             rows = self._inner.training_rows or rows
-        self.points = posterior.prior.covariance.coordinates(rows.X).cpu().numpy()
+        self._coordinates = covariance.coordinates(rows.X).cpu().numpy()
+        axes = _smooth_axes(covariance, rows.X)
+        points = self._coordinates if axes is None else self._coordinates[:, axes]
+        if sample is not None:
+            self._place = _small_groups(points)
+            points = _means_by(self._place, *points.T)
+        self.errors = ErrorMap(points, np.empty((len(points), 2)), axes)
 
-    def errors(self, is_held: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each row's z, mean and std, from the other places but those that are held."""
+    def examples(self, is_held: np.ndarray) -> _Examples:
+        """Of the places that are held. `errors` then has every place's error in this fold."""
         moments = self._inner.without(is_held, self._sample)
-        mean, variance = (values.cpu().numpy()[self._place] for values in moments)
+        mean, variance = (values.cpu().numpy()[self._pool] for values in moments)
         std = np.sqrt(variance.clip(min=0) + self._noise + 1e-30)
-        return (self._y - mean) / std, mean, std
+        z = (self._y - mean) / std
+        self.errors = self.errors.with_sizes(_means_by(self._place, z**2, abs(z)))
 
-    def sizes(self, z: np.ndarray) -> np.ndarray:
-        """As for `ErrorMap`."""
-        counts = np.bincount(self._place)
-        return np.column_stack([np.bincount(self._place, size) / counts for size in (z**2, abs(z))])
-
-    def examples(self, is_held: np.ndarray, errors: ErrorMap) -> tuple[_Examples, ErrorMap]:
-        """Of the places that are held; and the map with every place's error in this fold."""
-        z, mean, std = self.errors(is_held)
-        sizes = self.sizes(z)
         held = np.flatnonzero(is_held[self._place])
         held = held[:: max(len(held) // thresholds.ERROR_EXAMPLES, 1)]
-        unseen = errors.with_sizes(np.where(is_held[:, None], np.nan, sizes))
-        around = unseen.around(self.points[self._place[held]], mean[held], std[held], are_rows=True)
-        return _Examples(*around, z[held], std[held]), errors.with_sizes(sizes)
+        unseen = self.errors.with_sizes(np.where(is_held[:, None], np.nan, self.errors.sizes))
+        around = unseen.around(self._coordinates[self._pool[held]], mean[held], std[held], "others")
+        return _Examples(*around, z[held], std[held])
 
 
 def _folds(n_places: int, seed: int) -> list[np.ndarray]:
     """Masks of enough places in all, of which each leaves most of them."""
-    size = min(n_places // thresholds.ERROR_FOLDS, thresholds.ERROR_EXAMPLES)
-    n_folds = min(math.ceil(thresholds.FEWEST_ERROR_EXAMPLES / size), thresholds.ERROR_FOLDS)
+    size = min(max(n_places // thresholds.ERROR_FOLDS, 1), thresholds.ERROR_EXAMPLES)
+    n_folds = min(
+        math.ceil(thresholds.FEWEST_ERROR_EXAMPLES / size), thresholds.ERROR_FOLDS, n_places
+    )
     fold_of_place = np.random.default_rng([seed, 10]).permutation(n_places) // size
     return [fold_of_place == fold for fold in range(n_folds)]
 
@@ -136,12 +181,39 @@ def choose_error_bars(
         return None, [too_few] if wanted == "local" else []
 
     rows = _Rows(posterior, sample)
-    errors = ErrorMap(rows.points, np.empty((len(rows.points), 2)))
-    by_fold = []
-    for is_held in _folds(len(rows.points), seed):
-        found, errors = rows.examples(is_held, errors)
-        by_fold.append(found)
+    by_fold = [rows.examples(is_held) for is_held in _folds(len(rows.errors.points), seed)]
     examples = _Examples(*map(np.concatenate, zip(*by_fold, strict=True)))
+    return _if_worth_it(rows.errors, examples, wanted, has_tails)
+
+
+@torch.no_grad()
+def from_unseen_rows(
+    covariance: Covariance,
+    X: Tensor,
+    z: np.ndarray,
+    mean: np.ndarray,
+    std: np.ndarray,
+    has_tails: bool,
+) -> LocalScale | None:
+    """Local error bars, if they help, from the errors z (n,) at rows that the fit has not seen.
+
+    Such errors do not echo each other, so no folds are needed. All is in internal units.
+    """
+    coordinates = covariance.coordinates(X).cpu().numpy()
+    axes = _smooth_axes(covariance, X)
+    on_axes = coordinates if axes is None else coordinates[:, axes]
+    points, place = np.unique(on_axes, axis=0, return_inverse=True)
+    if len(points) < thresholds.LOCAL_FROM:
+        return None
+    errors = ErrorMap(points, _means_by(place, z**2, abs(z)), axes)
+    some = slice(None, None, max(len(z) // thresholds.ERROR_EXAMPLES, 1))
+    around = errors.around(coordinates[some], mean[some], std[some], "others")
+    return _if_worth_it(errors, _Examples(*around, z[some], std[some]), "auto", has_tails)[0]
+
+
+def _if_worth_it(
+    errors: ErrorMap, examples: _Examples, wanted: ErrorBars, has_tails: bool
+) -> tuple[LocalScale | None, list[str]]:
     rule = _fit_rule(examples, has_tails)
     share, nats = _gains(rule, examples)
     price = (len(rule.weights) + 1) * thresholds.NATS_A_WEIGHT

@@ -7,13 +7,15 @@ rows' own standardised errors, at three ranges, and the stationary mean and std.
 the rows and falls to 0 in gaps, where those errors say nothing.
 """
 
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from scipy.spatial import KDTree
 
+from scalegp._evaluation.fold_search import FoldSearch, Queries
+from scalegp._evaluation.folds import Folds
 from scalegp._runtime.threads import in_parallel
 from scalegp._selection import thresholds
 
@@ -21,6 +23,8 @@ from scalegp._selection import thresholds
 _POINTS_AT_ONCE = 2**11
 # So many degrees of freedom are a normal law to six digits.
 NORMAL_DF = 1e7
+# The errors that a point may go by: all; for a training row, the others; or those listed (q, k).
+Usable = Literal["all", "others"] | np.ndarray
 
 
 class Shape(NamedTuple):
@@ -29,6 +33,16 @@ class Shape(NamedTuple):
     noise_ratio: np.ndarray
     df: np.ndarray
     latent_ratio: np.ndarray
+
+    @classmethod
+    def uniform(cls, n_points: int) -> "Shape":
+        return cls(np.ones(n_points), np.full(n_points, NORMAL_DF), np.ones(n_points))
+
+    def take(self, part: slice | np.ndarray) -> "Shape":
+        return Shape(*(values[part] for values in self))
+
+    def times(self, stretch: np.ndarray | float) -> "Shape":
+        return Shape(self.noise_ratio * stretch, self.df, self.latent_ratio * stretch)
 
     def without_noise(self, variance: np.ndarray, jitter: float) -> "Shape":
         """The same error, all put down to the function, whose stationary `variance` is (n,).
@@ -57,18 +71,23 @@ class Surroundings(NamedTuple):
 class ErrorMap:
     """Standardised errors z at distinct points (n, k), whose distances are in length scales.
 
-    `sizes` (n, 2) holds the means of `z^2` and of `|z|` at each.
+    `sizes` (n, 2) holds the means of `z^2` and of `|z|` at each. The points have only the `axes`
+    (k,) of the kernel's coordinates, or all if that is None.
     """
 
     points: np.ndarray
     sizes: np.ndarray
+    axes: np.ndarray | None = None
+
+    def _on_axes(self, coordinates: np.ndarray) -> np.ndarray:
+        return coordinates if self.axes is None else coordinates[:, self.axes]
 
     @cached_property
     def _tree(self) -> KDTree:
         return KDTree(self.points, balanced_tree=False, compact_nodes=False)
 
     def with_sizes(self, sizes: np.ndarray) -> "ErrorMap":
-        changed = ErrorMap(self.points, sizes)
+        changed = ErrorMap(self.points, sizes, self.axes)
         vars(changed)["_tree"] = self._tree
         return changed
 
@@ -77,7 +96,7 @@ class ErrorMap:
         squared = distances**2 + 1e-200
         taper = 1 - squared / squared[:, -1:] + 1e-9
         sizes = self.sizes.take(rows, axis=0)
-        is_missing = np.isnan(sizes)
+        is_missing = np.isnan(sizes) | (rows < 0)[..., None]
         taper[is_missing[..., 0]] = 0
         sizes[is_missing] = 0
         found = []
@@ -89,20 +108,35 @@ class ErrorMap:
             found.append(np.log(means + thresholds.LEAST_SIZES))
         return found
 
-    def around(
-        self, points: np.ndarray, mean: np.ndarray, std: np.ndarray, are_rows: bool = False
-    ) -> Surroundings:
-        """At points (q, k) with these stationary moments, in internal units.
+    def outside(self, folds: Folds, coordinates: np.ndarray, predicted: np.ndarray) -> np.ndarray:
+        """For the rows `predicted` (q,), the nearest points (q, k) outside their folds, or -1.
 
-        If they `are_rows`, each passes over its own error. Errors that are NaN are passed over too.
+        `coordinates` are those of all the rows. A point is in the fold of the row nearest to it.
         """
-        first = 1 if are_rows else 0
-        last = min(first + thresholds.ERROR_RANGES[-1], len(self.points))
-        ranks = range(first + 1, last + 1)
+        rows = self._on_axes(coordinates)
+        search = FoldSearch(folds, KDTree(rows).query(self.points)[1], self.points)
+        count = min(thresholds.ERROR_RANGES[-1], len(self.points))
+        return search.nearest(Queries(predicted, rows[predicted]), count)
+
+    def around(
+        self, coordinates: np.ndarray, mean: np.ndarray, std: np.ndarray, usable: Usable = "all"
+    ) -> Surroundings:
+        """At q points with these stationary moments, in internal units. NaN errors are not used."""
+        points = self._on_axes(coordinates)
+        first = 1 if isinstance(usable, str) and usable == "others" else 0
+        ranks = range(first + 1, min(first + thresholds.ERROR_RANGES[-1], len(self.points)) + 1)
         tree = self._tree  # built once, before the threads start
 
+        def nearest(part: slice) -> tuple[np.ndarray, np.ndarray]:
+            if isinstance(usable, str):
+                return tree.query(points[part], ranks)
+            rows = usable[part]
+            distances = np.linalg.norm(self.points[rows] - points[part, None], axis=2)
+            farthest = np.where(rows < 0, 1e-50, distances).max(1, keepdims=True)
+            return np.where(rows < 0, farthest, distances), rows
+
         def of_part(part: slice) -> Surroundings:
-            distances, rows = tree.query(points[part], ranks)
+            distances, rows = nearest(part)
             moments = mean[part], np.log(std[part] + 1e-100)
             features = np.column_stack([*self._nearby_sizes(distances, rows), *moments])
             return Surroundings(features, distances[:, 0] / (distances[:, -1] + 1e-100))
@@ -146,22 +180,21 @@ class Rule:
 class LocalScale:
     """All that local error bars need.
 
-    If it `is_noise` that changes, the posterior allows for that, and its own variance stays.
+    If it `is_noise` that changes, the posterior allows for that, and its own variance stays. One
+    that `is_calibrations` was made by `calibrate`, and goes when the calibration does.
     """
 
     errors: ErrorMap
     rule: Rule
     is_noise: bool = False
+    is_calibrations: bool = False
 
-    def at(self, points: np.ndarray, mean: np.ndarray, std: np.ndarray, are_rows: bool) -> Shape:
+    def at(self, points: np.ndarray, mean: np.ndarray, std: np.ndarray, usable: Usable) -> Shape:
         """The arguments are those of `ErrorMap.around`."""
-        shape = self.rule.shape(self.errors.around(points, mean, std, are_rows))
+        shape = self.rule.shape(self.errors.around(points, mean, std, usable))
         return shape._replace(latent_ratio=np.ones(len(points))) if self.is_noise else shape
-
-    def state(self) -> dict[str, Any]:
-        errors = {field.name: getattr(self.errors, field.name) for field in fields(ErrorMap)}
-        return {"errors": errors, "rule": asdict(self.rule), "is_noise": self.is_noise}
 
     @classmethod
     def restore(cls, state: dict[str, Any]) -> "LocalScale":
-        return cls(ErrorMap(**state["errors"]), Rule(**state["rule"]), state["is_noise"])
+        """From `asdict`."""
+        return cls(**state | {"errors": ErrorMap(**state["errors"]), "rule": Rule(**state["rule"])})

@@ -46,7 +46,7 @@ def _tried(
     y, known = rows.y.cpu().numpy(), rows.noise_var.cpu().numpy()
     mean, variance = (values.cpu().numpy() for values in posterior.leave_one_out(None))
     points = prior.covariance.coordinates(rows.X).cpu().numpy()
-    std_ratio, df, _ = local.at(points, mean, np.sqrt(variance), are_rows=True)
+    std_ratio, df, _ = local.at(points, mean, np.sqrt(variance), "others")
     sites = Sites(rows.X, y[:, None], float(prior.noise()) * std_ratio[:, None] ** 2, known)
     inner = _held(problem, backend, prior, sites.rows(0), noise=0.0)
     cavity = sites.cavities([inner])

@@ -112,13 +112,12 @@ class _OfModel:
         target = self.model.target
         mean, covariance = target.inverse(mean).to(X), covariance.to(X) * target.variance_unit
         noise = torch.full_like(mean, self.model.noise)
-        if self.model.local is not None:
+        if not self.model.is_stationary:
             # The gradient holds the local error bars as they are at each point.
             variance = covariance.diagonal(dim1=-2, dim2=-1).clamp_min(0)
             points = features.detach().flatten(0, 1).cpu().numpy()
-            flat = (values.detach().cpu().numpy().ravel() for values in (mean, variance))
-            shape = self.model.shape(points, *flat)
-            assert shape is not None
+            means, variances = (one.detach().cpu().numpy().ravel() for one in (mean, variance))
+            shape = self.model.final_shape(variances, self.model.shape(points, means, variances))
             stretch = mean.new_tensor(shape.latent_ratio).view_as(mean)
             covariance = covariance * stretch[..., None] * stretch[..., None, :]
             noise = noise * mean.new_tensor(shape.noise_ratio).view_as(mean) ** 2

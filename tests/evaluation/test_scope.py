@@ -7,9 +7,9 @@ from dataclasses import fields
 import dask.array as da
 import numpy as np
 import pytest
+from scalegp._evaluation.conformal import Calibration, LocalErrors
 
 from scalegp import Report, load
-from scalegp._evaluation.conformal import Calibration, LocalErrors
 from scalegp._evaluation.folds import Blocks
 from scalegp.kernels import Matern
 from tests.evaluation.test_hold_out import KERNEL, NOISE, stations
