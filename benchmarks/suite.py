@@ -25,7 +25,7 @@ from benchmarks.suite_tasks import Entry, Task, entries
 BASELINE = Path(__file__).with_name("suite_baseline.csv")
 _RESULTS = Path(__file__).parent.parent / "output" / "suite"
 _SCORES = ["error", "crps", "coverage", "seconds"]
-_SHORT_SECONDS = 12  # the short run takes the sets that the baseline fits within this
+_SHORT_SECONDS = 25  # the short run takes the sets that the baseline fits within this
 _LEAST_PROBABILITY = 1e-4  # as for the peers' log loss
 
 

@@ -30,6 +30,9 @@ from scalegp.likelihoods._base import Likelihood
 from scalegp.likelihoods._tilted import Outcomes
 
 _FIRST_NOISE = 0.1
+# In log hyperparameters. An outlier's site is vague and far off, and holds only near the present
+# values: its evidence would go on rising with the variance long after the row's own has stopped.
+_LONGEST_STEP_WITH_OUTLIERS = 0.4
 
 
 @dataclass(frozen=True)
@@ -75,11 +78,17 @@ def _pooled(problem: Problem, backend: Backend) -> Problem:
 
 
 def _step(
-    prior: Prior, problems: list[Problem], backend: Backend, last: np.ndarray, tick: Tick
+    prior: Prior,
+    problems: list[Problem],
+    backend: Backend,
+    last: np.ndarray,
+    tick: Tick,
+    longest: float,
 ) -> np.ndarray:
     """Move `prior` towards the maximum of the sites' evidence, and return the plain step.
 
-    Like those of EM, such steps creep. So one that goes on as the `last` did is lengthened.
+    Like those of EM, such steps creep. So one that goes on as the `last` did is lengthened. No
+    entry of the plain step exceeds `longest`.
     """
     vector = prior.vector(problems[0].rows.count)
     here = vector.get()
@@ -90,6 +99,7 @@ def _step(
         backend._learner(problem, tick).learn(replace(prior, pools=problem.pools))
         ends.append(vector.get())
     step = np.mean(ends, axis=0) - here
+    step /= max(np.abs(step).max() / longest, 1)
     ratio = np.divide(step, last, out=np.zeros_like(step), where=last != 0)
     more = (thresholds.STEP_STRETCH * (2 * ratio).clip(0, 1) * step).clip(-1, 1)
     vector.set((here + step + more).clip(vector.lower, vector.upper))
@@ -143,6 +153,7 @@ def _learn(problem: Problem, outcomes: Outcomes, backend: Backend, tick: Tick) -
     tolerance = max(thresholds.SWEEP_TOLERANCE * len(outcomes.y), thresholds.LEAST_SWEEP_GAIN)
     step = np.zeros(prior.vector(1).size)
     scores = []
+    longest = _LONGEST_STEP_WITH_OUTLIERS if given._heavy_tailed else math.inf
     for sweep in range(thresholds.MOST_LEARNING_SWEEPS):
         held = prior.frozen()
         learned_noise = float(held.noise.in_user_units())
@@ -160,7 +171,7 @@ def _learn(problem: Problem, outcomes: Outcomes, backend: Backend, tick: Tick) -
         if not prior.is_held:
             problems = ep.problems(gaussian_noise)
             n_turns = math.ceil(len(problems) / thresholds.CLASSES_A_STEP)
-            step = _step(prior, problems[sweep % n_turns :: n_turns], backend, step, tick)
+            step = _step(prior, problems[sweep % n_turns :: n_turns], backend, step, tick, longest)
 
     held = with_a_lengthscale_a_column(prior) if first.chooses_kernel else prior.frozen()
     if noise is None:

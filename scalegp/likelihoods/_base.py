@@ -20,7 +20,7 @@ from scalegp.likelihoods._predictive import Predictive
 from scalegp.likelihoods._quadrature import Expectation
 from scalegp.likelihoods._tilted import Normal, Outcomes, Tilt
 
-# Of a log rate, beyond what the rows above 0 show.
+# Of a log rate. Rows that show more outweigh the prior on the kernel, as they are many.
 _TREND_VARIANCE = 6.0
 _KERNEL_VARIANCE = 2.0
 
@@ -60,9 +60,9 @@ class LinkPrior(NamedTuple):
 
     @classmethod
     def for_log_link(cls, log_rates: np.ndarray) -> "LinkPrior":
-        """A factor of about 10 either way, and more if the rows above 0 (n,) show more."""
+        """The trend is within a factor of about 10, or more if the rows above 0 (n,) vary more."""
         seen = float(log_rates.var()) if len(log_rates) else 0.0
-        return cls(trend_variance=_TREND_VARIANCE + seen, kernel_variance=_KERNEL_VARIANCE + seen)
+        return cls(trend_variance=_TREND_VARIANCE + seen, kernel_variance=_KERNEL_VARIANCE)
 
 
 class Number(NamedTuple):

@@ -26,7 +26,7 @@ def test_leave_one_out_equals_refitting(name, mean):
     gp = held(KERNEL, 0.02, backend, mean).fit(X, y, noise_var=known)
     refits = [
         held(KERNEL, 0.02, gp.backend_, mean)
-        .fit(*(np.delete(a, i, 0) for a in (X, y, known)))
+        .fit(np.delete(X, i, 0), np.delete(y, i), noise_var=np.delete(known, i))
         .predict(X[i, None], True, noise_var=known[i])
         for i in range(45)
     ]

@@ -10,7 +10,7 @@ from scalegp import GPClassifier, GPRegressor, load
 from scalegp.backends import SVGP, Vecchia
 from scalegp.kernels import Matern
 from scalegp.likelihoods import Binomial, Gamma, NegativeBinomial, Poisson, StudentT, Tweedie
-from tests.helpers import assert_agree, held, small
+from tests.helpers import assert_agree, held, small, wavy
 from tests.likelihoods.test_laws import density, given_f
 
 KERNEL = Matern(1.5, 0.4, 0.8)
@@ -190,3 +190,12 @@ def test_values_below_a_limit_do_not_bias_the_fit(rng):
 def test_bad_arguments_are_named(likelihood, more, message):
     with pytest.raises(ValueError, match=message):
         GPRegressor(likelihood=likelihood).fit([[0], [1], [2]], [0, 1, 3], **more)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_outliers_do_not_throw_the_kernel_off(seed):
+    """The noise is a tenth of the mean, so the largest values look like outliers."""
+    X, f = wavy(120, seed=seed)
+    gp = GPRegressor(Matern(2.5), likelihood="student_t").fit(X, np.exp(f + 3).round())
+    points, truth = wavy(200, seed=9, noise=0)
+    assert gp.score(points, np.exp(truth + 3)) > 0.97

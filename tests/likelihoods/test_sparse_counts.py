@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from scipy.stats import norm
 
 from benchmarks import sparse_counts
 from scalegp import GPClassifier, GPRegressor
@@ -99,12 +100,13 @@ def test_amounts_in_any_unit_give_the_same_fit_and_no_warning(unit, rng):
 
 
 def test_huge_errors_are_not_called_well_calibrated(rng):
-    """The error bars are right, but the rows scored hardly differ."""
-    X, y = wavy(200)
-    report = GPRegressor().fit(X[:100], y[:100]).evaluate(X[100:], y[100:])
-    assert report.y_std == pytest.approx(y[100:].std())
+    gp = held(RBF(0.01, 100.0), 1e-6).fit(X := rng.uniform(size=(40, 2)), rng.normal(0, 10, 40))
+    # Each of these rows is scored against an error bar that is right for it.
+    mean, std = gp.predict(X + 0.005, return_std=True)
+    report = gp.evaluate(X + 0.005, mean + std * norm.ppf((np.arange(40) + 0.5) / 40))
     assert "well calibrated" in report.verdict
-    verdict = replace(report, rmse=5 * report.y_std).verdict
+    assert report.y_std == pytest.approx(report.rmse / (1 - report.r2) ** 0.5)
+    verdict = replace(report, y_std=report.rmse / 5).verdict
     assert "far larger than y's own spread" in verdict
     assert "well calibrated" not in verdict
 
