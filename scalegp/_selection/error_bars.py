@@ -40,22 +40,23 @@ class _Examples(NamedTuple):
     std: np.ndarray
 
 
-def _smooth_axes(covariance: Covariance, X: Tensor) -> np.ndarray | None:
-    """Which of the kernel's coordinates a map of the errors at X (n, d) should have, if not all.
+def _axis_weights(covariance: Covariance, X: Tensor) -> np.ndarray | float:
+    """Factors on the kernel's coordinates, for a map of the errors at X (n, d).
 
-    An effect of each site has so short a length scale that a point beside a station would seem far
-    from every row. Such terms are left out, so that the map is smooth between the stations.
+    Each term of a sum counts by its std. An effect of each site counts for nothing: its length
+    scale is so short that a point beside a station would seem far from every row.
     """
     summands = covariance.summands()
     if len(summands) == 1:
-        return None
-    is_smooth = []
+        return 1.0
+    some = X[:: max(len(X) // _SPACING_ROWS, 1)]
+    weights = []
     for summand in summands:
-        some = summand.coordinates(X[:: max(len(X) // _SPACING_ROWS, 1)])
-        points = np.unique(some.cpu().numpy(), axis=0)
+        points = np.unique(summand.coordinates(some).cpu().numpy(), axis=0)
         spacing = np.median(KDTree(points).query(points, [2])[0])
-        is_smooth += [spacing < _UNCORRELATED] * points.shape[1]
-    return np.flatnonzero(is_smooth) if any(is_smooth) else None
+        std = float(summand.diagonal(some).mean()) ** 0.5
+        weights += [std * (spacing < _UNCORRELATED)] * points.shape[1]
+    return np.array(weights) / max(weights) if any(weights) else 1.0
 
 
 def _small_groups(points: np.ndarray) -> np.ndarray:
@@ -92,12 +93,12 @@ class _Rows:
             self._place = self._pool = posterior.pools.labels
             rows = self._inner.training_rows or rows
         self._coordinates = covariance.coordinates(rows.X).cpu().numpy()
-        axes = _smooth_axes(covariance, rows.X)
-        points = self._coordinates if axes is None else self._coordinates[:, axes]
+        weights = _axis_weights(covariance, rows.X)
+        points = self._coordinates * weights
         if sample is not None:
             self._place = _small_groups(points)
             points = _means_by(self._place, *points.T)
-        self.errors = ErrorMap(points, np.empty((len(points), 2)), axes)
+        self.errors = ErrorMap(points, np.empty((len(points), 2)), weights)
 
     def examples(self, is_held: np.ndarray) -> _Examples:
         """Of the places that are held. `errors` then has every place's error in this fold."""
@@ -200,12 +201,11 @@ def from_unseen_rows(
     Such errors do not echo each other, so no folds are needed. All is in internal units.
     """
     coordinates = covariance.coordinates(X).cpu().numpy()
-    axes = _smooth_axes(covariance, X)
-    on_axes = coordinates if axes is None else coordinates[:, axes]
-    points, place = np.unique(on_axes, axis=0, return_inverse=True)
+    weights = _axis_weights(covariance, X)
+    points, place = np.unique(coordinates * weights, axis=0, return_inverse=True)
     if len(points) < thresholds.LOCAL_FROM:
         return None
-    errors = ErrorMap(points, _means_by(place, z**2, abs(z)), axes)
+    errors = ErrorMap(points, _means_by(place, z**2, abs(z)), weights)
     some = slice(None, None, max(len(z) // thresholds.ERROR_EXAMPLES, 1))
     around = errors.around(coordinates[some], mean[some], std[some], "others")
     return _if_worth_it(errors, _Examples(*around, z[some], std[some]), "auto", has_tails)[0]

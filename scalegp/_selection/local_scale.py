@@ -71,23 +71,20 @@ class Surroundings(NamedTuple):
 class ErrorMap:
     """Standardised errors z at distinct points (n, k), whose distances are in length scales.
 
-    `sizes` (n, 2) holds the means of `z^2` and of `|z|` at each. The points have only the `axes`
-    (k,) of the kernel's coordinates, or all if that is None.
+    `sizes` (n, 2) holds the means of `z^2` and of `|z|` at each. The points are the kernel's
+    coordinates times `weights`, which is one number or (k,).
     """
 
     points: np.ndarray
     sizes: np.ndarray
-    axes: np.ndarray | None = None
-
-    def _on_axes(self, coordinates: np.ndarray) -> np.ndarray:
-        return coordinates if self.axes is None else coordinates[:, self.axes]
+    weights: np.ndarray | float = 1.0
 
     @cached_property
     def _tree(self) -> KDTree:
         return KDTree(self.points, balanced_tree=False, compact_nodes=False)
 
     def with_sizes(self, sizes: np.ndarray) -> "ErrorMap":
-        changed = ErrorMap(self.points, sizes, self.axes)
+        changed = ErrorMap(self.points, sizes, self.weights)
         vars(changed)["_tree"] = self._tree
         return changed
 
@@ -113,7 +110,7 @@ class ErrorMap:
 
         `coordinates` are those of all the rows. A point is in the fold of the row nearest to it.
         """
-        rows = self._on_axes(coordinates)
+        rows = coordinates * self.weights
         search = FoldSearch(folds, KDTree(rows).query(self.points)[1], self.points)
         count = min(thresholds.ERROR_RANGES[-1], len(self.points))
         return search.nearest(Queries(predicted, rows[predicted]), count)
@@ -122,7 +119,7 @@ class ErrorMap:
         self, coordinates: np.ndarray, mean: np.ndarray, std: np.ndarray, usable: Usable = "all"
     ) -> Surroundings:
         """At q points with these stationary moments, in internal units. NaN errors are not used."""
-        points = self._on_axes(coordinates)
+        points = coordinates * self.weights
         first = 1 if isinstance(usable, str) and usable == "others" else 0
         ranks = range(first + 1, min(first + thresholds.ERROR_RANGES[-1], len(self.points)) + 1)
         tree = self._tree  # built once, before the threads start
@@ -161,11 +158,11 @@ class Rule:
     usual_isolation: float
 
     def _fade(self, surroundings: Surroundings) -> np.ndarray:
-        """It is slow while the stationary std stays as among the rows, as it does under noise."""
-        log_excess = surroundings.features[:, -1] - self.ranges[1, -1]
-        share = np.interp(log_excess, [0, thresholds.UNUSUAL_STD], thresholds.FADE_WIDTHS)
-        width = share * (1 - self.usual_isolation) + 1e-12
-        return (1 - (surroundings.isolation - self.usual_isolation) / width).clip(0, 1)
+        """It falls as a point leaves the rows, and as its stationary variance outgrows theirs."""
+        width = thresholds.FADE_WIDTH * (1 - self.usual_isolation) + 1e-12
+        away = ((surroundings.isolation - self.usual_isolation) / width).clip(0, 1)
+        log_excess = (surroundings.features[:, -1] - self.ranges[1, -1]).clip(0)
+        return (1 + np.cos(np.pi * away)) / 2 * np.exp(-2 * log_excess)
 
     def shape(self, surroundings: Surroundings) -> Shape:
         fade = self._fade(surroundings)

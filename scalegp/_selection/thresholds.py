@@ -292,11 +292,9 @@ TAIL_DFS = (3.0, 200.0)
 # Judgement. Of the prior on the weight of each standardised feature.
 WEIGHT_PRECISION = 4.0
 # Error bars start to fade beyond the isolation of this share of the rows, and are stationary after
-# a part of the way from there to a point that is infinitely far. That part shrinks as the log std
-# rises beyond the rows'. At 0.5 throughout, the CRPS in heaton's gaps rises by 0.7%.
+# this part of the way from there to a point that is infinitely far.
 USUAL_SHARE = 0.99
-FADE_WIDTHS = (0.6, 0.1)
-UNUSUAL_STD = 0.03
+FADE_WIDTH = 0.6
 # Judgement. They must lower the CRPS by this share, and gain so many nats for each weight.
 WORTH_LOCAL = 0.01
 NATS_A_WEIGHT = 2.0

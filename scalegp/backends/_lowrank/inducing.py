@@ -24,6 +24,9 @@ from scalegp.backends._problem import Problem
 
 # A move of this many spacings of the inducing points counts like a factor e in a length scale.
 _STEP_IN_SPACINGS = 3.0
+# FITC's objective is no bound. With fewer rows for each coordinate of the points, moving them would
+# explain the noise away (Bauer, van der Wilk and Rasmussen, 2016), and leave-one-out would not tell.
+_ROWS_A_COORDINATE = 5
 
 
 class Inducing(LowRank):
@@ -72,6 +75,8 @@ class Inducing(LowRank):
             is_exact = False
         # Points at every distinct row make the model exact, so moving them gains nothing.
         moves = problem.optimize and not is_exact
+        if self._absorbs and problem.rows.count < _ROWS_A_COORDINATE * start.numel():
+            moves = False
         points = Parameter(start.clone().requires_grad_(moves), "points")
         if points.free:
             coordinates = prior.covariance.coordinates(start.to(prior.scaling.device)).detach()
