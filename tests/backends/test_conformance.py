@@ -269,7 +269,7 @@ def test_fitting_leaves_the_callers_arrays_alone(name):
     arrays = [np.asfortranarray(X)[::-1], y[::-1].copy(), np.full(120, 0.001)]
     for array in arrays:
         array.flags.writeable = False
-    gp = held(RBF(0.4, 1.0), 0.01, small(name)).fit(*arrays)
+    gp = held(RBF(0.4, 1.0), 0.01, small(name)).fit(*arrays[:2], noise_var=arrays[2])
     before = gp.predict(QUERIES)
     arrays[1].flags.writeable = True
     arrays[1] += 100
