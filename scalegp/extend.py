@@ -15,8 +15,8 @@ _Class = TypeVar("_Class", bound=type)
 def register(name: str) -> Callable[[_Class], _Class]:
     """A decorator that lets model files hold a class, under a name such as `"package.Class"`.
 
-    A file holds the name and the numbers, and no code. So import the class before you load one, and
-    never change its name.
+    A file holds the name and the parameters, and no code. So import the class before you load one,
+    and never change its name.
     """
     if not isinstance(name, str) or "." not in name.strip("."):
         raise ValueError(

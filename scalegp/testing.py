@@ -24,7 +24,6 @@ from scalegp.kernels._covariance import Context
 from scalegp.kernels._kernel import bind, bind_alone
 from scalegp.likelihoods._base import Likelihood
 from scalegp.likelihoods._quadrature import normal_rule
-from scalegp.likelihoods._tilted import Normal, Outcomes
 
 __all__ = ["check_kernel", "check_likelihood"]
 
@@ -65,7 +64,7 @@ def _check_copies(gp: GPRegressor, subject: Any, X: np.ndarray) -> None:
 
 
 def _check_gradients(kernel: Any, X: np.ndarray, weights: np.ndarray) -> None:
-    """Of a weighted sum of its matrix, by each number that is learned."""
+    """Of a weighted sum of its matrix, by each parameter that is learned."""
     _, scaling = bind_alone(kernel, as_tensor(X), None)
     points = scaling.encode(as_tensor(X))
     covariance = bind(kernel, Context(scaling, (points, points[:, 0]), learn=True))
@@ -123,49 +122,47 @@ def check_kernel(kernel: Any, X: ArrayLike | None = None) -> None:
     _check_copies(gp, kernel, inputs)
 
 
-def _check_law(likelihood: Likelihood, latent: float, rng: np.random.Generator) -> None:
+def _check_distribution(likelihood: Likelihood, latent: float, rng: np.random.Generator) -> None:
     """Its density against its own distribution function and draws, about one latent value."""
     std, noise = 0.3, 0.2
-    laws = likelihood._predictive(np.full(_DRAWS, latent), np.full(_DRAWS, std**2), noise, 0.0)
-    draws = laws.observe(latent + std * rng.standard_normal((_DRAWS, 1)), rng)[:, 0]
+    many = likelihood._predictive(np.full(_DRAWS, latent), np.full(_DRAWS, std**2), noise, 0.0)
+    draws = many.observe(latent + std * rng.standard_normal((_DRAWS, 1)), rng)[:, 0]
     levels = np.array([0.2, 0.5, 0.8])
-    law = laws.take(slice(len(levels)))
-    y = law.quantile(levels)
-    chances = law.cdf(y)
-    fault = f"has draws that do not follow its law at f = {latent:g}"
+    few = many.take(slice(len(levels)))
+    y = few.quantile(levels)
+    chances = few.cdf(y)
+    fault = f"has draws that do not follow its distribution at f = {latent:g}"
     _require(np.abs((draws[:, None] <= y).mean(0) - chances).max() < 0.04, likelihood, fault)
 
     # The cdf is always scaled to reach 1, so this finds a density that lacks a constant.
-    rise = chances - law.chance_below(y)
-    slope = (law.quantile(levels + 0.02) - law.quantile(levels - 0.02)) / 0.04
+    rise = chances - few.chance_below(y)
+    slope = (few.quantile(levels + 0.02) - few.quantile(levels - 0.02)) / 0.04
     expected = np.where(rise > 1e-9, rise, 1 / slope.clip(1e-300))
     fault = f"has a density that does not integrate to 1 at f = {latent:g}"
-    _require(_agree(np.exp(law.log_density(y)), expected, 0.05), likelihood, fault)
+    _require(_agree(np.exp(few.log_density(y)), expected, 0.05), likelihood, fault)
 
     nodes, weights = normal_rule(60)
-    outcomes = Outcomes(np.full(len(nodes), y[1]), 0 * nodes, 0 * nodes)
-    given_f = likelihood._tilt(outcomes, Normal(latent + std * nodes, 1e-10 + 0 * nodes), noise)
-    if not likelihood._conjugate:
-        averaged = np.exp(given_f.log_normaliser) @ weights
-        fault = f"has several peaks, or is too sharp to integrate, at f = {latent:g}"
-        _require(_agree(np.exp(law.log_density(y)[1]), averaged, 0.1), likelihood, fault)
+    given_f = likelihood._log_density(y[1:2], latent + std * nodes, likelihood._size(0.0, noise))
+    averaged = np.exp(given_f) @ weights
+    fault = f"has several peaks, or is too sharp to integrate, at f = {latent:g}"
+    _require(_agree(np.exp(few.log_density(y)[1]), averaged, 0.1), likelihood, fault)
 
 
 def check_likelihood(likelihood: Likelihood, latent: ArrayLike = (-1.0, 0.0, 1.5)) -> None:
-    """Check that a likelihood is a proper law, that a fit recovers a function, and that it keeps.
+    """Check that a likelihood is a proper distribution, recovers a function, and can be kept.
 
     Args:
-        likelihood: An instance. Any numbers that it leaves as `None` take their starting values.
+        likelihood: An instance. Any parameters that it leaves as `None` take their starting values.
         latent: Some typical values of f.
     """
     rng = np.random.default_rng(0)
     values = np.array(latent, float)
-    starts = {name: n.start for name, n in likelihood._numbers.items()}
+    starts = {name: n.start for name, n in likelihood._parameters.items()}
     complete = clone(likelihood).set_params(
         **{name: start for name, start in starts.items() if getattr(likelihood, name) is None}
     )
     for value in values:
-        _check_law(complete, value, rng)
+        _check_distribution(complete, value, rng)
 
     X = np.linspace(0, 1, 200)[:, None]
     f = values.min() + np.ptp(values) * np.sin(3 * X[:, 0]) ** 2

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -18,35 +18,46 @@ from scalegp._runtime.progress import Tick, no_tick
 # What a pass adds up over chunks of rows, and the operation that joins two of them.
 Sums = tuple[Tensor, ...]
 Add = Callable[[Sums, Sums], Sums]
+# The optional fields of a batch, and the value of each in a row that lacks it.
+_IF_ABSENT = {"noise_share": 1.0, "censored": 0.0}
 
 
 class Batch(NamedTuple):
     """Float64 rows: inputs (n, d), targets (n,) and known noise variances (n,), zero if none.
 
     Rows that are means of several have only a `noise_share` (n,) of the model's noise variance.
+    `censored` (n,) is -1 where the true value is at most y, 1 where it is at least y, and else 0.
     """
 
     X: Tensor
     y: Tensor
     noise_var: Tensor
     noise_share: Tensor | None = None
+    censored: Tensor | None = None
 
-    def _tensors(self) -> list[Tensor]:
-        return [part for part in self if part is not None]
+    def _tensors(self) -> dict[str, Tensor]:
+        """The fields that it has, by name."""
+        return {name: part for name, part in self._asdict().items() if part is not None}
+
+    def _filled(self, name: str) -> Tensor:
+        part = getattr(self, name)
+        return torch.full_like(self.y, _IF_ABSENT[name]) if part is None else part
 
     def take(self, index: slice | np.ndarray | Tensor) -> "Batch":
-        return Batch(*(part[index] for part in self._tensors()))
+        return Batch(**{name: part[index] for name, part in self._tensors().items()})
 
     def join(self, *others: "Batch") -> "Batch":
-        by_field = zip(*(batch._tensors() for batch in (self, *others)), strict=True)
-        return Batch(*(torch.cat(parts) for parts in by_field))
+        """The result has every field that any of them has."""
+        batches = self, *others
+        names = {name for batch in batches for name in batch._tensors()}
+        return Batch(**{name: torch.cat([one._filled(name) for one in batches]) for name in names})
 
     def to(self, device: torch.device | str) -> "Batch":
-        return Batch(*(part.to(device) for part in self._tensors()))
+        return Batch(**{name: part.to(device) for name, part in self._tensors().items()})
 
     def shares(self) -> Tensor:
         """Each row's share (n,) of the model's noise variance."""
-        return torch.ones_like(self.y) if self.noise_share is None else self.noise_share
+        return self._filled("noise_share")
 
 
 class PassSoFar(NamedTuple):
@@ -179,11 +190,13 @@ class ArrayRows(Rows):
     y: np.ndarray
     noise_var: np.ndarray | None = None
     noise_share: np.ndarray | None = None
+    censored: np.ndarray | None = None
 
     @classmethod
     def of(cls, batch: Batch) -> "ArrayRows":
         """The rows of `batch`, which are read back onto its device."""
-        rows = cls(*(part.numpy() for part in batch.to("cpu")._tensors()))
+        arrays: dict[str, Any] = {k: v.numpy() for k, v in batch.to("cpu")._tensors().items()}
+        rows = cls(**arrays)
         if batch.X.is_cpu:
             return rows
         device = batch.X.device
@@ -218,7 +231,8 @@ class ArrayRows(Rows):
 
     def raw(self, index: slice | np.ndarray) -> Batch:
         """Copies of some rows, before any transform."""
-        y = as_tensor(self.y[index])
-        known = torch.zeros_like(y) if self.noise_var is None else as_tensor(self.noise_var[index])
-        share = None if self.noise_share is None else as_tensor(self.noise_share[index])
-        return Batch(as_tensor(self.X[index]), y, known, share)
+        arrays = {name: getattr(self, name) for name in Batch._fields}
+        parts = {name: as_tensor(part[index]) for name, part in arrays.items() if part is not None}
+        if self.noise_var is None:
+            parts["noise_var"] = torch.zeros_like(parts["y"])
+        return Batch(**parts)

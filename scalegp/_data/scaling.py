@@ -88,10 +88,13 @@ class Scaling:
 
     def __call__(self, batch: Batch) -> Batch:
         """Raw rows as internal ones."""
+        scaled = batch._replace(
+            X=self._standardised(batch.X),
+            y=self.target.forward(batch.y),
+            noise_var=batch.noise_var / self.target.variance_unit,
+        )
         return Batch(
-            upload(self._standardised(batch.X), self.device),
-            upload(self.target.forward(batch.y), self.device),
-            upload(batch.noise_var / self.target.variance_unit, self.device),
+            **{name: upload(part, self.device) for name, part in scaled._tensors().items()}
         )
 
     def _standardised(self, X: Tensor) -> Tensor:

@@ -74,8 +74,7 @@ def diagnose(gp: GPRegressor, X: Any, y: Any, *, random_state: Any = 0) -> Diagn
     hyperparameters held, and leaves the model as it is.
     """
     model = fitted_model(gp, "diagnose")
-    outcomes = model.outcomes
-    if outcomes is not None and model.likelihood._takes_exposure and outcomes.known.any():
+    if model.likelihood._takes_exposure and model.mean_noise_var:
         raise ValueError("diagnose refits the rows without their exposure. Use loo() instead.")
     rows = rows_as_fitted(model.schema, X, y, None) if model.schema.encoding else None
     X = model.filled(model.schema.inputs(X) if rows is None else rows.load().X.numpy())

@@ -8,8 +8,7 @@ import torch
 from scalegp._model.fitted import FittedModel
 from scalegp._numerics.linalg import covariance_root
 from scalegp._runtime.memory import require_matrix
-from scalegp.likelihoods._gaussian import GaussianPredictive
-from scalegp.likelihoods._predictive import Predictive
+from scalegp.likelihoods._predictive import GaussianPredictive, Predictive
 
 
 def _checked(

@@ -20,6 +20,7 @@ from scalegp._model.assessment import Predicted
 from scalegp._model.fitted import KEPT_ROWS, FittedModel
 from scalegp._runtime.memory import require_matrix
 from scalegp._runtime.threads import serial_blas
+from scalegp.backends._lowrank.sites import SitePosterior
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +42,7 @@ class LeftOut:
 
 
 def require_leave_one_out(model: FittedModel) -> None:
-    if not model.likelihood._conjugate and model.outcomes is None:
+    if isinstance(model.posterior, SitePosterior):
         raise ValueError(
             'With this likelihood, the "svgp" backend learns from minibatches and cannot leave a '
             'row out. Use held-out rows, or a backend such as "vecchia" or "vfe".'

@@ -11,7 +11,7 @@ from scalegp._model.fitted import FittedModel
 from scalegp._numerics.parameters import BoundReached, as_tensor
 from scalegp._selection.fitting import Fit
 from scalegp.backends._problem import SAMPLE_ROWS
-from scalegp.likelihoods._linked_predictive import exposure_of
+from scalegp.likelihoods._base import exposure_of
 
 _CHECKED_ROWS = 200
 _FEWEST_ROWS = 10

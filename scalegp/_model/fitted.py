@@ -32,11 +32,8 @@ from scalegp.backends._posterior import Posterior
 from scalegp.backends._problem import LEAST_LEARNED_NOISE
 from scalegp.backends._stand_ins import StandInPosterior
 from scalegp.kernels._term_names import term_names
-from scalegp.likelihoods._base import Likelihood
-from scalegp.likelihoods._local import LocalPredictive
-from scalegp.likelihoods._predictive import Predictive
-from scalegp.likelihoods._tilted import Outcomes
-from scalegp.likelihoods._warped import WarpedPredictive
+from scalegp.likelihoods._base import Likelihood, Outcomes
+from scalegp.likelihoods._predictive import LocalPredictive, Predictive, WarpedPredictive
 
 # Up to this many points, torch's overhead would be most of a prediction's time.
 _FEW_POINTS = 4

@@ -20,9 +20,7 @@ from scalegp._outputs.components import Components
 from scalegp._outputs.group import FEWER_POINTS, Alone, Group, Moments
 from scalegp._runtime.memory import require_matrix
 from scalegp._runtime.threads import serial_blas
-from scalegp.likelihoods._gaussian import GaussianPredictive
-from scalegp.likelihoods._predictive import Predictive
-from scalegp.likelihoods._warped import WarpedPredictive
+from scalegp.likelihoods._predictive import GaussianPredictive, Predictive, WarpedPredictive
 
 # By the names that model files use.
 _GROUPS: dict[str, type[Group]] = {"alone": Alone, "cokriging": CoKriging, "components": Components}

@@ -13,12 +13,11 @@ from scipy import special
 from scipy.optimize import minimize
 
 from scalegp._data.rows import Batch
-from scalegp._numerics.scores import gaussian_crps
+from scalegp._numerics.scores import gaussian_crps, t_crps, t_log_density
 from scalegp._selection import thresholds
 from scalegp._selection.local_scale import NORMAL_DF, ErrorMap, LocalScale, Rule, Surroundings
 from scalegp.backends._pooling.posterior import PooledPosterior, without_pools
 from scalegp.backends._posterior import Posterior
-from scalegp.likelihoods._local import t_crps, t_log_density
 
 ErrorBars = Literal["auto", "local", "uniform"]
 

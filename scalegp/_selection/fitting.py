@@ -36,7 +36,7 @@ class Fit:
         choices: Sentences for `summary()`.
         conditioning: More of them, about how the posterior was formed.
         bounds: Those on which learning left a number.
-        likelihood: With its fitted numbers, if expectation propagation found them.
+        likelihood: With its fitted parameters.
     """
 
     posterior: Posterior

@@ -18,7 +18,7 @@ from scalegp._runtime.progress import Progress, Tick
 from scalegp._selection import pooling, thresholds
 from scalegp._selection.fitting import Fit, fit_backend, require_able, start
 from scalegp._selection.kernel_by_evidence import with_a_lengthscale_a_column
-from scalegp._selection.sites import Propagation, with_first_numbers
+from scalegp._selection.sites import Propagation
 from scalegp._selection.structure import with_structure
 from scalegp.backends import Exact, Vecchia
 from scalegp.backends._base import Backend
@@ -26,8 +26,7 @@ from scalegp.backends._posterior import Posterior
 from scalegp.backends._prior import Prior
 from scalegp.backends._problem import Problem
 from scalegp.backends._stand_ins import StandInPosterior, with_noise
-from scalegp.likelihoods._base import Likelihood
-from scalegp.likelihoods._tilted import Outcomes
+from scalegp.likelihoods._base import Likelihood, Outcomes
 
 _FIRST_NOISE = 0.1
 
@@ -120,8 +119,8 @@ def _for_learning(
 
 def _learn(problem: Problem, outcomes: Outcomes, backend: Backend, tick: Tick) -> _Numbers:
     given = problem.likelihood
-    likelihood = with_first_numbers(given, outcomes)
-    free = given._free_numbers(problem.optimize)
+    likelihood = given._started(outcomes)
+    free = given._free_parameters(problem.optimize)
     noise = problem.noise if given._has_noise else 0.0
     own_noise = noise or problem.warm_noise or _FIRST_NOISE * problem.scaling.target.variance_unit
     if noise is None and not given._conjugate:
@@ -204,7 +203,7 @@ def _for_predictions(backend: Backend, swept: Backend, n_rows: int) -> Backend:
 
 def fit_by_propagation(problem: Problem, outcomes: Outcomes, backend: Backend) -> Fit:
     inner = backend._for_stand_ins()
-    first = Propagation(problem, outcomes, with_first_numbers(problem.likelihood, outcomes), 1.0)
+    first = Propagation(problem, outcomes, problem.likelihood._started(outcomes), 1.0)
     as_gaussian = first.problems(0.0)[0]
     if isinstance(problem.kernel, str):
         as_gaussian = as_gaussian.changed(kernel=None)

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from scalegp._data.rows import Rows
+from scalegp._data.rows import ArrayRows, Batch, Rows
+from scalegp._data.target import TargetTransform
 from scalegp._selection import thresholds
 from scalegp._selection.auto import fit_automatically
 from scalegp._selection.fitting import Fit, because, fit_backend, require_able
@@ -14,10 +15,18 @@ from scalegp._selection.propagation import fit_by_propagation
 from scalegp._selection.structure import with_structure
 from scalegp.backends import SVGP, Exact, Vecchia
 from scalegp.backends._base import Backend
-from scalegp.backends._problem import Problem
+from scalegp.backends._lowrank.variational import VariationalModel
+from scalegp.backends._problem import SAMPLE_ROWS, Problem
 from scalegp.backends._vecchia.backend import require_room
 from scalegp.kernels._inspection import holds_network
-from scalegp.likelihoods._tilted import Outcomes
+from scalegp.likelihoods._base import Outcomes
+
+# A count of 100 fixes its log rate to a tenth, which is finer than inducing points follow a field.
+_SHARP_VARIANCE = 0.01
+
+
+def _zeros_censored(rows: Batch) -> Batch:
+    return rows._replace(censored=-(rows.y == 0).to(rows.y))
 
 
 class Targets(NamedTuple):
@@ -26,31 +35,60 @@ class Targets(NamedTuple):
     rows: Rows
     censored: np.ndarray | None = None
 
+    def marked(self) -> Rows:
+        """The rows, each with its mark."""
+        if self.censored is None:
+            return self.rows
+        if isinstance(self.rows, ArrayRows):
+            return replace(self.rows, censored=self.censored)
+        # A stream has marks only from the zeros under a power, and may come in any order.
+        return self.rows.mapped(_zeros_censored)
+
     def outcomes(self) -> Outcomes:
-        rows = self.rows.load()
-        censored = np.zeros(len(rows.y)) if self.censored is None else self.censored
-        return Outcomes(rows.y.numpy(), rows.noise_var.numpy(), censored)
+        return Outcomes.of(self.marked().load())
+
+    def sample(self, size: int, seed: int) -> Outcomes:
+        return Outcomes.of(self.marked().sample(size, seed))
+
+
+def _is_sharp(problem: Problem, targets: Targets) -> bool:
+    """Whether most rows all but fix their latent values, with no spread to learn.
+
+    Nothing then absorbs what the inducing points miss, and SVGP's error bars are too narrow.
+    """
+    likelihood, target = problem.likelihood, problem.scaling.target
+    if likelihood._has_noise or likelihood._parameters:
+        return False
+    sample = targets.sample(thresholds.PILOT_ROWS, problem.seed)
+    _, variances = likelihood._pseudo_observations(sample, target)
+    return bool(np.median(variances) < _SHARP_VARIANCE * target.variance_unit)
 
 
 def _suits_minibatches(problem: Problem, targets: Targets, backend: Backend | None) -> str | None:
-    """Why SVGP's own solver should take a likelihood that is not Gaussian, or None if not."""
-    likelihood = problem.likelihood
-    has_exposure = likelihood._takes_exposure and targets.rows.reservoir.noise_var is not None
-    is_able = likelihood._variational and (backend is None or backend._variational)
-    if not is_able or has_exposure or targets.censored is not None:
+    """Why SVGP's own solver should take rows that are not Gaussian, or None if not."""
+    if backend is not None and not backend._variational:
         return None
     if problem.rows.remote or not has_room(problem):
         return "the rows cannot be held in memory"
     if holds_network(problem.kernel):
         return "the kernel holds a network"
-    if likelihood._is_sharp(targets.rows.sample(thresholds.PILOT_ROWS, problem.seed).y):
-        return None
     if backend is not None:
-        return "it was asked for"
+        return None if _is_sharp(problem, targets) else "it was asked for"
     is_map = problem.n_kernel_columns <= thresholds.MAP_COLUMNS
-    if problem.rows.count > thresholds.EXACT_SWEEPS_UP_TO and not is_map:
-        return "so many rows in so many columns have no near neighbours"
-    return None
+    is_small = problem.rows.count <= thresholds.EXACT_SWEEPS_UP_TO
+    if is_map or is_small or _is_sharp(problem, targets):
+        return None
+    return "so many rows in so many columns have no near neighbours"
+
+
+def for_minibatches(problem: Problem, targets: Targets) -> Problem:
+    """The problem as SVGP's own solver takes it; see `VariationalModel`."""
+    given = problem.likelihood
+    likelihood = given._started(targets.sample(SAMPLE_ROWS, problem.seed))
+    free = given._free_parameters(problem.optimize)
+    of_inputs = replace(problem.scaling, target=TargetTransform())
+    observations = VariationalModel(likelihood, problem.scaling.target, free)
+    return replace(problem, rows=targets.marked().mapped(of_inputs), observations=observations)
 
 
 def _propagate(problem: Problem, targets: Targets, backend: Backend | None) -> Fit:
@@ -73,7 +111,9 @@ def fit_problem(problem: Problem, targets: Targets, backend: Backend | None) -> 
         problem = backend._with_own_kernel(problem)
     is_gaussian = problem.likelihood._conjugate and targets.censored is None
     reason = None if is_gaussian else _suits_minibatches(problem, targets, backend)
-    if not is_gaussian and reason is None:
+    if reason is not None:
+        problem = for_minibatches(problem, targets)
+    elif not is_gaussian:
         return _propagate(problem, targets, backend)
     if backend is not None and isinstance(problem.kernel, str):
         require_able(backend, replace(problem, kernel=None))
@@ -87,4 +127,4 @@ def fit_problem(problem: Problem, targets: Targets, backend: Backend | None) -> 
         fit = because(fit_backend(problem, SVGP()), reason)
     else:
         fit = fit_automatically(problem)
-    return replace(fit, choices=fit.choices + choices)
+    return replace(fit, choices=fit.choices + choices, likelihood=problem.observations.describe())

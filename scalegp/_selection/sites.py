@@ -13,7 +13,6 @@ from dataclasses import replace
 
 import numpy as np
 from scipy.optimize import minimize
-from sklearn.base import clone
 
 from scalegp._data.rows import ArrayRows
 from scalegp._runtime.memory import chunk_rows, spans
@@ -22,8 +21,8 @@ from scalegp.backends._posterior import Posterior
 from scalegp.backends._problem import Problem
 from scalegp.backends._stand_ins import Sites
 from scalegp.likelihoods import Gaussian
-from scalegp.likelihoods._base import Likelihood, ObservationModel
-from scalegp.likelihoods._tilted import LOG_ROOT_2PI, Normal, Outcomes, Tilt
+from scalegp.likelihoods._base import Likelihood, ObservationModel, Outcomes
+from scalegp.likelihoods._quadrature import LOG_ROOT_2PI, Average, Normal
 
 # A site's variance stays within these multiples of its cavity's.
 _LEAST_VARIANCE = 1e-9
@@ -31,12 +30,14 @@ _MOST_VARIANCE = 1e5
 # An outlier's curvature is negative, and a site so vague would have a huge value.
 _MOST_VARIANCE_OF_OUTLIER = 1e3
 _NODES_A_ROW = 256
-# Of a weak prior on the logs of the likelihood's numbers. Zeros alone would let them run off.
+# As a share of y's variance. Sharper sites at the start would follow the outliers.
+_FIRST_NOISE = 0.1
+# Of a weak prior on the logs of the likelihood's parameters. Zeros alone would let them run off.
 _LOG_STD = 1.5
 
 
 class Propagation:
-    """The sites of one problem's rows, and the likelihood's numbers, as they stand.
+    """The sites of one problem's rows, and the likelihood's parameters, as they stand.
 
     Attributes:
         own_noise: The model's noise, in the user's units, if it belongs to the likelihood. Gaussian
@@ -53,15 +54,18 @@ class Propagation:
         self.outcomes = outcomes
         self.likelihood = likelihood
         self.own_noise = own_noise
-        self._first_numbers = likelihood.get_params() | {"noise": own_noise}
+        self._first_values = likelihood.get_params() | {"noise": own_noise}
         self.score = -np.inf
         self._score_of_sites = 0.0
         self.change = np.inf
         self._cavity: Normal | None = None
         self._damping = thresholds.SITE_DAMPING
         values, variances = (
-            array.reshape(len(array), -1) for array in likelihood._first_sites(outcomes, target)
+            array.reshape(len(array), -1)
+            for array in likelihood._pseudo_observations(outcomes, target)
         )
+        if likelihood._has_noise and not likelihood._conjugate:
+            variances = variances + _FIRST_NOISE * target.variance_unit + outcomes.known[:, None]
         known_noise = outcomes.known * likelihood._conjugate / target.variance_unit
         self.sites = Sites(
             problem.data.X, target.forward(values), variances / target.variance_unit, known_noise
@@ -76,7 +80,9 @@ class Propagation:
             for rows in every_rows
         ]
 
-    def _tilt(self, cavity: Normal, rows: np.ndarray, likelihood: Likelihood, noise: float) -> Tilt:
+    def _tilt(
+        self, cavity: Normal, rows: np.ndarray, likelihood: Likelihood, noise: float
+    ) -> Average:
         """At some rows. The cavity (n, C) and the derivatives are in internal units."""
         target = self._target
         parts = []
@@ -89,27 +95,27 @@ class Propagation:
         logs, slope, curvature = map(np.concatenate, zip(*parts, strict=True))
         shape = len(rows), -1
         slope, curvature = slope * target.scale, curvature * target.variance_unit
-        return Tilt(logs, slope.reshape(shape), curvature.reshape(shape))
+        return Average(logs, slope.reshape(shape), curvature.reshape(shape))
 
     def learn_numbers(self, cavity: Normal, names: list[str]) -> None:
         """Those of the likelihood, and "noise" for `own_noise`, by the leave-one-out score."""
         n_rows = len(cavity.mean)
         rows = np.arange(0, n_rows, max(n_rows // thresholds.NUMBER_ROWS, 1))
         unit = self._target.variance_unit
-        ranges = {name: (n.least, n.most) for name, n in self.likelihood._numbers.items()}
+        ranges = {name: (n.least, n.most) for name, n in self.likelihood._parameters.items()}
         ranges["noise"] = (1e-8 * unit, 1e4 * unit)
-        numbers = self.likelihood.get_params() | {"noise": self.own_noise}
+        values = self.likelihood.get_params() | {"noise": self.own_noise}
 
         def at(logs: np.ndarray) -> tuple[Likelihood, float]:
-            changed = numbers | dict(zip(names, np.exp(logs).tolist(), strict=True))
+            changed = values | dict(zip(names, np.exp(logs).tolist(), strict=True))
             noise = changed.pop("noise")
             return type(self.likelihood)(**changed), noise
 
-        start = np.log([numbers[name] for name in names])
-        centre = np.log([self._first_numbers[name] for name in names])
+        start = np.log([values[name] for name in names])
+        centre = np.log([self._first_values[name] for name in names])
 
         def loss(logs: np.ndarray) -> float:
-            score = self._tilt(cavity, rows, *at(logs)).log_normaliser.mean()
+            score = self._tilt(cavity, rows, *at(logs)).value.mean()
             return float(np.square((logs - centre) / _LOG_STD).sum() / 2 / n_rows - score)
 
         lower, upper = np.log([ranges[name] for name in names]).T
@@ -157,10 +163,3 @@ class Propagation:
     def calm(self) -> None:
         """Take shorter steps, as sites that all move at once can overshoot together."""
         self._damping = max(0.7 * self._damping, thresholds.LEAST_DAMPING)
-
-
-def with_first_numbers(likelihood: Likelihood, outcomes: Outcomes) -> Likelihood:
-    """A copy in which every number has a value."""
-    first = likelihood._first_numbers(outcomes)
-    missing = {name: value for name, value in first.items() if getattr(likelihood, name) is None}
-    return clone(likelihood).set_params(**missing)

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from scalegp._data.rows import ArrayRows, Batch
+from scalegp._numerics.scores import t_log_density
 from scalegp._runtime.progress import Progress
 from scalegp._selection import thresholds
 from scalegp._selection.fitting import fit_backend
@@ -21,7 +22,6 @@ from scalegp.backends._posterior import Posterior
 from scalegp.backends._prior import Prior
 from scalegp.backends._problem import Problem
 from scalegp.backends._stand_ins import ReweightedPosterior, Sites
-from scalegp.likelihoods._local import t_log_density
 
 
 def _held(problem: Problem, backend: Backend, prior: Prior, rows: Batch, noise: float) -> Posterior:

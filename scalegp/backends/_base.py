@@ -68,7 +68,7 @@ class Backend(BaseEstimator, ABC):
     name: ClassVar[str]
     # It only records what a fit chose. The error bars are made above the backends.
     error_bars: str | None = None
-    # Whether it has a way of its own with likelihoods that are `_variational`.
+    # Whether it has a variational solver of its own for likelihoods that are not Gaussian.
     _variational: ClassVar[bool] = False
     # Whether it holds every row in memory, and so can follow the finest detail in them.
     _keeps_rows: ClassVar[bool] = False

@@ -13,7 +13,8 @@ from scalegp._evaluation.folds import Folds
 from scalegp.backends._posterior import Posterior, State
 from scalegp.backends._prior import Prior
 from scalegp.backends._wrapper import Wrapper
-from scalegp.likelihoods._tilted import Normal, Outcomes
+from scalegp.likelihoods._base import Outcomes
+from scalegp.likelihoods._quadrature import Normal
 
 
 class Sites(NamedTuple):

@@ -34,8 +34,8 @@ from scalegp._numerics.linalg import cholesky_each, solve_lower
 from scalegp._numerics.parameters import as_tensor
 from scalegp._outputs.model import SeveralOutputs
 from scalegp._runtime.memory import chunk_rows, require_matrix, spans
+from scalegp.likelihoods._predictive import WarpedPredictive
 from scalegp.likelihoods._quadrature import normal_rule
-from scalegp.likelihoods._warped import WarpedPredictive
 
 # As a share of y's variance. BoTorch's own jitter and floors are absolute.
 _LEAST_VARIANCE = 1e-12

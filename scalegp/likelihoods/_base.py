@@ -1,28 +1,52 @@
 """What every likelihood `p(y | f)` answers.
 
-A `Likelihood` is plain numbers, like a kernel. Binding it to the training rows gives an
-`ObservationModel`, which holds torch parameters and works in internal units.
+A `Likelihood` holds plain parameter values, like a kernel, and works in the user's units. Its one
+`_log_density` serves both solvers, through the two averages of `_quadrature.py`.
 """
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator
-from torch import Tensor
 
 from scalegp._data.rows import Batch, Rows
 from scalegp._data.target import TargetTransform
 from scalegp._numerics.parameters import Parameter
 from scalegp._runtime.arguments import is_number
 from scalegp.likelihoods._predictive import Predictive
-from scalegp.likelihoods._quadrature import Expectation
-from scalegp.likelihoods._tilted import Normal, Outcomes, Tilt
+from scalegp.likelihoods._quadrature import Average, LogLikelihood, Normal
 
 # Of a log rate, beyond what the rows above 0 show.
 _TREND_VARIANCE = 6.0
 _KERNEL_VARIANCE = 2.0
+
+
+class Outcomes(NamedTuple):
+    """What was observed of n rows, in the user's units.
+
+    Attributes:
+        known: A row's `exposure`, for a likelihood that takes one, or else its `noise_var`.
+        censored: -1 if the true value is at most y, 1 if it is at least y, and otherwise 0.
+    """
+
+    y: np.ndarray
+    known: np.ndarray
+    censored: np.ndarray
+
+    @classmethod
+    def of(cls, rows: Batch) -> "Outcomes":
+        y, known = rows.y.cpu().numpy(), rows.noise_var.cpu().numpy()
+        return cls(y, known, 0 * y if rows.censored is None else rows.censored.cpu().numpy())
+
+    def take(self, index: slice | np.ndarray) -> "Outcomes":
+        return Outcomes(*(values[index] for values in self))
+
+
+def exposure_of(known: np.ndarray | float) -> np.ndarray:
+    """A row with none has a 0 in its place, and an exposure of 1."""
+    return np.where(known, known, 1.0)
 
 
 @dataclass(frozen=True)
@@ -34,7 +58,7 @@ class TrainingTargets:
         sample: A random part of them.
         standardised: The transform that gives y a mean of 0 and a variance of 1.
         mean_known: Whether the centre of that transform is the user's own mean, and must stay.
-        learn: Whether numbers that were given, and are not `fixed`, are to be learned.
+        learn: Whether parameters that were given, and are not `fixed`, are to be learned.
     """
 
     rows: Rows
@@ -65,8 +89,8 @@ class LinkPrior(NamedTuple):
         return cls(trend_variance=_TREND_VARIANCE + seen, kernel_variance=_KERNEL_VARIANCE + seen)
 
 
-class Number(NamedTuple):
-    """One of a likelihood's own: its start, the range that is searched, and what is allowed."""
+class Range(NamedTuple):
+    """Of a likelihood's parameter: its start, the range that is searched, and what is allowed."""
 
     start: float
     least: float
@@ -76,7 +100,10 @@ class Number(NamedTuple):
 
 
 class Likelihood(BaseEstimator, ABC):
-    """The law of an observation y, given the latent function f at its input."""
+    """The distribution of an observation y, given the latent function f at its input.
+
+    In its methods, y, f and `size` broadcast. A row's size is its exposure, or its whole noise.
+    """
 
     name: ClassVar[str]
     # Whether a Gaussian prior gives a Gaussian posterior, so that every backend can solve it.
@@ -87,20 +114,69 @@ class Likelihood(BaseEstimator, ABC):
     _identity_link: ClassVar[bool] = True
     # Whether outliers are expected. The log density is then not concave in f.
     _heavy_tailed: ClassVar[bool] = False
-    # Whether it binds to a `NonGaussianModel`, which SVGP can learn from minibatches.
-    _variational: ClassVar[bool] = False
     # Whether each row has an exposure. It then has no noise, and travels in place of `noise_var`.
     _takes_exposure: ClassVar[bool] = False
-    # Its own numbers, by the names of its arguments.
-    _numbers: ClassVar[dict[str, Number]] = {}
+    # Its own parameters, by the names of its arguments.
+    _parameters: ClassVar[dict[str, Range]] = {}
     # Those that keep their given values.
     fixed: str | tuple[str, ...] = ()
 
+    @abstractmethod
+    def _log_density(self, y: np.ndarray, f: np.ndarray, size: np.ndarray) -> np.ndarray:
+        """`log p(y | f)`, with its constants."""
+
+    def _log_tail(self, y: np.ndarray, f: np.ndarray, size: np.ndarray, side: int) -> np.ndarray:
+        """The log chance of a value of at most y, for the side -1, or of at least y, for 1."""
+        raise ValueError(f"{self.name} has only a density, so it cannot take censored rows.")
+
+    def _size(self, known: np.ndarray | float, noise: float = 0.0) -> np.ndarray:
+        return exposure_of(known) if self._takes_exposure else np.asarray(noise + known)
+
+    def _log_likelihood(self, outcomes: Outcomes, noise: float) -> LogLikelihood:
+        """Of each row: its density, or if it is censored, the chance of its tail."""
+        y, size = outcomes.y[:, None], self._size(outcomes.known, noise)[:, None]
+
+        def at(f: np.ndarray) -> np.ndarray:
+            values = self._log_density(y, f, size)
+            for side in (-1, 1):
+                if (rows := outcomes.censored == side).any():
+                    values[rows] = self._log_tail(y[rows], f[rows], size[rows], side)
+            return values
+
+        return at
+
+    @abstractmethod
+    def _tilt(self, outcomes: Outcomes, cavity: Normal, noise: float) -> Average:
+        """`log E p(y | f)`. For Gaussian noise the cavity is that of the noisy value."""
+
+    def _pseudo_observations(self, outcomes: Outcomes, target: TargetTransform) -> Normal:
+        """Gaussian observations of the latent values, from which a fit starts. They lack any noise.
+
+        These are the sites of cavities at the overall level, as the log of a 0 would overshoot.
+        """
+        unit = np.full(len(outcomes.y), target.variance_unit)
+        _, slope, curvature = self._tilt(outcomes, Normal(target.centre + 0 * unit, unit), 0.0)
+        limits = (0.05, 0.995) if self._heavy_tailed else (1e-3, 1 - 1e-12)
+        curvature = (curvature * unit).clip(*limits) / unit
+        return Normal(target.centre + slope / curvature, 1 / curvature - unit)
+
+    def _predictive(
+        self, mean: np.ndarray, variance: np.ndarray, noise: float, known: np.ndarray | float
+    ) -> Predictive:
+        """The distribution of new observations, given the latent moments (n,).
+
+        `known` is as in `Outcomes`, and 0 where nothing was given.
+        """
+        raise TypeError(f"The observations of {type(self).__name__} are not numbers.")
+
+    @abstractmethod
+    def _bind(self, targets: TrainingTargets) -> "ObservationModel": ...
+
     def _check_noise(self, noise: float | None, has_known_noise: bool) -> None:
-        """Raise if the model's `noise`, or a `noise_var`, makes no sense for this law."""
+        """Raise if the model's `noise`, or a `noise_var`, makes no sense for it."""
 
     def _known(self, noise_var: Any, exposure: Any) -> Any:
-        """Whichever of the user's two arguments this law takes. The other is refused."""
+        """Whichever of the user's two arguments it takes. The other is refused."""
         self._check_noise(None, noise_var is not None)
         if exposure is not None and not self._takes_exposure:
             raise ValueError(
@@ -110,109 +186,80 @@ class Likelihood(BaseEstimator, ABC):
         return exposure if self._takes_exposure else noise_var
 
     def _check_targets(self, rows: Batch) -> None:
-        """Raise unless the law can give the target of every row, in the user's units."""
+        """Raise unless it can give the target of every row."""
 
-    def _free_numbers(self, learn: bool) -> list[str]:
-        """Check its own numbers, and name those to learn. Missing ones always are."""
+    def _free_parameters(self, learn: bool) -> list[str]:
+        """Check its own parameters, and name those to learn. Missing ones always are."""
         kind = type(self).__name__
         fixed = [self.fixed] if isinstance(self.fixed, str) else list(self.fixed or ())
-        if set(fixed) - set(self._numbers):
-            known = " and ".join(f'"{name}"' for name in self._numbers)
-            only = "only number is" if len(self._numbers) == 1 else "numbers are"
+        if set(fixed) - set(self._parameters):
+            known = " and ".join(f'"{name}"' for name in self._parameters)
+            only = "only parameter is" if len(self._parameters) == 1 else "parameters are"
             raise ValueError(f"{kind} has {fixed} in fixed=, but its {only} {known}.")
         free = []
-        for name, number in self._numbers.items():
+        for name, allowed in self._parameters.items():
             value = getattr(self, name)
             if value is None and name in fixed:
                 raise ValueError(
                     f"{kind}'s {name} is fixed, but not given. Give it, as in "
-                    f"{kind}({name}={number.start:g})."
+                    f"{kind}({name}={allowed.start:g})."
                 )
-            if value is not None and not (is_number(value) and number.above < value < number.below):
-                upper = f" and below {number.below:g}" if number.below < np.inf else ""
+            is_allowed = is_number(value) and allowed.above < value < allowed.below
+            if value is not None and not is_allowed:
+                upper = f" and below {allowed.below:g}" if allowed.below < np.inf else ""
                 raise ValueError(
-                    f"{kind}'s {name} must be a number above {number.above:g}{upper}, or None to "
+                    f"{kind}'s {name} must be a number above {allowed.above:g}{upper}, or None to "
                     f"learn it, not {value!r}."
                 )
             if value is None or (learn and name not in fixed):
                 free.append(name)
         return free
 
-    def _first_numbers(self, outcomes: Outcomes) -> dict[str, float]:
+    def _first_parameters(self, outcomes: Outcomes) -> dict[str, float]:
         """Where those that are missing start."""
-        return {name: number.start for name, number in self._numbers.items()}
+        return {name: allowed.start for name, allowed in self._parameters.items()}
 
-    def _is_sharp(self, y: Tensor) -> bool:
-        """Whether each of these targets (n,) all but fixes its latent value."""
-        return False
+    def _started(self, outcomes: Outcomes) -> Self:
+        """A copy in which every parameter has a value."""
+        first = self._first_parameters(outcomes)
+        return self._changed(**{name: first[name] for name in first if getattr(self, name) is None})
 
-    @abstractmethod
-    def _first_sites(self, outcomes: Outcomes, target: TargetTransform) -> Normal:
-        """Gaussian observations of the latent values that roughly stand for the rows."""
+    def _changed(self, **values: float) -> Self:
+        return type(self)(**self.get_params() | values)
 
-    @abstractmethod
-    def _tilt(self, outcomes: Outcomes, cavity: Normal, noise: float) -> Tilt:
-        """As in `_tilted.py`. For Gaussian noise the cavity is that of the noisy value."""
-
-    @abstractmethod
-    def _bind(self, targets: TrainingTargets) -> "ObservationModel": ...
-
-    def _predictive(
-        self, mean: np.ndarray, variance: np.ndarray, noise: float, known: np.ndarray | float
-    ) -> Predictive:
-        """The law of new observations, given the latent moments (n,) in the user's units.
-
-        `known` is as in `Outcomes`, and 0 where nothing was given.
-        """
-        raise TypeError(f"The observations of {type(self).__name__} are not numbers.")
+    def _value(self, name: str) -> float:
+        """Of a parameter that has one by now."""
+        return float(getattr(self, name))
 
     @abstractmethod
     def _in_words(self, noise: float) -> str:
         """For a model's summary."""
 
     def _attributes(self) -> dict[str, float]:
-        """Its fitted numbers, by the names under which the estimator shows them."""
+        """Its fitted parameters, by the names under which the estimator shows them."""
         return {}
 
 
+@dataclass(eq=False)
 class ObservationModel:
-    """A likelihood bound to one data set. This one has nothing to learn or to approximate.
+    """A likelihood bound to one data set. SVGP has a subclass that learns its parameters.
 
     Attributes:
-        likelihood: What it was bound from.
         target: The transform of y that suits the latent function.
         link_prior: None if y is the latent function plus noise.
     """
 
-    def __init__(
-        self, likelihood: Likelihood, target: TargetTransform, link_prior: LinkPrior | None = None
-    ) -> None:
-        self.likelihood = likelihood
-        self.target = target
-        self.link_prior = link_prior
+    likelihood: Likelihood
+    target: TargetTransform
+    link_prior: LinkPrior | None = None
 
     def parameters(self) -> list[Parameter]:
         return []
 
     def describe(self) -> Likelihood:
-        """A new likelihood that holds the current numbers."""
-        return type(self.likelihood)(**self.likelihood.get_params())
+        """A new likelihood that holds the current parameters."""
+        return self.likelihood._changed()
 
     def as_gaussian(self, batch: Batch) -> Batch:
-        """Stand-in rows, to which a fit with Gaussian noise would find similar length scales."""
+        """Rows to which a fit with Gaussian noise would find similar length scales."""
         return batch
-
-
-class NonGaussianModel(ObservationModel, ABC):
-    """One whose posterior has to be approximated."""
-
-    def first_latent(self, batch: Batch) -> Tensor:
-        """Rough latent values (n, C), from which to start."""
-        return self.as_gaussian(batch).y[:, None]
-
-    @abstractmethod
-    def expectation(self, y: Tensor, mean: Tensor, variance: Tensor, noise: Tensor) -> Expectation:
-        """At targets and noises (n,), and latent moments (n, C).
-
-        Only `value` is differentiable, in the noise and in the likelihood's own parameters.
-        """

@@ -1,13 +1,31 @@
-"""The law of new observations: `p(y) = integral of p(y | f) N(f; mean, variance) df`."""
+"""The distribution of new observations: `p(y) = integral of p(y | f) N(f; mean, variance) df`.
+
+These are the interface, and the distributions of Gaussian noise: as it is, with local error bars,
+and after a transform.
+"""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
 import numpy as np
+from scipy import special
+from scipy.optimize import elementwise
+
+from scalegp._data.warp import Warp
+from scalegp._numerics.scores import gaussian_crps, t_crps, t_log_density
+from scalegp._runtime.memory import chunk_rows, spans
+from scalegp.likelihoods._quadrature import LOG_ROOT_2PI, normal_density, on_interval
 
 _MEHLER_TERMS = 16
+_WARP_NODES = 64
+# In standard deviations.
+_WARP_REACH = 8.0
+
+# Takes values (m,), and the places (m,) of their distributions, to the chances of at most those.
+Cdf = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -25,7 +43,7 @@ class Predictive(ABC):
     noise: np.ndarray | float
 
     def take(self, part: slice | np.ndarray) -> Self:
-        """The law of some of the observations."""
+        """The distribution of some of the observations."""
         changes: dict[str, Any] = {}
         for field in fields(self):
             value = getattr(self, field.name)
@@ -83,6 +101,11 @@ class Predictive(ABC):
     @abstractmethod
     def quantile(self, level: np.ndarray | float) -> np.ndarray:
         """The least value whose cdf reaches `level`, which lies between 0 and 1."""
+
+    def quantile_bracket(self, level: np.ndarray) -> np.ndarray:
+        """(2, n). Cantelli's bounds, with the std doubled as it may come from quadrature."""
+        odds = np.sqrt(level / (1 - level))
+        return (self.mean + 2 * self.scale * np.array([-1 / odds, odds])).clip(*self.support)
 
     def interval(self, level: float) -> tuple[np.ndarray, np.ndarray]:
         """`(lower, upper)`, with at most half of `1 - level` beyond each."""
@@ -147,3 +170,212 @@ def covariance_of_functions(
         covariance *= correlation
     np.fill_diagonal(covariance, std**2)
     return covariance
+
+
+def search_quantile(
+    cdf: Cdf, level: np.ndarray, bracket: np.ndarray, origin: np.ndarray, unit: np.ndarray
+) -> np.ndarray:
+    """The least values (n,) within `bracket` (2, n) at which continuous cdfs reach `level` (n,).
+
+    The search is in t, for `y = origin + unit * sinh(t)`, and on the scale of normal quantiles,
+    where the cdf of a skewed or heavy-tailed distribution is nearly straight.
+    """
+
+    def excess(t: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        chance = cdf(origin[rows] + unit[rows] * np.sinh(t), rows)
+        return special.ndtri(chance.clip(1e-300, 1 - 1e-16)) - special.ndtri(level[rows])
+
+    ends = tuple(np.arcsinh((bracket - origin) / unit))
+    tolerances = {"xatol": 1e-10, "fatol": 1e-10}
+    found = elementwise.find_root(
+        excess, ends, args=(np.arange(len(level)),), tolerances=tolerances
+    )
+    # Without a root, the level is reached at the lower end already, or not before the upper.
+    end = np.where(found.f_bracket[0] >= 0, *bracket)
+    return np.where(found.success, origin + unit * np.sinh(found.x), end)
+
+
+class GaussianPredictive(Predictive):
+    """`N(mean, variance + noise)`."""
+
+    @property
+    def noise_variance(self) -> np.ndarray | float:
+        return self.noise
+
+    def cdf(self, y: np.ndarray) -> np.ndarray:
+        return special.ndtr((y - self.mean) / self.scale)
+
+    def sf(self, y: np.ndarray) -> np.ndarray:
+        return special.ndtr((self.mean - y) / self.scale)
+
+    def quantile(self, level: np.ndarray | float) -> np.ndarray:
+        return self.mean + special.ndtri(level) * self.scale
+
+    def log_density(self, y: np.ndarray) -> np.ndarray:
+        z = (y - self.mean) / self.scale
+        return -0.5 * z**2 - np.log(self.scale) - LOG_ROOT_2PI
+
+    def crps(self, y: np.ndarray) -> np.ndarray:
+        return gaussian_crps(y - self.mean, self.scale)
+
+    def observe(self, latent: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        noise_std = np.sqrt(self.noise).reshape(-1, 1)
+        return latent + noise_std * rng.standard_normal(latent.shape)
+
+
+@dataclass(frozen=True)
+class LocalPredictive(GaussianPredictive):
+    """Local error bars: the Gaussian's mean and variance, but the tails of a t with `df` (n,) > 2.
+
+    `textbook` is the distribution that the stationary GP gives.
+    """
+
+    df: np.ndarray
+    textbook: Predictive
+
+    @property
+    def uniform(self) -> Predictive:
+        return self.textbook
+
+    @cached_property
+    def _t_scale(self) -> np.ndarray:
+        return self.scale * np.sqrt(1 - 2 / self.df)
+
+    def _t(self, y: np.ndarray) -> np.ndarray:
+        return (y - self.mean) / self._t_scale
+
+    def cdf(self, y: np.ndarray) -> np.ndarray:
+        return special.stdtr(self.df, self._t(y))
+
+    def sf(self, y: np.ndarray) -> np.ndarray:
+        return special.stdtr(self.df, -self._t(y))
+
+    def quantile(self, level: np.ndarray | float) -> np.ndarray:
+        return self.mean + self._t_scale * special.stdtrit(self.df, level)
+
+    def log_density(self, y: np.ndarray) -> np.ndarray:
+        return t_log_density(self._t(y), self.df) - np.log(self._t_scale)
+
+    def crps(self, y: np.ndarray) -> np.ndarray:
+        return self._t_scale * t_crps(self._t(y), self.df)
+
+    def observe(self, latent: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Gaussian draws, each moved to the same quantile of its own distribution."""
+        mean = self.mean[:, None]
+        z = (super().observe(latent, rng) - mean) / self.scale[:, None]
+        # By the lower tail, whose chances do not round to 1.
+        t = -np.sign(z) * special.stdtrit(self.df[:, None], special.ndtr(-np.abs(z).clip(max=8)))
+        return mean + self._t_scale[:, None] * t
+
+
+@dataclass(frozen=True)
+class WarpedPredictive(Predictive):
+    """Of `y = inverse(g)` under `transform=`, where `base` is the normal distribution of g.
+
+    Quantiles and the density follow by a change of variable. Moments and the CRPS are integrals
+    over the standardised g, from where a power's inverse leaves 0.
+    """
+
+    has_steps = True
+
+    base: Predictive
+    warp: Warp
+
+    @classmethod
+    def of(cls, base: Predictive, warp: Warp) -> "WarpedPredictive":
+        return cls(base.latent_mean, base.latent_variance, base.noise, base, warp)
+
+    @property
+    def uniform(self) -> Predictive:
+        return self.base.uniform
+
+    @property
+    def support(self) -> tuple[float, float]:
+        return 0.0, self.warp.highest
+
+    def _standardised(self, y: np.ndarray) -> np.ndarray:
+        with np.errstate(divide="ignore"):
+            g = self.warp.forward(y.clip(*self.support))
+        return (g - self.latent_mean) / self.base.scale
+
+    def _nodes(self, highest: np.ndarray | float = np.inf) -> tuple[np.ndarray, ...]:
+        """z, y and the weights, each (n, nodes), for y above 0 and z up to `highest`."""
+        std = self.base.scale
+        low = self._standardised(np.zeros(len(std))).clip(-_WARP_REACH, 30)
+        # The square of an exponential has its weight two stds further out.
+        high = low.clip(0) + _WARP_REACH + 2 * std.clip(max=12) * self.warp.is_exponential
+        z, weights = on_interval(low, np.minimum(high, highest), _WARP_NODES)
+        y = self.warp.inverse(self.latent_mean[:, None] + std[:, None] * z)
+        return z, y, weights * normal_density(z)
+
+    @cached_property
+    def _chance_of_zero(self) -> np.ndarray:
+        return self.cdf(np.zeros(len(self.latent_mean)))
+
+    @cached_property
+    def _moments(self) -> tuple[np.ndarray, np.ndarray]:
+        means, variances = [], []
+        for part in spans(len(self.latent_mean), chunk_rows(4 * _WARP_NODES)):
+            some = self.take(part)
+            _, y, weights = some._nodes()
+            mean = (weights * y).sum(1)
+            above_zero = (weights * (y - mean[:, None]) ** 2).sum(1)
+            means.append(mean)
+            variances.append(above_zero + some._chance_of_zero * mean**2)
+        return np.concatenate(means), np.concatenate(variances)
+
+    @property
+    def mean(self) -> np.ndarray:
+        return self._moments[0]
+
+    @property
+    def std(self) -> np.ndarray:
+        return np.sqrt(self._moments[1])
+
+    @property
+    def noise_variance(self) -> np.ndarray | float:
+        """In the transformed units."""
+        return self.base.noise_variance
+
+    def covariance(self, latent: np.ndarray) -> np.ndarray:
+        z, y, weights = self._nodes()
+        return covariance_of_functions(latent, self.base.scale, z, weights * y, self.std)
+
+    def cdf(self, y: np.ndarray) -> np.ndarray:
+        return np.where(y < 0, 0.0, special.ndtr(self._standardised(y)))
+
+    def sf(self, y: np.ndarray) -> np.ndarray:
+        return np.where(y < 0, 1.0, special.ndtr(-self._standardised(y)))
+
+    def chance_below(self, y: np.ndarray) -> np.ndarray:
+        return np.where(y > 0, self.cdf(y), 0.0)
+
+    def quantile(self, level: np.ndarray | float) -> np.ndarray:
+        return self.warp.inverse(self.latent_mean + special.ndtri(level) * self.base.scale)
+
+    def log_density(self, y: np.ndarray) -> np.ndarray:
+        is_inside = (y > 0) & (y < self.warp.highest)
+        inside = np.where(is_inside, y, 0.5)
+        of_inside = self.base.log_density(self.warp.forward(inside)) + self.warp.log_slope(inside)
+        of_zero = special.log_ndtr(self._standardised(0 * inside))
+        return np.where(is_inside, of_inside, np.where(y == 0, of_zero, -np.inf))
+
+    def crps(self, y: np.ndarray) -> np.ndarray:
+        """`E|Y - y| - E[Y (2 Phi(z) - 1)]`, where `|a| = a + 2 max(-a, 0)`."""
+        _, below, weights = self._nodes(self._standardised(y))
+        shortfall = (weights * (y[:, None] - below)).sum(1) + self._chance_of_zero * y.clip(0)
+        z, values, weights = self._nodes()
+        half_spread = (weights * values * (2 * special.ndtr(z) - 1)).sum(1)
+        return self.mean - y + 2 * shortfall - half_spread
+
+    def distance(self, y: np.ndarray) -> np.ndarray:
+        z = self._standardised(y)
+        # A 0 stands for every value of g up to there.
+        return np.abs(np.where(y > 0, z, z.clip(max=0))) * self.base.scale
+
+    def around(self, distance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        lower, upper = self.base.around(distance)
+        return self.warp.inverse(lower), self.warp.inverse(upper)
+
+    def observe(self, latent: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        return self.warp.inverse(self.base.observe(latent, rng))

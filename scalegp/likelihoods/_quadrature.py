@@ -1,28 +1,60 @@
-"""Expectations under a normal law, by Gauss-Hermite quadrature.
+"""A row's likelihood, averaged over a normal distribution N(mean, variance) of its latent value.
 
-E g(f) = sum_j w_j g(mean + std * x_j)
+    tilt:          log E p(y | f),   for expectation propagation and for predictions
+    expectation:   E log p(y | f),   for SVGP's bound
+
+Each solver needs only that average and its first two derivatives in the mean. Both follow from
+values of the log density at quadrature nodes, so a likelihood supplies no derivatives.
 """
 
+import math
 from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
+from scipy import special
 
-_TRAINING_NODES = 24
+from scalegp._numerics.peaks import find_peaks, rule_about, spreads
+
+LOG_ROOT_2PI = math.log(2 * math.pi) / 2
+_EXPECTATION_NODES = 24
+_TILT_NODES = 32
+_RECENTRINGS = 3
+_PEAK_NODES = 64
+# A peak is sought within sinh(8) / 2 = 745 stds of the mean.
+_PEAK_REACH = 8.0
+
+# Takes latent values (n, nodes) to the log likelihoods of n rows there.
+LogLikelihood = Callable[[np.ndarray], np.ndarray]
 
 
-class Expectation(NamedTuple):
-    """`E log p(y | f)` for each row (n,), under independent normal laws of its C latent values.
+class Normal(NamedTuple):
+    """Independent normal latent values: (n,), or (n, C) for C latent functions."""
 
-    `slope` and `curvature` (n, C) are its first derivative in their means, and minus its second.
-    """
+    mean: np.ndarray
+    variance: np.ndarray
 
-    value: Tensor
-    slope: Tensor
-    curvature: Tensor
+    def take(self, index: slice | np.ndarray) -> "Normal":
+        return Normal(self.mean[index], self.variance[index])
+
+
+class Average(NamedTuple):
+    """Its value (n,); and in the shape of the mean, its slope and minus its second derivative."""
+
+    value: np.ndarray
+    slope: np.ndarray
+    curvature: np.ndarray
+
+
+@cache
+def normal_rule(n_nodes: int) -> tuple[np.ndarray, np.ndarray]:
+    """Gauss-Hermite nodes for a standard normal, and their weights, which sum to 1."""
+    nodes, weights = np.polynomial.hermite_e.hermegauss(n_nodes)
+    return nodes, weights / weights.sum()
+
+
+_legendre_rule = cache(np.polynomial.legendre.leggauss)
 
 
 def on_interval(low: np.ndarray, high: np.ndarray, n_nodes: int) -> tuple[np.ndarray, np.ndarray]:
@@ -32,37 +64,81 @@ def on_interval(low: np.ndarray, high: np.ndarray, n_nodes: int) -> tuple[np.nda
     return low[:, None] + half * (1 + nodes), half * weights
 
 
-_legendre_rule = cache(np.polynomial.legendre.leggauss)
-
-
 def normal_density(z: np.ndarray) -> np.ndarray:
-    return np.exp(-(z**2) / 2) / np.sqrt(2 * np.pi)
+    return np.exp(-(z**2) / 2 - LOG_ROOT_2PI)
 
 
-@cache
-def normal_rule(n_nodes: int) -> tuple[np.ndarray, np.ndarray]:
-    """The nodes x and the weights w, which sum to 1."""
-    nodes, weights = np.polynomial.hermite_e.hermegauss(n_nodes)
-    return nodes, weights / weights.sum()
+def expectation(log_likelihood: LogLikelihood, latent: Normal) -> Average:
+    """The derivatives are by Stein's identities, which hold for a density with a kink too.
 
-
-def by_quadrature(
-    log_density: Callable[[Tensor], Tensor], mean: Tensor, variance: Tensor
-) -> Expectation:
-    """For one latent value a row, with moments (n, 1).
-
-    `log_density` maps latent values (nodes, n) to log densities. It runs on the CPU, where the
-    likelihood's few numbers are.
+    E g' = E z g / std,      E g'' = E (z^2 - 1) g / variance,      for f = mean + std * z
     """
-    device = mean.device
-    learning = torch.is_grad_enabled()
-    nodes, weights = map(torch.from_numpy, normal_rule(_TRAINING_NODES))
-    with torch.enable_grad():
-        mean = mean[:, 0].detach().cpu().requires_grad_()
-        variance = variance[:, 0].detach().cpu().requires_grad_()
-        value = weights @ log_density(mean + variance.sqrt() * nodes[:, None])
-        slope, by_variance = torch.autograd.grad(value.sum(), (mean, variance), retain_graph=True)
-    # Under a normal law, the derivative in the variance is half the second in the mean.
-    curvature = -2 * by_variance
-    value = value if learning else value.detach()
-    return Expectation(value.to(device), slope[:, None].to(device), curvature[:, None].to(device))
+    z, weights = normal_rule(_EXPECTATION_NODES)
+    std = np.sqrt(latent.variance)
+    logs = log_likelihood(latent.mean[:, None] + std[:, None] * z)
+    value = logs @ weights
+    # Centred, or the rounding of the weights would pass for curvature.
+    logs -= value[:, None]
+    return Average(value, logs @ (weights * z) / std, -logs @ (weights * z**2) / latent.variance)
+
+
+def normal_tilt(
+    y: np.ndarray, censored: np.ndarray, mean: np.ndarray, variance: np.ndarray
+) -> Average:
+    """In closed form, for a normal value seen to be y, or to lie beyond y. The arrays broadcast."""
+    std = np.sqrt(variance)
+    z = (y - mean) / std
+    exact = Average(-(z**2) / 2 - np.log(std) - LOG_ROOT_2PI, z / std, 1 / variance)
+    if not censored.any():
+        return exact
+    margin = -censored * z
+    log_chance = special.log_ndtr(margin)
+    # Density over chance, in a form that stays precise far into the tail.
+    hazard = math.sqrt(2 / math.pi) / special.erfcx(-margin.clip(max=30) / math.sqrt(2))
+    beyond = Average(log_chance, censored * hazard / std, hazard * (hazard + margin) / variance)
+    return Average(*(np.where(censored == 0, *pair) for pair in zip(exact, beyond, strict=True)))
+
+
+def tilt_from_guess(log_likelihood: LogLikelihood, cavity: Normal, rough: Normal) -> Average:
+    """For a likelihood that is shaped about like `rough`.
+
+    A large count is far sharper than the cavity, so the nodes move to where the product lies.
+    """
+    z, rule = normal_rule(_TILT_NODES)
+    mean, variance = cavity.mean, cavity.variance + 1e-14
+    share = variance / (variance + rough.variance)
+    centre = mean + share * (rough.mean - mean)
+    spread = share * rough.variance
+    for _ in range(_RECENTRINGS):
+        width = np.sqrt(spread)
+        offsets = width[:, None] * z
+        f = centre[:, None] + offsets
+        log_ratio = (z**2 - (f - mean[:, None]) ** 2 / variance[:, None]) / 2
+        log_total, shift, found = _weigh(offsets, np.log(rule) + log_ratio + log_likelihood(f))
+        # If one node took all the weight, the product lies further out, and is no narrower.
+        centre, spread = centre + shift, np.maximum(found, spread / 16)
+    value = log_total + np.log(width) - np.log(variance) / 2
+    return Average(value, (centre - mean) / variance, (variance - spread) / variance**2)
+
+
+def tilt_by_search(log_likelihood: LogLikelihood, cavity: Normal) -> Average:
+    """For a likelihood of unknown shape, whose product with the cavity has one peak."""
+    std = np.sqrt(cavity.variance) + 1e-9 * np.abs(cavity.mean) + 1e-100
+
+    def logs(z: np.ndarray) -> np.ndarray:
+        return log_likelihood(cavity.mean[:, None] + std[:, None] * z) - z**2 / 2 - LOG_ROOT_2PI
+
+    ones = np.ones(len(std))
+    peak, height = find_peaks(logs, 0 * ones, ones / 2, _PEAK_REACH)
+    z, weights = rule_about(peak, spreads(logs, peak, height, 1e-6 * ones, 16 * ones), _PEAK_NODES)
+    log_total, mean, variance = _weigh(z, np.log(weights) + logs(z))
+    return Average(log_total, mean / std, (1 - variance) / std**2)
+
+
+def _weigh(nodes: np.ndarray, log_weights: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The log of the total weight, and the mean and the variance of the nodes (n, m); each (n,)."""
+    peak = log_weights.max(1)
+    weights = np.exp(log_weights - peak[:, None])
+    total = weights.sum(1)
+    mean = (weights * nodes).sum(1) / total
+    return peak + np.log(total), mean, (weights * (nodes - mean[:, None]) ** 2).sum(1) / total

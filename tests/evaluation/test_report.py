@@ -8,7 +8,7 @@ from scipy.stats import norm, sem
 
 from scalegp._evaluation.tally import Scored, report_of, tally
 from scalegp.kernels import RBF
-from scalegp.likelihoods._gaussian import GaussianPredictive
+from scalegp.likelihoods._predictive import GaussianPredictive
 from tests.helpers import held, wavy
 
 

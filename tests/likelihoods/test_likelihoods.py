@@ -14,8 +14,7 @@ from scalegp.backends._lowrank.natural_gradient import NaturalGradient
 from scalegp.backends._lowrank.sites import SiteBound
 from scalegp.kernels import RBF, Matern
 from scalegp.likelihoods import Gaussian, Poisson, StudentT
-from scalegp.likelihoods._poisson import PoissonPredictive
-from scalegp.likelihoods._student_t import StudentTPredictive
+from scalegp.likelihoods._additive import StudentTPredictive
 from tests.backends.test_gradients import assert_gradient
 from tests.helpers import assert_agree, small, wavy
 from tests.oracles import central_differences
@@ -55,7 +54,7 @@ def test_poisson_predictions_equal_direct_summation(mean, variance):
     counts, rates = np.arange(2000), np.exp(mean + variance**0.5 * NODES[::40])
     mass = stats.poisson.pmf(counts[:, None], rates) @ (40 * WEIGHTS[::40])
     y = np.searchsorted(mass.cumsum(), [0.01, 0.5, 0.999]).astype(float)
-    ours = PoissonPredictive(np.full(3, float(mean)), np.full(3, variance), 0.0)
+    ours = Poisson()._predictive(np.full(3, float(mean)), np.full(3, variance), 0.0, 0.0)
     assert_agree(ours.log_density(y), np.log(mass[y.astype(int)]), 1e-5)
     assert_agree(
         np.array(ours.interval(0.9))[:, 0], np.searchsorted(mass.cumsum(), [0.05, 0.95]), 0
@@ -232,7 +231,7 @@ def test_counts_of_any_size(level, rng):
         ({"likelihood": "poisson", "noise": 1}, [1, 2, 3], "Leave out noise"),
         ({"likelihood": StudentT}, [1, 2, 3], r"Call it, as in StudentT\(\)"),
         ({"likelihood": StudentT(2)}, [1, 2, 3], "df must be a number above 2"),
-        ({"likelihood": StudentT(4, fixed="nu")}, [1, 2, 3], 'only number is "df"'),
+        ({"likelihood": StudentT(4, fixed="nu")}, [1, 2, 3], 'only parameter is "df"'),
         ({"likelihood": StudentT(fixed="df")}, [1, 2, 3], "fixed, but not given"),
         ({"likelihood": "bernoulli"}, [1, 0, 1], "GPClassifier"),
     ],

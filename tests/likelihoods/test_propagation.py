@@ -11,7 +11,7 @@ from scalegp.backends import SVGP, Vecchia
 from scalegp.kernels import Matern
 from scalegp.likelihoods import Binomial, Gamma, NegativeBinomial, Poisson, StudentT, Tweedie
 from tests.helpers import assert_agree, held, small
-from tests.likelihoods.test_laws import density, given_f
+from tests.likelihoods.test_distributions import density, given_f
 
 KERNEL = Matern(1.5, 0.4, 0.8)
 X = np.array([0.0, 0.1, 0.25, 0.5, 0.5, 0.9])[:, None]
@@ -115,12 +115,12 @@ def field(n_rows, rng):
     [(NegativeBinomial(2.0), "vecchia"), (Gamma(5.0), "exact"), (Tweedie(1.4, 2.0), "exact")],
     ids=repr,
 )
-def test_its_own_numbers_are_learned_saved_and_reproduce_the_fit(truth, backend, rng, tmp_path):
+def test_its_own_parameters_are_learned_saved_and_reproduce_the_fit(truth, backend, rng, tmp_path):
     X, f = field(1200 if backend == "vecchia" else 400, rng)
     exposure = rng.uniform(1, 8, len(X))
     y = truth._draw(f, exposure, rng)
     gp = GPRegressor(likelihood=truth.name, backend=backend).fit(X, y, exposure=exposure)
-    for name in truth._numbers:
+    for name in truth._parameters:
         assert getattr(gp.likelihood_, name) == pytest.approx(getattr(truth, name), rel=0.25)
     mean, std = gp.predict(X[:100], True, latent=True)
     assert np.mean(np.abs(mean - f[:100]) < 2 * std) > 0.85

@@ -1,8 +1,8 @@
 """Minibatch training of the variational bound (Hensman, Fusi and Lawrence, 2013).
 
 Two optimisers alternate: natural gradients for the Gaussian over the weights, and Adam for the
-kernel, the noise and the inducing points. After each window of steps the bound is estimated on a
-fixed sample. When it levels off the steps shrink, which removes their own noise.
+kernel, the likelihood and the inducing points. After each window of steps the bound is estimated on
+a fixed sample. When it levels off the steps shrink, which removes their own noise.
 """
 
 import math

@@ -7,6 +7,8 @@ curvature of that expectation (Khan and Lin, 2017). So the gram matrices of `wei
 too. Each of the C latent functions has its own, and they share the kernel.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
@@ -16,17 +18,19 @@ from torch import Tensor
 from scalegp._data.rows import Batch, Rows, Sums
 from scalegp._numerics.linalg import lower_product
 from scalegp._numerics.optimize import Trace
-from scalegp._numerics.parameters import ParameterVector
+from scalegp._numerics.parameters import Parameter, ParameterVector
 from scalegp.backends._lowrank.minibatch import MinibatchTraining
 from scalegp.backends._lowrank.natural_gradient import NaturalGradient
 from scalegp.backends._lowrank.posterior import WeightPosterior
-from scalegp.backends._lowrank.weights import LinearModel, RowSums
+from scalegp.backends._lowrank.variational import VariationalModel
+from scalegp.backends._lowrank.weights import NOISE_FLOOR, LinearModel, RowSums
 from scalegp.backends._posterior import State
 from scalegp.backends._problem import Problem
-from scalegp.likelihoods._base import NonGaussianModel, ObservationModel
+from scalegp.likelihoods._base import ObservationModel
 
 _MOST_PASSES = 200
 _LEAST_RATE = 1e-3
+_NUDGE = 1e-6
 
 
 class SiteBound:
@@ -35,13 +39,14 @@ class SiteBound:
     def __init__(
         self, observations: ObservationModel, linear: LinearModel, batch: Batch, dtype: torch.dtype
     ) -> None:
-        assert isinstance(observations, NonGaussianModel)
+        assert isinstance(observations, VariationalModel)
         self._observations = observations
         self._batch = batch
         self._features = linear.basis.features(batch.X, dtype)
-        self._columns = linear.columns(batch, self._features.detach())
+        # The sites take the place of y, which is not in internal units.
+        self._columns = linear.columns(batch._replace(y=0 * batch.y), self._features.detach())
         self._residual_variance = linear.basis.residual_variance(batch.X, self._features.detach())
-        self._noise, _ = linear.noise_terms(batch, self._residual_variance)
+        self._noise = linear.prior.noise
         self._evaluated_at: Tensor | None = None
 
     def _evaluate(self, mean: Tensor, covariance: Tensor) -> None:
@@ -51,37 +56,31 @@ class SiteBound:
         self._evaluated_at = mean
         design = self._columns[:, :-1]
         self._design_times_covariance = design @ covariance
-        self._latent = (design @ mean.to(design.dtype).T).double()
+        latent_mean = (design @ mean.to(design.dtype).T).double()
         of_weights = torch.linalg.vecdot(self._design_times_covariance, design).T
-        variance = (of_weights + self._residual_variance.detach()[:, None]).clamp_min(1e-12)
-        self._expected = self._observations.expectation(
-            self._batch.y, self._latent, variance, self._noise
-        )
+        self._latent = latent_mean, of_weights + self._residual_variance.detach()[:, None]
+        self._expected = self._observations.expectation(self._batch, *self._latent, self._noise)
 
     def total(self, mean: Tensor, covariance: Tensor) -> Tensor:
         self._evaluate(mean, covariance)
         return self._expected.value.sum()
 
-    def _grams(self, precision: Tensor, precision_times_value: Tensor) -> Tensor:
-        """The gram matrices (C, P + 1, P + 1) of sites, whose parameters are (n, C)."""
+    def _grams(self, values: Tensor, precisions: Tensor) -> Tensor:
+        """The gram matrices (C, P + 1, P + 1) of sites (n, C)."""
         columns = self._columns
-        weighted = (columns * of_rows[:, None] for of_rows in precision.T.to(columns.dtype))
+        weighted = (columns * of_rows[:, None] for of_rows in precisions.T.to(columns.dtype))
         grams = torch.stack([lower_product(part, columns) for part in weighted]).double()
-        grams[:, -1] = precision_times_value.T.to(columns.dtype) @ columns
+        grams[:, -1] = (precisions * values).T.to(columns.dtype) @ columns
         return grams
 
     def gram(self, mean: Tensor, covariance: Tensor) -> Tensor:
         self._evaluate(mean, covariance)
-        _, slope, curvature = self._expected
-        return self._grams(curvature, slope + curvature * self._latent)
+        return self._grams(*self._expected.sites(self._latent[0]))
 
     def first_gram(self) -> Tensor:
-        """Of sites at the likelihood's rough latent values."""
-        values = self._observations.first_latent(self._batch)
-        shared_noise = self._noise.detach() - self._batch.noise_var
-        own_noise = self._observations.as_gaussian(self._batch).noise_var
-        precision = 1 / (shared_noise + own_noise)[:, None]
-        return self._grams(precision.expand_as(values), precision * values)
+        """Of the likelihood's pseudo-observations."""
+        values, variances = self._observations.pseudo_observations(self._batch)
+        return self._grams(values, 1 / (variances + self._noise().detach()).clamp_min(NOISE_FLOOR))
 
     def gradient(self, mean: Tensor, covariance: Tensor, vector: ParameterVector) -> np.ndarray:
         total = self.total(mean, covariance)
@@ -94,9 +93,26 @@ class SiteBound:
         by_features.addcmul_(self._features.detach(), curvature.sum(1, keepdim=True))
         for product, of_rows in zip(self._design_times_covariance, curvature.T, strict=True):
             by_features.addcmul_(product[:, :size], of_rows[:, None], value=-1)
-        # This term brings in the gradient through `k(x, x)`. Its value is not used.
-        total = total - self._expected.curvature.sum(1) @ self._residual_variance / 2
-        return vector.gradient([total, self._features], [torch.ones_like(total), by_features])
+        by_diagonal = -self._expected.curvature.sum(1) / 2
+        outputs, cotangents = [self._features, self._residual_variance], [by_features, by_diagonal]
+        # The likelihood's own parameters are few, so each takes a forward difference.
+        for parameter in (*self._observations.parameters(), self._noise):
+            if parameter.free:
+                with _nudged(parameter):
+                    moved = self._observations.expectation(self._batch, *self._latent, self._noise)
+                outputs.append(parameter.value)
+                cotangents.append((moved.value.sum() - total) / _NUDGE)
+        return vector.gradient(outputs, cotangents)
+
+
+@contextmanager
+def _nudged(parameter: Parameter) -> Iterator[None]:
+    start = parameter.value.data
+    parameter.value.data = start + _NUDGE
+    try:
+        yield
+    finally:
+        parameter.value.data = start
 
 
 class SiteTraining(MinibatchTraining):

@@ -16,6 +16,7 @@ from scalegp.backends._lowrank.inducing import Inducing
 from scalegp.backends._lowrank.learnable import Learnable
 from scalegp.backends._lowrank.minibatch import MinibatchTraining, Schedule
 from scalegp.backends._lowrank.sites import SitePosterior, SiteTraining, settle_sites
+from scalegp.backends._lowrank.variational import VariationalModel
 from scalegp.backends._lowrank.weights import LinearModel
 from scalegp.backends._posterior import Posterior, State
 from scalegp.backends._prior import Prior
@@ -25,7 +26,8 @@ from scalegp.backends._problem import Problem
 class SVGP(Inducing):
     """The bound of `VFE`, learned on minibatches, then one closed-form pass over all rows.
 
-    It alone takes other likelihoods, which end with a few natural-gradient passes.
+    It learns any other likelihood, and censored rows, from minibatches too. Such a fit ends with a
+    few natural-gradient passes.
 
     Args:
         n_inducing, inducing, precision, error_bars: As for `VFE`.
@@ -76,18 +78,18 @@ class SVGP(Inducing):
         )
 
     def _learner(self, problem: Problem, tick: Tick) -> Learner:
-        learner = _GaussianLearner if problem.likelihood._conjugate else _SiteLearner
-        return learner(self, problem, tick)
+        has_sites = isinstance(problem.observations, VariationalModel)
+        return (_SiteLearner if has_sites else _GaussianLearner)(self, problem, tick)
 
     def _condition(self, problem: Problem, learned: Learned) -> Posterior:
-        if problem.likelihood._conjugate:
+        if not isinstance(problem.observations, VariationalModel):
             return super()._condition(problem, learned)
         weights = learned.state["weights"]
         linear = self._held(problem, learned.prior).at(weights.dtype)
         return settle_sites(linear, weights, problem)
 
     def _restore(self, prior: Prior, state: State) -> Posterior:
-        # Only a likelihood that is not Gaussian saves a gram matrix for each latent function.
+        # Only a posterior of sites saves a gram matrix for each latent function.
         if "grams" not in state:
             return super()._restore(prior, state)
         linear = LinearModel(prior, self._restore_basis(prior, state), absorbs=False)
@@ -104,7 +106,7 @@ class _GaussianLearner(LowRankLearner):
 
 
 class _SiteLearner(LowRankLearner):
-    """For any other likelihood. Conditioning goes on from its weights."""
+    """For any other likelihood, or censored rows. Conditioning goes on from its weights."""
 
     _backend: SVGP
 
@@ -116,7 +118,7 @@ class _SiteLearner(LowRankLearner):
     def learn(self, prior: Prior) -> Learned:
         self._warm_up(prior)
         if not self.problem.likelihood._has_noise:
-            # Only the stand-in rows of the start had any.
+            # Only the pseudo-observations of the start had any.
             prior = replace(prior, noise=Positive(0.0, lambda: 1.0, role="noise", free=False))
         learnable = self._backend._learnable(self.problem, prior)
         schedule = self._backend._schedule(self._batch_size())

@@ -7,9 +7,7 @@ from scipy import integrate, special, stats
 from scalegp import Distribution
 from scalegp._data.warp import Warp
 from scalegp.likelihoods import Binomial, Gamma, NegativeBinomial, Poisson, StudentT, Tweedie
-from scalegp.likelihoods._gaussian import GaussianPredictive
-from scalegp.likelihoods._local import LocalPredictive
-from scalegp.likelihoods._warped import WarpedPredictive
+from scalegp.likelihoods._predictive import GaussianPredictive, LocalPredictive, WarpedPredictive
 
 Z = np.linspace(-8, 8, 4001)
 WEIGHTS = stats.norm.pdf(Z) / stats.norm.pdf(Z).sum()
