@@ -83,11 +83,11 @@ def _suits_minibatches(problem: Problem, targets: Targets, backend: Backend | No
 
 def for_minibatches(problem: Problem, targets: Targets) -> Problem:
     """The problem as SVGP's own solver takes it; see `VariationalModel`."""
-    given = problem.likelihood
-    likelihood = given._started(targets.sample(SAMPLE_ROWS, problem.seed))
+    given, sample = problem.likelihood, targets.sample(SAMPLE_ROWS, problem.seed)
     free = given._free_parameters(problem.optimize)
+    typical_y = float(np.abs(sample.y).mean()) or 1.0
+    observations = VariationalModel(given._started(sample), problem.scaling.target, free, typical_y)
     of_inputs = replace(problem.scaling, target=TargetTransform())
-    observations = VariationalModel(likelihood, problem.scaling.target, free)
     return replace(problem, rows=targets.marked().mapped(of_inputs), observations=observations)
 
 

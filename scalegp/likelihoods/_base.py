@@ -227,6 +227,10 @@ class Likelihood(BaseEstimator, ABC):
     def _changed(self, **values: float) -> Self:
         return type(self)(**self.get_params() | values)
 
+    def _stepped(self, values: dict[str, float], typical_y: float) -> Self:
+        """The same for a learner, whose `values` must move alike in any unit of y."""
+        return self._changed(**values)
+
     def _value(self, name: str) -> float:
         """Of a parameter that has one by now."""
         return float(getattr(self, name))

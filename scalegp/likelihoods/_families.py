@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import numpy as np
 from scipy import special
@@ -353,6 +353,13 @@ class Tweedie(Family):
         # With nothing but zeros, a lump is taken to be of size 1.
         mean = y.mean() or n_lumps
         return {"power": power, "dispersion": float(mean ** (2 - power) / (n_lumps * (2 - power)))}
+
+    def _stepped(self, values: dict[str, float], typical_y: float) -> Self:
+        """A step in the power alone keeps the variance at a typical y."""
+        if len(values) < 2:
+            return self._changed(**values)
+        factor = typical_y ** (self._value("power") - values["power"])
+        return self._changed(power=values["power"], dispersion=factor * values["dispersion"])
 
     def _in_words(self, noise: float) -> str:
         return f"Tweedie, power {self.power:.3g} and dispersion {self.dispersion:.3g}"

@@ -161,7 +161,9 @@ class MixturePredictive(Predictive):
         if not self.likelihood._is_count:
             unit = self.scale if self.support[0] < 0 else 1e-28 * bracket[1]
             return search_quantile(self._cdf, level, bracket, self._origin, unit)
-        bracket = np.floor(bracket).clip(max=_LARGEST_COUNT)
+        low, high = np.floor(bracket).clip(max=_LARGEST_COUNT)
+        # The last count follows by rounding up, and the cdf may be steep just before it.
+        bracket = np.array([low, np.maximum(high - 0.5, low)])
         found = search_quantile(self._cdf, level, bracket, self._origin, np.ones(len(level)))
         # At the level of a count's own cdf, the search may end just past it.
         return np.ceil(found * (1 - 1e-9))

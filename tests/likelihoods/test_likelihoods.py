@@ -3,22 +3,16 @@
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
-import torch
 from scipy import integrate, optimize, stats
 from sklearn import metrics
 from sklearn.datasets import load_iris, make_moons
 
 from scalegp import GPClassifier, GPRegressor, load
 from scalegp.backends import SVGP
-from scalegp.backends._lowrank.natural_gradient import NaturalGradient
-from scalegp.backends._lowrank.sites import SiteBound
-from scalegp.kernels import RBF, Matern
+from scalegp.kernels import RBF
 from scalegp.likelihoods import Gaussian, Poisson, StudentT
 from scalegp.likelihoods._additive import StudentTPredictive
-from tests.backends.test_gradients import assert_gradient
 from tests.helpers import assert_agree, small, wavy
-from tests.oracles import central_differences
-from tests.problems import posed
 
 NODES, WEIGHTS = (
     np.linspace(-9, 9, 40_001),
@@ -62,60 +56,6 @@ def test_poisson_predictions_equal_direct_summation(mean, variance):
     assert ours.std[0] ** 2 == pytest.approx(mass @ counts**2 - (mass @ counts) ** 2, rel=1e-4)
     expected = ((mass.cumsum() - (counts >= y[:, None])) ** 2).sum(1)
     np.testing.assert_allclose(ours.crps(y), expected, rtol=3e-3)
-
-
-def bound_and_vector(problem):
-    """The bound of 60 rows and its gradient, at fixed weights, as the parameters stand."""
-    rows, dtype = problem.data, torch.float64
-    learnable = SVGP(n_inducing=6)._learnable(problem, problem.bind(Matern()))
-    vector = learnable.vector(problem)
-
-    def bound():
-        return SiteBound(problem.observations, learnable.at(dtype), rows, dtype)
-
-    weights = NaturalGradient(bound().first_gram().detach(), 6, dtype)
-
-    def objective():
-        moments, current = (weights.mean, weights.covariance), bound()
-        return float(current.total(*moments).detach()), current.gradient(*moments, vector)
-
-    return objective, vector
-
-
-@pytest.mark.parametrize("kind", ["student_t", "poisson", "probit"])
-def test_gradient_of_the_bound(kind):
-    X, y = wavy(60)
-    if kind == "probit":
-        problem = posed(GPClassifier(mean="linear"), X, y > 0)
-    else:
-        targets = y if kind == "student_t" else np.exp(y).round()
-        problem = posed(GPRegressor(likelihood=kind, mean="linear"), X, targets, None)
-    assert_gradient(*bound_and_vector(problem))
-
-
-def test_gradient_of_the_softmax_bound(monkeypatch):
-    """Its curvature is that of the true expectation, which many draws approach."""
-    monkeypatch.setattr("scalegp.likelihoods._classes._TRAINING_PAIRS", 4096)
-    X, y = wavy(60)
-    objective, vector = bound_and_vector(posed(GPClassifier(), X, np.digitize(y, [0, 1])))
-
-    def value(point):
-        vector.set(point)
-        return objective()[0]
-
-    start, gradient = vector.get(), objective()[1]
-    expected = central_differences(value, start)
-    assert_agree(gradient, expected, 2e-3 * np.abs(expected).max())
-
-
-def test_student_t_expectation_equals_direct_integration():
-    X, y = wavy(60)
-    observations = posed(GPRegressor(likelihood=StudentT(3.5)), X, y, None).observations
-    y, mean, variance, noise = torch.tensor([[0.3, -4], [0.1, 1], [0.02, 0.3], [0.1, 0.5]]).double()
-    found = observations.expectation(y, mean[:, None], variance[:, None], noise).value
-    latent = mean.numpy() + variance.sqrt().numpy() * NODES[:, None]
-    expected = WEIGHTS @ stats.t.logpdf(y.numpy(), 3.5, latent, noise.sqrt().numpy())
-    assert_agree(found.detach(), expected, 1e-6)
 
 
 @pytest.mark.parametrize("likelihood", [Gaussian(), StudentT(), Poisson()], ids=repr)

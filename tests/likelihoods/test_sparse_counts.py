@@ -32,6 +32,8 @@ CASES = [
         product(sparse_counts.RATES, sparse_counts.LIKELIHOODS)
     )
 ]
+# SVGP has a solver of its own, so it meets them all.
+CASES += [(*case[:2], "svgp", *case[3:]) for case in CASES if case[2] != "svgp"]
 
 
 @pytest.mark.filterwarnings("ignore:The fit is flat")

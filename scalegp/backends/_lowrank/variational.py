@@ -56,9 +56,14 @@ class VariationalModel(ObservationModel):
     """
 
     def __init__(
-        self, likelihood: Likelihood, target: TargetTransform, free: Iterable[str] = ()
+        self,
+        likelihood: Likelihood,
+        target: TargetTransform,
+        free: Iterable[str] = (),
+        typical_y: float = 1.0,
     ) -> None:
         super().__init__(likelihood, target)
+        self._typical_y = typical_y
         ranges = likelihood._parameters
         self._free = {name: _unconstrained(likelihood._value(name), ranges[name]) for name in free}
 
@@ -70,7 +75,7 @@ class VariationalModel(ObservationModel):
             name: self.likelihood._parameters[name].above + math.exp(parameter.value.item())
             for name, parameter in self._free.items()
         }
-        return self.likelihood._changed(**values)
+        return self.likelihood._stepped(values, self._typical_y)
 
     def pseudo_observations(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Rough latent values (n, C), and their variances apart from the model's noise."""
