@@ -1,12 +1,41 @@
-"""Which of a table's columns are the inputs."""
+"""Which of a table's columns are the inputs and the targets, in the form that a model takes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from scalegp._cli import models
-from scalegp._cli.table import Table, Use, folded, note
-from scalegp._data.column_types import warn_of_categories
-from scalegp._data.columns import NO_LABEL, Kind
+from scalegp._cli.outputs import write_parquet
+from scalegp._cli.table import Table, Use, folded, is_text, note
+from scalegp._data import tables
+from scalegp._data.columns import (
+    NO_LABEL,
+    Column,
+    as_series,
+    as_whole,
+    count_kinds,
+    kind_of,
+    labels_of,
+)
 from scalegp._data.extent import LATITUDES, LONGITUDES
+from scalegp._runtime.progress import Progress
+from scalegp.sources import Parquet
 
 _ON_GAPS = " To model the gap, add --keep-gaps."
+_ON_LABELS = " If the column holds labels, list it in --categorical."
+_ON_CLASSES = " For a target of classes, add --classify."
+_ON_LIMITS = (
+    "Write the limit itself there. Add a column with -1 below a limit, 1 above one and 0 "
+    "elsewhere, and name it in --censored of `scalegp fit` or `scalegp evaluate`."
+)
 
 
 def split_names(text: str) -> list[str]:
@@ -38,19 +67,24 @@ def inputs_for(gp: models.Model, option: str | None) -> list[str]:
     return own if are_own else given
 
 
+def _holds_numbers(cells: pa.Array) -> bool:
+    counts = count_kinds(as_series(cells.drop_null()).astype(object))
+    return counts["filled"] > 0 and kind_of(counts) == "number"
+
+
 def default_inputs(table: Table, outputs: list[int], asked: list[int]) -> list[int]:
-    """The positions of the columns of numbers and those `asked` for, less outputs and any index."""
-    index = []
-    skipped = []
-    usable = []
+    """The positions of the columns that start with numbers, any keys, and those `asked` for."""
+    first_rows = table.first_rows()
+    assert first_rows is not None
+    index, skipped, usable = [], [], []
     for column, name in enumerate(table.header):
         if column in outputs:
             continue
-        if column in asked:
+        if column in asked or name in table.keys:
             usable.append(name)
         elif name in table.index:
             index.append(name)
-        elif name and table.has_numbers(column):
+        elif name and _holds_numbers(first_rows.column(column)):
             usable.append(name)
         else:
             skipped.append(name)
@@ -77,25 +111,140 @@ def coordinates_first(table: Table, inputs: list[int]) -> list[int]:
     return coordinates + [column for column in inputs if column not in coordinates]
 
 
-def uses_in_a_fit(
-    table: Table, inputs: list[int], labelled: list[int], keep_gaps: bool
-) -> list[Use]:
+def uses_in_a_fit(table: Table, inputs: list[int], labelled: list[int]) -> list[Use]:
     """How to read these inputs, of which the `labelled` ones are categories whatever they hold."""
-    kinds: list[Kind] = ["category" if i in labelled else table.kind_of(i) for i in inputs]
-    return [
-        Use(column, kind, keep_gaps, _ON_GAPS) for column, kind in zip(inputs, kinds, strict=True)
-    ]
+    columns = tables.survey(table.each_part, table.header, inputs, labelled)
+    takes_gaps = bool(table.dialect.keep_gaps)
+    if not takes_gaps:
+        columns = tuple(replace(one, levels=tuple(filter(None, one.levels))) for one in columns)
+    return [Use(i, columns[i], takes_gaps, on_gaps=_ON_GAPS, on_text=_ON_LABELS) for i in inputs]
 
 
-def uses_by(gp: models.Model, table: Table, names: list[str], keep_gaps: bool) -> list[Use]:
+def uses_by(gp: models.Model, table: Table, names: list[str]) -> list[Use]:
     """How to read the columns that stand for a model's inputs. One that had gaps takes them."""
     schema = models.schema_of(gp)
-    positions = [table.find(name) for name in names]
-    numeric = [table.header[positions[place]] for place in schema.of_kind("number")]
-    warn_of_categories([name for name in numeric if name in table.categories], str(table.path))
-    has_empty_level = any(NO_LABEL in column.levels for column in schema.columns or ())
-    takes_gaps = keep_gaps or any(schema.n_gaps) or has_empty_level
-    return [
-        Use(position, schema.column(place).kind, takes_gaps, _ON_GAPS)
-        for place, position in enumerate(positions)
-    ]
+    has_empty_level = any(NO_LABEL in column.levels for column in schema.readers)
+    takes_gaps = table.dialect.keep_gaps or any(schema.n_gaps) or has_empty_level
+    uses = []
+    for position, column in zip(map(table.find, names), schema.readers, strict=True):
+        # If the fit did not show which field is the day, this table must, and as a whole.
+        if column.dates and column.dates.day_first is None and is_text(table.schema[position].type):
+            own = tables.described(table.each_part, table.header, {position: "time"})[
+                position
+            ].dates
+            assert own is not None
+            column = replace(column, dates=replace(column.dates, day_first=own.day_first))
+        uses.append(Use(position, column, takes_gaps, on_gaps=_ON_GAPS))
+    return uses
+
+
+@dataclass(frozen=True)
+class Observed:
+    """The names of the columns that are no inputs. The `targets` may hold classes."""
+
+    targets: list[str]
+    are_classes: bool = False
+    censored: str | None = None
+    exposure: str | None = None
+    noise_var: str | None = None
+
+    @property
+    def extras(self) -> dict[str, str]:
+        """By the arguments of `fit`. The known noise comes last."""
+        given = {"censored": self.censored, "exposure": self.exposure, "noise_var": self.noise_var}
+        return {argument: name for argument, name in given.items() if name}
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.targets, *self.extras.values()]
+
+    @property
+    def can_stream(self) -> bool:
+        return len(self.targets) == 1 and not (self.are_classes or self.censored or self.exposure)
+
+    def uses(self, table: Table) -> list[Use]:
+        """One of several targets may be missing from a row."""
+        column = Column("category" if self.are_classes else "number")
+        takes_gaps = len(self.targets) > 1
+        uses = [
+            Use(table.find(name), column, takes_gaps, on_text=_ON_CLASSES, on_limits=_ON_LIMITS)
+            for name in self.targets
+        ]
+        extras = self.extras.items()
+        return uses + [
+            Use(table.find(name), is_variance=key == "noise_var") for key, name in extras
+        ]
+
+
+class Data(NamedTuple):
+    """The arguments of `fit`, `evaluate` or `calibrate`."""
+
+    X: Any
+    y: Any
+    extras: dict[str, Any]
+
+
+def _classes(labels: pd.Series) -> pd.Series:
+    """Whole numbers stay numbers, so that they sort as such."""
+    texts = labels.astype(str).map(as_whole)
+    tables.require_one_spelling(labels.name, set(texts), "rename one")
+    return texts.astype(int) if texts.str.fullmatch(r"0|-?[1-9]\d{0,17}").all() else texts
+
+
+def _in_memory(path: Path, inputs: list[str], outputs: list[str], observed: Observed) -> Data:
+    rows = tables.from_arrow(pq.read_table(path))
+    n_targets = len(observed.targets)
+    y = rows[outputs[:n_targets]] if n_targets > 1 else rows[outputs[0]]
+    extras = zip(observed.extras, outputs[n_targets:], strict=True)
+    return Data(
+        rows[inputs],
+        _classes(y) if observed.are_classes else y,
+        {argument: rows[name] for argument, name in extras},
+    )
+
+
+def _to_stage(rows: pa.RecordBatch, use: Use, values: np.ndarray) -> pa.Array:
+    cells = rows.column(use.position)
+    if use.column.kind == "category":
+        places, labels = labels_of(as_series(cells))
+        return pa.array(labels, pa.string()).take(places).dictionary_encode()
+    return pa.array(values) if use.column.kind == "number" else cells
+
+
+@contextmanager
+def staged(
+    table: Table, input_uses: list[Use], inputs: list[str], observed: Observed, outputs: list[str]
+) -> Iterator[Data]:
+    """The checked columns under the names `inputs` and `outputs`.
+
+    They wait in a temporary Parquet file, which a model can read many times.
+    """
+    uses = input_uses + observed.uses(table)
+    if len({use.position for use in uses}) < len(uses):
+        raise ValueError("The inputs, the target and the noise must all be different columns.")
+    names = inputs + outputs
+    # Dates stay as they were written, so that the model remembers their style.
+    types = {"number": pa.float64(), "category": pa.dictionary(pa.int32(), pa.string())}
+    kinds = [types.get(use.column.kind, table.schema[use.position].type) for use in uses]
+    schema = pa.schema(zip(names, kinds, strict=True))
+
+    with TemporaryDirectory() as folder:
+        path = Path(folder, "rows.parquet")
+        with Progress("auto").stage("Reading", unit="row") as tick:
+
+            def batches() -> Iterator[pa.RecordBatch]:
+                for rows, values in table.read(uses):
+                    tick(len(rows))
+                    pairs = zip(uses, values.T, strict=True)
+                    yield pa.record_batch([_to_stage(rows, *pair) for pair in pairs], names)
+
+            write_parquet(path, schema, batches())
+        try:
+            if observed.can_stream:
+                noise_var = outputs[-1] if observed.noise_var else None
+                yield Data(Parquet(path, outputs[0], inputs, noise_var=noise_var), None, {})
+            else:
+                yield _in_memory(path, inputs, outputs, observed)
+        except ValueError as error:
+            # The user knows the table, not its temporary copy.
+            raise ValueError(str(error).replace(str(path), str(table.path))) from error

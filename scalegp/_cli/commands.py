@@ -7,6 +7,7 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import fields
 from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any
@@ -88,14 +89,8 @@ def _run(action: str, arguments: dict[str, Any]) -> None:
     """
     from scalegp._cli.table import Dialect
 
-    reads_a_table = "encoding" in arguments
-    if reads_a_table:
-        arguments["dialect"] = Dialect(
-            decimal_comma=arguments.pop("decimal_comma"),
-            encoding=arguments.pop("encoding"),
-            drop_bad_rows=arguments.pop("drop_bad_rows"),
-            keep_gaps=arguments.pop("keep_gaps"),
-        )
+    if options := [field.name for field in fields(Dialect) if field.name in arguments]:
+        arguments["dialect"] = Dialect(**{name: arguments.pop(name) for name in options})
     module, name = action.split(".")
     function = getattr(import_module(f"scalegp._cli.{module}"), name)
     with warnings.catch_warnings(), _tidy_when_terminated():
@@ -340,7 +335,7 @@ def suggest(
     encoding: Encoding = "utf-8",
 ) -> None:
     """Print the next experiments to run, as CSV."""
-    _run("suggesting.suggest", locals() | {"drop_bad_rows": False, "keep_gaps": False})
+    _run("suggesting.suggest", locals())
 
 
 @app.command()

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from scalegp._cli import columns
-from scalegp._cli.observations import Observed, staged
+from scalegp._cli.columns import Observed, staged
 from scalegp._cli.outputs import check_model_name, check_output
 from scalegp._cli.reading import open_table
 from scalegp._cli.table import Dialect, Table, note
@@ -106,33 +106,31 @@ def fit(
         columns.split_names(one or "") for one in (inputs, trend, categorical)
     )
     extras = [name for name in (censored, exposure, noise_var) if name]
-    with open_table(table, asked + columns.split_names(target) + extras, dialect) as opened:
-        observed = Observed(
-            columns.targets(opened, target), classify, censored, exposure, noise_var
-        )
-        gp: GPRegressor | GPClassifier
-        if classify:
-            gp = _classifier(observed, likelihood != "gaussian", transform, calibrate)
-        else:
-            gp = _regressor(observed, likelihood, transform, calibrate)
-        output_columns = [opened.find(name) for name in observed.names]
-        named = [opened.find(name) for name in [*sloped, *labelled, *filter(None, [time])]]
-        input_columns = _input_columns(opened, asked, named, output_columns)
-        if settings["geographic"]:
-            input_columns = columns.coordinates_first(opened, input_columns)
+    opened = open_table(table, asked + columns.split_names(target) + extras, dialect)
+    observed = Observed(columns.targets(opened, target), classify, censored, exposure, noise_var)
+    gp: GPRegressor | GPClassifier
+    if classify:
+        gp = _classifier(observed, likelihood != "gaussian", transform, calibrate)
+    else:
+        gp = _regressor(observed, likelihood, transform, calibrate)
+    output_columns = [opened.find(name) for name in observed.names]
+    named = [opened.find(name) for name in [*sloped, *labelled, *filter(None, [time])]]
+    input_columns = _input_columns(opened, asked, named, output_columns)
+    if settings["geographic"]:
+        input_columns = columns.coordinates_first(opened, input_columns)
 
-        # The model keeps the table's spelling of the names.
-        input_names = [opened.header[column] for column in input_columns]
-        output_names = [opened.header[column] for column in output_columns]
-        if sloped:
-            settings["mean"] = [opened.header[opened.find(name)] for name in sloped]
-        gp.set_params(time=time and opened.header[opened.find(time)], **settings)
-        categories = [opened.find(name) for name in labelled]
-        uses = columns.uses_in_a_fit(opened, input_columns, categories, dialect.keep_gaps)
-        with staged(opened, uses, input_names, observed, output_names) as data:
-            targets = output_names[: len(observed.targets)]
-            note(f"Fitting {', '.join(targets)} from {', '.join(input_names)}.")
-            gp.fit(data.X, data.y, **data.extras)
+    # The model keeps the table's spelling of the names.
+    input_names = [opened.header[column] for column in input_columns]
+    output_names = [opened.header[column] for column in output_columns]
+    if sloped:
+        settings["mean"] = [opened.header[opened.find(name)] for name in sloped]
+    gp.set_params(time=time and opened.header[opened.find(time)], **settings)
+    categories = [opened.find(name) for name in labelled]
+    uses = columns.uses_in_a_fit(opened, input_columns, categories)
+    with staged(opened, uses, input_names, observed, output_names) as data:
+        targets = output_names[: len(observed.targets)]
+        note(f"Fitting {', '.join(targets)} from {', '.join(input_names)}.")
+        gp.fit(data.X, data.y, **data.extras)
 
     if calibrate and isinstance(gp, GPRegressor):
         gp.calibrate()

@@ -6,11 +6,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from scalegp._cli import columns, formats, models
-from scalegp._cli.observations import Data, Observed, staged
+from scalegp._cli import columns, models
+from scalegp._cli.columns import Data, Observed, staged
 from scalegp._cli.outputs import check_model_name, check_output
 from scalegp._cli.reading import open_table
 from scalegp._cli.table import Dialect, note
+from scalegp._data.columns import as_whole
 from scalegp._estimator.classifier import GPClassifier
 from scalegp._runtime.files import replacing
 
@@ -37,23 +38,23 @@ def _rows(
     input_names = columns.inputs_for(gp, inputs)
     extras = [name for name in (censored, exposure, noise_var) if name]
     wanted = input_names + (columns.split_names(target) if target else own_targets) + extras
-    with open_table(table, wanted, dialect) as opened:
-        targets = columns.targets(opened, target) if target else own_targets
-        if (outputs := gp._several()) and len(targets) != len(outputs.names):
-            raise ValueError(f"The model has {len(outputs.names)} targets. Name all in --target.")
-        observed = Observed(targets, is_classifier, censored, exposure, noise_var)
-        uses = columns.uses_by(gp, opened, input_names, dialect.keep_gaps)
-        names = columns.in_own_spelling(targets, own_targets) + extras
-        with staged(opened, uses, models.input_names(gp) or input_names, observed, names) as data:
-            if isinstance(gp, GPClassifier):
-                labels = {str(label): label for label in gp.classes_.tolist()}
-                data = data._replace(y=data.y.map(lambda label: labels.get(str(label), label)))
-            yield data
+    opened = open_table(table, wanted, dialect)
+    targets = columns.targets(opened, target) if target else own_targets
+    if (outputs := gp._several()) and len(targets) != len(outputs.names):
+        raise ValueError(f"The model has {len(outputs.names)} targets. Name all in --target.")
+    observed = Observed(targets, is_classifier, censored, exposure, noise_var)
+    uses = columns.uses_by(gp, opened, input_names)
+    names = columns.in_own_spelling(targets, own_targets) + extras
+    with staged(opened, uses, models.input_names(gp) or input_names, observed, names) as data:
+        if isinstance(gp, GPClassifier):
+            labels = {as_whole(str(label)): label for label in gp.classes_.tolist()}
+            data = data._replace(y=data.y.map(lambda label: labels.get(str(label), label)))
+        yield data
 
 
 def _check_plot(plot: Path | None, *sources: Path | None) -> None:
     check_output(plot, *sources)
-    if plot is not None and formats.ending(plot) not in (".png", ".pdf", ".svg"):
+    if plot is not None and plot.suffix.lower() not in (".png", ".pdf", ".svg"):
         raise ValueError(f"Cannot write {plot}: end its name in .png, .pdf or .svg.")
 
 

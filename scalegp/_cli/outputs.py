@@ -1,15 +1,46 @@
-"""Checks, before any work, that an output harms no input and is what its name promises."""
+"""Writing a table whole or not at all, and the checks of an output's name before any work."""
 
 import glob
 import os
+import shutil
+import sys
+from collections.abc import Iterator
+from datetime import datetime
+from decimal import Decimal
 from fnmatch import fnmatch
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 from pyarrow.fs import FileSelector, LocalFileSystem
 
-from scalegp._cli import formats
-from scalegp._data.parquet_files import PARQUET_ENDINGS, is_pattern, matches
-from scalegp._runtime.files import check_writable
+from scalegp._cli.reading import COMPRESSORS, opener
+from scalegp._data.parquet_table import PARQUET_ENDINGS, is_pattern, matches
+from scalegp._data.tables import from_arrow
+from scalegp._runtime.files import check_writable, replacing
+
+TYPED_ENDINGS = (*PARQUET_ENDINGS, ".xlsx")
+_OTHER_FORMATS = {
+    "spreadsheets": ".xlsm .xlsb .xls .ods",
+    "tables": ".feather .arrow .orc .avro .dta .sav .dbf .db .sqlite .duckdb",
+    "objects": ".sgp .npy .npz .mat .pkl .pickle .joblib .rds .h5 .hdf5 .zarr",
+    "markup": ".json .jsonl .xml .yaml .toml .html .md .tex",
+    "maps and pictures": ".tif .tiff .nc .geojson .gpkg .shp .kml .png .jpg .svg .pdf .docx",
+    "archives": ".zip .tar .tgz .7z .gzip .zst .lz4",
+}
+# People name their models .pkl, .json and the like, and those open as well as any.
+_NO_MODEL_ENDINGS = (*TYPED_ENDINGS, ".csv", ".tsv", ".xls", ".tif", ".tiff", ".nc", ".png")
+# Excel's limits.
+_MOST_ROWS = 2**20 - 1
+_LONGEST_TEXT = 32_767
+_MOST_DIGITS = 15
+
+
+def _ending_within(path: Path) -> str:
+    """The ending under any compression: `.csv` for both `a.csv` and `a.csv.gz`."""
+    return (Path(path.stem) if path.suffix.lower() in COMPRESSORS else path).suffix.lower()
 
 
 def _real(path: Path | str) -> Path:
@@ -63,10 +94,9 @@ def check_table_name(output: Path | None) -> None:
     """Raise if the ending promises a format that is not written. An unknown one gives CSV."""
     if output is None:
         return
-    ending = formats.ending_within(output)
-    is_foreign = ending in formats.FOREIGN_ENDINGS or ending == formats.MODEL_ENDING
-    is_binary = ending in (*PARQUET_ENDINGS, formats.EXCEL_ENDING)
-    if is_foreign or (is_binary and formats.ending(output) != ending):
+    ending = _ending_within(output)
+    is_foreign = ending in " ".join(_OTHER_FORMATS.values()).split()
+    if is_foreign or (ending in TYPED_ENDINGS and output.suffix.lower() != ending):
         raise ValueError(
             f"Cannot write {output} in the format that its name promises. End the name in .csv, "
             ".tsv, .csv.gz, .xlsx or .parquet."
@@ -75,8 +105,94 @@ def check_table_name(output: Path | None) -> None:
 
 def check_model_name(output: Path) -> None:
     """Raise if the ending promises a table, a map or a picture. Any other suits a model."""
-    if formats.ending(output) in formats.NO_MODEL_ENDINGS:
+    if output.suffix.lower() in _NO_MODEL_ENDINGS:
         raise ValueError(
-            f"Cannot write {output}: a model is not a {output.suffix} file. End the name in "
-            f"{formats.MODEL_ENDING}."
+            f"Cannot write {output}: a model is not a {output.suffix} file. End the name in .sgp."
         )
+
+
+def write_parquet(path: Path, schema: pa.Schema, batches: Iterator[pa.RecordBatch]) -> None:
+    with pq.ParquetWriter(path, schema, use_dictionary=False) as writer:
+        for batch in batches:
+            writer.write_batch(batch.cast(schema))
+
+
+def _for_a_sheet(value: Any) -> Any:
+    """As text, if Excel has no type that holds it whole."""
+    if isinstance(value, datetime) and value.tzinfo is not None:
+        return value.isoformat()
+    if isinstance(value, float) and not abs(value) < float("inf"):
+        return None if value != value else str(value)
+    if isinstance(value, int | Decimal) and len(Decimal(value).as_tuple().digits) > _MOST_DIGITS:
+        return str(value)
+    return str(value) if isinstance(value, list | dict | bytes) else value
+
+
+def _write_workbook(path: Path, schema: pa.Schema, batches: Iterator[pa.RecordBatch]) -> None:
+    from openpyxl import Workbook
+    from openpyxl.cell import WriteOnlyCell
+    from openpyxl.utils.exceptions import IllegalCharacterError
+
+    book = Workbook(write_only=True)
+    sheet = book.create_sheet()
+
+    def cell_of(value: Any) -> Any:
+        if not isinstance(value, str) or not value:
+            return None if value == "" else value
+        if len(value) > _LONGEST_TEXT:
+            raise IllegalCharacterError(f"a cell has over {_LONGEST_TEXT:,} characters")
+        # Left alone, text that starts with = would become a formula, and #N/A an error.
+        cell = WriteOnlyCell(sheet, value)
+        cell.data_type = "s"
+        return cell
+
+    n_rows = 0
+    try:
+        sheet.append(list(map(cell_of, schema.names)))
+        for batch in batches:
+            n_rows += len(batch)
+            if n_rows > _MOST_ROWS:
+                raise ValueError(f"A sheet holds {_MOST_ROWS:,} rows. Write .csv or .parquet.")
+            for row in zip(*(column.to_pylist() for column in batch.columns), strict=True):
+                sheet.append([cell_of(_for_a_sheet(value)) for value in row])
+    except IllegalCharacterError as error:
+        raise ValueError(f"Excel cannot hold this text: {error}. Write a .csv file.") from error
+    finally:
+        sheet.close()
+    book.save(path)
+
+
+def _write_csv(path: Path, batches: Iterator[pa.RecordBatch], decimal_mark: str) -> None:
+    separator = ";" if decimal_mark == "," else ","
+    with opener(path)(path, "wt", encoding="utf-8", newline="") as file:
+        for number, batch in enumerate(batches):
+            from_arrow(batch).to_csv(
+                file,
+                sep="\t" if _ending_within(path) == ".tsv" else separator,
+                decimal=decimal_mark,
+                header=number == 0,
+                index=False,
+                lineterminator="\n",
+            )
+
+
+def write_table(
+    path: Path | None, schema: pa.Schema, batches: Iterator[pa.RecordBatch], decimal_mark: str
+) -> None:
+    """To a Parquet, Excel or CSV file by its ending, or with no `path` as CSV on stdout."""
+    if path is None:
+        # Nothing is printed until the last row has passed its checks.
+        with TemporaryDirectory() as folder:
+            spool = Path(folder, "table.csv")
+            _write_csv(spool, batches, decimal_mark)
+            with spool.open("rb") as file:
+                shutil.copyfileobj(file, sys.stdout.buffer)
+        sys.stdout.flush()
+        return
+    with replacing(path) as temporary:
+        if path.suffix.lower() in PARQUET_ENDINGS:
+            write_parquet(temporary, schema, batches)
+        elif path.suffix.lower() == ".xlsx":
+            _write_workbook(temporary, schema, batches)
+        else:
+            _write_csv(temporary, batches, decimal_mark)

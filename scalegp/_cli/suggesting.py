@@ -1,64 +1,62 @@
 """`scalegp suggest`. Its arguments are described in `commands`."""
 
+import math
+import sys
 import tomllib
-from contextlib import suppress
+import warnings
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 
-from scalegp._cli import cells
 from scalegp._cli.reading import open_table
-from scalegp._cli.table import Dialect, NoRowsError, Use, note
-from scalegp._cli.writing import write_table
+from scalegp._cli.table import Dialect, Table, Use, note
+from scalegp._data.columns import Column, as_series, labels_of
 from scalegp.bo._optimizer import Optimizer
 from scalegp.bo._parameters import Categorical, Constraint, Integer, Parameter, Real
+from scalegp.bo._problem import Problem
 
 _KINDS: dict[str, Any] = {"real": Real, "integer": Integer, "categorical": Categorical}
 _SETTINGS = ("parameters", "objectives", "constraints", "candidates", "n_initial", "random_state")
 _FAILED = "failed"
+# A proposal is rounded to the fewest of these digits of its range that keep it allowed.
+_DIGITS = range(4, 13)
 
 
 def _level(text: str, parameter: Categorical, mark: str) -> Any:
     """The level that a cell spells, in any letter case. An unknown one is left to be refused."""
-    number = cells.to_numbers(pa.array([text]), mark)[0]
+    number = Column().parse(pd.Series([text]), mark)[0].item()
     exact = [level for level in parameter.levels if str(level) == text or level == number]
     loose = [level for level in parameter.levels if str(level).casefold() == text.casefold()]
     return exact[0] if exact else loose[0] if len(loose) == 1 else text
 
 
-def _read_runs(
-    path: Path, parameters: dict[str, Parameter], outcomes: list[str], dialect: Dialect
-) -> pd.DataFrame:
+def _read_runs(table: Table, parameters: dict[str, Parameter], outcomes: list[str]) -> pd.DataFrame:
     """The parameters' values, and the outcomes as text."""
-    with open_table(path, [*parameters, *outcomes], dialect) as table:
-        uses = [
-            Use(table.find(name), "category" if isinstance(parameter, Categorical) else "number")
-            for name, parameter in parameters.items()
-        ]
-        uses += [Use(table.find(name), "category", takes_gaps=True) for name in outcomes]
-        batches = [
-            pa.record_batch(typed, [*parameters, *outcomes]) for _, typed in table.read(uses)
-        ]
-    runs = pa.Table.from_batches(batches).to_pandas()
+    uses = {name: Use(table.find(name)) for name in parameters}
     for name, parameter in parameters.items():
         if isinstance(parameter, Categorical):
-            texts = runs[name].astype(str)
-            levels = {text: _level(text, parameter, dialect.decimal_mark) for text in set(texts)}
-            runs[name] = texts.map(levels)
-    return runs
+            levels = tuple(map(str, parameter.levels))
+            uses[name] = Use(table.find(name), Column("category", levels))
+    uses |= {name: Use(table.find(name), Column("category"), takes_gaps=True) for name in outcomes}
+    parts = []
+    for rows, values in table.read(list(uses.values())):
+        parts.append(pd.DataFrame(values, columns=list(uses)))
+        for name in (name for name, use in uses.items() if use.column.kind == "category"):
+            places, labels = labels_of(as_series(rows.column(uses[name].position)))
+            if isinstance(parameter := parameters.get(name), Categorical):
+                labels = [_level(text, parameter, table.dialect.decimal_mark) for text in labels]
+            parts[-1][name] = np.array(labels, dtype=object)[places]
+    return pd.concat(parts, ignore_index=True)
 
 
 def _descriptors(path: Path, name: str, levels: list[Any], dialect: Dialect) -> pd.DataFrame:
     """From a table whose first column holds the levels."""
-    with open_table(path, [name], dialect) as table:
-        first, *others = table.header
+    table = open_table(path, [name], dialect)
+    first, *others = table.header
     parameters: dict[str, Parameter] = {first: Categorical(levels)}
-    return _read_runs(path, parameters | dict.fromkeys(others, Real(0, 1)), [], dialect).set_index(
-        first
-    )
+    return _read_runs(table, parameters | dict.fromkeys(others, Real(0, 1)), []).set_index(first)
 
 
 def _parameter(name: str, given: dict[str, Any], folder: Path, dialect: Dialect) -> Parameter:
@@ -98,53 +96,89 @@ def _optimizer(path: Path, dialect: Dialect) -> Optimizer:
         }
         settings["constraints"] = list(map(_constraint, settings.get("constraints", [])))
         if "candidates" in settings:
-            pool = path.parent / settings["candidates"]
-            settings["candidates"] = _read_runs(pool, parameters, [], dialect)
+            pool = open_table(path.parent / settings["candidates"], list(parameters), dialect)
+            settings["candidates"] = _read_runs(pool, parameters, [])
         return Optimizer(parameters, **settings)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{path}: {str(error).rstrip('.')}.") from error
 
 
-def _values(texts: pd.Series, path: Path, mark: str) -> np.ndarray:
+def _values(texts: pd.Series, table: Table) -> np.ndarray:
     """NaN where it failed or is empty."""
-    texts = texts.astype("string").fillna("")
-    values = cells.to_numbers(pa.array(texts, pa.string()), mark)
+    mark = table.dialect.decimal_mark
+    values, _ = Column().parse(texts, mark)
     wrong = np.flatnonzero(np.isnan(values) & ~texts.str.casefold().isin(["", _FAILED]))
     if len(wrong):
         raise ValueError(
-            f"{path}, column {texts.name!r}, row {wrong[0] + 1} under the header: "
+            f"{table.path}, column {texts.name!r}, row {wrong[0] + 1} under the header: "
             f"{texts.iloc[wrong[0]]!r} is not a number with {mark!r} as its decimal mark. Write "
             f"one, or {_FAILED}, or leave it empty while it is pending."
         )
     return values
 
 
-def _tell(optimizer: Optimizer, path: Path, dialect: Dialect) -> None:
+def _tell(optimizer: Optimizer, table: Table) -> None:
     """Each row is a run of its own, so none may settle another."""
     problem = optimizer._problem
-    runs = _read_runs(path, problem.parameters, problem.outcomes, dialect)
-    X = problem.numbers(runs, str(path))
-    Y = np.column_stack(
-        [_values(runs[name], path, dialect.decimal_mark) for name in problem.outcomes]
-    )
-    optimizer._restart_from(X, Y, awaited=runs[problem.outcomes].isna().to_numpy())
+    runs = _read_runs(table, problem.parameters, problem.outcomes)
+    X = problem.numbers(runs, str(table.path))
+    Y = np.column_stack([_values(runs[name], table) for name in problem.outcomes])
+    if (is_outside := ~problem.are_within(X)).any():
+        row, column = np.argwhere(is_outside)[0]
+        name = list(problem.parameters)[column]
+        warnings.warn(
+            f"{is_outside.any(axis=1).sum()} of the {len(X)} runs in {table.path} lie outside the "
+            f"ranges: row {row + 1} has {X[row, column]:g} for {name!r}. Check the units. "
+            "Such runs teach the model, but cannot be the best.",
+            stacklevel=2,
+        )
+    optimizer._restart_from(X, Y, awaited=(runs[problem.outcomes] == "").to_numpy())
+
+
+def _rounded(problem: Problem, run: np.ndarray) -> np.ndarray:
+    """A run (d,) without the digits that only tell where the search stopped."""
+    for digits in _DIGITS if problem.candidates is None else ():
+        rounded = run.copy()
+        for place, one in enumerate(problem.parameters.values()):
+            if isinstance(one, Real) and one._count == math.inf:
+                size = min(one.high - one.low, run[place] if one.log else math.inf)
+                rounded[place] = round(float(run[place]), digits - math.floor(math.log10(size)))
+        if problem.are_allowed(rounded[None])[0]:
+            return rounded
+    return run
+
+
+def _as_texts(problem: Problem, runs: pd.DataFrame, mark: str) -> dict[str, list[str]]:
+    X = np.array([_rounded(problem, run) for run in problem.numbers(runs, "The proposal")])
+    texts = {}
+    for (name, parameter), values in zip(problem.parameters.items(), X.T, strict=True):
+        if isinstance(parameter, Categorical):
+            texts[name] = [str(parameter.levels[int(place)]) for place in values]
+        else:
+            # Adding 0 turns -0 into 0.
+            plain = [np.format_float_positional(value + 0.0, trim="-") for value in values]
+            texts[name] = [text.replace(".", mark) for text in plain]
+    return texts
 
 
 def suggest(space: Path, results: Path, count: int, dialect: Dialect) -> None:
     optimizer = _optimizer(space, dialect)
+    problem = optimizer._problem
+    header = [*problem.parameters, *problem.outcomes]
+    positions = list(range(len(problem.parameters)))
+    separator = ";" if dialect.decimal_comma else ","
     if not results.exists() or (results.is_file() and not results.stat().st_size):
         note(f"There are no runs in {results} yet, so these are the first.")
     else:
-        with suppress(NoRowsError):
-            _tell(optimizer, results, dialect)
-    runs = optimizer.ask(count)
-    for name, parameter in optimizer._problem.parameters.items():
-        if isinstance(parameter, Categorical):
-            runs[name] = runs[name].map(str)
-        elif not (runs[name] % 1).any():
-            runs[name] = runs[name].astype(int)
-    # With empty outcomes, the rows can be pasted under the results as they are.
-    batch = pa.RecordBatch.from_pandas(
-        runs.assign(**dict.fromkeys(optimizer._problem.outcomes, ""))
-    )
-    write_table(None, batch.schema, iter([batch]), dialect.decimal_comma)
+        table = open_table(results, header, dialect, empty=True)
+        header, separator = table.header, table.separator or separator
+        positions = list(map(table.find, problem.parameters))
+        if table.first_rows() is not None:
+            _tell(optimizer, table)
+    texts = _as_texts(problem, optimizer.ask(count), dialect.decimal_mark)
+    # In the file's own layout, the rows can be pasted under the results as they are.
+    rows = pd.DataFrame(dict(zip(positions, texts.values(), strict=True)))
+    rows = rows.reindex(columns=range(len(header)))
+    text = rows.to_csv(sep=separator, header=header, index=False, lineterminator="\n")
+    sys.stdout.buffer.write(text.encode())
+    sys.stdout.flush()

@@ -1,26 +1,28 @@
-"""A table that is read a chunk at a time, with its columns found by name and checked."""
+"""A table that is read a chunk at a time, with its columns found by name and its rows checked."""
 
+import re
 import sys
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
-from itertools import chain
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 
-from scalegp._cli import cells, kinds
-from scalegp._data.cells import GIVE_VARIANCES, find_bad_cells
-from scalegp._data.columns import Kind
+from scalegp._data.arrays import GIVE_VARIANCES
+from scalegp._data.columns import AMOUNT, NUMBER, Column, as_series, as_text, matching
+from scalegp._data.tables import from_arrow
 
-CHUNK_ROWS = 2**16
-HEADER_WITHIN_LINES = 50
-_SKIP = "or skip such rows with --drop-bad-rows"
-
-
-class NoRowsError(ValueError):
-    """A table has only its header."""
+_SUMMARY = (
+    r"(?i)^\s*((\S+ )?(sub-?)?totals?|sum|mean|average|avg|median|min(imum)?|max(imum)?|count"
+    r"|sd|st(an)?d(ard)?[. ]*(dev\w*)?)[.:]?\s*$"
+)
+# Summaries are sought among this many rows at the end, and under no fewer than this many others.
+_FOOTER_ROWS = 8
+_FEWEST_SUMMED = 5
 
 
 def note(message: str) -> None:
@@ -31,20 +33,18 @@ def folded(names: Sequence[str]) -> set[str]:
     return {name.strip().casefold() for name in names}
 
 
-def as_a_header(names: Sequence[str], wanted: Sequence[str]) -> tuple[int, int]:
-    """Ranks a row: by how many of the `wanted` names it has, and then by how many words."""
-    words = [name for name in folded(names) if any(map(str.isalpha, name))]
-    return len(folded(names) & folded(wanted)), len(words)
+def is_text(kind: pa.DataType) -> bool:
+    return pa.types.is_string(kind) or pa.types.is_large_string(kind)
 
 
 @dataclass(frozen=True)
 class Dialect:
-    """How the user says that a table is to be read."""
+    """How the user says that a table is to be read. None is an option that the command lacks."""
 
     decimal_comma: bool
     encoding: str
-    drop_bad_rows: bool
-    keep_gaps: bool
+    drop_bad_rows: bool | None = None
+    keep_gaps: bool | None = None
 
     @property
     def decimal_mark(self) -> str:
@@ -53,13 +53,20 @@ class Dialect:
 
 @dataclass(frozen=True)
 class Use:
-    """How the column at a `position` is read: as what, and whether its cells may be empty."""
+    """How the column at a `position` is read.
+
+    Attributes:
+        on_gaps, on_text, on_limits: What else to advise for an empty cell, for one of another
+            kind, and for one such as `<0.5`.
+    """
 
     position: int
-    kind: Kind = "number"
+    column: Column = field(default_factory=Column)
     takes_gaps: bool = False
-    # What else to say of an empty cell.
+    is_variance: bool = False
     on_gaps: str = ""
+    on_text: str = ""
+    on_limits: str = ""
 
 
 @dataclass(frozen=True)
@@ -78,47 +85,65 @@ class Chunk:
     lines: np.ndarray | None = None
     short: np.ndarray | None = None
 
-    def __len__(self) -> int:
-        return len(self.cells)
+    @property
+    def is_whole(self) -> np.ndarray:
+        return np.ones(len(self.cells), bool) if self.short is None else ~self.short
 
     def place(self, row: int) -> str:
         line = "" if self.lines is None else f" (line {self.lines[row]})"
         return f"row {self.start + row + 1} under the header{line}"
 
 
+def _labelled_summary(cells: pa.RecordBatch) -> int | None:
+    """A row near an end with a label such as "Mean". One that repeats is a level, as of quality."""
+    for texts in (column for column in cells.columns if is_text(column.type)):
+        rows = np.flatnonzero(matching(texts, _SUMMARY))
+        words = texts.take(rows).to_pylist()
+        counts = Counter(words)
+        for row, word in zip(rows.tolist(), words, strict=True):
+            is_at_an_end = row == 0 or row >= len(cells) - _FOOTER_ROWS
+            if (is_at_an_end and counts[word] == 1) or re.match("(?i)sub-?total", word):
+                return row
+    return None
+
+
+def _row_of_totals(numbers: np.ndarray, totals: np.ndarray) -> int | None:
+    """One of the last rows (n, c) that is the sum of all above it. All add up to `totals` (c,)."""
+    for row in reversed(range(max(len(numbers) - _FOOTER_ROWS, _FEWEST_SUMMED), len(numbers))):
+        totals = totals - numbers[row]
+        # With one column, or with zeros, a row could match by chance.
+        can_tell = numbers.shape[1] > 1 and numbers[row].all()
+        if can_tell and np.allclose(numbers[row], totals, rtol=1e-5, atol=0):
+            return row
+    return None
+
+
+@dataclass(frozen=True)
 class Table:
-    """The rows under a header. It can be read once.
+    """The rows under a header.
 
     Attributes:
         schema: The columns, with types that hold every chunk. Some names may be empty.
-        header: Their names.
-        index: The names of those that label the rows, and so are not inputs by default.
-        categories: The names of those that the file stores as categories.
-        is_text: Whether the file has no types, as a CSV file has none.
+        chunks: Starts a pass over the rows.
+        index: The names of the columns that label the rows, and so are not inputs by default.
+        keys: Those of the partition keys.
+        separator: That of a CSV file.
     """
 
-    def __init__(
-        self,
-        path: Path,
-        schema: pa.Schema,
-        chunks: Iterator[Chunk],
-        dialect: Dialect,
-        index: Collection[str] = (),
-        categories: Collection[str] = (),
-        is_text: bool = False,
-    ) -> None:
-        self.path = path
-        self.schema = schema
-        self.header: list[str] = schema.names
-        self.index = index
-        self.categories = categories
-        self.is_text = is_text
-        self._dialect = dialect
-        first = next(filter(len, chunks), None)
-        if first is None:
-            raise NoRowsError(f"{path} has no rows under its header.")
-        self._first = first
-        self._chunks = chain([first], chunks)
+    path: Path
+    schema: pa.Schema
+    chunks: Callable[[], Iterator[Chunk]]
+    dialect: Dialect
+    index: Collection[str] = ()
+    keys: Collection[str] = ()
+    separator: str | None = None
+
+    @property
+    def header(self) -> list[str]:
+        return self.schema.names
+
+    def first_rows(self) -> pa.RecordBatch | None:
+        return next((chunk.cells for chunk in self.chunks() if len(chunk.cells)), None)
 
     def find(self, name: str) -> int:
         """The position of a column. Letter case matters only between two that differ in it."""
@@ -133,132 +158,110 @@ class Table:
                 return places[0]
         raise ValueError(f"{self.path} has no column {name!r}. Its columns are {self.header}.")
 
-    def has_numbers(self, column: int) -> bool:
-        """Whether any of its first cells looks like a number, with either decimal mark."""
-        first_cells = self._first.cells.column(column)
-        if cells.is_text(first_cells):
-            return bool(cells.written_as_number(first_cells).any())
-        return not np.isnan(cells.to_numbers(first_cells, ".")).all()
-
-    def kind_of(self, column: int) -> Kind:
-        """By its type, or by its first cells."""
-        if self.header[column] in self.categories:
-            return "category"
-        return kinds.kind_of(self._first.cells.column(column))
-
-    def _typed(self, chunk: Chunk, use: Use, dates: kinds.Dates) -> tuple[pa.Array, np.ndarray]:
-        """A column in the type of its kind, and which of its cells (n,) can be used."""
-        values = chunk.cells.column(use.position)
-        if use.kind == "category":
-            typed = kinds.as_labels(values)
-            return typed, use.takes_gaps | typed.is_valid().to_numpy(zero_copy_only=False)
-        if use.kind == "number":
-            numbers = cells.to_numbers(values, self._dialect.decimal_mark)
-            typed, is_good = pa.array(numbers), np.isfinite(numbers)
-        else:
-            try:
-                typed = dates(values) if use.kind == "time" else values.cast(kinds.TYPES[use.kind])
-            except (ValueError, pa.ArrowException) as error:
-                raise ValueError(
-                    f"{self.path}, column {self.header[use.position]!r}: {error}"
-                ) from None
-            is_good = typed.is_valid().to_numpy(zero_copy_only=False)
-        return typed, is_good | kinds.is_gap(values) if use.takes_gaps else is_good
+    def each_part(self, function: Callable[[pd.DataFrame], Any], positions: list[int]) -> Any:
+        """As `tables.EachPart`."""
+        for chunk in self.chunks():
+            yield function(from_arrow(chunk.cells.select(positions).filter(chunk.is_whole)))
 
     def read(
-        self, uses: Sequence[Use], *, ends_in_noise: bool = False
-    ) -> Iterator[tuple[pa.RecordBatch, list[pa.Array]]]:
-        """The usable rows of each chunk, with those columns in the types of their kinds.
+        self, uses: Sequence[Use], *, are_observations: bool = True
+    ) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
+        """The usable rows of each chunk, and the values (n, c) of the columns in use.
 
-        `ends_in_noise` says that the last of them holds known noise variances.
+        Only among observations is a row refused for a label such as "Mean".
         """
-        n_seen = 0
-        n_kept = 0
+        n_seen = n_kept = 0
         first_fault = ""
-        numeric = [place for place, use in enumerate(uses) if use.kind == "number"]
-        totals = np.zeros(len(numeric))
-        last_row = np.zeros(len(numeric))
-        dates = [kinds.Dates() for _ in uses]
-
-        for chunk in self._chunks:
-            typed, marks = zip(*map(partial(self._typed, chunk), uses, dates), strict=True)
-            bad = ~np.column_stack(marks)
-            good = np.asarray(~bad.any(axis=1))
-            if chunk.short is not None:
-                good &= ~chunk.short
+        is_number = [use.column.kind == "number" for use in uses]
+        totals = np.zeros(sum(is_number))
+        for chunk in self.chunks():
+            columns, marks = zip(*(self._column(chunk, use) for use in uses), strict=True)
+            values, bad = np.column_stack(columns), np.column_stack(marks)
+            good = chunk.is_whole & ~bad.any(axis=1)
             if not good.all():
-                self._refuse_other_styles(chunk, [uses[place].position for place in numeric], good)
                 first_fault = first_fault or self._fault(chunk, uses, bad, good)
-                if not self._dialect.drop_bad_rows:
+                if not self.dialect.drop_bad_rows:
                     raise ValueError(first_fault)
-            n_seen += len(chunk)
+            n_seen += len(good)
             if good.any():
-                kept = [values.filter(pa.array(good)) for values in typed]
-                numbers = [np.nan_to_num(kept[place].to_numpy()) for place in numeric]
-                if ends_in_noise:
-                    self._refuse_negative_noise(chunk, uses[-1].position, numbers[-1], good)
-                n_kept += len(kept[0])
-                totals += [column.sum() for column in numbers]
-                last_row = np.array([column[-1] for column in numbers])
-                yield chunk.cells.filter(pa.array(good)), kept
-
+                last, kept, rows = chunk, chunk.cells.filter(good), np.flatnonzero(good)
+                numbers = np.nan_to_num(values[good][:, is_number])
+                n_kept += len(kept)
+                totals += numbers.sum(0)
+                yield kept, values[good]
         if not n_kept:
-            raise ValueError(f"No row is usable. {first_fault}")
-        # With few rows or one column, or with zeros, the last row could match by chance.
-        can_tell = n_seen > 5 and len(numeric) > 1 and last_row.all()
-        if can_tell and np.allclose(totals, 2 * last_row, rtol=1e-5, atol=0):
-            raise ValueError(f"{self.path}: the last row is the total of the others. Remove it.")
-        if self._dialect.drop_bad_rows:
+            raise ValueError(f"No row of {self.path} is usable. {first_fault}")
+        row = _row_of_totals(numbers, totals)
+        if row is None and are_observations and len(kept) > _FEWEST_SUMMED:
+            row = _labelled_summary(kept)
+        if row is not None:
+            raise ValueError(
+                f"{self.path}, {last.place(rows[row])}: it looks like a total, a mean or another "
+                "summary of the other rows. Remove all such rows."
+            )
+        if self.dialect.drop_bad_rows:
             note(f"Dropped {n_seen - n_kept:,} of {n_seen:,} rows of {self.path}.")
 
-    def _place(self, chunk: Chunk, row: int, column: int) -> str:
-        return f"{self.path}, column {self.header[column]!r}, {chunk.place(row)}"
+    def _place(self, chunk: Chunk, row: int, use: Use) -> str:
+        return f"{self.path}, column {self.header[use.position]!r}, {chunk.place(row)}"
 
-    def _refuse_negative_noise(
-        self, chunk: Chunk, column: int, noise_var: np.ndarray, good: np.ndarray
-    ) -> None:
-        """`noise_var` are those of the `good` rows. None is dropped: the column may be wrong."""
-        if bad := find_bad_cells(noise_var, ends_in_noise=True):
-            row = int(np.flatnonzero(good)[bad.where.row])
+    def _column(self, chunk: Chunk, use: Use) -> tuple[np.ndarray, np.ndarray]:
+        """Its values (n,), and which of its cells (n,) spoil their row."""
+        cells = as_series(chunk.cells.column(use.position), self.header[use.position])
+        try:
+            values, is_unreadable = use.column.parse(cells, self.dialect.decimal_mark)
+        except ValueError as error:
+            raise ValueError(f"{self.path}: {error}") from None
+        # These are never dropped: that would remove just the small, large or fractional values.
+        if use.column.kind == "number" and is_unreadable.any():
+            texts = as_text(cells)
+            is_amount = matching(texts, AMOUNT) | matching(texts, NUMBER)
+            if len(rows := np.flatnonzero(is_unreadable & is_amount & chunk.is_whole)):
+                advice = self._advice_on_amount(texts[rows[0]].as_py(), use)
+                raise ValueError(f"{self._place(chunk, rows[0], use)}: {advice}")
+        # Nor are these, as the whole column may be the wrong one.
+        if use.is_variance and len(rows := np.flatnonzero((values < 0) & chunk.is_whole)):
             raise ValueError(
-                f"{self._place(chunk, row, column)}: the noise variance {bad.where.value:g} is "
+                f"{self._place(chunk, rows[0], use)}: the noise variance {values[rows[0]]:g} is "
                 f"negative. {GIVE_VARIANCES}"
             )
+        is_bad = is_unreadable | np.isinf(values)
+        return values, is_bad if use.takes_gaps else is_bad | np.isnan(values)
 
-    def _refuse_other_styles(self, chunk: Chunk, columns: Sequence[int], good: np.ndarray) -> None:
-        """Such rows are never dropped: that would remove just the large or fractional values."""
-        mark = self._dialect.decimal_mark
-        used = [chunk.cells.column(column) for column in columns]
-        suspects = np.flatnonzero(~good if chunk.short is None else ~good & ~chunk.short)
-        for column, values in zip(columns, used, strict=True):
-            rows = suspects[cells.in_another_style(values.take(suspects), mark)]
-            if len(rows):
-                advice = cells.style_advice(values[rows[0]].as_py().strip(), used, mark)
-                raise ValueError(f"{self._place(chunk, rows[0], column)}: {advice}")
+    def _advice_on_amount(self, text: str, use: Use) -> str:
+        if text[0] in "<>≤≥":
+            return f"{text!r} is a limit, not a number. {use.on_limits or 'Write a plain number.'}"
+        if not re.fullmatch(r"[+-]?[\d.,'\u2019\s]+([eE][+-]?\d+)?", text):
+            return (
+                f"{text!r} is not a plain number. Write it without a unit or symbol.{use.on_text}"
+            )
+        switch = "leave out" if self.dialect.decimal_comma else "add"
+        return (
+            f"{text!r} is not a number with {self.dialect.decimal_mark!r} as its decimal mark. "
+            f"Remove any thousands separators. If the table has the other mark, {switch} "
+            "--decimal-comma."
+        )
 
     def _fault(self, chunk: Chunk, uses: Sequence[Use], bad: np.ndarray, good: np.ndarray) -> str:
         """What is wrong with the chunk's first bad row, and the remedy. `bad` marks cells."""
         row = int(np.argmin(good))
         # Skipping is no remedy if it leaves nothing.
-        some_remain = good.any() or chunk.start > 0
-        ending = f", {_SKIP}." if some_remain else "."
-        if chunk.short is not None and chunk.short[row]:
+        can_skip = (good.any() or chunk.start > 0) and self.dialect.drop_bad_rows is not None
+        ending = ", or skip such rows with --drop-bad-rows." if can_skip else "."
+        if not chunk.is_whole[row]:
             return (
                 f"{self.path}, {chunk.place(row)}: it has fewer cells than the header has names, "
                 f"and any of them could be the missing one. Give it a cell for each name{ending}"
             )
-        position = int(np.argmax(bad[row]))
-        use = uses[position]
-        place = self._place(chunk, row, use.position)
+        use = uses[int(np.argmax(bad[row]))]
+        place = self._place(chunk, row, use)
         value = chunk.cells.column(use.position)[row].as_py()
         text = "" if value is None else str(value).strip()
-        if not text:
-            return f"{place}: the cell is empty. Fill it{ending}{use.on_gaps}"
-        if use.kind != "number":
-            return f"{place}: {text!r} is not a date. Write it as 2024-03-31{ending}"
-        if not some_remain and bad[:, position].all():
-            return (
-                f"{place}: the column holds values such as {text!r}, not numbers. Choose a column "
-                "of numbers, or convert this one. For a target of classes, add --classify."
-            )
-        return f"{place}: {text!r} is not a finite number. Correct it{ending}"
+        if as_text(pd.Series([text])).null_count:
+            fault = f"{text!r} stands for a missing value" if text else "the cell is empty"
+            return f"{place}: {fault}. Fill it{ending}{use.on_gaps}"
+        if use.column.kind == "time":
+            return f"{place}: {text!r} is not a date. Write it as 2024-03-31{ending}{use.on_text}"
+        return (
+            f"{place}: {text!r} is not a finite {use.column.kind}. Correct it{ending}{use.on_text}"
+        )

@@ -1,13 +1,16 @@
 """Checks of the user's arrays, with errors that name the cause and the remedy."""
 
-from typing import Any
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_array, column_or_1d, validate_data
 
-from scalegp._data.cells import GIVE_VARIANCES, Fault, Marked, find_bad_cells, find_marked
-from scalegp._data.column_types import check_column_types
+from scalegp._data import tables
+from scalegp._data.columns import Column
 from scalegp._data.extent import named_north_first
 from scalegp._runtime.devices import on_host
 from scalegp._runtime.memory import chunk_rows, spans
@@ -16,8 +19,62 @@ from scalegp.sources import Parquet
 # Float32 is kept as it is, since rows are cast one chunk at a time.
 _FLOATS = (np.float64, np.float32)
 _ORDER = "With geographic=True the first two columns are longitude, then latitude."
-_DROP_OR_FILL = "Drop or fill those rows."
-FITTED_TO_NUMBERS = "Pass numbers; or, for a GP to read labels, fit it to a table that has them."
+_FITTED_TO_NUMBERS = "Pass numbers; or, for a GP to read labels, fit it to a table that has them."
+DROP_OR_FILL = "Drop or fill those rows."
+GIVE_VARIANCES = "Give variances, in squared units of y."
+FOR_TEXT_IN_Y = "For classes, use GPClassifier. For a value such as <0.5, give 0.5 and censored=."
+
+
+class Marked(NamedTuple):
+    """The first cell that a test marks, counted from 0, and how many rows have such a cell."""
+
+    row: int
+    column: int
+    value: float
+    n_rows: int
+
+
+def find_marked(values: np.ndarray, test: Callable[[np.ndarray], np.ndarray]) -> Marked | None:
+    """The cells of `values` (n,) or (n, c) for which `test` is true, if there are any.
+
+    The test sees a chunk of rows at a time, so a memory-mapped array is never loaded whole.
+    """
+    table = values[:, None] if values.ndim == 1 else values
+    first = None
+    n_rows = 0
+    for part in spans(len(table), chunk_rows(table[:1].size)):
+        marks = test(table[part])
+        if not marks.any():
+            continue
+        marks = marks.reshape(len(marks), -1)
+        n_rows += int(np.count_nonzero(marks.any(axis=1)))
+        if first is None:
+            row, column = np.argwhere(marks)[0].tolist()
+            first = (part.start + row, column)
+    if first is None:
+        return None
+    row, column = first
+    return Marked(row, column, float(table[row].flat[column]), n_rows)
+
+
+def find_bad_cells(
+    values: np.ndarray, *, ends_in_noise: bool = False, n_with_gaps: int = 0
+) -> Marked | None:
+    """The cells of `values` (n,) or (n, c) that are not finite, or are negative variances.
+
+    `ends_in_noise` says that the last column, or the only one, holds known noise variances. The
+    first `n_with_gaps` columns may hold NaN.
+    """
+
+    def is_bad(part: np.ndarray) -> np.ndarray:
+        marks = ~np.isfinite(part)
+        if n_with_gaps and marks.any():
+            marks[:, :n_with_gaps] &= ~np.isnan(part[:, :n_with_gaps])
+        if ends_in_noise:
+            marks[:, -1] |= part[:, -1] < 0
+        return marks
+
+    return find_marked(values, is_bad)
 
 
 def _refusal(complaint: str, values: np.ndarray, where: Marked, remedy: str) -> ValueError:
@@ -27,13 +84,43 @@ def _refusal(complaint: str, values: np.ndarray, where: Marked, remedy: str) -> 
     return ValueError(f"{complaint} in {rows}; the first is {place} (from 0). {remedy}")
 
 
-def _reject_bad_cells(values: np.ndarray, name: str, *, is_noise: bool = False) -> None:
-    bad = find_bad_cells(values, ends_in_noise=is_noise)
-    if bad is None:
+def _reject_bad_cells(values: np.ndarray, name: str) -> None:
+    if where := find_bad_cells(values):
+        raise _refusal(f"{name} has NaN or infinite values", values, where, DROP_OR_FILL)
+
+
+def as_numbers(values: Any, name: str, remedy: str) -> Any:
+    """A table with its text read as numbers, or an array that converts to them.
+
+    Dates would pass as counts of whatever unit they are stored in, so they are refused.
+    """
+    if tables.is_table(values):
+        if not tables.not_numeric(values):
+            return values
+        frame = tables.as_frame(values)
+        cells = tables.read_frame((Column(),) * frame.shape[1], frame)
+        return pd.DataFrame(cells, frame.index, frame.columns)
+    kind = getattr(getattr(values, "dtype", None), "kind", "f")
+    if kind in "mM":
+        raise ValueError(f"{name} holds dates or times. Convert them to numbers, such as days.")
+    if kind in "OSUT":
+        try:
+            np.asarray(values, dtype=float)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"{name} is not all numbers ({error}). {remedy}") from None
+    return values
+
+
+def require_same_order(X: Any, values: Any, name: str) -> None:
+    """Rows are paired by position, as in scikit-learn, where pandas would pair them by label."""
+    if not (isinstance(X, pd.DataFrame) and isinstance(values, pd.Series | pd.DataFrame)):
         return
-    if bad.fault is Fault.NEGATIVE_VARIANCE:
-        raise _refusal(f"{name} is negative", values, bad.where, GIVE_VARIANCES)
-    raise _refusal(f"{name} has NaN or infinite values", values, bad.where, _DROP_OR_FILL)
+    if not X.index.equals(values.index) and Counter(X.index) == Counter(values.index):
+        raise ValueError(
+            f"X and {name} have the same index labels in different orders. Pass "
+            f"{name}.loc[X.index] to pair them by label, or {name}.to_numpy() to pair them by "
+            "position."
+        )
 
 
 def _reject_masked(values: Any, name: str) -> None:
@@ -42,7 +129,7 @@ def _reject_masked(values: Any, name: str) -> None:
         return
     mask = np.ma.getmaskarray(values)
     if where := find_marked(mask, np.asarray):
-        raise _refusal(f"{name} has masked values", mask, where, _DROP_OR_FILL)
+        raise _refusal(f"{name} has masked values", mask, where, DROP_OR_FILL)
 
 
 def _check_name_order(estimator: BaseEstimator, X: Any) -> None:
@@ -138,7 +225,7 @@ def check_inputs(
         if not reset:
             _check_name_order(estimator, X)
         _reject_masked(X, "X")
-        check_column_types(X, "X", FITTED_TO_NUMBERS)
+        X = as_numbers(X, "X", _FITTED_TO_NUMBERS)
         checks = {"dtype": _dtypes(X), "ensure_all_finite": False, "ensure_min_samples": 0}
         X = validate_data(estimator, X, reset=reset, **checks)
     if geographic:
@@ -165,7 +252,7 @@ def check_target(y: Any, n_rows: int) -> np.ndarray:
     require_target(y)
     y = on_host(y)
     _reject_masked(y, "y")
-    check_column_types(y, "y", "For classes, use GPClassifier.")
+    y = as_numbers(y, "y", FOR_TEXT_IN_Y)
     y = check_array(
         y, ensure_2d=False, dtype=_dtypes(y), ensure_all_finite=False, ensure_min_samples=0
     )
@@ -187,7 +274,9 @@ def check_noise_var(noise_var: Any, n_rows: int) -> np.ndarray | None:
     values = _one_for_each_row(noise_var, "noise_var", n_rows)
     if values.dtype == bool:
         raise ValueError("noise_var has the type bool. Give a variance for each row.")
-    _reject_bad_cells(values, "noise_var", is_noise=True)
+    _reject_bad_cells(values, "noise_var")
+    if where := find_marked(values, lambda variances: variances < 0):
+        raise _refusal("noise_var is negative", values, where, GIVE_VARIANCES)
     return values
 
 

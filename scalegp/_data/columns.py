@@ -1,152 +1,235 @@
-"""What a column holds, and its cells as numbers: days for a time, and level numbers for labels."""
+"""What a column holds, and its cells as numbers: days for a time, and level numbers for labels.
 
+Python and the command both read their columns here. A column with any number in it is one of
+numbers, so other text in it is refused and does not turn it into a category.
+"""
+
+import re
 import unicodedata
 import warnings
 import zlib
-from contextlib import suppress
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
-from pandas.api.types import infer_dtype, is_numeric_dtype
+import pyarrow as pa
+import pyarrow.compute as pc
+from pandas.api.types import infer_dtype
+
+from scalegp._data.dates import DATE, Dates, DateStyle
 
 Kind = Literal["number", "duration", "time", "category"]
 
 # The label of an empty cell.
 NO_LABEL = ""
-
-_DAY = pd.Timedelta(days=1)
-_EPOCH = pd.Timestamp(0, unit="s", tz="UTC")
-# By pandas's names for what cells hold.
-_TIMES = ("datetime64", "datetime", "date", "period")
-_DURATIONS = ("timedelta64", "timedelta", "time")
+# A number with either decimal mark.
+NUMBER = r"^[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?$"
+# One that may have a bound, a currency, thousands separators or a unit: <1.5, 1 022, 12%, 3 kg.
+AMOUNT = r"^[<>≤≥=~$€£¥(+\x{2212} -]*[.,]?\d[\d.,'\x{2019}\pZ]*([%‰€$£)]|°\pL?|\pZ[^\d\pZ]{1,6})?$"
+# Text is taken for numbers, or for dates, if more than these shares of its cells look so.
+_AMOUNT_SHARE = 0.8
+_DATE_SHARE = 0.5
+# What stands for a gap among numbers or dates; and the fewer words that are hardly ever labels.
+_GAP = r"(?i)^(na|n/a|#n/a|nan|nat|null|none)?$"
+_GAP_LABELS = (NO_LABEL, "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null")
+# By pandas's names for what cells hold. The others are read as text.
+_TYPED: dict[str, Kind] = {
+    **dict.fromkeys(("integer", "floating", "mixed-integer-float", "decimal", "boolean"), "number"),
+    **dict.fromkeys(("timedelta64", "timedelta", "time"), "duration"),
+    **dict.fromkeys(("datetime64", "datetime", "date", "period"), "time"),
+    "categorical": "category",
+}
+_REMEDIES = {
+    "number": "Write a plain number, or NaN for a gap",
+    "duration": "Give it a type of duration",
+    "time": "Write dates as 2024-03-31",
+}
+_EXACT_INTEGERS = {pa.int64(): pd.Int64Dtype(), pa.uint64(): pd.UInt64Dtype()}
 # New levels are numbered below -1, within a range that survives standardising without rounding.
 _NEW_LEVELS = 2**24
 
 
+def without_views(kind: pa.DataType) -> pa.DataType:
+    """Few functions of Arrow or pandas take the type `string_view`."""
+    if pa.types.is_dictionary(kind):
+        return pa.dictionary(pa.int32(), without_views(kind.value_type))
+    return pa.large_string() if pa.types.is_string_view(kind) else kind
+
+
+def as_series(cells: pa.Array | pa.ChunkedArray, name: Any = None) -> pd.Series:
+    """An Arrow column in pandas's own types. Long integers stay exact beside a null."""
+    cells = cells.cast(without_views(cells.type))
+    if isinstance(cells, pa.ChunkedArray):
+        cells = cells.combine_chunks()
+    if pa.types.is_dictionary(cells.type) and cells.dictionary.null_count:
+        cells = cells.dictionary_decode().dictionary_encode()
+    exact = _EXACT_INTEGERS.get if cells.null_count else None
+    return cells.to_pandas(types_mapper=exact, date_as_object=False).rename(name)
+
+
+def as_text(cells: pd.Series) -> pa.Array:
+    """Trimmed, and null at a gap."""
+    texts = pa.array(cells.astype(pd.StringDtype("pyarrow")))
+    texts = texts.combine_chunks() if isinstance(texts, pa.ChunkedArray) else texts
+    texts = pc.utf8_trim_whitespace(texts)
+    return pc.if_else(pc.match_substring_regex(texts, _GAP), None, texts)
+
+
+def matching(texts: pa.Array, pattern: str) -> np.ndarray:
+    """Which cells (n,) match."""
+    found = pc.match_substring_regex(texts, pattern)
+    return found.fill_null(False).to_numpy(zero_copy_only=False)
+
+
+def as_dates(cells: pd.Series) -> Dates:
+    """Objects go as text, since each may have a zone of its own."""
+    if isinstance(cells.dtype, pd.PeriodDtype):
+        return cells.dt.to_timestamp()
+    return cells if cells.dtype.kind == "M" else as_text(cells)
+
+
+def count_kinds(cells: pd.Series) -> Counter[str]:
+    """How many cells are filled, and how many hold each kind. The counts of parts add up."""
+    if typed := _TYPED.get(infer_dtype(cells)):
+        return Counter(dict.fromkeys(("filled", typed), len(cells)))
+    texts = as_text(cells).drop_null()
+    others = texts.filter(~matching(texts, NUMBER))
+    return Counter(
+        filled=len(texts),
+        number=len(texts) - len(others),
+        amount=int(matching(others, AMOUNT).sum()),
+        time=int(matching(others, DATE).sum()),
+    )
+
+
+def kind_of(counts: Counter[str]) -> Kind:
+    """From `count_kinds`. The cells that are not of this kind are refused when they are read."""
+    if counts["category"]:
+        return "category"
+    if counts["time"] > _DATE_SHARE * counts["filled"]:
+        return "time"
+    if counts["duration"]:
+        return "duration"
+    are_numbers = counts["number"] or counts["amount"] >= _AMOUNT_SHARE * counts["filled"]
+    return "number" if are_numbers else "category"
+
+
 def _label(value: Any) -> str:
-    """One spelling for a level, as whole numbers turn into floats beside a gap."""
     if isinstance(value, float | np.floating) and float(value).is_integer():
         return str(int(value))
     return unicodedata.normalize("NFC", str(value)).strip()
 
 
-def _loosely(label: str) -> str:
-    """What is left of a label without its letter case, a final stop and leading zeros."""
-    return unicodedata.normalize("NFKC", label).casefold().rstrip(".").lstrip("0") or label
+def as_whole(label: str) -> str:
+    """Programs write the label 3 as 3.0 if its column has a gap or a fraction."""
+    return label[:-2] if re.fullmatch(r"-?\d+\.0", label) else label
 
 
 def labels_of(cells: pd.Series) -> tuple[np.ndarray, list[str]]:
     """Each cell's place (n,) in a list of labels, which may name one twice."""
-    places, distinct = pd.factorize(cells, use_na_sentinel=False)
-    pairs = zip(distinct, pd.isna(distinct), strict=True)
-    return places, [NO_LABEL if is_empty else _label(value) for value, is_empty in pairs]
+    places, distinct = pd.factorize(cells)
+    labels = list(map(_label, distinct))
+    is_empty = places < 0
+    return np.where(is_empty, len(labels), places), labels + [NO_LABEL] * bool(is_empty.any())
 
 
-def _as_numbers(cells: pd.Series) -> np.ndarray:
-    if is_numeric_dtype(cells.dtype):
-        return cells.to_numpy(float, na_value=np.nan)
-    places, distinct = pd.factorize(cells, use_na_sentinel=False)
-    pairs = zip(distinct, pd.isna(distinct), strict=True)
-    numbers = [
-        np.nan if is_empty or _label(value) == NO_LABEL else float(value)
-        for value, is_empty in pairs
-    ]
-    return np.array(numbers)[places]
-
-
-def _as_days_since_1970(cells: pd.Series) -> np.ndarray:
-    if is_numeric_dtype(cells.dtype):
-        raise ValueError("it holds plain numbers")
-    if isinstance(cells.dtype, pd.PeriodDtype):
-        cells = cells.dt.to_timestamp()
-    # One unit, so that equal times give equal days whichever they came in.
-    times = pd.to_datetime(cells, utc=True, format="ISO8601").astype("datetime64[us, UTC]")
-    return ((times - _EPOCH) / _DAY).to_numpy(float, na_value=np.nan)
-
-
-def _as_days(cells: pd.Series) -> np.ndarray:
-    if is_numeric_dtype(cells.dtype):
-        raise ValueError("it holds plain numbers")
-    if infer_dtype(cells) == "time":
-        cells = cells.map(str, na_action="ignore")
-    return (pd.to_timedelta(cells) / _DAY).to_numpy(float, na_value=np.nan)
-
-
-def kind_of(cells: pd.Series) -> Kind:
-    """Text is a category, unless every cell of it is a number."""
-    if isinstance(cells.dtype, pd.CategoricalDtype):
-        return "category"
-    holds = infer_dtype(cells)
-    if holds in _TIMES:
-        return "time"
-    if holds in _DURATIONS:
-        return "duration"
-    with suppress(TypeError, ValueError):
-        _as_numbers(cells)
-        return "number"
-    return "category"
+def _numbers(texts: pa.Array, decimal_mark: str) -> np.ndarray:
+    is_number = matching(texts, NUMBER.replace("[.,]", f"[{decimal_mark}]"))
+    plain = pc.replace_substring(pc.if_else(is_number, texts, None), ",", ".")
+    return plain.cast(pa.float64()).to_numpy(zero_copy_only=False)
 
 
 @dataclass(frozen=True)
 class Column:
-    """How one input is read. A category has its sorted `levels`."""
+    """How one input is read. A category has its sorted `levels`, and a time its `dates`."""
 
     kind: Kind = "number"
     levels: tuple[str, ...] = ()
+    dates: DateStyle | None = None
+
+    @classmethod
+    def restore(cls, state: dict[str, Any]) -> "Column":
+        return cls(state["kind"], state["levels"], state["dates"] and DateStyle(**state["dates"]))
 
     @cached_property
     def _places(self) -> dict[str, int]:
-        return {label: place for place, label in enumerate(self.levels)}
+        own = {label: place for place, label in enumerate(self.levels)}
+        return {as_whole(label): place for label, place in own.items()} | own
 
     @cached_property
     def has_numeric_labels(self) -> bool:
         """True too if it has no labels."""
-        return kind_of(pd.Series(self.levels, dtype=object)) == "number"
+        return not Column().parse(pd.Series(self.levels, dtype=object))[1].any()
 
     def _level_number(self, label: str) -> float:
         """A new label has a negative number of its own, which is the same in every table."""
+        if label not in self._places:
+            label = NO_LABEL if label in _GAP_LABELS else as_whole(label)
         if label in self._places:
             return self._places[label]
         if label == NO_LABEL:
             return np.nan
         return -2 - zlib.crc32(label.encode(errors="replace")) % _NEW_LEVELS
 
-    @cached_property
-    def _spellings(self) -> dict[str, str]:
-        return {_loosely(level): level for level in self.levels}
-
-    def _warn_of_misspelling(self, name: Any, labels: list[str]) -> None:
-        for label in labels:
-            if label not in self._places and _loosely(label) in self._spellings:
-                warnings.warn(
-                    f"The column {name!r} has {label!r}, which is taken as a new level, though the "
-                    f"fit had {self._spellings[_loosely(label)]!r}. If that is meant, spell it so.",
-                    stacklevel=2,
-                )
-                return
-
-    def _converted(self, cells: pd.Series) -> np.ndarray:
+    def _values(self, cells: pd.Series, decimal_mark: str) -> np.ndarray:
         if self.kind == "category":
             places, labels = labels_of(cells)
-            self._warn_of_misspelling(cells.name, labels)
             return np.array([self._level_number(label) for label in labels], float)[places]
-        if cells.isna().all():
-            return np.full(len(cells), np.nan)
         if self.kind == "time":
-            return _as_days_since_1970(cells)
-        return _as_days(cells) if self.kind == "duration" else _as_numbers(cells)
+            return (self.dates or DateStyle()).days(as_dates(cells))
+        if self.kind == "duration":
+            if cells.dtype.kind != "m":
+                texts = as_text(cells)
+                cells = pc.if_else(matching(texts, NUMBER), None, texts).to_pandas()
+            days = pd.to_timedelta(cells, errors="coerce") / pd.Timedelta(days=1)
+            return days.to_numpy(float, na_value=np.nan)
+        if isinstance(cells.dtype, pd.CategoricalDtype):
+            cells = cells.astype(object)
+        if _TYPED.get(infer_dtype(cells)) == "number":
+            return cells.to_numpy(float, na_value=np.nan)
+        return _numbers(as_text(cells), decimal_mark)
+
+    def parse(self, cells: pd.Series, decimal_mark: str = ".") -> tuple[np.ndarray, np.ndarray]:
+        """Floats (n,), and which cells (n,) are NaN there for holding something else than a gap."""
+        try:
+            values = self._values(cells, decimal_mark)
+        except ValueError as error:
+            raise ValueError(f"In the column {cells.name!r}, {error}") from None
+        is_unreadable = np.isnan(values) & (self.kind != "category")
+        if is_unreadable.any():
+            is_unreadable[is_unreadable] = matching(as_text(cells[is_unreadable]), ".")
+        return values, is_unreadable
 
     def read(self, cells: pd.Series) -> np.ndarray:
-        """Floats (n,), with NaN for a gap. A time without a zone is taken as UTC."""
-        try:
-            return self._converted(cells)
-        except (TypeError, ValueError) as error:
-            cause = str(error).splitlines()[0].partition(". You might")[0]
-            remedy = "Write dates as 2024-03-31" if self.kind == "time" else "Give it that type"
+        """Floats (n,), with NaN for a gap. A cell of another kind is refused."""
+        values, is_unreadable = self.parse(cells)
+        if is_unreadable.any():
+            row, cell = next(iter(cells[is_unreadable].items()))
             raise ValueError(
-                f"The column {cells.name!r} held a {self.kind} in each row of the fit, but cannot "
-                f"be read so here ({cause}). {remedy}."
-            ) from None
+                f"The column {cells.name!r} is read as a {self.kind}, but has {str(cell)!r} in row "
+                f"{row}. {_REMEDIES[self.kind]}. If it holds labels, fit with it in categorical=."
+            )
+        return values
+
+    def warn_of_surprises(self, cells: pd.Series, values: np.ndarray) -> None:
+        """Of new levels, or of labels that are read as numbers. `values` are the cells as read."""
+        if self.kind == "number" and isinstance(cells.dtype, pd.CategoricalDtype):
+            warnings.warn(
+                f"The column {cells.name!r} holds categories, but its labels are taken as numbers, "
+                "so labels that are close count as alike. Make them numeric if they are "
+                "quantities. A GP reads them as categories if they were so in its fit.",
+                stacklevel=3,
+            )
+        if self.levels and (values < 0).any():
+            new = labels_of(cells[values < 0])[1]
+            known = {level.casefold().rstrip(".").lstrip("0"): level for level in self.levels}
+            alike = [known.get(label.casefold().rstrip(".").lstrip("0")) for label in new]
+            warnings.warn(
+                f"The column {cells.name!r} has {len(new):,} new level(s), such as {new[:5]}. "
+                "They are predicted as an average level, with a wider std. The fit had labels like "
+                f"{(list(filter(None, alike)) or list(self.levels))[:5]}.",
+                stacklevel=3,
+            )

@@ -1,21 +1,30 @@
-"""Rows in Dask collections. Workers turn partitions into sums, and a tree adds those."""
+"""Rows in Dask collections. Workers turn partitions into sums, and a tree adds those.
+
+Each column taken from a Dask frame is a computation of its own. After a merge, a shuffle or a sort,
+two such computations may return the same rows in different orders. So the columns are joined again
+before they are computed, and are refused where that cannot be done.
+"""
 
 import pickle
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from scalegp._data.cells import DROP_OR_FILL, find_bad_cells
-from scalegp._data.dask_arrays import PERSIST, aligned_arrays, unordered_steps
+from scalegp._data.arrays import DROP_OR_FILL, find_bad_cells
 from scalegp._data.rows import Add, ArrayRows, Batch, PassSoFar, Rows, Sums, add_sums, added
 from scalegp._data.samples import reservoir_places
 from scalegp._data.summary import Summary, join_summaries
+from scalegp._data.tables import Columns, EachPart, read_frame
 from scalegp._runtime.checkpoint import UNRECORDED, Entry
 from scalegp._runtime.progress import Tick, no_tick
 from scalegp._runtime.threads import serial_blas
 
+PERSIST = "Call persist() on the frame before you take its columns."
 # How many numbers are fetched for random access.
 _RESERVOIR_NUMBERS = 2**20
 # How many sums each task of the tree adds.
@@ -23,6 +32,152 @@ _BRANCHES = 8
 
 # The blocks of X, y and perhaps noise_var that make up one partition, by name.
 Partition = dict[str, Any]
+
+
+def is_dask(candidate: object) -> bool:
+    """Checked without importing Dask: whoever holds a collection has imported it."""
+    return "dask" in sys.modules and sys.modules["dask"].is_dask_collection(candidate)
+
+
+def _is_frame(values: Any) -> bool:
+    return hasattr(values, "to_dask_array")
+
+
+def as_dask_array(values: Any) -> Any:
+    """An array cut by rows only, into blocks whose lengths may be unknown."""
+    import dask.array
+
+    array = dask.array.asarray(values.to_dask_array() if _is_frame(values) else values)
+    is_cut_by_columns = array.ndim == 2 and array.numblocks[1] > 1
+    return array.rechunk({1: -1}) if is_cut_by_columns else array
+
+
+def unordered_steps(array: Any) -> set[str]:
+    """The steps behind a Dask array that order its rows anew each time that it is computed."""
+    names = {key[0] for key in array.__dask_graph__() if isinstance(key, tuple)}
+    return {name for name in names if "diskshuffle" in name}
+
+
+def _with_lengths(values: Any) -> Any:
+    array = as_dask_array(values)
+    return array.copy().compute_chunk_sizes() if np.isnan(array.shape[0]) else array
+
+
+def _lengths(*partitions: Any) -> pd.DataFrame:
+    return pd.DataFrame([[len(partition) for partition in partitions]])
+
+
+def _measured_together(given: dict[str, Any]) -> dict[str, Any]:
+    """Frames as arrays with their lengths. Columns of one frame then cost only one reading."""
+    frames = {name: values for name, values in given.items() if _is_frame(values)}
+    if len(frames) < 2 or len({frame.npartitions for frame in frames.values()}) > 1:
+        return given
+    import dask.dataframe
+
+    meta = _lengths(*[()] * len(frames))
+    lengths = dask.dataframe.map_partitions(
+        _lengths, *frames.values(), align_dataframes=False, meta=meta
+    ).compute()
+    return given | {
+        name: frame.to_dask_array(lengths=tuple(lengths[place]))
+        for place, (name, frame) in enumerate(frames.items())
+    }
+
+
+def _as_column(values: Any, name: str, X: Any) -> Any:
+    import dask.array
+
+    if np.isscalar(values):
+        return dask.array.full(len(X), values, chunks=(X.chunks[0],))
+    array = _with_lengths(values)
+    if array.shape not in ((len(X),), (len(X), 1)):
+        raise ValueError(
+            f"X has {len(X)} rows but {name} has shape {array.shape}. Give one number per row."
+        )
+    return array[:, 0] if array.ndim == 2 else array
+
+
+def _side_by_side(*partitions: Any) -> pd.DataFrame:
+    by_position = [partition.reset_index(drop=True) for partition in partitions]
+    return pd.concat(by_position, axis=1, ignore_index=True).astype(float)
+
+
+def _from_one_computation(frames: dict[str, Any], X: Any) -> dict[str, Any]:
+    """Arrays for frames that are all cut like the array X. The first holds its columns."""
+    import dask.dataframe
+
+    width = X.shape[1]
+    joined = dask.dataframe.map_partitions(
+        _side_by_side,
+        *frames.values(),
+        align_dataframes=False,
+        meta=pd.DataFrame(np.empty((0, width + len(frames) - 1))),
+    )
+    table = joined.to_dask_array(lengths=X.chunks[0])
+    others = {name: table[:, width + place] for place, name in enumerate(list(frames)[1:])}
+    return {"X": table[:, :width], **others}
+
+
+def _unpaired(name: str) -> ValueError:
+    return ValueError(
+        f"X and {name} are computed apart, and a merge, shuffle or sort leaves their rows in "
+        f"different orders, so they cannot be paired. {PERSIST}"
+    )
+
+
+def _aligned_arrays(X: Any, columns: dict[str, Any]) -> dict[str, Any]:
+    """X (n, d) and each of the named `columns` (n,), cut into the same blocks of rows."""
+    given = {"X": X, **columns}
+    measured = _measured_together(given)
+    inputs = _with_lengths(measured["X"])
+    if inputs.ndim != 2 or not inputs.size:
+        raise ValueError(f"X must have rows and columns, but has shape {inputs.shape}.")
+    arrays = {"X": inputs} | {name: _as_column(measured[name], name, inputs) for name in columns}
+    frames = {
+        name: values
+        for name, values in given.items()
+        if _is_frame(values) and arrays[name].chunks[0] == inputs.chunks[0]
+    }
+    if "X" in frames and len(frames) > 1:
+        arrays |= _from_one_computation(frames, inputs)
+    steps = unordered_steps(arrays["X"])
+    # More steps than X has alone means that the joined columns come from different frames.
+    has_other_sources = len(steps) > len(unordered_steps(inputs))
+    for name, values in columns.items():
+        if not np.isscalar(values) and (
+            has_other_sources or unordered_steps(arrays[name]) != steps
+        ):
+            raise _unpaired(name)
+    return {name: array.rechunk({0: inputs.chunks[0]}) for name, array in arrays.items()}
+
+
+def _read_partition(columns: Columns, frame: pd.DataFrame) -> pd.DataFrame:
+    return pd.DataFrame(read_frame(columns, frame), frame.index, frame.columns)
+
+
+def _dask_frame(X: Any) -> Any:
+    """A Dask frame or array as a frame."""
+    import dask.dataframe
+
+    return X if hasattr(X, "columns") else dask.dataframe.from_dask_array(X)
+
+
+def dask_parts(X: Any) -> EachPart:
+    """The partitions of a Dask collection, on which the workers run the function."""
+    import dask
+
+    def each_part(function: Callable[[pd.DataFrame], Any], positions: list[int]) -> Iterable[Any]:
+        partitions = _dask_frame(X).iloc[:, positions].to_delayed()
+        return dask.compute(*map(dask.delayed(function), partitions))
+
+    return each_part
+
+
+def read_dask(columns: Columns, X: Any) -> Any:
+    """A Dask collection of floats, in which nothing is computed yet."""
+    frame = _dask_frame(X)
+    meta = pd.DataFrame(np.empty((0, len(columns))), frame._meta.index, frame.columns)
+    return frame.map_partitions(partial(_read_partition, columns), meta=meta)
 
 
 def _checked_rows(
@@ -45,9 +200,9 @@ def _checked_rows(
             n_with_gaps = values.shape[1]
         is_noise = name == "noise_var"
         if bad := find_bad_cells(values, ends_in_noise=is_noise, n_with_gaps=n_with_gaps):
-            row = bad.where.row
+            row = bad.row
             raise ValueError(
-                f"{name} has {bad.where.value} in partition {number}, row {row} (row {start + row} "
+                f"{name} has {bad.value} in partition {number}, row {row} (row {start + row} "
                 f"of the whole, from 0). {DROP_OR_FILL}"
             )
         checked[name] = values
@@ -97,7 +252,7 @@ class DaskRows(Rows):
         import dask
 
         columns = {"y": y} if noise_var is None else {"y": y, "noise_var": noise_var}
-        arrays = aligned_arrays(X, columns)
+        arrays = _aligned_arrays(X, columns)
         count, width = arrays["X"].shape
         ordered = not unordered_steps(arrays["X"])
         # Optimising each array alone would undo the sharing of their reading, and of their order.

@@ -1,9 +1,11 @@
 """Finding numbers such as -9999 that stand for missing values.
 
 A fill value lies beyond an empty stretch that is long beside the whole range of the other values.
-Skew and heavy tails leave no such stretch, as lesser extremes lead up to the greatest.
+Skew and heavy tails leave no such stretch, as lesser extremes lead up to the greatest. One
+of the usual codes is refused there. Any other value may be real, so it only draws a warning.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
@@ -15,13 +17,18 @@ from torch import Tensor
 from scalegp._data.rows import Batch, Rows, Sums, greater
 from scalegp._runtime.memory import chunk_rows
 
-# What instruments, NetCDF, GDAL and integer types commonly use. Beyond `_HUGE`, any value counts.
-_USUAL = (99.99, 999, 999.9, 999.99, 8888, 9999, 9999.9, 32767, 32768, 65535, 99999, 999999)
-_HUGE = 2**31 - 1
+# What instruments, NetCDF, GDAL and integer types commonly use, with either sign.
+_SIZES = (999, 999.9, 8888, 9999, 9999.9, 32767, 32768, 65535, 99999, 999999, 9999999)
+_HUGE_SIZES = (2**31 - 1, 2**32 - 1, 1e20, 1e30, 9.96921e36, 9.97e36, 3.4e38, 3.4028235e38)
+_CODES = np.array([-99, -99.9, -99.99, -999.99, *np.outer([-1, 1], _SIZES + _HUGE_SIZES).flat])
+# Codes may have been stored in float32.
+_CODE_RTOL = 1e-7
 # How many ranges of the other values must lie empty. One sample in a hundred from a Cauchy law,
 # and one in ten thousand from Student's t with two degrees, leaves a hundred.
 _RANGES_IF_USUAL = 1
 _RANGES_OTHERWISE = 100
+# A count or a price can well be 999, so a positive code must lie further out to be refused.
+_RANGES_IF_POSITIVE = 5
 # The range of fewer distinct values says too little about a value that is not a usual one.
 _FEWEST_OTHERS = 10
 _MOST_AT_EACH_END = 2
@@ -42,17 +49,48 @@ def _table(batch: Batch) -> Tensor:
     return torch.cat([batch.X, batch.y[:, None]], 1)
 
 
-def _is_usual(value: float) -> bool:
-    size = abs(value)
-    return size >= _HUGE or value == -99 or any(abs(size - usual) < 1e-3 for usual in _USUAL)
+def is_code(values: np.ndarray | float) -> np.ndarray:
+    """Which values are among the usual codes."""
+    return np.isclose(np.asarray(values)[..., None], _CODES, _CODE_RTOL, 0).any(-1)
+
+
+def refuse_code(title: str, found: FillValue) -> None:
+    """Raise if it is a usual code, and so far out that it can hardly be real."""
+    value, low, high = found.value, found.low, found.high
+    n_ranges = _RANGES_IF_POSITIVE if value > 0 else _RANGES_IF_USUAL
+    if is_code(value) and max(low - value, value - high) > n_ranges * (high - low):
+        remedy = "drop those rows" if title == "y" else "leave such cells empty (NaN)"
+        raise ValueError(
+            f"{title} has {value:.6g} in row {found.row} (from 0), far from its other values. If "
+            f"that marks a missing value, {remedy}. If it is real, change its last digit."
+        )
+
+
+def refuse_codes(values: np.ndarray, ranges: np.ndarray, title: Callable[[int], str]) -> None:
+    """Raise if new rows (n, c) have a code far from both the fit's `ranges` (c, 2) and the rest."""
+    # Most tables are cleared by their extremes alone.
+    if not values.size or max(-np.fmin.reduce(values, None), np.fmax.reduce(values, None)) < 99:
+        return
+    low, high = ranges.T
+    below = np.fmin.reduce(values) < low - (high - low)
+    above = np.fmax.reduce(values) > high + (high - low)
+    for column in np.flatnonzero(below | above).tolist():
+        cells = values[:, column]
+        distinct = np.unique(cells[(cells < low[column]) | (cells > high[column])])
+        ends = np.r_[distinct[:_MOST_AT_EACH_END], distinct[-_MOST_AT_EACH_END:]]
+        codes = ends[is_code(ends)]
+        others = np.r_[distinct[~np.isin(distinct, codes)], ranges[column]]
+        for code in codes.tolist():
+            row = int(np.argmax(cells == code))
+            refuse_code(title(column), FillValue(column, row, code, others.min(), others.max()))
 
 
 def _stands_apart(value: float, low: float, high: float, n_others: int) -> bool:
     """Whether `value` is far from `n_others` distinct values that run from `low` to `high`."""
     ranges_away = max(low - value, value - high) / (high - low)
-    if _is_usual(value):
-        return ranges_away > _RANGES_IF_USUAL
-    return ranges_away > _RANGES_OTHERWISE and n_others >= _FEWEST_OTHERS
+    if ranges_away > _RANGES_OTHERWISE and n_others >= _FEWEST_OTHERS:
+        return True
+    return ranges_away > _RANGES_IF_USUAL and bool(is_code(value))
 
 
 def _suspects(distinct: list[float]) -> list[float]:
@@ -98,8 +136,7 @@ def _fill_value_in(rows: Rows, column: int, sampled: np.ndarray, chunk: int) -> 
     others = [value for value in distinct if value not in suspects]
 
     # Other fill values, too rare for the sample, must not pass for the end of the range.
-    usual = [sign * size for size in _USUAL for sign in (-1, 1)]
-    unseen = [value for value in usual if _stands_apart(value, others[0], others[-1], 0)]
+    unseen = [value for value in _CODES if _stands_apart(value, others[0], others[-1], 0)]
     ignored = torch.from_numpy(np.array(suspects + unseen, dtype=float))
     (extremes,) = rows.map_add(partial(_extremes_without, column, ignored), chunk, add=greater)
     minus_least, greatest = extremes.tolist()

@@ -7,9 +7,7 @@ from typing import Any
 import numpy as np
 
 from scalegp._data import arrays, tables
-from scalegp._data.column_types import check_column_types, warn_of_reordered_index
-from scalegp._data.dask_arrays import is_dask
-from scalegp._data.dask_rows import DaskRows
+from scalegp._data.dask_rows import DaskRows, dask_parts, is_dask, read_dask
 from scalegp._data.rows import ArrayRows, Batch, Rows
 from scalegp._data.schema import Encoded, Schema
 from scalegp.sources import Parquet
@@ -18,14 +16,12 @@ Listed = Sequence[int | str]
 
 
 def _surveyed(
-    schema: Schema,
-    each_part: tables.EachPart,
-    doubtful: list[int],
-    stored: set[int],
-    listed: Listed,
+    schema: Schema, each_part: tables.EachPart, doubtful: list[int], listed: Listed
 ) -> Schema:
-    """With how to read each column. `stored` and `listed` are categories by type and by order."""
-    labelled = stored | {schema.position(column, "categorical") for column in listed}
+    """With how to read each column. The user has `listed` some as categories."""
+    if not doubtful and not listed:
+        return schema
+    labelled = {schema.position(column, "categorical") for column in listed}
     titles = [schema.label(column) for column in range(schema.n_columns)]
     schema = replace(schema, columns=tables.survey(each_part, titles, doubtful, labelled))
     if schema.geographic and schema.of_kind("number")[:2] != [0, 1]:
@@ -51,14 +47,13 @@ def training_cells(
     arrays.require_in_memory(X)
     frame = tables.as_frame(X)
     schema = Schema.of_titles(owner, frame.columns, geographic)
-    doubtful, stored = tables.not_numeric(frame), tables.stored_categories(frame)
-    schema = _surveyed(schema, tables.whole_table(frame), doubtful, stored, categorical)
+    schema = _surveyed(schema, tables.whole_table(frame), tables.not_numeric(frame), categorical)
     return schema, schema.cells(frame)
 
 
 def _array_rows(cells: np.ndarray, X: Any, y: Any, noise_var: Any) -> ArrayRows:
-    warn_of_reordered_index(X, y, "y")
-    warn_of_reordered_index(X, noise_var, "noise_var")
+    arrays.require_same_order(X, y, "y")
+    arrays.require_same_order(X, noise_var, "noise_var")
     y = arrays.check_target(y, len(cells))
     noise_var = arrays.check_noise_var(noise_var, len(cells))
     return ArrayRows(cells, y, noise_var, has_gaps=bool(arrays.columns_with_gaps(cells).any()))
@@ -73,13 +68,13 @@ def _dask_titles(X: Any) -> Sequence[Any]:
 def dask_cells(schema: Schema, X: Any) -> Any:
     """The cells of a Dask collection, uncomputed, if it has the schema's columns."""
     schema.check_titles(_dask_titles(X))
-    if schema.columns is None:
-        check_column_types(X._meta, "X", arrays.FITTED_TO_NUMBERS)
-    return tables.read_dask(schema.columns, X)
+    if schema.columns is None and not tables.not_numeric(tables.as_frame(X._meta)):
+        return X
+    return read_dask(schema.readers, X)
 
 
 def _dask_rows(schema: Schema, X: Any, y: Any, noise_var: Any, seed: int, gaps: bool) -> Rows:
-    check_column_types(getattr(y, "_meta", y), "y", "For classes, use GPClassifier.")
+    arrays.as_numbers(getattr(y, "_meta", y), "y", arrays.FOR_TEXT_IN_Y)
     return DaskRows.open(dask_cells(schema, X), y, noise_var, seed, gaps, schema.geographic)
 
 
@@ -125,13 +120,12 @@ def training_rows(
     if isinstance(X, Parquet):
         found = _parquet_columns(X, y, noise_var, None)
         schema = Schema.of_titles(owner, found.inputs, geographic)
-        schema = _surveyed(schema, found.each_part, found.doubtful, found.categories, categorical)
-        rows = _checked(schema, found.rows(schema.columns, seed, gaps=True))
+        schema = _surveyed(schema, found.each_part, found.doubtful, categorical)
+        rows = _checked(schema, found.rows(schema.readers, seed, gaps=True))
     elif is_dask(X) and y is not None:
         schema = Schema.of_titles(owner, _dask_titles(X), geographic)
-        example = tables.as_frame(X._meta)
-        doubtful, stored = tables.not_numeric(example), tables.stored_categories(example)
-        schema = _surveyed(schema, tables.dask_parts(X), doubtful, stored, categorical)
+        doubtful = tables.not_numeric(tables.as_frame(X._meta))
+        schema = _surveyed(schema, dask_parts(X), doubtful, categorical)
         rows = _checked(schema, _dask_rows(schema, X, y, noise_var, seed, gaps=True))
     else:
         arrays.require_target(y)
@@ -144,7 +138,7 @@ def _cell_rows(schema: Schema, X: Any, y: Any, noise_var: Any) -> Rows:
     if isinstance(X, Parquet):
         found = _parquet_columns(X, y, noise_var, schema.names)
         schema.check_titles(found.inputs)
-        return _checked(schema, found.rows(schema.columns, 0, schema.takes_gaps))
+        return _checked(schema, found.rows(schema.readers, 0, schema.takes_gaps))
     if is_dask(X) and y is not None:
         return _checked(schema, _dask_rows(schema, X, y, noise_var, 0, schema.takes_gaps))
     arrays.require_target(y)
@@ -156,6 +150,7 @@ def new_rows(schema: Schema, X: Any, y: Any, noise_var: Any) -> Rows:
     if isinstance(X, Encoded):
         return _array_rows(X.X, X, y, noise_var)
     rows = _cell_rows(schema, X, y, noise_var)
+    schema.refuse_fill_values(rows.reservoir.X, rows.reservoir.y)
     if schema.encoding is None and not rows.has_gaps:
         return rows
     return rows.mapped(schema.encode_rows)

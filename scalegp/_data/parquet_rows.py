@@ -1,79 +1,34 @@
 """Training rows in Parquet files, read a batch at a time."""
 
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from scalegp._data.cells import DROP_OR_FILL, find_bad_cells
-from scalegp._data.column_types import warn_of_categories
-from scalegp._data.parquet_table import ParquetTable, Part
+from scalegp._data.arrays import DROP_OR_FILL, find_bad_cells
+from scalegp._data.columns import Column, as_series
+from scalegp._data.parquet_table import ParquetTable
 from scalegp._data.rows import ArrayRows, Batch, Rows
 from scalegp._data.samples import reservoir_places
-from scalegp._data.tables import Columns
+from scalegp._data.tables import Columns, from_arrow
 from scalegp._runtime.files import PathLike
 
-# How many numbers are read at once, and how many are kept for random access.
-_READ_NUMBERS = 2**20
+# How many numbers are kept for random access.
 _RESERVOIR_NUMBERS = 2**23
 _NUMERIC = (pa.types.is_floating, pa.types.is_integer, pa.types.is_boolean, pa.types.is_decimal)
 
 
-def _is_numeric(table: ParquetTable, part: Part, name: str) -> bool:
-    if name in part.stored:
-        return any(test(part.stored[name]) for test in _NUMERIC)
-    return name not in table.text_keys
-
-
-def _require_columns(part: Part, names: Sequence[str]) -> None:
-    for name in names:
-        if name not in part.names:
-            raise ValueError(f"{part.file} has no column {name!r}. Its columns are {part.names}.")
-
-
-def _require_numbers(table: ParquetTable, part: Part, names: Sequence[str]) -> None:
-    for name in names:
-        if not _is_numeric(table, part, name):
-            kind = part.stored.get(name, table.types[name])
-            raise ValueError(
-                f"{part.file}: the column {name!r} holds {kind}, not numbers. Convert it, or "
-                "choose columns of numbers with target= and inputs=."
-            )
-
-
-def _default_inputs(
-    table: ParquetTable, parts: Sequence[Part], outputs: Sequence[str]
-) -> list[str]:
-    """The columns besides the outputs and the index, on which all `parts` must agree."""
-    left_out = {*outputs, *table.index, *table.outer_keys, *table.text_keys}
-    inputs = [name for name in parts[0].names if name not in left_out]
-    for part in parts:
-        _require_columns(part, [*inputs, *outputs])
-        others = [name for name in part.names if name not in left_out]
-        if set(others) != set(inputs):
-            raise ValueError(
-                f"{part.file} has the inputs {others}, but {parts[0].file} has {inputs}. Name the "
-                "columns to use in inputs=."
-            )
-    if unused_keys := sorted(table.text_keys - table.outer_keys):
-        warnings.warn(
-            f"The partition keys {unused_keys} are not numbers, so they are not inputs. Name the "
-            "columns to use in inputs= to silence this.",
-            stacklevel=2,
-        )
-    return inputs
+def _is_numeric(kind: pa.DataType) -> bool:
+    return any(test(kind) for test in _NUMERIC)
 
 
 @dataclass(frozen=True)
 class ParquetColumns:
     """The columns of a table that are in use. `outputs` are the target and any known noise."""
 
-    path: PathLike
     table: ParquetTable
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
@@ -82,61 +37,49 @@ class ParquetColumns:
     def open(
         cls, path: PathLike, inputs: Sequence[str] | None, outputs: Sequence[str]
     ) -> "ParquetColumns":
-        """Only the footers are read."""
-        table = ParquetTable.open(path)
-        parts = tuple(part for part in table.parts if part.n_rows)
-        if not parts:
+        """By default, the inputs are all the columns but the outputs and the index."""
+        table = ParquetTable(path)
+        if not table.parts:
             raise ValueError(f"{path} has no rows.")
         if inputs is None:
-            inputs = _default_inputs(table, parts, outputs)
+            left_out = {*outputs, *table.index, *table.outer_keys}
+            inputs = [name for name in table.types if name not in left_out]
         if not inputs:
             raise ValueError(f"{path} has no input columns. To use an index, name it in inputs=.")
-        for part in parts:
-            _require_columns(part, [*inputs, *outputs])
-            _require_numbers(table, part, outputs)
-        return cls(path, replace(table, parts=parts), tuple(inputs), tuple(outputs))
+        for part in table.parts:
+            if absent := [name for name in (*inputs, *outputs) if name not in part.types]:
+                raise ValueError(
+                    f"{part.file} has no column {absent[0]!r}. Its columns are {list(part.types)}. "
+                    "Name those to use in target= and inputs=."
+                )
+        return cls(table, tuple(inputs), tuple(outputs))
 
     @property
     def doubtful(self) -> list[int]:
         """The positions of the inputs whose type is not that of a number."""
-        return [
-            place
-            for place, name in enumerate(self.inputs)
-            if not all(_is_numeric(self.table, part, name) for part in self.table.parts)
-        ]
-
-    @property
-    def categories(self) -> set[int]:
-        """Those of the inputs that were written as categories."""
-        return {place for place, name in enumerate(self.inputs) if name in self.table.categories}
-
-    def batches(self, names: Sequence[str]) -> Iterator[tuple[Path, int, pa.RecordBatch]]:
-        """These columns, each time with the file and the row of it at which they begin."""
-        size = max(_READ_NUMBERS // len(names), 1024)
-        for part in self.table.parts:
-            start = 0
-            for batch in self.table.batches(part, names, size):
-                yield part.file, start, batch
-                start += len(batch)
+        types = [self.table.types[name] for name in self.inputs]
+        return [place for place, kind in enumerate(types) if not _is_numeric(kind)]
 
     def each_part(self, function: Callable[[pd.DataFrame], Any], positions: list[int]) -> Any:
         """As `tables.EachPart`."""
         names = [self.inputs[position] for position in positions]
-        return (function(batch.to_pandas()) for _, _, batch in self.batches(names))
+        return (function(from_arrow(batch)) for _, _, batch in self.table.batches(names))
 
-    def rows(self, columns: Columns | None, seed: int, gaps: bool) -> "ParquetRows":
+    def rows(self, columns: Columns, seed: int, gaps: bool) -> "ParquetRows":
         """Check every row, and draw the reservoir. `gaps` allows NaN in the inputs."""
-        if columns is None:
-            for part in self.table.parts:
-                _require_numbers(self.table, part, self.inputs)
-            warn_of_categories([self.inputs[i] for i in sorted(self.categories)], str(self.path))
         n_rows = sum(part.n_rows for part in self.table.parts)
         places = reservoir_places(n_rows, len(self.inputs), _RESERVOIR_NUMBERS, seed)
         return ParquetRows(self, columns, gaps, n_rows, places).with_reservoir()
 
 
-def _as_floats(cells: pa.Array) -> np.ndarray:
-    return cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+def _as_floats(column: Column, cells: pa.Array, name: str, start: int) -> np.ndarray:
+    """`cells` begin at row `start` of their file."""
+    if column.kind == "number" and _is_numeric(cells.type):
+        return cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+    series = as_series(cells, name).set_axis(range(start, start + len(cells)))
+    values = column.read(series)
+    column.warn_of_surprises(series, values)
+    return values
 
 
 @dataclass(frozen=True)
@@ -144,7 +87,7 @@ class ParquetRows(Rows):
     """`columns` says how to read the inputs, and `places` are those of the reservoir's rows."""
 
     source: ParquetColumns
-    columns: Columns | None
+    columns: Columns
     allows_gaps: bool
     n_rows: int
     places: np.ndarray
@@ -199,23 +142,18 @@ class ParquetRows(Rows):
 
     def _read(self) -> Iterator[np.ndarray]:
         """Every row, in order, as checked float64 arrays of the inputs and then the outputs."""
-        readers = self.columns or ()
-        for file, start, batch in self.source.batches(self._names):
-            inputs = [
-                reader.read(batch.column(place).to_pandas().rename(self._names[place]))
-                for place, reader in enumerate(readers)
-            ]
-            numbers = np.array([*inputs, *map(_as_floats, batch.columns[len(readers) :])]).T
-            self._check(numbers, file, start)
-            yield numbers
-
-    def _check(self, numbers: np.ndarray, file: Path, start: int) -> None:
-        """`numbers` begin at row `start` of the file."""
+        readers = self.columns + (Column(),) * len(self.source.outputs)
         n_with_gaps = len(self.source.inputs) if self.allows_gaps else 0
         is_noisy = len(self.source.outputs) > 1
-        if bad := find_bad_cells(numbers, ends_in_noise=is_noisy, n_with_gaps=n_with_gaps):
-            where = bad.where
-            raise ValueError(
-                f"{file}: the column {self._names[where.column]!r} has {where.value} in row "
-                f"{start + where.row} (from 0). {DROP_OR_FILL}"
-            )
+        for file, start, batch in self.source.table.batches(self._names):
+            columns = zip(readers, batch.columns, self._names, strict=True)
+            try:
+                numbers = np.array([_as_floats(*column, start) for column in columns]).T
+            except ValueError as error:
+                raise ValueError(f"{file}: {error}") from None
+            if bad := find_bad_cells(numbers, ends_in_noise=is_noisy, n_with_gaps=n_with_gaps):
+                raise ValueError(
+                    f"{file}: the column {self._names[bad.column]!r} has {bad.value} in row "
+                    f"{start + bad.row} (from 0). {DROP_OR_FILL}"
+                )
+            yield numbers

@@ -1,218 +1,240 @@
-"""Parquet files as one table, with the columns that pandas would give it."""
+"""The Parquet files that a path stands for, as one table with the columns that pandas gives."""
 
 import base64
+import glob
+import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from itertools import product, takewhile
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import unquote
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 
-from scalegp._data.parquet_files import find_files, fixed_part
+from scalegp._data.columns import without_views
 from scalegp._runtime.files import PathLike
 
+PARQUET_ENDINGS = (".parquet", ".pq", ".parq")
+_CODEC_ENDING = re.compile(r"\.(gz|gzip|snappy|zst|zstd|br|brotli|lz4)$")
+# The magic number, and the first byte of the header that follows it.
+_FIRST_BYTES = b"PAR1\x15"
+# What marks each kind of table that has a log, and the package that reads it.
+_LOGGED_TABLES = {
+    "_delta_log": ("a Delta", "deltalake"),
+    "metadata/[v0-9]*.metadata.json*": ("an Iceberg", "pyiceberg"),
+    ".hoodie": ("a Hudi", "hudi"),
+}
+# How many values are read at once.
+_READ_NUMBERS = 2**20
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
 
 
+def is_pattern(path: PathLike) -> bool:
+    return not os.path.exists(path) and glob.escape(os.fspath(path)) != os.fspath(path)
+
+
+def _fixed_part(path: PathLike) -> Path:
+    """The folder in front of a pattern's first wildcard. Any other path is returned whole."""
+    if not is_pattern(path):
+        return Path(path)
+    return Path(*takewhile(lambda name: glob.escape(name) == name, Path(path).parts))
+
+
+def is_parquet(file: Path) -> bool:
+    """Whether its name or its first bytes say so. A damaged file counts, so that it is reported."""
+    if _CODEC_ENDING.sub("", file.name.lower()).endswith(PARQUET_ENDINGS):
+        return True
+    if not file.is_file():
+        return False
+    with file.open("rb") as opened:
+        return opened.read(len(_FIRST_BYTES)) == _FIRST_BYTES
+
+
+def matches(path: PathLike) -> list[Path]:
+    """The files and folders that a pattern matches, or else the path itself if it exists."""
+    if not is_pattern(path):
+        return [Path(path)] if os.path.exists(path) else []
+    n_fixed = len(_fixed_part(path).parts)
+
+    def is_marker(match: Path) -> bool:
+        """As `_SUCCESS` and `_temporary`, which writers leave beside the data."""
+        return any(name.startswith("_") for name in match.parts[n_fixed:])
+
+    found = map(Path, glob.glob(os.fspath(path), recursive=True))
+    return [match for match in found if is_marker(Path(path)) or not is_marker(match)]
+
+
+def _refuse_logged_tables(files: Iterable[Path]) -> None:
+    """Their folders also hold deleted and outdated rows, which only the log tells apart."""
+    for folder in sorted({folder for file in files for folder in file.resolve().parents}):
+        for marker, (kind, package) in _LOGGED_TABLES.items():
+            if glob.glob(marker, root_dir=folder):
+                raise ValueError(
+                    f"{folder} is {kind} table, whose files may hold deleted rows. Read it with "
+                    f"the {package} package, and save its rows as Parquet outside that folder."
+                )
+
+
+def _find_files(path: PathLike) -> list[Path]:
+    """The data files of a file, a folder or a pattern, in the order in which pandas reads them."""
+    found: list[Path] = []
+    for match in matches(path):
+        # With a schema given, pyarrow lists the files without opening any.
+        found += map(Path, ds.dataset(match.absolute(), schema=pa.schema([])).files)
+    # A link such as `latest`, to a folder that is read anyway, must not repeat its rows.
+    by_place: dict[Path, Path] = {}
+    for file in sorted(found, key=lambda f: (f.parent.is_symlink(), len(f.parts), f)):
+        # Notes and pictures may lie beside the data. Hive gives its parts no ending.
+        if not file.suffix or is_parquet(file) or Path(path).is_file():
+            by_place.setdefault(file.parent.resolve() / file.name, file)
+    if not by_place:
+        raise FileNotFoundError(f"There are no Parquet files at {path}.")
+    _refuse_logged_tables(by_place.values())
+    return sorted(by_place.values(), key=Path.as_posix)
+
+
 @contextmanager
-def _opened(file: Path) -> Iterator[pq.ParquetFile]:
-    """The file, read without holding a whole row group. Damage is reported with its name."""
+def _explained(file: Path) -> Iterator[None]:
     try:
-        with pq.ParquetFile(file, buffer_size=2**18, pre_buffer=False) as reader:
-            yield reader
+        yield
     except (pa.ArrowException, OSError) as error:
         cause = " ".join(str(error).split())
         raise ValueError(
-            f"{file} is cut short, damaged or not Parquet ({cause}). Copy it again, or leave it "
-            "out."
+            f"{file} is cut short, damaged or not Parquet, or has values that a column's type in "
+            f"the other files cannot hold ({cause}). Write it again, or leave it out."
         ) from error
 
 
-def _categories(reader: pq.ParquetFile) -> frozenset[str]:
-    """The columns that were written as categories.
+def _footer(file: Path) -> tuple[int, dict[str, pa.DataType], dict[str, range | None]]:
+    """The number of rows, the stored columns' types, and the levels of any pandas index.
 
-    Categories of numbers are read back as plain numbers, so only the writer's notes tell.
+    An index of evenly spaced numbers is not stored, but described as a range.
     """
-    described = (reader.schema_arrow.pandas_metadata or {}).get("columns", [])
-    names = {column["name"] for column in described if column.get("pandas_type") == "categorical"}
-    if encoded := (reader.metadata.metadata or {}).get(b"ARROW:schema"):
+    with _explained(file), pq.ParquetFile(file) as reader:
+        schema, metadata = reader.schema_arrow, reader.metadata
+    if len(set(schema.names)) < len(schema):
+        raise ValueError(f"{file} has several columns of one name: {schema.names}. Rename them.")
+    types = {field.name: without_views(field.type) for field in schema}
+    notes = schema.pandas_metadata or {}
+    # Categories of numbers are read back as plain numbers, so only the writer's notes tell.
+    categories = {c["name"] for c in notes.get("columns", []) if c["pandas_type"] == "categorical"}
+    if encoded := (metadata.metadata or {}).get(b"ARROW:schema"):
         written = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(encoded)))
-        names |= {field.name for field in written if pa.types.is_dictionary(field.type)}
-    return frozenset(names)
+        categories |= {field.name for field in written if pa.types.is_dictionary(field.type)}
+    for name in categories.intersection(types):
+        types[name] = pa.dictionary(pa.int32(), getattr(types[name], "value_type", types[name]))
+    index: dict[str, range | None] = {}
+    for level in notes.get("index_columns", []):
+        if isinstance(level, str):
+            index[level] = None
+            continue
+        name, values = level["name"], range(level["start"], level["stop"], level["step"])
+        # The parts of a partitioned frame all carry the range of the whole frame.
+        if isinstance(name, str) and name not in types and len(values) == metadata.num_rows:
+            index[name], types[name] = values, pa.int64()
+    named = {name: kind for name, kind in types.items() if not _UNNAMED_INDEX.fullmatch(name)}
+    return metadata.num_rows, named, index
 
 
-def _partition_keys(folder: Path) -> dict[str, str | None]:
-    """The text of each key in a path such as `year=2020/month=01`. A missing value is None."""
-    segments = [segment for segment in folder.parts if "=" in segment]
-    keys: dict[str, str | None] = {}
-    for segment in segments:
-        name = unquote(segment.partition("=")[0])
-        hive = ds.HivePartitioning(pa.schema({name: pa.string()}))
-        keys[name] = ds.get_partition_keys(hive.parse(f"{segment}/")).get(name)
+def _partition_keys(files: Sequence[Path]) -> dict[str, pa.Array]:
+    """Each file's value of each key, as in `year=2020`. Text such as `007` stays text."""
+    folders = [name for file in files for name in file.parent.parts if "=" in name]
+    names = dict.fromkeys((unquote(name.partition("=")[0]) for name in folders), pa.string())
+    hive = ds.HivePartitioning(pa.schema(names))
+    found = [ds.get_partition_keys(hive.parse(file.as_posix())) for file in files]
+    keys = {name: pa.array([one.get(name) for one in found], pa.string()) for name in names}
+    for (name, texts), kind in product(keys.items(), (pa.float64(), pa.int64())):
+        with suppress(pa.ArrowInvalid):
+            if texts.cast(kind).cast(pa.string()).equals(texts):
+                keys[name] = texts.cast(kind)
     return keys
-
-
-def _key_type(texts: pa.Array) -> pa.DataType:
-    """A type of number, unless the keys would not be written back the same, as with `007`."""
-    with suppress(pa.ArrowInvalid):
-        if texts.cast(pa.int64()).cast(pa.string()).equals(texts):
-            return pa.int64()
-    with suppress(ValueError):
-        written = texts.drop_null().to_pylist()
-        if all(text in (str(float(text)), f"{float(text):g}") for text in written):
-            return pa.float64()
-    return pa.string()
-
-
-def _are_numbers(texts: pa.Array) -> bool:
-    try:
-        texts.cast(pa.float64())
-    except pa.ArrowInvalid:
-        return False
-    return True
 
 
 def _common_type(kinds: Sequence[pa.DataType]) -> pa.DataType:
     """A type that holds the values of all these types. Text is the last resort."""
+    if any(map(pa.types.is_dictionary, kinds)):
+        values = [kind.value_type if pa.types.is_dictionary(kind) else kind for kind in kinds]
+        return pa.dictionary(pa.int32(), _common_type(values))
     would_round = any(map(pa.types.is_decimal, kinds)) and any(map(pa.types.is_floating, kinds))
-    if would_round:
-        return pa.large_string()
     schemas = [pa.schema({"column": kind}) for kind in dict.fromkeys(kinds)]
-    try:
-        return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
-    except pa.ArrowException:
-        return pa.large_string()
+    with suppress(pa.ArrowException):
+        if not would_round:
+            return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
+    return pa.large_string()
 
 
-@dataclass(frozen=True)
-class Part:
-    """One file of a table.
-
-    Attributes:
-        stored: The type of each column in the file.
-        keys: The partition keys in its path, except those that it also stores.
-        index: The names of the columns that are a pandas index.
-        ranges: A named index of evenly spaced numbers, which pandas describes but does not store.
-        categories: The stored columns that were written as categories.
-    """
+class Part(NamedTuple):
+    """One file. It lacks the `implied` columns: each partition key's value, and any range."""
 
     file: Path
     n_rows: int
-    stored: dict[str, pa.DataType]
-    keys: dict[str, str | None]
-    index: frozenset[str]
-    ranges: dict[str, range]
-    categories: frozenset[str]
+    types: dict[str, pa.DataType]
+    implied: dict[str, pa.Scalar | range]
 
-    @classmethod
-    def open(cls, file: Path) -> "Part":
-        with _opened(file) as reader:
-            schema = reader.schema_arrow
-            n_rows = reader.metadata.num_rows
-            categories = _categories(reader)
-        stored = {f.name: f.type for f in schema if not _UNNAMED_INDEX.fullmatch(f.name)}
-        if repeated := [name for name in stored if schema.names.count(name) > 1]:
-            raise ValueError(f"{file} has several columns named {repeated[0]!r}. Rename them.")
-        in_path = _partition_keys(file.absolute().parent)
-        keys = {name: text for name, text in in_path.items() if name not in stored}
-
-        index = set()
-        ranges = {}
-        for level in (schema.pandas_metadata or {}).get("index_columns", []):
-            if isinstance(level, str):
-                index.add(level)
-                continue
-            name = level["name"]
-            values = range(level["start"], level["stop"], level["step"])
-            is_named = isinstance(name, str) and not _UNNAMED_INDEX.fullmatch(name)
-            # The parts of a partitioned frame all carry the range of the whole frame.
-            if is_named and name not in stored and len(values) == n_rows:
-                index.add(name)
-                ranges[name] = values
-        return cls(
-            file, n_rows, stored, keys, frozenset(index), ranges, categories.intersection(stored)
-        )
-
-    @property
-    def names(self) -> list[str]:
-        return [*self.stored, *self.ranges, *self.keys]
+    def column(self, batch: pa.RecordBatch, start: int, name: str, kind: pa.DataType) -> pa.Array:
+        """For a batch that begins at row `start`. One that the part does not have is null."""
+        implied = self.implied.get(name, pa.scalar(None))
+        if name in batch.schema.names:
+            cells = batch[name].cast(without_views(batch[name].type))
+        elif isinstance(implied, range):
+            cells = pa.array(implied[start : start + len(batch)])
+        else:
+            cells = pa.repeat(implied, len(batch))
+        is_category = pa.types.is_dictionary(kind) and not pa.types.is_null(cells.type)
+        return (cells.dictionary_encode() if is_category else cells).cast(kind)
 
 
-@dataclass(frozen=True)
 class ParquetTable:
-    """The parts of a table, whose columns and types may differ.
+    """A file, a folder or the matches of a pattern, of which only the footers have been read.
 
     Attributes:
+        parts: The files that have rows. Their columns and types may differ.
         types: For each column of any part, a type that holds its values in every part.
         index: The columns that are a pandas index: they label the rows.
-        outer_keys: Partition keys in the path that was given, such as `year` in `data/year=2020`.
-            They are the same in all rows, and pandas leaves them out.
-        text_keys: Partition keys that are not numbers.
-        categories: The columns that any part stores as categories.
+        keys: The partition keys.
+        outer_keys: Those in the path that was given, such as `year` in `data/year=2020`. They are
+            the same in all rows, and pandas leaves them out.
     """
 
-    parts: tuple[Part, ...]
-    types: dict[str, pa.DataType]
-    index: frozenset[str]
-    outer_keys: frozenset[str]
-    text_keys: frozenset[str]
-    categories: frozenset[str]
-
-    @classmethod
-    def open(cls, path: PathLike) -> "ParquetTable":
-        """Read the footers of a file, a folder or the matches of a pattern."""
-        parts = tuple(map(Part.open, find_files(path)))
-        key_names = {name for part in parts for name in part.keys}
-        key_texts = {
-            name: pa.array([part.keys.get(name) for part in parts], pa.string())
-            for name in key_names
-        }
-        key_types = {name: _key_type(texts) for name, texts in key_texts.items()}
-
-        kinds: dict[str, list[pa.DataType]] = {}
+    def __init__(self, path: PathLike) -> None:
+        files = _find_files(path)
+        keys = _partition_keys(files)
+        parts = []
+        self.index: set[str] = set()
+        self.keys: set[str] = set()
+        for number, file in enumerate(files):
+            n_rows, types, index = _footer(file)
+            own_keys = {name: values[number] for name, values in keys.items() if name not in types}
+            types |= {name: value.type for name, value in own_keys.items()}
+            ranges = {name: values for name, values in index.items() if values}
+            parts.append(Part(file, n_rows, types, ranges | own_keys))
+            self.index.update(index)
+            self.keys.update(own_keys)
+        self.outer_keys = self.keys & set(_partition_keys([_fixed_part(path).absolute() / "part"]))
         # An empty part's types are often arbitrary.
-        for part in [part for part in parts if part.n_rows] or parts:
-            own = key_types | dict.fromkeys(part.ranges, pa.int64()) | part.stored
-            for name in part.names:
-                kinds.setdefault(name, []).append(own[name])
+        self.parts = [part for part in parts if part.n_rows]
+        kinds: dict[str, list[pa.DataType]] = {}
+        for part in self.parts or parts:
+            for name, kind in part.types.items():
+                kinds.setdefault(name, []).append(kind)
+        self.types = {name: _common_type(found) for name, found in kinds.items()}
 
-        base = fixed_part(path)
-        folders = {part.file.parent for part in parts if part.file != base}
-        inner_keys = {key for f in folders for key in _partition_keys(f.relative_to(base))}
-        return cls(
-            parts,
-            types={name: _common_type(found) for name, found in kinds.items()},
-            index=frozenset().union(*(part.index for part in parts)),
-            outer_keys=frozenset(key_names - inner_keys),
-            text_keys=frozenset(name for name in key_names if not _are_numbers(key_texts[name])),
-            categories=frozenset().union(*(part.categories for part in parts)),
-        )
-
-    def batches(self, part: Part, names: Sequence[str], size: int) -> Iterator[pa.RecordBatch]:
-        """These columns of one part, in its own types. Those that it lacks are null."""
-        stored = [name for name in names if name in part.stored]
-        start = 0
-        with _opened(part.file) as reader:
-            for batch in reader.iter_batches(size, columns=stored, use_threads=False):
-                rows = slice(start, start + len(batch))
-                columns = [
-                    batch[name] if name in part.stored else self._implied(part, name, rows)
-                    for name in names
-                ]
-                yield pa.record_batch(columns, list(names))
-                start = rows.stop
-
-    def _implied(self, part: Part, name: str, rows: slice) -> pa.Array:
-        """Some rows of a column that the part does not store."""
-        n_rows = rows.stop - rows.start
-        if name in part.ranges:
-            values = part.ranges[name][rows]
-            return pa.array(np.arange(values.start, values.stop, values.step))
-        if part.keys.get(name) is None:
-            return pa.nulls(n_rows, self.types[name])
-        return pa.repeat(pa.scalar(part.keys[name]).cast(self.types[name]), n_rows)
+    def batches(self, names: Sequence[str]) -> Iterator[tuple[Path, int, pa.RecordBatch]]:
+        """These columns, each time with the file and the row of it at which they begin."""
+        size = max(_READ_NUMBERS // len(names), 1024)
+        for part in self.parts:
+            stored = [name for name in names if name in part.types and name not in part.implied]
+            start = 0
+            # Unlike a dataset's scanner, this reader neither reads ahead nor holds a row group.
+            with (
+                _explained(part.file),
+                pq.ParquetFile(part.file, buffer_size=2**18, pre_buffer=False) as reader,
+            ):
+                for batch in reader.iter_batches(size, columns=stored, use_threads=False):
+                    columns = [part.column(batch, start, name, self.types[name]) for name in names]
+                    yield part.file, start, pa.record_batch(columns, list(names))
+                    start += len(batch)

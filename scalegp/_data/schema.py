@@ -15,6 +15,8 @@ from torch import Tensor
 from scalegp._data import arrays, tables
 from scalegp._data.columns import Column, Kind
 from scalegp._data.encoding import Encoding, Feature
+from scalegp._data.extent import Extent
+from scalegp._data.fill_values import refuse_codes
 from scalegp._data.rows import Batch
 
 _NUMBER = Column()
@@ -48,6 +50,8 @@ class Schema:
         time_column: The position of the input that holds the time, if there is one.
         columns: How each input is read, unless all are of a numeric type.
         encoding: None if the features are the cells.
+        ranges: The least and the greatest value (d + 1, 2) of each input and then of y, by which
+            a code such as -9999 in a later row is told from a value. Infinite where none is sought.
     """
 
     owner: str
@@ -60,6 +64,7 @@ class Schema:
     time_column: int | None = None
     columns: tables.Columns | None = None
     encoding: Encoding | None = None
+    ranges: np.ndarray | None = None
 
     @classmethod
     def of_numbers(cls, owner: str, X: Any, geographic: bool) -> tuple["Schema", np.ndarray]:
@@ -80,7 +85,7 @@ class Schema:
         columns, encoding = state["columns"], state["encoding"]
         return replace(
             cls(**state),
-            columns=columns and tuple(Column(**column) for column in columns),
+            columns=columns and tuple(map(Column.restore, columns)),
             encoding=encoding and Encoding.restore(encoding),
         )
 
@@ -103,6 +108,10 @@ class Schema:
 
     def column(self, place: int) -> Column:
         return _NUMBER if self.columns is None else self.columns[place]
+
+    @property
+    def readers(self) -> tables.Columns:
+        return self.columns or (_NUMBER,) * self.n_columns
 
     @property
     def is_mixed(self) -> bool:
@@ -209,8 +218,32 @@ class Schema:
                     f"{meaning}, which every row needs. Drop or fill those rows."
                 )
 
+    def widened(self, added: Extent) -> "Schema":
+        """With the ranges of the inputs extended to those of more rows."""
+        if self.ranges is None:
+            return self
+        ranges, more = self.ranges.copy(), added.ranges(self.n_columns)
+        ranges[:-1, 0] = np.fmin(ranges[:-1, 0], more[:-1, 0])
+        ranges[:-1, 1] = np.fmax(ranges[:-1, 1], more[:-1, 1])
+        return replace(self, ranges=ranges)
+
+    def title(self, column: int) -> str:
+        """What a message calls an input, or y, which follows the inputs."""
+        if column == self.n_columns:
+            return "y"
+        return f"The column {self.names[column] if self.names else column!r} of X"
+
+    def refuse_fill_values(self, cells: np.ndarray, y: np.ndarray | None = None) -> None:
+        """Raise if new rows (n, d), or their y (n,), have a code for a missing value."""
+        if self.ranges is None:
+            return
+        refuse_codes(cells, self.ranges[:-1], self.title)
+        if y is not None:
+            refuse_codes(y[:, None], self.ranges[-1:], lambda _: "y")
+
     def encode(self, cells: np.ndarray) -> np.ndarray:
         """The features (n, D) of new rows. They are NaN at a gap or a new level."""
+        self.refuse_fill_values(cells)
         has_gaps = arrays.columns_with_gaps(cells) if self.takes_gaps else np.zeros(1)
         if has_gaps.any():
             self.require_places_and_times(has_gaps)

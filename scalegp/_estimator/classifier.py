@@ -13,7 +13,6 @@ from sklearn.utils.validation import check_array, column_or_1d
 from torch import Tensor
 
 from scalegp._data import arrays
-from scalegp._data.column_types import warn_of_reordered_index
 from scalegp._data.opening import name_of, training_cells
 from scalegp._data.rows import ArrayRows, Rows
 from scalegp._data.schema import Schema
@@ -127,7 +126,7 @@ class GPClassifier(ClassifierMixin, GPModel):
         X, y = data
         if settings.known_mean:
             raise ValueError('A classifier\'s mean must be "constant", "linear" or "zero".')
-        warn_of_reordered_index(X, y, "y")
+        arrays.require_same_order(X, y, "y")
         schema, X = training_cells(
             "GPClassifier", X, geographic=bool(self.geographic), categorical=settings.categorical
         )
@@ -176,7 +175,7 @@ class GPClassifier(ClassifierMixin, GPModel):
 
     def evaluate(self, X: ArrayLike, y: ArrayLike) -> ClassReport:
         """Accuracy, and whether the probabilities can be trusted, on rows the fit has not seen."""
-        warn_of_reordered_index(X, y, "y")
+        arrays.require_same_order(X, y, "y")
         probabilities = self.predict_proba(X)
         labels = _check_labels(y, len(probabilities)).tolist()
         places = {label: place for place, label in enumerate(self.classes_.tolist())}

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from scalegp._data.dask_arrays import PERSIST, as_dask_array, unordered_steps
+from scalegp._data.dask_rows import PERSIST, as_dask_array, unordered_steps
 from scalegp._data.opening import dask_cells
 from scalegp._data.schema import Encoded
 from scalegp._model.fitted import FittedModel

@@ -12,7 +12,8 @@ from numpy.typing import ArrayLike
 from sklearn.base import RegressorMixin, clone
 from sklearn.utils import Tags
 
-from scalegp._data.dask_arrays import is_dask
+from scalegp._data.arrays import require_same_order
+from scalegp._data.dask_rows import is_dask
 from scalegp._data.opening import name_of, training_rows
 from scalegp._data.rows import Rows
 from scalegp._data.schema import Schema
@@ -340,6 +341,7 @@ class GPRegressor(RegressorMixin, GPModel):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The coefficient of determination, R^2, of the mean; averaged over several outputs."""
+        require_same_order(X, y, "y")
         if outputs := self._several():
             return several.mean_r2(outputs, self.predict(X), y, on_host(sample_weight))
         return super().score(X, on_host(y), on_host(sample_weight))

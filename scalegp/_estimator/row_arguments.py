@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 
 from scalegp._data import arrays
-from scalegp._data.column_types import warn_of_reordered_index
-from scalegp._data.dask_arrays import is_dask
+from scalegp._data.dask_rows import is_dask
 from scalegp._data.rows import ArrayRows, Rows
 from scalegp._runtime.devices import on_host
 from scalegp.likelihoods._base import Likelihood
@@ -17,7 +16,7 @@ def check_known(likelihood: Likelihood, X: Any, noise_var: Any, exposure: Any) -
     known = likelihood._known(noise_var, exposure)
     if exposure is None or is_dask(exposure):
         return known
-    warn_of_reordered_index(X, exposure, "exposure")
+    arrays.require_same_order(X, exposure, "exposure")
     values = np.asarray(on_host(exposure))
     checked = arrays.check_exposure(values, values.size)
     assert checked is not None
@@ -29,5 +28,5 @@ def check_marks(X: Any, rows: Rows, censored: Any) -> np.ndarray | None:
         return None
     if not isinstance(rows, ArrayRows):
         raise ValueError("censored= needs rows in memory. Load them into a DataFrame or an array.")
-    warn_of_reordered_index(X, censored, "censored")
+    arrays.require_same_order(X, censored, "censored")
     return arrays.check_censored(censored, rows.count)

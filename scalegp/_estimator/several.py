@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from sklearn.metrics import r2_score
 
-from scalegp._data.column_types import warn_of_reordered_index
-from scalegp._data.dask_arrays import is_dask
+from scalegp._data.arrays import require_same_order
+from scalegp._data.dask_rows import is_dask
 from scalegp._data.opening import training_cells
 from scalegp._data.schema import Schema
 from scalegp._estimator.arguments import check_kernel_argument, check_noise, check_transform
@@ -43,7 +43,7 @@ def read_table(
     """The schema, which has no encoding yet, and the table of cells."""
     if is_dask(X):
         raise ValueError("Several outputs need rows in memory. Call compute() on X and y.")
-    warn_of_reordered_index(X, y, "y")
+    require_same_order(X, y, "y")
     schema, cells = training_cells(
         "GPRegressor", X, geographic=geographic, categorical=settings.categorical
     )

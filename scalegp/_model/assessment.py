@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from scalegp._data.dask_arrays import PERSIST
+from scalegp._data.dask_rows import PERSIST
 from scalegp._data.rows import ArrayRows, Batch, Rows, Sums
 from scalegp._data.samples import seem_among
 from scalegp._evaluation.conformal import Calibration

@@ -3,9 +3,13 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+import numpy as np
+
 from scalegp._data.encoding import kernel_features
+from scalegp._data.extent import Extent
+from scalegp._data.fill_values import find_fill_values, is_code, refuse_code
 from scalegp._data.gaps import Gaps
-from scalegp._data.rows import ArrayRows, Rows
+from scalegp._data.rows import ArrayRows, Batch, Rows
 from scalegp._data.schema import Schema
 from scalegp._model.settings import Settings, trend_columns
 from scalegp._selection.codes import Scores, class_scores, normal_scores
@@ -22,6 +26,26 @@ def _scores(schema: Schema, raw: Rows, settings: Settings) -> Scores:
     return normal_scores(sample, settings.likelihood._takes_exposure)
 
 
+def with_ranges(schema: Schema, raw: Rows, settings: Settings) -> Schema:
+    """With the ranges of these rows of cells, once they have proved free of codes such as -9999."""
+    if raw.has_gaps:
+        typical = raw.sample(TABLE_SAMPLE, settings.seed).X.nanmedian(0).values.nan_to_num()
+
+        def without_gaps(batch: Batch) -> Batch:
+            return batch._replace(X=batch.X.where(~batch.X.isnan(), typical))
+
+        raw = raw.mapped(without_gaps)
+    ranges = Extent.of(raw, schema.geographic).ranges(schema.n_columns)
+    # Student's t copes with any outlier, and a limit of detection may well be a round number.
+    takes_any_y = settings.likelihood._heavy_tailed or settings.censored is not None
+    is_checked = np.array([*(one.kind == "number" for one in schema.readers), not takes_any_y])
+    if is_code(ranges[is_checked]).any():
+        for found in find_fill_values(raw, raw.sample(TABLE_SAMPLE, settings.seed), ranges):
+            if is_checked[found.column]:
+                refuse_code(schema.title(found.column), found)
+    return replace(schema, ranges=np.where(is_checked[:, None], ranges, [-np.inf, np.inf]))
+
+
 def encoded(
     schema: Schema, raw: Rows, settings: Settings, scores: Callable[[], Scores] | None = None
 ) -> tuple[Schema, Rows]:
@@ -29,6 +53,8 @@ def encoded(
 
     `scores` makes those of y, if the rows' own does not.
     """
+    if schema.ranges is None and schema.encoding is None:
+        schema = with_ranges(schema, raw, settings)
     # A kernel that a search found must meet the same features again.
     names_a_twin = any(name.startswith("asinh(") for name in named_columns(settings.kernel))
     may_straighten = isinstance(settings.kernel, str) or names_a_twin

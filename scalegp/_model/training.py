@@ -162,6 +162,7 @@ def add_rows(
         sample = merged_sample(sample, model.posterior.count, rows, KEPT_ROWS)
     updated = replace(
         model,
+        schema=model.schema.widened(extent),
         posterior=posterior,
         backend=model.backend._changed(**posterior.settings()),
         extent=model.extent.join(extent),

@@ -7,9 +7,7 @@ import numpy as np
 from sklearn.utils.validation import check_array
 
 from scalegp._data import arrays, tables
-from scalegp._data.cells import find_marked
-from scalegp._data.column_types import check_column_types
-from scalegp._data.dask_arrays import is_dask
+from scalegp._data.dask_rows import is_dask
 from scalegp._data.rows import ArrayRows
 from scalegp._data.warp import Warp
 from scalegp._runtime.devices import on_host
@@ -69,12 +67,12 @@ class OutputTable:
             raise ValueError("Several outputs need rows in memory. Call compute() on X and y.")
         titles = list(tables.as_frame(y).columns) if tables.is_table(y) else []
         y = on_host(y)
-        check_column_types(y, "y", "For classes, use GPClassifier.")
+        y = arrays.as_numbers(y, "y", arrays.FOR_TEXT_IN_Y)
         if np.ma.isMaskedArray(y):
             y = np.ma.filled(y.astype(float), np.nan)
         Y = check_array(y, dtype=np.float64, ensure_all_finite=False, input_name="y")
         arrays.require_length(Y, len(X))
-        if where := find_marked(Y, np.isinf):
+        if where := arrays.find_marked(Y, np.isinf):
             raise ValueError(
                 f"y is infinite in row {where.row}, column {where.column} (from 0). Put NaN where "
                 "an output was not measured."

@@ -8,6 +8,7 @@ from scipy import stats
 from sklearn.exceptions import ConvergenceWarning
 
 from scalegp._data.extent import Extent
+from scalegp._data.fill_values import is_code
 from scalegp._data.gaps import Gaps
 from scalegp._data.rows import ArrayRows
 from scalegp._data.scaling import Scaling
@@ -16,7 +17,7 @@ from scalegp._data.target import TargetTransform
 from scalegp._data.warp import Warp
 from scalegp._model.fitted import FitRecord, FittedModel
 from scalegp._model.settings import Settings, pose_problem, with_features
-from scalegp._model.tables import encoded
+from scalegp._model.tables import encoded, with_ranges
 from scalegp._model.training import fit_model
 from scalegp._model.transforms import choose_warp
 from scalegp._numerics.parameters import as_tensor
@@ -44,6 +45,9 @@ def encoded_table(
 ) -> tuple[Schema, OutputTable]:
     """From a table of cells to one of features, which all the outputs share."""
     has_gaps = bool(np.isnan(table.X).any())
+    extremes = np.array([np.nanmin(table.Y, 0), np.nanmax(table.Y, 0)])
+    for output in np.flatnonzero(is_code(extremes).any(0)).tolist():
+        with_ranges(schema, replace(table.rows_of(output), has_gaps=has_gaps), settings)
     # Each row's number stands in for its y, and leads to its scores.
     raw = ArrayRows(table.X, np.arange(len(table.X)), has_gaps=has_gaps)
     schema, rows = encoded(schema, raw, settings, lambda: several_scores(table.Y))

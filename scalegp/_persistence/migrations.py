@@ -154,8 +154,36 @@ def _from_2(old: Contents) -> Contents:
     return old | {"schema": schema, "gaps": None}
 
 
+def _schema_from_3(schema: Contents, extent: Contents) -> Contents:
+    """A time without a zone was taken as UTC. The range of y was kept only after any transform."""
+    dates = {"zone": "UTC", "day_first": None, "years": (1969, 2068)}
+    columns = schema["columns"] and tuple(
+        column | {"dates": dates if column["kind"] == "time" else None}
+        for column in schema["columns"]
+    )
+    ranges = np.tile([-np.inf, np.inf], (schema["n_columns"] + 1, 1))
+    for place in range(schema["n_columns"]):
+        if not columns or columns[place]["kind"] == "number":
+            ranges[place] = extent["inputs"][:, place].numpy() * [-1, 1]
+    return schema | {"columns": columns, "ranges": ranges}
+
+
+def _from_3(old: Any) -> Any:
+    """Version 3 kept no style of dates and no ranges. Several outputs hold models within theirs."""
+    if isinstance(old, list):
+        return list(map(_from_3, old))
+    if not isinstance(old, dict):
+        return old
+    new = old | {
+        key: _from_3(old[key]) for key in old.keys() & {"model", "groups", "state", "bands"}
+    }
+    if "schema" in old:
+        new["schema"] = _schema_from_3(old["schema"], old["extent"])
+    return new
+
+
 # The step that leads from each version to the next.
-_STEPS: dict[int, Callable[[Contents], Contents]] = {1: _from_1, 2: _from_2}
+_STEPS: dict[int, Callable[[Contents], Contents]] = {1: _from_1, 2: _from_2, 3: _from_3}
 FORMAT_VERSION = len(_STEPS) + 1
 
 

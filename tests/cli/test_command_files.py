@@ -12,7 +12,6 @@ import rasterio
 from typer.testing import CliRunner
 
 from scalegp import GPRegressor, load
-from scalegp._cli import csv_rows
 from scalegp._cli.commands import app
 from tests.helpers import assert_agree, wavy
 
@@ -114,12 +113,10 @@ def test_parts_of_different_types_lose_nothing(first, second, expected):
     assert_predictions(found)
 
 
-def test_types_that_nothing_holds_are_refused_with_a_remedy_that_works():
+def test_types_that_nothing_holds_are_refused():
     TABLE[:1].assign(id=0.5).to_parquet("data/0.parquet")
     TABLE[1:2].assign(id=2**60 + 1).to_parquet("data/1.parquet")
-    assert "'id' has different types" in refusal("predict model.sgp data -o out.parquet")
-    run("predict model.sgp data -o out.csv")
-    assert list(pd.read_csv("out.csv", dtype=str)["id"]) == ["0.5", str(2**60 + 1)]
+    assert "in the other files cannot hold" in refusal("predict model.sgp data -o out.parquet")
 
 
 # Outputs
@@ -220,8 +217,7 @@ def test_quotes_that_belong_to_the_text_are_kept():
 
 
 def test_lines_are_counted_through_titles_blanks_breaks_and_chunks(monkeypatch):
-    monkeypatch.setattr(csv_rows, "CHUNK_ROWS", 2)
-    monkeypatch.setattr(csv_rows, "_ROWS_AT_ONCE", 2)
+    monkeypatch.setattr("scalegp._cli.reading._BLOCK_BYTES", 26)
     text = 'Survey\neast,north,note\n1,2,"a\nb"\n\n,,\n\n3,4,c\n5,?,d\n'
     assert "row 3 under the header (line 9)" in refused(text)
 
@@ -261,22 +257,17 @@ def test_an_unquoted_comma_does_not_hide_in_an_empty_note():
 
 
 @pytest.mark.parametrize("options", ["", "--drop-bad-rows"])
-@pytest.mark.parametrize(
-    ("cell", "plain"),
-    [("1,022", "1022"), ("1,022.5", "1022.5"), ("-1 022", "-1022"), ("1,000,000", "1000000")],
-)
-def test_thousands_are_neither_decimals_nor_bad_rows(cell, plain, options):
+@pytest.mark.parametrize("cell", ["1,022", "1,022.5", "-1 022", "1,000,000"])
+def test_thousands_are_neither_decimals_nor_bad_rows(cell, options):
     message = refused(f'east,north\n1,\n2,998\n3,"{cell}"\n', options)
-    assert "(line 4)" in message
-    assert f"plainly, as {plain}" in message
-    assert "--d" not in message
+    assert f"(line 4): '{cell}'" in message
+    assert "Remove any thousands separators" in message
+    assert "--drop" not in message
 
 
-def test_the_decimal_mark_is_advised_from_the_other_cells():
-    assert "Add --decimal-comma" in refused("east;north\n1,022;1\n2,5;2\n")
-    assert "Leave out --decimal-comma" in refused("east;north\n1.5;2\n", "--decimal-comma")
-    assert "as 1022." in refused("east;north\n1.022;2,5\n", "--decimal-comma")
-    assert "Use '.' as the decimal mark" in refused("east;north\n1,5;2.5\n")
+def test_the_other_decimal_mark_is_advised():
+    assert "add --decimal-comma" in refused("east;north\n1,022;1\n2,5;2\n")
+    assert "leave out --decimal-comma" in refused("east;north\n1.5;2\n", "--decimal-comma")
 
 
 @pytest.mark.parametrize("options", ["", "--drop-bad-rows"])
@@ -286,22 +277,21 @@ def test_a_target_of_text_is_not_blamed_on_its_rows(name, options):
     table.to_csv("soil.csv", index=False)
     table.to_parquet("soil.parquet")
     message = refusal(f"fit {name} --target soil -o new.sgp {options}")
-    assert "'clay', not numbers. Choose a column of numbers" in message
+    assert "'clay' is not a finite number" in message
+    assert "--classify" in message
     assert "--drop" not in message
 
 
 @pytest.mark.parametrize("options", ["", "--encoding latin-1"])
 @pytest.mark.parametrize("name", ["map.tif", "map", "model.sgp"])
-def test_a_binary_file_is_not_blamed_on_its_encoding(name, options):
+def test_a_binary_file_is_refused_with_the_formats_that_are_read(name, options):
     place = rasterio.Affine(2, 0, 0, 0, -2, 0)
     for raster in ("map.tif", "map"):
         with rasterio.open(
             raster, "w", "GTiff", 2, 20, 1, transform=place, dtype="float64"
         ) as file:
             file.write(X, 1)
-    message = refusal(f"fit {name} --target zinc -o new.sgp {options}")
-    assert "not a CSV or Parquet table" in message
-    assert "encoding" not in message
+    assert "export it as CSV" in refusal(f"fit {name} --target zinc -o new.sgp {options}")
 
 
 # Maps

@@ -76,16 +76,16 @@ def test_it_proposes_what_the_library_does(results):
     lab.tell(runs[:7], results[["yield", "impurity"]][:7].replace("Failed", np.nan))
     lab.tell(runs[7:8], results[["yield"]][7:8])
     expected, found = lab.ask(3), pd.read_csv(io.StringIO(suggest()), dtype={"ligand": str})
-    assert list(found) == [*space, "yield", "impurity"]
+    assert list(found) == [*space, "yield", "impurity", "note"]
     assert list(found.ligand) == list(map(str, expected.ligand))
     np.testing.assert_allclose(found[list(space)[1:]], expected[list(space)[1:]], rtol=1e-4)
 
 
 def test_a_spreadsheets_habits_change_nothing(results):
-    expected = suggest()
+    expected = suggest().replace(",\n", "\n").replace(",", ";").splitlines()[1:]
     shouted = results.assign(ligand=results.ligand.str.upper()).rename(columns=str.title)
     Path("saved.csv").write_text(f"Campaign 3\n\n{shouted.to_csv(index=False, sep=';')}\n")
-    assert suggest("saved.csv -n 3") == expected
+    assert suggest("saved.csv -n 3").splitlines()[1:] == expected
 
 
 def test_pasted_runs_are_pending_and_a_header_alone_is_a_start():
@@ -103,3 +103,40 @@ def test_faults_are_named(results):
     assert "column 'impurity', row 1 under the header: 'low'" in suggest("word.csv", 1)
     Path("space.toml").write_text(SPACE.replace("step", "stride"))
     assert "[parameters.heat] has ['low', 'high', 'stride']" in suggest(status=1)
+
+
+def test_rows_come_in_the_files_own_layout(results):
+    expected = pd.read_csv(io.StringIO(suggest()))
+    order = ["Turns", "Who", "Yield", "Share", "Impurity", "Heat", "Ligand"]
+    saved = results.assign(who="me").rename(columns=str.title)[order]
+    saved.to_csv("saved.csv", index=False, sep="\t")
+    found = pd.read_csv(io.StringIO(suggest("saved.csv -n 3")), sep="\t")
+    assert list(found) == order
+    assert found[["Who", "Yield", "Impurity"]].isna().all(axis=None)
+    for name in ("turns", "share", "heat", "ligand"):
+        assert list(found[name.title()]) == list(expected[name])
+
+
+def test_numbers_are_round_and_still_meet_the_constraints():
+    ranges = "".join(f"[parameters.{name}]\nlow = 0\nhigh = 1\n" for name in "abc")
+    mixture = "[[constraints]]\non = {a = 1, b = 1, c = 1}\nlow = 1\nhigh = 1\n"
+    Path("space.toml").write_text(f'{ranges}[objectives]\ngain = "max"\n{mixture}')
+    runs = pd.read_csv(io.StringIO(suggest("results.csv -n 12")))
+    runs.assign(gain=runs.a - runs.c).to_csv("results.csv", index=False)
+    texts = pd.read_csv(io.StringIO(suggest()), dtype=str)[["a", "b", "c"]]
+    assert texts.stack().str.fullmatch(r"[01](\.\d{1,8})?").all()
+    np.testing.assert_allclose(texts.astype(float).sum(axis=1), 1, atol=1e-7)
+
+
+def test_runs_outside_the_ranges_draw_a_warning(results):
+    results.assign(share=100 * results.share).to_csv("percent.csv", index=False)
+    with pytest.raises(UserWarning, match=r"9 of the 9 runs.*'share'"):
+        suggest("percent.csv")
+
+
+def test_no_option_of_another_command_is_advised(results):
+    for cell in ("", "warm"):
+        results.assign(heat=[*results.heat[:-1], cell]).to_csv("bad.csv", index=False)
+        message = suggest("bad.csv", 1)
+        assert "column 'heat', row 9" in message
+        assert "--" not in message

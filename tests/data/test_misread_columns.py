@@ -27,18 +27,41 @@ def fill_values_in(X, y):
     return find_fill_values(rows, rows.sample(2000, 0), ranges)
 
 
+def with_cell(values, value):
+    return np.where(np.arange(200) == 37, value, values)
+
+
+@pytest.mark.parametrize("code", [-999, -32768, 99999, np.float32(9.96921e36)])
+def test_a_code_for_a_missing_value_is_refused(code):
+    inputs = pd.DataFrame(X, columns=["east", "depth"]).assign(east=with_cell(X[:, 0], np.nan))
+    spoiled = inputs.assign(depth=with_cell(X[:, 1], code))
+    gp = held(RBF(0.4, 1.0), 0.01).fit(inputs, y)
+    for call in (gp.fit, gp.evaluate, gp.partial_fit):
+        with pytest.raises(ValueError, match=r"^y has .* in row 37.*drop those rows"):
+            call(inputs, with_cell(y, code))
+        with pytest.raises(ValueError, match=r"'depth' of X has .* in row 37.*NaN"):
+            call(spoiled, y)
+    with pytest.raises(ValueError, match=r"'depth' of X has .* in row 37"):
+        gp.predict(spoiled)
+    with pytest.raises(ValueError, match=r"^y has .* in row 37"):
+        GPRegressor().fit(X, np.c_[y, with_cell(y, code)])
+
+
+def test_a_code_that_other_values_lead_up_to_is_a_value():
+    gp = held(RBF(5.0, 1.0), 0.01).fit(np.arange(20.0)[:, None], y[:20])
+    assert np.isfinite(gp.predict(np.arange(-999.0, 1000)[:, None])).all()
+    gp.partial_fit([[990.0]], [0.0])
+    assert np.isfinite(gp.predict([[999.0]])).all()
+
+
 @pytest.mark.filterwarnings("ignore:The fit is flat")
-def test_a_fill_value_is_named_with_its_row_and_remedies():
-    readings = np.where(np.arange(200) == 37, -9999, 15 + y)
-    with pytest.warns(UserWarning, match=r"y has -9999 in row 37.*drop or fill.*student_t"):
+def test_another_far_value_draws_a_warning():
+    readings = with_cell(15 + y, -7777)
+    with pytest.warns(UserWarning, match=r"y has -7777 in row 37.*drop or fill.*student_t"):
         gp = GPRegressor().fit(X, readings)
     finding = diagnose(gp, X, readings).findings["fill values"]
     assert not finding.ok
     assert "row 37" in finding.text
-    inputs = pd.DataFrame(X, columns=["east", "depth"])
-    inputs.loc[5, "depth"] = 9.97e36
-    with pytest.warns(UserWarning, match=r"'depth' of X has 9.97e\+36 in row 5"):
-        GPRegressor().fit(inputs, y)
 
 
 @pytest.mark.parametrize(
@@ -80,22 +103,25 @@ def test_categories_of_numbers_are_categories(table):
 
 def test_categories_draw_a_warning_where_a_model_has_numbers():
     gp = held(RBF([0.3, 100.0], 1.0), 0.01).fit(POSTCODES.astype(float), y)
-    with pytest.warns(UserWarning, match=r"\['post'\] of X hold categories"):
+    with pytest.warns(UserWarning, match="'post' holds categories"):
         gp.predict(POSTCODES)
 
 
-def test_polars_times_draw_a_warning_where_a_model_has_numbers():
+def test_polars_times_are_refused_where_a_model_has_numbers():
     times = np.datetime64("2024-01-01", "us") + np.arange(200).astype("timedelta64[D]")
     gp = GPRegressor().fit(pl.DataFrame({"day": times.astype(float), "a": X[:, 0]}), y)
-    with pytest.warns(UserWarning, match=r"\['day'\] of X hold dates or times.*unit"):
+    with pytest.raises(ValueError, match="'day' is read as a number, but has '2024-01-01"):
         gp.predict(pl.DataFrame({"day": times, "a": X[:, 0]}))
 
 
-def test_an_index_in_another_order_draws_a_warning():
+def test_an_index_in_another_order_is_refused():
     frame, target = pd.DataFrame(X), pd.Series(y)
     gp = held(RBF(0.4, 1.0), 0.01).fit(frame, target)
-    with pytest.warns(UserWarning, match=r"y\.loc\[X\.index\]"):
-        gp.evaluate(frame, target.sort_values())
+    for call in (gp.fit, gp.evaluate, gp.score):
+        with pytest.raises(ValueError, match=r"y\.loc\[X\.index\]"):
+            call(frame, target.sort_values())
+    with pytest.raises(ValueError, match="different orders"):
+        gp.fit(frame.set_axis(frame.index // 2), target.set_axis(target.index // 2)[::-1])
     assert gp.evaluate(frame, target.set_axis(target.index + 500)).r2 > 0.97
 
 

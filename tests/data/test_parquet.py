@@ -8,7 +8,9 @@ import pandas as pd
 import pytest
 
 from scalegp import GPRegressor
+from scalegp._data.columns import Column
 from scalegp._data.parquet_rows import ParquetColumns
+from scalegp.kernels import Matern
 from scalegp.sources import Parquet
 from tests.helpers import assert_agree, wavy
 
@@ -24,7 +26,8 @@ def folder(tmp_path, monkeypatch):
 
 
 def numbers_in(path, inputs=None):
-    return ParquetColumns.open(path, inputs, ["t"]).rows(None, 0, gaps=False)
+    found = ParquetColumns.open(path, inputs, ["t"])
+    return found.rows((Column(),) * len(found.inputs), 0, gaps=False)
 
 
 def assert_reads(path, expected, inputs=None):
@@ -53,12 +56,12 @@ def test_a_fit_on_a_partitioned_folder_is_the_fit_on_its_frame():
     assert_agree(found.predict(inputs), GPRegressor().fit(inputs, frame["t"]).predict(inputs), 1e-6)
 
 
-def test_keys_of_text_are_left_out_with_a_warning_unless_they_are_named():
-    TABLE.assign(side=["north", "south east"] * 12).to_parquet("data", partition_cols=["side"])
-    with pytest.warns(UserWarning, match=r"\['side'\] are not numbers"):
-        assert_reads("data", pd.read_parquet("data").drop(columns="side"))
-    named = GPRegressor().fit(Parquet("data", "t", ["a", "side"]))
-    assert "side: a category of 2 levels" in named.summary()
+def test_keys_of_text_are_categories_or_dates():
+    table = TABLE.assign(side=["north", "south east"] * 12, day=["2024-01-05", "2024-02-09"] * 12)
+    table.to_parquet("data", partition_cols=["side", "day"])
+    summary = GPRegressor(Matern()).fit(Parquet("data", "t")).summary()
+    assert "side: a category of 2 levels" in summary
+    assert "day: a time" in summary
 
 
 def test_a_missing_key_is_a_missing_value():

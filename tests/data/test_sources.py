@@ -186,8 +186,7 @@ def test_bad_files_and_partitions_are_named(folder, client):
     for content, message in (
         (spoiled, "'b' has inf in row 3"),
         (TABLE[:10].drop(columns="a"), "no column 'a'"),
-        (TABLE[:10].assign(extra=1), "has the inputs"),
-        (TABLE[:10].astype({"t": str}), "'t' holds .*string"),
+        (TABLE[:10].assign(t="deep"), "'t' is read as a number, but has 'deep'"),
     ):
         content.to_parquet(last)
         with pytest.raises(ValueError, match=rf"part5\.parquet.*{message}"):

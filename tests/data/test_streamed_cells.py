@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 
 from scalegp import GPRegressor, load
-from scalegp._data import cell_sums, dask_rows, parquet_rows
+from scalegp._data import cell_sums, dask_rows, parquet_rows, parquet_table
 from scalegp._selection import thresholds
 from scalegp.backends import SVGP, VFE, Vecchia
 from scalegp.kernels import Matern
@@ -37,7 +37,7 @@ CELLS = Vecchia(n_predict_neighbors=30, pooling=0.07)
 @pytest.fixture(autouse=True)
 def small_memory(monkeypatch):
     monkeypatch.setattr(parquet_rows, "_RESERVOIR_NUMBERS", 2**17)
-    monkeypatch.setattr(parquet_rows, "_READ_NUMBERS", 2**15)
+    monkeypatch.setattr(parquet_table, "_READ_NUMBERS", 2**15)
     monkeypatch.setattr(dask_rows, "_RESERVOIR_NUMBERS", 2**17)
     monkeypatch.setattr(thresholds, "LOADED_UP_TO", 20_000)
     with dask.config.set(scheduler="synchronous"):

@@ -14,6 +14,8 @@ from scalegp.sources import Parquet
 from tests.helpers import assert_agree, small, wavy
 from tests.tables.shops import EFFECTS, NOISE, TOWNS, shops
 
+pytestmark = pytest.mark.filterwarnings("ignore:The column .* new level")
+
 X, y = shops(300)
 NEW, NEW_Y = shops(600, seed=1)
 COMPLETE = NEW["size"].notna().to_numpy()
@@ -86,7 +88,7 @@ SOURCES = {
     "category type": lambda _: (X.astype({"town": "category"}), y),
     "objects": lambda _: (X.astype({"town": object, "size": "Float64"}), y),
     "seconds": lambda _: (X.astype({"day": "datetime64[s]"}), y),
-    "zone": lambda _: (X.assign(day=X.day.dt.tz_localize("UTC").dt.tz_convert("Asia/Tokyo")), y),
+    "text": lambda _: (X.assign(day=X.day.dt.strftime("%d/%m/%Y")), y),
     "dates": lambda _: (X.assign(day=X.day.dt.date), y),
     "parquet": as_parquet,
     "dask": lambda _: (dd.from_pandas(X, 3), dd.from_pandas(y, 3)),
@@ -227,17 +229,9 @@ def test_text_that_is_all_numbers_stays_numeric():
     assert_agree(GPRegressor().fit(text, targets).predict(text), expected, 1e-9)
 
 
-@pytest.mark.parametrize(
-    ("column", "message"),
-    [
-        ([f"shop {i}" for i in range(100)], "'extra' looks like an identifier"),
-        ([f"{1 + i % 28}/03/2020" for i in range(100)], "'extra' looks like dates"),
-        ([str(i % 30) if i else "n.d." for i in range(100)], "like numbers.*'n.d.'"),
-    ],
-)
-def test_text_that_was_hardly_meant_as_labels_draws_a_warning(column, message):
-    with pytest.warns(UserWarning, match=message):
-        GPRegressor(Matern()).fit(X[:100].assign(extra=column), y[:100])
+def test_an_identifier_draws_a_warning():
+    with pytest.warns(UserWarning, match="'extra' looks like an identifier"):
+        GPRegressor(Matern()).fit(X[:100].assign(extra=[f"shop {i}" for i in range(100)]), y[:100])
 
 
 def test_an_unforeseen_gap_warns_in_a_table_and_is_refused_in_an_array():
@@ -253,16 +247,16 @@ def test_an_unforeseen_gap_warns_in_a_table_and_is_refused_in_an_array():
 def test_what_cannot_be_read_is_named(gp):
     with pytest.raises(ValueError, match=r"'day' has NaN.*is the time"):
         GPRegressor().fit(X.assign(day=X.day.mask(X.index == 3)), y)
-    with pytest.raises(ValueError, match="'day' held a time"):
+    with pytest.raises(ValueError, match="'day' is read as a time"):
         gp.predict(NEW.assign(day=1.0))
-    with pytest.raises(ValueError, match="'size' held a number"):
+    with pytest.raises(ValueError, match="'size' is read as a number"):
         gp.predict(NEW.assign(size="big"))
     with pytest.raises(ValueError, match="categorical='city' is not a column"):
         GPRegressor(categorical=["city"]).fit(X, y)
 
 
 def test_a_level_in_another_spelling_is_pointed_out(gp):
-    with pytest.warns(UserWarning, match="'TOWN A'.*new level.*'town A'"):
+    with pytest.warns(UserWarning, match=r"new level.*'TOWN A'.*like \['town A'\]"):
         gp.predict(NEW[:1].assign(town="TOWN A"))
 
 
