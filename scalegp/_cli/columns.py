@@ -129,10 +129,8 @@ def uses_by(gp: models.Model, table: Table, names: list[str]) -> list[Use]:
     for position, column in zip(map(table.find, names), schema.readers, strict=True):
         # If the fit did not show which field is the day, this table must, and as a whole.
         if column.dates and column.dates.day_first is None and is_text(table.schema[position].type):
-            own = tables.described(table.each_part, table.header, {position: "time"})[
-                position
-            ].dates
-            assert own is not None
+            found = tables.described(table.each_part, table.header, {position: "time"})
+            own = found[position].dates or column.dates
             column = replace(column, dates=replace(column.dates, day_first=own.day_first))
         uses.append(Use(position, column, takes_gaps, on_gaps=_ON_GAPS))
     return uses

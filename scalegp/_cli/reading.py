@@ -164,7 +164,7 @@ class _Csv:
             encoding=self.encoding,
         )
         parsing = arrow_csv.ParseOptions(
-            self.separator,
+            delimiter=self.separator,
             newlines_in_values=True,
             ignore_empty_lines=False,
             invalid_row_handler=set_aside,

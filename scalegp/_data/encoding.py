@@ -73,7 +73,7 @@ class Feature:
 
 
 def kernel_features(features: Sequence[Feature]) -> list[int]:
-    """The positions of those that a chosen kernel reads. A twin takes its column's place."""
+    """The positions of those that a chosen kernel reads. An asinh replaces its column."""
     straightened = {feature.column for feature in features if feature.role == "straight"}
     places = [
         place

@@ -1,8 +1,8 @@
 """Finding numbers such as -9999 that stand for missing values.
 
 A fill value lies beyond an empty stretch that is long beside the whole range of the other values.
-Skew and heavy tails leave no such stretch, as lesser extremes lead up to the greatest. One
-of the usual codes is refused there. Any other value may be real, so it only draws a warning.
+Skew and heavy tails leave no such stretch, as lesser extremes lead up to the greatest. A usual
+code is refused there. Any other value may be real, so it only draws a warning.
 """
 
 from collections.abc import Callable
@@ -21,6 +21,7 @@ from scalegp._runtime.memory import chunk_rows
 _SIZES = (999, 999.9, 8888, 9999, 9999.9, 32767, 32768, 65535, 99999, 999999, 9999999)
 _HUGE_SIZES = (2**31 - 1, 2**32 - 1, 1e20, 1e30, 9.96921e36, 9.97e36, 3.4e38, 3.4028235e38)
 _CODES = np.array([-99, -99.9, -99.99, -999.99, *np.outer([-1, 1], _SIZES + _HUGE_SIZES).flat])
+_SMALLEST_CODE = 99
 # Codes may have been stored in float32.
 _CODE_RTOL = 1e-7
 # How many ranges of the other values must lie empty. One sample in a hundred from a Cauchy law,
@@ -54,33 +55,36 @@ def is_code(values: np.ndarray | float) -> np.ndarray:
     return np.isclose(np.asarray(values)[..., None], _CODES, _CODE_RTOL, 0).any(-1)
 
 
-def refuse_code(title: str, found: FillValue) -> None:
-    """Raise if it is a usual code, and so far out that it can hardly be real."""
-    value, low, high = found.value, found.low, found.high
+def _is_surely_a_code(value: float, low: float, high: float) -> bool:
+    """Whether it is a usual code, and can hardly be real beside values from `low` to `high`."""
+    distance = max(low - value, value - high)
     n_ranges = _RANGES_IF_POSITIVE if value > 0 else _RANGES_IF_USUAL
-    if is_code(value) and max(low - value, value - high) > n_ranges * (high - low):
+    is_far = distance > n_ranges * (high - low) or (value <= -999 and low >= 0)
+    # A longitude of -99 or a pressure of 999 is about as large as its neighbours.
+    return is_far and distance > abs(value) / 2 and bool(is_code(value))
+
+
+def refuse_code(title: str, found: FillValue) -> None:
+    if _is_surely_a_code(found.value, found.low, found.high):
         remedy = "drop those rows" if title == "y" else "leave such cells empty (NaN)"
         raise ValueError(
-            f"{title} has {value:.6g} in row {found.row} (from 0), far from its other values. If "
-            f"that marks a missing value, {remedy}. If it is real, change its last digit."
+            f"{title} has {found.value:.6g} in row {found.row} (from 0), far from its other "
+            f"values. If that marks a missing value, {remedy}. If it is real, change it slightly."
         )
 
 
 def refuse_codes(values: np.ndarray, ranges: np.ndarray, title: Callable[[int], str]) -> None:
     """Raise if new rows (n, c) have a code far from both the fit's `ranges` (c, 2) and the rest."""
-    # Most tables are cleared by their extremes alone.
-    if not values.size or max(-np.fmin.reduce(values, None), np.fmax.reduce(values, None)) < 99:
-        return
     low, high = ranges.T
-    below = np.fmin.reduce(values) < low - (high - low)
-    above = np.fmax.reduce(values) > high + (high - low)
+    # Most columns are cleared by their extremes alone.
+    below = np.fmin.reduce(values, initial=0) < np.minimum(low, -_SMALLEST_CODE / 2)
+    above = np.fmax.reduce(values, initial=0) > np.maximum(high, _SMALLEST_CODE / 2)
     for column in np.flatnonzero(below | above).tolist():
         cells = values[:, column]
         distinct = np.unique(cells[(cells < low[column]) | (cells > high[column])])
         ends = np.r_[distinct[:_MOST_AT_EACH_END], distinct[-_MOST_AT_EACH_END:]]
-        codes = ends[is_code(ends)]
-        others = np.r_[distinct[~np.isin(distinct, codes)], ranges[column]]
-        for code in codes.tolist():
+        for code in (codes := ends[is_code(ends)]).tolist():
+            others = np.r_[distinct[~np.isin(distinct, codes)], ranges[column]]
             row = int(np.argmax(cells == code))
             refuse_code(title(column), FillValue(column, row, code, others.min(), others.max()))
 
@@ -90,7 +94,8 @@ def _stands_apart(value: float, low: float, high: float, n_others: int) -> bool:
     ranges_away = max(low - value, value - high) / (high - low)
     if ranges_away > _RANGES_OTHERWISE and n_others >= _FEWEST_OTHERS:
         return True
-    return ranges_away > _RANGES_IF_USUAL and bool(is_code(value))
+    is_far_code = ranges_away > _RANGES_IF_USUAL and bool(is_code(value))
+    return is_far_code or _is_surely_a_code(value, low, high)
 
 
 def _suspects(distinct: list[float]) -> list[float]:

@@ -23,7 +23,7 @@ _NUMBER = Column()
 
 
 @cache
-def _stand_in(owner: str) -> type[BaseEstimator]:
+def _empty_estimator(owner: str) -> type[BaseEstimator]:
     """Scikit-learn's checks keep the columns on an estimator, and name its class in messages."""
     return type(owner, (BaseEstimator,), {})
 
@@ -69,7 +69,7 @@ class Schema:
     @classmethod
     def of_numbers(cls, owner: str, X: Any, geographic: bool) -> tuple["Schema", np.ndarray]:
         """The schema of numeric training inputs in memory, and their checked cells (n, d)."""
-        estimator = _stand_in(owner)()
+        estimator = _empty_estimator(owner)()
         cells = arrays.check_inputs(estimator, X, reset=True, geographic=geographic, gaps=True)
         names = tuple(getattr(estimator, "feature_names_in_", ())) or None
         return cls(owner, estimator.n_features_in_, names, geographic), cells
@@ -185,7 +185,7 @@ class Schema:
         return bool(self.names or self.columns or any(self.n_gaps))
 
     def _check_numbers(self, X: Any) -> np.ndarray:
-        estimator = _stand_in(self.owner)()
+        estimator = _empty_estimator(self.owner)()
         vars(estimator).update(self.attributes())
         return arrays.check_inputs(
             estimator, X, reset=False, geographic=self.geographic, gaps=self.takes_gaps

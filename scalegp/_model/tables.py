@@ -13,7 +13,7 @@ from scalegp._data.rows import ArrayRows, Batch, Rows
 from scalegp._data.schema import Schema
 from scalegp._model.settings import Settings, trend_columns
 from scalegp._selection.codes import Scores, class_scores, normal_scores
-from scalegp._selection.features import Wishes, choose_features
+from scalegp._selection.features import choose_features
 from scalegp._selection.table_pilot import with_gap_noise
 from scalegp._selection.thresholds import TABLE_SAMPLE
 from scalegp.kernels._inspection import named_columns
@@ -56,14 +56,13 @@ def encoded(
     if schema.ranges is None and schema.encoding is None:
         schema = with_ranges(schema, raw, settings)
     # A kernel that a search found must meet the same features again.
-    names_a_twin = any(name.startswith("asinh(") for name in named_columns(settings.kernel))
-    may_straighten = isinstance(settings.kernel, str) or names_a_twin
-    if schema.encoding is not None or not (schema.is_mixed or raw.has_gaps or may_straighten):
+    names_an_asinh = any(name.startswith("asinh(") for name in named_columns(settings.kernel))
+    allow_asinh = isinstance(settings.kernel, str) or names_an_asinh
+    if schema.encoding is not None or not (schema.is_mixed or raw.has_gaps or allow_asinh):
         return schema, raw
-    wishes = Wishes(trend_columns(schema, settings), may_straighten, settings.seed)
-    return choose_features(
-        schema, raw, scores() if scores else _scores(schema, raw, settings), wishes
-    )
+    scored = scores() if scores else _scores(schema, raw, settings)
+    in_trend = trend_columns(schema, settings)
+    return choose_features(schema, raw, scored, in_trend, allow_asinh, settings.seed)
 
 
 def for_table(schema: Schema, settings: Settings) -> Settings:

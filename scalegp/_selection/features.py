@@ -1,7 +1,7 @@
 """Choosing the features of a table. They follow from its rows, and from few of the arguments."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -17,20 +17,6 @@ from scalegp._selection.table_pilot import Pilot
 
 _IDENTIFIER = re.compile(r"(^|[ _.])(id|fid|index|row)$", re.IGNORECASE)
 _CHUNK_ROWS = 2**15
-
-
-@dataclass(frozen=True)
-class Wishes:
-    """What the user's arguments ask of the features.
-
-    Attributes:
-        in_trend: The columns that have a slope, if only some do.
-        may_straighten: Whether a table of plain numbers may be straightened too.
-    """
-
-    in_trend: tuple[int, ...]
-    may_straighten: bool
-    seed: int
 
 
 def _count_gaps(n_columns: int, rows: Batch) -> Sums:
@@ -97,25 +83,25 @@ def _gap_flags(schema: Schema, cells: np.ndarray, scores: np.ndarray) -> list[Fe
 
 
 def _skewed(schema: Schema, cells: np.ndarray, in_trend: tuple[int, ...]) -> list[Feature]:
-    """A straightened twin for each column of amounts with a long upper tail."""
+    """An asinh feature for each column of amounts with a long upper tail."""
     as_they_are = {schema.time_column, *in_trend, *((0, 1) if schema.geographic else ())}
-    twins = []
+    skewed = []
     for column in schema.of_kind("number", "duration"):
         values = cells[:, column][~np.isnan(cells[:, column])]
         if column in as_they_are or len(np.unique(values)) < thresholds.FEWEST_AMOUNTS:
             continue
         if values.min() >= 0 and stats.skew(values / values.max()) > thresholds.SKEWED_INPUT:
             unit = float(np.quantile(values[values > 0], thresholds.STRAIGHT_FROM))
-            twins.append(Feature(f"asinh({schema.label(column)})", column, "straight", unit=unit))
-    return twins
+            skewed.append(Feature(f"asinh({schema.label(column)})", column, "straight", unit=unit))
+    return skewed
 
 
 def _straightening_helps(encoding: Encoding, sample: Batch, score: np.ndarray) -> bool:
-    """By the evidence of two pilots. The twins go together, as ratios need them all."""
+    """By the evidence of two pilot fits. Asinh features go together, as ratios need them all."""
     X = encoding.of_training_rows(sample).X.numpy()
     X = Gaps.of(X, encoding.features).filled(X)
-    crooked = [feature for feature in encoding.features if feature.role != "straight"]
-    before = Pilot(X[:, kernel_features(crooked)], score)
+    plain = [feature for feature in encoding.features if feature.role != "straight"]
+    before = Pilot(X[:, kernel_features(plain)], score)
     after = Pilot(X[:, kernel_features(encoding.features)], score)
     return after.score > before.score + thresholds.CLEAR_WIN
 
@@ -142,15 +128,24 @@ def identifier_warnings(schema: Schema, raw: Rows) -> list[str]:
 
 
 def choose_features(
-    schema: Schema, raw: Rows, scores: Scores, wishes: Wishes
+    schema: Schema,
+    raw: Rows,
+    scores: Scores,
+    in_trend: tuple[int, ...],
+    allow_asinh: bool,
+    seed: int,
 ) -> tuple[Schema, Rows]:
-    """The schema with any encoding, and the rows of cells as rows of features, with NaN in gaps."""
+    """The schema with any encoding, and the rows of cells as rows of features, with NaN in gaps.
+
+    `in_trend` are the columns that `mean=` lists. With `allow_asinh`, a table of plain numbers may
+    get asinh features too.
+    """
     has_to_encode = schema.is_mixed or raw.has_gaps
     n_gaps = _n_gaps(schema, raw)
     schema.require_places_and_times(n_gaps)
     has_categories = bool(schema.of_kind("category"))
     cells = raw.numbered() if has_categories else raw
-    sample = cells.sample(thresholds.TABLE_SAMPLE, wishes.seed)
+    sample = cells.sample(thresholds.TABLE_SAMPLE, seed)
     sampled_scores = scores(sample)
 
     features = list(schema.features)
@@ -159,15 +154,15 @@ def choose_features(
             features[code.column] = code
         else:
             features.append(code)
-    features += _levels_and_dummies(schema, wishes.in_trend)
+    features += _levels_and_dummies(schema, in_trend)
     features += _gap_flags(schema, sample.X.numpy(), sampled_scores)
     encoding = Encoding(tuple(features), n_gaps, raw.count)
 
-    if (schema.is_mixed or wishes.may_straighten) and raw.count >= thresholds.PILOT_FROM:
-        twins = _skewed(schema, sample.X.numpy(), wishes.in_trend)
-        straightened = replace(encoding, features=(*features, *twins))
+    if (schema.is_mixed or allow_asinh) and raw.count >= thresholds.PILOT_FROM:
+        skewed = _skewed(schema, sample.X.numpy(), in_trend)
+        straightened = replace(encoding, features=(*features, *skewed))
         commonest = sampled_scores[:, sampled_scores.std(0).argmax()]
-        if twins and _straightening_helps(straightened, sample, commonest):
+        if skewed and _straightening_helps(straightened, sample, commonest):
             encoding = straightened
     if not has_to_encode and len(encoding.features) == schema.n_columns:
         return schema, raw

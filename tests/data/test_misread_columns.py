@@ -54,6 +54,16 @@ def test_a_code_that_other_values_lead_up_to_is_a_value():
     assert np.isfinite(gp.predict([[999.0]])).all()
 
 
+def test_a_code_is_told_by_its_sign_but_not_among_values_of_its_size():
+    inputs = X * [2, 1e5] + [-104, 0]
+    gp = held(RBF([1.0, 1e4], 1.0), 0.01).fit(inputs, y)
+    assert np.isfinite(gp.predict([[-99.0, 5.0]])).all()
+    with pytest.raises(ValueError, match="column 1 of X has -9999"):
+        gp.predict([[-103.0, -9999.0]])
+    with pytest.raises(ValueError, match="y has -999 "):
+        gp.fit(X, with_cell(inputs[:, 1], -999))
+
+
 @pytest.mark.filterwarnings("ignore:The fit is flat")
 def test_another_far_value_draws_a_warning():
     readings = with_cell(15 + y, -7777)

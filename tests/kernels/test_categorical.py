@@ -42,7 +42,8 @@ def test_sums_and_products_match_the_dense_formula_at_old_and_new_levels(combine
     queries = pd.DataFrame({"x": [0.2, 0.5, 0.9], "soil": ["a", "e", "new"]})
     mean, covariance, evidence = oracles.exact(dense, X, y, 0.01, np.c_[queries.x, [0, 4, 9]])
     expected = mean, np.sqrt(covariance.diagonal())
-    assert_agree(gp.predict(queries, True, latent=True), expected, 1e-6)
+    with pytest.warns(UserWarning, match="new level"):
+        assert_agree(gp.predict(queries, True, latent=True), expected, 1e-6)
     assert gp.log_evidence_ == pytest.approx(evidence)
 
 

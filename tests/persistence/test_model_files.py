@@ -25,6 +25,7 @@ def saved(tmp_path):
     return tmp_path / "model.sgp"
 
 
+@pytest.mark.filterwarnings("ignore:The column 'soil' has 1 new level")
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("*.sgp")), ids=lambda path: path.stem)
 def test_released_files_give_the_same_answers(path):
     expected = json.loads(path.with_suffix(".json").read_text())
