@@ -178,7 +178,7 @@ class _Csv:
                 numbers = start + np.arange(len(batch) + len(aside) + 1)
                 is_odd = np.isin(numbers, list(aside))
                 is_odd = is_odd[: np.flatnonzero(~is_odd)[len(batch)]]
-                odd = [aside.pop(start + row) for row in np.flatnonzero(is_odd)]
+                odd = [aside.pop(start + row) for row in np.flatnonzero(is_odd).tolist()]
                 yield self._merged(batch, list(csv.reader(odd, delimiter=self.separator)), is_odd)
                 start += len(is_odd)
 

@@ -45,8 +45,8 @@ def _read_runs(table: Table, parameters: dict[str, Parameter], outcomes: list[st
         parts.append(pd.DataFrame(values, columns=list(uses)))
         for name in (name for name, use in uses.items() if use.column.kind == "category"):
             places, labels = labels_of(as_series(rows.column(uses[name].position)))
-            if isinstance(parameter := parameters.get(name), Categorical):
-                labels = [_level(text, parameter, table.dialect.decimal_mark) for text in labels]
+            if isinstance(category := parameters.get(name), Categorical):
+                labels = [_level(text, category, table.dialect.decimal_mark) for text in labels]
             parts[-1][name] = np.array(labels, dtype=object)[places]
     return pd.concat(parts, ignore_index=True)
 

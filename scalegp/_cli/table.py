@@ -16,10 +16,7 @@ from scalegp._data.arrays import GIVE_VARIANCES
 from scalegp._data.columns import AMOUNT, NUMBER, Column, as_series, as_text, matching
 from scalegp._data.tables import from_arrow
 
-_SUMMARY = (
-    r"(?i)^\s*((\S+ )?(sub-?)?totals?|sum|mean|average|avg|median|min(imum)?|max(imum)?|count"
-    r"|sd|st(an)?d(ard)?[. ]*(dev\w*)?)[.:]?\s*$"
-)
+_SUMMARY = r"(?i)^\s*((\S+ )?(sub-?)?totals?|sum|mean|average|avg|median|std?[. ]*dev)[.:]?\s*$"
 # Summaries are sought among this many rows at the end, and under no fewer than this many others.
 _FOOTER_ROWS = 8
 _FEWEST_SUMMED = 5

@@ -95,14 +95,10 @@ def count_kinds(cells: pd.Series) -> Counter[str]:
     """How many cells are filled, and how many hold each kind. The counts of parts add up."""
     if typed := _TYPED.get(infer_dtype(cells)):
         return Counter(dict.fromkeys(("filled", typed), len(cells)))
-    texts = as_text(cells).drop_null()
-    others = texts.filter(~matching(texts, NUMBER))
-    return Counter(
-        filled=len(texts),
-        number=len(texts) - len(others),
-        amount=int(matching(others, AMOUNT).sum()),
-        time=int(matching(others, DATE).sum()),
-    )
+    repeats = cells.value_counts(sort=False)
+    texts, counts = as_text(repeats.index.to_series()), repeats.to_numpy()
+    patterns = {"filled": "", "number": NUMBER, "amount": AMOUNT, "time": DATE}
+    return Counter({key: int(counts[matching(texts, one)].sum()) for key, one in patterns.items()})
 
 
 def kind_of(counts: Counter[str]) -> Kind:
@@ -126,6 +122,11 @@ def _label(value: Any) -> str:
 def as_whole(label: str) -> str:
     """Programs write the label 3 as 3.0 if its column has a gap or a fraction."""
     return label[:-2] if re.fullmatch(r"-?\d+\.0", label) else label
+
+
+def loosely(label: str) -> str:
+    """What is left of a label without its letter case, its letters' width and a final stop."""
+    return unicodedata.normalize("NFKC", label).casefold().rstrip(".") or label
 
 
 def labels_of(cells: pd.Series) -> tuple[np.ndarray, list[str]]:
@@ -225,8 +226,8 @@ class Column:
             )
         if self.levels and (values < 0).any():
             new = labels_of(cells[values < 0])[1]
-            known = {level.casefold().rstrip(".").lstrip("0"): level for level in self.levels}
-            alike = [known.get(label.casefold().rstrip(".").lstrip("0")) for label in new]
+            known = {loosely(level).lstrip("0"): level for level in self.levels}
+            alike = [known.get(loosely(label).lstrip("0")) for label in new]
             warnings.warn(
                 f"The column {cells.name!r} has {len(new):,} new level(s), such as {new[:5]}. "
                 "They are predicted as an average level, with a wider std. The fit had labels like "

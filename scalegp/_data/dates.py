@@ -7,14 +7,14 @@ zone. A fit settles them from its whole column and remembers them. What stays op
 import re
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
 # A Series of a datetime type, or trimmed text.
-Dates = pd.Series | pa.Array
+Dates: TypeAlias = pd.Series | pa.Array
 # What cells show of their column's style, such as ("zone", "+02:00") or ("day_first", True).
 Clues = set[tuple[str, Any]]
 
@@ -75,8 +75,10 @@ def clues_in(cells: Dates) -> Clues:
     cells = _typed_if_iso(cells)
     orders: set[bool] = set()
     if isinstance(cells, pd.Series):
-        times = cells.dropna()
-        zones, years = {pa.array(times.iloc[:1]).type.tz} if len(times) else set(), times.dt.year
+        ends = cells.agg(["min", "max"]).dropna()
+        if ends.empty:
+            return set()
+        zones, years = {pa.array(ends).type.tz}, ends.dt.year
     else:
         texts = _distinct(cells)[1]
         texts = _with_centuries(texts[texts != ""], *_AGREED_YEARS)
@@ -152,7 +154,7 @@ class DateStyle:
         return texts.str.replace(_TWO_NUMBERS, in_order, regex=True)
 
     def _since_1970(self, times: pd.Series) -> np.ndarray:
-        if times.isna().all():
+        if pd.isna(times.array).all():
             return np.full(len(times), np.nan)
         has_zone = times.dt.tz is not None
         if has_zone and self.zone is None:
@@ -165,8 +167,8 @@ class DateStyle:
         if self.zone is not None:
             times = times.dt.tz_convert(None)
         # One unit, so that equal times give equal days whichever they came in.
-        elapsed = times.astype("datetime64[us]") - pd.Timestamp(0, unit="s")
-        return (elapsed / pd.Timedelta(days=1)).to_numpy(float, na_value=np.nan)
+        elapsed = times.to_numpy("datetime64[us]") - np.datetime64(0, "us")
+        return elapsed / np.timedelta64(1, "D")
 
     def _in_own_zone(self, times: pd.Series) -> pd.Series:
         if self.zone == _SEVERAL_ZONES:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from scalegp._data.rows import Batch, Rows, Sums, greater
-from scalegp._runtime.memory import chunk_rows
+from scalegp._runtime.memory import chunk_rows, spans
 
 # What instruments, NetCDF, GDAL and integer types commonly use, with either sign.
 _SIZES = (999, 999.9, 8888, 9999, 9999.9, 32767, 32768, 65535, 99999, 999999, 9999999)
@@ -33,6 +33,7 @@ _RANGES_IF_POSITIVE = 5
 # The range of fewer distinct values says too little about a value that is not a usual one.
 _FEWEST_OTHERS = 10
 _MOST_AT_EACH_END = 2
+_BLOCK_ROWS = 2**13
 
 
 @dataclass(frozen=True)
@@ -76,10 +77,13 @@ def refuse_code(title: str, found: FillValue) -> None:
 def refuse_codes(values: np.ndarray, ranges: np.ndarray, title: Callable[[int], str]) -> None:
     """Raise if new rows (n, c) have a code far from both the fit's `ranges` (c, 2) and the rest."""
     low, high = ranges.T
-    # Most columns are cleared by their extremes alone.
-    below = np.fmin.reduce(values, initial=0) < np.minimum(low, -_SMALLEST_CODE / 2)
-    above = np.fmax.reduce(values, initial=0) > np.maximum(high, _SMALLEST_CODE / 2)
-    for column in np.flatnonzero(below | above).tolist():
+    least, most = np.minimum(low, -_SMALLEST_CODE / 2), np.maximum(high, _SMALLEST_CODE / 2)
+    is_suspect = np.zeros(len(ranges), bool)
+    for part in spans(len(values), _BLOCK_ROWS):
+        # NumPy is slow along short rows.
+        block = np.asfortranarray(values[part])
+        is_suspect |= ((block < least) | (block > most)).any(axis=0)
+    for column in np.flatnonzero(is_suspect).tolist():
         cells = values[:, column]
         distinct = np.unique(cells[(cells < low[column]) | (cells > high[column])])
         ends = np.r_[distinct[:_MOST_AT_EACH_END], distinct[-_MOST_AT_EACH_END:]]

@@ -20,6 +20,7 @@ from scalegp._data.columns import (
     count_kinds,
     kind_of,
     labels_of,
+    loosely,
 )
 from scalegp._data.dates import DateStyle, clues_in
 from scalegp._runtime.devices import on_host
@@ -86,13 +87,13 @@ def _details(kinds: list[Kind], part: pd.DataFrame) -> list[Iterable[Any]]:
 
 
 def require_one_spelling(title: Any, labels: Iterable[str], otherwise: str) -> None:
-    """Refuse labels that differ only in letter case. `otherwise` is the remedy if that is meant."""
+    """Refuse labels such as `Clay` and `clay`. `otherwise` is the remedy if that is meant."""
     spellings: dict[str, str] = {}
     for label in sorted(labels):
-        if (other := spellings.setdefault(label.casefold(), label)) != label:
+        if (other := spellings.setdefault(loosely(label), label)) != label:
             raise ValueError(
-                f"The column {title!r} has both {other!r} and {label!r}, which differ only in "
-                f"letter case. Spell them alike; or, if they are different labels, {otherwise}."
+                f"The column {title!r} has both {other!r} and {label!r}, which look like one "
+                f"label. Spell them alike; or, if they are different labels, {otherwise}."
             )
 
 

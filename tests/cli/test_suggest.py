@@ -73,7 +73,7 @@ def test_it_proposes_what_the_library_does(results):
     limits = [Constraint({"heat": 1, "turns": 5}, high=130), Constraint("impurity", high=0.5)]
     lab = Optimizer(space, objectives={"yield": "max"}, constraints=limits)
     runs = lab.ask(9)
-    lab.tell(runs[:7], results[["yield", "impurity"]][:7].replace("Failed", np.nan))
+    lab.tell(runs[:7], results[["yield", "impurity"]][:7].apply(pd.to_numeric, errors="coerce"))
     lab.tell(runs[7:8], results[["yield"]][7:8])
     expected, found = lab.ask(3), pd.read_csv(io.StringIO(suggest()), dtype={"ligand": str})
     assert list(found) == [*space, "yield", "impurity", "note"]

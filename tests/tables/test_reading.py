@@ -126,6 +126,7 @@ def test_the_commands_model_remembers_its_dates_in_its_file():
         (["low", "high", "3"] * 8, "'low'"),
         ([*TIMES[:23].astype(str), "soon"], "'soon'"),
         (["oak", "elm", "Oak"] * 8, "'Oak' and 'oak'"),
+        (["oak", "elm", "elm."] * 8, "'elm' and 'elm.'"),
     ],
 )
 def test_a_mixed_column_is_refused_unless_it_is_listed(cells, named):
