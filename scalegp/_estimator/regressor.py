@@ -13,7 +13,8 @@ from sklearn.base import RegressorMixin, clone
 from sklearn.metrics import r2_score
 from sklearn.utils import Tags
 
-from scalegp._data.dask_arrays import is_dask
+from scalegp._data.arrays import require_same_order
+from scalegp._data.dask_rows import is_dask
 from scalegp._data.opening import name_of, training_rows
 from scalegp._data.rows import Rows
 from scalegp._data.schema import Schema
@@ -345,6 +346,7 @@ class GPRegressor(RegressorMixin, GPModel):
 
         After a fit with `exposure`, these rows need theirs too.
         """
+        require_same_order(X, y, "y")
         mean = self.predict(X, exposure=exposure)
         if outputs := self._several():
             return several.mean_r2(outputs, mean, y, on_host(sample_weight))
