@@ -19,6 +19,7 @@ class Parquet:
         inputs: The columns to predict from. By default a fit takes all the others except a
             pandas index, and a fitted model takes its own.
         noise_var: A column of known noise variances, if there is one.
+        exposure, censored: Likewise, the columns for those arguments of `fit`.
     """
 
     path: PathLike
@@ -26,3 +27,5 @@ class Parquet:
     inputs: Sequence[str] | None = None
     _: KW_ONLY
     noise_var: str | None = None
+    exposure: str | None = None
+    censored: str | None = None

@@ -125,7 +125,7 @@ def check_kernel(kernel: Any, X: ArrayLike | None = None) -> None:
 def _check_distribution(likelihood: Likelihood, latent: float, rng: np.random.Generator) -> None:
     """Its density against its own distribution function and draws, about one latent value."""
     std, noise = 0.3, 0.2
-    many = likelihood._predictive(np.full(_DRAWS, latent), np.full(_DRAWS, std**2), noise, 0.0)
+    many = likelihood._predictive(np.full(_DRAWS, latent), np.full(_DRAWS, std**2), noise, 1.0)
     draws = many.observe(latent + std * rng.standard_normal((_DRAWS, 1)), rng)[:, 0]
     levels = np.array([0.2, 0.5, 0.8])
     few = many.take(slice(len(levels)))
@@ -166,7 +166,9 @@ def check_likelihood(likelihood: Likelihood, latent: ArrayLike = (-1.0, 0.0, 1.5
 
     X = np.linspace(0, 1, 200)[:, None]
     f = values.min() + np.ptp(values) * np.sin(3 * X[:, 0]) ** 2
-    y = complete._predictive(f, 0 * f, 0.2, 0.0).observe(f[:, None], rng)[:, 0]
+    y = complete._predictive(f, 0 * f, 0.2 * complete._has_noise, 1.0).observe(f[:, None], rng)[
+        :, 0
+    ]
     with warnings.catch_warnings(action="ignore"):
         gp = GPRegressor(RBF(), likelihood=likelihood).fit(X, y)
     mean, std = gp.predict(X, return_std=True, latent=True)

@@ -148,7 +148,7 @@ class Observed:
 
     @property
     def extras(self) -> dict[str, str]:
-        """By the arguments of `fit`. The known noise comes last."""
+        """By the arguments of `fit`."""
         given = {"censored": self.censored, "exposure": self.exposure, "noise_var": self.noise_var}
         return {argument: name for argument, name in given.items() if name}
 
@@ -158,7 +158,7 @@ class Observed:
 
     @property
     def can_stream(self) -> bool:
-        return len(self.targets) == 1 and not (self.are_classes or self.censored or self.exposure)
+        return len(self.targets) == 1 and not self.are_classes
 
     def uses(self, table: Table) -> list[Use]:
         """One of several targets may be missing from a row."""
@@ -239,8 +239,8 @@ def staged(
             write_parquet(path, schema, batches())
         try:
             if observed.can_stream:
-                noise_var = outputs[-1] if observed.noise_var else None
-                yield Data(Parquet(path, outputs[0], inputs, noise_var=noise_var), None, {})
+                extras = dict(zip(observed.extras, outputs[1:], strict=True))
+                yield Data(Parquet(path, outputs[0], inputs, **extras), None, {})
             else:
                 yield _in_memory(path, inputs, outputs, observed)
         except ValueError as error:

@@ -41,11 +41,8 @@ def _regressor(
 ) -> GPRegressor:
     likelihood = resolve_likelihood(likelihood_name)
     likelihood._check_noise(None, bool(observed.noise_var))
-    if calibrate and (not likelihood._conjugate or len(observed.targets) > 1):
-        raise ValueError(
-            "--calibrate needs Gaussian noise and one target. With another likelihood, use "
-            "`scalegp calibrate` on held-out rows."
-        )
+    if calibrate and len(observed.targets) > 1:
+        raise ValueError("--calibrate needs one target. Fit a model to each.")
     transforms = [_transform(text) for text in columns.split_names(transform or "none")]
     for one in transforms:
         check_transform(one, likelihood)

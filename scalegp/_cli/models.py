@@ -31,4 +31,4 @@ def target_names(gp: Model) -> list[str]:
 
 
 def keeps_rows(gp: GPRegressor) -> bool:
-    return gp._fitted().kept_rows is not None
+    return gp._fitted().pseudo.kept_rows is not None

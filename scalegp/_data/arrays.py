@@ -1,7 +1,7 @@
 """Checks of the user's arrays, with errors that name the cause and the remedy."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from sklearn.utils.validation import check_array, column_or_1d, validate_data
 from scalegp._data import tables
 from scalegp._data.columns import Column
 from scalegp._data.extent import named_north_first
+from scalegp._data.rows import Extras
 from scalegp._runtime.devices import on_host
 from scalegp._runtime.memory import chunk_rows, spans
 from scalegp.sources import Parquet
@@ -57,21 +58,28 @@ def find_marked(values: np.ndarray, test: Callable[[np.ndarray], np.ndarray]) ->
     return Marked(row, column, float(table[row].flat[column]), n_rows)
 
 
-def find_bad_cells(
-    values: np.ndarray, *, ends_in_noise: bool = False, n_with_gaps: int = 0
-) -> Marked | None:
-    """The cells of `values` (n,) or (n, c) that are not finite, or are negative variances.
+# Which finite values each extra cannot take.
+_IS_IMPOSSIBLE: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "noise_var": lambda variances: variances < 0,
+    "exposure": lambda exposures: exposures <= 0,
+    "censored": lambda marks: ~np.isin(marks, (-1, 0, 1)),
+}
 
-    `ends_in_noise` says that the last column, or the only one, holds known noise variances. The
-    first `n_with_gaps` columns may hold NaN.
+
+def find_bad_cells(
+    values: np.ndarray, *, extras: Sequence[str] = (), n_with_gaps: int = 0
+) -> Marked | None:
+    """The cells of `values` (n,) or (n, c) that are not finite, or that an extra cannot take.
+
+    `extras` names the last columns. The first `n_with_gaps` columns may hold NaN.
     """
 
     def is_bad(part: np.ndarray) -> np.ndarray:
         marks = ~np.isfinite(part)
         if n_with_gaps and marks.any():
             marks[:, :n_with_gaps] &= ~np.isnan(part[:, :n_with_gaps])
-        if ends_in_noise:
-            marks[:, -1] |= part[:, -1] < 0
+        for column, name in enumerate(extras, -len(extras)):
+            marks[:, column] |= _IS_IMPOSSIBLE[name](part[:, column])
         return marks
 
     return find_marked(values, is_bad)
@@ -292,9 +300,7 @@ def _one_for_each_row(given: Any, name: str, n_rows: int) -> np.ndarray:
     return np.broadcast_to(values.reshape(-1), n_rows)
 
 
-def check_exposure(exposure: Any, n_rows: int) -> np.ndarray | None:
-    if exposure is None:
-        return None
+def _check_exposure(exposure: Any, n_rows: int) -> np.ndarray:
     values = _one_for_each_row(exposure, "exposure", n_rows).astype(float)
     wrong = np.flatnonzero(~(np.isfinite(values) & (values > 0)))
     if len(wrong):
@@ -305,10 +311,8 @@ def check_exposure(exposure: Any, n_rows: int) -> np.ndarray | None:
     return values
 
 
-def check_censored(censored: Any, n_rows: int) -> np.ndarray | None:
+def _check_censored(censored: Any, n_rows: int) -> np.ndarray | None:
     """The marks (n,), or None if no row has one."""
-    if censored is None:
-        return None
     values = _one_for_each_row(censored, "censored", n_rows)
     if values.dtype == bool or not np.isin(values, (-1, 0, 1)).all():
         raise ValueError(
@@ -316,3 +320,19 @@ def check_censored(censored: Any, n_rows: int) -> np.ndarray | None:
             "it is at least y. For a mask of the rows below a limit, pass np.where(mask, -1, 0)."
         )
     return values.astype(float) if values.any() else None
+
+
+def given_extras(**arguments: Any) -> Extras:
+    return {name: given for name, given in arguments.items() if given is not None}
+
+
+def check_extras(X: Any, extras: Extras, n_rows: int) -> Extras:
+    """An array (n,) for each of the extras of the rows X, from one number or one per row."""
+    checks = {
+        "noise_var": check_noise_var,
+        "exposure": _check_exposure,
+        "censored": _check_censored,
+    }
+    for name, given in extras.items():
+        require_same_order(X, given, name)
+    return given_extras(**{name: checks[name](given, n_rows) for name, given in extras.items()})

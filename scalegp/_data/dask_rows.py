@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 
 from scalegp._data.arrays import DROP_OR_FILL, find_bad_cells
-from scalegp._data.rows import Add, ArrayRows, Batch, PassSoFar, Rows, Sums, add_sums, added
+from scalegp._data.rows import Add, ArrayRows, Batch, Extras, PassSoFar, Rows, Sums, add_sums, added
 from scalegp._data.samples import reservoir_places
 from scalegp._data.summary import Summary, join_summaries
 from scalegp._data.tables import Columns, EachPart, read_frame
@@ -30,7 +30,7 @@ _RESERVOIR_NUMBERS = 2**20
 # How many sums each task of the tree adds.
 _BRANCHES = 8
 
-# The blocks of X, y and perhaps noise_var that make up one partition, by name.
+# The blocks of X, y and any extras that make up one partition, by name.
 Partition = dict[str, Any]
 
 
@@ -198,17 +198,15 @@ def _checked_rows(
         if name == "X" and gaps and np.isnan(values).any():
             has_gaps = True
             n_with_gaps = values.shape[1]
-        is_noise = name == "noise_var"
-        if bad := find_bad_cells(values, ends_in_noise=is_noise, n_with_gaps=n_with_gaps):
+        extras = [] if name in ("X", "y") else [name]
+        if bad := find_bad_cells(values, extras=extras, n_with_gaps=n_with_gaps):
             row = bad.row
             raise ValueError(
                 f"{name} has {bad.value} in partition {number}, row {row} (row {start + row} "
                 f"of the whole, from 0). {DROP_OR_FILL}"
             )
         checked[name] = values
-    summary = Summary.of(
-        ArrayRows(checked["X"], checked["y"], checked.get("noise_var")), geographic
-    )
+    summary = Summary.of(ArrayRows(**checked), geographic)
     return {name: values[places] for name, values in checked.items()}, has_gaps, tuple(summary)
 
 
@@ -243,7 +241,7 @@ class DaskRows(Rows):
 
     @classmethod
     def open(
-        cls, X: Any, y: Any, noise_var: Any, seed: int, gaps: bool = False, geographic: bool = False
+        cls, X: Any, y: Any, extras: Extras, seed: int, gaps: bool = False, geographic: bool = False
     ) -> "DaskRows":
         """Check and summarise every row where it lies, and fetch the reservoir.
 
@@ -251,8 +249,7 @@ class DaskRows(Rows):
         """
         import dask
 
-        columns = {"y": y} if noise_var is None else {"y": y, "noise_var": noise_var}
-        arrays = _aligned_arrays(X, columns)
+        arrays = _aligned_arrays(X, {"y": y, **extras})
         count, width = arrays["X"].shape
         ordered = not unordered_steps(arrays["X"])
         # Optimising each array alone would undo the sharing of their reading, and of their order.
@@ -276,7 +273,7 @@ class DaskRows(Rows):
             start += length
         fetched, with_gaps, summaries = zip(*dask.compute(*fetches), strict=True)
         reservoir = {name: np.concatenate([part[name] for part in fetched]) for name in arrays}
-        sampled = ArrayRows(reservoir["X"], reservoir["y"], reservoir.get("noise_var"))
+        sampled = ArrayRows(**reservoir)
         rows = cls(
             partitions, starts, count, sampled, places, ordered=ordered, has_gaps=any(with_gaps)
         )

@@ -8,7 +8,7 @@ import numpy as np
 
 from scalegp._data import arrays, tables
 from scalegp._data.dask_rows import DaskRows, dask_parts, is_dask, read_dask
-from scalegp._data.rows import ArrayRows, Batch, Rows
+from scalegp._data.rows import ArrayRows, Batch, Extras, Rows
 from scalegp._data.schema import Encoded, Schema
 from scalegp.sources import Parquet
 
@@ -51,12 +51,11 @@ def training_cells(
     return schema, schema.cells(frame)
 
 
-def _array_rows(cells: np.ndarray, X: Any, y: Any, noise_var: Any) -> ArrayRows:
+def _array_rows(cells: np.ndarray, X: Any, y: Any, extras: Extras) -> ArrayRows:
     arrays.require_same_order(X, y, "y")
-    arrays.require_same_order(X, noise_var, "noise_var")
     y = arrays.check_target(y, len(cells))
-    noise_var = arrays.check_noise_var(noise_var, len(cells))
-    return ArrayRows(cells, y, noise_var, has_gaps=bool(arrays.columns_with_gaps(cells).any()))
+    extras = arrays.check_extras(X, extras, len(cells))
+    return ArrayRows(cells, y, **extras, has_gaps=bool(arrays.columns_with_gaps(cells).any()))
 
 
 def _dask_titles(X: Any) -> Sequence[Any]:
@@ -73,24 +72,31 @@ def dask_cells(schema: Schema, X: Any) -> Any:
     return read_dask(schema.readers, X)
 
 
-def _dask_rows(schema: Schema, X: Any, y: Any, noise_var: Any, seed: int, gaps: bool) -> Rows:
+def _dask_rows(schema: Schema, X: Any, y: Any, extras: Extras, seed: int, gaps: bool) -> Rows:
     arrays.as_numbers(getattr(y, "_meta", y), "y", arrays.FOR_TEXT_IN_Y)
-    return DaskRows.open(dask_cells(schema, X), y, noise_var, seed, gaps, schema.geographic)
+    return DaskRows.open(dask_cells(schema, X), y, extras, seed, gaps, schema.geographic)
 
 
-def _parquet_columns(source: Parquet, y: Any, noise_var: Any, known: Sequence[str] | None) -> Any:
+def _parquet_columns(source: Parquet, y: Any, extras: Extras, known: Sequence[str] | None) -> Any:
     from scalegp._data.parquet_rows import ParquetColumns
 
-    if y is not None or noise_var is not None:
-        raise ValueError("Pass a Parquet source alone: it names its own target and noise_var.")
+    if y is not None or extras:
+        raise ValueError(
+            "Pass a Parquet source alone: it names its own columns for y, noise_var and the like."
+        )
     if not isinstance(source.target, str):
         raise ValueError("A Parquet source has one target. For several, load it into a DataFrame.")
     inputs = [source.inputs] if isinstance(source.inputs, str) else source.inputs
-    outputs = [source.target] if source.noise_var is None else [source.target, source.noise_var]
+    extras = arrays.given_extras(
+        noise_var=source.noise_var, exposure=source.exposure, censored=source.censored
+    )
+    outputs = [source.target, *extras.values()]
     named = outputs if inputs is None else [*inputs, *outputs]
     if len(set(named)) < len(named):
         raise ValueError(f"The inputs and the target must all be different columns, not {named}.")
-    return ParquetColumns.open(source.path, known if inputs is None else inputs, outputs)
+    return ParquetColumns.open(
+        source.path, known if inputs is None else inputs, source.target, extras
+    )
 
 
 def _on_the_globe(batch: Batch) -> Batch:
@@ -113,12 +119,12 @@ def name_of(column: Any) -> str | None:
 
 
 def training_rows(
-    owner: str, X: Any, y: Any, noise_var: Any, *, geographic: bool, categorical: Listed, seed: int
+    owner: str, X: Any, y: Any, extras: Extras, *, geographic: bool, categorical: Listed, seed: int
 ) -> tuple[Schema, Rows]:
     """The schema of training data of any kind, which has no encoding yet, and rows of cells."""
     rows: Rows
     if isinstance(X, Parquet):
-        found = _parquet_columns(X, y, noise_var, None)
+        found = _parquet_columns(X, y, extras, None)
         schema = Schema.of_titles(owner, found.inputs, geographic)
         schema = _surveyed(schema, found.each_part, found.doubtful, categorical)
         rows = _checked(schema, found.rows(schema.readers, seed, gaps=True))
@@ -126,42 +132,42 @@ def training_rows(
         schema = Schema.of_titles(owner, _dask_titles(X), geographic)
         doubtful = tables.not_numeric(tables.as_frame(X._meta))
         schema = _surveyed(schema, dask_parts(X), doubtful, categorical)
-        rows = _checked(schema, _dask_rows(schema, X, y, noise_var, seed, gaps=True))
+        rows = _checked(schema, _dask_rows(schema, X, y, extras, seed, gaps=True))
     else:
         arrays.require_target(y)
         schema, cells = training_cells(owner, X, geographic=geographic, categorical=categorical)
-        rows = _array_rows(cells, X, y, noise_var)
+        rows = _array_rows(cells, X, y, extras)
     return replace(schema, target_name=X.target if isinstance(X, Parquet) else name_of(y)), rows
 
 
-def _cell_rows(schema: Schema, X: Any, y: Any, noise_var: Any) -> Rows:
+def _cell_rows(schema: Schema, X: Any, y: Any, extras: Extras) -> Rows:
     if isinstance(X, Parquet):
-        found = _parquet_columns(X, y, noise_var, schema.names)
+        found = _parquet_columns(X, y, extras, schema.names)
         schema.check_titles(found.inputs)
         return _checked(schema, found.rows(schema.readers, 0, schema.takes_gaps))
     if is_dask(X) and y is not None:
-        return _checked(schema, _dask_rows(schema, X, y, noise_var, 0, schema.takes_gaps))
+        return _checked(schema, _dask_rows(schema, X, y, extras, 0, schema.takes_gaps))
     arrays.require_target(y)
-    return _array_rows(schema.cells(X), X, y, noise_var)
+    return _array_rows(schema.cells(X), X, y, extras)
 
 
-def new_rows(schema: Schema, X: Any, y: Any, noise_var: Any) -> Rows:
+def new_rows(schema: Schema, X: Any, y: Any, extras: Extras) -> Rows:
     """Rows of features that the fit has not seen. Nothing large is copied or loaded."""
     if isinstance(X, Encoded):
-        return _array_rows(X.X, X, y, noise_var)
-    rows = _cell_rows(schema, X, y, noise_var)
+        return _array_rows(X.X, X, y, extras)
+    rows = _cell_rows(schema, X, y, extras)
     schema.refuse_fill_values(rows.reservoir.X, rows.reservoir.y)
     if schema.encoding is None and not rows.has_gaps:
         return rows
     return rows.mapped(schema.encode_rows)
 
 
-def rows_as_fitted(schema: Schema, X: Any, y: Any, noise_var: Any) -> Rows:
+def rows_as_fitted(schema: Schema, X: Any, y: Any, extras: Extras) -> Rows:
     """Training rows again, with the features that they had in the fit."""
     encoding = schema.encoding
     if encoding is None or not encoding.is_learned or isinstance(X, Encoded):
-        return new_rows(schema, X, y, noise_var)
-    rows = _cell_rows(schema, X, y, noise_var)
+        return new_rows(schema, X, y, extras)
+    rows = _cell_rows(schema, X, y, extras)
     if rows.count < encoding.n_rows:
         raise ValueError(
             "A training row's categories are coded by its place among the rows, so pass all "

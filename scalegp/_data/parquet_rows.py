@@ -11,7 +11,7 @@ import pyarrow as pa
 from scalegp._data.arrays import DROP_OR_FILL, find_bad_cells
 from scalegp._data.columns import Column, as_series
 from scalegp._data.parquet_table import ParquetTable
-from scalegp._data.rows import ArrayRows, Batch, Rows
+from scalegp._data.rows import ArrayRows, Batch, Extras, Rows
 from scalegp._data.samples import reservoir_places
 from scalegp._data.tables import Columns, from_arrow
 from scalegp._runtime.files import PathLike
@@ -27,17 +27,20 @@ def _is_numeric(kind: pa.DataType) -> bool:
 
 @dataclass(frozen=True)
 class ParquetColumns:
-    """The columns of a table that are in use. `outputs` are the target and any known noise."""
+    """The columns of a table that are in use. `outputs` are the target and any extras."""
 
     table: ParquetTable
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
+    # The names that `Batch` has for the outputs after the target.
+    extras: tuple[str, ...]
 
     @classmethod
     def open(
-        cls, path: PathLike, inputs: Sequence[str] | None, outputs: Sequence[str]
+        cls, path: PathLike, inputs: Sequence[str] | None, target: str, extras: Extras
     ) -> "ParquetColumns":
         """By default, the inputs are all the columns but the outputs and the index."""
+        outputs = [target, *extras.values()]
         table = ParquetTable(path)
         if not table.parts:
             raise ValueError(f"{path} has no rows.")
@@ -52,7 +55,7 @@ class ParquetColumns:
                     f"{part.file} has no column {absent[0]!r}. Its columns are {list(part.types)}. "
                     "Name those to use in target= and inputs=."
                 )
-        return cls(table, tuple(inputs), tuple(outputs))
+        return cls(table, tuple(inputs), tuple(outputs), tuple(extras))
 
     @property
     def doubtful(self) -> list[int]:
@@ -137,21 +140,20 @@ class ParquetRows(Rows):
         n_inputs = len(self.source.inputs)
         X = numbers[:, :n_inputs]
         y = numbers[:, n_inputs]
-        noise_var = numbers[:, -1] if len(self.source.outputs) > 1 else None
-        return ArrayRows(X, y, noise_var, transforms=self.transforms)
+        extras = dict(zip(self.source.extras, numbers[:, n_inputs + 1 :].T, strict=True))
+        return ArrayRows(X, y, **extras, transforms=self.transforms)
 
     def _read(self) -> Iterator[np.ndarray]:
         """Every row, in order, as checked float64 arrays of the inputs and then the outputs."""
         readers = self.columns + (Column(),) * len(self.source.outputs)
         n_with_gaps = len(self.source.inputs) if self.allows_gaps else 0
-        is_noisy = len(self.source.outputs) > 1
         for file, start, batch in self.source.table.batches(self._names):
             columns = zip(readers, batch.columns, self._names, strict=True)
             try:
                 numbers = np.array([_as_floats(*column, start) for column in columns]).T
             except ValueError as error:
                 raise ValueError(f"{file}: {error}") from None
-            if bad := find_bad_cells(numbers, ends_in_noise=is_noisy, n_with_gaps=n_with_gaps):
+            if bad := find_bad_cells(numbers, extras=self.source.extras, n_with_gaps=n_with_gaps):
                 raise ValueError(
                     f"{file}: the column {self._names[bad.column]!r} has {bad.value} in row "
                     f"{start + bad.row} (from 0). {DROP_OR_FILL}"

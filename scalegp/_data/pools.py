@@ -19,6 +19,16 @@ import torch
 from scalegp._data.rows import Batch
 from scalegp._numerics.grid import label_rows, may_repeat
 
+# Equal rows are pooled if that saves this share of the rows, or if so many at one place would take
+# a sixth of a point's neighbours.
+POOLED_SHARE = 0.02
+_CROWDED_POOL = 5
+
+
+def have_noise(rows: Batch, noise: float | None) -> bool:
+    """Whether the rows have weights to be pooled by. A noise of None is yet to be learned."""
+    return noise is None or noise > 0 or bool((rows.noise_var > 0).all())
+
 
 class EvenPools(ABC):
     """Pools of rows in internal units that all have the same noise.
@@ -109,6 +119,11 @@ class Pools(EvenPools):
         if apart is not None:
             self.labels = label_rows(np.column_stack([self.labels, apart]))
         super().__init__(cell_width, np.bincount(self.labels), rows.X.device)
+
+    @property
+    def are_worth_it(self) -> bool:
+        saves_rows = self.degrees_of_freedom >= POOLED_SHARE * self.n_rows
+        return saves_rows or self.sizes.max() >= _CROWDED_POOL
 
     def total(self, values: np.ndarray) -> np.ndarray:
         """Each pool's sum of the rows' `values` (n,)."""

@@ -1,7 +1,7 @@
 """The one interface through which scaling and the weight-space backends read training rows."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -19,7 +19,9 @@ from scalegp._runtime.progress import Tick, no_tick
 Sums = tuple[Tensor, ...]
 Add = Callable[[Sums, Sums], Sums]
 # The optional fields of a batch, and the value of each in a row that lacks it.
-_IF_ABSENT = {"noise_share": 1.0, "censored": 0.0}
+_IF_ABSENT = {"noise_share": 1.0, "censored": 0.0, "exposure": 1.0}
+# The user's `noise_var`, `exposure` and `censored`, by name. Those that were not given are absent.
+Extras = Mapping[str, Any]
 
 
 class Batch(NamedTuple):
@@ -27,6 +29,7 @@ class Batch(NamedTuple):
 
     Rows that are means of several have only a `noise_share` (n,) of the model's noise variance.
     `censored` (n,) is -1 where the true value is at most y, 1 where it is at least y, and else 0.
+    `exposure` (n,) multiplies a rate. Behind a link, `noise_var` is on the latent scale.
     """
 
     X: Tensor
@@ -34,30 +37,36 @@ class Batch(NamedTuple):
     noise_var: Tensor
     noise_share: Tensor | None = None
     censored: Tensor | None = None
+    exposure: Tensor | None = None
 
-    def _tensors(self) -> dict[str, Tensor]:
+    def tensors(self) -> dict[str, Tensor]:
         """The fields that it has, by name."""
         return {name: part for name, part in self._asdict().items() if part is not None}
 
-    def _filled(self, name: str) -> Tensor:
+    def filled(self, name: str) -> Tensor:
+        """An optional field (n,), with its usual value if the rows lack it."""
         part = getattr(self, name)
         return torch.full_like(self.y, _IF_ABSENT[name]) if part is None else part
 
     def take(self, index: slice | np.ndarray | Tensor) -> "Batch":
-        return Batch(**{name: part[index] for name, part in self._tensors().items()})
+        return Batch(**{name: part[index] for name, part in self.tensors().items()})
+
+    def spread(self, count: int) -> "Batch":
+        """From `count` to twice as many rows, from all over; or all if they are fewer."""
+        return self.take(slice(None, None, max(len(self.y) // count, 1)))
 
     def join(self, *others: "Batch") -> "Batch":
         """The result has every field that any of them has."""
         batches = self, *others
-        names = {name for batch in batches for name in batch._tensors()}
-        return Batch(**{name: torch.cat([one._filled(name) for one in batches]) for name in names})
+        names = {name for batch in batches for name in batch.tensors()}
+        return Batch(**{name: torch.cat([one.filled(name) for one in batches]) for name in names})
 
     def to(self, device: torch.device | str) -> "Batch":
-        return Batch(**{name: part.to(device) for name, part in self._tensors().items()})
+        return Batch(**{name: part.to(device) for name, part in self.tensors().items()})
 
     def shares(self) -> Tensor:
         """Each row's share (n,) of the model's noise variance."""
-        return self._filled("noise_share")
+        return self.filled("noise_share")
 
 
 class PassSoFar(NamedTuple):
@@ -191,11 +200,12 @@ class ArrayRows(Rows):
     noise_var: np.ndarray | None = None
     noise_share: np.ndarray | None = None
     censored: np.ndarray | None = None
+    exposure: np.ndarray | None = None
 
     @classmethod
     def of(cls, batch: Batch) -> "ArrayRows":
         """The rows of `batch`, which are read back onto its device."""
-        arrays: dict[str, Any] = {k: v.numpy() for k, v in batch.to("cpu")._tensors().items()}
+        arrays: dict[str, Any] = {k: v.numpy() for k, v in batch.to("cpu").tensors().items()}
         rows = cls(**arrays)
         if batch.X.is_cpu:
             return rows
@@ -218,6 +228,11 @@ class ArrayRows(Rows):
     @property
     def reservoir(self) -> "ArrayRows":
         return self
+
+    @property
+    def extras(self) -> Extras:
+        given = {"noise_var": self.noise_var, "exposure": self.exposure, "censored": self.censored}
+        return {name: values for name, values in given.items() if values is not None}
 
     def batches(self, size: int) -> Iterator[Batch]:
         return (self.transformed(self.raw(part)) for part in spans(self.count, size))

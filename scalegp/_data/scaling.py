@@ -93,9 +93,11 @@ class Scaling:
             y=self.target.forward(batch.y),
             noise_var=batch.noise_var / self.target.variance_unit,
         )
-        return Batch(
-            **{name: upload(part, self.device) for name, part in scaled._tensors().items()}
-        )
+        return Batch(**{name: upload(part, self.device) for name, part in scaled.tensors().items()})
+
+    def of_inputs(self, batch: Batch) -> Batch:
+        """The same for X alone. Centring y would round a count, and lose a tiny amount."""
+        return replace(self, target=TargetTransform())(batch)
 
     def _standardised(self, X: Tensor) -> Tensor:
         return (embed(X, self.geographic) - self.centre.to(X)) / self.scale.to(X)

@@ -270,6 +270,16 @@ class Schema:
         """The features (n, D) of X in memory, if it has these columns."""
         return X.X if isinstance(X, Encoded) else self.encode(self.cells(X))
 
+    def new_levels(self, X: Any, features: np.ndarray) -> np.ndarray:
+        """Numbers (n,) that rows of X share if they have the same new levels, or -1 for none."""
+        categories = self.of_kind("category")
+        is_new = np.isnan(features[:, categories])
+        if not is_new.any() or isinstance(X, Encoded):
+            return np.where(is_new.any(axis=1), 0, -1)
+        labels = np.where(is_new, tables.as_frame(X).iloc[:, categories].to_numpy(str), "")
+        _, numbers = np.unique(labels, axis=0, return_inverse=True)
+        return np.where(is_new.any(axis=1), numbers.ravel(), -1)
+
     def tensor_cells(self, X: Tensor) -> np.ndarray:
         """Those (n, d) of X (..., d), in which a time is in days and a level is its own label."""
         cells = X.detach().reshape(-1, self.n_columns).double().cpu().numpy().copy()

@@ -66,17 +66,21 @@ class Warp:
             )
 
     def __call__(self, rows: Batch) -> Batch:
-        """Rows in the user's units, with their targets transformed."""
+        """Raw rows with their targets transformed. Under a power, a 0 is censored."""
         y = rows.y.numpy()
         self.check(y)
+        if not y.all():
+            rows = rows._replace(censored=rows.filled("censored").where(rows.y > 0, -1.0))
         return rows._replace(y=torch.from_numpy(self.forward(y)))
 
     def _totals(self, rows: Batch) -> Sums:
         y = rows.y.numpy()
         self.check(y)
-        return (torch.from_numpy(np.array([self.log_slope(y[y > 0]).sum(), np.sum(y == 0)])),)
+        is_exact = (y > 0) & (rows.filled("censored").numpy() == 0)
+        log_jacobian = self.log_slope(y[is_exact]).sum()
+        return (torch.from_numpy(np.array([log_jacobian, np.sum(y == 0)])),)
 
     def survey(self, rows: Rows) -> tuple[float, int]:
-        """Check the rows. Returns the summed `log_slope` of those above 0, and how many are 0."""
+        """Check the rows. Returns the summed `log_slope` of exact ones, and how many are 0."""
         (totals,) = rows.map_add(self._totals, 2**15)
         return float(totals[0]), int(totals[1])

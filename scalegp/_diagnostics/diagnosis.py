@@ -74,9 +74,9 @@ def diagnose(gp: GPRegressor, X: Any, y: Any, *, random_state: Any = 0) -> Diagn
     hyperparameters held, and leaves the model as it is.
     """
     model = fitted_model(gp, "diagnose")
-    if model.likelihood._takes_exposure and model.mean_noise_var:
+    if model.has_exposure:
         raise ValueError("diagnose refits the rows without their exposure. Use loo() instead.")
-    rows = rows_as_fitted(model.schema, X, y, None) if model.schema.encoding else None
+    rows = rows_as_fitted(model.schema, X, y, {}) if model.schema.encoding else None
     X = model.filled(model.schema.inputs(X) if rows is None else rows.load().X.numpy())
     y = check_target(y, len(X))
     if len(y) < _FEWEST_ROWS:

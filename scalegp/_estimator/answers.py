@@ -5,80 +5,85 @@ from typing import Any
 import numpy as np
 import torch
 
+from scalegp._data.arrays import check_extras
+from scalegp._data.rows import Extras
 from scalegp._model.fitted import FittedModel
 from scalegp._numerics.linalg import covariance_root
 from scalegp._runtime.memory import require_matrix
 from scalegp.likelihoods._predictive import GaussianPredictive, Predictive
 
 
-def _checked(
-    model: FittedModel, X: Any, noise_var: Any, latent: bool
-) -> tuple[np.ndarray, np.ndarray | None]:
-    """The inputs (q, d), and any known noise (q,)."""
-    X = model.schema.inputs(X)
-    known_noise = model.known_noise(noise_var, len(X))
-    if latent and known_noise is not None:
-        name = "exposure" if model.likelihood._takes_exposure else "noise_var"
+def checked(model: FittedModel, X: Any, extras: Extras, latent: bool) -> tuple[np.ndarray, Extras]:
+    """The features (q, D), and an array (q,) for each of the extras."""
+    model.likelihood._check_extras(extras)
+    if latent and extras:
+        name = next(iter(extras))
         raise ValueError(f"{name} describes observations. Leave it out with latent=True.")
-    return X, known_noise
+    features = model.schema.inputs(X)
+    return features, check_extras(X, extras, len(features))
+
+
+def _joint(
+    model: FittedModel, X: Any, extras: Extras, latent: bool, what: str, remedy: str
+) -> tuple[Predictive, np.ndarray]:
+    features, extras = checked(model, X, extras, latent)
+    return model.joint(features, extras, model.schema.new_levels(X, features), what, remedy)
 
 
 def mean(
-    model: FittedModel, X: Any, noise_var: Any, *, latent: bool, verbose: bool | str = False
+    model: FittedModel, X: Any, extras: Extras, *, latent: bool, verbose: bool | str = False
 ) -> np.ndarray:
-    X, known_noise = _checked(model, X, noise_var, latent)
+    X, extras = checked(model, X, extras, latent)
     if latent or model.mean_is_latent:
         return model.latent_mean(X, verbose)
-    return model.predictive(X, known_noise, verbose).mean
+    return model.predictive(X, extras, verbose).mean
 
 
 def law(
-    model: FittedModel, X: Any, noise_var: Any, *, latent: bool, verbose: bool | str = False
+    model: FittedModel, X: Any, extras: Extras, *, latent: bool, verbose: bool | str = False
 ) -> Predictive:
-    X, known_noise = _checked(model, X, noise_var, latent)
+    X, extras = checked(model, X, extras, latent)
     if latent:
         return GaussianPredictive(*model.latent(X, verbose), noise=0.0)
-    return model.predictive(X, known_noise, verbose)
+    return model.predictive(X, extras, verbose)
 
 
 def mean_and_std(
-    model: FittedModel, X: Any, noise_var: Any, *, latent: bool, verbose: bool | str = False
+    model: FittedModel, X: Any, extras: Extras, *, latent: bool, verbose: bool | str = False
 ) -> tuple[np.ndarray, np.ndarray]:
-    predictive = law(model, X, noise_var, latent=latent, verbose=verbose)
+    predictive = law(model, X, extras, latent=latent, verbose=verbose)
     return predictive.mean, predictive.std
 
 
 def mean_and_covariance(
-    model: FittedModel, X: Any, noise_var: Any, *, latent: bool
+    model: FittedModel, X: Any, extras: Extras, *, latent: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    X, known_noise = _checked(model, X, noise_var, latent)
     remedy = "Use return_std=True, which works in chunks, or pass fewer points."
-    predictive, covariance = model.joint(X, known_noise, "The covariance", remedy)
+    predictive, covariance = _joint(model, X, extras, latent, "The covariance", remedy)
     if latent:
         return predictive.latent_mean, covariance
     return predictive.mean, predictive.covariance(covariance)
 
 
 def interval(
-    model: FittedModel, X: Any, noise_var: Any, *, level: float, verbose: bool | str = False
+    model: FittedModel, X: Any, extras: Extras, *, level: float, verbose: bool | str = False
 ) -> tuple[np.ndarray, np.ndarray]:
-    X, known_noise = _checked(model, X, noise_var, latent=False)
-    return model.predictive(X, known_noise, verbose).interval(level)
+    X, extras = checked(model, X, extras, latent=False)
+    return model.predictive(X, extras, verbose).interval(level)
 
 
 def draws(
     model: FittedModel,
     X: Any,
-    noise_var: Any,
+    extras: Extras,
     *,
     latent: bool,
     n_samples: int,
     rng: np.random.Generator,
 ) -> np.ndarray:
-    X, known_noise = _checked(model, X, noise_var, latent)
-    require_matrix(len(X), n_samples, copies=4, what="The draws", remedy="Ask for fewer.")
     remedy = "Pass fewer points, or use sample_paths, whose cost is linear in them."
-    predictive, covariance = model.joint(X, known_noise, "A joint draw", remedy)
+    predictive, covariance = _joint(model, X, extras, latent, "A joint draw", remedy)
+    require_matrix(len(covariance), n_samples, copies=4, what="The draws", remedy="Ask for fewer.")
     root = covariance_root(torch.from_numpy(covariance)).numpy()
-    values = predictive.latent_mean[:, None] + root @ rng.standard_normal((len(X), n_samples))
+    values = predictive.latent_mean[:, None] + root @ rng.standard_normal((len(root), n_samples))
     return values if latent else predictive.observe(values, rng)

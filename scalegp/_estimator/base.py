@@ -177,7 +177,6 @@ class GPModel(BaseEstimator, ABC):
         start = {
             "kernel": settings.kernel,
             "warm_noise": settings.warm_noise,
-            "censored": settings.censored,
         }
         arguments = self._arguments() | start | {"verbose": None}
         return open_checkpoint(self.checkpoint, arguments, raw, shared=self._is_clone)

@@ -1,33 +1,36 @@
 """`GPClassifier`."""
 
 import warnings
+from collections.abc import Sized
 from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
+from scipy import special
 from sklearn.base import ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, column_or_1d
-from torch import Tensor
 
 from scalegp._data import arrays
 from scalegp._data.opening import name_of, training_cells
 from scalegp._data.rows import ArrayRows, Rows
 from scalegp._data.schema import Schema
 from scalegp._estimator.base import GPModel
+from scalegp._evaluation.calibration import Calibration, best_stretch
 from scalegp._evaluation.class_report import ClassReport, score_classes
 from scalegp._model import cross_validation
 from scalegp._model.doubt import doubt
 from scalegp._model.fitted import FittedModel
 from scalegp._model.settings import Settings
+from scalegp._model.training import add_rows
 from scalegp._numerics.parameters import as_tensor
 from scalegp._runtime.devices import on_host
 from scalegp._runtime.files import PathLike
-from scalegp._runtime.memory import chunk_rows, require_matrix, spans
+from scalegp._runtime.memory import require_matrix
+from scalegp._runtime.settings import own_settings
 from scalegp.backends._base import Backend
-from scalegp.backends._stand_ins import StandInPosterior
 from scalegp.likelihoods._classes import Classes, class_probabilities
 
 _FEW_CLASSES = 20
@@ -66,17 +69,51 @@ def _require_room(n_classes: int, n_rows: int, backend: Backend | None) -> None:
     )
 
 
-def _probabilities_in_doubt(model: FittedModel, X: np.ndarray) -> np.ndarray:
-    """At features (q, D), some of which are missing."""
+def _codes(labels: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """Each label's place (n,) among the classes."""
+    places = {label: place for place, label in enumerate(classes.tolist())}
+    if unknown := set(labels.tolist()) - set(places):
+        raise ValueError(f"y has {unknown.pop()!r}, but the classes are {list(places)}.")
+    return np.array([places[label] for label in labels.tolist()])
+
+
+def _averaged(mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
+    return class_probabilities(as_tensor(mean), as_tensor(variance)).numpy()
+
+
+def _plain_probabilities(model: FittedModel, X: np.ndarray, verbose: bool | str) -> np.ndarray:
+    """(q, classes) at features (q, D), before any calibration."""
+    latent = model.pseudo.latent_marginals
+    if not model.has_gaps(X):
+        return model.in_chunks(lambda points: class_probabilities(*latent(points)), X, verbose)
 
     def moments(X: np.ndarray) -> np.ndarray:
-        return model.in_chunks(lambda A: torch.stack(model.posterior.latent_marginals(A), 1), X)
+        return model.in_chunks(lambda points: torch.stack(latent(points), 1), X)
 
     mean, variance = moments(X).transpose(1, 0, 2)
-    variance = variance + doubt(model.gap_law, X, mean, lambda filled: moments(filled)[:, 0])
-    parts = spans(len(X), chunk_rows(model.posterior.width))
-    chunks = [class_probabilities(as_tensor(mean[p]), as_tensor(variance[p])) for p in parts]
-    return torch.cat(chunks).numpy()
+    added = doubt(model.gap_law, X, mean, lambda filled: moments(filled)[:, 0])
+    return _averaged(mean, variance + added)
+
+
+def _log_tempered(probabilities: np.ndarray, temperature: float) -> np.ndarray:
+    """Temperature scaling (Guo and others, 2017), which keeps the order of the classes."""
+    return special.log_softmax(np.log(probabilities.clip(1e-300)) / temperature, axis=1)
+
+
+def _calibrated(model: FittedModel, probabilities: np.ndarray) -> np.ndarray:
+    if model.calibration is None:
+        return probabilities
+    return np.exp(_log_tempered(probabilities, model.calibration.stretch))
+
+
+def _best_temperature(truth: np.ndarray, probabilities: np.ndarray) -> float:
+    """Rows that are all right would send it to 0, so its log has a standard normal prior."""
+
+    def log_posterior(temperature: float) -> float:
+        logs = _log_tempered(probabilities, temperature)[np.arange(len(truth)), truth]
+        return float(logs.sum() - np.log(temperature) ** 2 / 2)
+
+    return best_stretch(log_posterior)
 
 
 class GPClassifier(ClassifierMixin, GPModel):
@@ -131,12 +168,40 @@ class GPClassifier(ClassifierMixin, GPModel):
 
     def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
         """Learn from inputs (n, d) and labels (n,). A failed fit leaves the model as it was."""
-        for warning in self._fit_quietly(X, y):
+        for warning in self._fit_quietly(X, y, None):
             warnings.warn(warning, stacklevel=2)
         return self
 
+    def partial_fit(self, X: ArrayLike, y: ArrayLike, classes: ArrayLike | None = None) -> Self:
+        """Condition on more rows, with the hyperparameters held.
+
+        The first call is `fit`, where `classes` may name some that only later rows will have.
+        """
+        if not self.__sklearn_is_fitted__():
+            found = self._fit_quietly(X, y, classes)
+        else:
+            if classes is not None and not np.array_equal(np.unique(classes), self.classes_):
+                raise ValueError(
+                    f"The classes must stay {self.classes_.tolist()}. To add one, call fit on all "
+                    "the rows."
+                )
+            fitted = self._fitted()
+            with own_settings():
+                model, texts = add_rows(fitted, fitted.rows(X, self._truth(X, y), {}), None, None)
+            self._hold(model)
+            found = list(map(UserWarning, texts))
+        for warning in found:
+            warnings.warn(warning, stacklevel=2)
+        return self
+
+    def _truth(self, X: Any, y: Any) -> np.ndarray:
+        """The numbers (n,) of the classes of the rows X."""
+        arrays.require_same_order(X, y, "y")
+        n_rows = len(X) if isinstance(X, Sized) else len(np.asarray(X))
+        return _codes(_check_labels(y, n_rows), self.classes_)
+
     def _read(self, settings: Settings, *data: Any) -> tuple[Settings, Schema, Rows]:
-        X, y = data
+        X, y, named = data
         if settings.known_mean:
             raise ValueError('A classifier\'s mean must be "constant", "linear" or "zero".')
         arrays.require_same_order(X, y, "y")
@@ -146,7 +211,8 @@ class GPClassifier(ClassifierMixin, GPModel):
         labels = _check_labels(y, len(X))
         _require_repeated(labels)
         check_classification_targets(labels)
-        classes, codes = np.unique(labels, return_inverse=True)
+        classes = np.unique(labels if named is None else named)
+        codes = _codes(labels, classes)
         if len(classes) < 2:
             raise ValueError(f"y has only one class, '{labels[0]}', but at least two are needed.")
         _require_room(len(classes), len(X), settings.backend)
@@ -163,37 +229,47 @@ class GPClassifier(ClassifierMixin, GPModel):
     def predict_proba(self, X: ArrayLike) -> np.ndarray:
         """The probabilities (q, classes) at inputs (q, d), in the order of `classes_`."""
         model = self._fitted()
-        X = model.schema.inputs(X)
-
-        def probabilities(points: Tensor) -> Tensor:
-            return class_probabilities(*model.posterior.latent_marginals(points))
-
-        if model.has_gaps(X):
-            return _probabilities_in_doubt(model, X)
-        return model.in_chunks(probabilities, X, self.verbose)
+        return _calibrated(model, _plain_probabilities(model, model.schema.inputs(X), self.verbose))
 
     def predict(self, X: ArrayLike) -> np.ndarray:
         """The most probable labels (q,)."""
         best = self.predict_proba(X).argmax(1)
         return self.classes_[best]
 
-    def loo(self) -> ClassReport:
-        """The report on the training rows, each predicted from all the others, without a refit."""
+    def _left_out(self, X: Any, y: Any, hold_out: Any) -> tuple[np.ndarray, np.ndarray, str | None]:
+        """The true classes and plain probabilities of training rows, and what was held out."""
         model = self._fitted()
-        cross_validation.require_leave_one_out(model)
-        posterior = model.posterior
-        assert isinstance(posterior, StandInPosterior)
-        cavities = posterior.sites.cavities(posterior.posteriors)
-        probabilities = class_probabilities(*map(as_tensor, cavities)).numpy()
-        return score_classes(posterior.outcomes.y.astype(int), probabilities)
+        truth = None if X is None and y is None else self._truth(X, y)
+        left_out = cross_validation.leave_out(model, X, truth, {}, hold_out)
+        rows = left_out.rows
+        return rows.y.astype(int), _averaged(rows.mean, rows.variance), left_out.scope.held_out
+
+    def loo(self, X: Any = None, y: Any = None, *, hold_out: Any = None) -> ClassReport:
+        """The report on training rows, each predicted from all the others, without a refit.
+
+        The arguments are those of `GPRegressor.loo`.
+        """
+        truth, probabilities, _ = self._left_out(X, y, hold_out)
+        return score_classes(truth, _calibrated(self._fitted(), probabilities))
 
     def evaluate(self, X: ArrayLike, y: ArrayLike) -> ClassReport:
         """Accuracy, and whether the probabilities can be trusted, on rows the fit has not seen."""
-        arrays.require_same_order(X, y, "y")
         probabilities = self.predict_proba(X)
-        labels = _check_labels(y, len(probabilities)).tolist()
-        places = {label: place for place, label in enumerate(self.classes_.tolist())}
-        unknown = set(labels) - set(places)
-        if unknown:
-            raise ValueError(f"y has {unknown.pop()!r}, but the classes are {list(places)}.")
-        return score_classes(np.array([places[label] for label in labels]), probabilities)
+        return score_classes(self._truth(X, y), probabilities)
+
+    def calibrate(self, X: Any = None, y: Any = None, *, hold_out: Any = None) -> Self:
+        """Sharpen or soften the probabilities to suit held-out rows, or else leave-one-out ones.
+
+        The predicted classes stay. The arguments are those of `GPRegressor.calibrate`.
+        """
+        model = self._fitted()
+        are_unseen, excluded = hold_out is None and not (X is None and y is None), None
+        if are_unseen:
+            probabilities = _plain_probabilities(model, model.schema.inputs(X), self.verbose)
+            truth = self._truth(X, y)
+        else:
+            truth, probabilities, excluded = self._left_out(X, y, hold_out)
+        temperature, n_rows = _best_temperature(truth, probabilities), len(truth)
+        calibration = Calibration(temperature, np.empty(0), n_rows, n_rows, are_unseen, excluded)
+        self._hold(replace(model, calibration=calibration))
+        return self

@@ -13,7 +13,7 @@ from sklearn.base import RegressorMixin, clone
 from sklearn.metrics import r2_score
 from sklearn.utils import Tags
 
-from scalegp._data.arrays import require_same_order
+from scalegp._data.arrays import check_extras, given_extras, require_same_order
 from scalegp._data.dask_rows import is_dask
 from scalegp._data.opening import name_of, training_rows
 from scalegp._data.rows import Rows
@@ -24,7 +24,6 @@ from scalegp._estimator.base import GPModel
 from scalegp._estimator.distribution import Distribution, Distributions
 from scalegp._estimator.hidden import HiddenArgument, params_with_hidden
 from scalegp._estimator.lazy import answer_lazily
-from scalegp._estimator.row_arguments import check_known, check_marks
 from scalegp._evaluation.report import Report
 from scalegp._model import assessment, cross_validation, priors
 from scalegp._model.fitted import FittedModel
@@ -43,6 +42,7 @@ from scalegp._runtime.settings import own_settings
 from scalegp._selection.features import identifier_warnings
 from scalegp.backends._base import Backend
 from scalegp.likelihoods._base import Likelihood
+from scalegp.sources import Parquet
 
 
 class GPRegressor(RegressorMixin, GPModel):
@@ -168,10 +168,11 @@ class GPRegressor(RegressorMixin, GPModel):
             noise_var: A known variance for each row, in squared units of y, added to `noise`.
             exposure: For each row, what multiplies its rate, or a binomial's number of trials.
             censored: For each row, -1 if its true value is at most y, 0 if it is y, and 1 if it is
-                at least y. The rows must then be in memory.
+                at least y.
         """
         fit = self._fit_outputs if are_several(y) else self._fit_quietly
-        for warning in fit(X, y, noise_var, exposure, censored):
+        extras = given_extras(noise_var=noise_var, exposure=exposure, censored=censored)
+        for warning in fit(X, y, extras):
             warnings.warn(warning, stacklevel=2)
         return self
 
@@ -182,17 +183,19 @@ class GPRegressor(RegressorMixin, GPModel):
 
     def _fit_outputs(self, *data: Any) -> list[Warning]:
         """`_fit_quietly`, for a y of several columns."""
-        X, y, noise_var, exposure, censored = data
+        X, y, extras = data
         likelihood = resolve_likelihood(self.likelihood)
         if not likelihood._conjugate:
             raise several.refuse(f'likelihood="{likelihood.name}", though they take a transform')
-        if exposure is not None or censored is not None:
+        if extras.keys() - {"noise_var"}:
             raise several.refuse("exposure= or censored=")
         if check_error_bars(self.error_bars, None, likelihood) == "local":
             raise several.refuse('error_bars="local"')
         with own_settings():
             shared = self._settings(None)
-            schema, table = several.read_table(X, y, noise_var, shared, bool(self.geographic))
+            schema, table = several.read_table(
+                X, y, extras.get("noise_var"), shared, bool(self.geographic)
+            )
             schema = schema.with_time(self.time)
             each = several.settings_for_each(shared, self.get_params(deep=False), len(table.names))
             found = identifier_warnings(schema, table.rows_of(0))
@@ -204,34 +207,33 @@ class GPRegressor(RegressorMixin, GPModel):
         return [*map(UserWarning, found), *more]
 
     def _read(self, settings: Settings, *data: Any) -> tuple[Settings, Schema, Rows]:
-        X, y, noise_var, exposure, censored = data
+        X, y, extras = data
         noise = check_noise(self.noise)
         likelihood = resolve_likelihood(self.likelihood)
-        known = check_known(likelihood, X, noise_var, exposure)
+        likelihood._check_extras(extras)
         schema, raw = training_rows(
             "GPRegressor",
             X,
             y,
-            known,
+            extras,
             geographic=bool(self.geographic),
             categorical=settings.categorical,
             seed=settings.seed,
         )
-        likelihood._check_noise(noise, exposure is None and raw.reservoir.noise_var is not None)
+        likelihood._check_extras(raw.reservoir.extras)
+        likelihood._check_noise(noise, False)
+        marks = raw.reservoir.censored
+        if marks is not None and marks.all() and not np.ptp(marks):
+            raise ValueError("Every row is censored on the same side, so nothing fixes y's level.")
         settings = replace(
             settings,
             likelihood=likelihood,
             noise=noise,
             error_bars=check_error_bars(self.error_bars, settings.backend, likelihood),
             transform=check_transform(self.get_params(deep=False)["transform"], likelihood),
-            censored=check_marks(X, raw, censored),
         )
-        if settings.censored is not None and not np.ptp(settings.censored):
-            raise ValueError("Every row is censored on the same side, so nothing fixes y's level.")
-        return settings, replace(schema, exposure_name=name_of(exposure)), raw
-
-    def _known(self, X: Any, noise_var: Any, exposure: Any) -> Any:
-        return check_known(self._fitted().likelihood, X, noise_var, exposure)
+        exposure_name = X.exposure if isinstance(X, Parquet) else name_of(extras.get("exposure"))
+        return settings, replace(schema, exposure_name=exposure_name), raw
 
     def _attributes(self, model: FittedModel) -> dict[str, Any]:
         own = {
@@ -247,13 +249,20 @@ class GPRegressor(RegressorMixin, GPModel):
         return super()._attributes(model) | own | model.likelihood._attributes()
 
     def partial_fit(
-        self, X: Any, y: Any = None, *, noise_var: Any = None, exposure: Any = None
+        self,
+        X: Any,
+        y: Any = None,
+        *,
+        noise_var: Any = None,
+        exposure: Any = None,
+        censored: Any = None,
     ) -> Self:
         """Condition on more rows, with the hyperparameters held. The first call is `fit`."""
+        extras = given_extras(noise_var=noise_var, exposure=exposure, censored=censored)
         if not self.__sklearn_is_fitted__():
-            return self.fit(X, y, noise_var=noise_var, exposure=exposure)
+            return self.fit(X, y, **extras)
         fitted = self._fitted("partial_fit")
-        raw = fitted.rows(X, y, self._known(X, noise_var, exposure))
+        raw = fitted.rows(X, y, extras)
         kernel = self.kernel if self.optimize and not isinstance(self.kernel, str) else None
         with own_settings():
             model, found = add_rows(fitted, raw, kernel, check_noise(self.noise))
@@ -287,13 +296,13 @@ class GPRegressor(RegressorMixin, GPModel):
             laws = question.distributions()
             return (laws.mean(), laws.std()) if return_std else laws.mean()
         model = self._fitted()
-        known = self._known(X, noise_var, exposure)
+        extras = given_extras(noise_var=noise_var, exposure=exposure)
         if return_cov:
-            return answers.mean_and_covariance(model, X, known, latent=latent)
+            return answers.mean_and_covariance(model, X, extras, latent=latent)
         answer = partial(answers.mean_and_std if return_std else answers.mean, latent=latent)
         if is_dask(X):
-            return answer_lazily(model, answer, X, known, n_vectors=2 if return_std else 1)
-        return answer(model, X, known, verbose=self.verbose)
+            return answer_lazily(model, answer, X, extras, n_vectors=2 if return_std else 1)
+        return answer(model, X, extras, verbose=self.verbose)
 
     def predict_distribution(
         self,
@@ -310,8 +319,8 @@ class GPRegressor(RegressorMixin, GPModel):
         """
         if outputs := self._several():
             return several.Question.of(outputs, X, noise_var, exposure, latent).distributions()
-        known = self._known(X, noise_var, exposure)
-        law = answers.law(self._fitted(), X, known, latent=latent, verbose=self.verbose)
+        extras = given_extras(noise_var=noise_var, exposure=exposure)
+        law = answers.law(self._fitted(), X, extras, latent=latent, verbose=self.verbose)
         return Distribution(law)
 
     def predict_terms(self, X: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
@@ -338,8 +347,9 @@ class GPRegressor(RegressorMixin, GPModel):
             return several.gradient(outputs, X, latent)
         model = self._fitted()
         cells = model.schema.cells(X)
-        known = model.known_noise(self._known(X, None, exposure), len(cells))
-        return mean_gradient(model, cells, known, latent=latent)
+        extras = given_extras(exposure=exposure)
+        model.likelihood._check_extras(extras)
+        return mean_gradient(model, cells, check_extras(X, extras, len(cells)), latent=latent)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, *, exposure: Any = None) -> float:
         """The coefficient of determination, R^2, of the mean; averaged over several outputs.
@@ -350,7 +360,7 @@ class GPRegressor(RegressorMixin, GPModel):
         mean = self.predict(X, exposure=exposure)
         if outputs := self._several():
             return several.mean_r2(outputs, mean, y, on_host(sample_weight))
-        self._fitted().require_exposure(exposure)
+        self._fitted().require_exposure(given_extras(exposure=exposure))
         return float(r2_score(on_host(y), mean, sample_weight=on_host(sample_weight)))
 
     def predict_interval(
@@ -366,10 +376,10 @@ class GPRegressor(RegressorMixin, GPModel):
             laws = self.predict_distribution(X, noise_var=noise_var, exposure=exposure)
             return laws.interval(level)
         answer = partial(answers.interval, level=check_level(level))
-        known = self._known(X, noise_var, exposure)
+        extras = given_extras(noise_var=noise_var, exposure=exposure)
         if is_dask(X):
-            return answer_lazily(self._fitted(), answer, X, known, n_vectors=2)
-        return answer(self._fitted(), X, known, verbose=self.verbose)
+            return answer_lazily(self._fitted(), answer, X, extras, n_vectors=2)
+        return answer(self._fitted(), X, extras, verbose=self.verbose)
 
     def sample_y(
         self,
@@ -391,8 +401,8 @@ class GPRegressor(RegressorMixin, GPModel):
             question = several.Question.of(outputs, X, noise_var, exposure, latent)
             return question.draws(n_samples, rng)
         model = self._fitted()
-        known = self._known(X, noise_var, exposure)
-        return answers.draws(model, X, known, latent=latent, n_samples=n_samples, rng=rng)
+        extras = given_extras(noise_var=noise_var, exposure=exposure)
+        return answers.draws(model, X, extras, latent=latent, n_samples=n_samples, rng=rng)
 
     def sample_paths(self, n_samples: int = 1, random_state: Any = 0) -> SamplePaths:
         """Draws of the latent function, as a callable from inputs (q, d) to (q, n_samples).
@@ -400,7 +410,7 @@ class GPRegressor(RegressorMixin, GPModel):
         They stay the same at every call, and their cost is linear in q. Given a torch tensor,
         the callable returns a differentiable one.
         """
-        model = self._fitted("sample_paths").without_sample()
+        model = self._fitted("sample_paths")
         n_samples = check_count("n_samples", n_samples)
         rng = np.random.default_rng(draw_seed(random_state))
         with own_settings(), torch.no_grad():
@@ -469,10 +479,8 @@ class GPRegressor(RegressorMixin, GPModel):
                 raise several.refuse("censored=")
             return several.Question.of(outputs, X, noise_var, exposure).reports(y, groups)
         model = self._fitted()
-        rows = model.rows(X, y, self._known(X, noise_var, exposure))
-        return assessment.evaluate(
-            model, rows, check_marks(X, rows, censored), groups, self.verbose
-        )
+        extras = given_extras(noise_var=noise_var, exposure=exposure, censored=censored)
+        return assessment.evaluate(model, model.rows(X, y, extras), groups, self.verbose)
 
     def loo(
         self,
@@ -481,6 +489,7 @@ class GPRegressor(RegressorMixin, GPModel):
         *,
         noise_var: Any = None,
         exposure: Any = None,
+        censored: Any = None,
         groups: Any = None,
         hold_out: Any = None,
     ) -> Report:
@@ -499,8 +508,8 @@ class GPRegressor(RegressorMixin, GPModel):
         model = self._fitted("loo")
         if X is None and y is None and assessment.are_labels(groups):
             raise ValueError("To group by labels, pass their rows too: loo(X, y, groups=labels).")
-        known = self._known(X, noise_var, exposure)
-        left_out = cross_validation.leave_out(model, X, y, known, hold_out)
+        extras = given_extras(noise_var=noise_var, exposure=exposure, censored=censored)
+        left_out = cross_validation.leave_out(model, X, y, extras, hold_out)
         return cross_validation.report_on(model, left_out, groups)
 
     def calibrate(
@@ -510,6 +519,7 @@ class GPRegressor(RegressorMixin, GPModel):
         *,
         noise_var: Any = None,
         exposure: Any = None,
+        censored: Any = None,
         hold_out: Any = None,
     ) -> Self:
         """Fit the error bars to the errors on held-out rows, or without them to leave-one-out ones.
@@ -521,11 +531,11 @@ class GPRegressor(RegressorMixin, GPModel):
         maps and scores agree. `fit` and `partial_fit` clear it.
         """
         model = self._fitted("calibrate").uncalibrated()
-        known = self._known(X, noise_var, exposure)
+        extras = given_extras(noise_var=noise_var, exposure=exposure, censored=censored)
         if hold_out is not None or (X is None and y is None):
-            self._hold(cross_validation.calibrated(model, X, y, known, hold_out))
+            self._hold(cross_validation.calibrated(model, X, y, extras, hold_out))
             return self
-        given = model.rows(X, y, known)
+        given = model.rows(X, y, extras)
         raw = given.transformed(given.reservoir.raw(slice(None)))
         if assessment.seem_fitted(model, raw):
             warnings.warn(
@@ -546,4 +556,4 @@ def fitted_model(gp: object, what: str) -> FittedModel:
 
 def fit_quietly(gp: GPRegressor, X: Any, y: Any) -> list[Warning]:
     """Fit, and return the warnings in place of raising them."""
-    return gp._fit_quietly(X, y, None, None, None)
+    return gp._fit_quietly(X, y, {})

@@ -74,7 +74,7 @@ class Calibration:
     """What `calibrate` found.
 
     Attributes:
-        stretch: The factor on the stds.
+        stretch: The factor on the stds. For classes it is a temperature, and there are no knots.
         knots: As `conformal_knots` gives them.
         n_scores: How many scores they rest on.
         n_rows: How many rows it was given. Half of them may have gone to a map of the errors.

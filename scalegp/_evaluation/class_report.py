@@ -62,10 +62,7 @@ class ClassReport:
         if abs(overconfidence) <= max(_SLACK, _STANDARD_ERRORS_BY_CHANCE * standard_error):
             return f"The probabilities match the outcomes on average: {facts}."
         fault = "overconfident" if overconfidence > 0 else "underconfident"
-        return (
-            f"The model is {fault}: {facts}. Fit more rows like these, or wrap it in "
-            "scikit-learn's CalibratedClassifierCV."
-        )
+        return f"The model is {fault}: {facts}. Fit more rows like these, or call calibrate."
 
     def to_dict(self) -> dict[str, Any]:
         """Every score and the verdict, as plain values that JSON can hold."""

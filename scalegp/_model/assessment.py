@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from scalegp._data.dask_rows import PERSIST
-from scalegp._data.rows import ArrayRows, Batch, Rows, Sums
+from scalegp._data.rows import ArrayRows, Batch, Extras, Rows, Sums
 from scalegp._data.samples import seem_among
 from scalegp._evaluation.calibration import (
     Calibration,
@@ -27,6 +27,7 @@ from scalegp._runtime.memory import spans
 from scalegp._runtime.progress import Progress
 from scalegp._selection.error_bars import choose_error_bars, from_unseen_rows
 from scalegp._selection.local_scale import LocalScale, Shape
+from scalegp.likelihoods._base import Outcomes
 from scalegp.likelihoods._predictive import Predictive
 
 _SCORED_AT_ONCE = 2**14
@@ -40,22 +41,27 @@ _STRETCH_ROWS = 5000
 
 
 class Predicted(NamedTuple):
-    """Rows in the user's units, with the stationary latent moments and the known noise of each."""
+    """Rows in the user's units, with the stationary latent moments (n,), or (n, C) for classes."""
 
     X: np.ndarray
     y: np.ndarray
+    noise_var: np.ndarray
+    exposure: np.ndarray
+    censored: np.ndarray
     mean: np.ndarray
     variance: np.ndarray
-    known_noise: np.ndarray
-    censored: np.ndarray
     shape: Shape | None = None
+
+    @property
+    def extras(self) -> Extras:
+        return {"noise_var": self.noise_var, "exposure": self.exposure}
 
     def take(self, part: slice | np.ndarray) -> "Predicted":
         shape = self.shape and self.shape.take(part)
         return Predicted._make([*(values[part] for values in self[:-1]), shape])
 
     def predictive(self, model: FittedModel) -> Predictive:
-        return model.observed(self.mean, self.variance, self.known_noise, self.shape)
+        return model.observed(self.mean, self.variance, self.extras, self.shape)
 
     def residuals(self, model: FittedModel) -> np.ndarray:
         """y minus the mean of an observation."""
@@ -66,15 +72,8 @@ def predict_rows(model: FittedModel, raw: Batch, verbose: bool | str = False) ->
     model.check_targets(raw)
     X = raw.X.numpy()
     mean, variance = model.uniform_latent(X, verbose)
-    return Predicted(
-        model.filled(X),
-        raw.y.numpy(),
-        mean,
-        variance,
-        raw.noise_var.numpy(),
-        np.zeros(len(X)),
-        model.shape(X, mean, variance),
-    )
+    shape = model.shape(X, mean, variance)
+    return Predicted(model.filled(X), *Outcomes.of(raw), mean, variance, shape)
 
 
 def _filled_in(rows: Predicted, predictive: Predictive) -> tuple[np.ndarray, np.ndarray]:
@@ -153,21 +152,17 @@ def _tally_chunk(
     return tuple(map(as_tensor, tally(_score(model, rows), rows.X, groupings, origin)))
 
 
-def evaluate(
-    model: FittedModel, rows: Rows, censored: np.ndarray | None, groups: Any, verbose: bool | str
-) -> Report:
+def evaluate(model: FittedModel, rows: Rows, groups: Any, verbose: bool | str) -> Report:
     """The report on held-out rows. A large table is never held whole, unless it has labels."""
     require_order_for_labels(rows, groups)
     scope = UNSEEN_ROWS if model.likelihood._conjugate else ANY_ROWS
     is_small = isinstance(rows, ArrayRows) and rows.X.size <= _STREAMED_FROM
-    if is_small or are_labels(groups) or censored is not None:
+    if is_small or are_labels(groups):
         predicted = predict_rows(model, rows.load(), verbose)
-        if censored is not None:
-            predicted = predicted._replace(censored=censored)
         return report_on(model, predicted, groups, scope, predicted.residuals(model))
     sample = predict_rows(model, rows.sample(_GROUPING_ROWS, seed=0))
     groupings = _groupings(model, sample.X, _score(model, sample), groups)
-    of_chunk = partial(_tally_chunk, model.without_sample(), groupings, sample.y[0])
+    of_chunk = partial(_tally_chunk, model, groupings, sample.y[0])
     with Progress(verbose).stage("Scoring", rows.count, "row") as tick:
         sums = rows.map_add(of_chunk, 2**16, tick)
     scope = replace(scope, advice=model.record.advice)
@@ -177,12 +172,14 @@ def evaluate(
 
 def seem_fitted(model: FittedModel, raw: Batch) -> bool:
     """Whether these seem to be training rows. In the fit they had other codes and no gaps."""
-    if model.kept_rows is None:
+    if model.pseudo.kept_rows is None:
         return False
     features = enumerate(model.schema.features)
     is_complete = ~raw.X.isnan().any(0)
     plain = [i for i, one in features if not one.is_learned and is_complete[i]]
-    return seem_among(model.to_internal(raw), model.kept_rows, list(model.schema.axes(plain)))
+    return seem_among(
+        model.to_internal(raw), model.pseudo.kept_rows, list(model.schema.axes(plain))
+    )
 
 
 def _with_local(model: FittedModel, local: LocalScale | None) -> FittedModel:
@@ -191,12 +188,13 @@ def _with_local(model: FittedModel, local: LocalScale | None) -> FittedModel:
 
 def may_become_local(model: FittedModel) -> bool:
     """Whether `calibrate` should try local error bars, as the fit has not made any."""
-    return model.local is None and model.likelihood._conjugate and model.outcomes is None
+    return model.local is None and model.pseudo.is_gaussian
 
 
 def with_map_of_own_errors(model: FittedModel, sample: Batch | None) -> FittedModel:
-    """With local error bars from its training rows, if they help. `sample` is as for the fit."""
-    local, _ = choose_error_bars(model.posterior, sample, "auto", 0, model.warp is None)
+    """With local error bars from its training rows, if they help. It may need a `sample`."""
+    pseudo = model.pseudo if sample is None else replace(model.pseudo, rows=sample)
+    local, _ = choose_error_bars(pseudo, "auto", 0, model.warp is None)
     return _with_local(model, local)
 
 
@@ -205,13 +203,13 @@ def calibrated_on_unseen(model: FittedModel, raw: Batch, verbose: bool | str) ->
     rows = predict_rows(model, raw, verbose)
     order = np.random.default_rng([len(rows.y), 4]).permutation(len(rows.y))
     for_map, for_scores = np.array_split(order, 2)
-    if may_become_local(model) and len(rows.y) >= _SPLIT_FROM:
+    if may_become_local(model) and len(rows.y) >= _SPLIT_FROM and not rows.censored.any():
         half, target = rows.take(for_map), model.target
         y = half.y if model.warp is None else model.warp.forward(half.y)
-        std = np.sqrt(half.variance + model.noise + half.known_noise + 1e-30 * target.variance_unit)
+        std = np.sqrt(half.variance + model.noise + half.noise_var + 1e-30 * target.variance_unit)
         moments = (y - half.mean) / std, target.forward(half.mean), std / target.scale
         X = model.scaling.encode(as_tensor(half.X))
-        local = from_unseen_rows(model.posterior.prior.covariance, X, *moments, model.warp is None)
+        local = from_unseen_rows(model.prior.covariance, X, *moments, model.warp is None)
         if local is not None:
             model, rows = _with_local(model, local), rows.take(for_scores)
             rows = rows._replace(shape=model.shape(rows.X, rows.mean, rows.variance))
@@ -232,7 +230,7 @@ def calibrated(
 
     def stretched(rows: Predicted, stretch: float) -> Predictive:
         shape = (rows.shape or Shape.uniform(len(rows.y))).times(stretch)
-        return model.with_shape(rows.mean, rows.variance, rows.known_noise, shape)
+        return model.with_shape(rows.mean, rows.variance, rows.extras, shape)
 
     some = rows.take(slice(None, None, max(len(rows.y) // _STRETCH_ROWS, 1)))
     stretch = best_stretch(lambda factor: stretched(some, factor).log_density(some.y).mean())

@@ -19,7 +19,7 @@ def importance(model: FittedModel) -> np.ndarray | None:
     interactions or correlated columns, the shares need not add up to 1. It is None for a plain
     array, and for a model that has neither rows nor a record of it.
     """
-    schema, rows = model.schema, model.kept_rows
+    schema, rows = model.schema, model.pseudo.kept_rows
     if rows is None or not (schema.names or schema.encoding):
         return model.record.importance
     n_rows = int(np.clip(_PREDICTIONS // schema.n_columns, *_ROWS))
@@ -31,7 +31,7 @@ def importance(model: FittedModel) -> np.ndarray | None:
     def means(X: np.ndarray) -> np.ndarray:
         if schema.classes is None:
             return model.latent_mean(X)
-        return model.in_chunks(lambda points: model.posterior.latent_marginals(points)[0], X)
+        return model.in_chunks(lambda points: model.pseudo.latent_marginals(points)[0], X)
 
     unshuffled = means(X)
     # Shuffling every column at once moves the means by this much, which is twice their variance.

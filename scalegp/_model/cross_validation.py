@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from scalegp._data.rows import ArrayRows, Batch, Rows
+from scalegp._data.rows import ArrayRows, Batch, Extras, Rows
 from scalegp._data.samples import distinct_places_of, kept_sample
 from scalegp._evaluation.groups import ByLabel
 from scalegp._evaluation.hold_out import HoldOut, check_hold_out
@@ -16,10 +15,12 @@ from scalegp._evaluation.report import Report
 from scalegp._evaluation.scope import Scope, scope_of_single_rows
 from scalegp._model import assessment
 from scalegp._model.assessment import Predicted
-from scalegp._model.fitted import KEPT_ROWS, FittedModel
+from scalegp._model.fitted import FittedModel
 from scalegp._runtime.memory import require_matrix
 from scalegp._runtime.threads import serial_blas
-from scalegp.backends._lowrank.sites import SitePosterior
+from scalegp.backends._pseudo_observations import KEPT_ROWS
+from scalegp.likelihoods._base import Outcomes
+from scalegp.likelihoods._quadrature import Normal
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,65 +39,51 @@ class LeftOut:
     scope: Scope
 
 
-def require_leave_one_out(model: FittedModel) -> None:
-    if isinstance(model.posterior, SitePosterior):
-        raise ValueError(
-            'With this likelihood, the "svgp" backend learns from minibatches and cannot leave a '
-            'row out. Use held-out rows, or a backend such as "vecchia" or "vfe".'
-        )
-    if model.posterior.count <= max(model.posterior.prior.trend.size, 1):
-        raise ValueError("Leave-one-out needs more training rows than the mean has coefficients.")
-
-
-def _in_user_units(
-    model: FittedModel,
-    rows: Batch,
-    mean: Tensor,
-    variance: Tensor,
-    places: np.ndarray | None = None,
-) -> Predicted:
-    """`variance` is the latent one. `places` are the rows' among all, if they are known."""
-    target = model.target
-    in_user_units = (
-        model.scaling.decode(rows.X),
-        target.inverse(rows.y),
-        target.inverse(mean),
-        variance.clamp_min(0) * target.variance_unit,
-        rows.noise_var * target.variance_unit,
-    )
-    X, y, means, variances, known = (values.cpu().numpy() for values in in_user_units)
-    censored = np.zeros(len(y))
-    if model.outcomes is not None:
-        # Counts and zeros must come back without any rounding.
-        assert model.kept_rows is not None
-        places = distinct_places_of(rows, model.kept_rows) if places is None else places
-        y, known, censored = model.outcomes.take(places)
-    y = model.from_latent_scale(y)
+def _in_user_units(model: FittedModel, rows: Batch, latent: Normal) -> Predicted:
+    """From training rows, and their internal latent moments (n, C)."""
+    if model.schema.classes is None:
+        latent = Normal(latent.mean[:, 0], latent.variance[:, 0])
+    outcomes = Outcomes.of(model.pseudo.observed(rows))
+    y, censored = model.from_latent_scale(outcomes.y), outcomes.censored
     if model.warp is not None:
         # For the user, a 0 is an exact value.
         censored = censored * (y > 0)
-    return Predicted(X, y, means, variances, known, censored)
+    return Predicted(
+        model.scaling.decode(rows.X).cpu().numpy(),
+        *outcomes._replace(y=y, censored=censored),
+        mean=model.target.inverse(latent.mean),
+        variance=latent.variance.clip(0) * model.target.variance_unit,
+    )
+
+
+def n_covered(model: FittedModel, rows: Batch) -> int:
+    """How many of these training rows their leave-one-out 95% intervals take in, or may."""
+    if model.schema.classes is not None:
+        return len(rows.y)
+    left_out = _in_user_units(model, rows, model.pseudo.leave_one_out(rows))
+    shape = model.shape(left_out.X, left_out.mean, left_out.variance, "others")
+    predictive, y = left_out._replace(shape=shape).predictive(model), left_out.y
+    is_too_low = (predictive.cdf(y) < 0.025) & (left_out.censored <= 0)
+    is_too_high = (predictive.chance_below(y) > 0.975) & (left_out.censored >= 0)
+    return int((~is_too_low & ~is_too_high).sum())
 
 
 def _singly(model: FittedModel, given: Rows | None) -> LeftOut:
-    """Each of the rows `given`, in internal units, or else of the kept ones, from all others."""
+    """Each of the training rows `given`, or else of the kept ones, from all others."""
     rows = None
     if given is not None:
-        is_in_memory = given.reservoir.count == given.count
-        rows = given.load() if is_in_memory else given.sample(KEPT_ROWS, 0)
-    kept = model.kept_rows
+        rows = given.sample(KEPT_ROWS, 0) if given.is_streamed else given.load()
+    kept = model.pseudo.kept_rows
     scored = rows or kept
     if scored is None:
         raise ValueError(
-            f'A saved "{model.backend.name}" model keeps no rows. Pass the training rows to '
-            "loo(X, y), or held-out rows to calibrate(X, y)."
+            f'A saved or pickled "{model.backend.name}" model keeps no rows. Pass the training '
+            "rows to loo(X, y), or held-out rows to calibrate(X, y)."
         )
-    mean, variance = model.posterior.leave_one_out(rows or model.sample)
-    latent_variance = variance - model.posterior.prior.noise_of(scored)
-    predicted = _in_user_units(model, scored, mean, latent_variance)
+    predicted = _in_user_units(model, scored, model.pseudo.leave_one_out(rows))
 
     shape = model.shape(predicted.X, predicted.mean, predicted.variance, "others")
-    has_all_rows = len(scored.y) == model.posterior.count
+    has_all_rows = len(scored.y) == model.count
     training_inputs = predicted.X
     if kept is not None and not has_all_rows:
         training_inputs = model.scaling.decode(kept.X).cpu().numpy()
@@ -117,8 +104,8 @@ def _loaded(model: FittedModel, given: Rows) -> Batch:
 
 def _training_rows(model: FittedModel, given: Batch | None) -> Batch:
     """All of them. Any that were missing could not be barred, and would flatter the result."""
-    count = model.posterior.count
-    kept = model.kept_rows
+    count = model.count
+    kept = model.pseudo.kept_rows
     if kept is not None and len(kept.y) == count:
         return kept
     if given is not None and len(given.y) == count:
@@ -138,13 +125,13 @@ def _in_folds(model: FittedModel, given: Rows | None, hold_out: HoldOut) -> Left
         wanted = distinct_places_of(asked_for, data)
     X = model.scaling.decode(data.X).cpu().numpy()
     folds = hold_out.folds(X, wanted)
-    is_scored = predictable(folds, wanted, model.posterior.prior.trend(data.X).cpu().numpy())
+    is_scored = predictable(folds, wanted, model.prior.trend(data.X).cpu().numpy())
 
     scored = wanted[is_scored]
     predicted, order = np.unique(scored, return_inverse=True)
-    mean, variance = model.posterior.held_out(data, folds, predicted)
+    latent = model.pseudo.held_out(data, folds, predicted)
     n_unscored = len(wanted) - len(scored)
-    rows = _in_user_units(model, data.take(scored), mean[order], variance[order], scored)
+    rows = _in_user_units(model, data.take(scored), latent.take(order))
     if model.local is not None:
         # A new site has no errors of its own to go by.
         usable = model.local.errors.outside(folds, model.coordinates(X), scored)
@@ -158,13 +145,14 @@ def _in_folds(model: FittedModel, given: Rows | None, hold_out: HoldOut) -> Left
 
 
 @torch.no_grad()
-def leave_out(model: FittedModel, X: Any, y: Any, noise_var: Any, hold_out: Any) -> LeftOut:
+def leave_out(model: FittedModel, X: Any, y: Any, extras: Extras, hold_out: Any) -> LeftOut:
     """From the user's unchecked arguments. Without X and y, the rows are those the model keeps."""
-    require_leave_one_out(model)
+    if model.count <= max(model.prior.trend.size, 1):
+        raise ValueError("Leave-one-out needs more training rows than the mean has coefficients.")
     checked = None if hold_out is None else check_hold_out(hold_out, model.schema)
     given = None
     if X is not None or y is not None:
-        given = model.rows(X, y, noise_var, as_fitted=True).mapped(model.to_internal)
+        given = model.rows(X, y, extras, as_fitted=True).mapped(model.to_internal)
         assessment.require_order_for_labels(given, hold_out)
     with serial_blas():
         return _singly(model, given) if checked is None else _in_folds(model, given, checked)
@@ -186,15 +174,15 @@ def report_on(model: FittedModel, left_out: LeftOut, groups: Any) -> Report:
     return assessment.report_on(model, left_out.rows, groups, scope, residuals)
 
 
-def calibrated(model: FittedModel, X: Any, y: Any, noise_var: Any, hold_out: Any) -> FittedModel:
+def calibrated(model: FittedModel, X: Any, y: Any, extras: Extras, hold_out: Any) -> FittedModel:
     """The model with its distribution fitted to the errors that `leave_out` finds."""
     if assessment.may_become_local(model):
-        sample = model.sample
-        if model.kept_rows is None and X is not None:
-            given = model.rows(X, y, noise_var, as_fitted=True).mapped(model.to_internal)
+        sample = None
+        if model.pseudo.kept_rows is None and X is not None:
+            given = model.rows(X, y, extras, as_fitted=True).mapped(model.to_internal)
             sample = kept_sample(given, KEPT_ROWS, 0)
-        if sample is not None or model.kept_rows is not None:
+        if sample is not None or model.pseudo.kept_rows is not None:
             model = assessment.with_map_of_own_errors(model, sample)
-    left_out = leave_out(model, X, y, noise_var, hold_out)
+    left_out = leave_out(model, X, y, extras, hold_out)
     rows, excluded = left_out.rows, left_out.scope.held_out
     return assessment.calibrated(model, rows, n_rows=len(rows.y), held_out=False, excluded=excluded)

@@ -11,7 +11,6 @@ from scalegp._model.fitted import FittedModel
 from scalegp._numerics.parameters import BoundReached, as_tensor
 from scalegp._selection.fitting import Fit
 from scalegp.backends._problem import SAMPLE_ROWS
-from scalegp.likelihoods._base import exposure_of
 
 _CHECKED_ROWS = 200
 _FEWEST_ROWS = 10
@@ -58,8 +57,8 @@ def flat_fit_warnings(model: FittedModel, raw: Batch, sample: Batch) -> list[str
     if not model.likelihood._identity_link and model.schema.classes is None:
         # Behind a link, the two can be compared only in the units of y, for one unit of exposure.
         latent = model.target.inverse(mean.cpu().numpy())
-        mean = as_tensor(model.observed(latent, np.zeros(len(latent))).mean)
-        y = (raw.y / as_tensor(exposure_of(raw.noise_var.numpy())))[:_CHECKED_ROWS]
+        mean = as_tensor(model.observed(latent, np.zeros(len(latent)), {}, None).mean)
+        y = (raw.y / raw.filled("exposure"))[:_CHECKED_ROWS]
     # Quartiles, so that neither outliers in y nor a few spikes in the mean decide.
     if _interquartile_range(mean) > _FLAT * _interquartile_range(y):
         return []
@@ -135,11 +134,11 @@ def added_fill_value_warnings(model: FittedModel, raw: Rows, extent: Extent) -> 
     ranges = torch.from_numpy(model.extent.ranges(model.scaling.n_columns).T)
     if ranges.isfinite().all():
         sample = sample.join(Batch(ranges[:, :-1], ranges[:, -1], ranges.new_zeros(2)))
-    kept = model.sample or model.posterior.some_rows(_CHECKED_ROWS)
+    kept = model.pseudo.some_rows(_CHECKED_ROWS)
     if kept is not None:
-        earlier = kept.take(slice(None, None, max(len(kept.y) // _CHECKED_ROWS, 1))).to("cpu")
+        earlier = model.pseudo.observed(kept).to("cpu")
         X = model.scaling.exactly_decoded(earlier.X)
-        sample = sample.join(Batch(X, model.target.inverse(earlier.y), earlier.noise_var))
+        sample = sample.join(Batch(X, earlier.y, earlier.noise_var))
     return fill_value_warnings(model, raw, sample, extent)
 
 

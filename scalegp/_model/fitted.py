@@ -10,18 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scalegp._data import arrays
 from scalegp._data.extent import Extent
 from scalegp._data.gaps import Gaps
 from scalegp._data.opening import new_rows, rows_as_fitted
-from scalegp._data.rows import Batch, Rows
+from scalegp._data.rows import Batch, Extras, Rows
 from scalegp._data.scaling import Scaling
 from scalegp._data.schema import Schema
 from scalegp._data.target import TargetTransform
 from scalegp._data.warp import Warp
 from scalegp._evaluation.calibration import CalibratedPredictive, Calibration
 from scalegp._model.chunks import in_chunks, require_finite
-from scalegp._model.doubt import doubt
+from scalegp._model.doubt import doubt, imputation_covariance
 from scalegp._model.staleness import Watch
 from scalegp._numerics.parameters import as_tensor
 from scalegp._runtime.memory import require_matrix
@@ -29,16 +28,15 @@ from scalegp._runtime.threads import serial_blas
 from scalegp._selection.local_scale import LocalScale, Shape, Usable
 from scalegp.backends._base import Backend
 from scalegp.backends._posterior import Posterior
+from scalegp.backends._prior import Prior
 from scalegp.backends._problem import LEAST_LEARNED_NOISE
-from scalegp.backends._stand_ins import StandInPosterior
+from scalegp.backends._pseudo_observations import PseudoObservations
 from scalegp.kernels._term_names import term_names
-from scalegp.likelihoods._base import Likelihood, Outcomes
+from scalegp.likelihoods._base import Likelihood
 from scalegp.likelihoods._predictive import LocalPredictive, Predictive, WarpedPredictive
 
 # Up to this many points, torch's overhead would be most of a prediction's time.
 _FEW_POINTS = 4
-# How many rows a model keeps for leave-one-out, if its posterior keeps none.
-KEPT_ROWS = 100_000
 
 
 def _with_noise_var(noise_var: float, rows: Batch) -> Batch:
@@ -68,12 +66,11 @@ class FittedModel:
     """It never changes. Its methods take features (n, D) in the user's units, with NaN in gaps.
 
     Attributes:
-        posterior: Its prior holds the kernel, the noise and the scaling of X and y.
+        pseudo: The rows and the posteriors. Its prior holds the kernel, the noise and the scaling.
         backend: The settings that reproduce the posterior.
-        mean_noise_var: The mean known noise of the training rows, in squared units of y; or their
-            mean exposure. It is 0 if they had none.
-        sample: Some training rows, in internal units, if the posterior keeps none. If they are
-            all the rows, they are in the order given. Never saved.
+        mean_noise_var: The mean known noise of the training rows, in squared units of y. A new
+            row without one has this.
+        has_exposure: Whether the training rows had one.
         watch: Looks after hyperparameters that were learned, as more rows are added.
         local: Makes the error bars follow the place. Without it they are uniform.
         warp: The transform of y. The posterior, the latent function and the noise lie beyond it.
@@ -82,23 +79,48 @@ class FittedModel:
     """
 
     schema: Schema
-    posterior: Posterior
-    likelihood: Likelihood
+    pseudo: PseudoObservations
     backend: Backend
     extent: Extent
     record: FitRecord
     mean_noise_var: float = 0.0
+    has_exposure: bool = False
     calibration: Calibration | None = None
-    sample: Batch | None = None
     watch: Watch | None = None
     local: LocalScale | None = None
     warp: Warp | None = None
     log_jacobian: float = 0.0
     gaps: Gaps | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Like a model file, a pickle holds rows only if the backend needs them."""
+        pseudo = self.pseudo if self.pseudo.keeps_rows else replace(self.pseudo, rows=None)
+        watch = self.watch and replace(self.watch, recent=None)
+        return vars(self) | {"pseudo": pseudo, "watch": watch}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "FittedModel":
+        return self
+
+    @property
+    def posterior(self) -> Posterior:
+        return self.pseudo.posterior
+
+    @property
+    def prior(self) -> Prior:
+        return self.pseudo.prior
+
+    @property
+    def likelihood(self) -> Likelihood:
+        return self.pseudo.likelihood
+
+    @property
+    def count(self) -> int:
+        """Of the training rows."""
+        return self.pseudo.count
+
     @property
     def scaling(self) -> Scaling:
-        return self.posterior.prior.scaling
+        return self.prior.scaling
 
     @property
     def target(self) -> TargetTransform:
@@ -107,12 +129,12 @@ class FittedModel:
     @property
     def kernel(self) -> Any:
         """A copy of the fitted kernel."""
-        return copy.deepcopy(self.posterior.prior.kernel)
+        return copy.deepcopy(self.prior.kernel)
 
     @property
     def noise(self) -> float:
         """In squared units of y."""
-        return float(self.posterior.prior.noise.in_user_units())
+        return float(self.prior.noise.in_user_units())
 
     @property
     def jitter(self) -> float:
@@ -122,35 +144,30 @@ class FittedModel:
     @property
     def trend(self) -> np.ndarray:
         """The intercept and any slopes."""
-        return self.posterior.prior.trend.in_user_units(self.posterior.coefficients, self.scaling)
+        return self.prior.trend.in_user_units(self.posterior.coefficients, self.scaling)
 
     @property
     def trend_std(self) -> np.ndarray:
         """Their standard errors."""
         covariance = self.posterior.coefficient_covariance()
-        return self.posterior.prior.trend.standard_errors(covariance, self.scaling)
+        return self.prior.trend.standard_errors(covariance, self.scaling)
 
     @property
     def trend_names(self) -> list[str]:
         labels = self.schema.labels
         if self.schema.geographic:
             labels[:2] = ["globe x", "globe y", "globe z"]
-        return ["intercept", *(labels[axis] for axis in self.posterior.prior.trend.axes)]
+        return ["intercept", *(labels[axis] for axis in self.prior.trend.axes)]
 
     @property
     def log_evidence(self) -> float:
-        of_scaling = self.target.log_jacobian(self.posterior.count)
-        return self.posterior.log_evidence + of_scaling + self.log_jacobian
+        of_scaling = self.target.log_jacobian(self.count)
+        return self.pseudo.log_evidence + of_scaling + self.log_jacobian
 
     @property
     def mean_is_latent(self) -> bool:
         """Whether the mean of y is the latent function's."""
         return self.likelihood._identity_link and self.warp is None
-
-    @property
-    def outcomes(self) -> Outcomes | None:
-        """The training rows' own, if stand-ins took their place."""
-        return self.posterior.outcomes if isinstance(self.posterior, StandInPosterior) else None
 
     @cached_property
     def gap_law(self) -> Gaps:
@@ -184,7 +201,8 @@ class FittedModel:
         return doubt(self.gap_law, X, mean, self.latent_mean) if self.has_gaps(X) else 0.0
 
     def to_internal(self, raw: Batch) -> Batch:
-        return self.scaling(self.completed(raw if self.warp is None else self.warp(raw)))
+        """Rows in the form that `pseudo` takes."""
+        return self.pseudo.scaled(self.completed(raw if self.warp is None else self.warp(raw)))
 
     def from_latent_scale(self, y: np.ndarray) -> np.ndarray:
         """Transformed targets, in the user's units again."""
@@ -196,53 +214,35 @@ class FittedModel:
             self.warp.check(raw.y.numpy())
 
     @property
-    def kept_rows(self) -> Batch | None:
-        """All the training rows or a sample of them, in internal units, if it has any."""
-        return self.sample or self.posterior.training_rows
-
-    @property
     def _fitted_local(self) -> LocalScale | None:
         return None if self.local is None or self.local.is_calibrations else self.local
 
     def uncalibrated(self) -> "FittedModel":
         return replace(self, calibration=None, local=self._fitted_local)
 
-    def without_sample(self) -> "FittedModel":
-        """A lighter copy, to send to other processes."""
-        return replace(self, sample=None)
-
-    def rows(self, X: Any, y: Any, known: Any, *, as_fitted: bool = False) -> Rows:
+    def rows(self, X: Any, y: Any, extras: Extras, *, as_fitted: bool = False) -> Rows:
         """Observations of any kind that `fit` takes, checked and in the user's units.
 
-        `known` is what `Likelihood._known` gives. `as_fitted` says that they are training rows.
+        `as_fitted` says that they are training rows.
         """
-        rows = (rows_as_fitted if as_fitted else new_rows)(self.schema, X, y, known)
-        is_given = rows.reservoir.noise_var is not None
-        if known is None:
-            self.likelihood._check_noise(None, is_given)
-        if is_given or as_fitted or not self.mean_noise_var:
+        self.likelihood._check_extras(extras)
+        rows = (rows_as_fitted if as_fitted else new_rows)(self.schema, X, y, extras)
+        found = rows.reservoir.extras
+        self.likelihood._check_extras(found)
+        if as_fitted:
             return rows
-        self.require_exposure(None)
+        self.require_exposure(found)
+        if "noise_var" in found or not self.mean_noise_var:
+            return rows
         return rows.mapped(partial(_with_noise_var, self.mean_noise_var))
 
-    def require_exposure(self, exposure: Any) -> None:
+    def require_exposure(self, extras: Extras) -> None:
         """Counts can be compared with predictions only at their own exposure."""
-        if exposure is None and self.likelihood._takes_exposure and self.mean_noise_var:
+        if self.has_exposure and "exposure" not in extras:
             raise ValueError(
                 "The model was fitted with exposure=, so these rows need theirs too. Pass "
                 "exposure=, or exposure=1 if each had one unit."
             )
-
-    @property
-    def usual_noise_var(self) -> float:
-        """What stands for `noise_var` or `exposure` at a new point that has none."""
-        return 0.0 if self.likelihood._takes_exposure else self.mean_noise_var
-
-    def known_noise(self, known: Any, n_rows: int) -> np.ndarray | None:
-        """The same for new observations, checked, (n,)."""
-        if self.likelihood._takes_exposure:
-            return arrays.check_exposure(known, n_rows)
-        return arrays.check_noise_var(known, n_rows)
 
     def _quick_marginals(self, X: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
         scaling = self.scaling
@@ -271,7 +271,7 @@ class FittedModel:
 
     def stationary_std(self, variance: np.ndarray) -> np.ndarray:
         """Of a usual observation, on the latent scale, where the latent variance is this (n,)."""
-        return np.sqrt(variance + self.noise + self.usual_noise_var)
+        return np.sqrt(variance + self.noise + self.mean_noise_var)
 
     @property
     def is_stationary(self) -> bool:
@@ -309,20 +309,21 @@ class FittedModel:
         return self.target.inverse(self.in_chunks(self.posterior.mean, X, verbose))
 
     def joint(
-        self, X: np.ndarray, known_noise: np.ndarray | None, what: str, remedy: str
+        self, X: np.ndarray, extras: Extras, new_levels: np.ndarray, what: str, remedy: str
     ) -> tuple[Predictive, np.ndarray]:
         """The law of each new observation, and the latent covariance (n, n).
 
-        `what` and `remedy` word a refusal.
+        `new_levels` is as `Schema.new_levels` gives it. `what` and `remedy` word a refusal.
         """
         mean, covariance = self._uniform_joint(self.filled(X), what, remedy)
-        covariance[np.diag_indices(len(X))] += self.doubt(X, mean)
+        if self.has_gaps(X):
+            covariance += imputation_covariance(self.gap_law, X, mean, self.latent_mean, new_levels)
         variance = covariance.diagonal().copy()
         shape = self.shape(X, mean, variance)
         if not self.is_stationary:
             ratio = self.final_shape(variance, shape).latent_ratio
             covariance *= np.outer(ratio, ratio)
-        return self.observed(mean, variance, known_noise, shape), covariance
+        return self.observed(mean, variance, extras, shape), covariance
 
     def _uniform_joint(
         self, X: np.ndarray, what: str, remedy: str
@@ -343,7 +344,7 @@ class FittedModel:
     def term_names(self) -> list[str]:
         """Of the columns of `latent_terms`."""
         labels = self.schema.labels[: self.schema.n_columns]
-        return ["trend", *term_names(self.posterior.prior.kernel, labels)]
+        return ["trend", *term_names(self.prior.kernel, labels)]
 
     def latent_terms(
         self, X: np.ndarray, verbose: bool | str = False
@@ -369,14 +370,14 @@ class FittedModel:
 
     def trend_at(self, X: np.ndarray) -> np.ndarray:
         """The estimated trend (n,) alone."""
-        columns = self.posterior.prior.trend(self.scaling.encode(as_tensor(self.filled(X))))
+        columns = self.prior.trend(self.scaling.encode(as_tensor(self.filled(X))))
         return self.target.inverse((columns @ self.posterior.coefficients).cpu().numpy())
 
     @torch.no_grad()
     def prior_covariance(self, X: np.ndarray) -> np.ndarray:
         """The kernel (..., q, q) within sets of points (..., q, d), in squared units of y."""
         points = self.scaling.encode(as_tensor(X))
-        covariance = self.posterior.prior.covariance.matrix(points, points)
+        covariance = self.prior.covariance.matrix(points, points)
         return covariance.cpu().numpy() * self.target.variance_unit
 
     def semivariances(self, pairs: np.ndarray) -> np.ndarray:
@@ -386,51 +387,44 @@ class FittedModel:
 
     def coordinates(self, X: np.ndarray) -> np.ndarray:
         """Points (n, k) whose distances are counted in length scales."""
-        return in_chunks(
-            self.posterior.prior.covariance.coordinates, self.filled(X), self.scaling, 64
-        )
+        return in_chunks(self.prior.covariance.coordinates, self.filled(X), self.scaling, 64)
 
     def with_shape(
-        self, mean: np.ndarray, variance: np.ndarray, known: np.ndarray | float, shape: Shape | None
+        self, mean: np.ndarray, variance: np.ndarray, extras: Extras, shape: Shape | None
     ) -> Predictive:
         """The distribution of observations whose error bars have exactly this shape."""
         noise: Any = self.noise
         if shape is not None:
             variance, noise = shape.latent_ratio**2 * variance, shape.noise_ratio**2 * noise
-        law = self.likelihood._predictive(mean, variance, noise, known)
+        noise = noise + np.asarray(extras.get("noise_var", self.mean_noise_var), float)
         if shape is not None and self.local is not None:
-            law = LocalPredictive(mean, variance, law.noise, shape.df, law)
-        return law if self.warp is None else WarpedPredictive.of(law, self.warp)
+            found: Predictive = LocalPredictive(mean, variance, noise, shape.df)
+        else:
+            found = self.likelihood._predictive(mean, variance, noise, extras.get("exposure", 1.0))
+        return found if self.warp is None else WarpedPredictive.of(found, self.warp)
 
     def observed(
-        self,
-        mean: np.ndarray,
-        variance: np.ndarray,
-        known_noise: np.ndarray | None = None,
-        shape: Shape | None = None,
+        self, mean: np.ndarray, variance: np.ndarray, extras: Extras, shape: Shape | None
     ) -> Predictive:
-        """The one predictive distribution, from `uniform_latent`, `shape` and known noises (n,)."""
-        known = self.usual_noise_var if known_noise is None else known_noise.astype(float)
+        """The one predictive distribution, from `uniform_latent`, checked extras and `shape`."""
         if self.calibration is None:
-            return self.with_shape(mean, variance, known, shape)
-        before = self.with_shape(mean, variance, known, shape if self._fitted_local else None)
-        stretched = self.with_shape(mean, variance, known, self.final_shape(variance, shape))
+            return self.with_shape(mean, variance, extras, shape)
+        before = self.with_shape(mean, variance, extras, shape if self._fitted_local else None)
+        stretched = self.with_shape(mean, variance, extras, self.final_shape(variance, shape))
         return CalibratedPredictive.of(stretched, before, self.calibration)
 
     def noise_law(self) -> Predictive:
         """The stationary distribution of one observation whose latent value is known to be 0."""
-        return self.with_shape(np.zeros(1), np.zeros(1), self.usual_noise_var, None)
+        return self.with_shape(np.zeros(1), np.zeros(1), {}, None)
 
-    def predictive(
-        self, X: np.ndarray, known_noise: np.ndarray | None = None, verbose: bool | str = False
-    ) -> Predictive:
-        """The law of a new observation at each point."""
+    def predictive(self, X: np.ndarray, extras: Extras, verbose: bool | str = False) -> Predictive:
+        """The distribution of a new observation at each point."""
         mean, variance = self.uniform_latent(X, verbose)
-        return self.observed(mean, variance, known_noise, self.shape(X, mean, variance))
+        return self.observed(mean, variance, extras, self.shape(X, mean, variance))
 
     def observe(self, X: np.ndarray, latent: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Observations (n, s) of draws (n, s) of the latent function."""
         if not self.is_stationary:
-            return self.predictive(X).observe(latent, rng)
+            return self.predictive(X, {}).observe(latent, rng)
         # The noise is then the same everywhere, and nothing need be predicted.
         return self.noise_law().observe(latent.T.reshape(1, -1), rng).reshape(latent.T.shape).T

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from scalegp._data.rows import Extras
 from scalegp._data.schema import Schema
 from scalegp._model.chunks import require_finite
 from scalegp._model.fitted import FittedModel
@@ -59,9 +60,9 @@ def through_the_law(
 
 
 def mean_gradient(
-    model: FittedModel, cells: np.ndarray, known: np.ndarray | None, *, latent: bool
+    model: FittedModel, cells: np.ndarray, extras: Extras, *, latent: bool
 ) -> np.ndarray:
-    """(n, d), at checked cells (n, d). `known` (n,) is any exposure."""
+    """(n, d), at checked cells (n, d)."""
     features = model.schema.encode(cells)
     filled = model.filled(features)
     target = model.target
@@ -69,7 +70,7 @@ def mean_gradient(
     if not (latent or model.mean_is_latent):
         moments = model.uniform_latent(features)
         # Local error bars are held as they are at each point.
-        law_at = partial(model.observed, known_noise=known, shape=model.shape(features, *moments))
+        law_at = partial(model.observed, extras=extras, shape=model.shape(features, *moments))
         slopes = through_the_law(law_at, *moments, target.scale)
     gradient = np.empty(cells.shape)
     with own_settings(), torch.enable_grad():

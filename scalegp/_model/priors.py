@@ -56,8 +56,8 @@ def draws(covariance: np.ndarray, n_samples: int, rng: np.random.Generator) -> n
 
 def evidence_under(model: FittedModel, kernel: Any, noise: float, seed: int) -> float:
     """The log evidence of the model's rows, with this kernel and noise in place of its own."""
-    rows = model.posterior.training_rows
-    if rows is None or not model.backend._keeps_rows:
+    rows = model.pseudo.kept_rows
+    if rows is None or not model.pseudo.keeps_rows:
         raise ValueError(
             f'This "{model.backend.name}" model keeps no rows. Fit another with optimize=False at '
             "those numbers, and read its log_evidence_."
@@ -67,7 +67,7 @@ def evidence_under(model: FittedModel, kernel: Any, noise: float, seed: int) -> 
     problem = Problem(
         rows=ArrayRows.of(rows),
         scaling=model.scaling,
-        trend=model.posterior.prior.trend,
+        trend=model.prior.trend,
         observations=ObservationModel(model.likelihood, model.target),
         tuning=TUNING,
         kernel=bind(kernel, context).describe(),
@@ -75,8 +75,8 @@ def evidence_under(model: FittedModel, kernel: Any, noise: float, seed: int) -> 
         optimize=False,
         seed=seed,
     )
-    if model.outcomes is None:
+    if model.pseudo.is_gaussian:
         fit = fit_backend(problem, model.backend)
     else:
-        fit = fit_by_propagation(problem, model.outcomes, model.backend)
-    return replace(model, posterior=fit.posterior).log_evidence
+        fit = fit_by_propagation(problem, rows, model.backend)
+    return replace(model, pseudo=fit.pseudo).log_evidence

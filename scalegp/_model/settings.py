@@ -30,7 +30,6 @@ class Settings:
         known_mean: The mean of y, if the `trend` is "known".
         trend_columns: Those of a "linear" trend, by name or position, if not all.
         categorical: The columns whose numbers are labels, by name or position.
-        censored: The marks (n,) of the rows, if any is censored.
     """
 
     kernel: Any
@@ -44,7 +43,6 @@ class Settings:
     categorical: tuple[int | str, ...] = ()
     error_bars: ErrorBars = "uniform"
     transform: str | float | None = None
-    censored: np.ndarray | None = None
     optimize: bool
     n_restarts: int
     warm_noise: float | None

@@ -1,9 +1,9 @@
 """Whether the hyperparameters that `partial_fit` holds still fit the rows that it is given."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from scipy.stats import binom
 
 from scalegp._data.rows import ArrayRows, Batch, Rows
@@ -11,8 +11,9 @@ from scalegp._data.samples import merged_sample
 from scalegp._selection.starts import fit_exactly
 from scalegp._selection.thresholds import TUNING
 from scalegp.backends._exact.posterior import dense_evidence
-from scalegp.backends._posterior import Posterior
-from scalegp.backends._problem import Problem
+from scalegp.backends._prior import Prior
+from scalegp.backends._problem import SAMPLE_ROWS, Problem
+from scalegp.backends._pseudo_observations import PseudoObservations
 from scalegp.likelihoods import Gaussian
 from scalegp.likelihoods._base import ObservationModel
 
@@ -32,17 +33,13 @@ _CLEAR_GAIN = 0.15
 _REMEDY = "partial_fit holds them, so call fit on all the rows, or begin with more of them."
 
 
-@torch.no_grad()
-def _undercoverage(posterior: Posterior, rows: Batch) -> str | None:
-    mean, variance = posterior.leave_one_out(rows)
-    covered = int(((rows.y - mean).square() <= 1.96**2 * variance).sum())
-    if binom.cdf(covered, len(rows.y), _LEAST_COVERAGE) > _BY_CHANCE:
+def _undercoverage(n_covered: int, n_rows: int) -> str | None:
+    if binom.cdf(n_covered, n_rows, _LEAST_COVERAGE) > _BY_CHANCE:
         return None
-    return f"95% intervals cover {covered / len(rows.y):.0%} of them"
+    return f"95% intervals cover {n_covered / n_rows:.0%} of them"
 
 
-def _poor_evidence(posterior: Posterior, rows: Batch, kernel: Any, noise: Any) -> str | None:
-    held = posterior.prior
+def _poor_evidence(held: Prior, rows: Batch, kernel: Any, noise: Any) -> str | None:
     problem = Problem(
         rows=ArrayRows.of(rows),
         scaling=held.scaling,
@@ -83,26 +80,36 @@ class Watch:
         return cls(state["learned_from"], state["looked_at"])
 
     def after(
-        self, added: Rows, posterior: Posterior, kept: Batch, kernel: Any, noise: Any
+        self,
+        added: Rows,
+        pseudo: PseudoObservations,
+        n_covered: Callable[[Batch], int],
+        kernel: Any,
+        noise: Any,
     ) -> tuple["Watch | None", str | None]:
         """The next watch; or None, and what to warn of.
 
-        `posterior` includes the `added` rows, and `kept` is a sample of all its rows. `kernel`
-        and `noise` are the user's arguments.
+        `pseudo` includes the `added` rows. `n_covered` counts the training rows that lie in their
+        leave-one-out 95% intervals. `kernel` and `noise` are the user's arguments.
         """
-        unseen = posterior.count - self.looked_at
+        count = pseudo.count
+        unseen = count - self.looked_at
         if self.recent is None:
-            recent = added.sample(_SAMPLE_ROWS, posterior.count)
+            recent = added.sample(_SAMPLE_ROWS, count)
         else:
             recent = merged_sample(self.recent, unseen - added.count, added, _SAMPLE_ROWS)
         if unseen < max(_FEWEST_ROWS, _GROWTH * self.looked_at):
             return replace(self, recent=recent), None
-        fault = _undercoverage(posterior, recent)
+        fault = _undercoverage(n_covered(recent), len(recent.y))
         learned_from = self.learned_from
-        if fault is None and min(posterior.count, _SAMPLE_ROWS) >= _TIMES_THE_ROWS * learned_from:
-            sample = ArrayRows.of(kept).sample(_SAMPLE_ROWS, posterior.count)
-            fault = _poor_evidence(posterior, sample, kernel, noise)
+        if fault is None and min(count, _SAMPLE_ROWS) >= _TIMES_THE_ROWS * learned_from:
+            if not pseudo.is_gaussian:
+                few = f"only {learned_from} of these {count:,} rows"
+                return None, f"The hyperparameters were learned from {few}. {_REMEDY}"
+            kept = pseudo.some_rows(SAMPLE_ROWS) or added.sample(SAMPLE_ROWS, 0)
+            sample = ArrayRows.of(kept).sample(_SAMPLE_ROWS, count)
+            fault = _poor_evidence(pseudo.prior, sample, kernel, noise)
             learned_from = len(sample.y)
         if fault is None:
-            return Watch(learned_from, posterior.count), None
+            return Watch(learned_from, count), None
         return None, f"The hyperparameters no longer fit the new rows: {fault}. {_REMEDY}"

@@ -1,7 +1,6 @@
 """A `FittedModel` as the named contents of a model file. `docs/file-format.md` lists them."""
 
 from dataclasses import asdict, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -21,17 +20,14 @@ from scalegp._model.settings import with_features
 from scalegp._model.staleness import Watch
 from scalegp._runtime.devices import CPU
 from scalegp._selection.local_scale import LocalScale
-from scalegp.backends._base import Backend
-from scalegp.backends._pooling.restoring import restored
-from scalegp.backends._posterior import Posterior, State
 from scalegp.backends._prior import Prior
-from scalegp.backends._stand_ins import restored_with_sites
+from scalegp.backends._pseudo_observations import PseudoObservations
 
 
 def state_of(model: FittedModel) -> dict[str, Any]:
-    prior = model.posterior.prior
+    prior = model.prior
     record = model.record
-    if model.sample is not None:
+    if model.pseudo.sample is not None:
         # The file will hold no rows on which to measure it.
         record = replace(record, importance=importance(model))
     return {
@@ -43,10 +39,11 @@ def state_of(model: FittedModel) -> dict[str, Any]:
         "noise": model.noise,
         "likelihood": model.likelihood,
         "backend": model.backend,
-        "posterior": model.posterior.state(),
+        "pseudo": model.pseudo.state(),
         "extent": asdict(model.extent),
         "record": asdict(record),
         "mean_noise_var": model.mean_noise_var,
+        "has_exposure": model.has_exposure,
         "calibration": None if model.calibration is None else asdict(model.calibration),
         "watch": None if model.watch is None else model.watch.state(),
         "local": None if model.local is None else asdict(model.local),
@@ -60,13 +57,6 @@ def moved(value: Any, device: torch.device) -> Any:
     if isinstance(value, dict):
         return {name: moved(item, device) for name, item in value.items()}
     return value.to(device) if isinstance(value, Tensor) else value
-
-
-def _posterior(backend: Backend, prior: Prior, state: State) -> Posterior:
-    if "sites" not in state:
-        return restored(backend, prior, state)
-    restore_gaussian = partial(restored, backend._for_stand_ins())
-    return restored_with_sites(prior, state, restore_gaussian)
 
 
 def model_from(state: dict[str, Any], device: torch.device) -> FittedModel:
@@ -84,12 +74,14 @@ def model_from(state: dict[str, Any], device: torch.device) -> FittedModel:
     backend, calibration, watch = state["backend"], state["calibration"], state["watch"]
     return FittedModel(
         schema=schema,
-        posterior=_posterior(backend, prior, moved(state["posterior"], device)),
-        likelihood=state["likelihood"],
+        pseudo=PseudoObservations.restore(
+            backend, prior, state["likelihood"], moved(state["pseudo"], device)
+        ),
         backend=backend,
         extent=Extent(**state["extent"]),
         record=FitRecord(**state["record"]),
         mean_noise_var=state["mean_noise_var"],
+        has_exposure=state["has_exposure"],
         calibration=None if calibration is None else Calibration(**calibration),
         watch=None if watch is None else Watch.restore(watch),
         local=None if state["local"] is None else LocalScale.restore(state["local"]),

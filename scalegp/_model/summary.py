@@ -13,7 +13,7 @@ _MOST_LISTED = 12
 
 
 def _data(model: FittedModel) -> str:
-    size = f"{model.posterior.count:,} rows x {model.schema.n_columns} inputs"
+    size = f"{model.count:,} rows x {model.schema.n_columns} inputs"
     names = model.schema.names or ()
     return f"{size}: {', '.join(names)}" if 0 < len(names) <= _MOST_LISTED else size
 

@@ -17,13 +17,14 @@ from scalegp._selection.features import choose_features
 from scalegp._selection.table_pilot import with_gap_noise
 from scalegp._selection.thresholds import TABLE_SAMPLE
 from scalegp.kernels._inspection import named_columns
+from scalegp.likelihoods._base import Outcomes
 
 
 def _scores(schema: Schema, raw: Rows, settings: Settings) -> Scores:
     if schema.classes is not None:
         return class_scores(len(schema.classes))
     sample = raw.sample(TABLE_SAMPLE, settings.seed)
-    return normal_scores(sample, settings.likelihood._takes_exposure)
+    return normal_scores(sample)
 
 
 def with_ranges(schema: Schema, raw: Rows, settings: Settings) -> Schema:
@@ -37,7 +38,7 @@ def with_ranges(schema: Schema, raw: Rows, settings: Settings) -> Schema:
         raw = raw.mapped(without_gaps)
     ranges = Extent.of(raw, schema.geographic).ranges(schema.n_columns)
     # Student's t copes with any outlier, and a limit of detection may well be a round number.
-    takes_any_y = settings.likelihood._heavy_tailed or settings.censored is not None
+    takes_any_y = settings.likelihood._heavy_tailed or raw.reservoir.censored is not None
     is_checked = np.array([*(one.kind == "number" for one in schema.readers), not takes_any_y])
     if is_code(ranges[is_checked]).any():
         for found in find_fill_values(raw, raw.sample(TABLE_SAMPLE, settings.seed), ranges):
@@ -77,13 +78,19 @@ def law_of_gaps(schema: Schema, raw: Rows, seed: int) -> Gaps | None:
     return Gaps.of(raw.sample(TABLE_SAMPLE, seed).X.numpy(), schema.features)
 
 
-def with_noise_of_gaps(schema: Schema, raw: Rows, gaps: Gaps | None, seed: int) -> Gaps | None:
-    """For rows whose y is on the scale of a Gaussian noise."""
+def with_noise_of_gaps(
+    schema: Schema, raw: Rows, gaps: Gaps | None, settings: Settings
+) -> Gaps | None:
+    """With the variance that each gap adds to a training row's latent value."""
     if gaps is None or not any(schema.n_gaps):
         return gaps
-    sample = raw.sample(TABLE_SAMPLE, seed)
+    sample = raw.sample(TABLE_SAMPLE, settings.seed)
+    settings.likelihood._check_targets(sample)
+    latent = settings.likelihood._rough_latent(Outcomes.of(sample))
+    if latent is None:
+        return gaps
     used = kernel_features(schema.features)
-    return with_gap_noise(gaps, schema.features, used, sample.X.numpy(), sample.y.numpy())
+    return with_gap_noise(gaps, schema.features, used, sample.X.numpy(), latent)
 
 
 def filled_rows(schema: Schema, raw: Rows, gaps: Gaps | None) -> Rows:

@@ -14,9 +14,8 @@ from scalegp._data.warp import Warp
 from scalegp._model.advice import has_pile_of_zeros
 from scalegp._model.settings import Settings, pose_problem
 from scalegp._runtime.checkpoint import Checkpoint
-from scalegp._runtime.memory import require_matrix
 from scalegp._selection import thresholds
-from scalegp._selection.routes import Targets, fit_problem
+from scalegp._selection.routes import fit_problem
 from scalegp._selection.thresholds import PILOT_ROWS
 from scalegp.backends import Exact
 from scalegp.kernels import Matern
@@ -60,33 +59,25 @@ def _best_warp(
 
 
 class Warped(NamedTuple):
-    """Transformed rows, with a power's zeros censored; and what that adds to their log evidence."""
+    """Transformed rows; what that adds to their log evidence; and whether any may be censored."""
 
-    targets: Targets
+    rows: Rows
     log_jacobian: float
+    is_censored: bool
 
 
-def warped(raw: Rows, censored: np.ndarray | None, warp: Warp | None) -> Warped:
+def warped(raw: Rows, warp: Warp | None) -> Warped:
+    has_marks = raw.reservoir.censored is not None
     if warp is None:
-        return Warped(Targets(raw, censored), 0.0)
+        return Warped(raw, 0.0, has_marks)
     log_jacobian, n_zeros = warp.survey(raw)
-    if n_zeros or censored is not None:
-        require_matrix(raw.count, 1, copies=8, what="Censored rows", remedy="Fit to a sample.")
-        y = np.concatenate([rows.y.numpy() for rows in raw.batches(2**16)])
-        censored = np.where(y == 0, -1.0, 0.0 if censored is None else censored)
-        log_jacobian = float(warp.log_slope(y[censored == 0]).sum())
-    return Warped(Targets(raw.mapped(warp), censored), log_jacobian)
+    return Warped(raw.mapped(warp), log_jacobian, has_marks or n_zeros > 0)
 
 
 def choose_warp(schema: Schema, raw: Rows, settings: Settings) -> tuple[Warp | None, list[str]]:
     if settings.transform != "auto":
         return None if settings.transform is None else Warp(settings.transform), []
-    censored = settings.censored
-    if censored is None:
-        sample = raw.sample(PILOT_ROWS, settings.seed)
-    else:
-        rows = np.random.default_rng(settings.seed).permutation(raw.count)[:PILOT_ROWS]
-        sample, censored = raw.transformed(raw.reservoir.raw(rows)), censored[rows]
+    sample = raw.sample(PILOT_ROWS, settings.seed)
     # A given kernel, noise or mean is in the units of a transform that is not yet known.
     trend = "constant" if settings.trend == "known" else settings.trend
     columns = None
@@ -99,11 +90,11 @@ def choose_warp(schema: Schema, raw: Rows, settings: Settings) -> tuple[Warp | N
     pilot = replace(pilot, n_restarts=0, verbose=False)
 
     def log_evidence(warp: Warp | None) -> float:
-        targets, log_jacobian = warped(
-            ArrayRows(sample.X.numpy(), sample.y.numpy()), censored, warp
-        )
-        problem = pose_problem(schema, targets.rows, pilot, Checkpoint())
-        internal = fit_problem(problem, targets, Exact()).posterior.log_evidence
+        # A known noise is in the units of the transform too.
+        plain = replace(ArrayRows.of(sample), noise_var=None)
+        rows, log_jacobian, is_censored = warped(plain, warp)
+        problem = replace(pose_problem(schema, rows, pilot, Checkpoint()), is_censored=is_censored)
+        internal = fit_problem(problem, rows, Exact()).pseudo.log_evidence
         return internal + problem.scaling.target.log_jacobian(len(sample.y)) + log_jacobian
 
     low, high = Extent.of(raw, geographic=False).ranges(0)[-1]

@@ -61,11 +61,11 @@ class Trends:
     def of(cls, models: list[FittedModel], scaling: Scaling) -> "Trends":
         size = len(scaling.scale)
         corners = scaling.centre + scaling.scale * as_tensor(np.eye(size + 1, size, -1))
-        n_columns = max(model.posterior.prior.trend.size for model in models)
+        n_columns = max(model.prior.trend.size for model in models)
         means, roots = [], []
         for model in models:
             own = model.scaling
-            columns = model.posterior.prior.trend((corners - own.centre) / own.scale)
+            columns = model.prior.trend((corners - own.centre) / own.scale)
             means.append(model.target.inverse(columns @ model.posterior.coefficients.cpu()))
             root = columns
             if columns.shape[1]:

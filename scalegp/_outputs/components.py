@@ -47,7 +47,7 @@ class Band:
     loadings: np.ndarray
 
     def state(self) -> dict[str, Any]:
-        return vars(self) | {"model": state_of(self.model.without_sample())}
+        return vars(self) | {"model": state_of(self.model)}
 
 
 def _internal_rows(model: FittedModel, X: np.ndarray) -> Batch:
@@ -86,12 +86,12 @@ class Components(Group):
         self._trend = trend
         self._slopes = slopes
         self._leftover = leftover
-        of_bands = [float(b.model.posterior.prior.noise()) ** 0.5 * b.loadings for b in bands]
+        of_bands = [float(b.model.prior.noise()) ** 0.5 * b.loadings for b in bands]
         self._noise_root = np.vstack([*of_bands, leftover])
         self.noise = np.square(self._noise_root).sum(0)
         rows = _internal_rows(first, X)
         self._means = [
-            band.model.posterior.means_for(rows, as_tensor(band.scores).to(rows.X))
+            band.model.pseudo.functions[0].means_for(rows, as_tensor(band.scores).to(rows.X))
             for band in bands
         ]
 
@@ -140,7 +140,7 @@ class Components(Group):
     def correlation(self) -> np.ndarray:
         covariance = np.zeros((len(self.outputs),) * 2)
         for band in self._bands:
-            signal = (band.scores.var(0) - float(band.model.posterior.prior.noise())).clip(0)
+            signal = (band.scores.var(0) - float(band.model.prior.noise())).clip(0)
             covariance += band.loadings.T * signal @ band.loadings
         return as_correlation(covariance)
 
@@ -174,16 +174,16 @@ class Components(Group):
 @torch.no_grad()
 def _left_out(model: FittedModel, X: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, ...]:
     """If each column of `scores` (n, c) followed this GP: its scale, and its log score a row."""
-    posterior = model.posterior
+    posterior, (function,) = model.posterior, model.pseudo.functions
     rows = _internal_rows(model, X)
-    means = posterior.means_for(rows, as_tensor(scores).to(rows.X))
-    kept = model.kept_rows
+    means = function.means_for(rows, as_tensor(scores).to(rows.X))
+    kept = model.pseudo.kept_rows
     assert kept is not None
     chosen = np.arange(0, len(X), max(len(X) // thresholds.HELD_OUT_ROWS, 1))
     residuals = scores[chosen] - in_chunks(means, X[chosen], model.scaling, posterior.width)
     noise = max(float(posterior.prior.noise()) + posterior.jitter, 1e-12)
     if len(kept.y) == len(X):
-        variance = posterior.leave_one_out(model.sample)[1].cpu().numpy()[chosen]
+        variance = function.leave_one_out(model.pseudo.sample)[1].cpu().numpy()[chosen]
     else:
         # Among so many rows, a basis hardly feels one.
         variance = np.full(len(chosen), noise)

@@ -163,7 +163,7 @@ class Alone(Group):
         return self.model.semivariances(pairs)
 
     def state(self) -> dict[str, Any]:
-        return {"output": self.output, "model": state_of(self.model.without_sample())}
+        return {"output": self.output, "model": state_of(self.model)}
 
     @classmethod
     def restore(cls, state: dict[str, Any], schema: Schema, device: torch.device) -> "Alone":

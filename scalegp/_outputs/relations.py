@@ -42,13 +42,13 @@ def _for_the_exact_gp(model: FittedModel, X: np.ndarray, y: np.ndarray) -> Batch
 
     if not isinstance(model.backend, FITC):
         return with_more_noise(0)
-    return max(map(with_more_noise, _TOP_UPS), key=partial(dense_evidence, model.posterior.prior))
+    return max(map(with_more_noise, _TOP_UPS), key=partial(dense_evidence, model.prior))
 
 
 @torch.no_grad()
 def _log_chance(model: FittedModel, X: np.ndarray, y: np.ndarray, other: np.ndarray) -> float:
     """The log p-value of the partial correlation of `other` (n,) with this model's y (n,)."""
-    prior = model.posterior.prior
+    prior = model.prior
     freedom = len(X) - prior.trend.size - 1
     if freedom < 1:
         return 0.0
@@ -95,7 +95,7 @@ def related_outputs(
         is_sparse[output] = len(rows) < thresholds.TOO_FEW_TO_TELL
     log_chances = np.minimum(log_chances, log_chances.T)
     # Zeros under a transform are censored, which only an output's own model can take.
-    can_join = [model.outcomes is None for model in models]
+    can_join = [model.pseudo.is_gaussian for model in models]
 
     groups = [[output] for output in range(n_outputs)]
     clear = np.log(thresholds.RELATED_BY_CHANCE / (n_outputs - 1))

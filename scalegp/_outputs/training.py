@@ -112,7 +112,7 @@ class _Course:
         return as_correlation(axes * variances.clip(thresholds.LEAST_OWN_SHARE) @ axes.T)
 
     def _together(self, outputs: list[int], alone: list[FittedModel], Y: np.ndarray) -> CoKriging:
-        outputs = sorted(outputs, key=lambda output: -alone[output].posterior.count)
+        outputs = sorted(outputs, key=lambda output: -alone[output].count)
         models = [alone[output] for output in outputs]
         settings = self.settings[outputs[0]]
         rows = np.flatnonzero(~np.isnan(Y[:, outputs]).all(axis=1))

@@ -19,7 +19,8 @@ _ODD = np.uint64(0x9E3779B97F4A7C15)
 def _row_hashes(batch: Batch) -> Sums:
     """Whole numbers whose sum is exact, so it depends on every value but not on the chunks."""
     hashes = np.zeros(len(batch.y), np.uint64)
-    for column in (*batch.X.T, batch.y, batch.noise_var):
+    extras = batch.filled("exposure"), batch.filled("censored")
+    for column in (*batch.X.T, batch.y, batch.noise_var, *extras):
         hashes = (hashes ^ column.numpy().view(np.uint64)) * _ODD
         hashes ^= hashes >> np.uint64(31)
     return (torch.from_numpy(hashes.view(np.uint16).reshape(-1, 4).sum(0, float)),)

@@ -168,6 +168,94 @@ def _schema_from_3(schema: Contents, extent: Contents) -> Contents:
     return schema | {"columns": columns, "ranges": ranges}
 
 
+def _function_from_3(state: Contents, absorbs: bool) -> Contents:
+    """FITC's way with its sums was known only from the backend and the likelihood."""
+    return state | {"absorbs": absorbs} if "log_noise" in state else state
+
+
+def _pseudo_from_3(model: Contents, has_exposure: bool) -> Contents:
+    """There was a kind of posterior for sites, for SVGP's sites, and for Gaussian rows."""
+    old, backend = model["posterior"], model["backend"]
+    new = {"noise": model["noise"], "is_gaussian": True, "rows": None, "sites": None}
+    if "grams" in old:
+        zero = old["grams"].new_zeros(())
+        basis = {name: old[name] for name in old.keys() - {"grams", "n_rows", "bound"}}
+        sums = {"log_noise": zero, "residual_variance": zero, "n_rows": zero + old["n_rows"]}
+        functions = [basis | sums | {"gram": gram, "absorbs": False} for gram in old["grams"]]
+        changes = {"noise": 0.0, "is_gaussian": False, "log_evidence": old["bound"]}
+        return new | changes | {"functions": {str(c): f for c, f in enumerate(functions)}}
+    if "sites" not in old:
+        function = _function_from_3(old, backend.name == "fitc")
+        return new | {"functions": {"0": function}, "log_evidence": None}
+
+    sites = dict(old["sites"])
+    X = sites.pop("X")
+    rows = {"y": sites["values"][:, 0], "noise_var": sites["known_noise"]}
+    if "outcomes" in old:
+        y, known, censored = (old["outcomes"][name] for name in ("y", "known", "censored"))
+        rows = {"y": y, "noise_var": known, "censored": censored}
+        if has_exposure:
+            rows |= {"noise_var": 0 * known, "exposure": known}
+        elif not model["likelihood"]._has_noise:
+            rows["noise_var"] = 0 * known
+    absorbs = backend.name in ("fitc", "vfe", "svgp")
+    return {
+        "functions": {c: _function_from_3(f, absorbs) for c, f in old["posteriors"].items()},
+        "noise": old["noise"],
+        "log_evidence": old["log_evidence"],
+        "is_gaussian": "outcomes" not in old,
+        "rows": {"X": X} | {name: torch.tensor(part, dtype=X.dtype) for name, part in rows.items()},
+        "sites": sites if backend.name in ("exact", "vecchia") else None,
+    }
+
+
+def _local_from_3(points: np.ndarray, errors: np.ndarray) -> Contents:
+    """A calibration scaled by the mean error of 20 neighbours. The widest range is as many."""
+    weights = np.zeros(9)
+    weights[[0, 6]] = -math.log(errors.mean() + 0.01), 1.0
+    ranges = np.tile([[-np.inf], [np.inf]], 8)
+    return {
+        "errors": {"points": points, "sizes": np.column_stack([errors**2, errors])},
+        "rule": {"ranges": ranges, "weights": weights, "df": 1e7, "usual_isolation": 1.0},
+        "is_calibrations": True,
+    }
+
+
+def _error_bars_from_3(model: Contents) -> Contents:
+    """A calibration kept all its scores, of the stationary GP, and moved only intervals."""
+    old = model["calibration"]
+    if old is None:
+        return {}
+    scores, local = old["scores"], old["local"]
+    stretch = math.sqrt(np.mean(scores**2)) or 1.0
+    ranks = np.ceil((len(scores) + 1) * np.array([0.5, 0.8, 0.9, 0.95, 0.99, 0.999]) - 1e-9)
+    knots = (scores[ranks[ranks <= len(scores)].astype(int) - 1] / stretch).clip(max=7)
+    is_split = old["held_out"] and local is not None
+    calibration = {
+        "stretch": stretch,
+        "knots": knots + 1e-9 * np.arange(1, len(knots) + 1),
+        "n_scores": len(scores),
+        "n_rows": len(scores) + (len(local["errors"]) if is_split else 0),
+        "held_out": old["held_out"],
+        "excluded": old["barred"],
+        "usual_std": old["usual_std"],
+    }
+    return {"calibration": calibration, "local": local and _local_from_3(**local)}
+
+
+def _model_from_3(old: Contents) -> Contents:
+    """An exposure travelled as the known noise."""
+    takes_exposure = old["likelihood"]._takes_exposure
+    has_exposure = takes_exposure and old["mean_noise_var"] > 0
+    return old | {
+        "schema": _schema_from_3(old["schema"], old["extent"]),
+        "pseudo": _pseudo_from_3(old, has_exposure),
+        "has_exposure": has_exposure,
+        "mean_noise_var": 0.0 if takes_exposure else old["mean_noise_var"],
+        **_error_bars_from_3(old),
+    }
+
+
 def _from_3(old: Any) -> Any:
     """Version 3 kept no style of dates and no ranges. Several outputs hold models within theirs."""
     if isinstance(old, list):
@@ -177,6 +265,10 @@ def _from_3(old: Any) -> Any:
     new = old | {
         key: _from_3(old[key]) for key in old.keys() & {"model", "groups", "state", "bands"}
     }
+    if "arguments" in old and "checkpoint" in old["arguments"]:
+        new["arguments"] = old["arguments"] | {"checkpoint": None}
+    if "posterior" in old:
+        return _model_from_3(new)
     if "schema" in old:
         new["schema"] = _schema_from_3(old["schema"], old["extent"])
     return new

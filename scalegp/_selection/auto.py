@@ -1,5 +1,6 @@
 """`backend="auto"`: the exact GP while it is quick, and then Vecchia or inducing points."""
 
+from scalegp._data.pools import POOLED_SHARE
 from scalegp._numerics.grid import label_rows
 from scalegp._runtime.memory import TooLargeError
 from scalegp._selection import thresholds
@@ -8,7 +9,6 @@ from scalegp._selection.exact_beyond import exact_after
 from scalegp._selection.fitting import Fit, because, fit_backend, fit_pooled
 from scalegp._selection.pooling import choose_pools, streamed_pools
 from scalegp.backends import SVGP, Exact, Vecchia
-from scalegp.backends._pooling.streamed import StreamedPosterior
 from scalegp.backends._problem import Problem
 from scalegp.kernels._inspection import holds_network
 
@@ -19,7 +19,7 @@ def _has_few_distinct_rows(problem: Problem) -> bool:
         return True
     # If so, a sample is sure to show many repeats, unless there are hardly more rows than that.
     n_distinct = label_rows(problem.sample.X.cpu().numpy()).max() + 1
-    if problem.rows.remote or n_distinct > (1 - thresholds.POOLED_SHARE) * len(problem.sample.y):
+    if problem.rows.remote or n_distinct > (1 - POOLED_SHARE) * len(problem.sample.y):
         return False
     pools = choose_pools(problem, Exact())
     return pools is not None and pools.count <= thresholds.EXACT_UP_TO
@@ -40,8 +40,7 @@ def fit_automatically(problem: Problem) -> Fit:
         )
         reason = f"the rows {limit}, and pooling cannot shrink them enough"
         return because(fit_backend(problem, SVGP()), reason)
-    is_streamed = isinstance(vecchia.posterior, StreamedPosterior)
-    exact = None if is_streamed else exact_after(vecchia, problem)
+    exact = exact_after(vecchia, problem) if vecchia.pseudo.keeps_rows else None
     if exact is not None:
         return because(exact, "the rows fit it, and Vecchia would want more neighbours")
     if problem.noise == 0 and not problem.sample.noise_var.any():

@@ -54,15 +54,14 @@ class Ranks(NamedTuple):
         return np.interp(values, self.knots, self.shares)
 
 
-def _rates(rows: Batch, per_exposure: bool) -> np.ndarray:
-    exposure = rows.noise_var.numpy()
-    return rows.y.numpy() / np.where(exposure > 0, exposure, 1) if per_exposure else rows.y.numpy()
+def _rates(rows: Batch) -> np.ndarray:
+    return (rows.y / rows.filled("exposure")).numpy()
 
 
-def normal_scores(sample: Batch, per_exposure: bool) -> Scores:
+def normal_scores(sample: Batch) -> Scores:
     """Of y's ranks, which neither an outlier nor a transform of y changes."""
-    ranks = Ranks.of(_rates(sample, per_exposure))
-    return lambda rows: ndtri(ranks(_rates(rows, per_exposure)))[:, None]
+    ranks = Ranks.of(_rates(sample))
+    return lambda rows: ndtri(ranks(_rates(rows)))[:, None]
 
 
 def class_scores(n_classes: int) -> Scores:

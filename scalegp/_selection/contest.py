@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from scalegp._data.cell_sums import CellSums
+from scalegp._data.pools import Pools
 from scalegp._data.rows import ArrayRows, Batch
 from scalegp._runtime.memory import chunk_rows, spans
 from scalegp._runtime.progress import Progress
@@ -14,10 +16,10 @@ from scalegp._selection import thresholds
 from scalegp._selection.fitting import Fit, because, fit_backend
 from scalegp.backends import SVGP
 from scalegp.backends._lowrank.posterior import WeightPosterior
-from scalegp.backends._pooling.posterior import PooledPosterior, without_pools
-from scalegp.backends._pooling.streamed import StreamedPosterior
+from scalegp.backends._pooled import Pooled
 from scalegp.backends._posterior import Posterior
 from scalegp.backends._problem import Problem
+from scalegp.backends._pseudo_observations import PseudoObservations
 from scalegp.backends._vecchia.posterior import VecchiaPosterior
 
 
@@ -31,10 +33,10 @@ class _Split:
     If it has pooled the rows, these are whole pools.
     """
 
-    def __init__(self, posterior: Posterior) -> None:
-        vecchia = without_pools(posterior)
+    def __init__(self, pooled: Pooled) -> None:
+        vecchia = pooled.posterior
         assert isinstance(vecchia, VecchiaPosterior)
-        self._posterior = posterior
+        self._pools = pooled.pools
         self._vecchia = vecchia
         self.n_held_out = min(thresholds.CONTEST_HELD_OUT, vecchia.count // 5)
         self.n_kept = vecchia.count - self.n_held_out
@@ -60,20 +62,25 @@ class _Split:
         """The original rows on one side."""
         rows, data = self._vecchia.rows, self._vecchia.rows.data
         is_kept = rows.tree.ranks < self.n_kept
-        if isinstance(self._posterior, PooledPosterior):
-            data = self._posterior.pools.rows
-            is_kept = is_kept[rows.in_given_order()][self._posterior.pools.labels]
+        if isinstance(self._pools, Pools):
+            data = self._pools.rows
+            is_kept = is_kept[rows.in_given_order()][self._pools.labels]
         return ArrayRows.of(data.take(np.flatnonzero(is_kept == are_kept)))
 
     def for_training(self, problem: Problem) -> Problem:
-        if isinstance(self._posterior, StreamedPosterior):
+        if isinstance(self._pools, CellSums):
             return self._posed(problem, self._first(self.n_kept))
         return problem.changed(rows=self._rows(are_kept=True))
 
     def on_all_rows(self, problem: Problem, trained: Fit) -> Fit:
         """The rival, given the held-out rows too."""
-        if not isinstance(self._posterior, StreamedPosterior):
-            return replace(trained, posterior=trained.posterior.update(self._rows(are_kept=False)))
+        if not isinstance(self._pools, CellSums):
+            return replace(
+                trained,
+                pseudo=PseudoObservations.of(
+                    Pooled(trained.posterior.update(self._rows(are_kept=False)))
+                ),
+            )
         held = _held(problem, trained.posterior.prior.kernel).within("winner")
         return replace(fit_backend(held, trained.backend), choices=trained.choices)
 
@@ -101,7 +108,7 @@ def _misses_nothing(posterior: Posterior) -> bool:
 
 def contest(problem: Problem, vecchia: Fit) -> Fit:
     """Try untrained points, then train a few, and train them all only if either comes close."""
-    split = _Split(vecchia.posterior)
+    split = _Split(*vecchia.pseudo.functions)
     untrained = fit_backend(split.for_trial(problem).within("trial"), SVGP())
     untrained_ratio = split.error_ratio(untrained.posterior, thresholds.TRIAL_HELD_OUT)
     if untrained_ratio > thresholds.WITHIN_REACH:

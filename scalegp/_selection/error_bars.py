@@ -14,12 +14,11 @@ from scipy.optimize import minimize
 from scipy.spatial import KDTree
 from torch import Tensor
 
-from scalegp._data.rows import Batch
+from scalegp._data.pools import Pools
 from scalegp._numerics.scores import gaussian_crps, t_crps, t_log_density
 from scalegp._selection import thresholds
 from scalegp._selection.local_scale import NORMAL_DF, ErrorMap, LocalScale, Rule, Surroundings
-from scalegp.backends._pooling.posterior import PooledPosterior, without_pools
-from scalegp.backends._posterior import Posterior
+from scalegp.backends._pseudo_observations import PseudoObservations
 from scalegp.kernels._covariance import Covariance
 
 ErrorBars = Literal["auto", "local", "uniform"]
@@ -79,18 +78,19 @@ class _Rows:
     bars, so there each place is the centre of a small group.
     """
 
-    def __init__(self, posterior: Posterior, sample: Batch | None) -> None:
-        rows = sample or posterior.training_rows
+    def __init__(self, pseudo: PseudoObservations) -> None:
+        (self._function,) = pseudo.functions
+        posterior, pools, sample = pseudo.posterior, self._function.pools, pseudo.sample
+        rows = pseudo.kept_rows
         assert rows is not None
         covariance = posterior.prior.covariance
-        self._inner = without_pools(posterior) if sample is None else posterior
         self._sample = sample
         self._y = rows.y.cpu().numpy()
         self._noise = (posterior.prior.noise_of(rows) + posterior.jitter).cpu().numpy()
         self._place = self._pool = np.arange(len(self._y))
-        if isinstance(posterior, PooledPosterior):
-            self._place = self._pool = posterior.pools.labels
-            rows = self._inner.training_rows or rows
+        if isinstance(pools, Pools):
+            self._place = self._pool = pools.labels
+            rows = posterior.training_rows or rows
         self._coordinates = covariance.coordinates(rows.X).cpu().numpy()
         weights = _axis_weights(covariance, rows.X)
         points = self._coordinates * weights
@@ -101,7 +101,12 @@ class _Rows:
 
     def examples(self, is_held: np.ndarray) -> _Examples:
         """Of the places that are held. `errors` then has every place's error in this fold."""
-        moments = self._inner.without(is_held, self._sample)
+        if self._sample is None:
+            moments = self._function.posterior.without(is_held)
+        else:
+            # Sums over many rows hardly feel a few, so the held ones need not be taken out.
+            left_out, total = self._function.leave_one_out(self._sample)
+            moments = left_out, total - self._function.posterior.prior.noise_of(self._sample)
         mean, variance = (values.cpu().numpy()[self._pool] for values in moments)
         std = np.sqrt(variance.clip(min=0) + self._noise + 1e-30)
         z = (self._y - mean) / std
@@ -170,17 +175,17 @@ def _gains(rule: Rule, examples: _Examples) -> tuple[float, float]:
 
 @torch.no_grad()
 def choose_error_bars(
-    posterior: Posterior, sample: Batch | None, wanted: ErrorBars, seed: int, has_tails: bool
+    pseudo: PseudoObservations, wanted: ErrorBars, seed: int, has_tails: bool
 ) -> tuple[LocalScale | None, list[str]]:
-    """Local error bars or None, and why. `sample` stands for the rows if the posterior has none."""
+    """Local error bars or None, and why."""
     if wanted == "uniform":
         return None, []
     fewest = thresholds.LOCAL_FROM if wanted == "auto" else thresholds.LOCAL_NEEDS
-    if without_pools(posterior).count < fewest:
+    if pseudo.posterior.count < fewest:
         too_few = f"Uniform error bars, as local ones need {fewest} distinct rows."
         return None, [too_few] if wanted == "local" else []
 
-    rows = _Rows(posterior, sample)
+    rows = _Rows(pseudo)
     by_fold = [rows.examples(is_held) for is_held in _folds(len(rows.errors.points), seed)]
     examples = _Examples(*map(np.concatenate, zip(*by_fold, strict=True)))
     return _if_worth_it(rows.errors, examples, wanted, has_tails)

@@ -11,7 +11,6 @@ from scalegp._selection.pooling import choose_pools, on_pools
 from scalegp.backends import Exact
 from scalegp.backends._base import Learned
 from scalegp.backends._exact.posterior import dense_evidence, require_dense
-from scalegp.backends._pooling.posterior import without_pools
 from scalegp.backends._prior import Prior
 from scalegp.backends._problem import Problem
 from scalegp.kernels._restart import restarted
@@ -64,7 +63,7 @@ def _objective(prior: Prior, problem: Problem) -> float:
 
 def exact_after(vecchia: Fit, problem: Problem) -> Fit | None:
     """The exact GP, if the rows are few enough for it and Vecchia falls short."""
-    n_rows = without_pools(vecchia.posterior).count
+    n_rows = vecchia.posterior.count
     # On a map, the most neighbours screen off nearly all the other rows.
     is_map = problem.n_kernel_columns <= thresholds.MAP_COLUMNS
     falls_short = (_wanted_most(vecchia) and not is_map) or _is_sum(vecchia)
@@ -85,7 +84,7 @@ def exact_after(vecchia: Fit, problem: Problem) -> Fit | None:
             choices.append(f"Hyperparameters from the evidence of {thresholds.SUBSET_ROWS:,} rows.")
         else:
             choices.append("Hyperparameters from Vecchia's likelihood.")
-    posterior, conditioning = condition(problem, learned)
+    pseudo, conditioning = condition(problem, learned)
     # The history is Vecchia's, as only that is on the scale of all the rows.
     trace = replace(learned.trace, history=vecchia.trace.history)
-    return Fit(posterior, learned.backend, trace, choices, conditioning, vecchia.warnings, bounds)
+    return Fit(pseudo, learned.backend, trace, choices, conditioning, vecchia.warnings, bounds)

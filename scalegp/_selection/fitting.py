@@ -17,36 +17,40 @@ from scalegp._selection.kernel_by_prediction import choose_by_prediction
 from scalegp._selection.neighbour_counts import choose_neighbours
 from scalegp._selection.restarts import best_of_restarts
 from scalegp._selection.starts import find_start, has_few_rows, learn_from
-from scalegp.backends import Vecchia
+from scalegp.backends import SVGP, Vecchia
 from scalegp.backends._base import Backend, Learned, Learner
+from scalegp.backends._lowrank.variational import VariationalModel
+from scalegp.backends._pooled import Pooled
 from scalegp.backends._posterior import Posterior
 from scalegp.backends._prior import Prior
 from scalegp.backends._problem import Problem
+from scalegp.backends._pseudo_observations import PseudoObservations
 from scalegp.backends._vecchia.learning import VecchiaLearner
 from scalegp.backends._vecchia.posterior import VecchiaPosterior
-from scalegp.likelihoods._base import Likelihood
 
 
 @dataclass(frozen=True)
 class Fit:
-    """A posterior, and how it came about.
+    """The rows with their posteriors, and how they came about.
 
     Attributes:
         backend: The settings that reproduce it.
         choices: Sentences for `summary()`.
         conditioning: More of them, about how the posterior was formed.
         bounds: Those on which learning left a number.
-        likelihood: With its fitted parameters.
     """
 
-    posterior: Posterior
+    pseudo: PseudoObservations
     backend: Backend
     trace: Trace
     choices: list[str]
     conditioning: list[str]
     warnings: list[str]
     bounds: list[BoundReached]
-    likelihood: Likelihood | None = None
+
+    @property
+    def posterior(self) -> Posterior:
+        return self.pseudo.posterior
 
 
 def because(fit: Fit, reason: str) -> Fit:
@@ -101,9 +105,16 @@ def _joined(learning: Trace, conditioning: Trace | None) -> Trace:
     return Trace(learning.history + conditioning.history, converged)
 
 
-def condition(problem: Problem, learned: Learned) -> tuple[Posterior, list[str]]:
+def condition(problem: Problem, learned: Learned) -> tuple[PseudoObservations, list[str]]:
     """The posterior given all the rows, and what was chosen. `problem` may be one of pools."""
     backend = learned.backend
+    if isinstance(problem.observations, VariationalModel):
+        assert isinstance(backend, SVGP)
+        posteriors, trace = backend._settle_sites(problem, learned)
+        posteriors[0].trace = trace
+        functions, likelihood = list(map(Pooled, posteriors)), problem.observations.describe()
+        prior, bound = learned.prior.frozen(), trace.history[-1]
+        return PseudoObservations(prior, functions, bound, likelihood, is_gaussian=False), []
     if problem.pools is not None:
         # The weights within a pool may depend on the noise, which is now known.
         noise = float(learned.prior.noise.in_user_units())
@@ -114,12 +125,9 @@ def condition(problem: Problem, learned: Learned) -> tuple[Posterior, list[str]]
         assert isinstance(posterior, VecchiaPosterior)
         is_map = problem.n_kernel_columns <= thresholds.MAP_COLUMNS
         posterior, choices = choose_neighbours(posterior, backend, is_map)
-    if problem.pools is None:
-        return posterior, choices
-    return pooling.answering_for_rows(posterior, problem.pools), [
-        pooling.describe(problem.pools),
-        *choices,
-    ]
+    if problem.pools is not None:
+        choices = [pooling.describe(problem.pools), *choices]
+    return PseudoObservations.of(Pooled(posterior, problem.pools)), choices
 
 
 def fit_backend(problem: Problem, backend: Backend) -> Fit:
@@ -142,15 +150,15 @@ def fit_pooled(problem: Problem, backend: Backend, pools: EvenPools | None) -> F
     unfrozen = learned.prior  # conditioning may yet move its noise
     if problem.chooses_kernel:
         learned = replace(learned, prior=with_a_lengthscale_a_column(learned.prior))
-    posterior, conditioning = condition(problem, learned)
+    pseudo, conditioning = condition(problem, learned)
     settings = learned.backend
     if backend._pooling == "auto":
         cell_width = None if problem.pools is None else problem.pools.cell_width
         settings = settings._changed(pooling=cell_width or "equal")
     return Fit(
-        posterior,
+        pseudo,
         settings,
-        _joined(learned.trace, posterior.trace),
+        _joined(learned.trace, pseudo.posterior.trace),
         choices,
         conditioning,
         warnings,

@@ -5,21 +5,15 @@ from dataclasses import replace
 import torch
 
 from scalegp._data.cell_sums import CellSums
-from scalegp._data.pools import EvenPools, Pools
-from scalegp._data.rows import ArrayRows, Batch, Rows
+from scalegp._data.pools import EvenPools, Pools, have_noise
+from scalegp._data.rows import ArrayRows
 from scalegp._numerics.grid import may_repeat
 from scalegp._runtime.memory import TooLargeError
 from scalegp._selection import cells, thresholds
 from scalegp._selection.streamed_cells import in_cells, widest_streamed_cells
 from scalegp.backends._base import Backend
-from scalegp.backends._pooling.posterior import PooledPosterior, pooled
-from scalegp.backends._pooling.streamed import StreamedPosterior
-from scalegp.backends._posterior import Posterior
 from scalegp.backends._problem import LEAST_LEARNED_NOISE, Problem
 from scalegp.backends._vecchia.backend import require_room
-from scalegp.backends._vecchia.growing import grown
-from scalegp.backends._vecchia.posterior import VecchiaPosterior
-from scalegp.backends._wrapper import Wrapper
 
 
 @torch.no_grad()
@@ -81,15 +75,6 @@ def has_room(problem: Problem) -> bool:
     return True
 
 
-def _is_worth_it(pools: Pools) -> bool:
-    saves_rows = pools.degrees_of_freedom >= thresholds.POOLED_SHARE * len(pools.labels)
-    return saves_rows or pools.sizes.max() >= thresholds.CROWDED_POOL
-
-
-def _has_noise(data: Batch, noise: float | None) -> bool:
-    return noise is None or noise > 0 or bool((data.noise_var > 0).all())
-
-
 def choose_pools(problem: Problem, backend: Backend) -> EvenPools | None:
     """The pools to fit in place of the rows, if any."""
     pooling = backend._pooling
@@ -104,7 +89,7 @@ def choose_pools(problem: Problem, backend: Backend) -> EvenPools | None:
         streamed = streamed_pools(problem, pooling)
         if streamed is not None:
             return streamed
-    if not is_roomy or not _has_noise(problem.data, problem.noise):
+    if not is_roomy or not have_noise(problem.data, problem.noise):
         return None
 
     pools = _cells_by_noise(problem) if pooling == "auto" else None
@@ -112,7 +97,7 @@ def choose_pools(problem: Problem, backend: Backend) -> EvenPools | None:
         pools = Pools(problem.data, None if isinstance(pooling, str) else float(pooling))
     are_cells = pools.cell_width is not None
     leaves_enough = pools.count > problem.trend.size
-    is_wanted = _is_worth_it(pools) or (are_cells and pools.degrees_of_freedom > 0)
+    is_wanted = pools.are_worth_it or (are_cells and pools.degrees_of_freedom > 0)
     return pools if leaves_enough and is_wanted else None
 
 
@@ -127,12 +112,6 @@ def on_pools(problem: Problem, pools: EvenPools | None) -> Problem:
     return replace(problem, rows=ArrayRows.of(pools.means(noise)), pools=pools)
 
 
-def answering_for_rows(inner: Posterior, pools: EvenPools) -> Posterior:
-    """From the posterior given the means of `pools`."""
-    kind = PooledPosterior if isinstance(pools, Pools) else StreamedPosterior
-    return kind(inner, pools)
-
-
 def describe(pools: EvenPools) -> str:
     n_rows = pools.n_rows
     if pools.cell_width is None:
@@ -141,18 +120,3 @@ def describe(pools: EvenPools) -> str:
         f"The {n_rows:,} rows are pooled in {pools.count:,} cells, {pools.cell_width:.3g} standard "
         "deviations of each input wide."
     )
-
-
-def with_more_rows(posterior: Posterior, backend: Backend, rows: Rows) -> Posterior:
-    """The posterior given `rows` too. If they bring repeats, an approximation starts to pool."""
-    if isinstance(posterior, VecchiaPosterior) and (larger := grown(posterior, rows.load())):
-        return larger
-    approximates = backend._size is not None
-    if isinstance(posterior, Wrapper) or not approximates or backend._pooling == "none":
-        return posterior.update(rows)
-    assert posterior.training_rows is not None
-    data = posterior.training_rows.join(rows.load())
-    pools = Pools(data, None)
-    if _is_worth_it(pools) and _has_noise(data, float(posterior.prior.noise())):
-        return pooled(posterior, pools)
-    return posterior.given(data)

@@ -11,22 +11,23 @@ from typing import Any
 
 import numpy as np
 
-from scalegp._data.rows import ArrayRows
+from scalegp._data.rows import ArrayRows, Batch
 from scalegp._numerics.optimize import Trace
 from scalegp._numerics.parameters import BoundReached
 from scalegp._runtime.progress import Progress, Tick
 from scalegp._selection import pooling, thresholds
 from scalegp._selection.fitting import Fit, fit_backend, require_able, start
 from scalegp._selection.kernel_by_evidence import with_a_lengthscale_a_column
-from scalegp._selection.sites import Propagation
 from scalegp._selection.structure import with_structure
 from scalegp.backends import Exact, Vecchia
 from scalegp.backends._base import Backend
-from scalegp.backends._posterior import Posterior
+from scalegp.backends._pooled import Pooled
 from scalegp.backends._prior import Prior
 from scalegp.backends._problem import Problem
-from scalegp.backends._stand_ins import StandInPosterior, with_noise
-from scalegp.likelihoods._base import Likelihood, Outcomes
+from scalegp.backends._pseudo_observations import PseudoObservations
+from scalegp.backends._sites import Propagation, Sites
+from scalegp.likelihoods import Gaussian
+from scalegp.likelihoods._base import Likelihood, ObservationModel, Outcomes
 
 _FIRST_NOISE = 0.1
 # In log hyperparameters. An outlier's site is vague and far off, and holds only near the present
@@ -59,17 +60,37 @@ def _for_sweeps(backend: Backend, n_rows: int) -> Backend:
     return backend._changed(n_predict_neighbors=count, n_gap_neighbors=count)
 
 
-def _condition_each(
-    ep: Propagation, kernel: Any, noise: float, backend: Backend
-) -> tuple[list[Posterior], Fit]:
-    """The posterior of each latent function, with all held; and the last one's fit."""
-    posteriors = []
-    for problem in ep.problems(noise):
-        held = replace(problem, kernel=kernel, optimize=False, n_restarts=0, progress=Progress())
-        fit = fit_backend(held, backend)
-        backend = fit.backend._changed(**fit.posterior.settings())
-        posteriors.append(fit.posterior)
-    return posteriors, replace(fit, backend=backend)
+def _of_sites(problem: Problem, sites: Sites, noise: float | None) -> list[Problem]:
+    """The Gaussian problem of each latent function. `noise` is as for `Problem`."""
+    gaussian = ObservationModel(Gaussian(), problem.scaling.target)
+    plain = replace(problem, observations=gaussian, noise=noise, is_censored=False)
+    return [replace(plain, rows=ArrayRows.of(rows)) for rows in sites.rows()]
+
+
+class _Conditioner:
+    """Gives the posterior of each latent function, with all held.
+
+    Attributes:
+        backend: With what the first fit settled, such as inducing points.
+        last: The fit of the last function.
+    """
+
+    last: Fit
+
+    def __init__(self, problem: Problem, kernel: Any, noise: float, backend: Backend) -> None:
+        self._held = replace(
+            problem, kernel=kernel, optimize=False, n_restarts=0, progress=Progress()
+        )
+        self._noise = noise
+        self.backend = backend
+
+    def __call__(self, sites: Sites) -> list[Pooled]:
+        functions = []
+        for problem in _of_sites(self._held, sites, self._noise):
+            self.last = fit = fit_backend(problem, self.backend)
+            self.backend = fit.backend._changed(**fit.posterior.settings())
+            functions += fit.pseudo.functions
+        return functions
 
 
 def _pooled(problem: Problem, backend: Backend) -> Problem:
@@ -106,8 +127,8 @@ def _step(
 
 
 def _for_learning(
-    problem: Problem, outcomes: Outcomes, backend: Backend
-) -> tuple[Problem, Outcomes, Backend]:
+    problem: Problem, observed: Batch, backend: Backend
+) -> tuple[Problem, Batch, Backend]:
     """Not too many rows, and the backend that learns from them in the least time."""
     n_rows = problem.rows.count
     is_map = problem.n_kernel_columns <= thresholds.MAP_COLUMNS
@@ -118,18 +139,17 @@ def _for_learning(
         size = thresholds.SWEPT_ROWS
     if n_rows > size:
         rows = np.sort(np.random.default_rng([problem.seed, 11]).choice(n_rows, size, False))
-        problem = replace(problem, rows=ArrayRows.of(problem.data.take(rows)))
-        outcomes = outcomes.take(rows)
+        observed = observed.take(rows)
     usual = problem.tuning.vecchia
     brief = replace(
         usual, final_conditionals=usual.rough_conditionals, most_growth_for_tails=1, most_searches=1
     )
-    return problem.changed(tuning=replace(problem.tuning, vecchia=brief)), outcomes, quick
+    return problem.changed(tuning=replace(problem.tuning, vecchia=brief)), observed, quick
 
 
-def _learn(problem: Problem, outcomes: Outcomes, backend: Backend, tick: Tick) -> _Numbers:
+def _learn(problem: Problem, observed: Batch, backend: Backend, tick: Tick) -> _Numbers:
     given = problem.likelihood
-    likelihood = given._started(outcomes)
+    likelihood = given._started(Outcomes.of(observed))
     free = given._free_parameters(problem.optimize)
     noise = problem.noise if given._has_noise else 0.0
     own_noise = noise or problem.warm_noise or _FIRST_NOISE * problem.scaling.target.variance_unit
@@ -139,25 +159,27 @@ def _learn(problem: Problem, outcomes: Outcomes, backend: Backend, tick: Tick) -
         kernel = problem.bind(problem.given_kernel).frozen().kernel
         return _Numbers(kernel, noise, likelihood, [], [], converged=True)
 
-    problem, outcomes, backend = _for_learning(problem, outcomes, backend)
-    ep = Propagation(problem, outcomes, likelihood, own_noise)
+    problem, observed, backend = _for_learning(problem, observed, backend)
+    ep = Propagation(observed, problem.scaling.target, likelihood, own_noise)
     gaussian_noise = noise if given._conjugate else 0.0
     # Until the likelihood has learned its spread, a noise stands in for what it lacks.
-    first, choices = with_structure(ep.problems(None if free else gaussian_noise)[0])
+    first, choices = with_structure(
+        _of_sites(problem, ep.sites, None if free else gaussian_noise)[0]
+    )
     prior, more_choices = start(backend, backend._learner(_pooled(first, backend), tick))
     prior = replace(prior, pools=None)
     if free:
-        prior = replace(prior, noise=with_noise(prior.frozen(), 0.0).noise)
+        prior = replace(prior, noise=prior.frozen().with_noise(0.0).noise)
 
-    tolerance = max(thresholds.SWEEP_TOLERANCE * len(outcomes.y), thresholds.LEAST_SWEEP_GAIN)
+    tolerance = max(thresholds.SWEEP_TOLERANCE * len(observed.y), thresholds.LEAST_SWEEP_GAIN)
     step = np.zeros(prior.vector(1).size)
     scores = []
     longest = _LONGEST_STEP_WITH_OUTLIERS if given._heavy_tailed else math.inf
     for sweep in range(thresholds.MOST_LEARNING_SWEEPS):
         held = prior.frozen()
         learned_noise = float(held.noise.in_user_units())
-        posteriors, _ = _condition_each(ep, held.kernel, learned_noise, backend)
-        cavity = ep.sites.cavities(posteriors)
+        condition = _Conditioner(problem, held.kernel, learned_noise, backend)
+        cavity = ep.sites.cavities(condition(ep.sites))
         if free:
             ep.learn_numbers(cavity, free)
         ep.sweep(cavity)
@@ -168,7 +190,7 @@ def _learn(problem: Problem, outcomes: Outcomes, backend: Backend, tick: Tick) -
         if ep.score < max(scores) - tolerance:
             ep.calm()
         if not prior.is_held:
-            problems = ep.problems(gaussian_noise)
+            problems = _of_sites(problem, ep.sites, gaussian_noise)
             n_turns = math.ceil(len(problems) / thresholds.CLASSES_A_STEP)
             step = _step(prior, problems[sweep % n_turns :: n_turns], backend, step, tick, longest)
 
@@ -177,30 +199,6 @@ def _learn(problem: Problem, outcomes: Outcomes, backend: Backend, tick: Tick) -
         noise = float(held.noise.in_user_units()) if given._conjugate else ep.own_noise
     bounds = prior.bounds_reached()
     return _Numbers(held.kernel, noise, ep.likelihood, choices + more_choices, bounds, converged)
-
-
-def _settle(
-    ep: Propagation, numbers: _Numbers, backend: Backend, tick: Tick
-) -> tuple[Backend, Trace]:
-    """Sweep until the sites stay. Returns the settings as they then stand."""
-    n_rows = len(ep.outcomes.y)
-    tolerance = float(np.clip(thresholds.SETTLED_A_ROW * ep.sites.values.size, *thresholds.SETTLED))
-    least_gain = n_rows * min(thresholds.GAIN_A_ROW_A_ROW * n_rows, thresholds.MOST_GAIN_A_ROW)
-    history = []
-    for _ in range(thresholds.MOST_SWEEPS):
-        posteriors, fit = _condition_each(ep, numbers.kernel, numbers.gaussian_noise, backend)
-        backend = fit.backend
-        last_change, last_score = ep.change, ep.score
-        ep.sweep(ep.sites.cavities(posteriors))
-        history.append(ep.log_evidence(posteriors))
-        tick(1)
-        # Deep inside a class the cavities drift on and on, to no effect on any probability.
-        has_levelled = n_rows > thresholds.SWEPT_ROWS and abs(ep.score - last_score) < least_gain
-        if ep.change < tolerance or has_levelled:
-            return backend, Trace(history)
-        if ep.change > last_change:
-            ep.calm()
-    return backend, Trace(history, converged=ep.change < thresholds.SETTLED[1])
 
 
 def _for_predictions(backend: Backend, swept: Backend, n_rows: int) -> Backend:
@@ -212,40 +210,41 @@ def _for_predictions(backend: Backend, swept: Backend, n_rows: int) -> Backend:
     return backend
 
 
-def fit_by_propagation(problem: Problem, outcomes: Outcomes, backend: Backend) -> Fit:
-    inner = backend._for_stand_ins()
-    first = Propagation(problem, outcomes, problem.likelihood._started(outcomes), 1.0)
-    as_gaussian = first.problems(0.0)[0]
+def fit_by_propagation(problem: Problem, observed: Batch, backend: Backend) -> Fit:
+    """`observed` are the problem's rows with internal inputs, and all else in the user's units."""
+    inner, target, n_rows = backend._for_sites(), problem.scaling.target, problem.rows.count
+    first = Propagation(observed, target, problem.likelihood._started(Outcomes.of(observed)), 1.0)
+    as_gaussian = _of_sites(problem, first.sites, 0.0)[0]
     if isinstance(problem.kernel, str):
         as_gaussian = as_gaussian.changed(kernel=None)
     require_able(inner, as_gaussian)
     backend._check(_pooled(as_gaussian, inner))
     with problem.progress.stage("Learning hyperparameters") as tick:
-        numbers = _learn(
-            problem.within("learning").changed(progress=Progress()), outcomes, inner, tick
-        )
+        quiet = problem.within("learning").changed(progress=Progress())
+        numbers = _learn(quiet, observed, inner, tick)
 
-    ep = Propagation(problem, outcomes, numbers.likelihood, numbers.noise)
-    for_sweeps = _for_sweeps(inner, problem.rows.count)
+    ep = Propagation(observed, target, numbers.likelihood, numbers.noise)
+    condition = _Conditioner(
+        problem, numbers.kernel, numbers.gaussian_noise, _for_sweeps(inner, n_rows)
+    )
     with problem.progress.stage("Conditioning on all rows") as tick:
-        settled, trace = _settle(ep, numbers, for_sweeps, tick)
-    last_backend = _for_predictions(inner, settled, problem.rows.count)
-    posteriors, fit = _condition_each(ep, numbers.kernel, numbers.gaussian_noise, last_backend)
+        trace = ep.settle(condition, tick)
+    condition.backend = _for_predictions(inner, condition.backend, n_rows)
+    functions = condition(ep.sites)
 
-    # As for the history, the model adds the Jacobian of its scaling of y.
-    history = [
-        value - problem.scaling.target.log_jacobian(len(outcomes.y)) for value in trace.history
-    ]
-    prior = with_noise(posteriors[0].prior, numbers.noise)
-    shared = fit.backend.get_params(deep=False).keys() & backend.get_params(deep=False).keys()
-    converged = trace.converged and numbers.converged
+    prior = functions[0].posterior.prior.with_noise(numbers.noise)
+    pseudo = PseudoObservations(
+        prior, functions, trace.history[-1], numbers.likelihood, is_gaussian=False
+    )
+    settled = condition.backend
+    shared = settled.get_params(deep=False).keys() & backend.get_params(deep=False).keys()
+    sweeps = f"Expectation propagation, in {len(trace.history)} sweeps."
     return Fit(
-        posterior=StandInPosterior(prior, posteriors, ep.sites, outcomes, history[-1]),
-        backend=backend._changed(**{name: getattr(fit.backend, name) for name in shared}),
-        trace=Trace(history, converged),
+        pseudo=replace(pseudo, rows=observed, sites=ep.sites) if pseudo.keeps_rows else pseudo,
+        backend=backend._changed(**{name: getattr(settled, name) for name in shared}),
+        trace=Trace(trace.history, trace.converged and numbers.converged),
         choices=numbers.choices,
-        conditioning=[f"Expectation propagation, in {len(history)} sweeps.", *fit.conditioning],
-        warnings=fit.warnings,
+        conditioning=[sweeps, *condition.last.conditioning],
+        warnings=condition.last.warnings,
         bounds=numbers.bounds,
-        likelihood=numbers.likelihood,
     )

@@ -38,10 +38,6 @@ SUBSET_ROWS = EXACT_UP_TO
 
 # Pooling
 
-# Judgement. Equal rows are pooled if that saves this share of the rows, or if so many at one
-# place would take a sixth of a point's neighbours.
-POOLED_SHARE = 0.02
-CROWDED_POOL = 5
 # In squared standard errors of a cell's mean: how much of the function a doubling of the cells may
 # average away. Chosen on a swell and a ripple under noise of std 1, at 10^5 and 10^6 rows.
 CELL_EXCESS = 0.4
@@ -310,18 +306,6 @@ EXACT_SWEEPS_UP_TO = 1000
 # fewest neighbours.
 SWEPT_ROWS = 40_000
 QUICK_SWEEPS_FROM = 100_000
-# Judgement. The share of its way that a site moves in a sweep, at first and at the least.
-SITE_DAMPING = 0.9
-LEAST_DAMPING = 0.1
-# Sites have settled when a sweep moves the latent means by so many of their stds. The limit grows
-# with the number of sites, within this range.
-SETTLED_A_ROW = 5e-6
-SETTLED = (1e-3, 0.1)
-MOST_SWEEPS = 80
-# On very many rows they also end when the leave-one-out score gains less than this, in nats a row.
-# For land or sea from a million rows that is after five sweeps, and twenty more gain 0.003 a row.
-GAIN_A_ROW_A_ROW = 2.5e-9
-MOST_GAIN_A_ROW = 2.5e-3
 # Judgement. Learning ends when two sweeps raise the leave-one-out score by under so many nats a
 # row, or so many in all.
 SWEEP_TOLERANCE = 5e-4
@@ -331,8 +315,6 @@ MOST_LEARNING_SWEEPS = 40
 STEP_ITERATIONS = 6
 # Judgement. A step is the mean of those of at most so many classes, which take turns.
 CLASSES_A_STEP = 7
-NUMBER_ITERATIONS = 3
-NUMBER_ROWS = 2000
 # Judgement. A step that goes on in the direction of the last is lengthened by so many times itself.
 STEP_STRETCH = 1.5
 

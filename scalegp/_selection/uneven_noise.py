@@ -18,13 +18,14 @@ from scalegp._selection.fitting import fit_backend
 from scalegp._selection.local_scale import LocalScale
 from scalegp.backends import Vecchia
 from scalegp.backends._base import Backend
-from scalegp.backends._posterior import Posterior
+from scalegp.backends._pooled import Pooled
 from scalegp.backends._prior import Prior
 from scalegp.backends._problem import Problem
-from scalegp.backends._stand_ins import ReweightedPosterior, Sites
+from scalegp.backends._pseudo_observations import PseudoObservations
+from scalegp.backends._sites import Sites
 
 
-def _held(problem: Problem, backend: Backend, prior: Prior, rows: Batch, noise: float) -> Posterior:
+def _held(problem: Problem, backend: Backend, prior: Prior, rows: Batch, noise: float) -> Pooled:
     held = replace(
         problem,
         rows=ArrayRows.of(rows),
@@ -34,21 +35,24 @@ def _held(problem: Problem, backend: Backend, prior: Prior, rows: Batch, noise: 
         n_restarts=0,
         progress=Progress(),
     )
-    return fit_backend(held, backend).posterior
+    return fit_backend(held, backend).pseudo.functions[0]
 
 
 def _tried(
-    problem: Problem, backend: Backend, posterior: Posterior, local: LocalScale
-) -> tuple[ReweightedPosterior, float]:
-    """With a noise for each row, and what that adds to the leave-one-out score."""
-    prior, rows = posterior.prior, posterior.training_rows
+    problem: Problem, backend: Backend, plain: Pooled, local: LocalScale
+) -> tuple[PseudoObservations, float]:
+    """With a noise for each row, and what that adds to the leave-one-out score.
+
+    The evidence stays that of an even noise.
+    """
+    prior, rows = plain.posterior.prior, plain.training_rows
     assert rows is not None
     y, known = rows.y.cpu().numpy(), rows.noise_var.cpu().numpy()
-    mean, variance = (values.cpu().numpy() for values in posterior.leave_one_out(None))
+    mean, variance = (values.cpu().numpy() for values in plain.leave_one_out(None))
     points = prior.covariance.coordinates(rows.X).cpu().numpy()
     std_ratio, df, _ = local.at(points, mean, np.sqrt(variance), "others")
-    sites = Sites(rows.X, y[:, None], float(prior.noise()) * std_ratio[:, None] ** 2, known)
-    inner = _held(problem, backend, prior, sites.rows(0), noise=0.0)
+    sites = Sites.of_gaussian(rows, float(prior.noise()) * std_ratio**2)
+    inner = _held(problem, backend, prior, sites.rows()[0], noise=0.0)
     cavity = sites.cavities([inner])
 
     def score(mean: np.ndarray, variance: np.ndarray) -> float:
@@ -57,7 +61,8 @@ def _tried(
 
     before = score(mean, (variance - known) * std_ratio**2 + known)
     after = score(cavity.mean[:, 0], (cavity.variance + sites.variances)[:, 0])
-    return ReweightedPosterior(prior, inner, sites, posterior.log_evidence), after - before
+    pseudo = PseudoObservations(prior, [inner], plain.log_evidence, rows=rows, sites=sites)
+    return pseudo, after - before
 
 
 def _fails_a_quick_try(
@@ -70,17 +75,18 @@ def _fails_a_quick_try(
     if (backend.n_predict_neighbors or 0) <= few:
         return False
     quick = backend._resized(few)
-    posterior = _held(problem, quick, prior, rows, float(prior.noise.in_user_units()))
-    return _tried(problem, quick, posterior, local)[1] < 0
+    plain = _held(problem, quick, prior, rows, float(prior.noise.in_user_units()))
+    return _tried(problem, quick, plain, local)[1] < 0
 
 
 @torch.no_grad()
 def reweighted(
-    problem: Problem, backend: Backend, posterior: Posterior, local: LocalScale
-) -> tuple[Posterior, LocalScale, list[str]]:
+    problem: Problem, backend: Backend, pseudo: PseudoObservations, local: LocalScale
+) -> tuple[PseudoObservations, LocalScale, list[str]]:
     """The better posterior, the error bars that go with it, and any change in words."""
-    unchanged: tuple[Posterior, LocalScale, list[str]] = posterior, local, []
-    rows = posterior.training_rows if posterior.count <= thresholds.REWEIGHTED_UP_TO else None
+    unchanged: tuple[PseudoObservations, LocalScale, list[str]] = pseudo, local, []
+    (plain,), posterior = pseudo.functions, pseudo.posterior
+    rows = plain.training_rows if plain.count <= thresholds.REWEIGHTED_UP_TO else None
     if rows is None:
         return unchanged
     noise = float(posterior.prior.noise())
@@ -89,7 +95,7 @@ def reweighted(
         return unchanged
     if _fails_a_quick_try(problem, backend, posterior.prior, rows, local):
         return unchanged
-    changed, gain = _tried(problem, backend, posterior, local)
+    changed, gain = _tried(problem, backend, plain, local)
     if gain < thresholds.CLEAR_WIN:
         return unchanged
     why = f"as that raises the leave-one-out score by {gain:,.0f} nats"

@@ -92,8 +92,8 @@ class Backend(BaseEstimator, ABC):
         """The problem with the kernel that these settings bring, if they bring one."""
         return problem
 
-    def _for_stand_ins(self) -> "Backend":
-        """The settings that solve for the Gaussian stand-ins of another likelihood."""
+    def _for_sites(self) -> "Backend":
+        """The settings that solve for the Gaussian sites of another likelihood."""
         return self
 
     @abstractmethod

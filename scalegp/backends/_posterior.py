@@ -1,10 +1,11 @@
 """What every backend's posterior answers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from scalegp._data.rows import Batch, Rows
@@ -18,6 +19,9 @@ Paths = Callable[[Tensor], Tensor]
 Means = Callable[[Tensor], Tensor]
 # Tensors and plain numbers, by name.
 State = dict[str, Any]
+NOT_TRAINING_ROWS = (
+    "These are not the training rows, so they cannot be left out. For held-out rows, use evaluate."
+)
 
 
 class Posterior(ABC):
@@ -57,10 +61,10 @@ class Posterior(ABC):
         """The same for a few points (q, d) in NumPy, where there is such a shortcut."""
         return None
 
-    def latent_marginals(self, X: Tensor) -> tuple[Tensor, Tensor]:
-        """The means and variances (q, C) of a likelihood's C latent functions, at X (q, d)."""
-        mean, variance = self.marginals(X)
-        return mean[:, None], variance[:, None]
+    def marginals_beside(self, others: Sequence["Posterior"], X: Tensor) -> tuple[Tensor, Tensor]:
+        """Its own and those of others with the same prior and settings, (q, C), at X (q, d)."""
+        means, variances = zip(*(each.marginals(X) for each in (self, *others)), strict=True)
+        return torch.stack(means, -1), torch.stack(variances, -1).clamp_min(0)
 
     @abstractmethod
     def joint(self, X: Tensor) -> tuple[Tensor, Tensor]:
@@ -84,7 +88,7 @@ class Posterior(ABC):
     def some_rows(self, count: int) -> Batch | None:
         """From `count` to twice as many of those, from all over; or all if they are fewer."""
         rows = self.training_rows
-        return rows and rows.take(slice(None, None, max(self.count // count, 1)))
+        return rows and rows.spread(count)
 
     @abstractmethod
     def leave_one_out(self, rows: Batch | None) -> tuple[Tensor, Tensor]:
@@ -93,16 +97,11 @@ class Posterior(ABC):
         `rows` are some of the training rows; None stands for `training_rows`.
         """
 
-    def without(self, is_held: np.ndarray, sample: Batch | None) -> tuple[Tensor, Tensor]:
+    def without(self, is_held: np.ndarray) -> tuple[Tensor, Tensor]:
         """The latent mean and variance (n,) at each row, from the others but those that are held.
 
-        The rows are `sample`, or else `training_rows`. Those that are not held may be predicted
-        roughly.
+        It must keep its rows. Those that are not held may be predicted roughly.
         """
-        if sample is not None:
-            # Sums over many rows hardly feel a few, so the held ones need not be taken out.
-            mean, variance = self.leave_one_out(sample)
-            return mean, variance - self.prior.noise_of(sample)
         rows = self.training_rows
         assert rows is not None
         held, kept = np.flatnonzero(is_held), np.flatnonzero(~is_held)
@@ -125,9 +124,9 @@ class Posterior(ABC):
         """
         raise NotImplementedError
 
+    @abstractmethod
     def given(self, data: Batch) -> "Posterior":
-        """With the same prior and settings, given these rows instead. For one that keeps rows."""
-        raise NotImplementedError
+        """With the same prior and settings, given these rows instead."""
 
     @abstractmethod
     def held_out(self, data: Batch, folds: Folds, predicted: np.ndarray) -> tuple[Tensor, Tensor]:

@@ -62,6 +62,10 @@ class Prior:
         noise = float(self.noise.in_user_units())
         return self.held(self.covariance.describe(), noise, self.trend, self.scaling)
 
+    def with_noise(self, noise: float) -> "Prior":
+        """A held prior with another noise, in the user's units."""
+        return self.held(self.kernel, noise, self.trend, self.scaling)
+
     def noise_of(self, batch: Batch) -> Tensor:
         """The total noise variance (n,) of each row."""
         if batch.noise_share is None:

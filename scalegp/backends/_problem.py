@@ -52,6 +52,7 @@ class Problem:
         pools: Those whose means the `rows` are, if they are means.
         kernel_columns: The inputs of a kernel that the fit chooses, if not all of them.
         is_table: Whether the inputs are the features of a table with dates, categories or gaps.
+        is_censored: Whether any row may be.
         keeps_rows: Whether the backend will, and so can give each level an effect of its own.
     """
 
@@ -71,6 +72,7 @@ class Problem:
     pools: EvenPools | None = None
     kernel_columns: tuple[int, ...] | None = None
     is_table: bool = False
+    is_censored: bool = False
     keeps_rows: bool = True
     seed: int = 0
     progress: Progress = field(default_factory=Progress)

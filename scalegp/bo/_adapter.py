@@ -121,7 +121,7 @@ class _OfModel:
             stretch = mean.new_tensor(shape.latent_ratio).view_as(mean)
             covariance = covariance * stretch[..., None] * stretch[..., None, :]
             noise = noise * mean.new_tensor(shape.noise_ratio).view_as(mean) ** 2
-        noise = noise + self.model.usual_noise_var
+        noise = noise + self.model.mean_noise_var
         if self.model.likelihood._conjugate and self.model.warp is None:
             return Moments(mean, covariance, noise)
         return _in_units_of_y(mean, covariance, partial(self._given_latent, noise.cpu().numpy()))
@@ -134,7 +134,7 @@ class _OfModel:
 
     def _given_latent(self, noise: np.ndarray, f: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         known = np.broadcast_to(noise[..., None], f.shape).ravel()
-        law = self.model.likelihood._predictive(f.ravel(), np.zeros(f.size), 0.0, known)
+        law = self.model.likelihood._predictive(f.ravel(), np.zeros(f.size), known, 1.0)
         if self.model.warp is not None:
             law = WarpedPredictive.of(law, self.model.warp)
         return law.mean.reshape(f.shape), law.std.reshape(f.shape) ** 2
@@ -342,7 +342,7 @@ def as_botorch(gp: GPRegressor) -> Model:
     if isinstance(gp, GPRegressor) and (several := gp._several()):
         moments, schema = _OfOutputs(several), several.schema
     else:
-        model = fitted_model(gp, "as_botorch").without_sample()
+        model = fitted_model(gp, "as_botorch")
         moments, schema = _OfModel(model), model.schema
     units = moments.units()
     return _Surrogate(moments, _Outputs(schema, units, list(range(len(units)))), torch.Size())

@@ -49,9 +49,13 @@ class Gaussian(Likelihood):
         return Normal(outcomes.y + step, step**2 + 1e-12 * target.variance_unit)
 
     def _predictive(
-        self, mean: np.ndarray, variance: np.ndarray, noise: float, known: np.ndarray | float
+        self,
+        mean: np.ndarray,
+        variance: np.ndarray,
+        noise: np.ndarray | float,
+        exposure: np.ndarray | float,
     ) -> Predictive:
-        return GaussianPredictive(mean, variance, noise + known)
+        return GaussianPredictive(mean, variance, noise)
 
     def _bind(self, targets: TrainingTargets) -> ObservationModel:
         return ObservationModel(self, targets.standardised)
@@ -90,7 +94,7 @@ class StudentT(Likelihood):
     def _tilt(self, outcomes: Outcomes, cavity: Normal, noise: float) -> Average:
         """The average over the normals of the mixture, by the weight that y gives each."""
         of_mixture, shares = _mixture(self._value("df"))
-        squared_scale = self._size(outcomes.known, noise)[:, None]
+        squared_scale = self._size(outcomes, noise)[:, None]
         variances = cavity.variance[:, None] + squared_scale * of_mixture
         mean = cavity.mean[:, None]
         reach = _MIXTURE_REACH * np.sqrt(cavity.variance[:, None] + squared_scale)
@@ -109,9 +113,13 @@ class StudentT(Likelihood):
         return Normal(clipped, ((outcomes.y - clipped) ** 2).clip(max=1e4 * target.variance_unit))
 
     def _predictive(
-        self, mean: np.ndarray, variance: np.ndarray, noise: float, known: np.ndarray | float
+        self,
+        mean: np.ndarray,
+        variance: np.ndarray,
+        noise: np.ndarray | float,
+        exposure: np.ndarray | float,
     ) -> Predictive:
-        return StudentTPredictive(mean, variance, noise + known, self._value("df"))
+        return StudentTPredictive(mean, variance, noise, self._value("df"))
 
     def _bind(self, targets: TrainingTargets) -> ObservationModel:
         self._free_parameters(targets.learn)

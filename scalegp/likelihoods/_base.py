@@ -6,12 +6,12 @@ A `Likelihood` holds plain parameter values, like a kernel, and works in the use
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator
 
-from scalegp._data.rows import Batch, Rows
+from scalegp._data.rows import Batch, Extras, Rows
 from scalegp._data.target import TargetTransform
 from scalegp._numerics.parameters import Parameter
 from scalegp._runtime.arguments import is_number
@@ -24,29 +24,23 @@ _KERNEL_VARIANCE = 2.0
 
 
 class Outcomes(NamedTuple):
-    """What was observed of n rows, in the user's units.
-
-    Attributes:
-        known: A row's `exposure`, for a likelihood that takes one, or else its `noise_var`.
-        censored: -1 if the true value is at most y, 1 if it is at least y, and otherwise 0.
-    """
+    """What was observed of n rows: these fields of a `Batch`, in NumPy and in the user's units."""
 
     y: np.ndarray
-    known: np.ndarray
+    noise_var: np.ndarray
+    exposure: np.ndarray
     censored: np.ndarray
 
     @classmethod
     def of(cls, rows: Batch) -> "Outcomes":
-        y, known = rows.y.cpu().numpy(), rows.noise_var.cpu().numpy()
-        return cls(y, known, 0 * y if rows.censored is None else rows.censored.cpu().numpy())
+        return cls(*(rows.filled(name).cpu().numpy() for name in cls._fields))
+
+    @classmethod
+    def plain(cls, y: np.ndarray, exposure: np.ndarray | float = 1.0) -> "Outcomes":
+        return cls(y, np.zeros(len(y)), np.ones(len(y)) * exposure, np.zeros(len(y)))
 
     def take(self, index: slice | np.ndarray) -> "Outcomes":
         return Outcomes(*(values[index] for values in self))
-
-
-def exposure_of(known: np.ndarray | float) -> np.ndarray:
-    """A row with none has a 0 in its place, and an exposure of 1."""
-    return np.where(known, known, 1.0)
 
 
 @dataclass(frozen=True)
@@ -114,7 +108,7 @@ class Likelihood(BaseEstimator, ABC):
     _identity_link: ClassVar[bool] = True
     # Whether outliers are expected. The log density is then not concave in f.
     _heavy_tailed: ClassVar[bool] = False
-    # Whether each row has an exposure. It then has no noise, and travels in place of `noise_var`.
+    # Whether each row has an exposure.
     _takes_exposure: ClassVar[bool] = False
     # Its own parameters, by the names of its arguments.
     _parameters: ClassVar[dict[str, Range]] = {}
@@ -129,12 +123,16 @@ class Likelihood(BaseEstimator, ABC):
         """The log chance of a value of at most y, for the side -1, or of at least y, for 1."""
         raise ValueError(f"{self.name} has only a density, so it cannot take censored rows.")
 
-    def _size(self, known: np.ndarray | float, noise: float = 0.0) -> np.ndarray:
-        return exposure_of(known) if self._takes_exposure else np.asarray(noise + known)
+    def _size(self, outcomes: Outcomes, noise: float) -> np.ndarray:
+        return noise + outcomes.noise_var if self._has_noise else outcomes.exposure
+
+    def _rough_latent(self, outcomes: Outcomes) -> np.ndarray | None:
+        """About each row's latent value (n,), if one row can tell it."""
+        return outcomes.y if self._identity_link else None
 
     def _log_likelihood(self, outcomes: Outcomes, noise: float) -> LogLikelihood:
         """Of each row: its density, or if it is censored, the chance of its tail."""
-        y, size = outcomes.y[:, None], self._size(outcomes.known, noise)[:, None]
+        y, size = outcomes.y[:, None], self._size(outcomes, noise)[:, None]
 
         def at(f: np.ndarray) -> np.ndarray:
             values = self._log_density(y, f, size)
@@ -161,11 +159,15 @@ class Likelihood(BaseEstimator, ABC):
         return Normal(target.centre + slope / curvature, 1 / curvature - unit)
 
     def _predictive(
-        self, mean: np.ndarray, variance: np.ndarray, noise: float, known: np.ndarray | float
+        self,
+        mean: np.ndarray,
+        variance: np.ndarray,
+        noise: np.ndarray | float,
+        exposure: np.ndarray | float,
     ) -> Predictive:
         """The distribution of new observations, given the latent moments (n,).
 
-        `known` is as in `Outcomes`, and 0 where nothing was given.
+        `noise` is the whole of it: the model's and any `noise_var`.
         """
         raise TypeError(f"The observations of {type(self).__name__} are not numbers.")
 
@@ -175,15 +177,14 @@ class Likelihood(BaseEstimator, ABC):
     def _check_noise(self, noise: float | None, has_known_noise: bool) -> None:
         """Raise if the model's `noise`, or a `noise_var`, makes no sense for it."""
 
-    def _known(self, noise_var: Any, exposure: Any) -> Any:
-        """Whichever of the user's two arguments it takes. The other is refused."""
-        self._check_noise(None, noise_var is not None)
-        if exposure is not None and not self._takes_exposure:
+    def _check_extras(self, extras: Extras) -> None:
+        """Raise if the rows have one that means nothing to it."""
+        self._check_noise(None, "noise_var" in extras)
+        if "exposure" in extras and not self._takes_exposure:
             raise ValueError(
                 f'exposure= multiplies a rate, which likelihood="{self.name}" does not have. For '
                 'counts use likelihood="poisson" or "negative_binomial".'
             )
-        return exposure if self._takes_exposure else noise_var
 
     def _check_targets(self, rows: Batch) -> None:
         """Raise unless it can give the target of every row."""

@@ -69,7 +69,7 @@ class Classes(Likelihood):
             mean = np.full(2, math.sqrt(2) * special.ndtri(shares[1]))
         else:
             mean = np.tile(np.log(shares * self.n_classes), (self.n_classes, 1))
-        one_of_each = Outcomes(np.arange(float(self.n_classes)), 0 * shares, 0 * shares)
+        one_of_each = Outcomes.plain(np.arange(float(self.n_classes)))
         _, slope, curvature = self._tilt(one_of_each, Normal(mean, np.ones_like(mean)), 0.0)
         curvature = curvature.clip(1e-3)
         return Normal(mean + slope / curvature, 1 / curvature - 1).take(labels)

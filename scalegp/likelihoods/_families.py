@@ -9,7 +9,6 @@ from scipy import special
 
 from scalegp._data.rows import Batch, Sums
 from scalegp._data.target import TargetTransform
-from scalegp._numerics.parameters import as_tensor
 from scalegp.likelihoods._base import LinkPrior, ObservationModel, Outcomes, Range, TrainingTargets
 from scalegp.likelihoods._mixture import Linked, is_count
 from scalegp.likelihoods._predictive import Cdf
@@ -62,7 +61,7 @@ class Family(Linked):
         return np.log(chance.clip(1e-300))
 
     def _tilt(self, outcomes: Outcomes, cavity: Normal, noise: float) -> Average:
-        mean, variance = self._rough(outcomes.y, self._size(outcomes.known))
+        mean, variance = self._rough(outcomes.y, outcomes.exposure)
         rough = Normal(mean, variance + (outcomes.censored != 0) * cavity.variance)
         return tilt_from_guess(self._log_likelihood(outcomes, noise), cavity, rough)
 
@@ -84,16 +83,20 @@ class Family(Linked):
 
         return cdf
 
+    def _rough_latent(self, outcomes: Outcomes) -> np.ndarray:
+        self._free_parameters(learn=False)
+        return self._started(outcomes)._rough(outcomes.y, outcomes.exposure).mean
+
     def _checked_totals(self, rows: Batch) -> Sums:
         self._check_targets(rows)
-        return rows.y.sum(), as_tensor(self._size(Outcomes.of(rows).known).sum())
+        return rows.y.sum(), rows.filled("exposure").sum()
 
     def _typical_latent(self, total: float, exposure: float) -> float:
         padded = total + 0.5 if self._is_count or not total else total
         return math.log(padded / exposure)
 
     def _link_prior(self, sample: Outcomes) -> LinkPrior:
-        return LinkPrior.for_log_link(np.log((sample.y / self._size(sample.known))[sample.y > 0]))
+        return LinkPrior.for_log_link(np.log((sample.y / sample.exposure)[sample.y > 0]))
 
     def _bind(self, targets: TrainingTargets) -> ObservationModel:
         self._free_parameters(targets.learn)

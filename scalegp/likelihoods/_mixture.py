@@ -62,9 +62,15 @@ class Linked(Likelihood):
         return 0.0, np.inf
 
     def _predictive(
-        self, mean: np.ndarray, variance: np.ndarray, noise: float, known: np.ndarray | float
+        self,
+        mean: np.ndarray,
+        variance: np.ndarray,
+        noise: np.ndarray | float,
+        exposure: np.ndarray | float,
     ) -> Predictive:
-        return MixturePredictive(mean, variance, 0.0, np.broadcast_to(known, mean.shape), self)
+        return MixturePredictive(
+            mean, variance + noise, 0.0, np.broadcast_to(exposure, mean.shape), self
+        )
 
     def _check_noise(self, noise: float | None, has_known_noise: bool) -> None:
         if noise is not None or has_known_noise:
@@ -73,8 +79,8 @@ class Linked(Likelihood):
             )
 
     def _check_targets(self, rows: Batch) -> None:
-        y, known, _ = Outcomes.of(rows)
-        is_wrong = ~self._can_give(y, self._size(known))
+        y, _, exposure, _ = Outcomes.of(rows)
+        is_wrong = ~self._can_give(y, exposure)
         if is_wrong.any():
             raise ValueError(
                 f'likelihood="{self.name}" needs {self._domain}, but y holds '
@@ -84,16 +90,12 @@ class Linked(Likelihood):
 
 @dataclass(frozen=True)
 class MixturePredictive(Predictive):
-    """`known` (n,) is as in `Outcomes`."""
+    """The likelihood's own distribution, mixed over the latent value. `exposure` is (n,)."""
 
     has_steps = True
 
-    known: np.ndarray
+    exposure: np.ndarray
     likelihood: Linked
-
-    @cached_property
-    def _size(self) -> np.ndarray:
-        return self.likelihood._size(self.known)
 
     @property
     def _latent(self) -> Normal:
@@ -101,21 +103,21 @@ class MixturePredictive(Predictive):
 
     @property
     def support(self) -> tuple[float, np.ndarray | float]:
-        return self.likelihood._ends(self._size)
+        return self.likelihood._ends(self.exposure)
 
     def _at_nodes(self, part: slice) -> tuple[np.ndarray, np.ndarray]:
         """The mean and the variance of y (m, nodes), given each node of the latent value."""
         z, _ = normal_rule(self.likelihood._moment_nodes)
         mean, variance = self._latent.take(part)
         f = mean[:, None] + np.sqrt(variance)[:, None] * z
-        return self.likelihood._moments(f, self._size[part, None])
+        return self.likelihood._moments(f, self.exposure[part, None])
 
     @cached_property
     def _moments(self) -> np.ndarray:
         """(3, n): the mean of y, and the variances that the latent value and observing add."""
         _, weights = normal_rule(self.likelihood._moment_nodes)
-        moments = np.empty((3, len(self.known)))
-        for part in spans(len(self.known), _ROWS_AT_ONCE):
+        moments = np.empty((3, len(self.exposure)))
+        for part in spans(len(self.exposure), _ROWS_AT_ONCE):
             means, variances = self._at_nodes(part)
             mean = means @ weights
             moments[:, part] = mean, (means - mean[:, None]) ** 2 @ weights, variances @ weights
@@ -141,7 +143,7 @@ class MixturePredictive(Predictive):
 
     @cached_property
     def _cdf(self) -> Cdf:
-        return self.likelihood._averaged_cdf(self._latent, self._size)
+        return self.likelihood._averaged_cdf(self._latent, self.exposure)
 
     def cdf(self, y: np.ndarray) -> np.ndarray:
         return self._cdf(np.floor(y) if self.likelihood._is_count else y, np.arange(len(y)))
@@ -168,17 +170,9 @@ class MixturePredictive(Predictive):
         # At the level of a count's own cdf, the search may end just past it.
         return np.ceil(found * (1 - 1e-9))
 
-    def snap(self, lower: np.ndarray, upper: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        lower, upper = lower.clip(*self.support), upper.clip(*self.support)
-        if not self.likelihood._is_count:
-            return lower, upper
-        lower, upper = np.ceil(lower), np.floor(upper)
-        # An interval that holds no count becomes the two counts beside it.
-        return np.minimum(lower, upper), np.maximum(lower, upper)
-
     def log_density(self, y: np.ndarray) -> np.ndarray:
-        is_possible = self.likelihood._can_give(y, self._size)
-        outcomes = Outcomes(y, self.known, 0 * y).take(is_possible)
+        is_possible = self.likelihood._can_give(y, self.exposure)
+        outcomes = Outcomes.plain(y, self.exposure).take(is_possible)
         logs = np.full(len(y), -np.inf)
         logs[is_possible] = self.likelihood._tilt(outcomes, self._latent.take(is_possible), 0).value
         return np.where(logs < -1e290, -np.inf, logs)
@@ -220,4 +214,4 @@ class MixturePredictive(Predictive):
         return total
 
     def observe(self, latent: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        return self.likelihood._draw(latent, self._size[:, None], rng)
+        return self.likelihood._draw(latent, self.exposure[:, None], rng)

@@ -220,7 +220,7 @@ class Likelihood(Declared, Linked):
         spread[:, [0, 2]] = np.hypot(spread[:, [0, 2]], shift)
         t = self._nodes(peak, spread)
         y = self._support.to_y(t).ravel()
-        outcomes = Outcomes(y, 0 * y, 0 * y)
+        outcomes = Outcomes.plain(y)
         cavities = latent.take(np.repeat(np.arange(len(t)), _TABLE_NODES))
         logs = _in_parts(lambda p: self._tilt(outcomes.take(p), cavities.take(p), 0).value, len(y))
         table = _Table.of(t, logs.reshape(t.shape) + self._support.log_slope(t))

@@ -54,11 +54,6 @@ class Predictive(ABC):
         return replace(self, **changes)
 
     @property
-    def uniform(self) -> "Predictive":
-        """The same with stationary error bars."""
-        return self
-
-    @property
     def support(self) -> tuple[np.ndarray | float, np.ndarray | float]:
         """The least and the greatest value that can occur."""
         return -np.inf, np.inf
@@ -85,10 +80,6 @@ class Predictive(ABC):
         """The observations' covariance (n, n), given the latent one, which it may overwrite."""
         latent[np.diag_indices(len(latent))] += self.noise_variance
         return latent
-
-    def snap(self, lower: np.ndarray, upper: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The interval without values that cannot occur."""
-        return lower, upper
 
     @abstractmethod
     def cdf(self, y: np.ndarray) -> np.ndarray:
@@ -124,14 +115,6 @@ class Predictive(ABC):
             return self.cdf(y)
         share = np.random.default_rng([len(y), 3]).random(len(y))
         return share * self.cdf(y) + (1 - share) * self.chance_below(y)
-
-    def distance(self, y: np.ndarray) -> np.ndarray:
-        """The size of the error, as a calibration measures it: in the units of `uniform.scale`."""
-        return np.abs(y - self.mean)
-
-    def around(self, distance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The interval of the values that lie within this `distance`."""
-        return self.snap(self.mean - distance, self.mean + distance)
 
     @abstractmethod
     def log_density(self, y: np.ndarray) -> np.ndarray:
@@ -225,17 +208,9 @@ class GaussianPredictive(Predictive):
 
 @dataclass(frozen=True)
 class LocalPredictive(GaussianPredictive):
-    """Local error bars: the Gaussian's mean and variance, but the tails of a t with `df` (n,) > 2.
-
-    `textbook` is the distribution that the stationary GP gives.
-    """
+    """Local error bars: the Gaussian's mean and variance, with a t's tails of `df` (n,) > 2."""
 
     df: np.ndarray
-    textbook: Predictive
-
-    @property
-    def uniform(self) -> Predictive:
-        return self.textbook
 
     @cached_property
     def _t_scale(self) -> np.ndarray:
@@ -284,10 +259,6 @@ class WarpedPredictive(Predictive):
     @classmethod
     def of(cls, base: Predictive, warp: Warp) -> "WarpedPredictive":
         return cls(base.latent_mean, base.latent_variance, base.noise, base, warp)
-
-    @property
-    def uniform(self) -> Predictive:
-        return self.base.uniform
 
     @property
     def support(self) -> tuple[float, float]:
@@ -367,15 +338,6 @@ class WarpedPredictive(Predictive):
         z, values, weights = self._nodes()
         half_spread = (weights * values * (2 * special.ndtr(z) - 1)).sum(1)
         return self.mean - y + 2 * shortfall - half_spread
-
-    def distance(self, y: np.ndarray) -> np.ndarray:
-        z = self._standardised(y)
-        # A 0 stands for every value of g up to there.
-        return np.abs(np.where(y > 0, z, z.clip(max=0))) * self.base.scale
-
-    def around(self, distance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        lower, upper = self.base.around(distance)
-        return self.warp.inverse(lower), self.warp.inverse(upper)
 
     def observe(self, latent: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         return self.warp.inverse(self.base.observe(latent, rng))

@@ -115,7 +115,7 @@ def block_means(
         raise TypeError(f"block_means needs a fitted GPRegressor, not a {type(gp).__name__}.")
     outputs = gp._several()
     model = gp._record()
-    n_rows = int(outputs.counts.max()) if outputs else gp._fitted().posterior.count
+    n_rows = int(outputs.counts.max()) if outputs else gp._fitted().count
     n_kept = n_rows if gp.backend_._keeps_rows else 0
     n_outputs = len(outputs.names) if outputs else 1
     found = Regions(gp, regions, resolution, at, crs, n_rows)

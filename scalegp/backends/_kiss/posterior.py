@@ -17,7 +17,7 @@ from torch import Tensor
 
 from scalegp._bases.nystrom import NystromBasis
 from scalegp._data.extent import Extent
-from scalegp._data.rows import Rows, added
+from scalegp._data.rows import ArrayRows, Batch, Rows, added
 from scalegp._numerics.linalg import FactorisationError, lower_product, solve_lower
 from scalegp._runtime.memory import chunk_rows, require_matrix, spans
 from scalegp.backends._kiss.grid import Grid, GridKernel
@@ -166,9 +166,13 @@ class KISSPosterior(WeightPosterior):
         means[:, -1] += self.mean(X) - means.sum(1)
         return means, variances
 
-    def _leverage(self, columns: Tensor, noise: Tensor) -> Tensor:
+    def _leverage(self, of_weights: Tensor, noise: Tensor) -> Tensor:
         """Its features are not quite the interpolated ones, with which a row came in."""
-        return super()._leverage(columns, noise).clamp_max(0.999)
+        return super()._leverage(of_weights, noise).clamp_max(0.999)
+
+    def given(self, data: Batch) -> "KISSPosterior":
+        sums = GridSums.of(self.grid, self.prior, ArrayRows.of(data))
+        return KISSPosterior(self.prior, self.grid, sums, self.max_rank)
 
     def update(self, rows: Rows) -> "KISSPosterior":
         """The grid grows, at the same spacing, to take in rows that lie beyond it."""

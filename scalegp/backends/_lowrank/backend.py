@@ -116,7 +116,7 @@ class LowRank(Backend):
         return linear.sums(problem.rows, dtype, tick, problem.checkpoint.entry("pass"))
 
     def _restore(self, prior: Prior, state: State) -> Posterior:
-        linear = LinearModel(prior, self._restore_basis(prior, state), self._absorbs)
+        linear = LinearModel(prior, self._restore_basis(prior, state), state["absorbs"])
         return WeightPosterior(linear, RowSums(*(state[name] for name in RowSums._fields)))
 
 

@@ -25,7 +25,7 @@ from scalegp.backends._problem import Problem
 # A move of this many spacings of the inducing points counts like a factor e in a length scale.
 _STEP_IN_SPACINGS = 3.0
 # FITC's objective is no bound. With fewer rows for each coordinate of the points, moving them would
-# explain the noise away (Bauer, van der Wilk and Rasmussen, 2016), and leave-one-out would not tell.
+# explain the noise away (Bauer, van der Wilk and Rasmussen, 2016), unseen by leave-one-out.
 _ROWS_A_COORDINATE = 5
 
 
@@ -56,7 +56,7 @@ class Inducing(LowRank):
         check_method("inducing", self.inducing)
         return min(self.n_inducing, problem.rows.count)
 
-    def _for_stand_ins(self) -> "FITC":
+    def _for_sites(self) -> "FITC":
         """A sharp site would be overtrusted, unless what the points miss counts as its noise."""
         return FITC(**{name: getattr(self, name) for name in FITC().get_params()})
 

@@ -3,6 +3,7 @@
 mean(x) = a' E[w],     variance(x) = a' Cov[w] a + t(x),     a = [phi(x), h(x)]
 """
 
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from scalegp._bases.nystrom import NystromBasis
 from scalegp._bases.prior_paths import normal_like
-from scalegp._data.rows import Batch, Rows
+from scalegp._data.rows import ArrayRows, Batch, Rows
 from scalegp._evaluation.folds import Folds
 from scalegp._numerics.linalg import invert_lower, times_lower_transposed
 from scalegp._runtime.memory import require_matrix, spans
@@ -19,7 +20,7 @@ from scalegp.backends._elimination import gathered
 from scalegp.backends._few_points import QuickKernel
 from scalegp.backends._lowrank.held_out import HeldOutWeights
 from scalegp.backends._lowrank.weights import LinearModel, RowSums, Weights
-from scalegp.backends._posterior import Means, Paths, Posterior, State
+from scalegp.backends._posterior import NOT_TRAINING_ROWS, Means, Paths, Posterior, State
 
 
 class WeightPosterior(Posterior):
@@ -63,6 +64,36 @@ class WeightPosterior(Posterior):
         return self._mean_at(X, columns), variance + self.linear.basis.residual_variance(
             X, features
         )
+
+    def _has_basis_of(self, other: "WeightPosterior") -> bool:
+        pairs = zip(
+            self.linear.basis.state().values(), other.linear.basis.state().values(), strict=True
+        )
+        return all(torch.equal(*map(torch.as_tensor, pair)) for pair in pairs)
+
+    def marginals_beside(self, others: Sequence[Posterior], X: Tensor) -> tuple[Tensor, Tensor]:
+        """Those with the same basis share the features."""
+        alike = [
+            one for one in others if isinstance(one, WeightPosterior) and self._has_basis_of(one)
+        ]
+        if len(alike) < len(others):
+            return super().marginals_beside(others, X)
+        features, columns = self._features_and_columns(X)
+        means = torch.stack([each._mean_at(X, columns) for each in (self, *alike)], -1)
+        variances = torch.stack([each._moments(columns)[1] for each in (self, *alike)], -1)
+        return means, variances + self.linear.basis.residual_variance(X, features)[..., None]
+
+    def parts(self, X: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """At many points (n, d): the mean, the weights' variance, and the residual variance."""
+        chunks = []
+        for part in spans(len(X), self.linear.chunk):
+            features, columns = self._features_and_columns(X[part])
+            residual_variance = self.linear.basis.residual_variance(X[part], features)
+            chunks.append(
+                (self._mean_at(X[part], columns), self._moments(columns)[1], residual_variance)
+            )
+        mean, of_weights, residual_variance = map(torch.cat, zip(*chunks, strict=True))
+        return mean, of_weights, residual_variance
 
     @cached_property
     def _quick(self) -> tuple[QuickKernel, np.ndarray] | None:
@@ -124,29 +155,19 @@ class WeightPosterior(Posterior):
 
         return draw
 
-    def _leverage(self, columns: Tensor, noise: Tensor) -> Tensor:
-        return self._moments(columns)[1] / noise
+    def _leverage(self, of_weights: Tensor, noise: Tensor) -> Tensor:
+        return of_weights / noise
 
     def leave_one_out(self, rows: Batch | None) -> tuple[Tensor, Tensor]:
         """From each row's leverage, as in linear regression."""
         assert rows is not None
-        means, variances = [], []
-        for part in spans(len(rows.y), self.linear.chunk):
-            batch = rows.take(part)
-            features, columns = self._features_and_columns(batch.X)
-            residual_variance = self.linear.basis.residual_variance(batch.X, features)
-            noise, charged = self.linear.noise_terms(batch, residual_variance)
-            mean = self._mean_at(batch.X, columns)
-            leverage = self._leverage(columns, noise)
-            if leverage.max() > 1.01 or len(rows.y) > self.count:
-                raise ValueError(
-                    "These are not the training rows, so they cannot be left out. For held-out "
-                    "rows, use evaluate."
-                )
-            shrinkage = (1 - leverage).clamp_min(1e-12)
-            means.append(batch.y - (batch.y - mean) / shrinkage)
-            variances.append(noise / shrinkage + charged)
-        return torch.cat(means), torch.cat(variances)
+        mean, of_weights, residual_variance = self.parts(rows.X)
+        noise, charged = self.linear.noise_terms(rows, residual_variance)
+        leverage = self._leverage(of_weights, noise)
+        if leverage.max() > 1.01 or len(rows.y) > self.count:
+            raise ValueError(NOT_TRAINING_ROWS)
+        shrinkage = (1 - leverage).clamp_min(1e-12)
+        return rows.y - (rows.y - mean) / shrinkage, noise / shrinkage + charged
 
     def held_out(self, data: Batch, folds: Folds, predicted: np.ndarray) -> tuple[Tensor, Tensor]:
         # Each halving of the folds keeps a gram matrix.
@@ -186,10 +207,13 @@ class WeightPosterior(Posterior):
         weights = self._root.T @ (self._root @ pulls)
         return lambda X: basis.features(X) @ weights
 
+    def given(self, data: Batch) -> "WeightPosterior":
+        return WeightPosterior(self.linear, self.linear.sums(ArrayRows.of(data), torch.float64))
+
     def update(self, rows: Rows) -> "WeightPosterior":
         added = self.linear.sums(rows, torch.float64)
         total = RowSums(*(old + new for old, new in zip(self.sums, added, strict=True)))
         return WeightPosterior(self.linear, total)
 
     def state(self) -> State:
-        return self.linear.basis.state() | self.sums._asdict()
+        return self.linear.basis.state() | self.sums._asdict() | {"absorbs": self.linear.absorbs}

@@ -9,13 +9,14 @@ too. Each of the C latent functions has its own, and they share the kernel.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from scalegp._data.rows import Batch, Rows, Sums
+from scalegp._data.rows import Batch, Sums
 from scalegp._numerics.linalg import lower_product
 from scalegp._numerics.optimize import Trace
 from scalegp._numerics.parameters import Parameter, ParameterVector
@@ -24,7 +25,6 @@ from scalegp.backends._lowrank.natural_gradient import NaturalGradient
 from scalegp.backends._lowrank.posterior import WeightPosterior
 from scalegp.backends._lowrank.variational import VariationalModel
 from scalegp.backends._lowrank.weights import NOISE_FLOOR, LinearModel, RowSums
-from scalegp.backends._posterior import State
 from scalegp.backends._problem import Problem
 from scalegp.likelihoods._base import ObservationModel
 
@@ -159,8 +159,11 @@ def _one_pass(
 
 def settle_sites(
     linear: LinearModel, natural: NaturalGradient, problem: Problem
-) -> "SitePosterior":
-    """Natural-gradient steps on all rows, shortened whenever the bound falls."""
+) -> tuple[list[WeightPosterior], Trace]:
+    """Natural-gradient steps on all rows, shortened whenever the bound falls.
+
+    Returns the posterior of each latent function, and the bound after each step.
+    """
     n_rows = problem.rows.count
     tolerance = max(1e-5, min(1e-8 * n_rows**2, 2e-4 * n_rows))  # nats
     bound, target = _one_pass(linear, natural, problem)
@@ -178,44 +181,9 @@ def settle_sites(
             rate /= 2
         if trace.converged:
             break
-    return SitePosterior(linear, natural.gram, n_rows, bound, trace)
-
-
-class SitePosterior(WeightPosterior):
-    """The first latent function's posterior, with any others in `latent_marginals`."""
-
-    def __init__(
-        self,
-        linear: LinearModel,
-        grams: Tensor,
-        n_rows: int,
-        bound: float,
-        trace: Trace | None = None,
-    ) -> None:
-        zero = grams.new_zeros(())
-        first, *others = (RowSums(gram, zero, zero, zero + n_rows) for gram in grams)
-        super().__init__(linear, first)
-        self._grams = grams
-        self._others = [WeightPosterior(linear, sums) for sums in others]
-        self.log_evidence = bound
-        self.trace = trace
-
-    def latent_marginals(self, X: Tensor) -> tuple[Tensor, Tensor]:
-        features, columns = self._features_and_columns(X)
-        moments = [posterior._moments(columns) for posterior in (self, *self._others)]
-        means, variances = zip(*moments, strict=True)
-        residual_variance = self.linear.basis.residual_variance(X, features)
-        return torch.stack(means, -1), torch.stack(variances, -1) + residual_variance[..., None]
-
-    def evidence_gap(self) -> None:
-        return None
-
-    def update(self, rows: Rows) -> WeightPosterior:
-        raise ValueError(
-            'partial_fit needs likelihood="gaussian". Call fit on all the rows instead; '
-            "warm_start=True makes that quicker."
-        )
-
-    def state(self) -> State:
-        own = {"grams": self._grams, "n_rows": self.count, "bound": self.log_evidence}
-        return self.linear.basis.state() | own
+    zero = natural.gram.new_zeros(())
+    sums = [RowSums(gram, zero, zero, zero + n_rows) for gram in natural.gram]
+    if not problem.likelihood._conjugate:
+        # The sites hold the likelihood's own noise.
+        linear = replace(linear, prior=linear.prior.with_noise(0.0))
+    return [WeightPosterior(linear, each) for each in sums], trace

@@ -15,10 +15,9 @@ from scalegp.backends._lowrank.backend import LowRankLearner
 from scalegp.backends._lowrank.inducing import Inducing
 from scalegp.backends._lowrank.learnable import Learnable
 from scalegp.backends._lowrank.minibatch import MinibatchTraining, Schedule
-from scalegp.backends._lowrank.sites import SitePosterior, SiteTraining, settle_sites
+from scalegp.backends._lowrank.posterior import WeightPosterior
+from scalegp.backends._lowrank.sites import SiteTraining, settle_sites
 from scalegp.backends._lowrank.variational import VariationalModel
-from scalegp.backends._lowrank.weights import LinearModel
-from scalegp.backends._posterior import Posterior, State
 from scalegp.backends._prior import Prior
 from scalegp.backends._problem import Problem
 
@@ -81,19 +80,13 @@ class SVGP(Inducing):
         has_sites = isinstance(problem.observations, VariationalModel)
         return (_SiteLearner if has_sites else _GaussianLearner)(self, problem, tick)
 
-    def _condition(self, problem: Problem, learned: Learned) -> Posterior:
-        if not isinstance(problem.observations, VariationalModel):
-            return super()._condition(problem, learned)
+    def _settle_sites(
+        self, problem: Problem, learned: Learned
+    ) -> tuple[list[WeightPosterior], Trace]:
+        """`_condition`, for rows that are not Gaussian."""
         weights = learned.state["weights"]
         linear = self._held(problem, learned.prior).at(weights.dtype)
         return settle_sites(linear, weights, problem)
-
-    def _restore(self, prior: Prior, state: State) -> Posterior:
-        # Only a posterior of sites saves a gram matrix for each latent function.
-        if "grams" not in state:
-            return super()._restore(prior, state)
-        linear = LinearModel(prior, self._restore_basis(prior, state), absorbs=False)
-        return SitePosterior(linear, state["grams"], state["n_rows"], state["bound"])
 
 
 class _GaussianLearner(LowRankLearner):

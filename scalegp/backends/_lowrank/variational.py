@@ -81,8 +81,7 @@ class VariationalModel(ObservationModel):
         """Rough latent values (n, C), and their variances apart from the model's noise."""
         outcomes, target = Outcomes.of(batch), self.target
         values, variances = self.likelihood._pseudo_observations(outcomes, target)
-        if self.likelihood._has_noise:
-            variances = variances + outcomes.known
+        variances = (variances.T + outcomes.noise_var).T
         return _columns(target.forward(values), batch), _columns(
             variances / target.variance_unit, batch
         )
@@ -107,11 +106,17 @@ class VariationalModel(ObservationModel):
             self.target.inverse(mean[:, 0].cpu().numpy()), unit * variance[:, 0].cpu().numpy()
         )
         in_user_units = unit * max(noise().item(), NOISE_FLOOR)
-        log_likelihood = self.describe()._log_likelihood(Outcomes.of(batch), in_user_units)
+        outcomes = Outcomes.of(batch)
+        log_likelihood = self.describe()._log_likelihood(outcomes, in_user_units)
         value, slope, curvature = expectation(log_likelihood, latent)
         if not self.likelihood._heavy_tailed:
             # The log density is concave, so anything less is an error of the quadrature.
             curvature = curvature.clip(0)
+        if not self.likelihood._has_noise and batch.noise_var.any():
+            # A gap blurs a row's latent value, so it counts for as much less as its site would.
+            _, variances = self.likelihood._pseudo_observations(outcomes, self.target)
+            weights = variances / (variances + outcomes.noise_var)
+            value, slope, curvature = weights * value, weights * slope, weights * curvature
         # The model adds the Jacobian of the scaling to its evidence, which must cancel.
         value = _columns(value + math.log(scale), batch)[:, 0]
         return Expectation(value, _columns(slope * scale, batch), _columns(curvature * unit, batch))

@@ -78,7 +78,7 @@ class Vecchia(Backend):
     def _by_term(self) -> bool:
         return self.multiscale is None or bool(self.multiscale)
 
-    def _for_stand_ins(self) -> "Vecchia":
+    def _for_sites(self) -> "Vecchia":
         """Cells are chosen by the scatter of real targets."""
         return self._changed(pooling="equal") if self._pooling == "auto" else self
 

@@ -222,7 +222,7 @@ class VecchiaPosterior(Posterior):
         return self.rows.data.take(self.rows.in_given_order())
 
     def some_rows(self, count: int) -> Batch:
-        return self.rows.data.take(slice(None, None, max(self.count // count, 1)))
+        return self.rows.data.spread(count)
 
     def leave_one_out(self, rows: Batch | None) -> tuple[Tensor, Tensor]:
         if rows is not None:
@@ -258,7 +258,7 @@ class VecchiaPosterior(Posterior):
         mean, variance = kriged_outside(estimator, self.kriging, by_slot, slots, self.width)
         return mean[order], variance[order]
 
-    def without(self, is_held: np.ndarray, sample: Batch | None) -> tuple[Tensor, Tensor]:
+    def without(self, is_held: np.ndarray) -> tuple[Tensor, Tensor]:
         rows = self.rows
         is_held = is_held[rows.order]
         mean, variance = rows.data.y.clone(), rows.data.y.clone()

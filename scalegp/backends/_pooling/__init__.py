@@ -1,1 +1,0 @@
-"""Pooling: rows at one place stand as their mean, for any backend that keeps its rows."""

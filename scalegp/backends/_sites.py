@@ -1,0 +1,287 @@
+"""Expectation propagation (Minka, 2001), with all the sites updated at once.
+
+Each row has a site, a Gaussian observation m with a variance v. Its cavity N(mu, s) is what the
+other sites say of its latent value. With the slope a and the curvature b of `log Z` there,
+
+    m = mu + a / b,      v = 1 / b - s
+
+make cavity times site match cavity times likelihood in mean and variance. So any backend that
+takes a known noise for each row, and can leave one row out, takes any likelihood.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from scipy.optimize import minimize
+from torch import Tensor
+
+from scalegp._data.rows import Batch
+from scalegp._data.target import TargetTransform
+from scalegp._numerics.optimize import Trace
+from scalegp._runtime.memory import chunk_rows, spans
+from scalegp._runtime.progress import Tick, no_tick
+from scalegp.backends._lowrank.posterior import WeightPosterior
+from scalegp.backends._pooled import Pooled
+from scalegp.likelihoods._base import Likelihood, Outcomes
+from scalegp.likelihoods._quadrature import LOG_ROOT_2PI, Average, Normal
+
+# A site's variance stays within these multiples of its cavity's.
+_LEAST_VARIANCE = 1e-9
+_MOST_VARIANCE = 1e5
+# An outlier's curvature is negative, and a site so vague would have a huge value.
+_MOST_VARIANCE_OF_OUTLIER = 1e3
+_NODES_A_ROW = 256
+# As a share of y's variance. Sharper sites at the start would follow the outliers.
+_FIRST_NOISE = 0.1
+# Of a weak prior on the logs of the likelihood's parameters. Zeros alone would let them run off.
+_LOG_STD = 1.5
+# The likelihood's parameters take so many steps in a sweep, on so many rows.
+_NUMBER_ITERATIONS = 3
+_NUMBER_ROWS = 2000
+# The share of its way that a site moves in a sweep, at first and at the least.
+_DAMPING = 0.9
+_LEAST_DAMPING = 0.1
+# Sites have settled when a sweep moves the latent means by so many of their stds. The limit grows
+# with the number of sites, within this range.
+_SETTLED_A_SITE = 5e-6
+_SETTLED = (1e-3, 0.1)
+_MOST_SWEEPS = 80
+# On very many rows they also end when the leave-one-out score gains less than this, in nats a row.
+# For land or sea from a million rows that is after five sweeps, and twenty more gain 0.003 a row.
+_MANY_ROWS = 40_000
+_GAIN_A_ROW_A_ROW = 2.5e-9
+_MOST_GAIN_A_ROW = 2.5e-3
+_MOST_LEVERAGE = 0.999
+
+
+class Sites(NamedTuple):
+    """Gaussian observations (n, C) of C latent functions at the inputs X, in internal units.
+
+    They observe the latent value plus the posterior's noise and the row's own `known_noise` (n,).
+    """
+
+    X: Tensor
+    values: np.ndarray
+    variances: np.ndarray
+    known_noise: np.ndarray
+
+    @classmethod
+    def of_gaussian(cls, rows: Batch, noise: np.ndarray) -> "Sites":
+        """Gaussian rows, each with this noise (n,) beside its known one."""
+        y, known_noise = rows.y.cpu().numpy(), rows.noise_var.cpu().numpy()
+        return cls(rows.X, y[:, None], noise[:, None], known_noise)
+
+    def rows(self) -> list[Batch]:
+        """The Gaussian rows of each function."""
+        noises = self.variances + self.known_noise[:, None]
+        return [
+            Batch(self.X, *(torch.from_numpy(column.copy()).to(self.X.device) for column in pair))
+            for pair in zip(self.values.T, noises.T, strict=True)
+        ]
+
+    def join(self, other: "Sites") -> "Sites":
+        arrays = map(np.concatenate, zip(self[1:], other[1:], strict=True))
+        return Sites(torch.cat([self.X, other.X]), *arrays)
+
+    @torch.no_grad()
+    def cavities(self, functions: list[Pooled]) -> Normal:
+        """What all the other sites say of the value that each one observes, (n, C)."""
+        means, variances = [], []
+        for function, rows in zip(functions, self.rows(), strict=True):
+            mean, variance = function.leave_one_out(None if function.some_rows(1) else rows)
+            means.append(mean.cpu().numpy())
+            variances.append(variance.cpu().numpy())
+        total = np.column_stack(variances)
+        # The difference loses its last digits where a site says next to nothing.
+        return Normal(np.column_stack(means), np.maximum(total - self.variances, 1e-12 * total))
+
+
+class Propagation:
+    """The sites of some rows, and the likelihood's parameters, as they stand.
+
+    The rows have internal inputs, and all else in the user's units.
+
+    Attributes:
+        own_noise: The model's noise, in the user's units, if it belongs to the likelihood. Gaussian
+            noise does not: its sites are of the noisy values, and the backend has the noise.
+        score: The log probability of each row given the others, summed, at the last sweep.
+        change: How far its cavities lay from those of the sweep before, in their stds.
+    """
+
+    def __init__(
+        self, rows: Batch, target: TargetTransform, likelihood: Likelihood, own_noise: float
+    ) -> None:
+        self._target = target
+        self.outcomes = outcomes = Outcomes.of(rows)
+        self.likelihood = likelihood
+        self.own_noise = own_noise
+        self._first_values = likelihood.get_params() | {"noise": own_noise}
+        self.score = -np.inf
+        self._score_of_sites = 0.0
+        self.change = np.inf
+        self._cavity: Normal | None = None
+        self._damping = _DAMPING
+        values, variances = (
+            array.reshape(len(array), -1)
+            for array in likelihood._pseudo_observations(outcomes, target)
+        )
+        unit = target.variance_unit
+        known_noise = outcomes.noise_var / unit
+        if likelihood._has_noise and not likelihood._conjugate:
+            # The known noise is then part of the likelihood's own.
+            variances = variances + unit * (_FIRST_NOISE + known_noise[:, None])
+            known_noise = np.zeros_like(known_noise)
+        self.sites = Sites(rows.X, target.forward(values), variances / unit, known_noise)
+
+    def _tilt(
+        self, cavity: Normal, rows: np.ndarray, likelihood: Likelihood, noise: float
+    ) -> Average:
+        """At some rows. The cavity (n, C) and the derivatives are in internal units."""
+        target = self._target
+        parts = []
+        for part in spans(len(rows), chunk_rows(_NODES_A_ROW * cavity.mean.shape[1])):
+            mean, variance = cavity.take(rows[part])
+            if mean.shape[1] == 1:
+                mean, variance = mean[:, 0], variance[:, 0]
+            in_user_units = Normal(target.inverse(mean), variance * target.variance_unit)
+            parts.append(likelihood._tilt(self.outcomes.take(rows[part]), in_user_units, noise))
+        logs, slope, curvature = map(np.concatenate, zip(*parts, strict=True))
+        shape = len(rows), -1
+        slope, curvature = slope * target.scale, curvature * target.variance_unit
+        return Average(logs, slope.reshape(shape), curvature.reshape(shape))
+
+    def learn_numbers(self, cavity: Normal, names: list[str]) -> None:
+        """Those of the likelihood, and "noise" for `own_noise`, by the leave-one-out score."""
+        n_rows = len(cavity.mean)
+        rows = np.arange(0, n_rows, max(n_rows // _NUMBER_ROWS, 1))
+        unit = self._target.variance_unit
+        ranges = {name: (n.least, n.most) for name, n in self.likelihood._parameters.items()}
+        ranges["noise"] = (1e-8 * unit, 1e4 * unit)
+        values = self.likelihood.get_params() | {"noise": self.own_noise}
+
+        def at(logs: np.ndarray) -> tuple[Likelihood, float]:
+            changed = values | dict(zip(names, np.exp(logs).tolist(), strict=True))
+            noise = changed.pop("noise")
+            return type(self.likelihood)(**changed), noise
+
+        start = np.log([values[name] for name in names])
+        centre = np.log([self._first_values[name] for name in names])
+
+        def loss(logs: np.ndarray) -> float:
+            score = self._tilt(cavity, rows, *at(logs)).value.mean()
+            return float(np.square((logs - centre) / _LOG_STD).sum() / 2 / n_rows - score)
+
+        lower, upper = np.log([ranges[name] for name in names]).T
+        # The cavities hold only near the present values.
+        bounds = zip((start - 1).clip(lower, upper), (start + 1).clip(lower, upper), strict=True)
+        options = {"maxiter": _NUMBER_ITERATIONS, "eps": 1e-5, "gtol": 1e-3}
+        found = minimize(loss, start, method="L-BFGS-B", bounds=list(bounds), options=options)
+        self.likelihood, self.own_noise = at(found.x)
+
+    def _log_evidence(self, functions: list[Pooled]) -> float:
+        """In internal units, from the functions that gave the last sweep its cavities.
+
+        It is that of the sites, with each row's own `log Z` in place of its site's.
+        """
+        gaussian = sum(function.log_evidence for function in functions)
+        score = self.score - self._target.log_jacobian(len(self.outcomes.y))
+        return gaussian - self._score_of_sites + score
+
+    def sweep(self, cavity: Normal) -> None:
+        """Move every site part of the way to where these cavities put it."""
+        n_rows = len(cavity.mean)
+        logs, slope, curvature = self._tilt(
+            cavity, np.arange(n_rows), self.likelihood, self.own_noise
+        )
+        most = _MOST_VARIANCE_OF_OUTLIER if self.likelihood._heavy_tailed else _MOST_VARIANCE
+        curvature = (curvature * cavity.variance).clip(1 / most, 1 - _LEAST_VARIANCE)
+        precision = curvature / (1 - curvature) / cavity.variance
+        pull = precision * (cavity.mean + slope * cavity.variance / curvature)
+
+        variance = cavity.variance + self.sites.variances
+        misfit = (self.sites.values - cavity.mean) ** 2 / variance
+        self._score_of_sites = -float((misfit / 2 + np.log(variance) / 2 + LOG_ROOT_2PI).sum())
+        old_precision = 1 / self.sites.variances
+        old_pull = old_precision * self.sites.values
+        precision = old_precision + self._damping * (precision - old_precision)
+        pull = old_pull + self._damping * (pull - old_pull)
+        self.sites = self.sites._replace(values=pull / precision, variances=1 / precision)
+
+        if self._cavity is not None:
+            moves = (cavity.mean - self._cavity.mean) ** 2 / cavity.variance
+            stretches = np.log(cavity.variance / self._cavity.variance) ** 2 / 4
+            self.change = float(np.sqrt(np.mean(moves + stretches)))
+        self.score = float(logs.sum())
+        self._cavity = cavity
+
+    def calm(self) -> None:
+        """Take shorter steps, as sites that all move at once can overshoot together."""
+        self._damping = max(0.7 * self._damping, _LEAST_DAMPING)
+
+    def _sweep_until_settled(
+        self, cavities: Callable[[], Normal], after: Callable[[], object]
+    ) -> bool:
+        """Returns whether the sites came to stay. `after` follows each sweep."""
+        n_rows = len(self.outcomes.y)
+        tolerance = float(np.clip(_SETTLED_A_SITE * self.sites.values.size, *_SETTLED))
+        least_gain = n_rows * min(_GAIN_A_ROW_A_ROW * n_rows, _MOST_GAIN_A_ROW)
+        for _ in range(_MOST_SWEEPS):
+            last_change, last_score = self.change, self.score
+            self.sweep(cavities())
+            after()
+            # Deep inside a class the cavities drift on and on, to no effect on any probability.
+            has_levelled = n_rows > _MANY_ROWS and abs(self.score - last_score) < least_gain
+            if self.change < tolerance or has_levelled:
+                return True
+            if self.change > last_change:
+                self.calm()
+        return self.change < _SETTLED[1]
+
+    def settle(self, condition: Callable[[Sites], list[Pooled]], tick: Tick = no_tick) -> Trace:
+        """Sweep until the sites stay. The history is of the log evidence."""
+        functions: list[Pooled] = []
+        history: list[float] = []
+
+        def cavities() -> Normal:
+            functions[:] = condition(self.sites)
+            return self.sites.cavities(functions)
+
+        def record() -> None:
+            history.append(self._log_evidence(functions))
+            tick(1)
+
+        converged = self._sweep_until_settled(cavities, record)
+        return Trace(history, converged)
+
+    @torch.no_grad()
+    def recover(self, posteriors: list[WeightPosterior]) -> Normal:
+        """Find the sites that these training rows left in posteriors of weights; and the cavities.
+
+        With the posteriors held, a cavity is the marginal less the site, and gives the site again.
+        """
+        parts = [posterior.parts(self.sites.X) for posterior in posteriors]
+        mean, of_weights, missed = (
+            torch.stack(one, 1).cpu().numpy() for one in zip(*parts, strict=True)
+        )
+        linear = posteriors[0].linear
+        noise = float(linear.prior.noise()) + self.sites.known_noise[:, None]
+        beside_site = noise + missed * linear.absorbs
+
+        def cavities() -> Normal:
+            # No row can have told the weights more than they know.
+            variances = np.maximum(self.sites.variances, of_weights / _MOST_LEVERAGE - beside_site)
+            self.sites = self.sites._replace(variances=variances)
+            shrinkage = 1 - of_weights / (variances + beside_site)
+            values = self.sites.values
+            variance = of_weights / shrinkage + missed + noise
+            return Normal(values - (values - mean) / shrinkage, variance)
+
+        # Sites that say little leave cavities that are the marginals.
+        self.sites = self.sites._replace(
+            values=mean, variances=_MOST_VARIANCE * (of_weights + missed)
+        )
+        self._damping = _DAMPING / 2
+        self._sweep_until_settled(cavities, after=lambda: None)
+        return cavities()
