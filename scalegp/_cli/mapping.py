@@ -10,7 +10,7 @@ from scalegp._cli import columns, models
 from scalegp._cli.outputs import check_output
 from scalegp._cli.table import note
 from scalegp._data.schema import Schema
-from scalegp.spatial._writing import writer_for
+from scalegp.spatial import _writing
 
 
 def _numbers(option: str, text: str | None) -> list[float] | None:
@@ -61,8 +61,7 @@ def draw_map(
 ) -> None:
     """`settings` are arguments of `predict_grid`."""
     check_output(output, model, settings["like"], settings["mask"])
-    # This refuses an unknown ending before the work is done.
-    writer_for(output)
+    _writing.check_output(output, [model])
     gp = models.load_model(model)
     held = dict(_held_input(setting, models.schema_of(gp)) for setting in at or [])
     if len(held) < len(at or []):
@@ -84,7 +83,7 @@ def draw_map(
 
 def fill(raster: Path, output: Path) -> None:
     check_output(output, raster)
-    writer_for(output)
+    _writing.check_output(output, [raster])
     filled = spatial.fill(raster)
     spatial.write_grid(filled, output)
     note(f"Wrote {output}, with {int((filled['std'] > 0).sum()):,} cells filled.")

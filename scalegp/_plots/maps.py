@@ -11,12 +11,14 @@ from matplotlib.figure import Figure
 from scalegp._plots.figures import given_or_new, literal, panels
 
 _TITLE_WIDTH = 32
+_MOST_ACROSS = 6
 
 
 class Panel(NamedTuple):
     """`values` (rows, columns) run from the south-west. A `family` shares its colours."""
 
     title: str
+    subtitle: str
     values: np.ndarray
     is_std: bool
     family: str
@@ -68,22 +70,38 @@ def _label_axes(ax: Axes, frame: Frame, layout: _Layout) -> None:
     ax.ticklabel_format(useOffset=False, scilimits=(-4, 8))
 
 
+def _finite_range(values: np.ndarray) -> tuple[float, float]:
+    known = values[np.isfinite(values)].astype(float)
+    return known.min(initial=np.inf), known.max(initial=-np.inf)
+
+
+def _panels_across(layers: list[Panel]) -> int:
+    """A row for each family, if that suits a page; and otherwise about a square."""
+    run = sum(layer.family == layers[0].family for layer in layers)
+    if 1 < run <= _MOST_ACROSS and len(layers) % run == 0 and len(layers) <= 2 * _MOST_ACROSS * run:
+        return run
+    return max(3, math.ceil(math.sqrt(len(layers))))
+
+
 def plot_panels(layers: list[Panel], frame: Frame, points: np.ndarray | None) -> Figure:
     """Layers side by side, with `points` (n, 2) on each."""
     layout = _layout(frame)
     extent = (frame.west, frame.east, frame.south, frame.north)
-    figure, axes = panels(len(layers), layout.size)
+    ranges = np.array([_finite_range(layer.values) for layer in layers])
+    figure, axes = panels(len(layers), layout.size, _panels_across(layers))
     for ax, layer in zip(axes, layers, strict=True):
         colours = "magma" if layer.is_std else "viridis"
         image = ax.imshow(layer.values, colours, origin="lower", extent=extent)
-        alike = np.array([other.values for other in layers if other.family == layer.family])
-        known = alike[np.isfinite(alike)]
-        if known.size > 0:
-            image.set_clim(known.min(), known.max())
+        alike = ranges[[other.family == layer.family for other in layers]]
+        if alike[:, 0].min() <= alike[:, 1].max():
+            image.set_clim(alike[:, 0].min(), alike[:, 1].max())
         figure.colorbar(image, shrink=0.9)
         if points is not None:
             _draw_points(ax, points)
-        ax.set_title(literal(textwrap.fill(layer.title, _TITLE_WIDTH)))
+        lines = textwrap.wrap(layer.title, _TITLE_WIDTH) + textwrap.wrap(
+            layer.subtitle, _TITLE_WIDTH
+        )
+        ax.set_title(literal("\n".join(lines)))
         ax.set(xlim=(frame.west, frame.east), ylim=(frame.south, frame.north))
         _label_axes(ax, frame, layout)
     return figure

@@ -1,5 +1,6 @@
 """Writing a file so that a failure leaves no partial output and harms no earlier version."""
 
+import glob
 import os
 import secrets
 import shutil
@@ -7,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import IO
 
 PathLike = str | os.PathLike[str]
 
@@ -67,11 +69,45 @@ def _copied_into(stream: Path) -> Iterator[Path]:
             shutil.copyfileobj(written, sink)
 
 
+def _try_lock(file: IO[bytes]) -> bool:
+    """Take a lock that ends when the file is closed or its process dies. Some systems have none."""
+    try:
+        import fcntl
+
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (ImportError, OSError):
+        return False
+    return True
+
+
+@contextmanager
+def _draft_folder(target: Path) -> Iterator[Path]:
+    """A hidden folder beside `target`. Those that killed writers left there are removed first.
+
+    A writer locks a file in its folder, and only then writes to it. So a lock file that is free
+    and not empty belongs to a writer that has died.
+    """
+    prefix = f".{target.name[:50]}."
+    for old in target.parent.glob(f"{glob.escape(prefix)}{'[0-9a-f]' * 8}.partial"):
+        with suppress(OSError), (old / "lock").open("rb+") as lock:
+            if lock.read(1) and _try_lock(lock):
+                shutil.rmtree(old)
+    folder = target.with_name(f"{prefix}{secrets.token_hex(4)}.partial")
+    folder.mkdir()
+    try:
+        with (folder / "lock").open("wb", buffering=0) as lock:
+            if _try_lock(lock):
+                lock.write(b"held")
+            yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
 @contextmanager
 def _renamed_to(path: Path) -> Iterator[Path]:
     target = Path(os.path.realpath(path))
-    temporary = target.with_name(f".{secrets.token_hex(4)}.{path.name}")
-    try:
+    with _draft_folder(target) as folder:
+        temporary = folder / f"new.{path.name}"
         if target.exists():
             # The new version of a private file is private while it is written, too.
             temporary.touch(mode=0o600)
@@ -81,8 +117,6 @@ def _renamed_to(path: Path) -> Iterator[Path]:
         if target.exists():
             _copy_permissions(target, temporary)
         temporary.replace(target)
-    finally:
-        temporary.unlink(missing_ok=True)
 
 
 def _copy_permissions(old: Path, new: Path) -> None:

@@ -2,19 +2,21 @@
 
 import math
 from dataclasses import astuple, dataclass, replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from scalegp._data.extent import LONGITUDES
-from scalegp.spatial._crs import in_degrees
+from scalegp.spatial._coordinates import Labels, in_degrees
 
 if TYPE_CHECKING:
-    from xarray import Dataset
+    from xarray import DataArray, Dataset
 
 _DEFAULT_CELLS = 400
 _PROBES = 50
+# As a share of a cell. Coordinates that were stored as float32 are this uneven.
+_UNEVEN = 0.02
 
 
 @dataclass(frozen=True)
@@ -39,18 +41,16 @@ class Bounds:
     def as_tuple(self) -> tuple[float, ...]:
         return astuple(self)
 
-    def shifted(self, eastward: float) -> "Bounds":
-        return replace(self, west=self.west + eastward, east=self.east + eastward)
+    def widened(self, share: float) -> "Bounds":
+        """By this share of its width and height, on each side."""
+        dx, dy = share * self.sides
+        return Bounds(self.west - dx, self.south - dy, self.east + dx, self.north + dy)
 
     def overlaps(self, other: "Bounds", periodic: bool) -> bool:
         """`periodic` says that x is a longitude."""
         turns = (0, -360, 360) if periodic else (0,)
         in_x = any(self.west + by <= other.east and other.west <= self.east + by for by in turns)
         return in_x and self.south <= other.north and other.south <= self.north
-
-    def holds(self, other: "Bounds") -> bool:
-        in_x = self.west <= other.west and other.east <= self.east
-        return in_x and self.south <= other.south and other.north <= self.north
 
     @property
     def sides(self) -> np.ndarray:
@@ -97,14 +97,10 @@ def checked_steps(resolution: ArrayLike | None, bounds: Bounds) -> np.ndarray:
     return np.broadcast_to(steps, 2)
 
 
-def _cell_count(side: float, step: float) -> int:
-    """How many cells cover a side. A rounding error adds none."""
-    return max(math.ceil(side / step - 1e-9), 1)
-
-
 def _cell_centres(low: float, high: float, step: float) -> np.ndarray:
     """The centres, ascending, of the cells that start at `low` and reach or pass `high`."""
-    return low + (np.arange(_cell_count(high - low, step)) + 0.5) * step
+    count = max(math.ceil((high - low) / step - 1e-9), 1)  # a rounding error adds no cell
+    return low + (np.arange(count) + 0.5) * step
 
 
 def _latitude_centres(south: float, north: float, step: float) -> np.ndarray:
@@ -117,15 +113,6 @@ def _latitude_centres(south: float, north: float, step: float) -> np.ndarray:
     return np.array([(south + north) / 2])
 
 
-class Layout(NamedTuple):
-    """The centres of a raster's columns and rows, in the order stored, and a cell's size."""
-
-    x: np.ndarray
-    y: np.ndarray
-    x_step: float
-    y_step: float
-
-
 @dataclass(frozen=True)
 class Axis:
     """One direction of a grid. Its `centres` ascend; a template may store them `reversed`."""
@@ -135,6 +122,22 @@ class Axis:
     step: float
     reversed: bool = False
 
+    @classmethod
+    def of(cls, coordinate: "DataArray", label: str, what: str) -> "Axis":
+        """Raises unless the coordinate is evenly spaced. Its attribute `step` sizes a lone cell."""
+        stored = coordinate.to_numpy().astype(float)
+        centres, count = np.sort(stored), len(stored)
+        if count == 1 and "step" not in coordinate.attrs:
+            raise ValueError(f"{what} has one cell along {coordinate.name}, whose size is unknown.")
+        step = np.ptp(centres) / (count - 1) if count > 1 else coordinate.attrs["step"]
+        if np.abs(centres - centres[0] - step * np.arange(count)).max() > _UNEVEN * step:
+            raise ValueError(f"{what}'s {coordinate.name} is not evenly spaced. Resample it.")
+        return cls(label, centres, float(step), bool(stored[0] > stored[-1]))
+
+    @property
+    def stored(self) -> np.ndarray:
+        return self.centres[::-1] if self.reversed else self.centres
+
     @property
     def edges(self) -> np.ndarray:
         return self.centres[[0, -1]] + np.array([-0.5, 0.5]) * self.step
@@ -142,26 +145,24 @@ class Axis:
 
 @dataclass(frozen=True)
 class Lattice:
-    """The cells of a map, in the system `wkt`. Rows and columns count from the south-west."""
+    """The cells of a map, in the system `wkt`. Rows and columns count from the south-west.
+
+    `has_clear_order` says that an array read from the template lies as the finished map does.
+    """
 
     x: Axis
     y: Axis
     wkt: str | None
+    has_clear_order: bool = True
 
     @classmethod
     def within(
-        cls, edges: Bounds, steps: np.ndarray, labels: tuple[str, str], wkt: str | None, globe: bool
+        cls, edges: Bounds, steps: np.ndarray, labels: Labels, wkt: str | None, globe: bool
     ) -> "Lattice":
         width, height = map(float, steps)
         x = _cell_centres(edges.west, edges.east, width)
         y = (_latitude_centres if globe else _cell_centres)(edges.south, edges.north, height)
         return cls(Axis(labels[0], x, width), Axis(labels[1], y, height), wkt)
-
-    @classmethod
-    def like(cls, layout: Layout, labels: tuple[str, str], wkt: str | None) -> "Lattice":
-        x = Axis(labels[0], np.sort(layout.x), layout.x_step, bool(layout.x[0] > layout.x[-1]))
-        y = Axis(labels[1], np.sort(layout.y), layout.y_step, bool(layout.y[0] > layout.y[-1]))
-        return cls(x, y, wkt)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -170,6 +171,14 @@ class Lattice:
     @property
     def bounds(self) -> Bounds:
         return Bounds.around(self.x.edges, self.y.edges)
+
+    @property
+    def affine(self) -> Any:
+        """From a column and a row, counted from the north-west corner, to x and y."""
+        import rasterio
+
+        edges = self.bounds
+        return rasterio.Affine(self.x.step, 0, edges.west, 0, -self.y.step, edges.north)
 
     @property
     def is_periodic(self) -> bool:
@@ -183,6 +192,20 @@ class Lattice:
         """The index that takes rows and columns to the template's order, and back."""
         return tuple(slice(None, None, -1 if axis.reversed else 1) for axis in (self.y, self.x))
 
+    def from_stored(self, array: np.ndarray, what: str) -> np.ndarray:
+        """An array without coordinates, in the template's order, as one from the south-west."""
+        if array.shape != self.shape:
+            raise ValueError(
+                f"{what} has shape {array.shape}. Give one value a cell in shape {self.shape}, "
+                "in the order of like= or else with the southern row first; or give a raster."
+            )
+        if not self.has_clear_order:
+            raise ValueError(
+                f"{what} has no coordinates, and the cells of like= can be read in more than one "
+                "order. Give a DataArray with coordinates, or a raster file."
+            )
+        return array[self.flips]
+
     def as_stored(self, grid: "Dataset") -> "Dataset":
         return grid.isel(dict(zip(("y", "x"), self.flips, strict=True)))
 
@@ -194,11 +217,6 @@ class Lattice:
         return self.x.centres[None], self.y.centres[:, None]
 
     def probes(self) -> tuple[np.ndarray, np.ndarray]:
-        """The same for a few places from its first centre to its last."""
-        x, y = (np.linspace(one.centres[0], one.centres[-1], _PROBES) for one in (self.x, self.y))
-        return x[None], y[:, None]
-
-    def outline(self) -> tuple[np.ndarray, np.ndarray]:
-        """The same from edge to edge."""
+        """The same for a few places from edge to edge, to find its extent in another system."""
         x, y = (np.linspace(one.edges[0], one.edges[1], _PROBES) for one in (self.x, self.y))
         return x[None], y[:, None]

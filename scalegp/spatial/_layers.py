@@ -1,25 +1,41 @@
-"""A map's layers as an xarray Dataset, and a Dataset as flat images for a file or a figure."""
+"""A map as an xarray Dataset of layers, and the pictures of one."""
 
+import datetime
 import math
-from collections.abc import Mapping
+import re
+import warnings
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
+from scalegp._data.extent import LATITUDES, LONGITUDES
+from scalegp._evaluation.report import Report
+from scalegp._runtime.extras import needing
 from scalegp.spatial._cells import Axis, Lattice
-from scalegp.spatial._crs import GRID_MAPPING, in_degrees, wkt_of
+from scalegp.spatial._coordinates import Column, column_names, positions, runs_east, runs_north
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
     from xarray import DataArray, Dataset
 
-_ON_GLOBE = {
-    "x": {"standard_name": "longitude", "units": "degrees_east"},
-    "y": {"standard_name": "latitude", "units": "degrees_north"},
+    from scalegp._plots.maps import Frame, Panel
+
+# The key of the samples' places (n, 2) in a grid's encoding, which no file of data is given.
+SAMPLES = "samples"
+_GRID_MAPPING = "spatial_ref"
+_MOST_PANELS = 200
+_CF_PARAMETERS = {
+    "Latitude of natural origin": "latitude_of_projection_origin",
+    "Longitude of natural origin": "longitude_of_projection_origin",
+    "Scale factor at natural origin": "scale_factor_at_projection_origin",
+    "False easting": "false_easting",
+    "False northing": "false_northing",
 }
-# As a share of a cell. Coordinates that were stored as float32 are this uneven.
-_UNEVEN = 0.02
 
 
 @dataclass(frozen=True)
@@ -43,40 +59,79 @@ class Layer:
         return replace(self, dimensions={dimension: labels, **self.dimensions})
 
 
-def _axis_attributes(name: str, axis: Axis, wkt: str | None) -> dict[str, Any]:
-    attributes = {"axis": name.upper(), "long_name": axis.label, "step": axis.step}
-    if in_degrees(wkt):
-        attributes.update(_ON_GLOBE[name])
-    elif wkt:
-        attributes["standard_name"] = f"projection_{name}_coordinate"
-    return attributes
+@lru_cache(maxsize=16)
+def _cf_attributes(wkt: str) -> dict[str, dict[str, Any]]:
+    """Of the grid mapping and the two coordinates (CF conventions 1.8, section 5.6)."""
+    with needing("geo"):
+        from pyproj import CRS
+    system = CRS.from_wkt(wkt)
+    # CF's name for the text, and GDAL's.
+    mapping = system.to_cf() | {"crs_wkt": wkt, "spatial_ref": wkt}
+    horizontal = system.to_2d()
+    if horizontal.is_bound:
+        horizontal = horizontal.source_crs or horizontal
+    projection, datum = horizontal.coordinate_operation, horizontal.geodetic_crs
+    if "grid_mapping_name" not in mapping and projection and datum:
+        # CF's list lacks some projections. As in GDAL's "oblique_stereographic", the name is then
+        # the method's own, and `crs_wkt` remains the full definition.
+        method = re.sub(r"\W+", "_", projection.method_name).strip("_").lower()
+        mapping = datum.to_cf() | mapping | {"grid_mapping_name": method}
+        for parameter in projection.params:
+            if parameter.name in _CF_PARAMETERS:
+                mapping[_CF_PARAMETERS[parameter.name]] = parameter.value
+    if system.is_geographic:
+        x = {"standard_name": "longitude", "units": "degrees_east"}
+        y = {"standard_name": "latitude", "units": "degrees_north"}
+    else:
+        # Its axes may run west or south, and in either order, but they share their unit.
+        units = system.cs_to_cf()[0]["units"]
+        x, y = ({"standard_name": f"projection_{one}_coordinate", "units": units} for one in "xy")
+    return {_GRID_MAPPING: mapping, "x": x, "y": y}
 
 
-def as_dataset(lattice: Lattice, layers: list[tuple[Layer, np.ndarray]]) -> "Dataset":
-    """Arrays (..., rows, columns), labelled with the cells' centres and the coordinate system."""
+def describe_system(grid: "Dataset", wkt: str | None) -> None:
+    """Label the grid, in place, as the CF conventions ask."""
+    grid.attrs.setdefault("Conventions", "CF-1.8")
+    if wkt is None:
+        return
+    grid.coords[_GRID_MAPPING] = ((), 0)
+    for name, attributes in _cf_attributes(wkt).items():
+        grid[name].attrs.update(attributes)
+    for layer in grid.data_vars.values():
+        if {"y", "x"} <= set(layer.dims):
+            layer.encoding.pop("grid_mapping", None)
+            layer.attrs["grid_mapping"] = _GRID_MAPPING
+
+
+def as_dataset(lattice: Lattice, layers: list[tuple[Layer, np.ndarray]], at: str = "") -> "Dataset":
+    """Of arrays (..., rows, columns). `at` is a text about the inputs that were held."""
     import xarray
 
-    wkt = lattice.wkt
-    grid = xarray.Dataset(attrs={"Conventions": "CF-1.8"})
+    grid = xarray.Dataset()
     for layer, values in layers:
-        attributes = {"long_name": layer.title} | ({"grid_mapping": GRID_MAPPING} if wkt else {})
+        attributes = {"long_name": layer.title} | ({"at": at} if at else {})
         grid[layer.name] = ((*layer.dimensions, "y", "x"), values, attributes)
         for name, labels in layer.dimensions.items():
             if not isinstance(labels, int):
                 grid.coords[name] = (name, labels, {"long_name": name})
     for name, axis in (("x", lattice.x), ("y", lattice.y)):
-        grid.coords[name] = (name, axis.centres, _axis_attributes(name, axis, wkt))
-    if wkt:
-        # CF's name for the text, and GDAL's.
-        grid.coords[GRID_MAPPING] = ((), 0, {"crs_wkt": wkt, "spatial_ref": wkt})
+        of_axis = {"axis": name.upper(), "long_name": axis.label, "step": axis.step}
+        grid.coords[name] = (name, axis.centres, of_axis)
+    describe_system(grid, lattice.wkt)
     return grid
 
 
-def label_of(coordinate: "DataArray") -> str:
-    """The text of a coordinate that has one value."""
-    if coordinate.dtype.kind == "M":
-        return pd.Timestamp(coordinate.to_numpy()[()]).isoformat().removesuffix("T00:00:00")
-    value = coordinate.item()
+def lattice_of(grid: "Dataset", wkt: str | None = None) -> Lattice:
+    """The cells of a Dataset over x and y."""
+    x, y = (Axis.of(grid[one], grid[one].attrs.get("long_name", one), "The grid") for one in "xy")
+    return Lattice(x, y, wkt)
+
+
+def label_of(value: Any) -> str:
+    """One value, as it stands in a title or in a band's name."""
+    value = np.asarray(value)[()]
+    if isinstance(value, np.datetime64 | datetime.date):
+        return pd.Timestamp(value).isoformat().removesuffix("T00:00:00")
     return f"{value:.15g}" if isinstance(value, float) else str(value)
 
 
@@ -91,31 +146,139 @@ def flat_layers(grid: "Dataset") -> dict[str, "DataArray"]:
         if not {"y", "x"} <= set(variable.dims):
             continue
         stack = variable.transpose(..., "y", "x")
+        others = stack.dims[:-2]
+        for one in others:
+            if "long_name" not in stack[one].attrs:
+                stack = stack.assign_coords(
+                    {one: (one, range(stack.sizes[one]), {"long_name": one})}
+                )
         for index in np.ndindex(stack.shape[:-2]):
             layer = stack[index]
-            labels = [
-                label_of(layer[dimension]) if "long_name" in stack[dimension].attrs else str(place)
-                for dimension, place in zip(stack.dims, index, strict=False)
-            ]
-            layers["_".join([str(name), *labels])] = layer
+            layers["_".join([str(name), *(label_of(layer[one]) for one in others)])] = layer
     return layers
 
 
-def spacing(axis: "DataArray", what: str = "The grid") -> float:
-    """The size of the cells that have these centres."""
-    centres = np.sort(axis.values).astype(float)
-    if len(centres) == 1 and "step" not in axis.attrs:
-        raise ValueError(f"{what} has one cell along {axis.name}, whose size is unknown.")
-    step = np.ptp(centres) / (len(centres) - 1) if len(centres) > 1 else axis.attrs["step"]
-    if np.abs(centres - centres[0] - step * np.arange(len(centres))).max() > _UNEVEN * step:
-        raise ValueError(f"{what}'s {axis.name} values are not evenly spaced. Resample it.")
-    return float(step)
+def _coordinate_columns(names: list[Any], frame: "Frame") -> list[Any] | None:
+    """Which of a table's columns are the map's x and y; None if their names do not say."""
+    labels = [frame.x_label, frame.y_label]
+    if set(labels) <= set(names):
+        return labels
+    eastward = [name for name in names if runs_east(name)]
+    northward = [name for name in names if runs_north(name)]
+    if frame.on_globe and len(eastward) + len(northward) > 2:
+        # The table has projected coordinates too, or a target called y.
+        eastward = [name for name in eastward if name.casefold() in LONGITUDES]
+        northward = [name for name in northward if name.casefold() in LATITUDES]
+    if len(eastward) == 1 and len(northward) == 1:
+        return [eastward[0], northward[0]]
+    return None
 
 
-def lattice_of(grid: "Dataset") -> Lattice:
-    """The cells of a Dataset over x and y."""
-    x, y = (
-        Axis(axis.attrs.get("long_name", axis.name), np.sort(axis.values), spacing(axis))
-        for axis in (grid["x"], grid["y"])
-    )
-    return Lattice(x, y, wkt_of(grid))
+def _wrapped(points: np.ndarray, frame: "Frame") -> np.ndarray:
+    """Points (n, 2), with any longitudes in the map's convention."""
+    if not frame.on_globe:
+        return points
+    longitudes = (points[:, 0] - frame.west) % 360 + frame.west
+    return np.column_stack([longitudes, points[:, 1]])
+
+
+def _any_on_map(points: np.ndarray, frame: "Frame") -> bool:
+    x, y = _wrapped(points, frame).T
+    on_map = (frame.west <= x) & (x <= frame.east) & (frame.south <= y) & (y <= frame.north)
+    return bool(on_map.any())
+
+
+def _place(points: Any, frame: "Frame") -> np.ndarray:
+    """The user's points as (n, 2), in the map's x and y."""
+    columns = _coordinate_columns(list(getattr(points, "columns", ())), frame)
+    placed = positions(points, columns, geographic=False)
+    if not _any_on_map(placed, frame) and _any_on_map(placed[:, ::-1], frame):
+        warnings.warn(
+            "No point lies on the map, but some would with their coordinates swapped. Give "
+            f"{frame.x_label} first, then {frame.y_label}.",
+            stacklevel=3,
+        )
+    return _wrapped(placed, frame)
+
+
+def _panel(layer: "DataArray") -> "Panel":
+    """Slices of one variable share their colours, unless they are of different outputs."""
+    from scalegp._plots.maps import Panel
+
+    family = layer.attrs.get("long_name", str(layer.name))
+    labels = {
+        name: label_of(coordinate)
+        for name, coordinate in layer.coords.items()
+        if coordinate.ndim == 0 and "long_name" in coordinate.attrs
+    }
+    if "output" in labels:
+        family = family.replace("each output", labels.pop("output"))
+    title = f"{family}: {labels.pop('class')}" if "class" in labels else family
+    settings = [f"{name} = {label}" for name, label in labels.items()]
+    if "at" in layer.attrs:
+        settings.append(layer.attrs["at"])
+    return Panel(title, ", ".join(settings), layer.values, layer.name == "std", family)
+
+
+def check_drawable(n_layers: int) -> None:
+    if n_layers > _MOST_PANELS:
+        raise ValueError(
+            f"The map has {n_layers} layers, and a picture holds {_MOST_PANELS}. Choose some with "
+            ".isel(), or write a .tif or .nc file."
+        )
+
+
+def plot_map(grid: "Dataset", points: Any = None) -> "Figure":
+    """Draw every layer of a grid, with `points` on top.
+
+    By default they are the model's samples, if it keeps them, and `False` draws none. A table's
+    coordinates are found by the names of the grid's axes, or by names such as lon and lat.
+    Otherwise they are the first two columns: the map's x, then its y.
+    """
+    from scalegp._plots.maps import Frame, plot_panels
+
+    layers = flat_layers(grid)
+    check_drawable(len(layers))
+    lattice = lattice_of(grid)
+    edges = lattice.bounds
+    on_globe = grid["x"].attrs.get("units") == "degrees_east"
+    labels = lattice.x.label, lattice.y.label
+    frame = Frame(edges.west, edges.east, edges.south, edges.north, *labels, on_globe)
+    dots = None
+    if points is None and SAMPLES in grid.encoding:
+        dots = _wrapped(np.unique(grid.encoding[SAMPLES], axis=0), frame)
+    elif points is not None and points is not False:
+        dots = _place(points, frame)
+    return plot_panels([_panel(layer) for layer in layers.values()], frame, dots)
+
+
+def plot_residuals(
+    report: Report, X: Any, *, columns: Sequence[Column] | None = None, ax: "Axes | None" = None
+) -> "Figure":
+    """Draw a report's residuals at their rows' places. A patch of one colour is a missed pattern.
+
+    Args:
+        report: From `loo` or `evaluate`.
+        X: The rows that it is on.
+        columns: The coordinates, by name or position. By default they are the columns named like x
+            and y, or else the first two.
+        ax: Where to draw; a new figure by default.
+    """
+    from scalegp._plots.maps import Frame, plot_signed_points
+
+    if not isinstance(report, Report):
+        raise TypeError("report must be a regressor's Report. Of several outputs, pass one's.")
+    if report.residuals is None:
+        raise ValueError("This report has no residuals. Evaluate on rows that are in memory.")
+    unnamed = Frame(0, 1, 0, 1, "", "", on_globe=False)
+    columns = columns or _coordinate_columns(list(getattr(X, "columns", ())), unnamed)
+    points = positions(X, columns, geographic=False)
+    if points.shape != (len(report.residuals), 2):
+        raise ValueError(
+            f"The report has {len(report.residuals):,} rows, so X must have as many, with two "
+            f"coordinates, not the shape {points.shape}."
+        )
+    x_label, y_label = column_names(X, columns) or ("x", "y")
+    (west, south), (east, north) = points.min(0), points.max(0)
+    frame = Frame(west, east, south, north, x_label, y_label, y_label.casefold() in LATITUDES)
+    return plot_signed_points(points, report.residuals, frame, "Observed minus predicted", ax)

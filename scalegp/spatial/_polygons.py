@@ -1,4 +1,4 @@
-"""Polygons, from GeoJSON or from anything with `__geo_interface__`."""
+"""Polygons, from GeoJSON (RFC 7946) or from anything with `__geo_interface__`."""
 
 import json
 from collections.abc import Mapping
@@ -9,73 +9,94 @@ from typing import Any
 import numpy as np
 
 from scalegp._data.globe import EARTH_RADIUS_KM
+from scalegp._runtime.extras import needing
 from scalegp.spatial._cells import Bounds, Lattice
-from scalegp.spatial._crs import checked_wkt, on_systems, transformed
+from scalegp.spatial._coordinates import checked_wkt, in_degrees, on_systems, transformed, unwrapped
 from scalegp.spatial._rasters import is_path
 
-GEOJSON_ENDINGS = (".geojson", ".json")
-_DEGREES = Bounds(-180, -90, 360, 90)
+_GEOJSON_ENDINGS = (".geojson", ".json")
+# An edge is straight in its own system only. To change system, it is cut into pieces no longer than
+# this share of the polygon's size.
+_LONGEST_PIECE = 1 / 200
+
+
+def _shapely() -> Any:
+    with needing("geo"):
+        import shapely
+    return shapely
 
 
 @dataclass(frozen=True)
 class Polygon:
-    """One region. Each of its `parts` is an outer ring (k, 2), followed by those of any holes."""
+    """One region: a shapely `shape` of one or more parts, in the system `wkt`."""
 
-    parts: list[list[np.ndarray]]
-    wkt: str | None = None
+    shape: Any
+    wkt: str | None
 
     @classmethod
     def of_box(cls, box: Bounds, wkt: str | None) -> "Polygon":
-        xs = [box.west, box.east, box.east, box.west, box.west]
-        ys = [box.south, box.south, box.north, box.north, box.south]
-        return cls([[np.column_stack([xs, ys])]], wkt)
+        return cls(_shapely().box(*box.as_tuple()), wkt)
 
     @property
     def bounds(self) -> Bounds:
-        return Bounds.around(*np.vstack([rings[0] for rings in self.parts]).T)
+        return Bounds(*self.shape.bounds)
+
+    def _mapped(self, function: Any) -> Any:
+        """The shape under a function of x and y, which may bend its edges."""
+        pieces = self.shape.segmentize(_LONGEST_PIECE * self.bounds.sides.max())
+        return _shapely().transform(pieces, function, interleaved=False)
 
     def in_system(self, wkt: str | None) -> "Polygon":
-        def moved(ring: np.ndarray) -> np.ndarray:
-            return np.column_stack(transformed(ring[:, 0], ring[:, 1], self.wkt, wkt))
+        def moved(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            east, north = transformed(x, y, self.wkt, wkt)
+            if np.isnan(east + north).any():
+                raise ValueError(
+                    f"A polygon over {self.bounds} reaches beyond the map's coordinate system. "
+                    "Clip it, or check its CRS."
+                )
+            return np.unwrap(east, period=360) if in_degrees(wkt) else east, north
 
-        return Polygon([list(map(moved, rings)) for rings in self.parts], wkt)
+        has_other_system = self.wkt and wkt and self.wkt != wkt
+        return Polygon(self._mapped(moved) if has_other_system else self.shape, wkt)
+
+    def within(self, box: Bounds, periodic: bool) -> list["Polygon"]:
+        """Its parts in the box. If x is a longitude, they are moved to the box's turn."""
+        shapely = _shapely()
+        parts = []
+        for turn in (0, -360, 360) if periodic else (0,):
+            edges = np.add(box.as_tuple(), [turn, 0, turn, 0])
+            part = shapely.clip_by_rect(self.shape, *edges)
+            if part.area > 0:
+                parts.append(Polygon(shapely.affinity.translate(part, -turn), self.wkt))
+        return parts
 
     def area(self, on_globe: bool = False) -> float:
         """In squared units of the coordinates; or for degrees `on_globe`, in square km."""
-        total = 0.0
-        for rings in self.parts:
-            outer, *holes = (_area_within(ring, on_globe) for ring in rings)
-            total += outer - sum(holes)
-        return total
-
-
-def _area_within(ring: np.ndarray, on_globe: bool) -> float:
-    """By Green's theorem, with sides that are straight in the coordinates."""
-    x, y = ring.T
-    widths, rises = np.roll(x, -1) - x, np.roll(y, -1) - y
-    if not on_globe:
-        return abs(float(widths @ (y - y[0] + rises / 2)))
-    mean_sines = np.sin(np.radians(y + rises / 2)) * np.sinc(rises / 360)
-    return EARTH_RADIUS_KM**2 * abs(float(np.radians(widths) @ mean_sines))
+        if not on_globe:
+            return self.shape.area
+        equal_area = self._mapped(lambda lon, lat: (np.radians(lon), np.sin(np.radians(lat))))
+        return EARTH_RADIUS_KM**2 * equal_area.area
 
 
 def are_polygons(given: Any) -> bool:
     """Whether it is GeoJSON in any form, as opposed to a raster, points or a collection."""
     if is_path(given):
-        return Path(given).suffix.lower() in GEOJSON_ENDINGS
+        return Path(given).suffix.lower() in _GEOJSON_ENDINGS
     is_geojson = isinstance(given, Mapping) and isinstance(given.get("type"), str)
     return is_geojson or hasattr(given, "__geo_interface__")
 
 
 def _polygon(geometry: Mapping[str, Any] | None, wkt: str | None) -> Polygon:
     kind = geometry and geometry["type"]
-    if geometry is None or kind not in ("Polygon", "MultiPolygon"):
+    if kind not in ("Polygon", "MultiPolygon"):
         raise ValueError(f"it has a geometry of the type {kind}")
-    parts = [geometry["coordinates"]] if kind == "Polygon" else geometry["coordinates"]
-    polygon = Polygon([[np.array(ring, float)[:, :2] for ring in rings] for rings in parts], wkt)
-    if not polygon.area() > 0:
+    shapely = _shapely()
+    shape = shapely.force_2d(shapely.geometry.shape(geometry))
+    if not shape.is_valid:
+        shape = shapely.make_valid(shape, method="structure", keep_collapsed=False)
+    if not shape.area > 0:
         raise ValueError("one of its polygons has no area")
-    return polygon
+    return Polygon(shape, wkt)
 
 
 def _name(feature: Mapping[str, Any]) -> Any:
@@ -85,6 +106,7 @@ def _name(feature: Mapping[str, Any]) -> Any:
 
 def read_polygons(given: Any, what: str) -> list[tuple[Any, Polygon]]:
     """Each feature, with its name or id if it has one."""
+    malformed = (AttributeError, LookupError, TypeError, ValueError, _shapely().errors.ShapelyError)
     try:
         if is_path(given):
             what = f"{what} ({given})"
@@ -100,50 +122,74 @@ def read_polygons(given: Any, what: str) -> list[tuple[Any, Polygon]]:
         ]
         if not found:
             raise ValueError("it has no features")
-    except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
+    except malformed as error:
         raise ValueError(f"{what} must be GeoJSON of polygons, but is not: {error}.") from error
     return found
 
 
-def placed(polygons: list[Polygon], lattice: Lattice, what: str, beside: str) -> list[Polygon]:
-    """In the lattice's system, whose area some must overlap. `beside` names that area.
+def _near(polygons: list[Polygon], lattice: Lattice) -> list[Polygon]:
+    """Their parts on and around the lattice, in its system, which may fail far from it."""
+    parts = []
+    for wkt in {polygon.wkt for polygon in polygons}:
+        probes = transformed(*lattice.probes(), lattice.wkt, wkt)
+        east, north = (np.ravel(one) for one in np.broadcast_arrays(*probes))
+        east = east[~np.isnan(east)]
+        if len(east) == 0:
+            continue
+        periodic = in_degrees(wkt) if wkt and lattice.wkt else lattice.is_periodic
+        if periodic and not lattice.is_periodic:
+            east = unwrapped(east)
+        box = Bounds.around(east, north).widened(0.25)
+        parts += [part for one in polygons if one.wkt == wkt for part in one.within(box, periodic)]
+    return [part.in_system(lattice.wkt) for part in parts]
 
-    GeoJSON that names no system is meant to be in degrees, but is as often in the survey's own.
+
+def _overlap(polygons: list[Polygon], lattice: Lattice) -> bool:
+    parts = _near(polygons, lattice)
+    return any(part.bounds.overlaps(lattice.bounds, lattice.is_periodic) for part in parts)
+
+
+def _with_systems(polygons: list[Polygon], lattice: Lattice) -> list[Polygon]:
+    """Those that name no system are in degrees if their numbers allow, or else in the lattice's."""
+    edges = np.array([one.shape.bounds for one in polygons if one.wkt is None]).reshape(-1, 2)
+    if lattice.wkt is None or (np.abs(edges) > [360, 90.001]).any():
+        return polygons
+    degrees = checked_wkt(None, geographic=True)
+    standard = [replace(polygon, wkt=polygon.wkt or degrees) for polygon in polygons]
+    # On a plot this small, the map's own coordinates look like degrees too.
+    is_small = np.abs(lattice.bounds.as_tuple()).max() <= 360
+    return polygons if is_small and not _overlap(standard, lattice) else standard
+
+
+def placed(polygons: list[Polygon], lattice: Lattice, what: str, *, clip: bool) -> list[Polygon]:
+    """In the lattice's system, whose area some must overlap.
+
+    With `clip` the lattice is a map, and only their parts near it are kept. Otherwise it is the
+    area of the data, and each stays whole.
     """
-
-    def any_overlap(candidates: list[Polygon]) -> bool:
-        return any(one.bounds.overlaps(lattice.bounds, lattice.is_periodic) for one in candidates)
-
-    found = [polygon.in_system(lattice.wkt) for polygon in polygons]
-    could_be_degrees = all(one.wkt is None and _DEGREES.holds(one.bounds) for one in polygons)
-    if not any_overlap(found) and could_be_degrees and lattice.wkt:
-        degrees = checked_wkt(None, geographic=True)
-        found = [replace(polygon, wkt=degrees).in_system(lattice.wkt) for polygon in polygons]
-    if not any_overlap(found):
+    found = _with_systems(polygons, lattice)
+    if not _overlap(found, lattice):
+        remedy = on_systems(found[0].wkt, lattice.wkt)
+        if found[0].wkt != polygons[0].wkt:
+            remedy = 'GeoJSON is in degrees, unless its member "crs" names another system.'
         raise ValueError(
-            f"{what} does not overlap {beside}: it starts at {polygons[0].bounds}, against "
-            f"{lattice.bounds}. {on_systems(polygons[0].wkt, lattice.wkt)}"
+            f"{what} does not overlap the {'map' if clip else 'data'}: it starts at "
+            f"{found[0].bounds}, against {lattice.bounds}. {remedy}"
         )
-    return found
+    return _near(found, lattice) if clip else [one.in_system(lattice.wkt) for one in found]
 
 
 def cells_within(polygons: list[Polygon], lattice: Lattice, touched: bool = False) -> np.ndarray:
     """Which cells (rows, columns) have their centre in a polygon, or else are `touched` by one."""
-    from rasterio import Affine, features
+    from rasterio.features import geometry_mask
 
-    edges = lattice.bounds
-    turns = (0, -360, 360) if lattice.is_periodic else (0,)
+    box, periodic = lattice.bounds, lattice.is_periodic
     shapes = [
-        {
-            "type": "Polygon",
-            "coordinates": [(ring + np.array([turn, 0])).tolist() for ring in rings],
-        }
+        part.shape
         for polygon in polygons
-        for turn in turns
-        if polygon.bounds.shifted(turn).overlaps(edges, periodic=False)
-        for rings in polygon.parts
+        if polygon.bounds.overlaps(box, periodic)
+        for part in polygon.within(box, periodic)
     ]
     if not shapes:
         return np.zeros(lattice.shape, bool)
-    from_north = Affine(lattice.x.step, 0, edges.west, 0, -lattice.y.step, edges.north)
-    return features.geometry_mask(shapes, lattice.shape, from_north, touched, invert=True)[::-1]
+    return geometry_mask(shapes, lattice.shape, lattice.affine, touched, invert=True)[::-1]

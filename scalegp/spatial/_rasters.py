@@ -1,161 +1,418 @@
-"""Rasters going into a map. Each place takes the value of the cell that it lies in.
+"""Rasters going into a map, from files and DataArrays.
 
-Nothing is interpolated, so class codes stay whole and a missing value does not spread.
+Each place takes the value of the cell that it lies in. Nothing is interpolated and no overview is
+read, so class codes stay whole and a missing value does not spread.
 """
 
 import os
-from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pandas as pd
 
 from scalegp._runtime.extras import needing
 from scalegp._runtime.files import PathLike
-from scalegp._runtime.memory import spans
-from scalegp.spatial._cells import Bounds, Lattice, Layout
-from scalegp.spatial._crs import in_degrees, on_systems, transformed
+from scalegp.spatial._cells import Axis, Bounds, Lattice
+from scalegp.spatial._coordinates import (
+    Labels,
+    in_degrees,
+    on_systems,
+    runs_east,
+    runs_north,
+    transformed,
+    unwrapped,
+    wkt_of,
+)
 
-# A glance sees at most so many rows and columns.
-GLANCE = 1000
+if TYPE_CHECKING:
+    from xarray import DataArray
+
+# Narrows an array of layers. A file's is of band numbers, with their names as `BAND_NAME`.
+Choice = Callable[["DataArray"], "DataArray"]
+BAND_NAME = "band name"
+
 _CELLS_AT_ONCE = 2**22
+_SAMPLED_ROWS = 1000
+_NODATA_ATTRIBUTES = ("_FillValue", "missing_value", "nodata", "nodatavals")
+# The outer edges reach this share of a cell further, since coordinates are often float32.
+_EDGE_SLACK = 1e-3
+_OUTSIDE = -1
 
 
-class Raster(ABC):
-    """One band.
-
-    Attributes:
-        what: Its name in messages.
-        wkt: Its coordinate system, if it has one.
-    """
-
-    what: str
-    wkt: str | None
-
-    @abstractmethod
-    def bounds(self, periodic: bool) -> Bounds:
-        """Its outer edges. `periodic` says that x is a longitude."""
-
-    @abstractmethod
-    def layout(self) -> Layout:
-        """Raises unless its cells are evenly spaced along x and y."""
-
-    @abstractmethod
-    def whole(self) -> np.ndarray:
-        """Its values (rows, columns) in the order stored, with NaN where it has no data."""
-
-    @abstractmethod
-    def glance(self) -> np.ndarray:
-        """The distinct values of cells from all over it."""
-
-    @abstractmethod
-    def _read(self, east: np.ndarray, north: np.ndarray, periodic: bool) -> np.ndarray:
-        """At places in its own system, which broadcast."""
-
-    def _is_periodic(self, lattice: Lattice) -> bool:
-        return in_degrees(self.wkt) if self.wkt and lattice.wkt else lattice.is_periodic
-
-    def at(self, east: np.ndarray, north: np.ndarray, lattice: Lattice) -> np.ndarray:
-        """Its values at places in the lattice's system; NaN where it has none or does not reach."""
-        places = transformed(east, north, lattice.wkt, self.wkt)
-        return self._read(*places, self._is_periodic(lattice))
-
-    def require_overlap(self, lattice: Lattice) -> None:
-        periodic = self._is_periodic(lattice)
-        own = self.bounds(periodic)
-        wanted = Bounds.around(*transformed(*lattice.probes(), lattice.wkt, self.wkt))
-        if not own.overlaps(wanted, periodic):
-            raise ValueError(
-                f"{self.what} does not reach the map, as they do not overlap: it covers {own}, "
-                f"but the map's cells lie in {wanted}. {on_systems(self.wkt, lattice.wkt)}"
-            )
+def _edges(centres: np.ndarray, lone_step: float) -> np.ndarray:
+    """(m + 1,) for ascending centres (m,). Cells meet halfway; a lone one is `lone_step` wide."""
+    steps = np.diff(centres) if len(centres) > 1 else np.array([lone_step])
+    low = centres[0] - (0.5 + _EDGE_SLACK) * steps[0]
+    high = centres[-1] + (0.5 + _EDGE_SLACK) * steps[-1]
+    return np.r_[low, (centres[:-1] + centres[1:]) / 2, high]
 
 
-def is_path(value: Any) -> bool:
-    return isinstance(value, str | os.PathLike)
+def _locate(axis: "DataArray", places: np.ndarray, periodic: bool) -> np.ndarray:
+    """For each place, which cell of the coordinate `axis` holds it, or else `_OUTSIDE`."""
+    centres = axis.to_numpy().astype(float)
+    ascending, stored_at = np.unique(unwrapped(centres) if periodic else centres, return_index=True)
+    edges = _edges(ascending, axis.attrs.get("step", 1))
+    if periodic:
+        places = edges[0] + (places - edges[0]) % 360
+    # As in GDAL, a place on the border of two cells is in the one that is stored later.
+    side: Any = "left" if centres[0] > centres[-1] else "right"
+    cells = stored_at[np.searchsorted(edges[1:-1], places, side)]
+    return np.where((edges[0] <= places) & (places <= edges[-1]), cells, _OUTSIDE)
 
 
 def _applied(affine: Any, x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return affine.a * x + affine.b * y + affine.c, affine.d * x + affine.e * y + affine.f
 
 
-class FileRaster(Raster):
-    """The first band of any file that GDAL reads. Only the parts in use are loaded."""
+@dataclass(frozen=True)
+class Raster:
+    """One layer, of which only the parts in use are loaded.
 
-    def __init__(self, path: PathLike, what: str) -> None:
-        self._path = Path(path)
-        self.what = f"{what} ({path})"
-        if not self._path.exists():
-            raise FileNotFoundError(f"{what}: there is no file {path}.")
-        with self._opened() as file:
-            if not file.count:
-                raise ValueError(
-                    f"{self.what} holds several variables. Save one of them alone, or in Python "
-                    "pass it as a DataArray."
-                )
-            if file.transform.is_identity:
-                raise ValueError(
-                    f"{self.what} has no coordinates and no CRS, so its cells cannot be placed. "
-                    "Georeference it."
-                )
-            self.wkt = file.crs.to_wkt() if file.crs else None
-            self.n_bands: int = file.count
-            self.shape: tuple[int, int] = file.shape
-            self._transform = file.transform
+    Attributes:
+        what: Its name in messages.
+        x, y: The centres of its columns and rows, in the order stored.
+        read: The values of a window (rows, columns) at an index, with NaN for no data.
+        rotation: For a rotated file, the affine map from `x` and `y` to its system `wkt`.
+        has_clear_order: As for `Lattice`.
+    """
 
-    @contextmanager
-    def _opened(self) -> Iterator[Any]:
-        with needing("geo"):
-            import rasterio
-        try:
-            with rasterio.open(self._path) as file:
-                yield file
-        except rasterio.errors.RasterioIOError as error:
-            raise ValueError(
-                f"{self.what} cannot be read as a raster ({error}). Give a whole GeoTIFF."
-            ) from error
+    what: str
+    wkt: str | None
+    x: "DataArray"
+    y: "DataArray"
+    read: Callable[[tuple[slice, slice], Any], np.ndarray]
+    rotation: Any = None
+    has_clear_order: bool = True
 
-    def _band(self, **part: Any) -> np.ndarray:
-        with self._opened() as file:
-            stored = file.read(1, masked=True, **part).astype(float).filled(np.nan)
-            return stored * file.scales[0] + file.offsets[0]
-
-    def bounds(self, periodic: bool) -> Bounds:
-        height, width = self.shape
-        return Bounds.around(*_applied(self._transform, *np.meshgrid([0, width], [0, height])))
-
-    def layout(self) -> Layout:
-        affine = self._transform
-        if affine.b or affine.d:
+    def lattice(self, labels: Labels, default_wkt: str | None = None) -> Lattice:
+        """Its own cells, for a map to take."""
+        if self.rotation is not None:
             raise ValueError(f"{self.what} is rotated. Warp it so that its rows run east.")
-        rows, columns = (np.arange(size) + 0.5 for size in self.shape)
-        x, y = affine.c + affine.a * columns, affine.f + affine.e * rows
-        return Layout(x, y, abs(affine.a), abs(affine.e))
+        x, y = Axis.of(self.x, labels[0], self.what), Axis.of(self.y, labels[1], self.what)
+        if not (np.array_equal(x.stored, self.x) and np.array_equal(y.stored, self.y)):
+            raise ValueError(f"{self.what} has coordinates out of order. Use .sortby().")
+        return Lattice(x, y, self.wkt or default_wkt, self.has_clear_order)
+
+    def _is_periodic(self, lattice: Lattice) -> bool:
+        return in_degrees(self.wkt) if self.wkt and lattice.wkt else lattice.is_periodic
+
+    def _bounds(self, periodic: bool) -> Bounds:
+        east = unwrapped(self.x.to_numpy()) if periodic and self.rotation is None else self.x
+        x = _edges(np.sort(east), self.x.attrs.get("step", 1))[[0, -1]]
+        y = _edges(np.sort(self.y), self.y.attrs.get("step", 1))[[0, -1]]
+        if self.rotation is not None:
+            x, y = _applied(self.rotation, x, y[:, None])
+        return Bounds.around(x, y)
+
+    def require_overlap(self, lattice: Lattice) -> None:
+        periodic = self._is_periodic(lattice)
+        own = self._bounds(periodic)
+        wanted = Bounds.around(*transformed(*lattice.probes(), lattice.wkt, self.wkt))
+        # The margin keeps a raster that only borders the map from passing.
+        if not own.overlaps(wanted.widened(-2 * _EDGE_SLACK), periodic):
+            raise ValueError(
+                f"{self.what} does not reach the map, as they do not overlap: it covers {own}, "
+                f"but the map's cells lie in {wanted}. {on_systems(self.wkt, lattice.wkt)}"
+            )
+
+    def _cells(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """The values at indices that broadcast, read a strip at a time."""
+        rows, columns = np.broadcast_arrays(rows, columns)
+        values = np.full(rows.shape, np.nan)
+        strips = np.where(
+            columns == _OUTSIDE, _OUTSIDE, rows // max(_CELLS_AT_ONCE // len(self.x), 1)
+        )
+        for strip in set(pd.unique(strips.ravel())) - {_OUTSIDE}:
+            here = strips == strip
+            down, across = rows[here], columns[here]
+            window = (slice(down.min(), down.max() + 1), slice(across.min(), across.max() + 1))
+            found = self.read(window, (down - down.min(), across - across.min()))
+            values = values.astype(found.dtype, copy=False)  # they may be words
+            values[here] = found
+        return values
+
+    def at(self, east: np.ndarray, north: np.ndarray, lattice: Lattice) -> np.ndarray:
+        """Its values at places in the lattice's system; NaN where it has none or does not reach."""
+        east, north = transformed(east, north, lattice.wkt, self.wkt)
+        periodic = self._is_periodic(lattice)
+        if self.rotation is not None:
+            west = self._bounds(periodic).west
+            east = west + (east - west) % 360 if periodic else east
+            east, north = _applied(~self.rotation, east, north)
+            periodic = False
+        return self._cells(_locate(self.y, north, False), _locate(self.x, east, periodic))
 
     def whole(self) -> np.ndarray:
-        return self._band()
+        return self.read((slice(0, len(self.y)), slice(0, len(self.x))), ...)
 
-    def glance(self) -> np.ndarray:
-        values = self._band(out_shape=tuple(min(size, GLANCE) for size in self.shape))
-        return np.unique(values[~np.isnan(values)])
+    def distinct_values(self) -> np.ndarray:
+        """Of up to a million cells from all over it."""
+        rows, columns = (
+            np.linspace(0, len(axis) - 1, min(len(axis), _SAMPLED_ROWS)).round().astype(int)
+            for axis in (self.y, self.x)
+        )
+        return pd.Series(self._cells(rows[:, None], columns).ravel()).dropna().unique()
 
-    def _read(self, east: np.ndarray, north: np.ndarray, periodic: bool) -> np.ndarray:
-        if periodic:
-            west = self.bounds(periodic).west
-            east = west + (east - west) % 360
-        columns, rows = np.floor(_applied(~self._transform, east, north))
-        height, width = self.shape
-        values = np.full(rows.shape, np.nan)
-        is_inside = (rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)
-        places = np.flatnonzero(is_inside)
-        rows, columns = rows[is_inside].astype(int), columns[is_inside].astype(int)
-        for strip in spans(height, max(_CELLS_AT_ONCE // width, 1)):
-            here = np.flatnonzero((rows >= strip.start) & (rows < strip.stop))
-            if len(here):
-                top, bottom = rows[here].min(), rows[here].max() + 1
-                left, right = columns[here].min(), columns[here].max() + 1
-                band = self._band(window=((top, bottom), (left, right)))
-                values.flat[places[here]] = band[rows[here] - top, columns[here] - left]
-        return values
+
+def is_path(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike)
+
+
+@contextmanager
+def _opened(path: PathLike, what: str) -> Iterator[Any]:
+    with needing("geo"):
+        import rasterio
+    if not Path(path).exists():
+        raise FileNotFoundError(f"{what}: there is no such file.")
+    try:
+        with rasterio.open(path) as file:
+            yield file
+    except rasterio.errors.RasterioIOError as error:
+        raise ValueError(
+            f"{what} cannot be read as a raster ({error}). Give a whole GeoTIFF."
+        ) from error
+
+
+def _bands(file: Any) -> "DataArray":
+    """The numbers of the bands of data, labelled by their names and by any NetCDF dimensions."""
+    import xarray
+
+    numbers = [band for band in file.indexes if file.colorinterp[band - 1].name != "alpha"]
+    labels = xarray.Dataset()
+    labels.coords[BAND_NAME] = ("band", [file.descriptions[band - 1] or "" for band in numbers])
+    tags = file.tags()
+    for key in file.tags(1):
+        if key.startswith("NETCDF_DIM_"):
+            name = key.removeprefix("NETCDF_DIM_")
+            keys = {one: f"{name}#{one}" for one in ("units", "calendar")}
+            attributes = {one: tags[full] for one, full in keys.items() if full in tags}
+            values = [float(file.tags(band).get(key, "nan")) for band in numbers]
+            labels.coords[name] = ("band", values, attributes)
+    # Dates in a calendar that cannot be decoded stay numbers, and match no date.
+    with suppress(ValueError, ImportError):
+        labels = xarray.decode_cf(labels, decode_timedelta=False)
+    return xarray.DataArray(numbers, labels.coords, "band")
+
+
+def _of_file(path: PathLike, what: str, choose: Choice) -> Raster:
+    # rioxarray cannot open NetCDF of four dimensions, nor one band that was copied from NetCDF.
+    import xarray
+
+    with _opened(path, what) as file:
+        if not file.count:
+            raise ValueError(
+                f"{what} holds several variables. Save one of them alone, or in Python pass it as "
+                "a DataArray."
+            )
+        if file.transform.is_identity:
+            raise ValueError(
+                f"{what} has no coordinates and no CRS, so its cells cannot be placed. "
+                "Georeference it."
+            )
+        bands = choose(_bands(file))
+        wkt = file.crs.to_wkt() if file.crs else None
+        affine, (height, width) = file.transform, file.shape
+        # GDAL turns NetCDF north up, whereas xarray gives its rows as they are stored.
+        has_clear_order = file.driver != "netCDF"
+    if bands.size != 1:
+        raise ValueError(
+            f"{what} has {bands.size} bands, and nothing says which to use. Save one of them alone."
+        )
+    band = bands.item()
+
+    def read(window: tuple[slice, slice], index: Any) -> np.ndarray:
+        with _opened(path, what) as file:
+            limits = [(part.start, part.stop) for part in window]
+            stored = file.read(band, window=limits, masked=True)[index]
+            values = stored.astype(float).filled(np.nan)
+            return values * file.scales[band - 1] + file.offsets[band - 1]
+
+    def centres(name: str, start: float, step: float, count: int) -> "DataArray":
+        values = start + step * (np.arange(count) + 0.5)
+        return xarray.DataArray(values, dims=name, name=name, attrs={"step": abs(step)})
+
+    if affine.b or affine.d:
+        return Raster(
+            what, wkt, centres("x", 0, 1, width), centres("y", 0, 1, height), read, affine
+        )
+    x, y = centres("x", affine.c, affine.a, width), centres("y", affine.f, affine.e, height)
+    return Raster(what, wkt, x, y, read, has_clear_order=has_clear_order)
+
+
+def _direction(raster: "DataArray", dimension: Hashable, own: Labels) -> str | None:
+    """Which of the map's axes, "x" or "y", a dimension runs along; None if nothing says."""
+    labels = {own[0]: "x", own[1]: "y"}
+    # A model's own names come first: in a section over (y, depth), its y is the map's x.
+    if set(labels) <= set(raster.dims):
+        return labels.get(str(dimension))
+    attributes = raster[dimension].attrs
+    names = [dimension, attributes.get("axis"), attributes.get("standard_name")]
+    if any(map(runs_east, names)):
+        return "x"
+    if any(map(runs_north, names)):
+        return "y"
+    return labels.get(str(dimension))
+
+
+def _as_rows_and_columns(raster: "DataArray", own: Labels, what: str) -> "DataArray":
+    """The raster over two dimensions: the map's y, then its x."""
+    for name, coordinate in raster.coords.items():
+        # As with lat(row) and lon(col), where the dimensions only count the cells.
+        names_an_axis = name not in raster.dims and _direction(raster, name, own) is not None
+        if names_an_axis and coordinate.ndim == 1:
+            dimension = raster[name].dims[0]
+            if dimension not in raster.coords or _direction(raster, dimension, own) is None:
+                raster = raster.swap_dims({dimension: name})
+    for dimension in raster.dims:
+        is_leftover = raster.sizes[dimension] == 1 and _direction(raster, dimension, own) is None
+        if is_leftover and raster.ndim > 2:
+            raster = raster.squeeze(dimension)
+    if raster.ndim != 2:
+        raise ValueError(
+            f"{what} has the dimensions {dict(raster.sizes)}, but must run over the map's two. "
+            "Choose one layer with .isel(), or add a missing dimension with .expand_dims()."
+        )
+    first, second = (_direction(raster, dimension, own) for dimension in raster.dims)
+    unplaced = [
+        dimension
+        for dimension, direction in zip(raster.dims, (first, second), strict=True)
+        if direction is None or dimension not in raster.coords
+    ]
+    curvilinear = any(coordinate.ndim == 2 for coordinate in raster.coords.values())
+    if curvilinear and unplaced:
+        raise ValueError(
+            f"{what} has two-dimensional coordinates, so its rows and columns may not follow the "
+            "map's. Resample it to a regular grid."
+        )
+    transposed = first == "x" or second == "y"
+    return raster.transpose() if transposed else raster
+
+
+def _packing(array: "DataArray", what: str) -> tuple[float, float]:
+    """The scale and the offset that are yet to be applied (CF conventions, section 8.1)."""
+    scale = float(np.squeeze(array.attrs.get("scale_factor", 1)))
+    offset = float(np.squeeze(array.attrs.get("add_offset", 0)))
+    # Arithmetic keeps the attributes but drops the encoding, so it may have applied them already.
+    if (scale, offset) != (1, 0) and array.dtype.kind == "f" and "dtype" not in array.encoding:
+        raise ValueError(
+            f"{what} has a scale_factor or add_offset, but holds floats that may be unpacked "
+            "already. If they are, delete those attributes; if not, apply xarray.decode_cf."
+        )
+    return scale, offset
+
+
+def _without_nodata(stored: np.ndarray, attributes: dict[Any, Any]) -> np.ndarray:
+    """Floats or words, with NaN wherever an attribute says that they are missing."""
+    kind = stored.dtype.kind
+    if kind not in "biuf":
+        return np.where(pd.isna(stored) | (stored == ""), np.nan, stored.astype(object))
+    values = stored.astype(float)
+    for name in _NODATA_ATTRIBUTES:
+        # A code such as -3.4e38 was rounded when it was stored.
+        with np.errstate(over="ignore"):
+            codes = np.array(attributes.get(name, ()), stored.dtype if kind == "f" else float)
+        values[np.isin(stored, codes)] = np.nan
+    if kind == "i" and attributes.get("_Unsigned") == "true":
+        return values % 256.0**stored.itemsize
+    if kind in "iu":
+        ends = attributes.get("valid_min", -np.inf), attributes.get("valid_max", np.inf)
+        low, high = attributes.get("valid_range", ends)
+        values[(stored < low) | (stored > high)] = np.nan
+    return values
+
+
+def _coordinate(array: "DataArray", dimension: Hashable, what: str) -> "DataArray":
+    if dimension not in array.coords:
+        raise ValueError(
+            f"{what} has no coordinate for {dimension!r}, so its cells cannot be placed. Give it "
+            "one with .assign_coords()."
+        )
+    centres = array[dimension].to_numpy()
+    is_numeric = centres.dtype.kind in "iuf" and np.isfinite(centres).all()
+    if not is_numeric or len(centres) == 0 or len(np.unique(centres)) < len(centres):
+        raise ValueError(
+            f"The coordinate {dimension!r} of {what} must hold distinct, finite numbers in the "
+            "model's units. Set them with .assign_coords()."
+        )
+    return array[dimension].astype(float)
+
+
+def _of_array(array: "DataArray", wkt: str | None, what: str) -> Raster:
+    """From an array over rows and columns."""
+    y, x = (_coordinate(array, dimension, what) for dimension in array.dims)
+    scale, offset = _packing(array, what)
+
+    def read(window: tuple[slice, slice], index: Any) -> np.ndarray:
+        values = _without_nodata(array.variable[window].to_numpy()[index], array.attrs)
+        return values if values.dtype == object else values * scale + offset
+
+    return Raster(what, wkt, x, y, read)
+
+
+def _as_array(value: Any, own: Labels) -> "DataArray | None":
+    """`value` as a DataArray, if it is one or a pivot table."""
+    with needing("geo"):
+        import xarray
+    if not isinstance(value, pd.DataFrame):
+        return value if isinstance(value, xarray.DataArray) and value.ndim > 0 else None
+    names = [value.index.name, value.columns.name]
+    is_pivot_table = all(name in own or runs_east(name) or runs_north(name) for name in names)
+    return xarray.DataArray(value) if is_pivot_table else None
+
+
+def open_template(value: Any, own: Labels, what: str, *, to_fill: bool = False) -> Raster:
+    """A file, a DataArray or a Dataset, which is to give a map its cells.
+
+    A raster `to_fill` must be one layer, and a dimension that has no coordinate counts from 0.
+    """
+    with needing("geo"):
+        import xarray
+    if is_path(value):
+        return _of_file(value, f"{what} ({value})", lambda bands: bands if to_fill else bands[0])
+    layer = value
+    if isinstance(value, xarray.Dataset) and not to_fill:
+        layer = next((one for one in value.data_vars.values() if one.ndim >= 2), value)
+    given = _as_array(layer, own)
+    if given is None:
+        raise TypeError(
+            f"{what} must be a raster file or a DataArray, not a {type(value).__name__}."
+        )
+    wkt = wkt_of(value if isinstance(value, xarray.Dataset) else given, what)
+    if to_fill:
+        array = _as_rows_and_columns(given, own, what)
+        return _of_array(array.assign_coords({name: array[name] for name in array.dims}), wkt, what)
+    others = [name for name in given.dims if _direction(given, name, own) is None]
+    if given.ndim - len(others) == 2:
+        given = given.isel(dict.fromkeys(others, 0))
+    array = _as_rows_and_columns(given, own, what).copy(deep=False)
+    array.attrs = {}  # its values are never read, so their packing does not matter
+    # Of a square template with x first, an array may be meant either way round.
+    is_clear = array.shape[0] != array.shape[1] or _direction(given, given.dims[0], own) != "x"
+    return replace(_of_array(array, wkt, what), has_clear_order=is_clear)
+
+
+def open_raster(value: Any, lattice: Lattice, what: str, choose: Choice) -> Raster | None:
+    """A file or a DataArray to read at the lattice's cells; or None if it is neither."""
+    own = (lattice.x.label, lattice.y.label)
+    if is_path(value):
+        raster = _of_file(value, f"{what} ({value})", choose)
+    elif (array := _as_array(value, own)) is not None:
+        array = _as_rows_and_columns(choose(array) if array.ndim > 2 else array, own, what)
+        wkt = wkt_of(array, what) if lattice.wkt else None
+        for name, axis in zip(array.dims, (lattice.y, lattice.x), strict=True):
+            if name in array.coords:
+                centres = array[name].to_numpy()
+            elif array.sizes[name] == len(axis.centres) and lattice.has_clear_order:
+                centres, wkt = axis.stored, None
+            else:
+                continue
+            array = array.assign_coords({name: (name, centres, {"step": axis.step})})
+        raster = _of_array(array, wkt, what)
+    else:
+        return None
+    raster.require_overlap(lattice)
+    return raster

@@ -26,7 +26,7 @@ from scalegp._model.fitted import FittedModel
 from scalegp._outputs.model import SeveralOutputs
 from scalegp._outputs.table import OutputTable, are_several, transformed_outputs
 from scalegp._runtime import arguments
-from scalegp.spatial._positions import Column, column_names, positions
+from scalegp.spatial._coordinates import Column, column_names, positions
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

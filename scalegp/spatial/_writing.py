@@ -1,28 +1,90 @@
-"""Writing a grid to a file."""
+"""Writing a grid to a file, whole or not at all, with the sidecar files that a GIS keeps by it."""
 
+import os
+import shutil
+import warnings
+import zlib
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from scalegp._runtime.extras import needing
 from scalegp._runtime.files import PathLike, check_writable, is_stream, replacing
 from scalegp.spatial._cells import Lattice
-from scalegp.spatial._cf import with_cf_metadata
-from scalegp.spatial._drawing import plot_map
-from scalegp.spatial._layers import flat_layers, lattice_of
-from scalegp.spatial._sidecars import metadata_file, remove_sidecars
+from scalegp.spatial._coordinates import wkt_of
+from scalegp.spatial._layers import describe_system, flat_layers, lattice_of, plot_map
+from scalegp.spatial._rasters import is_path
 
 if TYPE_CHECKING:
     from xarray import Dataset
 
-Writer = Callable[["Dataset", Path], None]
-
-# GDAL would otherwise keep a twentieth of the machine's memory in written blocks.
+GEOTIFF_ENDINGS = (".tif", ".tiff")
+# GDAL would otherwise keep a twentieth of the machine's memory in blocks.
 _CACHE_BYTES = 2**27
+# Metadata, overviews and masks, each added to the raster's whole name.
+_SIDECAR_ENDINGS = (".aux.xml", ".ovr", ".ovr.aux.xml", ".msk", ".msk.ovr", ".msk.aux.xml")
+
+
+@contextmanager
+def _inspecting(path: PathLike) -> Iterator[Any]:
+    with needing("geo"):
+        import rasterio
+    with warnings.catch_warnings(action="ignore"), rasterio.open(path) as file:
+        yield file
+
+
+def _sidecar_names(raster: Path) -> set[str]:
+    """In lower case. A world file replaces the raster's ending, so two rasters may share one."""
+    name, stem, ending = raster.name.lower(), raster.stem.lower(), raster.suffix.lower()
+    world_endings = [f"{ending[:2]}{ending[-1:]}w", f"{ending}w", ".wld"] if ending != ".nc" else []
+    return {name + added for added in _SIDECAR_ENDINGS} | {stem + one for one in world_endings}
+
+
+def _holds_overviews_of(file: Path, raster: Path) -> bool:
+    """An .aux file names the raster that it belongs to."""
+    if file.suffix.lower() == ".aux":
+        with suppress(OSError), _inspecting(file) as overviews:
+            return overviews.tags(ns="HFA").get("HFA_DEPENDENT_FILE") == raster.name
+    return False
+
+
+def _names_of(path: PathLike) -> set[Path]:
+    """GDAL looks beside the name that it is given, which may be a link or the link's target."""
+    return {Path(path).parent.resolve() / Path(path).name, Path(path).resolve()}
+
+
+def _stale_sidecars(path: PathLike) -> Iterator[Path]:
+    """What described an earlier file of this name, and can serve no other file."""
+    for raster in () if is_stream(path) else _names_of(path):
+        files = [
+            file
+            for file in raster.parent.iterdir()
+            if file.name.lower().startswith(raster.stem.lower()) and file.is_file()
+        ]
+        own = _sidecar_names(raster)
+        sidecars = [f for f in files if f.name.lower() in own or _holds_overviews_of(f, raster)]
+        others = set(files) - {raster, *sidecars}
+        shared = {name for other in others for name in _sidecar_names(other)}
+        yield from (file for file in sidecars if file.name.lower() not in shared)
+
+
+def check_output(path: PathLike, inputs: Iterable[Any] = ()) -> None:
+    """Raise now, not after long work, if a grid cannot go to `path` or would harm an input file."""
+    check_writable(path)
+    if Path(path).suffix.lower() not in (*GEOTIFF_ENDINGS, ".nc", ".png"):
+        raise ValueError(f"Cannot write {path}: end its name in .tif (GeoTIFF), .nc or .png.")
+    for source in filter(os.path.isfile, filter(is_path, inputs)):
+        parts = [source]
+        with suppress(OSError), _inspecting(source) as file:
+            parts += filter(os.path.isfile, file.files)
+        replaced = filter(os.path.isfile, [Path(path), *_stale_sidecars(path)])
+        if any(os.path.samefile(old, part) for old in replaced for part in parts):
+            raise ValueError(f"Writing {path} would destroy an input, {source}. Give another name.")
 
 
 def _bands(grid: "Dataset") -> tuple[list[str], np.ndarray]:
@@ -31,13 +93,12 @@ def _bands(grid: "Dataset") -> tuple[list[str], np.ndarray]:
     return list(layers), np.stack([layer.values[::-1] for layer in layers.values()])
 
 
-def _write_bands(
+def _write_geotiff(
     lattice: Lattice, names: list[str], strips: Iterable[np.ndarray], path: Path
 ) -> None:
     """`strips` are runs of whole rows of the bands, from the north."""
     with needing("geo"):
         import rasterio
-    edges = lattice.bounds
     height, width = lattice.shape
     profile = {
         "driver": "GTiff",
@@ -45,9 +106,7 @@ def _write_bands(
         "height": height,
         "count": len(names),
         "crs": lattice.wkt,
-        "transform": rasterio.Affine(
-            lattice.x.step, 0, edges.west, 0, -lattice.y.step, edges.north
-        ),
+        "transform": lattice.affine,
         "dtype": "float64",
         "nodata": np.nan,
         "compress": "deflate",
@@ -55,23 +114,32 @@ def _write_bands(
         "zlevel": 1,  # the last digits are noise, so more effort gains next to nothing
         "bigtiff": "if_safer",
     }
+    checksums, top = {}, 0
     # A system that GeoTIFF's keys cannot hold goes to the metadata file, which PAM writes.
-    settings = rasterio.Env(GDAL_PAM_ENABLED=True, GDAL_CACHEMAX=_CACHE_BYTES)
-    with settings, rasterio.open(path, "w", **profile) as file:
-        file.descriptions = tuple(names)
-        top = 0
-        for strip in strips:
-            file.write(strip, window=((top, top + strip.shape[1]), (0, width)))
-            top += strip.shape[1]
-
-
-def _write_geotiff(grid: "Dataset", path: Path) -> None:
-    names, bands = _bands(grid)
-    _write_bands(lattice_of(grid), names, [bands], path)
+    with rasterio.Env(GDAL_PAM_ENABLED=True, GDAL_CACHEMAX=_CACHE_BYTES):
+        with rasterio.open(path, "w", **profile) as file:
+            file.descriptions = tuple(names)
+            for strip in strips:
+                window = ((top, top + strip.shape[1]), (0, width))
+                values = np.ascontiguousarray(strip, float)
+                file.write(values, window=window)
+                checksums[window] = zlib.crc32(values.data)
+                top += strip.shape[1]
+        # GDAL raises no error for what it fails to write as it closes a file.
+        with _inspecting(path) as file:
+            is_labelled = list(file.descriptions) == names and bool(file.crs) == bool(lattice.wkt)
+            found = {window: zlib.crc32(file.read(window=window)) for window in checksums}
+    if not is_labelled or found != checksums:
+        raise OSError("it does not read back as it was written")
 
 
 def _write_netcdf(grid: "Dataset", path: Path) -> None:
-    with_cf_metadata(grid).to_netcdf(path)
+    # GDAL takes the last two dimensions as rows and columns.
+    grid = grid.transpose(..., "y", "x", missing_dims="ignore").copy()
+    for coordinate in grid.coords.values():
+        coordinate.encoding["_FillValue"] = None
+    describe_system(grid, wkt_of(grid, "The grid"))
+    grid.to_netcdf(path)
 
 
 def _write_picture(grid: "Dataset", path: Path) -> None:
@@ -80,21 +148,24 @@ def _write_picture(grid: "Dataset", path: Path) -> None:
     save_and_close(plot_map(grid), path)
 
 
-_WRITERS: dict[str, Writer] = {
-    ".tif": _write_geotiff,
-    ".tiff": _write_geotiff,
-    ".nc": _write_netcdf,
-    ".png": _write_picture,
-}
-
-
-def writer_for(path: PathLike) -> Writer:
-    """Raises now, not after long work, if a grid cannot go to `path`."""
-    check_writable(path)
-    suffix = Path(path).suffix.lower()
-    if suffix not in _WRITERS:
-        raise ValueError(f"Cannot write {path}: end its name in .tif (GeoTIFF), .nc or .png.")
-    return _WRITERS[suffix]
+def _write_whole(write: Callable[[Path], None], path: PathLike) -> None:
+    """Nothing is replaced until the file and its metadata have both been written."""
+    with ExitStack() as metadata_files:
+        with replacing(path) as temporary:
+            try:
+                write(temporary)
+            except OSError as error:
+                raise OSError(
+                    f"Cannot write {path}, which is left as it was. Check that the disk has room. "
+                    f"The cause: {error}"
+                ) from error
+            metadata = Path(f"{temporary}.aux.xml")
+            for name in _names_of(path) if metadata.exists() and not is_stream(path) else ():
+                shutil.copyfile(
+                    metadata, metadata_files.enter_context(replacing(f"{name}.aux.xml"))
+                )
+        for file in list(_stale_sidecars(path)):
+            file.unlink(missing_ok=True)
 
 
 def write_grid(grid: "Dataset", path: PathLike) -> None:
@@ -102,13 +173,16 @@ def write_grid(grid: "Dataset", path: PathLike) -> None:
 
     A GeoTIFF has one named band for each layer. If it cannot hold the coordinate system, that goes
     to `path` + ".aux.xml". An earlier map's overviews, masks, statistics and world files are
-    removed.
+    removed, unless another file may share them.
     """
-    _write_whole(partial(writer_for(path), grid), path)
-
-
-def is_geotiff(path: PathLike) -> bool:
-    return writer_for(path) is _write_geotiff
+    check_output(path)
+    ending = Path(path).suffix.lower()
+    if ending in GEOTIFF_ENDINGS:
+        names, bands = _bands(grid)
+        lattice = lattice_of(grid, wkt_of(grid, "The grid"))
+        _write_whole(partial(_write_geotiff, lattice, names, [bands]), path)
+    else:
+        _write_whole(partial(_write_netcdf if ending == ".nc" else _write_picture, grid), path)
 
 
 def write_strips(strips: Iterator["Dataset"], lattice: Lattice, path: PathLike) -> None:
@@ -123,21 +197,4 @@ def write_strips(strips: Iterator["Dataset"], lattice: Lattice, path: PathLike) 
             n_strips += 1
         waiting.seek(0)
         saved = (np.load(waiting) for _ in range(n_strips))
-        _write_whole(partial(_write_bands, lattice, names, saved), path)
-
-
-def _write_whole(write: Callable[[Path], None], path: PathLike) -> None:
-    """The file and its metadata appear whole or not at all."""
-    with replacing(path) as temporary:
-        draft = metadata_file(temporary)
-        try:
-            write(temporary)
-            metadata = draft.read_bytes() if draft.exists() else None
-        finally:
-            draft.unlink(missing_ok=True)
-    # GDAL looks beside the name that it is given, which may be a link or the link's target.
-    for name in {Path(path).absolute(), Path(path).resolve()}:
-        remove_sidecars(name)
-        if metadata is not None:
-            with replacing(metadata_file(name)) as temporary:
-                temporary.write_bytes(metadata)
+        _write_whole(partial(_write_geotiff, lattice, names, saved), path)

@@ -2,6 +2,8 @@
 
 import os
 import stat
+import subprocess
+import sys
 
 import pytest
 
@@ -98,3 +100,36 @@ def test_a_failure_leaves_nothing(file, pipe):
     assert file.read_bytes() == b"old"
     assert os.read(reader, 10) == b""
     assert set(file.parent.iterdir()) == {file, path}
+
+
+def test_the_next_write_clears_a_killed_writers_draft_and_spares_a_live_one(tmp_path):
+    path = tmp_path / "map [1].tif"
+    code = """
+import sys
+from scalegp._runtime.files import replacing
+with replacing(sys.argv[1]) as temporary:
+    temporary.write_bytes(b"theirs")
+    print(flush=True)
+    input()
+"""
+    command = [sys.executable, "-c", code, path]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, **pipes) as killed, subprocess.Popen(command, **pipes) as live:
+        killed.stdout.readline()
+        live.stdout.readline()
+        killed.kill()
+        killed.wait()
+        assert len(list(tmp_path.iterdir())) == 2
+        write(path)
+        assert len(list(tmp_path.iterdir())) == 2
+        assert path.read_bytes() == b"new"
+        live.communicate(b"\n")
+    assert path.read_bytes() == b"theirs"
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_two_writers_in_one_process_spare_each_other(file):
+    with replacing(file) as temporary:
+        temporary.write_bytes(b"outer")
+        write(file)
+    assert file.read_bytes() == b"outer"

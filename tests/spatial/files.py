@@ -1,5 +1,8 @@
 """Rasters and polygons as other programs write them."""
 
+import resource
+from contextlib import contextmanager
+
 import numpy as np
 import rasterio
 
@@ -32,3 +35,14 @@ def collection(**geometries):
         for name, geometry in geometries.items()
     ]
     return {"type": "FeatureCollection", "features": features}
+
+
+@contextmanager
+def file_size_limit(n_bytes):
+    """A write beyond it fails, as on a full disk."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (n_bytes, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)

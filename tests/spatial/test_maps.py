@@ -17,7 +17,7 @@ from scipy.spatial.distance import pdist
 
 from scalegp import GPClassifier, GPRegressor, spatial
 from scalegp.kernels import Matern
-from scalegp.spatial import _grid
+from scalegp.spatial import _maps
 from tests.helpers import assert_agree, held, wave, wavy
 from tests.spatial.files import box, collection, read_bands, write_raster
 
@@ -57,7 +57,7 @@ def as_cells(values):
 
 @pytest.mark.parametrize("window", [60, 2**20])
 def test_a_file_holds_each_layer_in_the_templates_cells(gp, window, monkeypatch):
-    monkeypatch.setattr(_grid, "_NUMBERS_A_WINDOW", window)
+    monkeypatch.setattr(_maps, "_NUMBERS_A_WINDOW", window)
     assert on_template(gp, exceed=500, level=0.9, out="zinc.tif") == "zinc.tif"
     law = gp.predict_distribution(CELLS)
     values = [law.mean(), law.std(), *law.interval(0.9), law.sf(500)]
@@ -86,7 +86,7 @@ def test_a_covariate_in_another_system_is_read_as_gdal_warps_it(gp, rng):
         place = {"dst_transform": template.transform, "dst_crs": CRS, "dst_nodata": np.nan}
         reproject(rasterio.band(source, 1), warped, **place)
     assert 0 < np.isnan(warped).sum() < 40
-    expected = on_template(gp, at={"dist": warped[::-1]})["mean"]
+    expected = on_template(gp, at={"dist": warped})["mean"]
     assert_agree(on_template(gp, at={"dist": "degrees.tif"})["mean"], expected, 1e-7)
 
 
@@ -122,8 +122,12 @@ MASKS = {
     "degrees": lambda: in_a_file(in_degrees(BOX)),
     "flags": lambda: write_raster("m.tif", IN_BOX.astype("uint8"), WEST, SOUTH + 800, 100, CRS),
     "amounts": lambda: write_raster(
-        "m.tif", np.where(IN_BOX, DIST, -1), WEST, SOUTH + 800, 100, CRS, nodata=-1
+        "m.tif", np.where(IN_BOX, DIST + 1, -1), WEST, SOUTH + 800, 100, CRS, nodata=-1
     ),
+    "zones": lambda: write_raster("m.tif", IN_BOX * np.ceil(9 * DIST + 1), WEST, SOUTH + 800, 100),
+    "booleans": lambda: IN_BOX,
+    "numbers": lambda: np.where(IN_BOX, 7, np.where(DIST > 0.5, np.nan, 0)),
+    "a masked array": lambda: np.ma.array(DIST + 1, mask=~IN_BOX),
     "a DataArray": lambda: xarray.DataArray(IN_BOX, {"y": NORTH[:, 0], "x": EAST[0]}),
 }
 
