@@ -80,7 +80,7 @@ grid = spatial.predict_grid(
     gp, like="output/dist.tif", at=at, mask="output/farms.geojson", exceed=500
 )
 spatial.write_grid(grid, "output/zinc.tif")
-spatial.plot_map(grid, points=X).savefig("output/zinc.png", dpi=80)
+spatial.plot_map(grid).savefig("output/zinc.png", dpi=80)
 
 # %% [markdown]
 # Each farm's mean is known far better than any one cell.

@@ -5,7 +5,6 @@ A coordinate reference system is passed around as well-known text (WKT), or as N
 
 from collections.abc import Sequence
 from functools import lru_cache
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -147,11 +146,11 @@ def _grid_mapping(grid: "Dataset | DataArray", what: str) -> dict[str, Any] | No
     """The attributes of the variable that describes the system (CF conventions, section 5.6)."""
     import xarray
 
-    is_dataset = isinstance(grid, xarray.Dataset)
-    variables: Any = grid.variables if is_dataset else grid.coords
-    layer = (
-        next((one for one in grid.data_vars.values() if one.ndim > 1), grid) if is_dataset else grid
-    )
+    layer: Any = grid
+    variables: Any = grid.coords
+    if isinstance(grid, xarray.Dataset):
+        layer = next((one for one in grid.data_vars.values() if one.ndim > 1), grid)
+        variables = grid.variables
     name = (layer.encoding | layer.attrs).get("grid_mapping", "").partition(":")[0]
     for variable in [variables[name]] if name in variables else variables.values():
         if _GRID_MAPPING_ATTRIBUTES & variable.attrs.keys():
@@ -159,10 +158,6 @@ def _grid_mapping(grid: "Dataset | DataArray", what: str) -> dict[str, Any] | No
     if not name or name in variables or "crs" in grid.attrs:
         return None
     # By default xarray leaves it behind when one variable is taken from a file.
-    if Path(source := layer.encoding.get("source", "")).is_file():
-        with xarray.open_dataset(source, decode_cf=False) as file:
-            if name in file:
-                return file[name].attrs
     raise ValueError(
         f"{what} names the grid mapping {name!r} as its coordinate system, but has lost it. Open "
         'its file with decode_coords="all", or delete its attribute grid_mapping.'

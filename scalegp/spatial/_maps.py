@@ -38,6 +38,8 @@ _NUMBERS_A_WINDOW = 2**20
 _MOST_CELLS = 10**11
 _LARGER_CELLS = "The resolution is a cell's size, so give a larger one"
 _DRAWN_SAMPLES = 10_000
+# `fill` takes degrees as a plane, where the kernel can rotate, while a degree of longitude varies
+# in length by less than this factor and the raster does not go round the globe.
 _MOST_STRETCH = 1.5
 _MOST_LONGITUDES = 180
 
@@ -326,8 +328,6 @@ def simulate_grid(
 def _needs_the_globe(lattice: Lattice) -> bool:
     if not in_degrees(lattice.wkt):
         return False
-    # Degrees serve as a plane, on which the kernel can rotate, while a degree of longitude varies
-    # little in length and the raster does not go round the globe.
     lengths = np.cos(np.radians(lattice.y.centres))
     is_wide = lattice.bounds.sides[0] > _MOST_LONGITUDES
     return bool(is_wide or lengths.max() > _MOST_STRETCH * lengths.min())

@@ -26,6 +26,13 @@ def _shapely() -> Any:
     return shapely
 
 
+def _valid(shape: Any) -> Any:
+    """Clipping needs rings that do not cross or touch themselves."""
+    if shape.is_valid:
+        return shape
+    return _shapely().make_valid(shape, method="structure", keep_collapsed=False)
+
+
 @dataclass(frozen=True)
 class Polygon:
     """One region: a shapely `shape` of one or more parts, in the system `wkt`."""
@@ -44,7 +51,7 @@ class Polygon:
     def _mapped(self, function: Any) -> Any:
         """The shape under a function of x and y, which may bend its edges."""
         pieces = self.shape.segmentize(_LONGEST_PIECE * self.bounds.sides.max())
-        return _shapely().transform(pieces, function, interleaved=False)
+        return _valid(_shapely().transform(pieces, function, interleaved=False))
 
     def in_system(self, wkt: str | None) -> "Polygon":
         def moved(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -91,9 +98,7 @@ def _polygon(geometry: Mapping[str, Any] | None, wkt: str | None) -> Polygon:
     if kind not in ("Polygon", "MultiPolygon"):
         raise ValueError(f"it has a geometry of the type {kind}")
     shapely = _shapely()
-    shape = shapely.force_2d(shapely.geometry.shape(geometry))
-    if not shape.is_valid:
-        shape = shapely.make_valid(shape, method="structure", keep_collapsed=False)
+    shape = _valid(shapely.force_2d(shapely.geometry.shape(geometry)))
     if not shape.area > 0:
         raise ValueError("one of its polygons has no area")
     return Polygon(shape, wkt)

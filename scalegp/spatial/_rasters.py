@@ -123,9 +123,8 @@ class Raster:
         """The values at indices that broadcast, read a strip at a time."""
         rows, columns = np.broadcast_arrays(rows, columns)
         values = np.full(rows.shape, np.nan)
-        strips = np.where(
-            columns == _OUTSIDE, _OUTSIDE, rows // max(_CELLS_AT_ONCE // len(self.x), 1)
-        )
+        rows_a_strip = max(_CELLS_AT_ONCE // len(self.x), 1)
+        strips = np.where(columns == _OUTSIDE, _OUTSIDE, rows // rows_a_strip)
         for strip in set(pd.unique(strips.ravel())) - {_OUTSIDE}:
             here = strips == strip
             down, across = rows[here], columns[here]
@@ -226,7 +225,7 @@ def _of_file(path: PathLike, what: str, choose: Choice) -> Raster:
 
     def read(window: tuple[slice, slice], index: Any) -> np.ndarray:
         with _opened(path, what) as file:
-            limits = [(part.start, part.stop) for part in window]
+            limits = tuple((part.start, part.stop) for part in window)
             stored = file.read(band, window=limits, masked=True)[index]
             values = stored.astype(float).filled(np.nan)
             return values * file.scales[band - 1] + file.offsets[band - 1]
@@ -235,12 +234,10 @@ def _of_file(path: PathLike, what: str, choose: Choice) -> Raster:
         values = start + step * (np.arange(count) + 0.5)
         return xarray.DataArray(values, dims=name, name=name, attrs={"step": abs(step)})
 
-    if affine.b or affine.d:
-        return Raster(
-            what, wkt, centres("x", 0, 1, width), centres("y", 0, 1, height), read, affine
-        )
-    x, y = centres("x", affine.c, affine.a, width), centres("y", affine.f, affine.e, height)
-    return Raster(what, wkt, x, y, read, has_clear_order=has_clear_order)
+    rotation = affine if affine.b or affine.d else None
+    upright = affine if rotation is None else affine.identity()
+    x, y = centres("x", upright.c, upright.a, width), centres("y", upright.f, upright.e, height)
+    return Raster(what, wkt, x, y, read, rotation, has_clear_order)
 
 
 def _direction(raster: "DataArray", dimension: Hashable, own: Labels) -> str | None:

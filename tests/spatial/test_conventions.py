@@ -124,7 +124,7 @@ def test_packed_values_are_unpacked_once(gp):
 
 
 @pytest.mark.parametrize("has_text", [True, False])
-def test_a_grid_mapping_is_found_however_the_file_was_opened(gp, has_text):
+def test_a_grid_mapping_is_used_or_its_loss_refused(gp, has_text):
     to_next_zone = pyproj.Transformer.from_crs(CRS, 25830, always_xy=True)
     east, north = to_next_zone.transform(*np.meshgrid(EAST, NORTH))
     x, y = (np.arange(one.min() // 10 - 5, one.max() // 10 + 5) * 10 + 5 for one in (east, north))
@@ -135,11 +135,14 @@ def test_a_grid_mapping_is_found_however_the_file_was_opened(gp, has_text):
         del mapping["crs_wkt"]
     layers = {"wet": (("y", "x"), values, {"grid_mapping": "utm"}), "utm": ((), 0, mapping)}
     xarray.Dataset(layers, {"y": y, "x": x}).to_netcdf("wet.nc")
-    for how in (True, "all"):
-        given = xarray.load_dataset("wet.nc", decode_coords=how)["wet"]
-        assert_agree(mapped(gp, given), expected(gp, wet), 1e-9)
+    given = xarray.load_dataset("wet.nc", decode_coords="all")["wet"]
+    assert_agree(mapped(gp, given), expected(gp, wet), 1e-9)
+
+    by_default = xarray.load_dataset("wet.nc")
+    grid = spatial.predict_grid(gp, like=by_default, at={"wet": 0.5}, crs=CRS)
+    assert grid["spatial_ref"].attrs["longitude_of_central_meridian"] == -3
     with pytest.raises(ValueError, match=r"grid mapping 'utm'.*decode_coords"):
-        mapped(gp, RASTER.assign_attrs(grid_mapping="utm"))
+        mapped(gp, by_default["wet"])
 
 
 CUBE = xarray.concat([RASTER, 1 - RASTER, RASTER / 3], pd.Index(DAYS, name="time"))
@@ -164,7 +167,9 @@ def test_each_date_takes_its_own_layer(dated, kind):
 def test_a_band_is_chosen_by_its_name_or_refused(gp):
     bands = np.stack([1 - WET, WET])
     for names in (("slope", "wet"), ("std", "mean")):
-        assert_agree(mapped(gp, write_bands("two.tif", bands, names=names)), expected(gp, WET), 1e-9)
+        assert_agree(
+            mapped(gp, write_bands("two.tif", bands, names=names)), expected(gp, WET), 1e-9
+        )
     with pytest.raises(ValueError, match="has 2 bands"):
         mapped(gp, write_bands("two.tif", bands))
     rasterio.shutil.copy(f"vrt://{as_netcdf(1 - CUBE, 'wet.nc')}?bands=2", "one.tif")

@@ -110,7 +110,7 @@ def test_a_coordinate_system_that_is_cut_short_is_an_error(gp):
 )
 def test_an_inputs_sidecars_are_not_touched(source, world_file, output):
     values = np.where(np.eye(6), np.nan, np.arange(6.0))
-    with rasterio.open(source, "w", "GTiff", 6, 6, 1, dtype=float) as file:
+    with rasterio.open(source, "w", "GTiff", 6, 6, 1, dtype="float64") as file:
         file.write(values, 1)
     with rasterio.Env(USE_RRD=True), rasterio.open(source, "r+") as file:
         file.build_overviews([2])
