@@ -187,6 +187,10 @@ class Lattice:
             return in_degrees(self.wkt)
         return self.x.label.casefold() in LONGITUDES and bool(np.abs(self.x.centres).max() <= 360)
 
+    def is_periodic_in(self, wkt: str | None) -> bool:
+        """The same for a raster or polygon in that system. An unknown system is the other."""
+        return in_degrees(wkt) if wkt and self.wkt else self.is_periodic
+
     @property
     def flips(self) -> tuple[slice, ...]:
         """The index that takes rows and columns to the template's order, and back."""

@@ -94,8 +94,8 @@ def checked_wkt(crs: Any, geographic: bool) -> str | None:
 @lru_cache(maxsize=16)
 def in_degrees(wkt: str | None) -> bool:
     """Whether the coordinates are longitude and latitude."""
-    import rasterio
-
+    with needing("geo"):
+        import rasterio
     return wkt is not None and rasterio.CRS.from_wkt(wkt).is_geographic
 
 

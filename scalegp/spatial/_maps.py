@@ -160,14 +160,16 @@ class Grid:
         return [np.full((n_steps, *layer.shape, *shape), np.nan) for layer in product.layers]
 
     def _values(self, product: Product, rows: slice) -> list[np.ndarray]:
-        """For each layer, (steps of the series, ..., rows, columns)."""
-        places = Places(*self.lattice.rows(rows).places(), rows)
-        wanted = self._mask(rows)
+        """For each layer, (steps of the series, ..., rows, columns), from one call of the model."""
+        inputs, wkt = self._inputs, self.lattice.wkt
+        places, wanted = Places(*self.lattice.rows(rows).places(), rows), self._mask(rows)
+        steps = [inputs.features(one, places, wkt, wanted) for one in self._covariates]
+        cells = np.stack([is_complete for is_complete, _ in steps])
         arrays = self._blank(product, rows)
-        for step, covariates in enumerate(self._covariates):
-            cells, X = self._inputs.features(covariates, places, self.lattice.wkt, wanted)
-            for array, values in zip(arrays, product.values(X), strict=True) if X else ():
-                array[step][..., cells] = np.moveaxis(values, 0, -1)
+        if cells.any():
+            X = Encoded(inputs.schema, np.vstack([part.X for _, part in steps if part]))
+            for array, values in zip(arrays, product.values(X), strict=True):
+                np.moveaxis(array, 0, -3)[..., cells] = np.moveaxis(values, 0, -1)
         return arrays
 
     def _dataset(self, product: Product, rows: slice, arrays: list[np.ndarray]) -> "Dataset":
@@ -221,18 +223,7 @@ class Grid:
         """For values that must be drawn jointly, over the cells and any series."""
         n_columns = self._inputs.schema.n_columns * len(self._covariates)
         self._require_room(2 * n_columns + 4 * self.depth(product))
-        rows = slice(None)
-        places, wanted = Places(*self.lattice.places(), rows), self._mask(rows)
-        steps = [
-            self._inputs.features(one, places, self.lattice.wkt, wanted) for one in self._covariates
-        ]
-        cells = np.stack([is_complete for is_complete, _ in steps])
-        arrays = self._blank(product, rows)
-        if cells.any():
-            X = Encoded(self._inputs.schema, np.vstack([part.X for _, part in steps if part]))
-            for array, values in zip(arrays, product.values(X), strict=True):
-                np.moveaxis(array, 0, -3)[..., cells] = np.moveaxis(values, 0, -1)
-        return self._finished(product, arrays)
+        return self._finished(product, self._values(product, slice(None)))
 
 
 def predict_grid(

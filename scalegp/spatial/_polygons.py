@@ -141,9 +141,10 @@ def _near(polygons: list[Polygon], lattice: Lattice) -> list[Polygon]:
         east = east[~np.isnan(east)]
         if len(east) == 0:
             continue
-        periodic = in_degrees(wkt) if wkt and lattice.wkt else lattice.is_periodic
+        periodic = lattice.is_periodic_in(wkt)
         if periodic and not lattice.is_periodic:
             east = unwrapped(east)
+            east -= 360 * np.round(east.mean() / 360)
         box = Bounds.around(east, north).widened(0.25)
         parts += [part for one in polygons if one.wkt == wkt for part in one.within(box, periodic)]
     return [part.in_system(lattice.wkt) for part in parts]

@@ -19,7 +19,6 @@ from scalegp._runtime.files import PathLike
 from scalegp.spatial._cells import Axis, Bounds, Lattice
 from scalegp.spatial._coordinates import (
     Labels,
-    in_degrees,
     on_systems,
     runs_east,
     runs_north,
@@ -97,9 +96,6 @@ class Raster:
             raise ValueError(f"{self.what} has coordinates out of order. Use .sortby().")
         return Lattice(x, y, self.wkt or default_wkt, self.has_clear_order)
 
-    def _is_periodic(self, lattice: Lattice) -> bool:
-        return in_degrees(self.wkt) if self.wkt and lattice.wkt else lattice.is_periodic
-
     def _bounds(self, periodic: bool) -> Bounds:
         east = unwrapped(self.x.to_numpy()) if periodic and self.rotation is None else self.x
         x = _edges(np.sort(east), self.x.attrs.get("step", 1))[[0, -1]]
@@ -109,7 +105,7 @@ class Raster:
         return Bounds.around(x, y)
 
     def require_overlap(self, lattice: Lattice) -> None:
-        periodic = self._is_periodic(lattice)
+        periodic = lattice.is_periodic_in(self.wkt)
         own = self._bounds(periodic)
         wanted = Bounds.around(*transformed(*lattice.probes(), lattice.wkt, self.wkt))
         # The margin keeps a raster that only borders the map from passing.
@@ -137,7 +133,7 @@ class Raster:
     def at(self, east: np.ndarray, north: np.ndarray, lattice: Lattice) -> np.ndarray:
         """Its values at places in the lattice's system; NaN where it has none or does not reach."""
         east, north = transformed(east, north, lattice.wkt, self.wkt)
-        periodic = self._is_periodic(lattice)
+        periodic = lattice.is_periodic_in(self.wkt)
         if self.rotation is not None:
             west = self._bounds(periodic).west
             east = west + (east - west) % 360 if periodic else east
@@ -274,13 +270,8 @@ def _as_rows_and_columns(raster: "DataArray", own: Labels, what: str) -> "DataAr
             "Choose one layer with .isel(), or add a missing dimension with .expand_dims()."
         )
     first, second = (_direction(raster, dimension, own) for dimension in raster.dims)
-    unplaced = [
-        dimension
-        for dimension, direction in zip(raster.dims, (first, second), strict=True)
-        if direction is None or dimension not in raster.coords
-    ]
-    curvilinear = any(coordinate.ndim == 2 for coordinate in raster.coords.values())
-    if curvilinear and unplaced:
+    is_placed = first and second and set(raster.dims) <= set(raster.coords)
+    if not is_placed and any(coordinate.ndim == 2 for coordinate in raster.coords.values()):
         raise ValueError(
             f"{what} has two-dimensional coordinates, so its rows and columns may not follow the "
             "map's. Resample it to a regular grid."
@@ -293,6 +284,8 @@ def _packing(array: "DataArray", what: str) -> tuple[float, float]:
     """The scale and the offset that are yet to be applied (CF conventions, section 8.1)."""
     scale = float(np.squeeze(array.attrs.get("scale_factor", 1)))
     offset = float(np.squeeze(array.attrs.get("add_offset", 0)))
+    if set(array.attrs.get("scales", [1])) != {1} or any(array.attrs.get("offsets", ())):
+        raise ValueError(f"{what} is packed band by band. Open it with mask_and_scale=True.")
     # Arithmetic keeps the attributes but drops the encoding, so it may have applied them already.
     if (scale, offset) != (1, 0) and array.dtype.kind == "f" and "dtype" not in array.encoding:
         raise ValueError(

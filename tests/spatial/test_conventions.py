@@ -121,6 +121,8 @@ def test_packed_values_are_unpacked_once(gp):
     assert_agree(filled + 0 * wet, wet, 1e-9)
     with pytest.raises(ValueError, match="may be unpacked already"):
         mapped(gp, RASTER.assign_attrs(packing))
+    with pytest.raises(ValueError, match="band by band"):
+        mapped(gp, RASTER.assign_attrs(scales=(0.1, 0.5)))
 
 
 @pytest.mark.parametrize("has_text", [True, False])
@@ -198,6 +200,14 @@ def test_geojson_holds_the_cells_whose_degrees_lie_in_it(crs, bounds, edges):
     is_inside = (edges[0] <= lon) & (lon <= edges[2]) & (edges[1] <= lat) & (lat <= edges[3])
     assert 1000 < is_inside.sum() < is_inside.size - 1000
     assert (grid["mean"].notnull() != is_inside).sum() < 0.001 * is_inside.sum()
+
+
+def test_geojson_that_is_cut_at_the_180th_meridian_masks_both_sides():
+    gp = held(RBF(900.0, 1.0), 0.01, geographic=True).fit(UNIT[:, :2] * 10 + [175, 0], TARGET)
+    halves = [box(177, 2, 180, 6), box(-180, 2, -178, 6)]
+    grid = spatial.predict_grid(gp, (175, 0, -175, 10), 1, mask=halves)
+    is_inside = (abs(grid.y - 4) < 2) & (grid.x > 177) & (grid.x < 182)
+    assert (grid["mean"].notnull() == is_inside).all()
 
 
 def test_a_region_in_degrees_has_its_true_area_near_the_origin():
