@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from scalegp._plots.figures import given_or_new, literal, panels
 
 _TITLE_WIDTH = 32
+_LINE_INCHES = 0.2
 _MOST_ACROSS = 6
 
 
@@ -75,6 +76,10 @@ def _finite_range(values: np.ndarray) -> tuple[float, float]:
     return known.min(initial=np.inf), known.max(initial=-np.inf)
 
 
+def _title_lines(layer: Panel) -> list[str]:
+    return textwrap.wrap(layer.title, _TITLE_WIDTH) + textwrap.wrap(layer.subtitle, _TITLE_WIDTH)
+
+
 def _panels_across(layers: list[Panel]) -> int:
     """A row for each family, if that suits a page; and otherwise about a square."""
     run = sum(layer.family == layers[0].family for layer in layers)
@@ -88,8 +93,11 @@ def plot_panels(layers: list[Panel], frame: Frame, points: np.ndarray | None) ->
     layout = _layout(frame)
     extent = (frame.west, frame.east, frame.south, frame.north)
     ranges = np.array([_finite_range(layer.values) for layer in layers])
-    figure, axes = panels(len(layers), layout.size, _panels_across(layers))
-    for ax, layer in zip(axes, layers, strict=True):
+    titles = [_title_lines(layer) for layer in layers]
+    width, height = layout.size
+    height += _LINE_INCHES * max(map(len, titles))
+    figure, axes = panels(len(layers), (width, height), _panels_across(layers))
+    for ax, layer, lines in zip(axes, layers, titles, strict=True):
         colours = "magma" if layer.is_std else "viridis"
         image = ax.imshow(layer.values, colours, origin="lower", extent=extent)
         alike = ranges[[other.family == layer.family for other in layers]]
@@ -98,9 +106,6 @@ def plot_panels(layers: list[Panel], frame: Frame, points: np.ndarray | None) ->
         figure.colorbar(image, shrink=0.9)
         if points is not None:
             _draw_points(ax, points)
-        lines = textwrap.wrap(layer.title, _TITLE_WIDTH) + textwrap.wrap(
-            layer.subtitle, _TITLE_WIDTH
-        )
         ax.set_title(literal("\n".join(lines)))
         ax.set(xlim=(frame.west, frame.east), ylim=(frame.south, frame.north))
         _label_axes(ax, frame, layout)

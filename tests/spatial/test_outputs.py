@@ -8,8 +8,10 @@ import pandas as pd
 import pytest
 import rasterio
 import rasterio.shutil
+from typer.testing import CliRunner
 
 from scalegp import GPClassifier, GPRegressor, spatial
+from scalegp._cli.commands import app
 from scalegp.kernels import Matern
 from tests.helpers import assert_agree, held, wavy
 from tests.spatial.files import file_size_limit, write_raster
@@ -86,6 +88,16 @@ def test_a_full_disk_is_an_error_and_keeps_the_old_map(gp, name, by_windows):
         with pytest.raises(OSError, match=r"File too large|Cannot write"), file_size_limit(room):
             write()
         assert contents() == before
+
+
+def test_the_command_claims_no_map_that_it_could_not_write():
+    write_raster("holed.tif", np.where(np.eye(5), np.nan, UNIT[:25, 0].reshape(5, 5)), 0, 50, 10)
+    words = ["fill", "holed.tif", "-o", "whole.tif"]
+    assert "Wrote" in CliRunner().invoke(app, words).stderr
+    before = contents()
+    with file_size_limit(len(before["whole.tif"]) - 20):
+        result = CliRunner().invoke(app, words)
+    assert (result.exit_code, "Wrote" in result.stderr, contents()) == (1, False, before)
 
 
 def test_a_coordinate_system_that_is_cut_short_is_an_error(gp):
