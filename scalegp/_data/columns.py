@@ -28,7 +28,10 @@ NO_LABEL = ""
 # A number with either decimal mark.
 NUMBER = r"^[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?$"
 # One that may have a bound, a currency, thousands separators or a unit: <1.5, 1 022, 12%, 3 kg.
-AMOUNT = r"^[<>≤≥=~$€£¥(+\x{2212} -]*[.,]?\d[\d.,'\x{2019}\pZ]*([%‰€$£)]|°\pL?|\pZ[^\d\pZ]{1,6})?$"
+AMOUNT = (
+    r"^[<>≤≥=~$€£¥(+\x{2212} -]*[.,]?\d[\d.,'\x{2019}\pZ]*"
+    r"([%‰€$£)]|°\pL?|(\pZ|[.,]\d+)[^\d\pZ]{1,6})?$"
+)
 # Text is taken for numbers, or for dates, if more than these shares of its cells look so.
 _AMOUNT_SHARE = 0.8
 _DATE_SHARE = 0.5

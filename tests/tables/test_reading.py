@@ -122,6 +122,7 @@ def test_the_commands_model_remembers_its_dates_in_its_file():
         (["< 2"] * 20 + ["2.5", "3", "7", "4"], "'< 2'"),
         ([f"{i} %" for i in range(24)], "'0 %'"),
         ([f"${i}.50" for i in range(24)], r"'\$0.50'"),
+        ([f"{i}.5mg" for i in range(24)], "'0.5mg'"),
         ([f"{i},5" for i in range(24)], "'0,5'"),
         (["low", "high", "3"] * 8, "'low'"),
         ([*TIMES[:23].astype(str), "soon"], "'soon'"),
