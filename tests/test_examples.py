@@ -93,6 +93,7 @@ def test_page(page):
     assert len(names) > 1
 
 
+@pytest.mark.filterwarnings("ignore:The column 'district' has 1 new level")
 @pytest.mark.filterwarnings("ignore:Optimization failed", "ignore:A not p.d.")
 @pytest.mark.parametrize("script", sorted((ROOT / "tutorials").glob("*.py")), ids=lambda p: p.stem)
 def test_tutorial(script, tmp_path):

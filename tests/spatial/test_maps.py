@@ -148,7 +148,8 @@ def test_a_raster_of_classes_gives_each_cell_its_level():
     gp = GPRegressor(Matern(1.5), categorical=["dist"]).fit(soils, TARGET)
     codes = (10 * np.ceil(3 * DIST)).astype("uint8")
     write_raster("soil.tif", codes, WEST, SOUTH + 800, 100, CRS, nodata=0)
-    expected = as_cells(gp.predict(CELLS.assign(dist=codes.ravel())))
+    with pytest.warns(UserWarning, match="new level"):
+        expected = as_cells(gp.predict(CELLS.assign(dist=codes.ravel())))
     found = on_template(gp, at={"dist": "soil.tif"})["mean"]
     assert_agree(found, np.where(codes, expected, np.nan), 1e-7)
     words = xarray.DataArray(np.where(codes, codes.astype(str), ""), found.coords)
