@@ -22,7 +22,7 @@ from scalegp.backends import VFE, Vecchia
 from scalegp.kernels import RBF
 from scalegp.kernels._covariance import Context
 from scalegp.kernels._kernel import bind, bind_alone
-from scalegp.likelihoods._base import Likelihood
+from scalegp.likelihoods._base import Likelihood, Outcomes
 from scalegp.likelihoods._quadrature import normal_rule
 
 __all__ = ["check_kernel", "check_likelihood"]
@@ -142,7 +142,8 @@ def _check_distribution(likelihood: Likelihood, latent: float, rng: np.random.Ge
     _require(_agree(np.exp(few.log_density(y)), expected, 0.05), likelihood, fault)
 
     nodes, weights = normal_rule(60)
-    given_f = likelihood._log_density(y[1:2], latent + std * nodes, likelihood._size(0.0, noise))
+    size = likelihood._size(Outcomes.plain(y[1:2]), noise)
+    given_f = likelihood._log_density(y[1:2], latent + std * nodes, size)
     averaged = np.exp(given_f) @ weights
     fault = f"has several peaks, or is too sharp to integrate, at f = {latent:g}"
     _require(_agree(np.exp(few.log_density(y)[1]), averaged, 0.1), likelihood, fault)

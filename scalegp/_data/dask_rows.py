@@ -188,7 +188,7 @@ def _checked_rows(
     The partition begins at row `start`.
     """
     has_gaps = False
-    checked = {}
+    checked: dict[str, Any] = {}
     for name, block in partition.items():
         if block.dtype.kind in "mM":
             raise ValueError("X or y holds dates or times. Convert them to numbers, such as days.")
@@ -272,7 +272,9 @@ class DaskRows(Rows):
                 fetches.append(check(partition, number, start, wanted, gaps, geographic))
             start += length
         fetched, with_gaps, summaries = zip(*dask.compute(*fetches), strict=True)
-        reservoir = {name: np.concatenate([part[name] for part in fetched]) for name in arrays}
+        reservoir: dict[str, Any] = {
+            name: np.concatenate([part[name] for part in fetched]) for name in arrays
+        }
         sampled = ArrayRows(**reservoir)
         rows = cls(
             partitions, starts, count, sampled, places, ordered=ordered, has_gaps=any(with_gaps)

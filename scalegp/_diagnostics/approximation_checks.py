@@ -23,8 +23,8 @@ def check_against_exact(subject: Subject) -> dict[str, Finding]:
     model = subject.model
     n_rows = min(subject.n_kept, _EXACT_ROWS)
     exact = subject.refit(Exact(), n_rows)
-    truth = exact.predictive(subject.X_test)
-    ours = subject.refit(model.backend, n_rows).predictive(subject.X_test)
+    truth = exact.predictive(subject.X_test, {})
+    ours = subject.refit(model.backend, n_rows).predictive(subject.X_test, {})
     true_std = truth.std + 1e-12 * model.target.scale
     mean_gap = _root_mean_square((ours.mean - truth.mean) / true_std)
     std_ratio = float(np.median(ours.std / true_std))
@@ -93,7 +93,7 @@ def _error_at(subject: Subject, size: int, seed: int) -> float:
     """The held-out RMSE with a fresh basis, or neighbourhood, of this size."""
     backend = subject.given_backend()._resized(size)
     model = subject.refit(backend, min(subject.n_kept, _REFIT_ROWS), seed)
-    return _root_mean_square(model.predictive(subject.X_test).mean - subject.y_test)
+    return _root_mean_square(model.predictive(subject.X_test, {}).mean - subject.y_test)
 
 
 def _check_seeds(subject: Subject, setting: str, size: int, first_error: float) -> Finding:

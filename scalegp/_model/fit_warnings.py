@@ -74,7 +74,7 @@ def flat_fit_warnings(model: FittedModel, raw: Batch, sample: Batch) -> list[str
 
 def unfinished_warning(fit: Fit) -> str:
     name = fit.backend.name
-    if fit.likelihood is not None:
+    if not fit.pseudo.is_gaussian and fit.posterior.trace is None:
         return (
             "Expectation propagation had not settled after its last sweep, so the error bars are "
             "less sure. Try another kernel or backend; history_ shows the progress."

@@ -194,4 +194,8 @@ class LocalScale:
     @classmethod
     def restore(cls, state: dict[str, Any]) -> "LocalScale":
         """From `asdict`."""
-        return cls(**state | {"errors": ErrorMap(**state["errors"]), "rule": Rule(**state["rule"])})
+        parts: dict[str, Any] = {
+            "errors": ErrorMap(**state["errors"]),
+            "rule": Rule(**state["rule"]),
+        }
+        return cls(**state | parts)

@@ -116,8 +116,8 @@ class _OfModel:
             # The gradient holds the local error bars as they are at each point.
             variance = covariance.diagonal(dim1=-2, dim2=-1).clamp_min(0)
             points = features.detach().flatten(0, 1).cpu().numpy()
-            means, variances = (one.detach().cpu().numpy().ravel() for one in (mean, variance))
-            shape = self.model.final_shape(variances, self.model.shape(points, means, variances))
+            at, spread = (one.detach().cpu().numpy().ravel() for one in (mean, variance))
+            shape = self.model.final_shape(spread, self.model.shape(points, at, spread))
             stretch = mean.new_tensor(shape.latent_ratio).view_as(mean)
             covariance = covariance * stretch[..., None] * stretch[..., None, :]
             noise = noise * mean.new_tensor(shape.noise_ratio).view_as(mean) ** 2
@@ -181,7 +181,8 @@ class _OfOutputs:
         for output, noise in enumerate(self._noise):
             own = np.s_[..., output :: len(self._noise), :]
             law = self.model.law_of(output, noise)(f[own].ravel(), np.zeros(f[own].size))
-            means[own].flat, variances[own].flat = law.mean, law.std**2
+            shape = f[own].shape
+            means[own], variances[own] = law.mean.reshape(shape), law.std.reshape(shape) ** 2
         return means, variances
 
 

@@ -16,6 +16,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy.spatial import KDTree
 
+from scalegp._data.schema import Encoded
 from scalegp._estimator.regressor import GPRegressor
 from scalegp._model.fitted import FittedModel
 from scalegp._outputs.model import SeveralOutputs
@@ -206,14 +207,17 @@ def _without_nugget(distribution: Predictive, latent: np.ndarray) -> np.ndarray:
 
 def _distributions(model: FittedModel | SeveralOutputs, X: np.ndarray) -> list[Predictive]:
     if isinstance(model, FittedModel):
-        return [model.predictive(X)]
+        return [model.predictive(X, {})]
     return model.laws(model.moments(X), np.zeros((len(X), len(model.names))), latent=False)
 
 
 def _covariances(model: FittedModel | SeveralOutputs, X: np.ndarray) -> np.ndarray:
     """C for each output, (t, m, m)."""
     if isinstance(model, FittedModel):
-        return _without_nugget(*model.joint(X, None, "A region", "Use fewer points."))[None]
+        new_levels = model.schema.new_levels(Encoded(X), X)
+        return _without_nugget(*model.joint(X, {}, new_levels, "A region", "Use fewer points."))[
+            None
+        ]
     latent = np.moveaxis(model.covariances(X), 2, 0).copy()
     return np.stack(list(map(_without_nugget, _distributions(model, X), latent)))
 

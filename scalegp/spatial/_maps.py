@@ -97,9 +97,8 @@ def _simulations(
 def _training_inputs(model: FittedModel | SeveralOutputs) -> np.ndarray | None:
     """The features (n, D) of the training rows, or of some from all over; None if none are kept."""
     if isinstance(model, FittedModel):
-        rows = model.sample or model.posterior.some_rows(_DRAWN_SAMPLES)
-        X = rows and rows.X[:: max(len(rows.X) // _DRAWN_SAMPLES, 1)]
-        return None if X is None else model.scaling.decode(X).cpu().numpy()
+        rows = model.pseudo.some_rows(_DRAWN_SAMPLES)
+        return None if rows is None else model.scaling.decode(rows.X).cpu().numpy()
     parts = []
     for group in model.groups:
         if isinstance(group, Alone):

@@ -39,7 +39,7 @@ def test_each_source_names_the_row(column, value):
     argument = {"b": "X", "y": "y", "v": "noise_var"}[column]
     gp = GPRegressor()
     with pytest.raises(ValueError, match=f"^{argument} .* in 1 row; the first is row 27"):
-        gp.fit(table[["a", "b"]], table["y"], table["v"])
+        gp.fit(table[["a", "b"]], table["y"], noise_var=table["v"])
 
     table.to_parquet("rows.parquet")
     with pytest.raises(ValueError, match=f"rows.parquet: .*'{column}' has {value} in row 27 "):
@@ -49,7 +49,7 @@ def test_each_source_names_the_row(column, value):
     with pytest.raises(
         ValueError, match=rf"^{argument} has {value} in partition 1, row 7 \(row 27"
     ):
-        gp.fit(lazy[["a", "b"]], lazy["y"], lazy["v"])
+        gp.fit(lazy[["a", "b"]], lazy["y"], noise_var=lazy["v"])
 
     table.to_csv("rows.csv", index=False)
     result = command("fit rows.csv --target y --noise-var v -o model.sgp")

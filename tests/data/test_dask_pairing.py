@@ -38,8 +38,8 @@ def model():
 @pytest.mark.parametrize("step", REORDERED)
 def test_columns_of_one_frame_stay_together(step):
     frame = REORDERED[step]()
-    gp = model().fit(frame[["a", "b"]], frame.y, frame.v)
-    expected = model().fit(TABLE[["a", "b"]], TABLE.y, TABLE.v)
+    gp = model().fit(frame[["a", "b"]], frame.y, noise_var=frame.v)
+    expected = model().fit(TABLE[["a", "b"]], TABLE.y, noise_var=TABLE.v)
     assert_agree(gp.predict(POINTS, True), expected.predict(POINTS, True), 1e-7)
     report = gp.evaluate(frame[["a", "b"]], 1.0 * frame.y, noise_var=0.01)
     assert report.nll == pytest.approx(gp.evaluate(TABLE[["a", "b"]], y, noise_var=0.01).nll)

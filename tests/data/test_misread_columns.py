@@ -142,7 +142,7 @@ def test_tensors_with_graphs_are_taken_as_their_values():
     def results(as_given):
         kernel, backend = RBF(as_given([0.4, 0.5])), VFE(inducing=as_given(X[:20]))
         inputs, targets = as_given(X), as_given(y)
-        gp = held(kernel, 0.01, backend).fit(inputs, targets, as_given(X[:, 0] / 100))
+        gp = held(kernel, 0.01, backend).fit(inputs, targets, noise_var=as_given(X[:, 0] / 100))
         labels = GPClassifier(backend=small("svgp")).fit(inputs[:40], as_given((y[:40] > 0) * 1.0))
         return [
             gp.predict(inputs),

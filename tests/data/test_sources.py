@@ -70,15 +70,15 @@ def with_held_basis(name):
 
 @pytest.mark.parametrize("name", WEIGHT_SPACE)
 def test_every_source_gives_the_same_posterior(name, folder, client):
-    whole = with_held_basis(name).fit(INPUTS, TABLE["t"], TABLE["v"])
+    whole = with_held_basis(name).fit(INPUTS, TABLE["t"], noise_var=TABLE["v"])
     stream, lazy = with_held_basis(name), frames()
     for part in filter(len, PARTS[::-1][1:] + PARTS[-1:]):
-        stream.partial_fit(part[["a", "b"]], part["t"], part["v"])
+        stream.partial_fit(part[["a", "b"]], part["t"], noise_var=part["v"])
     for gp in (
         stream,
         with_held_basis(name).fit(Parquet(folder, "t", noise_var="v")),
         with_held_basis(name).fit(Parquet(folder / "p*.parquet", "t", ["a", "b"], noise_var="v")),
-        with_held_basis(name).fit(lazy[["a", "b"]], lazy["t"], lazy["v"]),
+        with_held_basis(name).fit(lazy[["a", "b"]], lazy["t"], noise_var=lazy["v"]),
     ):
         assert_agree(gp.predict(POINTS, True), whole.predict(POINTS, True), 1e-6)
         assert gp.log_evidence_ == pytest.approx(whole.log_evidence_, rel=1e-6)

@@ -89,7 +89,7 @@ def test_it_answers_for_the_rows_and_survives_a_file(tmp_path):
         gp.partial_fit(POINTS * 1.2, field(POINTS))
     assert_agree(loaded.predict(POINTS, True), whole.predict(POINTS, True), 1e-8)
     with pytest.raises(ValueError, match="without noise_var"):
-        loaded.partial_fit(POINTS, field(POINTS), 0.1)
+        loaded.partial_fit(POINTS, field(POINTS), noise_var=0.1)
 
 
 def test_too_many_cells_are_refused(monkeypatch):

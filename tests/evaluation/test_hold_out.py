@@ -11,7 +11,6 @@ from scalegp._evaluation.folds import Blocks, Discs, Futures
 from scalegp._runtime import memory
 from scalegp.backends import VFE, Vecchia
 from scalegp.backends._lowrank import held_out
-from scalegp.backends._pooling.posterior import PooledPosterior
 from scalegp.backends._vecchia import held_out_trend
 from scalegp.kernels import RBF, Matern
 from tests import oracles

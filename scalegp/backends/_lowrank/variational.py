@@ -118,8 +118,10 @@ class VariationalModel(ObservationModel):
             weights = variances / (variances + outcomes.noise_var)
             value, slope, curvature = weights * value, weights * slope, weights * curvature
         # The model adds the Jacobian of the scaling to its evidence, which must cancel.
-        value = _columns(value + math.log(scale), batch)[:, 0]
-        return Expectation(value, _columns(slope * scale, batch), _columns(curvature * unit, batch))
+        internal = _columns(value + math.log(scale), batch)[:, 0]
+        return Expectation(
+            internal, _columns(slope * scale, batch), _columns(curvature * unit, batch)
+        )
 
 
 def _columns(values: np.ndarray, batch: Batch) -> Tensor:
