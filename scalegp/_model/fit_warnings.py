@@ -11,6 +11,7 @@ from scalegp._model.fitted import FittedModel
 from scalegp._numerics.parameters import BoundReached, as_tensor
 from scalegp._selection.fitting import Fit
 from scalegp.backends._problem import SAMPLE_ROWS
+from scalegp.backends._stand_ins import StandInPosterior
 from scalegp.likelihoods._base import exposure_of
 
 _CHECKED_ROWS = 200
@@ -75,7 +76,7 @@ def flat_fit_warnings(model: FittedModel, raw: Batch, sample: Batch) -> list[str
 
 def unfinished_warning(fit: Fit) -> str:
     name = fit.backend.name
-    if fit.likelihood is not None:
+    if isinstance(fit.posterior, StandInPosterior):
         return (
             "Expectation propagation had not settled after its last sweep, so the error bars are "
             "less sure. Try another kernel or backend; history_ shows the progress."

@@ -21,6 +21,8 @@ from scalegp.likelihoods._quadrature import Average, LogLikelihood, Normal
 # Of a log rate. Rows that show more outweigh the prior on the kernel, as they are many.
 _TREND_VARIANCE = 6.0
 _KERNEL_VARIANCE = 2.0
+# How far a pseudo-observation may lie beyond the tilted mean, in internal units.
+_FARTHEST_SITE = 4.0
 
 
 class Outcomes(NamedTuple):
@@ -156,8 +158,10 @@ class Likelihood(BaseEstimator, ABC):
         """
         unit = np.full(len(outcomes.y), target.variance_unit)
         _, slope, curvature = self._tilt(outcomes, Normal(target.centre + 0 * unit, unit), 0.0)
-        limits = (0.05, 0.995) if self._heavy_tailed else (1e-3, 1 - 1e-12)
-        curvature = (curvature * unit).clip(*limits) / unit
+        # Where the log density is all but straight, a site would lie absurdly far out.
+        shift = np.abs(slope) * target.scale
+        least = np.maximum(shift / (shift + _FARTHEST_SITE), 1e-3)
+        curvature = (curvature * unit).clip(least, 1 - 1e-12) / unit
         return Normal(target.centre + slope / curvature, 1 / curvature - unit)
 
     def _predictive(

@@ -161,7 +161,7 @@ def test_a_subclass_never_runs_on_its_parents_formula():
     ],
     ids=repr,
 )
-def test_the_law_that_follows_from_a_density_is_that_of_our_own_class(theirs, ours, values):
+def test_the_distribution_that_follows_from_a_density_is_that_of_our_own_class(theirs, ours, values):
     moments = np.array([-1, 0.5, 5]), np.array([1.0, 0.2, 0.01])
     found, expected = (law._predictive(*moments, 0.09, 0.0) for law in (theirs, ours))
     values = np.array(values, float)
@@ -191,7 +191,8 @@ def test_a_normal_density_in_raw_units_gives_the_gaussian_fit(backend):
     theirs = GPRegressor(kernels.RBF(), likelihood=Normal(), backend=backend).fit(X, raw)
     assert theirs.likelihood_.std == pytest.approx(ours.noise_**0.5, rel=0.1)
     assert_agree(theirs.predict(POINTS, True), ours.predict(POINTS, True), 4e3)
-    assert theirs.loo().coverage == pytest.approx(0.95, abs=0.04)
+    report = theirs.evaluate(X, raw) if isinstance(backend, SVGP) else theirs.loo()
+    assert report.coverage == pytest.approx(0.95, abs=0.04)
 
 
 def test_mistakes_are_named(tmp_path):
