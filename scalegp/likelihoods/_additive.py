@@ -73,6 +73,7 @@ class StudentT(Likelihood):
 
     name = "student_t"
     _heavy_tailed = True
+    _prefers_minibatches = True
     # Just above 2 the variance is all but infinite, and beyond 200 the tails are Gaussian.
     _parameters: ClassVar = {"df": Range(4.0, 2.05, 202.0, above=2.0)}
 

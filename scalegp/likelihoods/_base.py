@@ -116,6 +116,8 @@ class Likelihood(BaseEstimator, ABC):
     _identity_link: ClassVar[bool] = True
     # Whether outliers are expected. The log density is then not concave in f.
     _heavy_tailed: ClassVar[bool] = False
+    # Whether backend="auto" takes SVGP's own solver for many rows in many columns, in memory.
+    _prefers_minibatches: ClassVar[bool] = False
     # Whether each row has an exposure. It then has no noise, and travels in place of `noise_var`.
     _takes_exposure: ClassVar[bool] = False
     # Its own parameters, by the names of its arguments.

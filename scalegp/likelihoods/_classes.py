@@ -36,6 +36,7 @@ class Classes(Likelihood):
     name = "classes"
     _has_noise = False
     _identity_link = False
+    _prefers_minibatches = True
 
     def __init__(self, n_classes: int) -> None:
         self.n_classes = n_classes

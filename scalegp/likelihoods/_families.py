@@ -108,6 +108,7 @@ class Poisson(Family):
     """Counts, whose log rate is the latent function. The model then has no `noise`."""
 
     name = "poisson"
+    _prefers_minibatches = True
 
     def _log_density(self, y: np.ndarray, f: np.ndarray, exposure: np.ndarray) -> np.ndarray:
         return y * f - self._mean(f, exposure) + (y * np.log(exposure) - special.gammaln(y + 1))

@@ -161,9 +161,9 @@ def test_a_subclass_never_runs_on_its_parents_formula():
     ],
     ids=repr,
 )
-def test_the_distribution_that_follows_from_a_density_is_that_of_our_own_class(theirs, ours, values):
+def test_predictions_from_a_density_alone_are_those_of_our_own_class(theirs, ours, values):
     moments = np.array([-1, 0.5, 5]), np.array([1.0, 0.2, 0.01])
-    found, expected = (law._predictive(*moments, 0.09, 0.0) for law in (theirs, ours))
+    found, expected = (given._predictive(*moments, 0.09, 0.0) for given in (theirs, ours))
     values = np.array(values, float)
     np.testing.assert_allclose([found.mean, found.std], [expected.mean, expected.std], rtol=5e-3)
     assert_agree(found.cdf(values), expected.cdf(values), 3e-3)
@@ -173,8 +173,10 @@ def test_the_distribution_that_follows_from_a_density_is_that_of_our_own_class(t
 
 
 def test_a_density_with_a_kink_is_integrated():
-    law = Laplace(scale=0.05)._predictive(np.zeros(3), np.array([1e-6, 0.01, 4.0]), 0.0, 0.0)
-    for std, found in zip(law.latent_variance**0.5, law.log_density(np.full(3, 0.1)), strict=True):
+    given = Laplace(scale=0.05)._predictive(np.zeros(3), np.array([1e-6, 0.01, 4.0]), 0.0, 0.0)
+    for std, found in zip(
+        given.latent_variance**0.5, given.log_density(np.full(3, 0.1)), strict=True
+    ):
         expected, _ = integrate.quad(
             lambda f, std=std: stats.laplace.pdf(0.1, f, 0.05) * stats.norm.pdf(f, 0, std),
             -8 * std,

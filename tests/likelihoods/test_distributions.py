@@ -1,4 +1,4 @@
-"""Each predictive law against SciPy's distributions, integrated over a fine grid."""
+"""Each predictive distribution against SciPy's distributions, integrated over a fine grid."""
 
 import numpy as np
 import pytest
@@ -15,7 +15,7 @@ EXPOSURE = 12.0
 
 
 class CompoundPoisson:
-    """Tweedie's law, term by term."""
+    """Tweedie's distribution, term by term."""
 
     def __init__(self, mean, power, dispersion):
         self.rate = mean ** (2 - power) / (dispersion * (2 - power))
@@ -36,7 +36,7 @@ class CompoundPoisson:
 
 
 def given_f(likelihood, f, exposure=EXPOSURE):
-    """SciPy's law of y at the latent values f."""
+    """SciPy's distribution of y at the latent values f."""
     mean = exposure * np.exp(f)
     match likelihood.name:
         case "poisson":
@@ -50,8 +50,8 @@ def given_f(likelihood, f, exposure=EXPOSURE):
     return CompoundPoisson(mean, likelihood.power, likelihood.dispersion)
 
 
-def density(law, y):
-    return law.pmf(y) if hasattr(law, "pmf") else law.pdf(y)
+def density(given, y):
+    return given.pmf(y) if hasattr(given, "pmf") else given.pdf(y)
 
 
 LINKED = [
@@ -72,22 +72,39 @@ def predictive(likelihood, mean, variance):
 
 @pytest.mark.parametrize(("mean", "variance"), [(-1.5, 1.0), (0.3, 1e-6), (0.5, 0.2)])
 @pytest.mark.parametrize("likelihood", LINKED, ids=repr)
-def test_a_linked_law_equals_its_mixture(likelihood, mean, variance):
-    law = Distribution(predictive(likelihood, mean, variance))
+def test_a_linked_prediction_equals_its_mixture(likelihood, mean, variance):
+    given = Distribution(predictive(likelihood, mean, variance))
     mixed = given_f(likelihood, mean + variance**0.5 * Z)
     means, variances = mixed.stats()
-    assert law.mean() == pytest.approx(WEIGHTS @ means, rel=1e-6)
-    assert law.var() == pytest.approx(WEIGHTS @ (variances + means**2) - law.mean() ** 2, rel=1e-5)
+    assert given.mean() == pytest.approx(WEIGHTS @ means, rel=1e-6)
+    assert given.var() == pytest.approx(
+        WEIGHTS @ (variances + means**2) - given.mean() ** 2, rel=1e-5
+    )
     for level in (0.05, 0.5, 0.97):
-        (y,) = law.ppf(level)
-        assert law.cdf(y) == pytest.approx(WEIGHTS @ mixed.cdf(y), abs=2e-4)
-        assert law.logpdf(y) == pytest.approx(np.log(WEIGHTS @ density(mixed, y)), abs=1e-3)
+        (y,) = given.ppf(level)
+        assert given.cdf(y) == pytest.approx(WEIGHTS @ mixed.cdf(y), abs=2e-4)
+        assert given.logpdf(y) == pytest.approx(np.log(WEIGHTS @ density(mixed, y)), abs=1e-3)
         if likelihood._is_count:
-            assert law.cdf(y - 1) < level <= law.cdf(y)
+            assert given.cdf(y - 1) < level <= given.cdf(y)
         else:
-            assert law.cdf(y) == pytest.approx(level if y else max(level, law.cdf(0)), abs=1e-5)
-    assert law.logpdf(-1.0) == -np.inf
-    assert law.sf(-1.0) == 1
+            assert given.cdf(y) == pytest.approx(level if y else max(level, given.cdf(0)), abs=1e-5)
+    assert given.logpdf(-1.0) == -np.inf
+    assert given.sf(-1.0) == 1
+
+
+@pytest.mark.parametrize("likelihood", LINKED[:4], ids=repr)
+def test_the_quantile_at_a_counts_own_level_is_that_count(likelihood):
+    public, counts = Distribution(predictive(likelihood, 0.0, 0.5)), np.arange(12.0)[:, None]
+    assert (public.ppf(public.cdf(counts)) == counts).all()
+
+
+@pytest.mark.parametrize("likelihood", LINKED, ids=repr)
+def test_extreme_latent_values_give_finite_and_ordered_quantiles(likelihood):
+    mean, variance = np.array([-40.0, -8, 0, 14, 25]), np.array([1.0, 20, 0, 1e-9, 4])
+    given = likelihood._predictive(mean, variance, 0.0, EXPOSURE)
+    quantiles = np.array([given.quantile(level) for level in (1e-9, 0.3, 0.9, 1 - 1e-9)])
+    assert np.isfinite([*quantiles, given.crps(quantiles[1])]).all()
+    assert (np.diff(quantiles, axis=0, prepend=0) >= 0).all()
 
 
 def warped(kind, mean, variance):
@@ -109,57 +126,59 @@ OTHERS = {
     "local, in a gap": local(1e7),
     "student_t": StudentT(7.0)._predictive(np.ones(1), np.ones(1), 0.5, 0.0),
 }
-EVERY_LAW = OTHERS | {repr(each): predictive(each, -0.7, 0.3) for each in LINKED}
+EVERY_KIND = OTHERS | {repr(each): predictive(each, -0.7, 0.3) for each in LINKED}
 
 
-@pytest.mark.parametrize("kind", EVERY_LAW)
+@pytest.mark.parametrize("kind", EVERY_KIND)
 def test_moments_quantiles_and_crps_are_those_of_the_draws(kind, rng):
-    law, public = EVERY_LAW[kind], Distribution(EVERY_LAW[kind])
-    latent = law.latent_mean + law.latent_variance**0.5 * rng.standard_normal((1, 200_000))
-    draws = law.observe(latent, rng)[0]
+    given, public = EVERY_KIND[kind], Distribution(EVERY_KIND[kind])
+    latent = given.latent_mean + given.latent_variance**0.5 * rng.standard_normal((1, 200_000))
+    draws = given.observe(latent, rng)[0]
     assert public.mean() == pytest.approx(draws.mean(), abs=0.01 * draws.std())
     assert public.std() == pytest.approx(draws.std(), rel=0.02)
     for y in np.quantile(draws, [0.1, 0.6, 0.99], method="lower"):
         assert public.cdf(y) == pytest.approx(np.mean(draws <= y), abs=0.005)
         assert public.sf(y) == pytest.approx(1 - public.cdf(y))
         crps = np.abs(draws - y).mean() - np.abs(draws - np.roll(draws, 1)).mean() / 2
-        assert law.crps(np.array([y])) == pytest.approx(crps, abs=0.01 * draws.std())
+        assert given.crps(np.array([y])) == pytest.approx(crps, abs=0.01 * draws.std())
     np.testing.assert_allclose(public.interval(0.8), public.ppf([[0.1], [0.9]]), rtol=1e-6)
 
 
 @pytest.mark.parametrize("kind", OTHERS)
 def test_the_density_integrates_to_the_distribution_function(kind):
-    law = Distribution(OTHERS[kind])
-    (low,), (high,) = law.ppf([[0.45], [0.9]])
-    assert integrate.quad(lambda y: law.pdf(y)[0], low, high)[0] == pytest.approx(0.45, abs=1e-5)
+    given = Distribution(OTHERS[kind])
+    (low,), (high,) = given.ppf([[0.45], [0.9]])
+    assert integrate.quad(lambda y: given.pdf(y)[0], low, high)[0] == pytest.approx(0.45, abs=1e-5)
 
 
 def test_under_a_power_zero_has_a_chance_of_its_own():
-    law = Distribution(OTHERS["sqrt"])
-    assert law.pdf(0) == pytest.approx(stats.norm.cdf(-0.3))
-    assert law.ppf(0.3) == 0
+    given = Distribution(OTHERS["sqrt"])
+    assert given.pdf(0) == pytest.approx(stats.norm.cdf(-0.3))
+    assert given.ppf(0.3) == 0
 
 
 def test_the_covariance_after_a_log_is_the_lognormal_one():
     latent = np.array([[0.5, 0.3, -0.2], [0.3, 0.4, 0.0], [-0.2, 0.0, 0.9]])
     mean = np.array([0.0, 1.0, -1.0])
-    law = WarpedPredictive.of(GaussianPredictive(mean, latent.diagonal().copy(), 0.1), Warp("log"))
+    given = WarpedPredictive.of(
+        GaussianPredictive(mean, latent.diagonal().copy(), 0.1), Warp("log")
+    )
     total = latent + 0.1 * np.eye(3)
     means = np.exp(mean + total.diagonal() / 2)
     expected = np.outer(means, means) * np.expm1(total)
-    np.testing.assert_allclose(law.covariance(latent), expected, atol=1e-8)
+    np.testing.assert_allclose(given.covariance(latent), expected, atol=1e-8)
 
 
 def test_arguments_broadcast_and_bad_ones_are_named():
-    law = Distribution(StudentT(5.0)._predictive(np.arange(3.0), np.ones(3), 1.0, 0.0))
+    given = Distribution(StudentT(5.0)._predictive(np.arange(3.0), np.ones(3), 1.0, 0.0))
     levels = np.array([0.01, 0.5, 0.8])
-    np.testing.assert_allclose(law.cdf(law.ppf(levels)), levels, atol=1e-9)
-    assert law.cdf([[-np.inf], [np.inf]]).tolist() == [[0, 0, 0], [1, 1, 1]]
-    assert law.ppf([[0], [1]])[:, 0].tolist() == [-np.inf, np.inf]
+    np.testing.assert_allclose(given.cdf(given.ppf(levels)), levels, atol=1e-9)
+    assert given.cdf([[-np.inf], [np.inf]]).tolist() == [[0, 0, 0], [1, 1, 1]]
+    assert given.ppf([[0], [1]])[:, 0].tolist() == [-np.inf, np.inf]
     for call, message in [
-        (lambda: law.ppf(90), "from 0 to 1"),
-        (lambda: law.cdf([1, 2]), "there are 3 points"),
-        (lambda: law.sf(np.nan), "NaN"),
+        (lambda: given.ppf(90), "from 0 to 1"),
+        (lambda: given.cdf([1, 2]), "there are 3 points"),
+        (lambda: given.sf(np.nan), "NaN"),
     ]:
         with pytest.raises(ValueError, match=message):
             call()

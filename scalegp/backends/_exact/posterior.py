@@ -265,4 +265,4 @@ class DensePosterior(Posterior):
         return DensePosterior(self.prior, data, factor, self.jitter)
 
     def state(self) -> dict[str, Tensor]:
-        return self.data._asdict()
+        return self.data._tensors()
