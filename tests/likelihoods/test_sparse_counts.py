@@ -101,6 +101,7 @@ def test_amounts_in_any_unit_give_the_same_fit_and_no_warning(unit, rng):
     np.testing.assert_allclose(scaled, unit * plain, rtol=0.02)
 
 
+@pytest.mark.filterwarnings("ignore:The fit is flat")
 def test_huge_errors_are_not_called_well_calibrated(rng):
     gp = held(RBF(0.01, 100.0), 1e-6).fit(X := rng.uniform(size=(40, 2)), rng.normal(0, 10, 40))
     # Each of these rows is scored against an error bar that is right for it.

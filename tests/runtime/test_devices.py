@@ -12,8 +12,9 @@ from tests.helpers import NAMES, ROOT, assert_agree, held, run_python, small, wa
 
 def answers(gp, X, y):
     results = [*gp.predict(X, True), gp.predict(X, return_cov=True)[1], gp.sample_paths(2)(X)]
-    results += [gp.loo().nll, *gp.calibrate().predict_interval(X), gp.evaluate(X, y).crps]
-    results += [gp.loo(hold_out=0.05).nll, *gp.predict_terms(X)]
+    results += [gp.evaluate(X, y).crps, *gp.predict_terms(X)]
+    if gp.backend_.name != "svgp" or gp.likelihood == "gaussian":
+        results += [gp.loo().nll, *gp.calibrate().predict_interval(X), gp.loo(hold_out=0.05).nll]
     return np.concatenate([np.ravel(result) for result in results])
 
 

@@ -113,8 +113,9 @@ class VariationalModel(ObservationModel):
             # The log density is concave, so anything less is an error of the quadrature.
             curvature = curvature.clip(0)
         # The model adds the Jacobian of the scaling to its evidence, which must cancel.
-        value = _columns(value + math.log(scale), batch)[:, 0]
-        return Expectation(value, _columns(slope * scale, batch), _columns(curvature * unit, batch))
+        internal = value + math.log(scale), slope * scale, curvature * unit
+        values, slopes, curvatures = (_columns(part, batch) for part in internal)
+        return Expectation(values[:, 0], slopes, curvatures)
 
 
 def _columns(values: np.ndarray, batch: Batch) -> Tensor:
