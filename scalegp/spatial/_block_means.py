@@ -214,7 +214,7 @@ def _distributions(model: FittedModel | SeveralOutputs, X: np.ndarray) -> list[P
 def _covariances(model: FittedModel | SeveralOutputs, X: np.ndarray) -> np.ndarray:
     """C for each output, (t, m, m)."""
     if isinstance(model, FittedModel):
-        new_levels = model.schema.new_levels(Encoded(X), X)
+        new_levels = model.schema.new_levels(Encoded(model.schema, X), X)
         return _without_nugget(*model.joint(X, {}, new_levels, "A region", "Use fewer points."))[
             None
         ]

@@ -177,7 +177,7 @@ def test_pooled_rows_are_held_out_one_by_one(backend, hold_out, rng):
 
     expected = refitted(predict, bars(hold_out, X), X[:, 2] >= (str(hold_out) == "future"))
     gp = held(KERNEL, NOISE, backend, "constant", time=2).fit(X, y, noise_var=known)
-    assert isinstance(gp._model.posterior, PooledPosterior)
+    assert gp._model.posterior.count < len(y)
     assert_matches(gp.loo(hold_out=hold_out), y, *expected)
 
 
