@@ -16,7 +16,7 @@ from scalegp._data.target import TargetTransform
 from scalegp._numerics.parameters import Parameter
 from scalegp._runtime.arguments import is_number
 from scalegp.likelihoods._predictive import Predictive
-from scalegp.likelihoods._quadrature import Average, LogLikelihood, Normal
+from scalegp.likelihoods._quadrature import Average, LogLikelihood, Normal, expectation
 
 # Of a log rate. Rows that show more outweigh the prior on the kernel, as they are many.
 _TREND_VARIANCE = 6.0
@@ -148,6 +148,10 @@ class Likelihood(BaseEstimator, ABC):
             return values
 
         return at
+
+    def _expectation(self, outcomes: Outcomes, latent: Normal, noise: float) -> Average:
+        """`E log p(y | f)`."""
+        return expectation(self._log_likelihood(outcomes, noise), latent)
 
     @abstractmethod
     def _tilt(self, outcomes: Outcomes, cavity: Normal, noise: float) -> Average:

@@ -14,7 +14,7 @@ from scalegp._numerics.parameters import Parameter, Positive, as_tensor
 from scalegp.backends._lowrank.weights import NOISE_FLOOR
 from scalegp.likelihoods._base import Likelihood, ObservationModel, Outcomes, Range
 from scalegp.likelihoods._classes import Classes, softmax_expectation
-from scalegp.likelihoods._quadrature import Normal, expectation
+from scalegp.likelihoods._quadrature import Normal
 
 # Below it, the nodes would lie too close for the log density to show its curvature.
 _LEAST_VARIANCE = 1e-10
@@ -107,8 +107,8 @@ class VariationalModel(ObservationModel):
             self.target.inverse(mean[:, 0].cpu().numpy()), unit * variance[:, 0].cpu().numpy()
         )
         in_user_units = unit * max(noise().item(), NOISE_FLOOR)
-        log_likelihood = self.describe()._log_likelihood(Outcomes.of(batch), in_user_units)
-        value, slope, curvature = expectation(log_likelihood, latent)
+        outcomes = Outcomes.of(batch)
+        value, slope, curvature = self.describe()._expectation(outcomes, latent, in_user_units)
         if not self.likelihood._heavy_tailed:
             # The log density is concave, so anything less is an error of the quadrature.
             curvature = curvature.clip(0)
