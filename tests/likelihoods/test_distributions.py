@@ -114,7 +114,7 @@ def warped(kind, mean, variance):
 
 def local(df):
     textbook = GaussianPredictive(np.ones(1), np.ones(1), 0.5)
-    return LocalPredictive(np.ones(1), np.array([2.0]), 1.0, np.array([df]), textbook)
+    return LocalPredictive(np.ones(1), np.array([2.0]), 1.0, np.array([df]))
 
 
 OTHERS = {
