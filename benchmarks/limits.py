@@ -18,7 +18,7 @@ def _measure(effort: Effort) -> list[Row]:
     from scalegp import GPRegressor, backends, kernels
     from scalegp._model.settings import pose_problem
     from scalegp._runtime.checkpoint import Checkpoint
-    from scalegp.backends._exact.evidence import dense_objective
+    from scalegp.backends._exact.evidence import ExactEvidence
 
     flops, exps = {}, {}
     for dtype in (torch.float32, torch.float64):
@@ -78,7 +78,7 @@ def _measure(effort: Effort) -> list[Row]:
     prior = problem.bind(kernels.Matern())
 
     def gradient() -> object:
-        return dense_objective(prior, problem.data, prior.vector(n))
+        return ExactEvidence(prior, problem.data).with_gradient(prior.vector(n))
 
     rows.append(
         row("kin40k: one exact gradient, n^3 flops", gradient, torch.float64, n**3, n**2 / 2)

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from scalegp._data.rows import Batch, Rows, Sums
 from scalegp._data.scaling import Scaling
+from scalegp._numerics.linalg import Array, like
 from scalegp._runtime.memory import chunk_rows
 
 TrendKind = Literal["known", "constant", "linear"]
@@ -100,9 +101,10 @@ class Trend:
         n_rows = self.size if self.has_prior else 0
         return torch.eye(n_rows, self.size + 1, dtype=like.dtype, device=like.device)
 
-    def __call__(self, X: Tensor) -> Tensor:
+    def __call__(self, X: Array) -> Array:
         """The columns (..., n, size) at internal inputs (..., n, d)."""
-        return _with_ones(X[..., : len(self.mixing) - 1]) @ self.mixing.to(X)
+        mixing = like(self.mixing, X)
+        return mixing[0] + X[..., : len(mixing) - 1] @ mixing[1:]
 
     def _to_user_units(self, scaling: Scaling) -> np.ndarray:
         """What takes the internal intercept and slopes to the user's, less y's centre."""

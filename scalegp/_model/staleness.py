@@ -10,7 +10,7 @@ from scalegp._data.rows import ArrayRows, Batch, Rows
 from scalegp._data.samples import merged_sample
 from scalegp._selection.starts import fit_exactly
 from scalegp._selection.thresholds import TUNING
-from scalegp.backends._exact.posterior import dense_evidence
+from scalegp.backends._exact.evidence import ExactEvidence
 from scalegp.backends._posterior import Posterior
 from scalegp.backends._problem import Problem
 from scalegp.likelihoods import Gaussian
@@ -55,7 +55,8 @@ def _poor_evidence(posterior: Posterior, rows: Batch, kernel: Any, noise: Any) -
     fresh = problem.bind(problem.given_kernel)
     fit_exactly(fresh, problem)
     overfitting = fresh.vector(len(rows.y)).size  # as in Akaike's criterion
-    gain = (dense_evidence(fresh, rows) - overfitting - dense_evidence(held, rows)) / len(rows.y)
+    of_fresh, of_held = (ExactEvidence(prior, rows).value() for prior in (fresh, held))
+    gain = (of_fresh - overfitting - of_held) / len(rows.y)
     if gain < _CLEAR_GAIN:
         return None
     return f"a fresh fit raises their log evidence by {gain:.2g} a row"

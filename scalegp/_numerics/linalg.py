@@ -2,19 +2,25 @@
 
 Torch has no triangular or symmetric matrix product. Splitting a general one into blocks saves
 about 40% of the work and runs on any device.
+
+A call to torch costs several times one to NumPy, which on a few dozen rows is nearly all the time.
+So what takes an `Array` works on either kind, and gives the kind that it was given.
 """
 
 import math
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from scipy.linalg import blas, lapack
 from torch import Tensor
 
 from scalegp._runtime.memory import spans
 
 Result = TypeVar("Result")
+# A tensor, or a float64 NumPy array, which has no gradient.
+Array = Any
 
 _BLOCK = 128
 # What is added to a singular matrix's diagonal, one after another, as shares of that diagonal.
@@ -38,21 +44,54 @@ _NOT_POSITIVE_DEFINITE = (
 )
 
 
-def add_diagonal(matrix: Tensor, values: Tensor | float) -> Tensor:
+def namespace(array: Array) -> Any:
+    """The library whose functions take this array."""
+    return np if isinstance(array, np.ndarray) else torch
+
+
+def like(values: Tensor, other: Array) -> Array:
+    """`values` in the kind, and on the device, of `other`."""
+    return values.numpy(force=True) if isinstance(other, np.ndarray) else values.to(other)
+
+
+def multiply_add(base: Array, a: Array, b: Array, scale: float = 1.0, out: Array = None) -> Array:
+    """`base + scale * a * b`, for which torch needs only one pass."""
+    if isinstance(base, np.ndarray):
+        product = np.multiply(a, b, out=out)
+        if scale != 1:
+            product *= scale
+        product += base
+        return product
+    return torch.addcmul(base, a, b, value=scale, out=out)
+
+
+def diagonal_of(matrix: Array) -> Array:
+    """A view (..., n) that can be written to."""
+    if isinstance(matrix, np.ndarray):
+        return np.einsum("ii->i", matrix)
+    return matrix.diagonal(dim1=-2, dim2=-1)
+
+
+def add_diagonal(matrix: Array, values: Array | float) -> Array:
     """A copy of `matrix` (..., n, n) with `values` added to its diagonal."""
-    result = matrix.clone()
-    result.diagonal(dim1=-2, dim2=-1).add_(values)
+    result = matrix.copy() if isinstance(matrix, np.ndarray) else matrix.clone()
+    diagonal = diagonal_of(result)
+    diagonal += values
     return result
 
 
-def try_cholesky(matrix: Tensor, scale: Tensor | None = None) -> Tensor | None:
+def try_cholesky(matrix: Array, scale: Array | None = None) -> Array | None:
     """The lower factor, or None if a pivot is lost in the rounding of `scale` (the diagonal)."""
-    factor, failed = torch.linalg.cholesky_ex(matrix)
+    if isinstance(matrix, np.ndarray):
+        factor, failed = lapack.dpotrf(matrix, lower=True)
+    else:
+        factor, failed = torch.linalg.cholesky_ex(matrix)
+        failed = failed[..., None]
     if scale is None:
-        scale = matrix.diagonal(dim1=-2, dim2=-1)
-    significant = factor.diagonal(dim1=-2, dim2=-1).square() > SMALLEST_PIVOT * scale
+        scale = diagonal_of(matrix)
+    significant = diagonal_of(factor) ** 2 > SMALLEST_PIVOT * scale
     # One test, as each reads back from a GPU.
-    return factor if (failed == 0).all() & significant.all() else None
+    return factor if (significant & (failed == 0)).all() else None
 
 
 def with_jitter(
@@ -71,17 +110,16 @@ def with_jitter(
     raise FactorisationError(_NOT_POSITIVE_DEFINITE)
 
 
-def cholesky(matrix: Tensor, least_jitter: float = 0.0) -> tuple[Tensor, float]:
+def cholesky(matrix: Array, least_jitter: float = 0.0) -> tuple[Array, float]:
     """The lower factor of `matrix + jitter I`, and the jitter. Reads the lower triangle only.
 
     The jitter starts at `least_jitter` times the mean diagonal and grows until it works.
     """
 
-    def attempt(jitter: float) -> Tensor | None:
+    def attempt(jitter: float) -> Array | None:
         return try_cholesky(add_diagonal(matrix, jitter) if jitter else matrix)
 
-    mean_diagonal = float(matrix.detach().diagonal(dim1=-2, dim2=-1).mean())
-    return with_jitter(attempt, mean_diagonal, least_jitter)
+    return with_jitter(attempt, diagonal_of(matrix).mean().item(), least_jitter)
 
 
 def cholesky_each(matrices: Tensor, least_scale: float) -> Tensor:
@@ -114,13 +152,17 @@ def covariance_root(matrix: Tensor) -> Tensor:
     return vectors * values.clamp_min(0).sqrt()
 
 
-def solve_lower(factor: Tensor, right: Tensor) -> Tensor:
+def solve_lower(factor: Array, right: Array) -> Array:
     """`factor^-1 right`."""
+    if isinstance(factor, np.ndarray):
+        return lapack.dtrtrs(factor, right, lower=True)[0]
     return torch.linalg.solve_triangular(factor, right, upper=False)
 
 
-def solve_lower_transposed(factor: Tensor, right: Tensor) -> Tensor:
+def solve_lower_transposed(factor: Array, right: Array) -> Array:
     """`factor^-T right`."""
+    if isinstance(factor, np.ndarray):
+        return lapack.dtrtrs(factor, right, lower=True, trans=1)[0]
     return torch.linalg.solve_triangular(factor.mT, right, upper=True)
 
 
@@ -156,6 +198,22 @@ def lower_product(left: Tensor, right: Tensor) -> Tensor:
 def mirror_lower(lower: Tensor) -> Tensor:
     """The symmetric matrix whose lower triangle is the triangular matrix `lower`."""
     return lower + lower.tril(-1).T
+
+
+def gram_less_inverse(A: Array, factor: Array) -> Array:
+    """The lower triangle of `A A' - (factor factor')^-1`, with zeros above it."""
+    if isinstance(factor, np.ndarray):
+        inverse, _ = lapack.dpotri(factor, lower=True)
+        lower = blas.dsyrk(1.0, A, beta=-1.0, c=inverse, lower=True, overwrite_c=True)
+        return np.ascontiguousarray(lower)
+    result = invert_lower(factor)
+    # A band of the result needs no row of the inverse above it, so it can take its own rows' place.
+    for part in spans(len(result), 2 * _BLOCK):
+        below = result[part.start :]
+        band = A[part] @ A[: part.stop].T
+        band.addmm_(below[:, part].T, below[:, : part.stop], alpha=-1)
+        result[part, : part.stop] = band.tril_(part.start)
+    return result
 
 
 def invert_lower(factor: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from scalegp._numerics.linalg import Array
 from scalegp._runtime.devices import on_host
 
 Role = Literal[
@@ -111,6 +113,7 @@ class Positive(Parameter):
         centre = np.log(np.asarray(typical(), dtype=float)) if needs_typical else 0.0
         with np.errstate(divide="ignore"):  # the noise may be held at zero
             start = centre if given is None else np.log(np.asarray(given, dtype=float) / unit)
+        self._array = None if free else np.exp(start)
         policy = _POLICY[role]
         super().__init__(
             as_tensor(start).requires_grad_(free),
@@ -126,6 +129,21 @@ class Positive(Parameter):
     def __call__(self) -> Tensor:
         return self.value.exp()
 
+    def like(self, other: Array) -> Array:
+        """The same in the kind, and on the device, of `other`."""
+        if not isinstance(other, np.ndarray):
+            return self().to(other)
+        return np.exp(self.value.numpy(force=True)) if self._array is None else self._array
+
+    def hold(self) -> None:
+        """Stop learning it, and keep its present value."""
+        self.value.requires_grad_(False)
+        self._array = np.exp(self.value.numpy())
+
+    def summed(self, by_logarithm: Array) -> tuple[Tensor, Array]:
+        """For `ParameterVector.gradient`, from the gradients (n, k) of its uses in k columns."""
+        return self.value, by_logarithm.sum(0 if self.value.ndim else None)
+
     def bounds_reached(self) -> list[BoundReached]:
         """The ends of its range on which learning has left any of its entries."""
         if not self.free:
@@ -140,15 +158,17 @@ class Positive(Parameter):
 
     def in_user_units(self) -> float | np.ndarray:
         """The current value. One that was given and held comes back exactly."""
-        current = self().detach().numpy() * self._unit
-        values = np.array(current if self._held is None else self._held, dtype=float)
+        if self._held is None:
+            values = self().detach().numpy() * self._unit
+        else:
+            values = np.array(self._held, dtype=float)
         return values if values.ndim else float(values)
 
 
 def _flatten(tensors: Sequence[Tensor]) -> np.ndarray:
     if not tensors:
         return np.empty(0)
-    return np.concatenate([tensor.detach().cpu().numpy().ravel() for tensor in tensors])
+    return np.concatenate([tensor.numpy(force=True).ravel() for tensor in tensors])
 
 
 class ParameterVector:
@@ -165,13 +185,16 @@ class ParameterVector:
         self.centre = self.per_entry("centre")
         self.roles = self.per_entry("role")
         self.size = len(self.lower)
+        sizes = [tensor.numel() for tensor in self.tensors]
+        ends = zip(self.tensors, sizes, accumulate(sizes), strict=True)
+        self._places = {tensor: slice(end - size, end) for tensor, size, end in ends}
 
         prior_std = self.per_entry("spread")
         n_with_prior = np.count_nonzero(np.isfinite(prior_std))
         weight = (_ROWS_PER_PARAMETER * n_with_prior / n_rows) ** 2
         self._weak_precision = np.clip(weight, _FADED_WEIGHT, 1.0) / prior_std**2
         self._tie_precision = self.per_entry("tie") ** -2.0
-        self._owners = np.repeat(range(len(self.tensors)), [t.numel() for t in self.tensors])
+        self._owners = np.repeat(range(len(self.tensors)), sizes)
         self.prior_precision = self._weak_precision + self._tie_precision
 
     def per_entry(self, attribute: str) -> np.ndarray:
@@ -185,28 +208,34 @@ class ParameterVector:
 
     def set(self, vector: np.ndarray) -> None:
         """Assign the vector (p,), clipped to the bounds."""
-        if not self.size:
-            return
-        values = torch.from_numpy(np.clip(vector, self.lower, self.upper))
-        parts = values.split([tensor.numel() for tensor in self.tensors])
-        with torch.no_grad():
-            for tensor, part in zip(self.tensors, parts, strict=True):
-                tensor.copy_(part.view(tensor.shape))
+        values = vector.clip(self.lower, self.upper)
+        for tensor, place in self._places.items():
+            part = values[place].reshape(tensor.shape)
+            if tensor.is_cpu:
+                tensor.detach().numpy()[...] = part  # a view, and a cheaper call than copy_
+            else:
+                tensor.detach().copy_(torch.from_numpy(part))
 
-    def gradient(self, outputs: Sequence[Tensor], cotangents: Sequence[Tensor]) -> np.ndarray:
-        """The gradient (p,) of `sum(<output, cotangent>)`. Graphs survive, as chunks share them."""
+    def gradient(self, outputs: Sequence[Tensor], cotangents: Sequence[Array]) -> np.ndarray:
+        """The gradient (p,) of `sum(<output, cotangent>)`. Graphs survive, as chunks share them.
+
+        An output that is itself a parameter needs no autograd, whose every call is slow.
+        """
+        direct = np.zeros(self.size)
         live_outputs = []
         live_cotangents = []
         for output, cotangent in zip(outputs, cotangents, strict=True):
-            if output.requires_grad:
+            if output in self._places:
+                direct[self._places[output]] += np.ravel(on_host(cotangent))
+            elif output.requires_grad:
                 live_outputs.append(output)
-                live_cotangents.append(cotangent.to(output.device))
+                live_cotangents.append(torch.as_tensor(cotangent, device=output.device))
         if not live_outputs or not self.size:
-            return np.zeros(self.size)
+            return direct
         gradients = torch.autograd.grad(
             live_outputs, self.tensors, live_cotangents, retain_graph=True, materialize_grads=True
         )
-        return _flatten(gradients)
+        return direct + _flatten(gradients)
 
     def jacobian(self, outputs: Tensor) -> np.ndarray:
         """The derivatives (m, p) of `outputs` (m,)."""

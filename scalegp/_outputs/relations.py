@@ -5,7 +5,6 @@ with i's measurements themselves. Each is the test of one more coefficient in j'
 and the first needs no row at which both were measured.
 """
 
-from functools import partial
 from itertools import combinations
 
 import numpy as np
@@ -18,7 +17,7 @@ from scalegp._numerics.linalg import solve_lower
 from scalegp._numerics.parameters import as_tensor
 from scalegp._selection import thresholds
 from scalegp.backends import FITC
-from scalegp.backends._exact.posterior import dense_evidence, factorise
+from scalegp.backends._exact.evidence import ExactEvidence
 
 _BEYOND_DOUBT = -20.0
 _TOP_UPS = (0, 1, 3, 10, 30, 100, 1000)
@@ -42,7 +41,8 @@ def _for_the_exact_gp(model: FittedModel, X: np.ndarray, y: np.ndarray) -> Batch
 
     if not isinstance(model.backend, FITC):
         return with_more_noise(0)
-    return max(map(with_more_noise, _TOP_UPS), key=partial(dense_evidence, model.posterior.prior))
+    prior = model.posterior.prior
+    return max(map(with_more_noise, _TOP_UPS), key=lambda rows: ExactEvidence(prior, rows).value())
 
 
 @torch.no_grad()
@@ -53,7 +53,7 @@ def _log_chance(model: FittedModel, X: np.ndarray, y: np.ndarray, other: np.ndar
     if freedom < 1:
         return 0.0
     rows = _for_the_exact_gp(model, X, y)
-    factor, _ = factorise(prior, rows)
+    factor = torch.as_tensor(ExactEvidence(prior, rows).factorise()[0])
     pair = torch.stack([rows.y, as_tensor(other - other.mean()).to(factor)], 1)
     whitened = solve_lower(factor, pair)
     trend, _ = torch.linalg.qr(solve_lower(factor, prior.trend(rows.X)))

@@ -10,7 +10,8 @@ from scalegp._selection.kernel_by_evidence import smoothest_if_clear
 from scalegp._selection.pooling import choose_pools, on_pools
 from scalegp.backends import Exact
 from scalegp.backends._base import Learned
-from scalegp.backends._exact.posterior import dense_evidence, require_dense
+from scalegp.backends._exact.evidence import ExactEvidence
+from scalegp.backends._exact.posterior import require_dense
 from scalegp.backends._pooling.posterior import without_pools
 from scalegp.backends._prior import Prior
 from scalegp.backends._problem import Problem
@@ -56,7 +57,7 @@ def _learn_on_subset(start: Prior, problem: Problem) -> tuple[Learned, list[str]
 
 
 def _objective(prior: Prior, problem: Problem) -> float:
-    value = dense_evidence(prior, problem.data)
+    value = ExactEvidence(prior, problem.data).value()
     if problem.pools is not None:
         value += problem.pools.log_scatter(float(prior.noise().detach()))[0]
     return value

@@ -16,7 +16,8 @@ from scalegp._data.rows import Batch
 from scalegp._numerics.optimize import Trace
 from scalegp._selection import thresholds
 from scalegp.backends._base import Learned, Learner
-from scalegp.backends._exact.learning import exact_score, maximise_exact
+from scalegp.backends._exact.evidence import ExactEvidence
+from scalegp.backends._exact.learning import maximise_exact
 from scalegp.backends._prior import Prior
 from scalegp.backends._problem import Problem
 
@@ -157,7 +158,7 @@ def fit_pilot(prior: Prior, problem: Problem, *, warm: bool = False) -> float:
         if warm:
             trace = learn()
         else:
-            evidence = exact_score(prior, rows)
+            evidence = ExactEvidence(prior, rows).value
             try_starts(prior, rows.X, evidence)
             trace = second_try(prior, learn(), rows, evidence, learn)
         _keep_within_reach(prior)
@@ -168,7 +169,7 @@ def fit_exactly(prior: Prior, problem: Problem) -> None:
     """Fit `prior` closely to the problem's sample, which had better be small."""
     rows = problem.sample
     with _networks_held(prior):
-        evidence = exact_score(prior, rows)
+        evidence = ExactEvidence(prior, rows).value
         try_starts(prior, rows.X, evidence)
         learn = partial(maximise_exact, prior, rows, problem.checkpoint, max_iter=_MOST_ITERATIONS)
         second_try(prior, learn(), rows, evidence, learn)

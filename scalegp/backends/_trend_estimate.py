@@ -11,7 +11,6 @@ prior on beta enters as a few more rows of `W [H, y]`, and the same subtraction 
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -56,38 +55,6 @@ class TrendEstimate:
         return self.restricted if trend.has_prior else self.log_evidence
 
 
-class Projection(NamedTuple):
-    """The whitened y, split along the whitened trend columns.
-
-    Attributes:
-        basis: (n, p), with `W H = basis F'`.
-        residual: (n,), `W (y - H beta)`.
-    """
-
-    basis: Tensor
-    residual: Tensor
-
-
-def _estimate(factor: Tensor, along: Tensor, log_evidence: float) -> TrendEstimate:
-    """`along` (p,) is `F^-1 (W H)'(W y)`."""
-    coefficients = solve_lower_transposed(factor, along[:, None])[:, 0]
-    return TrendEstimate(factor, coefficients, log_evidence)
-
-
-def from_columns(
-    trend: Trend, whitened: Tensor, log_determinant: float
-) -> tuple[TrendEstimate, Projection]:
-    """From `W [H, y]`, (n, p + 1). A QR decomposition keeps the digits that a gram matrix loses."""
-    n_rows = len(whitened)
-    whitened = torch.cat([whitened, trend.prior_rows(whitened)])
-    target = whitened[:, -1]
-    basis, triangle = torch.linalg.qr(whitened[:, :-1])
-    along = basis.T @ target
-    residual = target - basis @ along
-    log_evidence = log_density(float(residual @ residual), log_determinant, n_rows)
-    return _estimate(triangle.T, along, log_evidence), Projection(basis[:n_rows], residual[:n_rows])
-
-
 def from_gram(trend: Trend, gram: Tensor, log_determinant: float, n_rows: float) -> TrendEstimate:
     """From the gram matrix (p + 1, p + 1) of `W [H, y]`, where the columns were never kept."""
     prior_rows = trend.prior_rows(gram)
@@ -95,4 +62,5 @@ def from_gram(trend: Trend, gram: Tensor, log_determinant: float, n_rows: float)
     factor = cholesky(precision)[0] if len(precision) > 0 else precision
     along = solve_lower(factor, gram[:-1, -1:])[:, 0]
     misfit = float(gram[-1, -1] - along.square().sum())
-    return _estimate(factor, along, log_density(misfit, log_determinant, n_rows))
+    coefficients = solve_lower_transposed(factor, along[:, None])[:, 0]
+    return TrendEstimate(factor, coefficients, log_density(misfit, log_determinant, n_rows))

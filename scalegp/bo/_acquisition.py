@@ -34,11 +34,13 @@ _ROOT_2_PI = math.sqrt(2 * math.pi)
 
 def log_improvement(z: np.ndarray) -> np.ndarray:
     """`log E[(z + e)+]` for a standard normal e."""
-    near, far = z.clip(-1), np.clip(-z, 1, 1e6)
-    directly = np.log(near * ndtr(near) + np.exp(-(near.clip(max=40) ** 2) / 2) / _ROOT_2_PI)
-    left = 1 - far * erfcx(far / 2**0.5) * _ROOT_2_PI / 2
-    in_the_tail = np.log(np.where(far < 1e3, left, far**-2) / _ROOT_2_PI) - far**2 / 2
-    return np.where(z > -1, directly, in_the_tail)
+    near = np.maximum(z, -1)
+    found = np.log(near * ndtr(near) + np.exp(-(np.minimum(near, 40) ** 2) / 2) / _ROOT_2_PI)
+    if (is_far := z < -1).any():
+        far = np.minimum(-z[is_far], 1e6)
+        left = 1 - far * erfcx(far / 2**0.5) * _ROOT_2_PI / 2
+        found[is_far] = np.log(np.where(far < 1e3, left, far**-2) / _ROOT_2_PI) - far**2 / 2
+    return found
 
 
 def _log_difference(larger: np.ndarray, smaller: np.ndarray) -> np.ndarray:
@@ -60,6 +62,10 @@ def _least_gain(objective: Outcome, worst_loss: float) -> float:
     return gain if math.isfinite(gain) else math.nan
 
 
+def _means(outcomes: list[Outcome], U: np.ndarray) -> np.ndarray:
+    return np.column_stack([outcome.surrogate.moments(U)[0] for outcome in outcomes])
+
+
 @dataclass(frozen=True)
 class Acquisition:
     """Called with points (q, d), it gives a (q,).
@@ -68,6 +74,7 @@ class Acquisition:
         constraints: Each with the least and the greatest gain that is feasible.
         working: Its loss is -1 where runs work, and 1 where they fail. It is None if all have.
         feasible: The tried and believed points that count as such.
+        feasible_gains: The posterior means there, which believing does not change.
         probes: Points all over the space.
         reference: The least gain (m,) of each objective that is of use. It is NaN if none is set.
     """
@@ -76,6 +83,7 @@ class Acquisition:
     constraints: list[tuple[Outcome, np.ndarray]]
     working: Outcome | None
     feasible: np.ndarray
+    feasible_gains: np.ndarray
     probes: np.ndarray
     reference: np.ndarray
 
@@ -110,30 +118,29 @@ class Acquisition:
         probes = space.spread(_PROBES, 0) if len(objectives) > 1 else U[:0]
         worst = np.broadcast_to(history.worst, len(objectives))
         reference = np.array(list(map(_least_gain, objectives, worst)))
-        return cls(objectives, constraints, working, U[is_feasible], probes, reference)
+        feasible = U[is_feasible]
+        gains = _means(objectives, feasible)
+        return cls(objectives, constraints, working, feasible, gains, probes, reference)
 
     def believing(self, U: np.ndarray) -> "Acquisition":
         if not len(U):
             return self
-        is_likely = self.log_chance(U) > math.log(0.5)
+        likely = U[self.log_chance(U) > math.log(0.5)]
         return replace(
             self,
             objectives=[outcome.believing(U) for outcome in self.objectives],
             constraints=[(outcome.believing(U), gains) for outcome, gains in self.constraints],
-            feasible=np.vstack([self.feasible, U[is_likely]]),
+            feasible=np.vstack([self.feasible, likely]),
+            feasible_gains=np.vstack([self.feasible_gains, self.gains(likely)]),
         )
 
     def gains(self, U: np.ndarray) -> np.ndarray:
         """The posterior means (q, m)."""
-        return np.column_stack([outcome.surrogate.moments(U)[0] for outcome in self.objectives])
-
-    @cached_property
-    def _feasible_gains(self) -> np.ndarray:
-        return self.gains(self.feasible)
+        return _means(self.objectives, U)
 
     def leaders(self, count: int) -> np.ndarray:
         """The feasible points on the front; or for one objective, the best `count` of them."""
-        gains = self._feasible_gains
+        gains = self.feasible_gains
         if len(self.objectives) > 1:
             return self.feasible[are_undominated(gains)]
         return self.feasible[np.argsort(-gains[:, 0], kind="stable")[:count]]
@@ -141,7 +148,7 @@ class Acquisition:
     @cached_property
     def _boxes(self) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         """For each objective, the values at which boxes end; and which of those are each one's."""
-        gains = self._feasible_gains
+        gains = self.feasible_gains
         front = gains[are_undominated(gains)]
         # The runs so far may cover only a part of the front that the model expects.
         is_likely = self.log_chance(self.probes) > math.log(0.5)
@@ -163,7 +170,7 @@ class Acquisition:
             return np.zeros(len(U))
         if len(self.objectives) == 1:
             mean, std = self.objectives[0].surrogate.moments(U)
-            return np.log(std) + log_improvement((mean - self._feasible_gains.max()) / std)
+            return np.log(std) + log_improvement((mean - self.feasible_gains.max()) / std)
         of_boxes: np.ndarray = np.zeros(1)
         for outcome, (ends, lower, upper) in zip(self.objectives, self._boxes, strict=True):
             mean, std = (part[:, None] for part in outcome.surrogate.moments(U))
@@ -184,7 +191,7 @@ class Acquisition:
             )
         if self.working is not None:
             mean, std = self.working.surrogate.moments(U)
-            spread = np.sqrt(std**2 + self.working.surrogate.kernel.noise)
+            spread = np.sqrt(std**2 + self.working.surrogate.noise)
             total += _AVERSION * log_ndtr((mean - self.working.scale.gains(np.zeros(1))) / spread)
         return total
 

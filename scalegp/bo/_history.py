@@ -74,7 +74,6 @@ def allowed(candidates: np.ndarray, history: History, count: int) -> np.ndarray:
     Tried points come back only when steps and levels have run out: first those that were pruned
     on their only try, and last those that failed.
     """
-    candidates = distinct(candidates)
     pruned_again = history.pruned[visits(history.pruned, history.pruned) > 1]
     unavailable = np.r_[history.pending, history.failed]
     had_a_fair_try = np.r_[unavailable, history.points, pruned_again]

@@ -9,7 +9,7 @@ import pandas as pd
 from scalegp._persistence.container import read_file, write_file
 from scalegp._runtime.arguments import check_count, draw_seed
 from scalegp._runtime.files import PathLike
-from scalegp._runtime.threads import serial_blas
+from scalegp._runtime.settings import own_settings
 from scalegp.bo import _told
 from scalegp.bo._acquisition import Acquisition
 from scalegp.bo._fronts import are_undominated
@@ -167,7 +167,7 @@ class Optimizer:
         return self.history.iloc[rows[order][are_undominated(-losses[order])]]
 
     def _model(self) -> Acquisition:
-        with serial_blas():
+        with own_settings():
             return Acquisition.of(self._problem.space, self._ledger.history(self._problem))
 
     def recommend(self) -> Any:

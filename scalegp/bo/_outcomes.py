@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from scalegp.bo._space import Space
-from scalegp.bo._surrogate import Surrogate, fit_surrogate
+from scalegp.bo._surrogate import Surrogate
 
 # A loss is a penalty if it is the worst, and lies this many times the others' range beyond them.
 _PENALTY_GAP = 8
@@ -74,7 +74,7 @@ class Outcome:
         is_known = ~np.isnan(losses)
         U, losses = U[is_known], losses[is_known]
         scales = [Scale.of(losses, origin) for origin in (_origins(losses) if may_warp else [None])]
-        fits = [cls(fit_surrogate(space, U, scale.gains(losses)), scale) for scale in scales]
+        fits = [cls(Surrogate.fit(space, U, scale.gains(losses)), scale) for scale in scales]
         return max(fits, key=lambda fit: fit.surrogate.score + fit.scale.log_jacobian(losses))
 
     def believing(self, U: np.ndarray) -> "Outcome":

@@ -184,15 +184,20 @@ class Categorical:
         return (either - shared) / either.clip(1)
 
     @cached_property
-    def _typical_distance(self) -> float:
+    def _sampled_distances(self) -> tuple[np.ndarray, float]:
+        """Those among all the levels, or among a few hundred of them; and their mean."""
         some = np.arange(0, self._count, max(self._count // _SAMPLED_LEVELS, 1))
-        total = self._raw_distances(some, some).sum()
-        return float(total / max(len(some) * (len(some) - 1), 1)) or 1.0
+        table = self._raw_distances(some, some)
+        return table, float(table.sum() / max(len(some) * (len(some) - 1), 1)) or 1.0
 
     def _distances(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
         """(n, m) between the levels at these positions, by their descriptors. The mean is 1."""
-        distinct, places = np.unique(first.astype(int), return_inverse=True)
-        return (self._raw_distances(distinct, second.astype(int)) / self._typical_distance)[places]
+        first, second = first.astype(int), second.astype(int)
+        table, mean = self._sampled_distances
+        if len(table) == self._count:
+            return table[first[:, None], second] / mean
+        distinct, places = np.unique(first, return_inverse=True)
+        return (self._raw_distances(distinct, second) / mean)[places]
 
 
 Parameter = Real | Categorical

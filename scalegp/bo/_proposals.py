@@ -8,10 +8,10 @@ import math
 from collections.abc import Callable
 
 import numpy as np
-from scipy.optimize import minimize
+from scipy.optimize import Bounds, minimize
 from scipy.spatial import KDTree
 
-from scalegp._runtime.threads import serial_blas
+from scalegp._runtime.settings import own_settings
 from scalegp.bo._acquisition import Acquisition
 from scalegp.bo._history import History, allowed, distinct, visits, without
 from scalegp.bo._pool import Pool
@@ -57,7 +57,7 @@ def _spread_evenly(space: Space, history: History, count: int, seed: int) -> np.
             return _far_apart(space, untried, history.taken, count)
     if space.listed is not None:
         sequence = np.vstack([sequence, np.random.default_rng(seed).permutation(space.listed)])
-    sequence = allowed(sequence, history, count)
+    sequence = allowed(distinct(sequence), history, count)
     least_tried_first = np.argsort(visits(sequence, history.taken), kind="stable")
     return sequence[least_tried_first[:count]]
 
@@ -84,8 +84,9 @@ def _climb(
     def with_slopes(function: Callable[[np.ndarray], np.ndarray], values: np.ndarray) -> tuple:
         point = start.copy()
         point[free] = values
-        centre, above, below = np.split(function(point + stencil), [1, 1 + len(free)])
-        return centre[0], (above - below).T / (2 * _STEP)
+        found = function(point + stencil)
+        above, below = found[1 : 1 + len(free)], found[1 + len(free) :]
+        return found[0], (above - below).T / (2 * _STEP)
 
     def slack(kind: int, order: int) -> Callable[[np.ndarray], np.ndarray]:
         return lambda values: with_slopes(lambda U: space.slacks(U)[kind], values)[order]
@@ -100,7 +101,7 @@ def _climb(
         start[free],
         jac=True,
         method="SLSQP" if constraints else "L-BFGS-B",
-        bounds=[(0.0, 1.0)] * len(free),
+        bounds=Bounds(0.0, 1.0),
         constraints=constraints,
         options={"maxiter": _MOST_ITERATIONS, "ftol": 1e-4},
     )
@@ -134,7 +135,7 @@ def _most_promising(
         candidates = _best_first(acquisition, np.vstack([candidates, neighbours]))
     if not space.is_fine.any():
         return candidates
-    starts = allowed(candidates[: 8 * _RESTARTS], history, 1)[:_RESTARTS]
+    starts = allowed(distinct(candidates[: 8 * _RESTARTS]), history, 1)[:_RESTARTS]
     ends = [_climb(acquisition, space, start) for start in starts]
     if len(acquisition.objectives) == 1 and len(acquisition.feasible):
         # Near the end the acquisition's peak is too narrow to be found, and lies at the mean's.
@@ -198,7 +199,7 @@ def _several_points(
     rng: np.random.Generator,
 ) -> np.ndarray:
     """(count, d): the best of each of so many random groups, which keeps them apart."""
-    groups = np.array_split(rng.permutation(allowed(short_list, history, count)), count)
+    groups = np.array_split(rng.permutation(allowed(distinct(short_list), history, count)), count)
     return np.array([_best_first(acquisition, group)[0] for group in groups])
 
 
@@ -234,14 +235,15 @@ def propose(space: Space, history: History, count: int, n_initial: int, seed: in
         return _spread_evenly(space, history, count, seed)
 
     rng = np.random.default_rng([seed, n_taken])
-    with serial_blas():
+    with own_settings():
         acquisition = Acquisition.of(space, history).believing(history.pending)
         short_list = _short_list(acquisition, space, history, count, rng)
+        points = history.pending[:0]
         for share in np.array_split(range(count), min(count, _MOST_ROUNDS)):
+            acquisition = acquisition.believing(points)
             if len(share) > 1 and short_list is not None:
                 points = _several_points(acquisition, history, short_list, len(share), rng)
             else:
                 points = _next_point(acquisition, space, history, short_list, rng)
             history = history._replace(pending=np.vstack([history.pending, points]))
-            acquisition = acquisition.believing(points)
     return history.pending[-count:]

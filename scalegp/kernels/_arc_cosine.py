@@ -62,16 +62,14 @@ class _ArcCosineCovariance(Leaf):
         typical = context.target / (_AT_NO_ANGLE[self._order] * (square + bias) ** self._order)
         self._variance = self.number("variance", "variance", context, lambda: typical)
 
-    def _polar(self, A: Tensor) -> tuple[Tensor, Tensor]:
-        """The length (..., n) of `[x, sqrt(offset)]`, and its direction."""
+    def embed(self, A: Tensor) -> Tensor:
+        """`[x, sqrt(offset)]`."""
         root = A.new_tensor(_TINY) if self._offset is None else self._offset().sqrt().to(A)
-        raw = self.centred(A) + self.centre.to(A)
-        points = torch.cat([raw, root.expand(*raw.shape[:-1], 1)], -1)
-        lengths = points.norm(dim=-1)
-        return lengths, points / lengths[..., None]
+        return torch.cat([self.raw(A), root.expand(*A.shape[:-1], 1)], -1)
 
-    def matrix(self, A: Tensor, B: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
-        (left_lengths, left), (right_lengths, right) = self._polar(A), self._polar(B)
+    def _between(self, U: Tensor, V: Tensor, dtype: torch.dtype) -> Tensor:
+        left_lengths, right_lengths = U.norm(dim=-1, keepdim=True), V.norm(dim=-1, keepdim=True)
+        left, right = U / left_lengths, V / right_lengths
         # From the chord, as the arc cosine of a dot product loses half its digits near 0.
         chord = torch.cdist(left, right, compute_mode="donot_use_mm_for_euclid_dist")
         theta = 2 * torch.asin((chord / 2).clamp_max(1 - 1e-15))
@@ -80,12 +78,9 @@ class _ArcCosineCovariance(Leaf):
             J = theta.sin() + J * theta.cos()
         elif self._order == 2:
             J = 3 * theta.sin() * theta.cos() + J * (1 + 2 * theta.cos().square())
-        lengths = left_lengths[..., None] * right_lengths[..., None, :]
+        lengths = left_lengths * right_lengths.mT
         return (self.variance() * lengths**self._order * J / math.pi).to(dtype)
 
     def diagonal(self, A: Tensor) -> Tensor:
-        lengths, _ = self._polar(A)
+        lengths = self.embed(A).norm(dim=-1)
         return self.variance() * _AT_NO_ANGLE[self._order] * lengths ** (2 * self._order)
-
-    def coordinates(self, A: Tensor) -> Tensor:
-        return self.selected(A) / len(self.inputs) ** 0.5

@@ -4,6 +4,7 @@ k(x, z) = variance * prod_j exp(-[x_j != z_j] / lengthscale_j)
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,14 +15,15 @@ from torch import Tensor
 from scalegp._data.columns import Column, labels_of
 from scalegp._data.scaling import Scaling
 from scalegp._data.tables import as_frame
+from scalegp._numerics.linalg import Array, namespace
 from scalegp._numerics.parameters import as_tensor
 from scalegp._numerics.randomness import Independent
 from scalegp.kernels._bounds import Bounds
-from scalegp.kernels._covariance import Context, Covariance
+from scalegp.kernels._covariance import Context, Covariance, Pullback
 from scalegp.kernels._kernel import Kernel
 from scalegp.kernels._leaf import Columns, Leaf, Names, resolve_columns
 from scalegp.kernels._profiles import LabelProfile
-from scalegp.kernels._terms import Direction, FrozenMetric, Term
+from scalegp.kernels._terms import Direction, Term
 
 # Turns for each step of a label. Being irrational, they scatter the labels evenly over a torus.
 _TURNS = ((math.sqrt(5) - 1) / 2, math.sqrt(2) - 1)
@@ -78,10 +80,12 @@ class Categorical(Kernel):
         return frozenset(self._read_columns(scaling))
 
     def _bind(self, context: Context) -> Covariance:
-        return _CategoricalCovariance(self, context)
+        return CategoricalCovariance(self, context)
 
 
-class _CategoricalCovariance(Leaf):
+class CategoricalCovariance(Leaf):
+    takes_arrays = True
+
     def __init__(self, kernel: Categorical, context: Context) -> None:
         super().__init__(kernel, context, ("lengthscale", "variance"))
         if self.on_globe:
@@ -102,37 +106,55 @@ class _CategoricalCovariance(Leaf):
         return [level_numbers.get(column, column) for column in columns]
 
     def _require_whole_numbers(self, X: Tensor) -> None:
-        values = self.centred(X) + self.centre
+        values = self.raw(X)
         if not torch.allclose(values, values.round(), rtol=0, atol=1e-3):
             raise ValueError(
                 "Categorical reads categories or whole numbers, but one of its columns holds "
                 "other numbers. Name its columns=, and list any such labels in categorical=."
             )
 
-    def labels(self, A: Tensor) -> Tensor:
-        """(..., n, k). An inducing point between two labels takes the nearer."""
-        return (self.centred(A) + self.centre.to(A)).round()
+    def embed(self, A: Array) -> Array:
+        """The labels (..., n, k). An inducing point between two takes the nearer."""
+        return self.raw(A).round()
 
     def rates(self) -> Tensor:
         """One over each column's length scale."""
         return self._lengthscale().reciprocal().expand(len(self.inputs))
 
-    def matrix(self, A: Tensor, B: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
-        left, right = self.labels(A), self.labels(B)
-        # Results must have a gradient in the inputs, which is zero.
-        product = self.variance().to(A) + 0 * left[..., :1]
-        for place, rate in enumerate(self.rates().to(A)):
-            differs = left[..., :, None, place] != right[..., None, :, place]
-            product = product * torch.where(differs, torch.exp(-rate), 1.0)
-        return product.to(dtype)
+    def _distances(self, U: Array, V: Array) -> Iterator[Array]:
+        """(..., n, m) in each column, between labels (..., n, k) and (..., m, k)."""
+        return (U[..., :, None, j] != V[..., None, :, j] for j in range(U.shape[-1]))
 
-    def diagonal(self, A: Tensor) -> Tensor:
-        return self.variance().to(A).expand(A.shape[:-1])
+    def _between(self, U: Array, V: Array, dtype: torch.dtype) -> Array:
+        xp = namespace(U)
+        rates = xp.ones(U.shape[-1], dtype=U.dtype, device=U.device) / self._lengthscale.like(U)
+        # Results must have a gradient in the inputs, which is zero.
+        exponent = 0 * U[..., :1]
+        for rate, distances in zip(rates, self._distances(U, V), strict=True):
+            exponent = exponent - rate * distances
+        matrix = self._variance.like(U) * xp.exp(exponent)
+        return matrix.to(dtype) if isinstance(matrix, Tensor) else matrix
+
+    def band(self, X: Array, start: int) -> tuple[Array, Pullback]:
+        if isinstance(X, Tensor):
+            return super().band(X, start)
+        U = self.embed(X)
+        matrix = self._between(U[start:], U, torch.float64)
+
+        def pull_back(by_matrix: np.ndarray) -> list[tuple[Tensor, Array]]:
+            by_exponent = by_matrix * matrix
+            by_rates = [np.vdot(by_exponent, one) for one in self._distances(U[start:], U)]
+            return [
+                self._lengthscale.summed(np.array([by_rates]) / self._lengthscale.like(X)),
+                (self._variance.value, by_exponent.sum()),
+            ]
+
+        return matrix, pull_back
 
     def coordinates(self, A: Tensor) -> Tensor:
         return torch.cat([factor.coordinates(A) for factor in self._factors], -1)
 
-    def terms(self) -> list[Term]:
+    def terms(self) -> list[Term] | None:
         return [Term(stationary=self._factors)]
 
 
@@ -140,7 +162,7 @@ class _CategoricalCovariance(Leaf):
 class _OneColumn:
     """The factor of one of the columns. The first carries the variance."""
 
-    whole: _CategoricalCovariance
+    whole: CategoricalCovariance
     place: int
     is_constant = False
     isotropic = False
@@ -159,8 +181,8 @@ class _OneColumn:
     def alpha(self) -> Tensor:
         return self.whole.rates()[self.place]
 
-    def embed(self, A: Tensor) -> Tensor:
-        return self.whole.labels(A)[..., self.place : self.place + 1]
+    def embed(self, A: Array) -> Array:
+        return self.whole.embed(A)[..., self.place : self.place + 1]
 
     def coordinates(self, A: Tensor) -> Tensor:
         """Any two labels lie about as far apart as their correlation implies."""
@@ -180,13 +202,6 @@ class _OneColumn:
         shares = (source.uniform() - shared) / max(1 - shared, 1e-12)
         return as_tensor(np.where(shares < 0, 0.0, math.pi * (2 * shares - 1)))
 
-    def _to_labels(self) -> Tensor:
-        """(1, d), which takes standardised inputs to this column's labels, less their mean."""
-        is_own = torch.from_numpy(np.arange(len(self.whole.inputs)) == self.place)
-        return self.whole.widen((self.whole.scale * is_own)[None])
-
     def frequencies(self, draws: Tensor) -> Tensor:
-        return draws @ self._to_labels()
-
-    def frozen_metric(self) -> FrozenMetric:
-        return FrozenMetric(self._to_labels().T.numpy())
+        is_own = torch.from_numpy(np.arange(len(self.whole.inputs)) == self.place)
+        return self.whole.widen(draws * self.whole.scale * is_own)

@@ -4,14 +4,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from scalegp._numerics.linalg import Array
 from scalegp._numerics.parameters import as_tensor
 from scalegp._numerics.randomness import Independent
 from scalegp.kernels._bounds import Bounds
 from scalegp.kernels._covariance import Context, Covariance
 from scalegp.kernels._kernel import Kernel
-from scalegp.kernels._leaf import Leaf, Names
+from scalegp.kernels._leaf import Names, Radial
 from scalegp.kernels._profiles import GaussianProfile
-from scalegp.kernels._terms import FrozenMetric, Term
 
 
 class Constant(Kernel):
@@ -31,7 +31,7 @@ class Constant(Kernel):
         return _ConstantCovariance(self, context)
 
 
-class _ConstantCovariance(Leaf):
+class _ConstantCovariance(Radial):
     isotropic = True
     is_constant = True
     profile = GaussianProfile()
@@ -40,21 +40,13 @@ class _ConstantCovariance(Leaf):
         super().__init__(kernel, context, ("variance",))
         self._variance = self.number("variance", "variance", context, lambda: context.target)
 
-    def embed(self, A: Tensor) -> Tensor:
+    def embed(self, A: Array) -> Array:
         # A product, so that results have a gradient in the inputs, which is zero.
         return 0 * A[..., :1]
 
-    def coordinates(self, A: Tensor) -> Tensor:
-        return self.embed(A)
-
-    def frozen_metric(self) -> FrozenMetric:
-        return FrozenMetric(np.zeros((self._width, 1)))
-
-    def matrix(self, A: Tensor, B: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
-        return (self.variance().to(A) + self.embed(A) + self.embed(B).mT).to(dtype)
-
-    def diagonal(self, A: Tensor) -> Tensor:
-        return self.variance().to(A).expand(A.shape[:-1])
+    def _between(self, U: Array, V: Array, dtype: torch.dtype) -> Array:
+        matrix = self._variance.like(U) + U + V.mT
+        return matrix.to(dtype) if isinstance(matrix, Tensor) else matrix
 
     def draw(self, source: Independent) -> Tensor:
         """Its whole spectrum lies at the frequency zero."""
@@ -62,6 +54,3 @@ class _ConstantCovariance(Leaf):
 
     def frequencies(self, draws: Tensor) -> Tensor:
         return self.widen(draws)
-
-    def terms(self) -> list[Term]:
-        return [Term(stationary=(self,))]

@@ -3,14 +3,22 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from scalegp._data.scaling import Scaling
+from scalegp._numerics.linalg import Array
 from scalegp._numerics.parameters import Parameter
 from scalegp.kernels._terms import Factor, Spectral, Term
+
+# From a gradient in some array to pairs of a tensor and the gradient in it. The tensors are
+# parameters, or depend on them through autograd.
+Pullback = Callable[[Array], list[tuple[Tensor, Array]]]
+# Covariances (q, n) between any inputs (q, d) and n fixed points.
+Cross = Callable[[Array], Array]
 
 
 @dataclass(frozen=True)
@@ -38,14 +46,19 @@ class Context:
 
 
 class Covariance(ABC):
-    """Inputs are standardised, float64, and may have leading batch dimensions."""
+    """Inputs are standardised float64 tensors, which may have leading batch dimensions."""
+
+    @property
+    def takes_arrays(self) -> bool:
+        """Whether its matrices and diagonals can also be had of NumPy arrays (n, d)."""
+        return False
 
     @abstractmethod
-    def matrix(self, A: Tensor, B: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
+    def matrix(self, A: Array, B: Array, dtype: torch.dtype = torch.float64) -> Array:
         """Covariances (..., n, m) between A (..., n, d) and B (..., m, d), in new memory."""
 
     @abstractmethod
-    def diagonal(self, A: Tensor) -> Tensor:
+    def diagonal(self, A: Array) -> Array:
         """Variances (..., n)."""
 
     @abstractmethod
@@ -59,6 +72,15 @@ class Covariance(ABC):
     @abstractmethod
     def coordinates(self, A: Tensor) -> Tensor:
         """Coordinates (..., n, k) in which near points are the strongly correlated ones."""
+
+    def against(self, B: Array) -> Cross:
+        """`matrix(A, B)` for many small A, with the work on B done once. For held parameters."""
+        return partial(self.matrix, B=B)
+
+    def band(self, X: Array, start: int) -> tuple[Array, Pullback]:
+        """`matrix(X[start:], X)` outside autograd, and its pullback. It must not be changed."""
+        matrix = self.matrix(X[start:], X)
+        return matrix.detach(), lambda by_matrix: [(matrix, by_matrix)]
 
     def terms(self) -> list[Term] | None:
         """The kernel as a flat sum of products. GPyTorch and deep kernels have no such form."""
@@ -99,10 +121,27 @@ class Combined(Covariance):
     multiply: bool
     rebuild: Callable[[Any, Any], Any]
 
-    def matrix(self, A: Tensor, B: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
+    @property
+    def takes_arrays(self) -> bool:
+        return self.first.takes_arrays and self.second.takes_arrays
+
+    def band(self, X: Array, start: int) -> tuple[Array, Pullback]:
+        first, pull_first = self.first.band(X, start)
+        second, pull_second = self.second.band(X, start)
+        if self.multiply:
+            return first * second, lambda by: pull_first(by * second) + pull_second(by * first)
+        return first + second, lambda by: pull_first(by) + pull_second(by)
+
+    def matrix(self, A: Array, B: Array, dtype: torch.dtype = torch.float64) -> Array:
         return self._join(self.first.matrix(A, B, dtype), self.second.matrix(A, B, dtype))
 
-    def diagonal(self, A: Tensor) -> Tensor:
+    def against(self, B: Array) -> Cross:
+        return partial(self._join_at, self.first.against(B), self.second.against(B))
+
+    def _join_at(self, first: Cross, second: Cross, A: Array) -> Array:
+        return self._join(first(A), second(A))
+
+    def diagonal(self, A: Array) -> Array:
         return self._join(self.first.diagonal(A), self.second.diagonal(A))
 
     def parameters(self) -> list[Parameter]:
@@ -133,5 +172,5 @@ class Combined(Covariance):
     def n_parts(self) -> int:
         return self.first.n_parts + self.second.n_parts
 
-    def _join(self, first: Tensor, second: Tensor) -> Tensor:
+    def _join(self, first: Array, second: Array) -> Array:
         return first * second if self.multiply else first + second

@@ -97,23 +97,18 @@ class _DotCovariance(Leaf):
         self._variance = self.number("variance", "variance", context, lambda: typical_variance)
 
     def embed(self, A: Tensor) -> Tensor:
-        raw = self.centred(A) + self.centre.to(A)
         if self._offset is None:
-            return raw
-        constant = self._offset().sqrt().to(A).expand(*raw.shape[:-1], 1)
-        return torch.cat([raw, constant], -1)
+            return self.raw(A)
+        constant = self._offset().sqrt().to(A).expand(*A.shape[:-1], 1)
+        return torch.cat([self.raw(A), constant], -1)
 
-    def matrix(self, A: Tensor, B: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
-        value, _ = self.profile(self.embed(A) @ self.embed(B).mT)
+    def _between(self, U: Tensor, V: Tensor, dtype: torch.dtype) -> Tensor:
+        value, _ = self.profile(U @ V.mT)
         return (self.variance() * value).to(dtype)
 
     def diagonal(self, A: Tensor) -> Tensor:
         value, _ = self.profile(self.embed(A).square().sum(-1))
         return self.variance() * value
-
-    def coordinates(self, A: Tensor) -> Tensor:
-        # There is no length scale, so nearness is that of the standardised inputs.
-        return self.selected(A) / len(self.inputs) ** 0.5
 
     def terms(self) -> list[Term]:
         return [Term(finite=(self,))]

@@ -1,7 +1,9 @@
 """What the covariances of single kernels share: columns, checked numbers and starting values."""
 
 import math
+from abc import abstractmethod
 from collections.abc import Callable
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -12,11 +14,15 @@ from sklearn.base import clone
 from torch import Tensor
 
 from scalegp._data.scaling import Scaling
+from scalegp._numerics.linalg import Array, like
 from scalegp._numerics.parameters import Parameter, Positive, Role
+from scalegp._numerics.randomness import Independent
 from scalegp._runtime.devices import on_host
 from scalegp.kernels._bounds import Bounded, Range, checked_bounds
-from scalegp.kernels._covariance import Context, Covariance
-from scalegp.kernels._terms import Direction
+from scalegp.kernels._covariance import Context, Covariance, Cross, Pullback
+from scalegp.kernels._profiles import Profile
+from scalegp.kernels._radial import RadialMatrix, radial_matrix
+from scalegp.kernels._terms import Direction, Term
 
 Names = str | tuple[str, ...] | list[str]
 Columns = int | str | tuple[int | str, ...] | list[int] | list[str] | None
@@ -80,6 +86,8 @@ def _internal_columns(columns: list[int], geographic: bool) -> tuple[list[int], 
 class Leaf(Covariance):
     """The covariance of a kernel that is not a sum or a product. It is a `Factor`.
 
+    Its matrix is `_between(embed(A), embed(B))`.
+
     Attributes:
         columns: The user's columns that it reads.
         inputs: The internal columns that it reads.
@@ -110,7 +118,8 @@ class Leaf(Covariance):
         self.columns = self._resolved_columns(context)
         self.on_globe = scaling.geographic and 0 in self.columns
         inputs, owners = _internal_columns(self.columns, scaling.geographic)
-        self.inputs = torch.from_numpy(np.array(inputs))
+        self._input_places = np.array(inputs)
+        self.inputs = torch.from_numpy(self._input_places)
         self.owners = torch.from_numpy(np.array(owners))
         self.centre = scaling.centre[self.inputs]
         self.scale = scaling.scale[self.inputs]
@@ -195,17 +204,46 @@ class Leaf(Covariance):
             )
         return values
 
-    def selected(self, A: Tensor) -> Tensor:
+    def selected(self, A: Array) -> Array:
         """The kernel's `inputs` among the columns of A (..., n, d), which may be A itself."""
-        return A if self._reads_all else A[..., self.inputs]
+        return A if self._reads_all else A[..., self._input_places]
 
-    def centred(self, A: Tensor) -> Tensor:
+    def centred(self, A: Array) -> Array:
         """The kernel's inputs in the user's units, less their mean."""
-        return self.selected(A) * self.scale.to(A)
+        return self.selected(A) * like(self.scale, A)
+
+    def raw(self, A: Array) -> Array:
+        """The kernel's inputs in the user's units."""
+        return self.centred(A) + like(self.centre, A)
 
     def widen(self, values: Tensor) -> Tensor:
         """Spread `values` (n, inputs) over all the internal columns, with zeros in the others."""
         return values.new_zeros(len(values), self._width).index_copy(1, self.inputs, values)
+
+    def embed(self, A: Array) -> Array:
+        return self.raw(A)
+
+    @abstractmethod
+    def _between(self, U: Array, V: Array, dtype: torch.dtype) -> Array:
+        """The covariances (..., n, m) between embedded points (..., n, k) and (..., m, k)."""
+
+    def matrix(self, A: Array, B: Array, dtype: torch.dtype = torch.float64) -> Array:
+        U = self.embed(A)
+        return self._between(U, U if B is A else self.embed(B), dtype)
+
+    def against(self, B: Array) -> Cross:
+        return partial(self._to_embedded, self.embed(B))
+
+    def _to_embedded(self, V: Array, A: Array) -> Array:
+        return self._between(self.embed(A), V, torch.float64)
+
+    def diagonal(self, A: Array) -> Array:
+        variance = self._variance.like(A)
+        return variance.expand(A.shape[:-1]) if isinstance(A, Tensor) else np.full(len(A), variance)
+
+    def coordinates(self, A: Tensor) -> Tensor:
+        """Without a length scale, nearness is that of the standardised inputs."""
+        return self.selected(A) / len(self.inputs) ** 0.5
 
     def variance(self) -> Tensor:
         return self._variance()
@@ -228,3 +266,55 @@ class Leaf(Covariance):
 
     def describe(self) -> Any:
         return clone(self.kernel).set_params(**self.numbers())
+
+
+class Radial(Leaf):
+    """A `Spectral` factor, which is a `profile` of the distance between embedded points."""
+
+    isotropic: bool
+
+    @property
+    @abstractmethod
+    def profile(self) -> Profile: ...
+
+    @property
+    def takes_arrays(self) -> bool:
+        return self.profile.distance == "euclidean"
+
+    def coordinates(self, A: Tensor) -> Tensor:
+        return self.embed(A)
+
+    @abstractmethod
+    def draw(self, source: Independent) -> Tensor: ...
+
+    @abstractmethod
+    def frequencies(self, draws: Tensor) -> Tensor: ...
+
+    def terms(self) -> list[Term]:
+        return [Term(stationary=(self,))]
+
+    def _between(self, U: Array, V: Array, dtype: torch.dtype) -> Array:
+        return radial_matrix(U, V, self._variance.like(U), self.profile, dtype, self.alpha())
+
+    def _embed_with_pullback(self, X: Array) -> tuple[Array, Pullback]:
+        """By autograd. A subclass may know a cheaper way."""
+        U = self.embed(torch.as_tensor(X))
+        return like(U.detach(), X), lambda by_points: [(U, by_points)]
+
+    def band(self, X: Array, start: int) -> tuple[Array, Pullback]:
+        if not self.takes_arrays:
+            return super().band(X, start)
+        profile, alpha = self.profile, self.alpha()
+        variance = math.exp(self._variance.value.item())
+        U, pull_points = self._embed_with_pullback(X)
+        stretched = U * profile.stretch
+        radial = RadialMatrix.of(stretched[start:], stretched, variance, profile, alpha is not None)
+
+        def pull_back(by_matrix: Array) -> list[tuple[Tensor, Array]]:
+            by_left, by_points, by_variance, by_alpha = radial.pull_back(by_matrix, True, True)
+            by_points[start:] += by_left
+            found = pull_points(by_points * profile.stretch)
+            found.append((self._variance.value, variance * by_variance))
+            return found if alpha is None else [*found, (alpha, by_alpha)]
+
+        return radial.correlations * variance, pull_back

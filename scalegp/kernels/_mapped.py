@@ -90,8 +90,8 @@ class FeatureCovariance(Leaf):
     def features(self, X: Tensor) -> Tensor:
         return self.variance().sqrt() * self.embed(X)
 
-    def matrix(self, A: Tensor, B: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
-        return (self.variance() * (self.embed(A) @ self.embed(B).mT)).to(dtype)
+    def _between(self, U: Tensor, V: Tensor, dtype: torch.dtype) -> Tensor:
+        return (self.variance() * (U @ V.mT)).to(dtype)
 
     def diagonal(self, A: Tensor) -> Tensor:
         return self.variance() * self.embed(A).square().sum(-1)

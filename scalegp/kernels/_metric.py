@@ -4,7 +4,6 @@ u = R x / lengthscale                with a given rotation R, or one that is lea
 u = (I + T') (R x / lengthscale)   with a learned shear T, which is strictly lower triangular
 """
 
-from abc import abstractmethod
 from itertools import product
 from typing import Any
 
@@ -14,13 +13,11 @@ import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
+from scalegp._numerics.linalg import Array, like
 from scalegp._numerics.parameters import Parameter, as_tensor
-from scalegp._numerics.randomness import Independent
-from scalegp.kernels._covariance import Context
-from scalegp.kernels._leaf import Leaf, median_distance
-from scalegp.kernels._profiles import Profile
-from scalegp.kernels._radial import radial_matrix
-from scalegp.kernels._terms import Direction, FrozenMetric, Term
+from scalegp.kernels._covariance import Context, Pullback
+from scalegp.kernels._leaf import Leaf, Radial, median_distance
+from scalegp.kernels._terms import Direction
 
 # The bound on each entry of a learned shear, or of a learned rotation's generator.
 _LARGEST_ENTRY = 50.0
@@ -93,6 +90,10 @@ class Metric(Leaf):
             self._lengthscale.free and not shared and "lengthscale" not in self._bounds
         )
         self._sheared = euclidean and lengthscales_are_free and not context.rigid
+        self._only_scales = kernel.rotation is None and not self.on_globe
+        self._held_mapping: Tensor | None = None
+        if not context.learn and not self._only_scales:
+            self._held_mapping = self.mapping()
 
     def _checked_rotation(self, rotation: Any, size: int) -> Tensor | None:
         if rotation is None:
@@ -132,7 +133,7 @@ class Metric(Leaf):
     def _triangle(self, entries: Parameter) -> Tensor:
         """The strictly lower triangular matrix (k, k) with these entries."""
         size = len(self.inputs)
-        rows, columns = (torch.from_numpy(index) for index in np.tril_indices(size, -1))
+        rows, columns = torch.tril_indices(size, size, -1, device=entries.value.device)
         return entries.value.new_zeros(size, size).index_put((rows, columns), entries.value)
 
     def _rigid_rotation(self) -> Tensor | None:
@@ -145,6 +146,8 @@ class Metric(Leaf):
 
     def mapping(self) -> Tensor:
         """The matrix (k, k) that takes the standardised `inputs` to coordinates."""
+        if self._held_mapping is not None:
+            return self._held_mapping
         lengthscale = self._lengthscale()
         # Off the globe, the inputs are the columns.
         if self.on_globe and lengthscale.ndim > 0:
@@ -156,15 +159,13 @@ class Metric(Leaf):
             return scaled
         return scaled + scaled @ self._triangle(self._learned_rotation)
 
-    def embed(self, A: Tensor) -> Tensor:
-        return self.selected(A) @ self.mapping().to(A)
+    def embed(self, A: Array) -> Array:
+        if self._only_scales:
+            return self.selected(A) * (like(self.scale, A) / self._lengthscale.like(A))
+        return self.selected(A) @ like(self.mapping(), A)
 
     def coordinates(self, A: Tensor) -> Tensor:
         return self.embed(A)
-
-    @torch.no_grad()
-    def frozen_metric(self) -> FrozenMetric:
-        return FrozenMetric(self.widen(self.mapping().T).T.numpy())
 
     def directions(self) -> list[Direction]:
         if self._learned_rotation is not None and self._learned_rotation.free:
@@ -196,19 +197,6 @@ class Metric(Leaf):
             pairs = [(source, target) for source, target in pairs if source >= target]
         return [Direction(mixing[pair], [pair]) for pair in pairs]
 
-    @abstractmethod
-    def _between(self, U: Tensor, V: Tensor, dtype: torch.dtype) -> Tensor:
-        """The covariances (..., n, m) between coordinates (..., n, k) and (..., m, k)."""
-
-    def matrix(self, A: Tensor, B: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
-        mapping = self.mapping().to(A)
-        U = self.selected(A) @ mapping
-        V = U if B is A else self.selected(B) @ mapping
-        return self._between(U, V, dtype)
-
-    def diagonal(self, A: Tensor) -> Tensor:
-        return self.variance().to(A).expand(A.shape[:-1])
-
     def frequencies(self, draws: Tensor) -> Tensor:
         return self.widen(draws @ self.mapping().T)
 
@@ -232,18 +220,12 @@ class Metric(Leaf):
         return numbers
 
 
-class MetricCovariance(Metric):
+class MetricCovariance(Metric, Radial):
     """One with a profile and a spectrum, which the quick routes need."""
 
-    @property
-    @abstractmethod
-    def profile(self) -> Profile: ...
-
-    @abstractmethod
-    def draw(self, source: Independent) -> Tensor: ...
-
-    def _between(self, U: Tensor, V: Tensor, dtype: torch.dtype) -> Tensor:
-        return radial_matrix(U, V, self.variance(), self.profile, dtype, self.alpha())
-
-    def terms(self) -> list[Term]:
-        return [Term(stationary=(self,))]
+    def _embed_with_pullback(self, X: Array) -> tuple[Array, Pullback]:
+        if not self._only_scales:
+            return super()._embed_with_pullback(X)
+        with torch.no_grad():
+            U = self.embed(X)
+        return U, lambda by_points: [self._lengthscale.summed(-U * by_points)]

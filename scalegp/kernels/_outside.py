@@ -129,16 +129,13 @@ class _PairCovariance(_WithNumbers):
         typical = float(self._at_no_distance(context.sample[0]).detach().mean())
         return context.target / (typical or 1.0)
 
-    def _raw(self, A: Tensor) -> Tensor:
-        return self.centred(A) + self.centre.to(A)
-
-    def _between(self, x: Tensor, z: Tensor) -> Tensor:
+    def _of_pairs(self, x: Tensor, z: Tensor) -> Tensor:
         shape = torch.broadcast_shapes(x.shape[:-1], z.shape[:-1])
         return self._formula(self.kernel.covariance, shape, x, z)
 
     def _at_no_distance(self, A: Tensor) -> Tensor:
-        points = self._raw(A)
-        variances = self._between(points, points)
+        points = self.raw(A)
+        variances = self._of_pairs(points, points)
         is_bad = ~(variances >= 0)
         if is_bad.any():
             raise ValueError(
@@ -147,15 +144,12 @@ class _PairCovariance(_WithNumbers):
             )
         return variances
 
-    def matrix(self, A: Tensor, B: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
-        values = self._between(self._raw(A)[..., None, :], self._raw(B)[..., None, :, :])
+    def _between(self, U: Tensor, V: Tensor, dtype: torch.dtype) -> Tensor:
+        values = self._of_pairs(U[..., None, :], V[..., None, :, :])
         return (self.variance() * values).to(dtype)
 
     def diagonal(self, A: Tensor) -> Tensor:
         return self.variance() * self._at_no_distance(A)
-
-    def coordinates(self, A: Tensor) -> Tensor:
-        return self.selected(A) / len(self.inputs) ** 0.5
 
 
 class _DistanceCovariance(_WithNumbers, Metric):

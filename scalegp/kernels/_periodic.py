@@ -10,16 +10,16 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from scalegp._numerics.linalg import Array, namespace
 from scalegp._numerics.parameters import as_tensor
 from scalegp._numerics.randomness import Independent
 from scalegp._runtime.memory import spans
 from scalegp.kernels._bounds import Bounds
-from scalegp.kernels._covariance import Context, Covariance
+from scalegp.kernels._covariance import Context, Covariance, Pullback
 from scalegp.kernels._kernel import Kernel
-from scalegp.kernels._leaf import Columns, Leaf, Names
+from scalegp.kernels._leaf import Columns, Names, Radial
 from scalegp.kernels._profiles import GaussianProfile
-from scalegp.kernels._radial import radial_matrix
-from scalegp.kernels._terms import Direction, FrozenMetric, Term
+from scalegp.kernels._terms import Direction
 
 # The periodogram is searched in steps of this many cycles over the extent of the data.
 _CYCLE_STEP = 0.125
@@ -79,7 +79,7 @@ def _strongest_period(x: Tensor, y: Tensor, shortest: float, longest: float) -> 
     return extent / float(cycles[torch.cat(amplitudes).argmax()])
 
 
-class _PeriodicCovariance(Leaf):
+class _PeriodicCovariance(Radial):
     """Its coordinates are the cosines of all its inputs, and then their sines."""
 
     isotropic = False
@@ -115,21 +115,28 @@ class _PeriodicCovariance(Leaf):
         )
         self._variance = self.number("variance", "variance", context, lambda: context.target)
 
-    def _angles(self, A: Tensor) -> Tensor:
-        return 2 * math.pi * self.centred(A) / self._period().to(A)
+    def _angles(self, A: Array) -> Array:
+        return 2 * math.pi * self.centred(A) / self._period.like(A)
 
-    def embed(self, A: Tensor) -> Tensor:
+    def embed(self, A: Array) -> Array:
         angle = self._angles(A)
-        radius = 1 / self._lengthscale().to(A)
-        return torch.cat([radius * angle.cos(), radius * angle.sin()], -1)
+        radius = 1 / self._lengthscale.like(A)
+        xp = namespace(A)
+        return xp.concatenate([radius * xp.cos(angle), radius * xp.sin(angle)], -1)
 
-    def coordinates(self, A: Tensor) -> Tensor:
-        return self.embed(A)
+    def _embed_with_pullback(self, X: Array) -> tuple[Array, Pullback]:
+        if isinstance(X, Tensor):
+            return super()._embed_with_pullback(X)
+        U, angle = self.embed(X), self._angles(X)
 
-    @torch.no_grad()
-    def frozen_metric(self) -> FrozenMetric:
-        to_angles = (2 * math.pi * self.scale / self._period()).diag()
-        return FrozenMetric(self.widen(to_angles).T.numpy(), 1 / self._lengthscale().numpy())
+        def pull_back(by_points: np.ndarray) -> list[tuple[Tensor, Array]]:
+            (cos, sin), (by_cos, by_sin) = np.hsplit(U, 2), np.hsplit(by_points, 2)
+            return [
+                self._lengthscale.summed(-cos * by_cos - sin * by_sin),
+                self._period.summed(angle * (sin * by_cos - cos * by_sin)),
+            ]
+
+        return U, pull_back
 
     def tangents(self, A: Tensor) -> Tensor:
         """The derivative of each coordinate by the logarithm of its frequency."""
@@ -153,12 +160,6 @@ class _PeriodicCovariance(Leaf):
                 directions.append(Direction(-logarithm, pairs))
         return directions
 
-    def matrix(self, A: Tensor, B: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
-        return radial_matrix(self.embed(A), self.embed(B), self.variance(), self.profile, dtype)
-
-    def diagonal(self, A: Tensor) -> Tensor:
-        return self.variance().to(A).expand(A.shape[:-1])
-
     def draw(self, source: Independent) -> Tensor:
         """Whole harmonics, whose law is that of a difference of two Poisson counts."""
         rate = 0.5 / self._lengthscale().detach().numpy() ** 2
@@ -166,6 +167,3 @@ class _PeriodicCovariance(Leaf):
 
     def frequencies(self, draws: Tensor) -> Tensor:
         return self.widen(2 * math.pi * draws * self.scale / self._period())
-
-    def terms(self) -> list[Term]:
-        return [Term(stationary=(self,))]

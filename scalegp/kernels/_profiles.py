@@ -1,4 +1,4 @@
-"""Each kernel's correlation c as a function of one number r, in torch.
+"""Each kernel's correlation c as a function of one number r, on tensors or arrays.
 
 The formulas are those of Rasmussen and Williams (2006, section 4.2). `_compiled_profiles.py` has
 their compiled twins, in the same order.
@@ -15,11 +15,15 @@ import torch
 from scipy import special
 from torch import Tensor
 
+from scalegp._numerics.linalg import Array, like, multiply_add, namespace
+from scalegp._runtime.devices import on_host
+
 _LOG2_E = math.log2(math.e)
 # Correlations below exp(-60) are zero for every purpose, and smaller ones are slow subnormals.
 _LARGEST_EXPONENT = 60.0
 # Points that are closer than this coincide. A profile with a kink gets the slope 0 there.
 _COINCIDENT = 1e-12
+_WORTH_TORCH = 8000  # entries, from which its quicker exponential repays its slower calls
 
 
 class Family(IntEnum):
@@ -57,21 +61,32 @@ class Profile(ABC):
         """Its compiled twin, if it has one."""
 
     @abstractmethod
-    def __call__(self, r: Tensor, with_slope: bool = False) -> tuple[Tensor, Tensor | None]:
+    def __call__(self, r: Array, with_slope: bool = False) -> tuple[Array, Array | None]:
         """`c(r)`, and if asked the slope `-c'(r) / r`.
 
         A profile of the Euclidean distance may overwrite `r`. The others have no slope, and are
         left to autograd.
         """
 
-    def by_alpha(self, r: Tensor) -> Tensor:
+    def by_alpha(self, r: Array) -> Array:
         """The derivative of `c(r)` by the shape parameter."""
-        return torch.zeros_like(r)
+        return namespace(r).zeros_like(r)
 
 
-def _exp_neg(x: Tensor) -> Tensor:
-    """`exp(-x)`, through `exp2`, which is twice as fast. Clamps `x` in place."""
-    return x.clamp_(max=_LARGEST_EXPONENT).mul(-_LOG2_E).exp2_()
+def _exp_neg(x: Array) -> Array:
+    """`exp(-x)`, through torch's `exp2`, which is 2 to 3 times as fast. Clamps `x` in place."""
+    if isinstance(x, Tensor):
+        return x.clamp_(max=_LARGEST_EXPONENT).mul(-_LOG2_E).exp2_()
+    if x.size > _WORTH_TORCH:
+        return _exp_neg(torch.from_numpy(x)).numpy()
+    return np.exp(-np.minimum(x, _LARGEST_EXPONENT, out=x))
+
+
+def _over_distance(values: Array, r: Array) -> Array:
+    """`values / r`, and 0 where points coincide."""
+    ratio = values / r.clip(_COINCIDENT)
+    ratio[r < _COINCIDENT] = 0
+    return ratio
 
 
 @dataclass(frozen=True)
@@ -80,8 +95,10 @@ class GaussianProfile(Profile):
 
     family = Family.GAUSSIAN
 
-    def __call__(self, r: Tensor, with_slope: bool = False) -> tuple[Tensor, Tensor | None]:
-        value = _exp_neg(r.square_().mul_(0.5))
+    def __call__(self, r: Array, with_slope: bool = False) -> tuple[Array, Array | None]:
+        r *= r
+        r *= 0.5
+        value = _exp_neg(r)
         return value, value
 
 
@@ -99,33 +116,34 @@ class MaternProfile(Profile):
     def family(self) -> Family | None:
         return Family(round(2 * self.nu)) if self.nu in (0.5, 1.5, 2.5) else None
 
-    def __call__(self, r: Tensor, with_slope: bool = False) -> tuple[Tensor, Tensor | None]:
+    def __call__(self, r: Array, with_slope: bool = False) -> tuple[Array, Array | None]:
         if self.nu not in (0.5, 1.5, 2.5):
             return self._by_bessel_functions(r, with_slope)
         exponential = _exp_neg(r)
         if self.nu == 0.5:
-            slope = (exponential / r).masked_fill_(r < _COINCIDENT, 0.0) if with_slope else None
+            slope = _over_distance(exponential, r) if with_slope else None
             return exponential, slope
         if self.nu == 1.5:
             # (1 + r) exp(-r)
-            return torch.addcmul(exponential, r, exponential, out=r), exponential
+            return multiply_add(exponential, r, exponential, out=r), exponential
         # (1 + r + r^2 / 3) exp(-r)
-        first_order = torch.addcmul(exponential, r, exponential)
-        value = torch.addcmul(first_order, r.square_(), exponential, value=1 / 3, out=r)
-        slope = first_order.div_(3) if with_slope else None
+        first_order = multiply_add(exponential, r, exponential)
+        r *= r
+        value = multiply_add(first_order, r, exponential, 1 / 3, out=r)
+        slope = namespace(r).multiply(first_order, 1 / 3, out=first_order) if with_slope else None
         return value, slope
 
-    def _by_bessel_functions(self, r: Tensor, with_slope: bool) -> tuple[Tensor, Tensor | None]:
+    def _by_bessel_functions(self, r: Array, with_slope: bool) -> tuple[Array, Array | None]:
         apart = r > _COINCIDENT
-        x = r.double().clamp(_COINCIDENT, 600).cpu().numpy()
+        x = np.asarray(on_host(r), float).clip(_COINCIDENT, 600)
         # `kve` is K times exp(x), which the last term takes out again.
         log_front = (1 - self.nu) * math.log(2) - math.lgamma(self.nu) - x
 
-        def of_order(order: float) -> Tensor:
+        def of_order(order: float) -> Array:
             values = np.exp(log_front + order * np.log(x)) * special.kve(order, x)
-            return torch.from_numpy(values).to(r)
+            return like(torch.from_numpy(values), r)
 
-        value = of_order(self.nu).where(apart, 1.0)
+        value = namespace(r).where(apart, of_order(self.nu), 1.0)
         slope = of_order(self.nu - 1) * apart if with_slope else None
         return value, slope
 
@@ -137,16 +155,19 @@ class RationalProfile(Profile):
     alpha: float
     family = Family.RATIONAL
 
-    def __call__(self, r: Tensor, with_slope: bool = False) -> tuple[Tensor, Tensor | None]:
-        excess = r.square_().div_(2 * self.alpha)
-        value = _exp_neg(excess.log1p().mul_(self.alpha))
-        slope = value / excess.add_(1) if with_slope else None
+    def __call__(self, r: Array, with_slope: bool = False) -> tuple[Array, Array | None]:
+        r *= r
+        r /= 2 * self.alpha
+        exponent = namespace(r).log1p(r)
+        exponent *= self.alpha
+        value = _exp_neg(exponent)
+        slope = value / (1 + r) if with_slope else None
         return value, slope
 
-    def by_alpha(self, r: Tensor) -> Tensor:
-        excess = r.square().div_(2 * self.alpha)
-        log_slope = (excess / (1 + excess)).sub_(excess.log1p())
-        return log_slope.mul_(self(r.clone())[0])
+    def by_alpha(self, r: Array) -> Array:
+        excess = r * r / (2 * self.alpha)
+        logarithm = namespace(r).log1p(excess)
+        return (excess / (1 + excess) - logarithm) * _exp_neg(self.alpha * logarithm)
 
 
 @dataclass(frozen=True)
@@ -155,9 +176,11 @@ class CauchyProfile(Profile):
 
     family = Family.CAUCHY
 
-    def __call__(self, r: Tensor, with_slope: bool = False) -> tuple[Tensor, Tensor | None]:
-        value = r.square_().add_(1).reciprocal_()
-        slope = value.square().mul_(2) if with_slope else None
+    def __call__(self, r: Array, with_slope: bool = False) -> tuple[Array, Array | None]:
+        r *= r
+        r += 1
+        value = namespace(r).reciprocal(r, out=r)
+        slope = 2 * value * value if with_slope else None
         return value, slope
 
 
@@ -167,12 +190,10 @@ class SphericalProfile(Profile):
 
     family = Family.SPHERICAL
 
-    def __call__(self, r: Tensor, with_slope: bool = False) -> tuple[Tensor, Tensor | None]:
-        r.clamp_(max=1)
-        slope = None
-        if with_slope:
-            slope = r.reciprocal().sub_(r).mul_(1.5).masked_fill_(r < _COINCIDENT, 0.0)
-        value = (1 - r).square_().mul_(r.mul_(0.5).add_(1))
+    def __call__(self, r: Array, with_slope: bool = False) -> tuple[Array, Array | None]:
+        r = r.clip(max=1)
+        slope = _over_distance(1.5 * (1 - r * r), r) if with_slope else None
+        value = (1 - r) ** 2 * (1 + r / 2)
         return value, slope
 
 
@@ -183,7 +204,7 @@ class LaplacianProfile(Profile):
     distance = "cityblock"
     family = Family.LAPLACIAN
 
-    def __call__(self, r: Tensor, with_slope: bool = False) -> tuple[Tensor, Tensor | None]:
+    def __call__(self, r: Array, with_slope: bool = False) -> tuple[Array, Array | None]:
         return torch.exp(-r), None
 
 
@@ -195,7 +216,7 @@ class LabelProfile(Profile):
     distance = "label"
     family = Family.LABEL
 
-    def __call__(self, r: Tensor, with_slope: bool = False) -> tuple[Tensor, Tensor | None]:
+    def __call__(self, r: Array, with_slope: bool = False) -> tuple[Array, Array | None]:
         return torch.exp(-self.alpha * r), None
 
 
@@ -211,5 +232,5 @@ class PowerProfile(Profile):
     def family(self) -> Family | None:
         return Family.LINEAR if self.degree == 1 and not self.has_offset else None
 
-    def __call__(self, r: Tensor, with_slope: bool = False) -> tuple[Tensor, Tensor | None]:
+    def __call__(self, r: Array, with_slope: bool = False) -> tuple[Array, Array | None]:
         return r**self.degree, None

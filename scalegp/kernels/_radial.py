@@ -6,11 +6,14 @@ Autograd would keep a dozen full-size temporaries. Here a profile works in place
 own slope, and the backward pass is one elementwise product and two thin matrix products.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from scipy.spatial.distance import cdist
 from torch import Tensor
 
+from scalegp._numerics.linalg import Array, namespace
 from scalegp.kernels._profiles import Profile
 
 # In length scales. Further from the origin, a matrix product would lose the offsets to rounding.
@@ -44,8 +47,10 @@ def _by_one_product(left: Tensor, right: Tensor) -> Tensor:
     return squares.sqrt_()
 
 
-def _distances(left: Tensor, right: Tensor) -> Tensor:
+def _distances(left: Array, right: Array) -> Array:
     """(..., n, m) between points (..., n, k) and (..., m, k)."""
+    if isinstance(left, np.ndarray):
+        return cdist(left, right)
     if left.dtype == torch.float64:
         if left.shape[-1] >= _MANY_AXES and left.ndim == right.ndim == 2:
             return _by_one_product(left, right)
@@ -59,26 +64,58 @@ def _distances(left: Tensor, right: Tensor) -> Tensor:
     return (left @ right.mT).clamp_(min=0).sqrt_()
 
 
-def _may_lose_digits(points: Tensor) -> bool:
+def _may_lose_digits(points: Array) -> bool:
     """Whether points (..., n, k) may lie so far out that a product would lose their offsets."""
-    if points.dtype != torch.float64 or not points.numel():
+    if points.dtype.itemsize < 8 or 0 in points.shape:
         return False
-    if not points.is_cpu and points.shape[-1] < _MANY_AXES:
+    if isinstance(points, Tensor) and not points.is_cpu and points.shape[-1] < _MANY_AXES:
         return True  # to look would mean waiting for the GPU
-    return bool(points.abs().max() > _FAR)
+    return bool(abs(points).max() > _FAR)
 
 
-def weighted_offsets(weights: Tensor, left: Tensor, right: Tensor) -> Tensor:
+def _weighted_offsets(weights: Array, left: Array, right: Array) -> Array:
     """`sum_j weights_ij (right_j - left_i)`, (..., n, k), for weights (..., n, m)."""
     if _may_lose_digits(left):
         offsets = (right[..., None, :, k] - left[..., k, None] for k in range(left.shape[-1]))
-        return torch.stack([(weights * offset).sum(-1) for offset in offsets], -1)
-    # The product is quickest when it runs along the weights' rows in memory.
-    pulls = weights @ right if weights.is_contiguous() else (right.mT @ weights.mT).mT
-    return pulls - weights.sum(-1, keepdim=True) * left
+        return namespace(left).stack([(weights * offset).sum(-1) for offset in offsets], -1)
+    # Torch's product is quickest when it runs along the weights' rows in memory.
+    is_transposed = isinstance(weights, Tensor) and not weights.is_contiguous()
+    pulls = (right.mT @ weights.mT).mT if is_transposed else weights @ right
+    return pulls - weights.sum(-1)[..., None] * left
 
 
-class _Radial(torch.autograd.Function):
+class RadialMatrix(NamedTuple):
+    """The correlations between stretched points, with all that the gradient of K needs."""
+
+    left: Array
+    right: Array
+    variance: Array
+    correlations: Array
+    slopes: Array
+    by_alpha: Array | None
+
+    @classmethod
+    def of(
+        cls, left: Array, right: Array, variance: Array, profile: Profile, learns_alpha: bool
+    ) -> "RadialMatrix":
+        distances = _distances(left, right)
+        by_alpha = profile.by_alpha(distances) if learns_alpha else None
+        return cls(left, right, variance, *profile(distances, with_slope=True), by_alpha)
+
+    def pull_back(self, by_matrix: Array, to_left: bool, to_right: bool) -> tuple[Array, ...]:
+        """From a gradient in K, those in any points asked for, in the variance, and in alpha."""
+        left, right, variance = self.left, self.right, self.variance
+        weights = by_matrix * self.slopes
+        flat = by_matrix.reshape(-1)
+        return (
+            variance * _weighted_offsets(weights, left, right) if to_left else None,
+            variance * _weighted_offsets(weights.mT, right, left) if to_right else None,
+            flat @ self.correlations.reshape(-1),
+            None if self.by_alpha is None else variance * (flat @ self.by_alpha.reshape(-1)),
+        )
+
+
+class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -88,52 +125,35 @@ class _Radial(torch.autograd.Function):
         alpha: Tensor | None,
         profile: Profile,
     ) -> Tensor:
-        distances = _distances(left, right)
-        learns_alpha = ctx.needs_input_grad[3]
-        by_alpha = profile.by_alpha(distances) if learns_alpha else None
-        value, slope = profile(distances, with_slope=True)
-        ctx.save_for_backward(left, right, variance, value, slope, by_alpha)
-        return value * variance
+        radial = RadialMatrix.of(left, right, variance, profile, ctx.needs_input_grad[3])
+        ctx.save_for_backward(*radial)
+        return radial.correlations * variance
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        left, right, variance, value, slope, by_alpha = ctx.saved_tensors
-        needs_left, needs_right, needs_variance, needs_alpha, _ = ctx.needs_input_grad
-        weighted = grad * slope
-        to_left = to_right = to_variance = to_alpha = None
-        if needs_left:
-            to_left = weighted_offsets(weighted, left, right)
-            to_left = (variance * to_left).sum_to_size(left.shape)
-        if needs_right:
-            to_right = weighted_offsets(weighted.mT, right, left)
-            to_right = (variance * to_right).sum_to_size(right.shape)
-        if needs_variance:
-            to_variance = grad.reshape(-1) @ value.reshape(-1)
-        if needs_alpha:
-            to_alpha = variance * (grad.reshape(-1) @ by_alpha.reshape(-1))
-        return to_left, to_right, to_variance, to_alpha, None
+        # Autograd sums the points' gradients over any batch dimensions that were broadcast.
+        return *RadialMatrix(*ctx.saved_tensors).pull_back(grad, *ctx.needs_input_grad[:2]), None
 
 
 def radial_matrix(
-    left: Tensor,
-    right: Tensor,
-    variance: Tensor,
+    left: Array,
+    right: Array,
+    variance: Array,
     profile: Profile,
     dtype: torch.dtype,
     alpha: Tensor | None = None,
-) -> Tensor:
+) -> Array:
     """`variance * c(|left_i - right_j|)`, (..., n, m), for points (..., n, k) and (..., m, k).
 
     `alpha` is the profile's shape parameter, as the tensor that should get its gradient.
     """
-    left = (left * profile.stretch).to(dtype)
-    right = (right * profile.stretch).to(dtype)
-    variance = variance.to(left)
-    alpha = None if alpha is None else alpha.to(left)
-    if any(
-        tensor is not None and tensor.requires_grad for tensor in (left, right, variance, alpha)
-    ):
-        return _Radial.apply(left, right, variance, alpha, profile)
+    left, right = left * profile.stretch, right * profile.stretch
+    if isinstance(left, Tensor):
+        left, right, variance = left.to(dtype), right.to(dtype), variance.to(dtype)
+        alpha = None if alpha is None else alpha.to(left)
+        if any(part is not None and part.requires_grad for part in (left, right, variance, alpha)):
+            return _Differentiable.apply(left, right, variance, alpha, profile)
     value, _ = profile(_distances(left, right))
-    return value.mul_(variance)
+    value *= variance
+    return value

@@ -43,17 +43,10 @@ class _TanimotoCovariance(Leaf):
         super().__init__(kernel, context, ("variance",))
         self._variance = self.number("variance", "variance", context, lambda: context.target)
 
-    def embed(self, A: Tensor) -> Tensor:
-        return self.centred(A) + self.centre.to(A)
-
-    def matrix(self, A: Tensor, B: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
-        left, right = self.embed(A), self.embed(B)
-        shared = left @ right.mT
-        either = left.square().sum(-1)[..., None] + right.square().sum(-1)[..., None, :] - shared
+    def _between(self, U: Tensor, V: Tensor, dtype: torch.dtype) -> Tensor:
+        shared = U @ V.mT
+        either = U.square().sum(-1)[..., None] + V.square().sum(-1)[..., None, :] - shared
         return (self.variance() * (shared + _EMPTY) / (either + _EMPTY)).to(dtype)
-
-    def diagonal(self, A: Tensor) -> Tensor:
-        return self.variance().to(A).expand(A.shape[:-1])
 
     def coordinates(self, A: Tensor) -> Tensor:
         bits = self.embed(A)

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import NamedTuple, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,25 +29,6 @@ class Direction(NamedTuple):
 
     amount: Tensor
     pairs: list[tuple[int, int]]
-
-
-@dataclass(frozen=True)
-class FrozenMetric:
-    """A factor's `embed` in NumPy, at fixed parameters.
-
-    Attributes:
-        mapping: (d, k), from standardised inputs to coordinates, or to angles.
-        radii: If there are any, each angle is wrapped round a circle of this radius.
-    """
-
-    mapping: np.ndarray
-    radii: np.ndarray | None = None
-
-    def __call__(self, X: np.ndarray) -> np.ndarray:
-        mapped = X @ self.mapping
-        if self.radii is None:
-            return mapped
-        return np.hstack([self.radii * np.cos(mapped), self.radii * np.sin(mapped)])
 
 
 class Factor(Protocol):
@@ -99,8 +79,6 @@ class Spectral(Factor, Protocol):
     def frequencies(self, draws: Tensor) -> Tensor:
         """Angular frequencies (count, d) for standardised inputs, differentiable in the scales."""
 
-    def frozen_metric(self) -> FrozenMetric: ...
-
 
 class Finite(Protocol):
     """A map to `size` features, whose dot product is a kernel."""
@@ -131,11 +109,6 @@ class Term:
     def varying_factors(self) -> tuple[Factor, ...]:
         """All but the constant ones, which count only in the variance."""
         return tuple(factor for factor in self.factors if not factor.is_constant)
-
-    @property
-    def is_radial(self) -> bool:
-        """Whether every factor is a function of a Euclidean distance."""
-        return all(factor.profile.distance == "euclidean" for factor in self.factors)
 
     @property
     def is_compiled(self) -> bool:

@@ -1,16 +1,20 @@
 """Hand-written gradients against central differences."""
 
+import sys
+
 import numpy as np
 import pytest
 import torch
+from scipy.stats import multivariate_normal
 
 from scalegp import GPRegressor
 from scalegp._numerics.linalg import FactorisationError, cholesky_each
 from scalegp.backends import FITC, RFF, VFE
-from scalegp.backends._exact.evidence import ExactEvidence, dense_objective
+from scalegp.backends._exact.evidence import ExactEvidence
 from scalegp.backends._lowrank.bound import full_objective
 from scalegp.kernels import (
     RBF,
+    Categorical,
     Cauchy,
     Constant,
     Laplacian,
@@ -20,6 +24,7 @@ from scalegp.kernels import (
     RationalQuadratic,
     Spherical,
 )
+from tests.helpers import wavy
 from tests.oracles import central_differences
 from tests.problems import posed, problem_of
 
@@ -48,19 +53,52 @@ def assert_gradient(objective, vector):
     np.testing.assert_allclose(objective()[1], expected, rtol=1e-4, atol=2e-6 * abs(expected).max())
 
 
-@pytest.mark.parametrize("kernel", [*STATIONARY, Polynomial()], ids=repr)
-def test_exact_evidence(kernel):
-    problem = problem_of(kernel, 300)
+def assert_evidence(problem, kernel):
+    """Its value against SciPy's density of contrasts that the trend does not reach."""
     prior = problem.bind(kernel)
-    vector = prior.vector(5)
-    data = problem.rows.load()
-    assert_gradient(
-        prior.with_hyperprior(vector, lambda: dense_objective(prior, data, vector)), vector
+    vector, data = prior.vector(5), problem.data
+    evidence = ExactEvidence(prior, data)
+    assert_gradient(prior.with_hyperprior(vector, lambda: evidence.with_gradient(vector)), vector)
+    with torch.no_grad():
+        C = (prior.covariance.matrix(data.X, data.X) + prior.noise_of(data).diag()).numpy()
+    Q, R = np.linalg.qr(prior.trend(data.X).numpy(), "complete")
+    contrasts = Q[:, R.shape[1] :].T
+    expected = multivariate_normal(cov=contrasts @ C @ contrasts.T).logpdf(
+        contrasts @ data.y.numpy()
     )
-    quick = ExactEvidence(prior, data, vector)
-    value, gradient = dense_objective(prior, data, vector)
-    np.testing.assert_allclose([quick.value(), quick()[0]], value, rtol=1e-9)
-    np.testing.assert_allclose(quick()[1], gradient, rtol=1e-6, atol=1e-8)
+    expected -= R.shape[1] * np.log(2 * np.pi) / 2 + np.log(abs(R.diagonal())).sum()
+    np.testing.assert_allclose([evidence.value(), evidence.with_gradient(vector)[0]], expected)
+
+
+@pytest.fixture(params=["arrays", "tensors", "tensors, twice"])
+def route(request, monkeypatch):
+    """Few rows take the ways of many, in several bands."""
+    module = sys.modules[ExactEvidence.__module__]
+    monkeypatch.setattr(module, "_BAND_ROWS", {np: 25, torch: 25})
+    if request.param != "arrays":
+        monkeypatch.setattr(module, "_ARRAYS_UP_TO", 0)
+    if request.param == "tensors, twice":
+        monkeypatch.setattr(module, "_PULLBACKS_UP_TO", 0)
+
+
+@pytest.mark.parametrize(
+    "kernel", [*STATIONARY, Polynomial(), Periodic(), Periodic(0.7, 2.0) + Constant()], ids=repr
+)
+def test_exact_evidence(kernel, route):
+    assert_evidence(problem_of(kernel, 60), kernel)
+
+
+@pytest.mark.parametrize("n_rows", [300, 600])
+def test_exact_evidence_of_many_rows_on_the_globe(n_rows):
+    assert_evidence(problem_of(Matern(), n_rows, geographic=True), Matern())
+
+
+@pytest.mark.parametrize("lengthscale", [None, 2.0])
+def test_exact_evidence_of_labels(lengthscale, route, rng):
+    X, y = wavy(60)
+    X = np.c_[X, rng.integers(3, size=(60, 2))]
+    kernel = Matern() * Categorical(lengthscale, columns=[2, 3]) + Categorical(columns=3)
+    assert_evidence(posed(GPRegressor(kernel), X, y, None), kernel)
 
 
 @pytest.mark.parametrize("kernel", STATIONARY, ids=repr)
@@ -92,15 +130,15 @@ def test_each_matrix_of_a_batch_gets_its_own_jitter_and_a_gradient():
         cholesky_each(-regular, least_scale=1.0)
 
 
-@pytest.mark.parametrize("n_rows", [200, 400])
+@pytest.mark.parametrize("n_rows", [200, 450])
 def test_exact_evidence_of_clusters_that_lie_very_far_apart(n_rows, rng):
     x = rng.uniform(size=(n_rows, 1)) + 1e5 * (np.arange(n_rows) % 2)[:, None]
     kernel = RBF(1.5, 1e3)
     problem = posed(GPRegressor(kernel, noise=0.01), x, np.sin(40 * x[:, 0]), None)
     prior = problem.bind(kernel)
     vector = prior.vector(n_rows)
-    evidence = ExactEvidence(prior, problem.data, vector)
-    point, (_, gradient) = vector.get(), evidence()
+    evidence = ExactEvidence(prior, problem.data)
+    point, (_, gradient) = vector.get(), evidence.with_gradient(vector)
 
     def value(moved):
         vector.set(moved)

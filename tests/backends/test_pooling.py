@@ -91,7 +91,9 @@ def test_the_objective_and_its_gradient_are_those_of_all_rows(has_known_noise):
     pooled = on_pools(problem, Pools(problem.data, None))
     prior = pooled.bind(Matern(1.5))
     vector = prior.vector(len(y))
-    exact = prior.with_hyperprior(vector, ExactEvidence(prior, pooled.data, vector))
+    exact = prior.with_hyperprior(
+        vector, lambda: ExactEvidence(prior, pooled.data).with_gradient(vector)
+    )
     assert_gradient(exact, vector)
 
     conditionals = Neighbourhood(prior.frozen().covariance, pooled.data, 0).conditionals(5, 100)

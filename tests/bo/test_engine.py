@@ -9,11 +9,11 @@ from botorch.acquisition.multi_objective import ExpectedHypervolumeImprovement
 from botorch.utils.multi_objective.box_decompositions import FastNondominatedPartitioning
 from botorch.utils.testing import MockModel, MockPosterior
 
-from scalegp import kernels
-from scalegp.bo import Categorical, Optimizer, Real, _surrogate
+from scalegp._runtime.settings import own_settings
+from scalegp.bo import Categorical, Optimizer, Real
 from scalegp.bo._acquisition import log_improvement
 from scalegp.bo._space import Space
-from tests import oracles
+from scalegp.bo._surrogate import Surrogate
 from tests.helpers import assert_agree, held, wave
 
 SPACE = Space([Real(0, 1), Categorical(list("abc")), Real(0, 1)])
@@ -21,28 +21,55 @@ U, POINTS = SPACE.spread(32, 0), SPACE.spread(8, 1)
 y = wave(U) + U[:, 1] / 2
 
 
+def fitted(space, U, y):
+    with own_settings():
+        return Surrogate.fit(space, U, y)
+
+
 def test_the_surrogate_is_the_regressor_with_its_kernel():
-    surrogate = _surrogate.fit_surrogate(SPACE, U, y + 0.1 * np.sin(999 * U[:, 0]))
-    own = surrogate.kernel
-    kernel = kernels.Matern(2.5, own.lengthscales, own.variance, columns=[0, 2])
-    kernel *= kernels.Categorical(1 / own.rates[0], 1.0, columns=[1])
-    gp = held(kernel, own.noise, mean=surrogate.level).fit(U, y + 0.1 * np.sin(999 * U[:, 0]))
+    noisy = y + 0.1 * np.sin(999 * U[:, 0])
+    surrogate = fitted(SPACE, U, noisy)
+    kernel = surrogate.posterior.prior.covariance.describe()
+    gp = held(kernel, surrogate.noise, mean="constant").fit(U, noisy)
     assert_agree(surrogate.moments(POINTS), gp.predict(POINTS, True, latent=True), 1e-7)
-    _, covariance = gp.predict(POINTS, return_cov=True, latent=True)
-    left = covariance.diagonal() - covariance[0] ** 2 / covariance[0, 0]
-    assert_agree(surrogate.believing(POINTS[:1]).moments(POINTS)[1] ** 2, left, 1e-6)
 
 
-def test_the_gradient_of_its_evidence(rng):
-    space = Space([Real(0, 1), Categorical(list("abc"), [[1.0], [2.0], [7.0]]), Real(0, 1)])
-    distances = _surrogate._level_distances(space, U, U)
+@pytest.mark.parametrize("n_rows", [32, 256, 2048])
+def test_believing_is_conditioning_on_the_mean(n_rows, rng):
+    U = SPACE.spread(n_rows, 0)
+    surrogate = fitted(SPACE, U, np.sin(40 * U).sum(1) + 0.1 * rng.standard_normal(n_rows))
+    mean, covariance = (part.numpy() for part in surrogate.posterior.joint(torch.tensor(POINTS)))
+    explained = covariance[:, :3] @ np.linalg.solve(covariance[:3, :3], covariance[:3])
+    new_mean, std = surrogate.believing(POINTS[:2]).believing(POINTS[2:3]).moments(POINTS)
+    assert_agree(new_mean, mean, 1e-6)
+    np.testing.assert_allclose(std**2, (covariance - explained).diagonal(), atol=2e-6)
 
-    def evidence(logarithms):
-        return _surrogate.evidence(_surrogate.Kernel.of(space, logarithms), U, y, distances)
 
-    point = rng.normal(-1, 0.5, 6)
-    expected = oracles.central_differences(lambda values: evidence(values)[0], point)
-    assert_agree(evidence(point)[1], expected, 1e-5)
+@pytest.mark.parametrize("n_levels", [3, 450])
+@pytest.mark.parametrize("n_rows", [32, 512])
+def test_levels_are_correlated_by_their_descriptors(n_levels, n_rows, rng):
+    sizes = rng.uniform(size=(n_levels, 1))
+    space = Space([Categorical(range(n_levels), sizes)])
+    U = space.spread(n_rows, 0)
+    levels = U[:, 0].astype(int)
+    surrogate = fitted(space, U, 3 * sizes[levels, 0] + 0.1 * rng.standard_normal(n_rows))
+    covariance = surrogate.posterior.prior.covariance
+    of_labels, variance, of_sizes, _ = (one().item() for one in covariance.parameters())
+    squares = (sizes - sizes.T) ** 2
+    sampled = squares[:: max(n_levels // 200, 1), :: max(n_levels // 200, 1)]
+    squares /= sampled.sum() / (sampled.size - len(sampled))
+    expected = variance * np.exp(-(squares > 0).astype(float) / of_labels - squares / of_sizes)
+    assert_agree(covariance.matrix(U, U), expected[np.ix_(levels, levels)], 1e-9)
+    assert of_labels > of_sizes
+
+
+def test_a_search_ignores_the_callers_torch_modes():
+    def asked():
+        return Optimizer([(0, 1)] * 2, n_initial=4).tell(U[:, ::2], y).ask(2)
+
+    with torch.inference_mode():
+        inside = asked()
+    assert (inside == asked()).all()
 
 
 def test_log_improvement_is_botorchs_far_into_the_tail():

@@ -4,11 +4,12 @@ log p(y) = -(r' C^-1 r + log |C| + log |H' C^-1 H|) / 2 + constant,    r = y - H
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 from scalegp._data.rows import Batch
-from scalegp._numerics.optimize import Trace, fisher_scoring, lbfgs
+from scalegp._numerics.optimize import Objective, Trace, fisher_scoring, lbfgs
 from scalegp._numerics.parameters import ParameterVector
 from scalegp._runtime.checkpoint import Checkpoint
 from scalegp._runtime.progress import Tick, no_tick
@@ -29,9 +30,11 @@ def _tolerance(n_rows: int) -> float:
     return max(1e-4, min(1e-7 * n_rows**2, 1e-4 * n_rows))
 
 
-def exact_score(prior: Prior, data: Batch) -> Callable[[], float]:
-    """The evidence of `data` at whatever values the prior has when this is called."""
-    return ExactEvidence(prior, data, prior.vector(len(data.y))).value
+def _objective(
+    prior: Prior, data: Batch, vector: ParameterVector, checkpoint: Checkpoint
+) -> Objective:
+    evidence = partial(ExactEvidence(prior, data).with_gradient, vector)
+    return checkpoint.remembering("exact evidence", prior.with_hyperprior(vector, evidence))
 
 
 def maximise_exact(
@@ -47,17 +50,16 @@ def maximise_exact(
     vector = prior.vector(len(data.y))
     if not vector.size:
         return Trace()
-    objective = prior.with_hyperprior(vector, ExactEvidence(prior, data, vector))
-    recorded = checkpoint.remembering("exact evidence", objective)
+    objective = _objective(prior, data, vector, checkpoint)
     tolerance = tolerance or _tolerance(len(data.y))
-    return lbfgs(recorded, vector, max_iter=max_iter, tolerance=tolerance, tick=tick)
+    return lbfgs(objective, vector, max_iter=max_iter, tolerance=tolerance, tick=tick)
 
 
 def _guessed_curvature(
     prior: Prior, rows: Batch, vector: ParameterVector, n_rows: int
 ) -> np.ndarray:
     """Minus the second derivatives (p, p) of the objective of `n_rows`, from those of a few."""
-    evidence = ExactEvidence(prior, rows, vector)
+    evidence = partial(ExactEvidence(prior, rows).with_gradient, vector)
     point = vector.get()
     _, gradient = evidence()
     falls = []
@@ -83,7 +85,7 @@ class ExactLearner(Learner):
         return self.problem.rows.count > self.problem.tuning.exact_is_quick_up_to
 
     def start_score(self, prior: Prior) -> Callable[[], float]:
-        return exact_score(prior, self.problem.data)
+        return ExactEvidence(prior, self.problem.data).value
 
     def _by_newton(self, prior: Prior) -> Trace | None:
         """L-BFGS spends most of its steps on learning a curvature that a few rows give cheaply.
@@ -97,10 +99,9 @@ class ExactLearner(Learner):
             return None
         few = problem.sample.take(slice(_PROBED_ROWS))
         curvature = _guessed_curvature(prior, few, vector, n_rows)
-        objective = prior.with_hyperprior(vector, ExactEvidence(prior, problem.data, vector))
-        recorded = problem.checkpoint.remembering("exact evidence", objective)
+        objective = _objective(prior, problem.data, vector, problem.checkpoint)
         trace = fisher_scoring(
-            lambda: (*recorded(), curvature),
+            lambda: (*objective(), curvature),
             vector,
             max_iter=min(self._max_iter, _MOST_NEWTON_STEPS),
             tolerance=_tolerance(n_rows) / 2,

@@ -14,7 +14,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from scipy.linalg import lapack
 from torch import Tensor
 
 from scalegp._bases.prior_paths import PriorPaths, normal_like
@@ -23,7 +22,6 @@ from scalegp._data.samples import places_of
 from scalegp._evaluation.folds import Folds
 from scalegp._numerics.linalg import (
     add_diagonal,
-    cholesky,
     invert_lower,
     lower_product,
     mirror_lower,
@@ -31,19 +29,16 @@ from scalegp._numerics.linalg import (
     solve_lower_transposed,
     try_cholesky,
 )
-from scalegp._runtime.memory import require_matrix, spans
+from scalegp._runtime.memory import require_matrix
 from scalegp.backends._elimination import Precision, gathered
-from scalegp.backends._few_points import QuickKernel
+from scalegp.backends._exact.evidence import ExactEvidence, TrendFit
 from scalegp.backends._posterior import Means, Paths, Posterior
 from scalegp.backends._prior import Prior
-from scalegp.backends._trend_estimate import (
-    Projection,
-    TrendEstimate,
-    from_columns,
-    trend_and_target,
-)
+from scalegp.backends._trend_estimate import trend_and_target
+from scalegp.kernels._covariance import Cross
 
-BAND_ROWS = 256
+# With so few rows, a new factor is quicker than extending the old one.
+_REFACTORISED_UP_TO = 100
 
 
 def require_dense(n_rows: int, device: torch.device, copies: int) -> None:
@@ -56,35 +51,6 @@ def require_dense(n_rows: int, device: torch.device, copies: int) -> None:
         remedy='Use backend="auto", or one that scales: "vecchia", "svgp", "vfe" or "rff".',
         device=device,
     )
-
-
-def factorise(prior: Prior, data: Batch, bands: list[Tensor] | None = None) -> tuple[Tensor, float]:
-    """The factor of `K + noise`, and its jitter. Fills the lower triangle only, band by band.
-
-    The bands of K, with their autograd graphs, are appended to `bands` if it is given.
-    """
-    matrix = data.X.new_empty(len(data.X), len(data.X))
-    for part in spans(len(data.X), BAND_ROWS):
-        band = prior.covariance.matrix(data.X[part], data.X[: part.stop])
-        matrix[part, : part.stop] = band.detach()
-        if bands is not None:
-            bands.append(band)
-    matrix.diagonal().add_(prior.noise_of(data).detach())
-    return cholesky(matrix)
-
-
-def estimate_trend(prior: Prior, data: Batch, factor: Tensor) -> tuple[TrendEstimate, Projection]:
-    """Generalised least squares, given the factor L."""
-    whitened = solve_lower(factor, trend_and_target(prior, data))
-    return from_columns(prior.trend, whitened, 2 * float(factor.diagonal().log().sum()))
-
-
-@torch.no_grad()
-def dense_evidence(prior: Prior, data: Batch) -> float:
-    """The restricted log evidence."""
-    factor, _ = factorise(prior, data)
-    estimate, _ = estimate_trend(prior, data, factor)
-    return estimate.restricted
 
 
 class _Parts(NamedTuple):
@@ -104,19 +70,22 @@ class DensePosterior(Posterior):
         self.factor = factor
         self.jitter = jitter
         self.count = len(data.y)
-        estimate, projection = estimate_trend(prior, data, factor)
-        self.coefficients = estimate.coefficients
-        self.log_evidence = estimate.reported(prior.trend)
-        self._trend_factor = estimate.trend_factor
-        self._basis = projection.basis
-        self._residual = projection.residual
+        fit = TrendFit.of(factor, trend_and_target(prior, data), prior.trend)
+        # A flat prior has no scale, so it cannot be integrated out.
+        self.log_evidence = fit.restricted if prior.trend.has_prior else fit.log_evidence
+        triangle = torch.from_numpy(np.triu(fit.triangle)).to(factor)
+        self._trend_factor = triangle[:-1, :-1].T
+        self.coefficients = solve_lower_transposed(self._trend_factor, triangle[:-1, -1:])[:, 0]
+        projection = torch.from_numpy(fit.projection).to(factor)
+        self._basis, self._residual = projection[:, :-1], projection[:, -1]
         # `C^-1 (y - H beta)`, which weighs the training rows' covariances in the mean.
-        self._weights = solve_lower_transposed(factor, projection.residual[:, None])[:, 0]
+        self._weights = solve_lower_transposed(factor, self._residual[:, None])[:, 0]
 
     @classmethod
     def condition(cls, prior: Prior, data: Batch) -> "DensePosterior":
         require_dense(len(data.y), data.X.device, copies=3)
-        return cls(prior, data, *factorise(prior, data))
+        factor, jitter = ExactEvidence(prior, data).factorise()
+        return cls(prior, data, torch.as_tensor(factor), jitter)
 
     @property
     def width(self) -> int:
@@ -144,21 +113,24 @@ class DensePosterior(Posterior):
         return mean, unconditioned - explained.square().sum(-1) + added.square().sum(-1)
 
     @cached_property
-    def _quick(self) -> QuickKernel | None:
-        return QuickKernel.of(self.prior, self.data.X)
+    def _arrays(self) -> tuple[Cross, tuple[np.ndarray, ...]] | None:
+        """The kernel at the training rows, and what `_parts` reads, if NumPy can take them."""
+        covariance = self.prior.covariance
+        if not (self.factor.is_cpu and covariance.takes_arrays):
+            return None
+        trend_root = invert_lower(self._trend_factor)
+        parts = self.factor, self._weights, self.coefficients, trend_root, self._basis
+        return covariance.against(self.data.X.numpy()), tuple(part.numpy() for part in parts)
 
     def quick_marginals(self, X: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
-        if self._quick is None:
+        if self._arrays is None:
             return None
-        cross, trend = self._quick(X)
-        mean = cross @ self._weights.numpy() + trend @ self.coefficients.numpy()
-        explained = solve_lower(self.factor, torch.from_numpy(cross.T)).numpy()
-        variance = self._quick.variance - np.vecdot(explained.T, explained.T)
-        if self.prior.trend.size > 0:
-            added = lapack.dtrtrs(self._trend_factor.numpy(), trend.T, lower=True)[0]
-            added -= self._basis.numpy().T @ explained
-            variance += np.vecdot(added.T, added.T)
-        return mean, variance
+        to_rows, (factor, weights, coefficients, trend_root, basis) = self._arrays
+        cross, trend = to_rows(X), self.prior.trend(X)
+        explained = solve_lower(factor, cross.T).T
+        added = trend @ trend_root.T - explained @ basis
+        variance = self.prior.covariance.diagonal(X) - np.vecdot(explained, explained)
+        return cross @ weights + trend @ coefficients, variance + np.vecdot(added, added)
 
     def joint(self, X: Tensor) -> tuple[Tensor, Tensor]:
         mean, explained, added = self._parts(X)
@@ -249,11 +221,13 @@ class DensePosterior(Posterior):
         require_dense(n_rows, self.factor.device, copies=3)
         new = rows.load()
         data = self.data.join(new)
+        if n_rows <= _REFACTORISED_UP_TO:
+            return self.given(data)
         # The factor becomes [[L, 0], [side, corner]].
-        covariance = self.prior.covariance
-        side = solve_lower(self.factor, covariance.matrix(new.X, self.data.X).T).T
+        band = self.prior.covariance.matrix(new.X, data.X)
+        side = solve_lower(self.factor, band[:, : self.count].T).T
         noise = self.prior.noise_of(new) + self.jitter
-        unconditioned = add_diagonal(covariance.matrix(new.X, new.X), noise)
+        unconditioned = add_diagonal(band[:, self.count :], noise)
         corner = try_cholesky(unconditioned - side @ side.T, scale=unconditioned.diagonal())
         if corner is None:
             return self.condition(self.prior, data)

@@ -16,10 +16,10 @@ from scalegp._evaluation.folds import Folds
 from scalegp._numerics.linalg import invert_lower, times_lower_transposed
 from scalegp._runtime.memory import require_matrix, spans
 from scalegp.backends._elimination import gathered
-from scalegp.backends._few_points import QuickKernel
 from scalegp.backends._lowrank.held_out import HeldOutWeights
 from scalegp.backends._lowrank.weights import LinearModel, RowSums, Weights
 from scalegp.backends._posterior import Means, Paths, Posterior, State
+from scalegp.kernels._covariance import Cross
 
 
 class WeightPosterior(Posterior):
@@ -65,23 +65,22 @@ class WeightPosterior(Posterior):
         )
 
     @cached_property
-    def _quick(self) -> tuple[QuickKernel, np.ndarray] | None:
+    def _quick(self) -> tuple[Cross, np.ndarray] | None:
         """The kernel at the inducing points, and what whitens it."""
         basis = self.linear.basis
-        if not isinstance(basis, NystromBasis):
-            return None
-        kernel = QuickKernel.of(self.prior, basis.points)
-        return None if kernel is None else (kernel, basis.whitener.numpy())
+        if isinstance(basis, NystromBasis) and basis.points.is_cpu and basis.target.takes_arrays:
+            return basis.target.against(basis.points.numpy()), basis.whitener.numpy()
+        return None
 
     def quick_marginals(self, X: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
         if self._quick is None:
             return None
-        kernel, whitener = self._quick
-        cross, trend = kernel(X)
-        features = cross @ whitener.T
-        columns = np.concatenate([features, trend], 1)
+        cross, whitener = self._quick
+        features = cross(X) @ whitener.T
+        columns = np.concatenate([features, self.prior.trend(X)], 1)
         root = columns @ self._root.numpy().T
-        residual_variance = np.maximum(kernel.variance - np.vecdot(features, features), 0)
+        variance = self.prior.covariance.diagonal(X)
+        residual_variance = np.maximum(variance - np.vecdot(features, features), 0)
         return columns @ self._mean.numpy(), np.vecdot(root, root) + residual_variance
 
     def joint(self, X: Tensor) -> tuple[Tensor, Tensor]:
