@@ -15,11 +15,12 @@ import numpy as np
 from scipy.special import erfcx, log_ndtr, ndtr
 
 from scalegp._runtime.memory import chunk_rows, spans
-from scalegp.bo._fronts import are_undominated, open_boxes
 from scalegp.bo._history import History
-from scalegp.bo._outcomes import Outcome, are_penalties
 from scalegp.bo._space import Space
+from scalegp.bo._surrogate import Outcome, are_penalties
 
+# The boxes multiply with the objectives, so with many of those only some of the front counts.
+_MOST_BOXES = 2000
 # c. A failed run teaches nothing of the objectives, and so costs more than its lost improvement.
 # With the optimum beside a region of failures, 3 loses a tenth of the runs, and 8 half as many.
 _AVERSION = 8
@@ -30,6 +31,38 @@ _LEAST_MARGIN = 0.1
 _MOST_BELIEVED_FAILURES = 500
 _PROBES = 256
 _ROOT_2_PI = math.sqrt(2 * math.pi)
+
+
+def are_undominated(gains: np.ndarray) -> np.ndarray:
+    """Marks the Pareto front (n,) of gains (n, m): no other row matches in all and beats in one."""
+    is_kept = np.ones(len(gains), bool)
+    for row in np.lexsort(-gains.T):
+        if is_kept[row]:
+            is_kept &= (gains > gains[row]).any(axis=1) | (gains == gains[row]).all(axis=1)
+    return is_kept
+
+
+def open_boxes(front: np.ndarray, reference: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The lower and upper corners (b, m) of disjoint boxes.
+
+    They make up all that lies above the `reference` (m,), and is not dominated by the front (n, m).
+    """
+    lower, upper = reference[None].copy(), np.full((1, len(reference)), np.inf)
+    for point in front[np.argsort(-(front - reference).prod(1), kind="stable")]:
+        if len(lower) > _MOST_BOXES:
+            break
+        is_cut = (lower < point).all(axis=1)
+        lowers, uppers = [lower[~is_cut]], [upper[~is_cut]]
+        low, high = lower[is_cut], upper[is_cut]
+        for axis, value in enumerate(point):
+            sticks_out = high[:, axis] > value
+            beyond = low[sticks_out]
+            beyond[:, axis] = value
+            lowers.append(beyond)
+            uppers.append(high[sticks_out])
+            high[:, axis] = high[:, axis].clip(max=value)
+        lower, upper = np.vstack(lowers), np.vstack(uppers)
+    return lower, upper
 
 
 def log_improvement(z: np.ndarray) -> np.ndarray:

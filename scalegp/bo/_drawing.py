@@ -7,10 +7,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from scalegp._plots.figures import given_or_new, literal, panels
-from scalegp.bo._ledger import Ledger
-from scalegp.bo._outcomes import Outcome, are_penalties
+from scalegp.bo._history import Ledger
 from scalegp.bo._parameters import Categorical, Parameter
 from scalegp.bo._problem import Problem
+from scalegp.bo._surrogate import Outcome, are_penalties
 
 _PANEL = (4.6, 3.5)
 _CURVE_POINTS = 80

@@ -1,13 +1,20 @@
-"""What a search has tried, in units, and which points it may therefore try next."""
+"""What a search has tried: the ledger of its runs, and the same in units, as its model sees it."""
 
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
-from scipy.spatial import KDTree
+from scipy.optimize import linear_sum_assignment
 
-from scalegp._numerics.grid import label_rows
+from scalegp._runtime.memory import chunk_rows, spans
+from scalegp.bo._problem import Problem
+from scalegp.bo._space import Pool, Space, visits, without
 
-_SAME_POINT = 1e-9
+# As shares of a range. A told point settles a pending one that is within the first, or within the
+# second if it reads as that one rounded.
+_SETTLES_WITHIN = 0.02
+_ROUNDED_WITHIN = 0.1
+_SAME = 1e-9
 
 
 class History(NamedTuple):
@@ -45,31 +52,8 @@ class History(NamedTuple):
         return np.r_[self.failed, self.pruned]
 
 
-def visits(points: np.ndarray, among: np.ndarray) -> np.ndarray:
-    """How many times (m,) each of `points` (m, d) stands `among` those (n, d)."""
-    return KDTree(among).query_ball_point(points, _SAME_POINT, return_length=True)
-
-
-def nearest_within(points: np.ndarray, among: np.ndarray) -> np.ndarray:
-    """Where (m,) each of `points` (m, d) stands `among` those (n, d), or else -1."""
-    distances, rows = KDTree(among).query(points, distance_upper_bound=_SAME_POINT)
-    return np.where(np.isfinite(distances), rows, -1)
-
-
-def without(candidates: np.ndarray, excluded: np.ndarray) -> np.ndarray:
-    return candidates[nearest_within(candidates, excluded) < 0] if len(excluded) else candidates
-
-
-def distinct(points: np.ndarray) -> np.ndarray:
-    """In the order of their first rows."""
-    if not len(points):
-        return points
-    _, first_rows = np.unique(label_rows(points + 0.0), return_index=True)
-    return points[np.sort(first_rows)]
-
-
 def allowed(candidates: np.ndarray, history: History, count: int) -> np.ndarray:
-    """At least `count` of the candidates (m, d), in their order.
+    """At least `count` of the candidates (m, d), in their order. Equal ones count as several.
 
     Tried points come back only when steps and levels have run out: first those that were pruned
     on their only try, and last those that failed.
@@ -85,3 +69,114 @@ def allowed(candidates: np.ndarray, history: History, count: int) -> np.ndarray:
     if every_point_failed:
         left = candidates
     return np.resize(left, (max(count, len(left)), left.shape[1]))  # which repeats them in turn
+
+
+def _half_of_last_digit(X: np.ndarray) -> np.ndarray:
+    """0.05 for 1.2, and 5 for 80. A 5 at the end counts as a rounding too, so 2.5 for 85."""
+    found = np.zeros(X.shape)
+    for unit in np.outer(10.0 ** np.arange(-9, 9), [1, 5]).ravel():
+        found[np.abs(X / unit - np.rint(X / unit)) < 1e-6] = unit / 2
+    return found
+
+
+def _offsets(space: Space, told: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """How far (n, m) each told point is from each known one; infinite if it cannot stand for it."""
+    offsets = np.abs(space.encode(told)[:, None] - space.encode(known))
+    is_rounding = np.abs(told[:, None] - known) <= 1.000001 * _half_of_last_digit(told)[:, None]
+    is_close = (offsets < _SETTLES_WITHIN) | (
+        is_rounding & (offsets < _ROUNDED_WITHIN) & space.is_continuous
+    )
+    distances = offsets.max(2)
+    is_match = is_close.all(axis=2)
+    if isinstance(space, Pool):
+        # Another of the candidates is another run, however near it lies.
+        is_match &= (space.rows_of(space.encode(told)) < 0)[:, None] | (distances < _SAME)
+    return np.where(is_match, distances, np.inf)
+
+
+def matches(space: Space, told: np.ndarray, known: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Pairs of a told row and a known one, each at most once, as many and as near as can be."""
+    if not len(told) or not len(known):
+        return np.zeros(0, int), np.zeros(0, int)
+    # A long history may be told at once, of which few rows are near a known one.
+    rows, costs = [], []
+    for part in spans(len(told), chunk_rows(known.size)):
+        offsets = _offsets(space, told[part], known)
+        is_near = np.isfinite(offsets).any(axis=1)
+        rows.append(part.start + np.flatnonzero(is_near))
+        costs.append(offsets[is_near])
+    # The root favours exact pairs, and of equal ones the earliest comes first.
+    cost = np.sqrt(np.vstack(costs)) + _SAME * np.arange(len(known))
+    first, second = linear_sum_assignment(cost.clip(max=1e3))
+    is_pair = np.isfinite(cost[first, second])
+    return np.concatenate(rows)[first[is_pair]], second[is_pair]
+
+
+@dataclass(frozen=True, eq=False)
+class Ledger:
+    """It never changes.
+
+    Attributes:
+        X: The points (n, d) that were told, in order.
+        Y: Their outcomes (n, k). One that is not finite failed, unless it is `awaited` (n, k).
+        pending: The points (m, d) that were asked for, and have no outcome yet.
+    """
+
+    X: np.ndarray
+    Y: np.ndarray
+    awaited: np.ndarray
+    pending: np.ndarray
+
+    @classmethod
+    def empty(cls, problem: Problem) -> "Ledger":
+        points, results = np.empty((0, len(problem.parameters))), (0, len(problem.outcomes))
+        return cls(points, np.empty(results), np.empty(results, bool), points)
+
+    @property
+    def has_failed(self) -> np.ndarray:
+        return (~np.isfinite(self.Y) & ~self.awaited).any(axis=1)
+
+    def told(self, space: Space, X: np.ndarray, Y: np.ndarray, is_given: np.ndarray) -> "Ledger":
+        """With results Y (n, k), of which the outcomes that `is_given` (k,) marks count.
+
+        They complete the runs that wait for them. Any others are new runs, or replicates.
+        """
+        waiting = np.flatnonzero(self.awaited[:, is_given].all(axis=1))
+        rows, places = matches(space, X, np.vstack([self.X[waiting], self.pending]))
+        completes = places < len(waiting)
+        completed = np.ix_(waiting[places[completes]], is_given)
+        values, awaited = self.Y.copy(), self.awaited.copy()
+        values[completed] = Y[rows[completes]][:, is_given]
+        awaited[completed] = False
+        new = np.setdiff1d(np.arange(len(X)), rows[completes])
+        return Ledger(
+            np.vstack([self.X, X[new]]),
+            np.vstack([values, Y[new]]),
+            np.vstack([awaited, np.tile(~is_given, (len(new), 1))]),
+            np.delete(self.pending, places[~completes] - len(waiting), axis=0),
+        )
+
+    def with_pending(self, X: np.ndarray) -> "Ledger":
+        return replace(self, pending=np.vstack([self.pending, X]))
+
+    def are_feasible(self, problem: Problem) -> np.ndarray:
+        """The runs (n,) that have every outcome, and meet every constraint."""
+        low, high = np.reshape(list(problem.limits.values()), (-1, 2)).T
+        measures = problem.measures(self.Y)
+        is_within = ((low <= measures) & (measures <= high)).all(axis=1)
+        return np.isfinite(self.Y).all(axis=1) & is_within & problem.are_allowed(self.X)
+
+    def history(self, problem: Problem) -> History:
+        """A run that failed in one outcome is left out of all, as its others are suspect."""
+        points, failed = problem.space.encode(self.X), self.has_failed
+        return History(
+            points=points[~failed],
+            losses=problem.losses(self.Y[~failed]),
+            measures=problem.measures(self.Y[~failed]),
+            limits=np.reshape(list(problem.limits.values()), (-1, 2)),
+            failed=points[failed],
+            pruned=points[:0],
+            pending=problem.space.encode(self.pending),
+            counts=problem.are_allowed(self.X[~failed]),
+            worst=problem.worst_losses,
+        )

@@ -10,14 +10,11 @@ from scalegp._persistence.container import read_file, write_file
 from scalegp._runtime.arguments import check_count, draw_seed
 from scalegp._runtime.files import PathLike
 from scalegp._runtime.settings import own_settings
-from scalegp.bo import _told
-from scalegp.bo._acquisition import Acquisition
-from scalegp.bo._fronts import are_undominated
-from scalegp.bo._history import visits, without
-from scalegp.bo._ledger import Ledger, matches
-from scalegp.bo._pool import Pool
-from scalegp.bo._problem import Problem
+from scalegp.bo._acquisition import Acquisition, are_undominated
+from scalegp.bo._history import Ledger, matches
+from scalegp.bo._problem import Names, Problem, checked_points, checked_told
 from scalegp.bo._proposals import propose
+from scalegp.bo._space import Pool, visits, without
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -57,7 +54,7 @@ class Optimizer:
         self._seed = draw_seed(random_state)
         self._ledger = Ledger.empty(problem)
         # Of an unnamed search's inputs, from the first table told.
-        self._names: _told.Names | None = None
+        self._names: Names | None = None
 
     def _shown(self, X: np.ndarray) -> Any:
         return self._problem.table(X) if self._problem.is_named else X.copy()
@@ -117,7 +114,7 @@ class Optimizer:
             y: A table or a mapping of outcomes, or the values (n,) of the only one. An outcome
                 that is left out is still to come. Without y, the outcomes are columns of X.
         """
-        told = _told.checked_told(self._problem, X, y, self._names)
+        told = checked_told(self._problem, X, y, self._names)
         self._ledger = self._ledger.told(self._problem.space, told.X, told.Y, told.is_given)
         self._names = told.names
         return self
@@ -129,7 +126,7 @@ class Optimizer:
 
     def cancel(self, points: Any) -> Self:
         """Drop pending points that will not be run. They may then be proposed again."""
-        X, _ = _told.checked_points(self._problem, points, self._names)
+        X, _ = checked_points(self._problem, points, self._names)
         rows, places = matches(self._problem.space, X, self._ledger.pending)
         if len(rows) < len(X):
             row = np.setdiff1d(np.arange(len(X)), rows)[0]

@@ -2,30 +2,37 @@
 
 It keeps nothing between trials. All that it knows is in the study's storage, so samplers in other
 threads and processes, and those of a resumed study, know the same.
+
+Here a category's number is its position, and a stepped value's is its steps above the lowest.
 """
 
+import math
 import threading
+import zlib
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from itertools import compress
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from optuna import Study
-from optuna.distributions import BaseDistribution
+from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 from optuna.samplers import BaseSampler
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
+from sklearn.tree import DecisionTreeClassifier
 
 from scalegp._runtime.arguments import check_count, draw_seed
-from scalegp.bo._branches import Branches
-from scalegp.bo._distributions import random_value, range_of, to_internal, to_number, union_of
-from scalegp.bo._history import History, visits
+from scalegp.bo._history import History
+from scalegp.bo._parameters import Categorical, Integer, Parameter, Real
 from scalegp.bo._proposals import propose
-from scalegp.bo._space import Space
+from scalegp.bo._space import Space, visits
 
 Distributions = dict[str, BaseDistribution]
 
+# With more values than this, plain random draws seldom coincide.
+_MOST_SHUFFLED = 10_000
 # Optuna stores each parameter only when the objective asks for it. The whole point is stored at
 # once under this key, as Optuna's own samplers do, so that others see it from the start.
 _PROPOSAL = "scalegp:proposal"
@@ -35,6 +42,130 @@ _CLASHES_WITHIN = 0.01
 _MOST_ATTEMPTS = 32
 # Threads propose in turn, which spares them the repeated attempts that processes may need.
 _turn = threading.Lock()
+
+
+def _is_stepped(distribution: Any) -> bool:
+    if isinstance(distribution, CategoricalDistribution):
+        return False
+    return not distribution.log and distribution.step is not None
+
+
+def range_of(distribution: Any) -> Parameter:
+    if isinstance(distribution, CategoricalDistribution):
+        return Categorical(range(len(distribution.choices)))
+    if _is_stepped(distribution):
+        return Integer(0, round((distribution.high - distribution.low) / distribution.step))
+    kind = Integer if isinstance(distribution, IntDistribution) else Real
+    return kind(distribution.low, distribution.high, distribution.log)
+
+
+def _hull(first: Any, second: Any) -> Any:
+    """The range that holds both, or None if their steps differ."""
+    if first is None or first == second:
+        return first
+    if isinstance(first, CategoricalDistribution) or type(first) is not type(second):
+        return None
+    is_off_step = first.step is not None and (first.low - second.low) % first.step > 0
+    if (first.log, first.step) != (second.log, second.step) or is_off_step:
+        return None
+    low, high = min(first.low, second.low), max(first.high, second.high)
+    return type(first)(low, high, log=first.log, step=first.step)
+
+
+def union_of(trials: list[FrozenTrial]) -> dict[str, BaseDistribution]:
+    """Every parameter that varies in a completed trial, in the order in which they first came."""
+    found: dict[str, Any] = {}
+    for trial in trials:
+        for name, own in trial.distributions.items() if trial.state == TrialState.COMPLETE else ():
+            found[name] = _hull(found.get(name, own), own)
+    return {name: one for name, one in found.items() if one is not None and not one.single()}
+
+
+def to_number(distribution: Any, internal: float) -> float:
+    """From Optuna's internal representation of a value."""
+    if _is_stepped(distribution):
+        return (internal - distribution.low) / distribution.step
+    return internal
+
+
+def to_internal(distribution: Any, number: float) -> float:
+    """The inverse of `to_number`."""
+    if _is_stepped(distribution):
+        # Optuna silently drops a value that rounding has put above its range.
+        return min(distribution.low + number * distribution.step, distribution.high)
+    return number
+
+
+def _count_to_shuffle(parameter: Parameter) -> int | None:
+    """How many values it has, if they are few."""
+    return int(parameter._count) if parameter._count <= _MOST_SHUFFLED else None
+
+
+def random_value(trial: FrozenTrial, name: str, distribution: BaseDistribution, seed: int) -> Any:
+    """A random value, which differs from trial to trial however many samplers share the seed.
+
+    Few values are dealt like shuffled cards. The trial's number is read as a numeral with a digit
+    for each such parameter, so no combination comes twice before all have come once.
+    """
+    bound = range_of(distribution)
+    stream = [seed, zlib.crc32(name.encode())]
+    count = _count_to_shuffle(bound)
+    if count is None:
+        space = Space([bound])
+        rng = np.random.default_rng([*stream, trial.number])
+        number = space.decode(rng.random((1, space.width))).item()
+    else:
+        earlier = [_count_to_shuffle(range_of(other)) for other in trial.distributions.values()]
+        later_digits, earlier_digits = divmod(trial.number, math.prod(filter(None, earlier)))
+        digit = later_digits % count
+        rng = np.random.default_rng([*stream, earlier_digits])
+        numbers = bound._values(np.arange(count))
+        odds = 1 / numbers if isinstance(bound, Real) and bound.log else np.ones(count)
+        number = float(rng.choice(numbers, count, replace=False, p=odds / odds.sum())[digit])
+    return distribution.to_external_repr(to_internal(distribution, number))
+
+
+class Branches(Space):
+    """A space in which some parameters exist only for some values of earlier ones.
+
+    An absent parameter rests at one value, so that points in its branch do not differ in it.
+    When each is present is learned from numbers X (n, d), in which NaN marks the absent ones.
+    """
+
+    def __init__(self, parameters: list[Parameter], X: np.ndarray) -> None:
+        super().__init__(parameters)
+        self._at_rest = super().snap(self.from_cube(np.full((1, self.width), 0.5)))[0]
+        is_present = ~np.isnan(X)
+        self._rules: dict[int, tuple[np.ndarray, DecisionTreeClassifier]] = {}
+        U = self.encode(X)
+        for column in np.flatnonzero(~is_present.all(axis=0)):
+            earlier = np.arange(self.width) < column
+            # Among a few trials, some range would tell the branches apart by chance.
+            for read in (earlier & ~self.is_fine, earlier):
+                features = self._features(U, is_present, read)
+                tree = DecisionTreeClassifier(random_state=0).fit(features, is_present[:, column])
+                if tree.score(features, is_present[:, column]) == 1:
+                    self._rules[int(column)] = read, tree
+                    break
+
+    def _features(self, U: np.ndarray, is_present: np.ndarray, read: np.ndarray) -> np.ndarray:
+        return np.c_[np.zeros(len(U)), np.where(is_present, U, -1)[:, read]]
+
+    def encode(self, X: np.ndarray) -> np.ndarray:
+        U = super().encode(X)
+        return np.where(np.isnan(U), self._at_rest, U) if np.isnan(U).any() else U
+
+    def snap(self, U: np.ndarray) -> np.ndarray:
+        U = super().snap(U)
+        is_present = np.ones(U.shape, bool)
+        for column, (read, tree) in self._rules.items():
+            is_present[:, column] = tree.predict(self._features(U, is_present, read))
+        return np.where(is_present, U, self._at_rest)
+
+    @cached_property
+    def listed(self) -> np.ndarray | None:
+        X = self._combinations()
+        return None if X is None else np.unique(self.snap(self.encode(X)), axis=0)
 
 
 def _all_trials(study: Study) -> list[FrozenTrial]:

@@ -13,9 +13,8 @@ from scipy.spatial import KDTree
 
 from scalegp._runtime.settings import own_settings
 from scalegp.bo._acquisition import Acquisition
-from scalegp.bo._history import History, allowed, distinct, visits, without
-from scalegp.bo._pool import Pool
-from scalegp.bo._space import Space
+from scalegp.bo._history import History, allowed
+from scalegp.bo._space import Pool, Space, distinct, visits, without
 
 _LEADERS = 5  # the best tried points, round which half of the candidates lie
 _RAW_POINTS = 512

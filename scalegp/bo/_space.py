@@ -3,22 +3,55 @@
 import math
 from collections.abc import Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
+from scipy.optimize import Bounds, LinearConstraint, milp
+from scipy.spatial import KDTree
 from scipy.stats import qmc
 
-from scalegp.bo._parameters import Categorical, Parameter
+from scalegp._numerics.grid import label_rows
+from scalegp.bo._parameters import Categorical, Parameter, Real
 
+_SAME_POINT = 1e-9
 _MOST_LISTED = 20_000
 _FEW_STEPS = 20
 _USUAL_INITIAL = 10
 _MOST_INITIAL = 15
 _COLUMNS_MOVED = 20  # with many inputs, moving them all would seldom improve on a leader
+# As shares of the most that a constraint's sum can vary. The second is for settings that were told.
+_EXACT = 1e-11
+_ROUNDING = 0.005
+_MOST_SWEEPS = 200
+_CORNERS = 8
 
 
 def sobol(width: int, count: int, seed: int | np.random.Generator) -> np.ndarray:
     """`count` points, rounded up to a power of two, at which the sequence is balanced."""
     return qmc.Sobol(width, seed=seed).random_base2((count - 1).bit_length())
+
+
+def visits(points: np.ndarray, among: np.ndarray) -> np.ndarray:
+    """How many times (m,) each of `points` (m, d) stands `among` those (n, d)."""
+    return KDTree(among).query_ball_point(points, _SAME_POINT, return_length=True)
+
+
+def nearest_within(points: np.ndarray, among: np.ndarray) -> np.ndarray:
+    """Where (m,) each of `points` (m, d) stands `among` those (n, d), or else -1."""
+    distances, rows = KDTree(among).query(points, distance_upper_bound=_SAME_POINT)
+    return np.where(np.isfinite(distances), rows, -1)
+
+
+def without(candidates: np.ndarray, excluded: np.ndarray) -> np.ndarray:
+    return candidates[nearest_within(candidates, excluded) < 0] if len(excluded) else candidates
+
+
+def distinct(points: np.ndarray) -> np.ndarray:
+    """In the order of their first rows."""
+    if not len(points):
+        return points
+    _, first_rows = np.unique(label_rows(points + 0.0), return_index=True)
+    return points[np.sort(first_rows)]
 
 
 class Space:
@@ -107,3 +140,149 @@ class Space:
     def slacks(self, U: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For a local search from (n, d): what must be at least 0, and what must be 0; (n, k)."""
         return U[:, :0], U[:, :0]
+
+
+class Linear(NamedTuple):
+    """k constraints: `A` (k, d), `low` and `high` (k,), and each one's name in messages."""
+
+    A: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+    names: list[str]
+
+
+class Polytope(Space):
+    """The points with `low <= A x <= high`, in the user's units. There must be some."""
+
+    def __init__(self, parameters: list[Parameter], linear: Linear) -> None:
+        super().__init__(parameters)
+        ranges = [one if isinstance(one, Real) else Real(0, one._count) for one in parameters]
+        self._lowest = np.array([one.low for one in ranges], float)
+        self._highest = np.array([one._rounded(np.array(one.high, float)) for one in ranges])
+        self._spacings = np.array([one._spacing or 0 for one in ranges], float)
+        self._spans = self._highest - self._lowest
+        reach = np.abs(linear.A) @ self._spans
+        reach = np.where(reach > 0, reach, 1)
+        self._A = linear.A / reach[:, None]
+        self._low, self._high = linear.low / reach, linear.high / reach
+        self._is_involved = np.asarray(linear.A.any(axis=0))
+        if self._corner(np.zeros(self.width)) is None:
+            raise ValueError(
+                f"The feasible set is empty: no point within the bounds and on the steps meets "
+                f"{' and '.join(linear.names)}. Loosen a constraint, or widen a range."
+            )
+
+    def _corner(self, direction: np.ndarray) -> np.ndarray | None:
+        """The numbers (d,) that lie farthest in a direction, if there are any."""
+        is_stepped = self._spacings > 0
+        units = np.where(is_stepped, self._spacings, np.where(self._spans > 0, self._spans, 1))
+        at_lowest = self._A @ self._lowest
+        sums = LinearConstraint(self._A * units, self._low - at_lowest, self._high - at_lowest)
+        box = Bounds(0, self._spans / units + 1e-9)
+        found = milp(direction, integrality=is_stepped, bounds=box, constraints=sums).x
+        return None if found is None else self._lowest + units * found
+
+    def _excess(self, X: np.ndarray) -> np.ndarray:
+        sums = X @ self._A.T
+        return sums - sums.clip(self._low, self._high)
+
+    def _meets(self, X: np.ndarray, tolerance: float) -> np.ndarray:
+        return np.abs(self._excess(X)).max(1) <= tolerance
+
+    def holds(self, X: np.ndarray) -> np.ndarray:
+        return self._meets(X, _ROUNDING)
+
+    def meets_exactly(self, X: np.ndarray) -> np.ndarray:
+        return self._meets(X, 100 * _EXACT)
+
+    def _project(self, X: np.ndarray, is_free: np.ndarray) -> None:
+        """Move the free columns of X (n, d) onto each constraint in turn, within their ranges."""
+        rows = np.arange(len(X))
+        for _ in range(_MOST_SWEEPS):
+            before = X[rows]
+            part = before.copy()
+            for a, low, high in zip(self._A, self._low, self._high, strict=True):
+                sums = part @ a
+                pull = (sums.clip(low, high) - sums)[:, None] * a * is_free * self._spans**2
+                has_room = np.where(pull > 0, part < self._highest, part > self._lowest)
+                shares = has_room @ ((a * is_free * self._spans) ** 2)
+                part += pull * has_room / shares.clip(1e-300)[:, None]
+                part = part.clip(self._lowest, self._highest)
+            X[rows] = part
+            rows = rows[(part != before).any(axis=1) & ~self._meets(part, _EXACT / 1e4)]
+            if not len(rows):
+                return
+
+    def snap(self, U: np.ndarray) -> np.ndarray:
+        """Steps are rounded one parameter at a time, and the others make up for each."""
+        X = self.decode(U)
+        X[:, self._is_involved] = self._unrounded(U)[:, self._is_involved]
+        X = X.clip(self._lowest, self._highest)
+        is_free = self._is_involved.copy()
+        self._project(X, is_free)
+        for column in np.flatnonzero(self._is_involved & (self._spacings > 0)):
+            X[:, column] = self.parameters[column]._rounded(X[:, column])
+            is_free[column] = False
+            self._project(X, is_free)
+        return self.encode(X[self._meets(X, _EXACT)])
+
+    def spread(self, count: int, seed: int | np.random.Generator) -> np.ndarray:
+        """Projection leaves most points on a face, so many are then drawn towards another."""
+        rng = np.random.default_rng(seed)
+        points = super().spread(count, rng)
+        if len(points) < count / 8:
+            corners = [self._corner(rng.normal(size=self.width)) for _ in range(_CORNERS)]
+            points = np.vstack([points, self.snap(self.encode(np.array(corners)))])
+        X = self.decode(points)
+        shares = rng.uniform(-0.2, 0.5, (len(X), 1)).clip(0) * self._is_involved
+        return np.vstack([self.snap(self.encode(X + shares * (rng.permutation(X) - X))), points])
+
+    @cached_property
+    def listed(self) -> np.ndarray | None:
+        X = self._combinations()
+        return None if X is None else self.encode(X[self.meets_exactly(X)])
+
+    def slacks(self, U: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        sums = self._unrounded(U) @ self._A.T
+        moves = self._A[:, self.is_fine].any(axis=1)
+        is_equality = self._low == self._high
+        above = (sums - self._low)[:, moves & ~is_equality & np.isfinite(self._low)]
+        below = (self._high - sums)[:, moves & ~is_equality & np.isfinite(self._high)]
+        return np.hstack([above, below]), (sums - self._low)[:, moves & is_equality]
+
+
+class Pool(Space):
+    """The only points allowed: the distinct X (n, d) that meet the constraints of `whole`."""
+
+    def __init__(self, whole: Space, X: np.ndarray) -> None:
+        super().__init__(whole.parameters)
+        self._whole = whole
+        if isinstance(whole, Polytope):
+            X = X[whole.meets_exactly(X)]
+        if not len(X):
+            raise ValueError(
+                "The feasible set is empty: none of the candidates lies within the ranges and "
+                "meets the constraints."
+            )
+        self.X = distinct(X)
+        self.listed = self.encode(self.X)
+
+    def rows_of(self, U: np.ndarray) -> np.ndarray:
+        """The position (n,) of each of some points among the candidates, or else -1."""
+        assert self.listed is not None
+        found = nearest_within(self.listed, U)
+        rows = np.full(len(U), -1)
+        rows[found[found >= 0]] = np.flatnonzero(found >= 0)
+        # Of several equal points, the search reports just one.
+        return rows[nearest_within(U, U)]
+
+    def decode(self, U: np.ndarray) -> np.ndarray:
+        """Exactly as they were given."""
+        return self.X[self.rows_of(U)]
+
+    def holds(self, X: np.ndarray) -> np.ndarray:
+        return self._whole.holds(X)
+
+    def spread(self, count: int, seed: int | np.random.Generator) -> np.ndarray:
+        assert self.listed is not None
+        return self.listed[np.random.default_rng(seed).permutation(len(self.X))[:count]]

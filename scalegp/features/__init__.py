@@ -1,12 +1,9 @@
 """Kernel approximations as scikit-learn transformers, and the methods built on them."""
 
-from scalegp.features._clustering import SpectralClustering
-from scalegp.features._fourier import RandomFourier
-from scalegp.features._layer import FourierLayer
-from scalegp.features._nystrom import Nystrom
-from scalegp.features._pca import KernelPCA
-from scalegp.features._product import kernel_product
+from scalegp.features._maps import FourierLayer, Nystrom, RandomFourier
 from scalegp.features._ridge import KernelRidge
+from scalegp.features._solvers import kernel_product
+from scalegp.features._spectral import KernelPCA, SpectralClustering
 
 __all__ = [
     "FourierLayer",

@@ -26,13 +26,15 @@ from scalegp._runtime import arguments
 from scalegp._runtime.devices import on_host
 from scalegp._runtime.memory import require_matrix
 from scalegp._runtime.threads import serial_blas
-from scalegp.features._binding import bind_to_rows
-from scalegp.features._choice import Map, fitted_map, wants_exact
-from scalegp.features._doubly_stochastic import evaluate, solve_doubly_stochastic
-from scalegp.features._eigenpro import solve_eigenpro
-from scalegp.features._falkon import solve_falkon
-from scalegp.features._nystrom import Nystrom
-from scalegp.features._product import KernelExpansion, Solution
+from scalegp.features._maps import Map, Nystrom, bind_to_rows, fitted_map, wants_exact
+from scalegp.features._solvers import (
+    KernelExpansion,
+    Solution,
+    evaluate_waves,
+    solve_doubly_stochastic,
+    solve_eigenpro,
+    solve_falkon,
+)
 
 _FALKON_FROM = 4096
 _STOCHASTIC = ("eigenpro", "doubly_stochastic")
@@ -205,7 +207,7 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, BaseEstimator):
         X = arrays.check_inputs(self, X, reset=False, geographic=False)
         if self._waves is not None:
             points = self._expansion.scaling.encode(as_tensor(X))
-            return evaluate(self._waves, points, self._weights).numpy()
+            return evaluate_waves(self._waves, points, self._weights).numpy()
         if self._map is None:
             return self._expansion.evaluate(X, self._weights)
         parts = [values @ self._weights for _, values in self._map._chunks(X)]

@@ -167,7 +167,7 @@ def test_stochastic_solvers_reach_the_direct_solution(solver, settings, toleranc
 
 
 def test_eigenpro_converges_from_a_sample_of_the_rows(monkeypatch):
-    monkeypatch.setattr("scalegp.features._eigenpro._SAMPLE_ROWS", 300)
+    monkeypatch.setattr("scalegp.features._solvers._SAMPLE_ROWS", 300)
     inputs, targets = wavy(1500, 4)
     direct, found = (
         KernelRidge(alpha=0.1, solver=name).fit(inputs, targets).predict(inputs[:99])

@@ -1,0 +1,359 @@
+"""Feature maps phi, with `phi(x)' phi(z)` close to `k(x, z)`, as scikit-learn transformers.
+
+Random Fourier features (Rahimi and Recht, 2007), with m frequencies w_j drawn from the spectral
+density of a kernel of variance s^2:
+
+    phi(x) = s / sqrt(m) [cos(w_1'x), ..., cos(w_m'x), sin(w_1'x), ..., sin(w_m'x)]
+
+Nyström features (Williams and Seeger, 2001), with landmarks Z and `L L' = k(Z, Z)`:
+
+    phi(x) = L^-1 k(Z, x),   so that   phi(x)' phi(z) = k(x, Z) k(Z, Z)^-1 k(Z, z)
+"""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin, clone
+from sklearn.utils.validation import check_is_fitted, column_or_1d
+from torch import Tensor
+
+from scalegp._bases.basis import Basis
+from scalegp._bases.fourier import FourierBasis, FourierDraw
+from scalegp._bases.landmarks import check_method, choose_landmarks, given_landmarks
+from scalegp._bases.nystrom import NystromBasis
+from scalegp._bases.positive import PositiveBasis
+from scalegp._data import arrays
+from scalegp._data.rows import ArrayRows, Rows
+from scalegp._data.scaling import Scaling
+from scalegp._numerics.parameters import as_tensor
+from scalegp._runtime import arguments
+from scalegp._runtime.arguments import check_count
+from scalegp._runtime.devices import on_host
+from scalegp._runtime.memory import chunk_rows, require_matrix, spans
+from scalegp._runtime.threads import serial_blas
+from scalegp.backends._problem import SAMPLE_ROWS
+from scalegp.kernels import RBF
+from scalegp.kernels._covariance import Context, Covariance
+from scalegp.kernels._kernel import bind
+from scalegp.kernels._mapped import transformed
+
+_EXACT_UP_TO = 2000
+
+
+@dataclass(frozen=True)
+class BoundKernel:
+    """`covariance` acts on inputs that `scaling` has standardised, such as `rows`."""
+
+    covariance: Covariance
+    scaling: Scaling
+    rows: Rows
+
+
+def bind_to_rows(
+    owner: BaseEstimator, kernel: Any, X: np.ndarray, y: np.ndarray | None, seed: int
+) -> BoundKernel:
+    """`kernel`, or else an RBF, with its missing numbers taken from X (n, d).
+
+    `owner` is the estimator that knows the names of the columns.
+    """
+    if kernel is None:
+        kernel = RBF()
+    if y is None:
+        y = np.broadcast_to(0.0, len(X))
+    raw = ArrayRows(X, y)
+    names = tuple(getattr(owner, "feature_names_in_", ())) or None
+    moments = Scaling.of(raw, known_mean=None, geographic=False, names=names)
+    # Only X is standardised, so that the kernel's variance stays as the user gave it.
+    scaling = Scaling(moments.centre, moments.scale, names=names)
+    rows = raw.mapped(scaling)
+    sample = rows.sample(SAMPLE_ROWS, seed)
+    context = Context(scaling, (sample.X, sample.y), unit_variances=True)
+    return BoundKernel(bind(kernel, context), scaling, rows)
+
+
+class FeatureMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+    """Features whose dot products approximate a kernel."""
+
+    kernel: Any
+    n_features: int
+    random_state: Any
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+    @abstractmethod
+    def _make_basis(self, covariance: Covariance, rows: Rows, seed: int) -> Basis:
+        """The basis for a kernel, given the standardised training rows."""
+
+    def _strata(self, y: Any, n_rows: int) -> np.ndarray | None:
+        """The group (n,) of each row, if the map has a use for y."""
+        return None
+
+    def fit(self, X: ArrayLike, y: ArrayLike | None = None) -> Self:
+        """Draw the map for inputs (n, d). Nothing is optimised."""
+        arguments.check_count("n_features", self.n_features)
+        seed = arguments.draw_seed(self.random_state)
+        X = arrays.check_inputs(self, X, reset=True, geographic=False)
+        with torch.no_grad(), serial_blas():
+            strata = self._strata(y, len(X))
+            bound = bind_to_rows(self, self.kernel, X, strata, seed)
+            self._scaling = bound.scaling
+            self._basis = self._make_basis(bound.covariance, bound.rows, seed)
+        self.kernel_ = bound.covariance.describe()
+        self._n_features_out = min(self._basis.size, self._most_features())
+        return self
+
+    def _most_features(self) -> int:
+        return self._basis.size
+
+    def _features(self, X: Tensor) -> Tensor:
+        """The features (n, size) of standardised inputs (n, d)."""
+        return self._basis.features(X)
+
+    def _chunks(self, X: np.ndarray) -> Iterator[tuple[slice, Tensor]]:
+        """The features of checked inputs (n, d), a few rows at a time, and which rows."""
+        for part in spans(len(X), chunk_rows(self._basis.size)):
+            with torch.no_grad():
+                standardised = self._scaling.encode(as_tensor(X[part]))
+                features = self._features(standardised)
+            yield part, features
+
+    def transform(self, X: ArrayLike) -> np.ndarray:
+        """The features (n, size) of inputs (n, d)."""
+        check_is_fitted(self, "kernel_")
+        X = arrays.check_inputs(self, X, reset=False, geographic=False)
+        remedy = "Transform fewer rows at a time."
+        require_matrix(len(X), self._n_features_out, copies=1, what="The features", remedy=remedy)
+        result = np.empty((len(X), self._n_features_out), np.result_type(X, np.float32))
+        for part, features in self._chunks(X):
+            torch.from_numpy(result[part]).copy_(features)
+        return result
+
+
+class RandomFourier(FeatureMap):
+    """Random Fourier features of a stationary or periodic kernel. They are unbiased for it.
+
+    Args:
+        kernel: From `scalegp.kernels`; `RBF()` by default. A length scale left as `None` comes
+            from the median distance between rows, and a variance is 1.
+        n_features: How many columns to make.
+        method: How the frequencies are drawn: `"sobol"`, `"iid"`, or for isotropic kernels
+            `"orthogonal"` or `"fastfood"`. All are applied as one dense product. For an RBF kernel,
+            `"positive"` gives exponentials in place of waves, so that no kernel value is negative.
+        random_state: Seeds the draw.
+
+    Attributes:
+        kernel_: The kernel, with every number filled in.
+    """
+
+    def __init__(
+        self,
+        kernel: Any = None,
+        n_features: int = 1024,
+        *,
+        method: str = "sobol",
+        random_state: Any = 0,
+    ) -> None:
+        self.kernel = kernel
+        self.n_features = n_features
+        self.method = method
+        self.random_state = random_state
+
+    def _make_basis(self, covariance: Covariance, rows: Rows, seed: int) -> Basis:
+        spectrum = covariance.spectrum()
+        if spectrum is None:
+            raise ValueError(
+                "Random Fourier features need a kernel with a spectral density, which only "
+                "scalegp's own stationary and periodic kernels have. Use Nystrom."
+            )
+        require_matrix(
+            self.n_features,
+            self._scaling.n_columns + 256,
+            copies=4,
+            what="The frequencies",
+            remedy="Ask for fewer.",
+        )
+        if self.method == "positive":
+            return PositiveBasis.of(covariance, rows.sample(1, seed).X, self.n_features, seed)
+        return FourierDraw(spectrum, self.n_features, self.method, seed).basis()
+
+    def _most_features(self) -> int:
+        return self.n_features
+
+    def _features(self, X: Tensor) -> Tensor:
+        features = self._basis.features(X)
+        one_too_many = self._n_features_out < self._basis.size
+        if one_too_many:
+            # The last cosine and sine become their sum, which is unbiased on its own.
+            last_cosine = self._basis.size // 2 - 1
+            features[:, last_cosine] += features[:, -1]
+        return features[:, : self._n_features_out]
+
+
+class FourierLayer(torch.nn.Module):
+    """Maps (..., n_inputs) to (..., n_features): cosines, then sines, of learnable frequencies.
+
+    Frequencies overfit easily, so give them a small learning rate, or hold them at first with
+    `layer.frequencies.requires_grad_(False)`.
+
+    Args:
+        n_inputs: The number of input columns.
+        n_features: An even number of output columns.
+        kernel: Whose spectrum the frequencies start from. By default an `RBF` with the length
+            scale `sqrt(n_inputs)`, which suits standardised inputs.
+        method: As for `RandomFourier`.
+        random_state: Seeds the draw.
+    """
+
+    amplitudes: Tensor
+
+    def __init__(
+        self,
+        n_inputs: int,
+        n_features: int,
+        kernel: Any = None,
+        *,
+        method: str = "sobol",
+        random_state: Any = 0,
+    ) -> None:
+        super().__init__()
+        if check_count("n_features", n_features) % 2 != 0:
+            raise ValueError(f"n_features must be even, as they come in pairs, not {n_features}.")
+        width = check_count("n_inputs", n_inputs)
+        if kernel is None:
+            kernel = RBF(n_inputs**0.5)
+        # Standardising leaves these two rows as they are, so the frequencies suit raw inputs.
+        unit_rows = np.outer([-1.0, 1.0], np.ones(width))
+        features = RandomFourier(kernel, n_features, method=method, random_state=random_state)
+        state = features.fit(unit_rows)._basis.state()
+        dtype = torch.get_default_dtype()
+        self.frequencies = torch.nn.Parameter(state["frequencies"].to(dtype))
+        self.register_buffer("amplitudes", state["amplitudes"].to(dtype))
+
+    def forward(self, X: Tensor) -> Tensor:
+        return FourierBasis(self.frequencies, self.amplitudes).features(X, X.dtype)
+
+
+class Nystrom(FeatureMap):
+    """Nyström features of any kernel: exact at the landmarks, and too small far from them.
+
+    Args:
+        kernel: As for `RandomFourier`, or any other kernel.
+        n_features: How many landmarks, at most.
+        landmarks: `"kmeans"`; `"uniform"`; `"stratified"` by the classes or quantiles of y;
+            `"mixed"`, four fifths k-means and the rest uniform; `"leverage"`, by ridge leverage
+            scores; `"greedy"`, by pivoted Cholesky; `"grid"`, for up to three inputs; or points
+            (M, d).
+        random_state: Seeds the choice, which looks at a sample of the rows.
+
+    Attributes:
+        kernel_: The kernel, with every number filled in.
+        landmarks_: The points (M, d).
+    """
+
+    def __init__(
+        self,
+        kernel: Any = None,
+        n_features: int = 512,
+        *,
+        landmarks: str | ArrayLike = "kmeans",
+        random_state: Any = 0,
+    ) -> None:
+        self.kernel = kernel
+        self.n_features = n_features
+        self.landmarks = landmarks
+        self.random_state = random_state
+
+    def _strata(self, y: Any, n_rows: int) -> np.ndarray | None:
+        stratified = isinstance(self.landmarks, str) and self.landmarks == "stratified"
+        if not stratified:
+            return None
+        if y is None:
+            raise ValueError('landmarks="stratified" needs y. Call fit(X, y).')
+        labels = column_or_1d(on_host(y))
+        arrays.require_length(labels, n_rows)
+        _, strata = np.unique(labels, return_inverse=True)
+        return strata
+
+    def _make_basis(self, covariance: Covariance, rows: Rows, seed: int) -> Basis:
+        size = min(self.n_features, rows.count)
+        require_matrix(
+            size, size, copies=6, what="The Nyström map", remedy="Ask for fewer features."
+        )
+        if isinstance(self.landmarks, str):
+            check_method("landmarks", self.landmarks)
+            points, _ = choose_landmarks(
+                self.landmarks, self.n_features, rows, covariance, self._scaling, seed
+            )
+        else:
+            points = given_landmarks("landmarks", self.landmarks, self._scaling)
+        self.landmarks_ = self._scaling.decode(points).numpy()
+        return NystromBasis.at(covariance, points, torch.float64)
+
+
+class Transformer(BaseEstimator):
+    """A fitted copy of `transformer`, which is `transformer_`."""
+
+    kernel_ = None
+
+    def __init__(self, transformer: Any) -> None:
+        self.transformer = transformer
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        self._names = list(X.columns) if isinstance(X, pd.DataFrame) else None
+        inputs = np.asarray(X, float)
+        self.transformer_ = clone(self.transformer).fit(self._named(inputs), y)
+        self._n_features_out = self.transform(inputs[:2]).shape[1]
+        return self
+
+    def _named(self, X: np.ndarray) -> Any:
+        return X if self._names is None else pd.DataFrame(X, columns=self._names)
+
+    def transform(self, X: Any) -> np.ndarray:
+        return transformed(self.transformer_, self._named(np.asarray(X, float))).numpy()
+
+    def _chunks(self, X: np.ndarray) -> Iterator[tuple[slice, Tensor]]:
+        """As for a `FeatureMap`."""
+        for part in spans(len(X), chunk_rows(self._n_features_out)):
+            yield part, transformed(self.transformer_, self._named(X[part]))
+
+
+Map = FeatureMap | Transformer
+
+
+def wants_exact(features: Any, n_rows: int) -> bool:
+    """Whether `features` asks for the kernel itself on this many rows."""
+    if hasattr(features, "transform") and not isinstance(features, type):
+        return False
+    if not isinstance(features, str) or features not in ("auto", "exact"):
+        raise ValueError(
+            'features must be "auto", "exact", a RandomFourier, a Nystrom or any scikit-learn '
+            f"transformer, not {features!r}."
+        )
+    return features == "exact" or n_rows <= _EXACT_UP_TO
+
+
+def fitted_map(owner: Any, X: Any, y: Any, n_rows: int) -> Map:
+    """The map that an estimator's `kernel`, `features` and `random_state` describe."""
+    if wants_exact(owner.features, n_rows):
+        # With every row as a landmark, the features reproduce the kernel matrix.
+        chosen = Nystrom(n_features=n_rows, landmarks="uniform", random_state=owner.random_state)
+    elif isinstance(owner.features, FeatureMap):
+        chosen = clone(owner.features)
+    elif isinstance(owner.features, str):
+        chosen = Nystrom(random_state=owner.random_state)
+    elif owner.kernel is None:
+        return Transformer(owner.features).fit(X, y)
+    else:
+        raise ValueError("The features of a transformer are the kernel, so leave kernel= out.")
+    if owner.kernel is not None:
+        chosen.set_params(kernel=owner.kernel)
+    return chosen.fit(X, y)
