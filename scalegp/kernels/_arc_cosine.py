@@ -4,6 +4,7 @@ k(x, z) = variance * |x|^order |z|^order J(theta) / pi,      theta the angle bet
 """
 
 import math
+from dataclasses import KW_ONLY, dataclass
 
 import torch
 from torch import Tensor
@@ -19,6 +20,7 @@ _AT_NO_ANGLE = (1.0, 1.0, 3.0)
 _TINY = 1e-13
 
 
+@dataclass(eq=False, repr=False)
 class ArcCosine(Kernel):
     """A neural network's layer of steps (`order` 0), ramps (1) or squared ramps (2).
 
@@ -27,22 +29,13 @@ class ArcCosine(Kernel):
     from the data, and 0 is none and stays so. The other arguments are those of `RBF`.
     """
 
-    def __init__(
-        self,
-        order: int = 1,
-        offset: float | None = None,
-        variance: float | None = None,
-        *,
-        fixed: Names = (),
-        columns: Columns = None,
-        bounds: Bounds = None,
-    ) -> None:
-        self.order = order
-        self.offset = offset
-        self.variance = variance
-        self.fixed = fixed
-        self.columns = columns
-        self.bounds = bounds
+    order: int = 1
+    offset: float | None = None
+    variance: float | None = None
+    _: KW_ONLY
+    fixed: Names = ()
+    columns: Columns = None
+    bounds: Bounds = None
 
     def _bind(self, context: Context) -> Covariance:
         if self.order not in (0, 1, 2):

@@ -5,7 +5,7 @@ k(x, z) = variance * prod_j exp(-[x_j != z_j] / lengthscale_j)
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 import torch
@@ -31,6 +31,7 @@ _TURNS = ((math.sqrt(5) - 1) / 2, math.sqrt(2) - 1)
 _FARTHEST = 10.0
 
 
+@dataclass(eq=False, repr=False)
 class Categorical(Kernel):
     """`variance` within a level, times `exp(-1 / lengthscale)` for each column that differs.
 
@@ -46,20 +47,12 @@ class Categorical(Kernel):
     The other arguments are those of `RBF`.
     """
 
-    def __init__(
-        self,
-        lengthscale: ArrayLike | None = None,
-        variance: float | None = None,
-        *,
-        fixed: Names = (),
-        columns: Columns = None,
-        bounds: Bounds = None,
-    ) -> None:
-        self.lengthscale = lengthscale
-        self.variance = variance
-        self.fixed = fixed
-        self.columns = columns
-        self.bounds = bounds
+    lengthscale: ArrayLike | None = None
+    variance: float | None = None
+    _: KW_ONLY
+    fixed: Names = ()
+    columns: Columns = None
+    bounds: Bounds = None
 
     def __call__(self, A: ArrayLike, B: ArrayLike | None = None) -> np.ndarray:
         """The matrix (n, m) between the rows of A and B, which may hold any labels."""

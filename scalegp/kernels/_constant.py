@@ -1,5 +1,7 @@
 """The constant kernel: an RBF kernel on a metric that takes every input to one point."""
 
+from dataclasses import KW_ONLY, dataclass
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -14,18 +16,17 @@ from scalegp.kernels._leaf import Names, Radial
 from scalegp.kernels._profiles import GaussianProfile
 
 
+@dataclass(eq=False, repr=False)
 class Constant(Kernel):
     """`variance` between any two points: an unknown level in a sum, and a scale in a product.
 
     `fixed` and `bounds` are as for `RBF`.
     """
 
-    def __init__(
-        self, variance: float | None = None, *, fixed: Names = (), bounds: Bounds = None
-    ) -> None:
-        self.variance = variance
-        self.fixed = fixed
-        self.bounds = bounds
+    variance: float | None = None
+    _: KW_ONLY
+    fixed: Names = ()
+    bounds: Bounds = None
 
     def _bind(self, context: Context) -> Covariance:
         return _ConstantCovariance(self, context)

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from dataclasses import KW_ONLY, dataclass
 from itertools import combinations_with_replacement
 from numbers import Integral
 from typing import Any
@@ -18,51 +19,37 @@ from scalegp.kernels._profiles import PowerProfile
 from scalegp.kernels._terms import Term
 
 
+@dataclass(eq=False, repr=False)
 class Linear(Kernel):
     """`variance * x'z`: planes through the origin, whose slopes have that variance.
 
     `fixed`, `columns` and `bounds` are as for `RBF`.
     """
 
-    def __init__(
-        self,
-        variance: float | None = None,
-        *,
-        fixed: Names = (),
-        columns: Columns = None,
-        bounds: Bounds = None,
-    ) -> None:
-        self.variance = variance
-        self.fixed = fixed
-        self.columns = columns
-        self.bounds = bounds
+    variance: float | None = None
+    _: KW_ONLY
+    fixed: Names = ()
+    columns: Columns = None
+    bounds: Bounds = None
 
     def _bind(self, context: Context) -> Covariance:
         return _DotCovariance(self, context, PowerProfile(1, has_offset=False), ("variance",))
 
 
+@dataclass(eq=False, repr=False)
 class Polynomial(Kernel):
     """`variance * (x'z + offset)^degree`.
 
     `degree` is never learned, and an `offset` of 0 stays 0. The other arguments are as for `RBF`.
     """
 
-    def __init__(
-        self,
-        degree: int = 2,
-        offset: float | None = None,
-        variance: float | None = None,
-        *,
-        fixed: Names = (),
-        columns: Columns = None,
-        bounds: Bounds = None,
-    ) -> None:
-        self.degree = degree
-        self.offset = offset
-        self.variance = variance
-        self.fixed = fixed
-        self.columns = columns
-        self.bounds = bounds
+    degree: int = 2
+    offset: float | None = None
+    variance: float | None = None
+    _: KW_ONLY
+    fixed: Names = ()
+    columns: Columns = None
+    bounds: Bounds = None
 
     def _bind(self, context: Context) -> Covariance:
         if not isinstance(self.degree, Integral) or self.degree < 1:

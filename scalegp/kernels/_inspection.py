@@ -89,7 +89,7 @@ def missing_numbers(kernel: Any) -> set[str]:
 
 
 def summands(kernel: Any) -> list[Any]:
-    """The terms of a sum, or else the kernel alone."""
+    """The terms of a sum, or else the kernel alone, in the order of `Covariance.summands`."""
     return summands(kernel.k1) + summands(kernel.k2) if isinstance(kernel, Sum) else [kernel]
 
 

@@ -42,6 +42,7 @@ class FeatureKernel(Kernel):
     """The dot product of a fitted `transformer`'s features, whose weights have this `variance`."""
 
     fixed = ()
+    bounds = None
 
     def __init__(self, transformer: Any, n_features: int, variance: float | None = None) -> None:
         self.transformer = transformer

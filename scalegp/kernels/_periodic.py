@@ -4,6 +4,7 @@ u = (cos(angle), sin(angle)) / lengthscale,      angle = 2 pi x / period
 """
 
 import math
+from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 import torch
@@ -26,6 +27,7 @@ _CYCLE_STEP = 0.125
 _CYCLES_AT_ONCE = 512
 
 
+@dataclass(eq=False, repr=False)
 class Periodic(Kernel):
     """`variance * exp(-2 sum_j sin^2(pi (x_j - z_j) / period_j) / lengthscale_j^2)`.
 
@@ -37,22 +39,13 @@ class Periodic(Kernel):
     The other arguments are those of `RBF`.
     """
 
-    def __init__(
-        self,
-        period: ArrayLike | None = None,
-        lengthscale: ArrayLike | None = None,
-        variance: float | None = None,
-        *,
-        fixed: Names = (),
-        columns: Columns = None,
-        bounds: Bounds = None,
-    ) -> None:
-        self.period = period
-        self.lengthscale = lengthscale
-        self.variance = variance
-        self.fixed = fixed
-        self.columns = columns
-        self.bounds = bounds
+    period: ArrayLike | None = None
+    lengthscale: ArrayLike | None = None
+    variance: float | None = None
+    _: KW_ONLY
+    fixed: Names = ()
+    columns: Columns = None
+    bounds: Bounds = None
 
     def _bind(self, context: Context) -> Covariance:
         return _PeriodicCovariance(self, context)

@@ -1,6 +1,7 @@
 """Kernels that depend only on the scaled difference `u = R (x - z) / lengthscale`, `r = |u|`."""
 
 import math
+from dataclasses import KW_ONLY, dataclass
 from numbers import Real
 
 import numpy as np
@@ -28,25 +29,17 @@ _ROUGHEST = 0.1
 _SMOOTHEST = 20.0
 
 
+@dataclass(eq=False, repr=False)
 class Stationary(Kernel):
     """The arguments that these kernels share, which `RBF` describes."""
 
-    def __init__(
-        self,
-        lengthscale: ArrayLike | None = None,
-        variance: float | None = None,
-        *,
-        rotation: ArrayLike | str | None = None,
-        fixed: Names = (),
-        columns: Columns = None,
-        bounds: Bounds = None,
-    ) -> None:
-        self.lengthscale = lengthscale
-        self.variance = variance
-        self.rotation = rotation
-        self.fixed = fixed
-        self.columns = columns
-        self.bounds = bounds
+    lengthscale: ArrayLike | None = None
+    variance: float | None = None
+    _: KW_ONLY
+    rotation: ArrayLike | str | None = None
+    fixed: Names = ()
+    columns: Columns = None
+    bounds: Bounds = None
 
 
 class RBF(Stationary):
@@ -101,27 +94,15 @@ class Matern(Stationary):
         return _MaternCovariance(self, context, float(self.nu))
 
 
+@dataclass(eq=False, repr=False)
 class RationalQuadratic(Stationary):
     """`variance * (1 + r^2 / (2 alpha))^-alpha`: a mixture of RBF kernels of many length scales.
 
     A small `alpha` mixes a wide range of them. The other arguments are those of `RBF`.
     """
 
-    def __init__(
-        self,
-        lengthscale: ArrayLike | None = None,
-        variance: float | None = None,
-        *,
-        alpha: float | None = None,
-        rotation: ArrayLike | str | None = None,
-        fixed: Names = (),
-        columns: Columns = None,
-        bounds: Bounds = None,
-    ) -> None:
-        super().__init__(
-            lengthscale, variance, rotation=rotation, fixed=fixed, columns=columns, bounds=bounds
-        )
-        self.alpha = alpha
+    _: KW_ONLY
+    alpha: float | None = None
 
     def _bind(self, context: Context) -> Covariance:
         return _RationalCovariance(self, context)

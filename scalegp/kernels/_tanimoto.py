@@ -3,6 +3,8 @@
 k(x, z) = variance * x'z / (x'x + z'z - x'z)
 """
 
+from dataclasses import KW_ONLY, dataclass
+
 import torch
 from torch import Tensor
 
@@ -15,24 +17,18 @@ from scalegp.kernels._leaf import Columns, Leaf, Names
 _EMPTY = 1e-18
 
 
+@dataclass(eq=False, repr=False)
 class Tanimoto(Kernel):
     """For fingerprints: `variance` times the share of the bits set in either that both have set.
 
     Counts work too. Two empty fingerprints are alike. The arguments are those of `RBF`.
     """
 
-    def __init__(
-        self,
-        variance: float | None = None,
-        *,
-        fixed: Names = (),
-        columns: Columns = None,
-        bounds: Bounds = None,
-    ) -> None:
-        self.variance = variance
-        self.fixed = fixed
-        self.columns = columns
-        self.bounds = bounds
+    variance: float | None = None
+    _: KW_ONLY
+    fixed: Names = ()
+    columns: Columns = None
+    bounds: Bounds = None
 
     def _bind(self, context: Context) -> Covariance:
         return _TanimotoCovariance(self, context)

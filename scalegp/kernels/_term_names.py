@@ -7,16 +7,10 @@ from typing import Any
 import numpy as np
 
 from scalegp.kernels._gpytorch import GPyTorch
+from scalegp.kernels._inspection import summands
 from scalegp.kernels._kernel import Kernel, Product, Sum
 
 _MOST_NAMED_COLUMNS = 3
-
-
-def _summands(kernel: Any) -> list[Any]:
-    """In the order of `Covariance.summands`."""
-    if isinstance(kernel, Sum):
-        return _summands(kernel.k1) + _summands(kernel.k2)
-    return [kernel]
 
 
 def _columns(kernel: Any, labels: Sequence[str]) -> str:
@@ -29,7 +23,7 @@ def _columns(kernel: Any, labels: Sequence[str]) -> str:
 
 def _name(kernel: Any, labels: Sequence[str]) -> str:
     if isinstance(kernel, Sum):
-        return "(" + " + ".join(_name(part, labels) for part in _summands(kernel)) + ")"
+        return "(" + " + ".join(_name(part, labels) for part in summands(kernel)) + ")"
     if isinstance(kernel, Product):
         return f"{_name(kernel.k1, labels)} * {_name(kernel.k2, labels)}"
     if isinstance(kernel, GPyTorch):
@@ -43,7 +37,7 @@ def _name(kernel: Any, labels: Sequence[str]) -> str:
 
 def term_names(kernel: Any, labels: Sequence[str]) -> list[str]:
     """One for each term, given the names of the inputs. Terms of the same name are numbered."""
-    plain = [_name(term, labels) for term in _summands(kernel)]
+    plain = [_name(term, labels) for term in summands(kernel)]
     totals = Counter(plain)
     seen: Counter[str] = Counter()
     names = []
