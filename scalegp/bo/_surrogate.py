@@ -25,7 +25,7 @@ from scalegp._numerics.linalg import Array, namespace
 from scalegp._numerics.optimize import lbfgs
 from scalegp._numerics.parameters import Positive, as_tensor
 from scalegp._runtime.devices import on_host
-from scalegp._runtime.memory import chunk_rows, spans
+from scalegp._runtime.memory import spans
 from scalegp.backends._exact.evidence import ExactEvidence
 from scalegp.backends._exact.posterior import DensePosterior
 from scalegp.backends._lowrank.posterior import WeightPosterior
@@ -40,12 +40,13 @@ from scalegp.kernels._kernel import bind
 _MOST_LEARNED_ROWS = 600  # with more, the hyperparameters come from a sample of this size
 _MOST_EXACT_ROWS = 1000  # with more, the rows are summed onto inducing points
 _INDUCING_POINTS = 400
+_NUMBERS_AT_ONCE = 2**17  # of a prediction, so that they stay in the processor's cache
 _MOST_ITERATIONS = 60
-_TOLERANCE = 0.01  # nats
+_TOLERANCE = 0.05  # nats
 # The logarithms have Student's tails, so that a very smooth function can leave its prior behind.
 _PRIOR_DF = 8
-# Noise variances, in the units of standardised values: a second start, and a believed point's.
-_LARGE_NOISE = 0.2
+# Noise variances, in the units of standardised values: the starts, and a believed point's.
+_FIRST_NOISES = (1e-6, 3e-3, 0.2)
 _BELIEVED_NOISE = 1e-8
 # A loss is a penalty if it is the worst, and lies this many times the others' range beyond them.
 _PENALTY_GAP = 8
@@ -130,9 +131,8 @@ def _learn(space: Space, rows: ArrayRows) -> tuple[Prior, float]:
     times = partial(Combined, multiply=True, rebuild=kernels.Product)
     covariance = reduce(times, [bind(factor, context) for factor in factors])
     noise = Positive(None, lambda: _NOISE.median, role="noise", free=True)
-    prior = Prior(
-        reduce(operator.mul, factors), covariance, noise, Trend.of("constant", rows, ()), scaling
-    )
+    trend = Trend.of("constant", rows, ())
+    prior = Prior(reduce(operator.mul, factors), covariance, noise, trend, scaling)
 
     vector = prior.vector(rows.count)
     in_order = iter(of_lengthscales)
@@ -155,8 +155,8 @@ def _learn(space: Space, rows: ArrayRows) -> tuple[Prior, float]:
         vector.set(start)
         return evidence.value() + log_hyperprior()[0]
 
-    noisy = np.where(vector.roles == "noise", math.log(_LARGE_NOISE), centre)
-    vector.set(max(centre, noisy, key=score))
+    starts = [np.where(vector.roles == "noise", math.log(one), centre) for one in _FIRST_NOISES]
+    vector.set(max(starts, key=score))
     trace = lbfgs(objective, vector, max_iter=_MOST_ITERATIONS, tolerance=_TOLERANCE)
     for parameter in vector.parameters:
         assert isinstance(parameter, Positive)
@@ -216,7 +216,7 @@ class Surrogate:
     def moments(self, U: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The function's mean and std (q,)."""
         mean, variance = np.empty((2, len(U)))
-        for part in spans(len(U), chunk_rows(8 * self.posterior.width)):
+        for part in spans(len(U), _NUMBERS_AT_ONCE // self.posterior.width):
             moments = self.posterior.quick_marginals(U[part])
             assert moments is not None
             mean[part], variance[part] = moments

@@ -30,7 +30,7 @@ from scalegp._runtime.devices import on_host
 from scalegp._runtime.memory import spans
 from scalegp.backends._prior import Prior
 from scalegp.backends._trend_estimate import log_density
-from scalegp.kernels._covariance import Pullback
+from scalegp.kernels._covariance import Covariance, Pullback
 
 # Up to this many rows on the CPU, NumPy's cheaper calls gain more than torch's threads.
 _ARRAYS_UP_TO = 400
@@ -75,6 +75,11 @@ class TrendFit(NamedTuple):
         return self.log_evidence - float(np.log(np.abs(self.triangle.diagonal()[:-1])).sum())
 
 
+def _is_one_radial_kernel(covariance: Covariance) -> bool:
+    factor = covariance.single_factor()
+    return factor is not None and factor.profile.distance == "euclidean"
+
+
 class ExactEvidence:
     """The algebra of some rows, at whatever values the prior's parameters have at each call."""
 
@@ -94,9 +99,7 @@ class ExactEvidence:
     def factorise(self, pullbacks: list[Pullback] | None = None) -> tuple[Array, float]:
         """L, and its jitter. The pullback of each band of K is added to any `pullbacks`."""
         X, covariance = self._X, self._prior.covariance
-        matrix = (
-            np.empty((len(X), len(X))) if isinstance(X, np.ndarray) else X.new_empty(len(X), len(X))
-        )
+        matrix = namespace(X).empty((len(X), len(X)), dtype=X.dtype, device=X.device)
         for part in self._bands:
             so_far = X[: part.stop]
             if pullbacks is None:
@@ -118,9 +121,7 @@ class ExactEvidence:
     def with_gradient(self, vector: ParameterVector) -> tuple[float, np.ndarray]:
         """The same, and its gradient in the entries of `vector`."""
         X, covariance = self._X, self._prior.covariance
-        keeps_pullbacks = len(X) <= _PULLBACKS_UP_TO or (
-            covariance.n_parts == 1 and covariance.takes_arrays
-        )
+        keeps_pullbacks = len(X) <= _PULLBACKS_UP_TO or _is_one_radial_kernel(covariance)
         kept: list[Pullback] = []
         factor, _ = self.factorise(kept if keeps_pullbacks else None)
         fit = TrendFit.of(factor, self._columns, self._prior.trend)

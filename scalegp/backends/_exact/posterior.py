@@ -119,15 +119,15 @@ class DensePosterior(Posterior):
         if not (self.factor.is_cpu and covariance.takes_arrays):
             return None
         trend_root = invert_lower(self._trend_factor)
-        parts = self.factor, self._weights, self.coefficients, trend_root, self._basis
+        parts = self._weights, self.coefficients, trend_root, self._basis
         return covariance.against(self.data.X.numpy()), tuple(part.numpy() for part in parts)
 
     def quick_marginals(self, X: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
         if self._arrays is None:
             return None
-        to_rows, (factor, weights, coefficients, trend_root, basis) = self._arrays
+        to_rows, (weights, coefficients, trend_root, basis) = self._arrays
         cross, trend = to_rows(X), self.prior.trend(X)
-        explained = solve_lower(factor, cross.T).T
+        explained = solve_lower(self.factor.numpy(), cross.T).T
         added = trend @ trend_root.T - explained @ basis
         variance = self.prior.covariance.diagonal(X) - np.vecdot(explained, explained)
         return cross @ weights + trend @ coefficients, variance + np.vecdot(added, added)
