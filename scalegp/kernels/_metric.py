@@ -225,7 +225,9 @@ class MetricCovariance(Metric, Radial):
 
     def _embed_with_pullback(self, X: Array) -> tuple[Array, Pullback]:
         if not self._only_scales:
-            return super()._embed_with_pullback(X)
+            inputs, mapping = self.selected(X), self.mapping()
+            U = inputs @ like(mapping.detach(), X)
+            return U, lambda by_points: [(mapping, inputs.T @ by_points)]
         with torch.no_grad():
             U = self.embed(X)
         return U, lambda by_points: [self._lengthscale.summed(-U * by_points)]
