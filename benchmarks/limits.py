@@ -18,7 +18,7 @@ def _measure(effort: Effort) -> list[Row]:
     from scalegp import GPRegressor, backends, kernels
     from scalegp._model.settings import pose_problem
     from scalegp._runtime.checkpoint import Checkpoint
-    from scalegp.backends._exact.evidence import ExactEvidence
+    from scalegp.backends._exact.posterior import ExactEvidence
 
     flops, exps = {}, {}
     for dtype in (torch.float32, torch.float64):

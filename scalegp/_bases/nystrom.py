@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from scalegp._bases.basis import Basis, Share
-from scalegp._bases.prior_paths import PriorPaths
+from scalegp._bases.fourier import PriorPaths
 from scalegp._numerics.linalg import (
     add_diagonal,
     cholesky,

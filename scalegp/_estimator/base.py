@@ -38,7 +38,7 @@ from scalegp._runtime.files import PathLike
 from scalegp._runtime.settings import own_settings
 from scalegp._selection.features import identifier_warnings
 from scalegp.backends._base import Backend
-from scalegp.kernels._restart import restarted
+from scalegp.kernels._inspection import restarted
 from scalegp.likelihoods import Gaussian
 
 

@@ -31,7 +31,7 @@ from scalegp.backends._base import Backend
 from scalegp.backends._posterior import Posterior
 from scalegp.backends._problem import LEAST_LEARNED_NOISE
 from scalegp.backends._stand_ins import StandInPosterior
-from scalegp.kernels._term_names import term_names
+from scalegp.kernels._inspection import term_names
 from scalegp.likelihoods._base import Likelihood
 from scalegp.likelihoods._local import LocalPredictive
 from scalegp.likelihoods._predictive import Predictive

@@ -10,7 +10,7 @@ from scalegp._data.rows import ArrayRows, Batch, Rows
 from scalegp._data.samples import merged_sample
 from scalegp._selection.starts import fit_exactly
 from scalegp._selection.thresholds import TUNING
-from scalegp.backends._exact.evidence import ExactEvidence
+from scalegp.backends._exact.posterior import ExactEvidence
 from scalegp.backends._posterior import Posterior
 from scalegp.backends._problem import Problem
 from scalegp.likelihoods import Gaussian

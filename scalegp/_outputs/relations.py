@@ -17,7 +17,7 @@ from scalegp._numerics.linalg import solve_lower
 from scalegp._numerics.parameters import as_tensor
 from scalegp._selection import thresholds
 from scalegp.backends import FITC
-from scalegp.backends._exact.evidence import ExactEvidence
+from scalegp.backends._exact.posterior import ExactEvidence
 
 _BEYOND_DOUBT = -20.0
 _TOP_UPS = (0, 1, 3, 10, 30, 100, 1000)

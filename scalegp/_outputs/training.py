@@ -35,8 +35,8 @@ from scalegp.backends import Exact, Vecchia
 from scalegp.backends._base import Backend
 from scalegp.backends._problem import SAMPLE_ROWS
 from scalegp.kernels._covariance import Context, Covariance
+from scalegp.kernels._inspection import restarted
 from scalegp.kernels._kernel import bind
-from scalegp.kernels._restart import restarted
 
 
 def encoded_table(

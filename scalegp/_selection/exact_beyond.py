@@ -10,12 +10,11 @@ from scalegp._selection.kernel_by_evidence import smoothest_if_clear
 from scalegp._selection.pooling import choose_pools, on_pools
 from scalegp.backends import Exact
 from scalegp.backends._base import Learned
-from scalegp.backends._exact.evidence import ExactEvidence
-from scalegp.backends._exact.posterior import require_dense
+from scalegp.backends._exact.posterior import ExactEvidence, require_dense
 from scalegp.backends._pooling.posterior import without_pools
 from scalegp.backends._prior import Prior
 from scalegp.backends._problem import Problem
-from scalegp.kernels._restart import restarted
+from scalegp.kernels._inspection import restarted
 
 
 def _wanted_most(vecchia: Fit) -> bool:

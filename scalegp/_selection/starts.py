@@ -16,8 +16,8 @@ from scalegp._data.rows import Batch
 from scalegp._numerics.optimize import Trace
 from scalegp._selection import thresholds
 from scalegp.backends._base import Learned, Learner
-from scalegp.backends._exact.evidence import ExactEvidence
-from scalegp.backends._exact.learning import maximise_exact
+from scalegp.backends._exact.backend import maximise_exact
+from scalegp.backends._exact.posterior import ExactEvidence
 from scalegp.backends._prior import Prior
 from scalegp.backends._problem import Problem
 

@@ -26,8 +26,7 @@ from scalegp._numerics.optimize import lbfgs
 from scalegp._numerics.parameters import Positive, as_tensor
 from scalegp._runtime.devices import on_host
 from scalegp._runtime.memory import spans
-from scalegp.backends._exact.evidence import ExactEvidence
-from scalegp.backends._exact.posterior import DensePosterior
+from scalegp.backends._exact.posterior import DensePosterior, ExactEvidence
 from scalegp.backends._lowrank.posterior import WeightPosterior
 from scalegp.backends._lowrank.weights import LinearModel
 from scalegp.backends._prior import Prior

@@ -24,10 +24,9 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d
 from torch import Tensor
 
 from scalegp._bases.basis import Basis
-from scalegp._bases.fourier import FourierBasis, FourierDraw
+from scalegp._bases.fourier import FourierBasis, FourierDraw, PositiveBasis
 from scalegp._bases.landmarks import check_method, choose_landmarks, given_landmarks
 from scalegp._bases.nystrom import NystromBasis
-from scalegp._bases.positive import PositiveBasis
 from scalegp._data import arrays
 from scalegp._data.rows import ArrayRows, Rows
 from scalegp._data.scaling import Scaling
@@ -40,8 +39,8 @@ from scalegp._runtime.threads import serial_blas
 from scalegp.backends._problem import SAMPLE_ROWS
 from scalegp.kernels import RBF
 from scalegp.kernels._covariance import Context, Covariance
+from scalegp.kernels._dot_product import transformed
 from scalegp.kernels._kernel import bind
-from scalegp.kernels._mapped import transformed
 
 _EXACT_UP_TO = 2000
 

@@ -1,16 +1,19 @@
 """Covariance functions: plain numbers in the user's units, combined with `+` and `*`."""
 
-from scalegp.kernels._arc_cosine import ArcCosine
 from scalegp.kernels._categorical import Categorical
-from scalegp.kernels._constant import Constant
-from scalegp.kernels._deep import Deep
-from scalegp.kernels._dot_product import Linear, Polynomial
-from scalegp.kernels._gpytorch import GPyTorch
-from scalegp.kernels._kernel import Kernel, Product, Sum
-from scalegp.kernels._periodic import Periodic
-from scalegp.kernels._spherical import Spherical
-from scalegp.kernels._stationary import RBF, Cauchy, Laplacian, Matern, RationalQuadratic
-from scalegp.kernels._tanimoto import Tanimoto
+from scalegp.kernels._dot_product import ArcCosine, Linear, Polynomial, Tanimoto
+from scalegp.kernels._kernel import GPyTorch, Kernel, Product, Sum
+from scalegp.kernels._outside import Deep
+from scalegp.kernels._stationary import (
+    RBF,
+    Cauchy,
+    Constant,
+    Laplacian,
+    Matern,
+    Periodic,
+    RationalQuadratic,
+    Spherical,
+)
 
 __all__ = [
     "RBF",

@@ -18,12 +18,10 @@ from scalegp._data.tables import as_frame
 from scalegp._numerics.linalg import Array, namespace
 from scalegp._numerics.parameters import as_tensor
 from scalegp._numerics.randomness import Independent
-from scalegp.kernels._bounds import Bounds
-from scalegp.kernels._covariance import Context, Covariance, Pullback
+from scalegp.kernels._covariance import Context, Covariance, Direction, Pullback, Term
 from scalegp.kernels._kernel import Kernel
-from scalegp.kernels._leaf import Columns, Leaf, Names, resolve_columns
+from scalegp.kernels._leaf import Bounds, Columns, Leaf, Names, resolve_columns
 from scalegp.kernels._profiles import LabelProfile
-from scalegp.kernels._terms import Direction, Term
 
 # Turns for each step of a label. Being irrational, they scatter the labels evenly over a torus.
 _TURNS = ((math.sqrt(5) - 1) / 2, math.sqrt(2) - 1)

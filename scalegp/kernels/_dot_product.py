@@ -1,5 +1,6 @@
-"""Kernels of the dot product of the user's uncentred inputs. They have no spectrum."""
+"""Kernels of dot products, of the user's uncentred inputs or of features. They have no spectrum."""
 
+import copy
 import math
 from collections import Counter
 from dataclasses import KW_ONLY, dataclass
@@ -7,16 +8,24 @@ from itertools import combinations_with_replacement
 from numbers import Integral
 from typing import Any
 
+import pandas as pd
 import torch
+from scipy import sparse
 from torch import Tensor
 
-from scalegp._numerics.parameters import Positive
-from scalegp.kernels._bounds import Bounds
-from scalegp.kernels._covariance import Context, Covariance
+from scalegp._data.scaling import Scaling
+from scalegp._numerics.parameters import Positive, as_tensor
+from scalegp.kernels._covariance import Context, Covariance, Term
 from scalegp.kernels._kernel import Kernel
-from scalegp.kernels._leaf import Columns, Leaf, Names
-from scalegp.kernels._profiles import PowerProfile
-from scalegp.kernels._terms import Term
+from scalegp.kernels._leaf import Bounds, Columns, Leaf, Names
+from scalegp.kernels._profiles import PowerProfile, Profile
+
+# The arc-cosine kernel's J(0) / pi, by order.
+_AT_NO_ANGLE = (1.0, 1.0, 3.0)
+# Standardising and back leaves a row of zeros with rounding errors far below this.
+_TINY = 1e-13
+_EMPTY = 1e-18  # likewise, for its squared length
+_TYPICAL_ROWS = 200
 
 
 @dataclass(eq=False, repr=False)
@@ -113,3 +122,186 @@ class _DotCovariance(Leaf):
         repeats = [math.prod(map(math.factorial, Counter(m).values())) for m in monomials]
         weights = self.variance() * math.factorial(degree) / points.new_tensor(repeats)
         return points[:, monomials].prod(-1) * weights.sqrt()
+
+
+@dataclass(eq=False, repr=False)
+class ArcCosine(Kernel):
+    """A neural network's layer of steps (`order` 0), ramps (1) or squared ramps (2).
+
+    It reads the inputs in their own units, as angles from the origin, so centre any that lie far
+    from it. `offset` is the variance of each unit's bias, beside that of its weights: `None` starts
+    from the data, and 0 is none and stays so. The other arguments are those of `RBF`.
+    """
+
+    order: int = 1
+    offset: float | None = None
+    variance: float | None = None
+    _: KW_ONLY
+    fixed: Names = ()
+    columns: Columns = None
+    bounds: Bounds = None
+
+    def _bind(self, context: Context) -> Covariance:
+        if self.order not in (0, 1, 2):
+            raise ValueError(f"ArcCosine's order must be 0, 1 or 2, not {self.order!r}.")
+        return _ArcCosineCovariance(self, context)
+
+
+class _ArcCosineCovariance(Leaf):
+    """That of an infinitely wide layer of units `max(w'x, 0)^order` (Cho and Saul, 2009):
+
+    k(x, z) = variance * |x|^order |z|^order J(theta) / pi,      theta the angle between x and z
+    """
+
+    def __init__(self, kernel: ArcCosine, context: Context) -> None:
+        super().__init__(kernel, context, ("offset", "variance"), ("order",))
+        self._order = int(kernel.order)
+        square = float((self.centre.square() + self.scale.square()).sum())
+        self._offset = None
+        if kernel.offset != 0:
+            self._offset = self.number("offset", "shape", context, lambda: square)
+        bias = 0.0 if self._offset is None else float(self._offset().detach())
+        typical = context.target / (_AT_NO_ANGLE[self._order] * (square + bias) ** self._order)
+        self._variance = self.number("variance", "variance", context, lambda: typical)
+
+    def embed(self, A: Tensor) -> Tensor:
+        """`[x, sqrt(offset)]`."""
+        root = A.new_tensor(_TINY) if self._offset is None else self._offset().sqrt().to(A)
+        return torch.cat([self.raw(A), root.expand(*A.shape[:-1], 1)], -1)
+
+    def _between(self, U: Tensor, V: Tensor, dtype: torch.dtype) -> Tensor:
+        left_lengths, right_lengths = U.norm(dim=-1, keepdim=True), V.norm(dim=-1, keepdim=True)
+        left, right = U / left_lengths, V / right_lengths
+        # From the chord, as the arc cosine of a dot product loses half its digits near 0.
+        chord = torch.cdist(left, right, compute_mode="donot_use_mm_for_euclid_dist")
+        theta = 2 * torch.asin((chord / 2).clamp_max(1 - 1e-15))
+        J = math.pi - theta
+        if self._order == 1:
+            J = theta.sin() + J * theta.cos()
+        elif self._order == 2:
+            J = 3 * theta.sin() * theta.cos() + J * (1 + 2 * theta.cos().square())
+        lengths = left_lengths * right_lengths.mT
+        return (self.variance() * lengths**self._order * J / math.pi).to(dtype)
+
+    def diagonal(self, A: Tensor) -> Tensor:
+        lengths = self.embed(A).norm(dim=-1)
+        return self.variance() * _AT_NO_ANGLE[self._order] * lengths ** (2 * self._order)
+
+
+@dataclass(eq=False, repr=False)
+class Tanimoto(Kernel):
+    """For fingerprints: `variance` times the share of the bits set in either that both have set.
+
+    Counts work too. Two empty fingerprints are alike. The arguments are those of `RBF`.
+    """
+
+    variance: float | None = None
+    _: KW_ONLY
+    fixed: Names = ()
+    columns: Columns = None
+    bounds: Bounds = None
+
+    def _bind(self, context: Context) -> Covariance:
+        return _TanimotoCovariance(self, context)
+
+
+class _TanimotoCovariance(Leaf):
+    """`variance * x'z / (x'x + z'z - x'z)` (Ralaivola and others, 2005)."""
+
+    def __init__(self, kernel: Tanimoto, context: Context) -> None:
+        super().__init__(kernel, context, ("variance",))
+        self._variance = self.number("variance", "variance", context, lambda: context.target)
+
+    def _between(self, U: Tensor, V: Tensor, dtype: torch.dtype) -> Tensor:
+        shared = U @ V.mT
+        either = U.square().sum(-1)[..., None] + V.square().sum(-1)[..., None, :] - shared
+        return (self.variance() * (shared + _EMPTY) / (either + _EMPTY)).to(dtype)
+
+    def coordinates(self, A: Tensor) -> Tensor:
+        bits = self.embed(A)
+        return bits / (bits.square().sum(-1, keepdim=True) + _EMPTY).sqrt()
+
+
+def as_given(scaling: Scaling, X: Tensor) -> Any:
+    """Internal inputs (n, d) as the user's own columns again, in their units and with any names."""
+    n_own = scaling.n_own_columns
+    raw = scaling.exactly_decoded(X.detach())[:, :n_own].cpu().numpy()
+    return raw if scaling.names is None else pd.DataFrame(raw, columns=list(scaling.names[:n_own]))
+
+
+def transformed(transformer: Any, X: Any) -> Tensor:
+    """A fitted transformer's features (n, size), dense and checked."""
+    values = transformer.transform(X)
+    features = as_tensor(values.toarray() if sparse.issparse(values) else values)
+    if features.ndim != 2 or len(features) != len(X) or not features.isfinite().all():
+        raise ValueError(
+            f"{type(transformer).__name__} must give a row of finite numbers for each row of X. "
+            "Check that these inputs are within its domain."
+        )
+    return features
+
+
+class FeatureKernel(Kernel):
+    """That of `backends.Features`: `variance * phi(x)'phi(z)`, for a fitted `transformer` phi."""
+
+    fixed = ()
+    bounds = None
+
+    def __init__(self, transformer: Any, n_features: int, variance: float | None = None) -> None:
+        self.transformer = transformer
+        self.n_features = n_features
+        self.variance = variance
+
+    def __sklearn_clone__(self) -> "FeatureKernel":
+        """The usual clone would forget what the transformer has learned."""
+        return copy.copy(self)
+
+    def _bind(self, context: Context) -> Covariance:
+        return FeatureCovariance(self, context)
+
+
+class _DotProduct(Profile):
+    distance = "dot product"
+    family = None
+
+    def __call__(self, r: Tensor, with_slope: bool = False) -> tuple[Tensor, None]:
+        return r, None
+
+
+class FeatureCovariance(Leaf):
+    profile = _DotProduct()
+
+    def __init__(self, kernel: FeatureKernel, context: Context) -> None:
+        super().__init__(kernel, context, ("variance",))
+        self._scaling = context.scaling
+        self.size = kernel.n_features
+        self._variance = self.number("variance", "variance", context, lambda: self._start(context))
+
+    def _start(self, context: Context) -> float:
+        assert context.sample is not None
+        square = self.embed(context.sample[0][:_TYPICAL_ROWS]).square().sum(1).mean()
+        return context.target / (float(square) or 1.0)
+
+    def embed(self, A: Tensor) -> Tensor:
+        if A.requires_grad and torch.is_grad_enabled():
+            raise ValueError(
+                "A scikit-learn transformer has no gradient in its inputs. For gradients, use "
+                'backend="rff" or "svgp".'
+            )
+        rows = as_given(self._scaling, A.reshape(-1, A.shape[-1]))
+        return transformed(self.kernel.transformer, rows).to(A).unflatten(0, A.shape[:-1])
+
+    def features(self, X: Tensor) -> Tensor:
+        return self.variance().sqrt() * self.embed(X)
+
+    def _between(self, U: Tensor, V: Tensor, dtype: torch.dtype) -> Tensor:
+        return (self.variance() * (U @ V.mT)).to(dtype)
+
+    def diagonal(self, A: Tensor) -> Tensor:
+        return self.variance() * self.embed(A).square().sum(-1)
+
+    def coordinates(self, A: Tensor) -> Tensor:
+        return A / A.shape[-1] ** 0.5
+
+    def terms(self) -> list[Term]:
+        return [Term(finite=(self,))]

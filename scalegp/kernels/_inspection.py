@@ -1,14 +1,18 @@
-"""What the rest of the package asks about a kernel as the user wrote it."""
+"""What the rest of the package asks about a kernel as it was written: its parts, names and text."""
 
+import copy
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from scalegp.kernels._bridge import is_gpytorch_kernel
-from scalegp.kernels._deep import Deep
-from scalegp.kernels._gpytorch import GPyTorch
-from scalegp.kernels._kernel import Kernel, Product, Sum
+from scalegp.kernels._kernel import GPyTorch, Kernel, Product, Sum, is_gpytorch_kernel
+from scalegp.kernels._metric import StartingRotation
+from scalegp.kernels._outside import Deep
+
+_MOST_NAMED_COLUMNS = 3
 
 
 def short(value: Any) -> str:
@@ -100,3 +104,73 @@ def named_columns(kernel: Any) -> set[str]:
     columns = getattr(kernel, "columns", None)
     listed = [columns] if isinstance(columns, str) or not np.iterable(columns) else columns
     return {column for column in listed if isinstance(column, str)}
+
+
+def _columns(kernel: Any, labels: Sequence[str]) -> str:
+    read = list(labels)
+    if kernel.columns is not None:
+        listed = [kernel.columns] if np.ndim(kernel.columns) == 0 else kernel.columns
+        read = [column if isinstance(column, str) else labels[column] for column in listed]
+    return ", ".join(read) if len(read) <= _MOST_NAMED_COLUMNS else f"{len(read)} columns"
+
+
+def _name(kernel: Any, labels: Sequence[str]) -> str:
+    if isinstance(kernel, Sum):
+        return "(" + " + ".join(_name(part, labels) for part in summands(kernel)) + ")"
+    if isinstance(kernel, Product):
+        return f"{_name(kernel.k1, labels)} * {_name(kernel.k2, labels)}"
+    if isinstance(kernel, GPyTorch):
+        return _name(kernel.kernel, labels)
+    if not isinstance(kernel, Kernel):
+        # A GPyTorch kernel that only wraps another, as ScaleKernel does, goes by that one's name.
+        return type(getattr(kernel, "base_kernel", kernel)).__name__
+    name = type(kernel).__name__
+    return f"{name}({_columns(kernel, labels)})" if hasattr(kernel, "columns") else name
+
+
+def term_names(kernel: Any, labels: Sequence[str]) -> list[str]:
+    """Such as "Periodic(day)" for each summand, from the inputs' names. Equal ones are numbered."""
+    plain = [_name(term, labels) for term in summands(kernel)]
+    totals = Counter(plain)
+    seen: Counter[str] = Counter()
+    names = []
+    for name in plain:
+        seen[name] += 1
+        names.append(name if totals[name] == 1 else f"{name} #{seen[name]}")
+    return names
+
+
+def _same(first: Any, second: Any) -> bool:
+    """Whether two kernels, or two of their settings, are equal."""
+    if type(first) is not type(second):
+        return False
+    if isinstance(first, Kernel):
+        return _same(vars(first), vars(second))
+    if isinstance(first, Mapping):
+        return first.keys() == second.keys() and all(_same(first[k], second[k]) for k in first)
+    if isinstance(first, tuple | list):
+        return len(first) == len(second) and all(map(_same, first, second))
+    if hasattr(first, "state_dict"):
+        return repr(first) == repr(second)
+    return np.array_equal(first, second)
+
+
+def _keep_learning(fitted: Any, given: Any) -> None:
+    """Mark each rotation that was learned. A `given` of None is the default kernel."""
+    if not isinstance(fitted, Kernel):
+        return
+    for name, value in vars(fitted).items():
+        _keep_learning(value, getattr(given, name, None))
+    rotation = getattr(fitted, "rotation", None)
+    was_learned = isinstance(getattr(given, "rotation", "learn"), str)
+    if rotation is not None and was_learned:
+        fitted.set_params(rotation=np.asarray(rotation).view(StartingRotation))
+
+
+def restarted(given: Any, given_before: Any, fitted: Any) -> Any:
+    """A copy of `fitted` that learns what `given` did, or None if that argument has changed."""
+    if not _same(given, given_before):
+        return None
+    start = copy.deepcopy(fitted)
+    _keep_learning(start, given)
+    return start

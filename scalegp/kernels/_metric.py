@@ -15,9 +15,8 @@ from torch import Tensor
 
 from scalegp._numerics.linalg import Array, like
 from scalegp._numerics.parameters import Parameter, as_tensor
-from scalegp.kernels._covariance import Context, Pullback
+from scalegp.kernels._covariance import Context, Direction, Pullback
 from scalegp.kernels._leaf import Leaf, Radial, median_distance
-from scalegp.kernels._terms import Direction
 
 # The bound on each entry of a learned shear, or of a learned rotation's generator.
 _LARGEST_ENTRY = 50.0

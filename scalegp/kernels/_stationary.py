@@ -1,20 +1,26 @@
-"""Kernels that depend only on the scaled difference `u = R (x - z) / lengthscale`, `r = |u|`."""
+"""Kernels that depend only on the difference `x - z`, and their spectral densities.
+
+All but `Periodic` and `Constant` read it as `u = R (x - z) / lengthscale`, with `r = |u|`.
+"""
 
 import math
 from dataclasses import KW_ONLY, dataclass
+from functools import cache
 from numbers import Real
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
+from scipy import special
 from torch import Tensor
 
+from scalegp._numerics.linalg import Array, namespace
 from scalegp._numerics.parameters import as_tensor
 from scalegp._numerics.randomness import Independent
-from scalegp.kernels._bounds import Bounds
-from scalegp.kernels._covariance import Context, Covariance
+from scalegp._runtime.memory import spans
+from scalegp.kernels._covariance import Context, Covariance, Direction, Pullback
 from scalegp.kernels._kernel import Kernel
-from scalegp.kernels._leaf import Columns, Names
+from scalegp.kernels._leaf import Bounds, Columns, Names, Radial
 from scalegp.kernels._metric import MetricCovariance
 from scalegp.kernels._profiles import (
     CauchyProfile,
@@ -22,11 +28,18 @@ from scalegp.kernels._profiles import (
     LaplacianProfile,
     MaternProfile,
     RationalProfile,
+    SphericalProfile,
 )
 
 # The range of a Matérn's nu.
 _ROUGHEST = 0.1
 _SMOOTHEST = 20.0
+_DIMENSIONS = 3  # the most in which the spherical kernel is valid
+# Its correlation is a half at a third of the range, and the other kernels' near one length scale.
+_RANGE_IN_LENGTHSCALES = 3.0
+# The periodogram is searched in steps of this many cycles over the extent of the data.
+_CYCLE_STEP = 0.125
+_CYCLES_AT_ONCE = 512
 
 
 @dataclass(eq=False, repr=False)
@@ -178,3 +191,249 @@ class _LaplacianCovariance(MetricCovariance):
     def draw(self, source: Independent) -> Tensor:
         """Cauchy's law on each axis."""
         return as_tensor(np.tan(math.pi * (source.uniform() - 0.5)))
+
+
+class Spherical(Stationary):
+    """`variance * (1 - 1.5 r + 0.5 r^3)` up to `r = 1`, and 0 beyond: the model of geostatistics.
+
+    `lengthscale` is the range, at which the correlation ends. It is a valid kernel on at most three
+    columns, of which longitude and latitude take up all. Arguments as for `RBF`.
+    """
+
+    def _bind(self, context: Context) -> Covariance:
+        return _SphericalCovariance(self, context)
+
+
+@cache
+def _tabulated_tail() -> tuple[np.ndarray, np.ndarray]:
+    """`P(T > t)` in rising order, and t."""
+    t = np.geomspace(1e4, 1e-2, 20_000)
+    sine_integral, _ = special.sici(2 * t)
+    bessels = 2 * special.spherical_jn(0, t) ** 2 + special.spherical_jn(1, t) ** 2
+    return 1 - 2 / math.pi * (sine_integral - t * bessels), t
+
+
+def _frequency_lengths(tail: np.ndarray) -> np.ndarray:
+    """The lengths that a frequency exceeds with these probabilities."""
+    tails, halves = _tabulated_tail()
+    # Beyond the table, `P(T > t)` is `3 / (pi t)`.
+    half = np.where(tail < tails[0], 3 / (math.pi * tail), np.interp(tail, tails, halves))
+    return 2 * half
+
+
+class _SphericalCovariance(MetricCovariance):
+    """The share of their volume that two balls of diameter 1 have in common.
+
+    Its spectral density in three dimensions is therefore the square of a ball's Fourier transform.
+    For half the length t of a frequency, and the spherical Bessel functions j0 and j1:
+
+        p(t) = 6 j1(t)^2 / pi,      P(T < t) = 2 (Si(2 t) - t (2 j0(t)^2 + j1(t)^2)) / pi
+
+    In fewer dimensions, a frequency is the first coordinates of such a draw.
+    """
+
+    profile = SphericalProfile()
+
+    def __init__(self, kernel: Spherical, context: Context) -> None:
+        super().__init__(kernel, context)
+        if len(self.inputs) > _DIMENSIONS:
+            globe = " (longitude and latitude count as three)" if self.on_globe else ""
+            raise ValueError(
+                f"Spherical is a valid kernel on at most three columns, but has "
+                f"{len(self.inputs)}{globe}. Restrict it with columns= and multiply it by a kernel "
+                "on the others, or use Matern(nu=0.5)."
+            )
+
+    def _typical_lengthscale(self, context: Context, shared: bool) -> float | np.ndarray:
+        return _RANGE_IN_LENGTHSCALES * super()._typical_lengthscale(context, shared)
+
+    def draw(self, source: Independent) -> Tensor:
+        """A normal vector in three dimensions, with its length mapped to the spectrum's law."""
+        normal = source.normal()
+        squared_length = np.square(normal).sum(1, keepdims=True)
+        n_unseen = _DIMENSIONS - source.width
+        if n_unseen > 0:
+            squared_length += n_unseen * source.gamma(n_unseen / 2)
+        lengths = _frequency_lengths(special.chdtrc(_DIMENSIONS, squared_length))
+        return as_tensor(normal * lengths / np.sqrt(squared_length))
+
+
+@dataclass(eq=False, repr=False)
+class Periodic(Kernel):
+    """`variance * exp(-2 sum_j sin^2(pi (x_j - z_j) / period_j) / lengthscale_j^2)`.
+
+    Args:
+        period: In the units of the inputs: one number, or one per column. `None` starts at the
+            peak of each column's periodogram.
+        lengthscale: Without units; smaller values allow more detail within a period.
+
+    The other arguments are those of `RBF`.
+    """
+
+    period: ArrayLike | None = None
+    lengthscale: ArrayLike | None = None
+    variance: float | None = None
+    _: KW_ONLY
+    fixed: Names = ()
+    columns: Columns = None
+    bounds: Bounds = None
+
+    def _bind(self, context: Context) -> Covariance:
+        return _PeriodicCovariance(self, context)
+
+
+def _strongest_period(x: Tensor, y: Tensor, shortest: float, longest: float) -> float:
+    """The peak within a range of the periodogram of `y` against centred `x`, less a line."""
+    extent = float(x.max() - x.min())
+    if extent == 0:
+        return 1.0
+    centred = y - y.mean()
+    residual = centred - x * (x @ centred) / (x @ x)
+    fewest_cycles = max(1.0, extent / longest)
+    most_cycles = max(len(x.unique()) / 2, 2)
+    if shortest > 0:
+        most_cycles = min(most_cycles, extent / shortest)
+    if most_cycles <= fewest_cycles:
+        return extent / fewest_cycles
+    cycles = as_tensor(np.arange(fewest_cycles, most_cycles, _CYCLE_STEP))
+    amplitudes = []
+    for part in spans(len(cycles), _CYCLES_AT_ONCE):
+        phase = 2 * math.pi / extent * cycles[part, None] * x
+        amplitudes.append(torch.hypot(phase.cos() @ residual, phase.sin() @ residual))
+    return extent / float(cycles[torch.cat(amplitudes).argmax()])
+
+
+class _PeriodicCovariance(Radial):
+    """An RBF kernel on each input wrapped round a circle (MacKay, 1998). Cosines come first:
+
+    u = (cos(angle), sin(angle)) / lengthscale,      angle = 2 pi x / period
+    """
+
+    isotropic = False
+    profile = GaussianProfile()
+
+    def __init__(self, kernel: Periodic, context: Context) -> None:
+        super().__init__(kernel, context, ("period", "lengthscale", "variance"))
+        if self.on_globe:
+            raise ValueError(
+                "With geographic=True, Periodic cannot use longitude and latitude. "
+                "Restrict it to other inputs with columns=."
+            )
+
+        def typical_period() -> ArrayLike:
+            if kernel.period is not None:
+                return self._checked("period", kernel.period, per_column=True)
+            assert context.sample is not None
+            X, y = context.sample
+            allowed = self.range_of("period", per_column=True)
+            lows, highs = (np.broadcast_to(end, len(self.inputs)) for end in allowed)
+            return [
+                _strongest_period(x - x.mean(), y, low, high)
+                for x, low, high in zip(self.centred(X).T, lows, highs, strict=True)
+            ]
+
+        def typical_lengthscale() -> ArrayLike:
+            shared = kernel.lengthscale is not None and np.size(kernel.lengthscale) == 1
+            return np.full(() if shared else len(self.inputs), math.sqrt(len(self.inputs)))
+
+        self._period = self.number("period", "period", context, typical_period, per_column=True)
+        self._lengthscale = self.number(
+            "lengthscale", "shape", context, typical_lengthscale, per_column=True
+        )
+        self._variance = self.number("variance", "variance", context, lambda: context.target)
+
+    def _angles(self, A: Array) -> Array:
+        return 2 * math.pi * self.centred(A) / self._period.like(A)
+
+    def embed(self, A: Array) -> Array:
+        angle = self._angles(A)
+        radius = 1 / self._lengthscale.like(A)
+        xp = namespace(A)
+        return xp.concatenate([radius * xp.cos(angle), radius * xp.sin(angle)], -1)
+
+    def _embed_with_pullback(self, X: Array) -> tuple[Array, Pullback]:
+        if isinstance(X, Tensor):
+            return super()._embed_with_pullback(X)
+        U, angle = self.embed(X), self._angles(X)
+
+        def pull_back(by_points: np.ndarray) -> list[tuple[Tensor, Array]]:
+            (cos, sin), (by_cos, by_sin) = np.hsplit(U, 2), np.hsplit(by_points, 2)
+            return [
+                self._lengthscale.summed(-cos * by_cos - sin * by_sin),
+                self._period.summed(angle * (sin * by_cos - cos * by_sin)),
+            ]
+
+        return U, pull_back
+
+    def tangents(self, A: Tensor) -> Tensor:
+        """The derivative of each coordinate by the logarithm of its frequency."""
+        if not self._period.free:
+            return super().tangents(A)
+        angle = self._angles(A)
+        arc = angle / self._lengthscale().to(A)
+        return torch.cat([-arc * angle.sin(), arc * angle.cos()], -1)
+
+    def directions(self) -> list[Direction]:
+        width = 2 * len(self.inputs)
+        directions = []
+        # A length scale moves each coordinate along itself, and a period along its tangent.
+        for number, first_source in ((self._lengthscale, 0), (self._period, width)):
+            if not number.free:
+                continue
+            logarithms = number.value.reshape(-1)
+            for entry, logarithm in enumerate(logarithms):
+                targets = range(entry, width, len(logarithms))
+                pairs = [(first_source + target, target) for target in targets]
+                directions.append(Direction(-logarithm, pairs))
+        return directions
+
+    def draw(self, source: Independent) -> Tensor:
+        """Whole harmonics, whose law is that of a difference of two Poisson counts."""
+        rate = 0.5 / self._lengthscale().detach().numpy() ** 2
+        return as_tensor(source.poisson(rate) - source.poisson(rate))
+
+    def frequencies(self, draws: Tensor) -> Tensor:
+        return self.widen(2 * math.pi * draws * self.scale / self._period())
+
+
+@dataclass(eq=False, repr=False)
+class Constant(Kernel):
+    """`variance` between any two points: an unknown level in a sum, and a scale in a product.
+
+    `fixed` and `bounds` are as for `RBF`.
+    """
+
+    variance: float | None = None
+    _: KW_ONLY
+    fixed: Names = ()
+    bounds: Bounds = None
+
+    def _bind(self, context: Context) -> Covariance:
+        return _ConstantCovariance(self, context)
+
+
+class _ConstantCovariance(Radial):
+    """An RBF kernel on a metric that takes every input to one point."""
+
+    isotropic = True
+    is_constant = True
+    profile = GaussianProfile()
+
+    def __init__(self, kernel: Constant, context: Context) -> None:
+        super().__init__(kernel, context, ("variance",))
+        self._variance = self.number("variance", "variance", context, lambda: context.target)
+
+    def embed(self, A: Array) -> Array:
+        # A product, so that results have a gradient in the inputs, which is zero.
+        return 0 * A[..., :1]
+
+    def _between(self, U: Array, V: Array, dtype: torch.dtype) -> Array:
+        matrix = self._variance.like(U) + U + V.mT
+        return matrix.to(dtype) if isinstance(matrix, Tensor) else matrix
+
+    def draw(self, source: Independent) -> Tensor:
+        """Its whole spectrum lies at the frequency zero."""
+        return as_tensor(np.zeros((source.count, source.width)))
+
+    def frequencies(self, draws: Tensor) -> Tensor:
+        return self.widen(draws)

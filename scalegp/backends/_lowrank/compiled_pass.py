@@ -33,9 +33,8 @@ from scalegp.backends._lowrank.precision import (
 )
 from scalegp.backends._lowrank.weights import LinearModel, RowSums
 from scalegp.backends._trend_estimate import trend_and_target
-from scalegp.kernels._covariance import Covariance
+from scalegp.kernels._covariance import Covariance, Factor
 from scalegp.kernels._profiles import Family
-from scalegp.kernels._terms import Factor
 
 _NEIGHBOURS = 12
 _CHUNK_NUMBERS = 2**20

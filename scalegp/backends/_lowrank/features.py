@@ -15,7 +15,7 @@ from scalegp.backends._posterior import State
 from scalegp.backends._prior import Prior
 from scalegp.backends._problem import Problem
 from scalegp.kernels._covariance import Covariance
-from scalegp.kernels._mapped import FeatureCovariance, FeatureKernel, as_given, transformed
+from scalegp.kernels._dot_product import FeatureCovariance, FeatureKernel, as_given, transformed
 
 _FITTED_ROWS = 100_000
 

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from scalegp._bases.fourier import normal_like
 from scalegp._bases.nystrom import NystromBasis
-from scalegp._bases.prior_paths import normal_like
 from scalegp._data.rows import Batch, Rows
 from scalegp._evaluation.folds import Folds
 from scalegp._numerics.linalg import invert_lower, times_lower_transposed

@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from scalegp.kernels._covariance import Factor, Term
 from scalegp.kernels._profiles import Family
-from scalegp.kernels._terms import Factor, Term
 
 # A term's factors are those from `start` to `stop`, and so are a factor's columns of the table.
 _TERM = np.dtype([("variance", "f8"), ("start", "i8"), ("stop", "i8"), ("matrix", "i8")])

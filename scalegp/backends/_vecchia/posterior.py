@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scalegp._bases.prior_paths import PriorPaths, normal_like
+from scalegp._bases.fourier import PriorPaths, normal_like
 from scalegp._data.rows import Batch, Rows
 from scalegp._data.samples import places_of
 from scalegp._evaluation.folds import Folds
