@@ -1,9 +1,11 @@
-"""What the covariances of single kernels share: columns, checked numbers and starting values."""
+"""What the covariances of single kernels share: columns, bounds, starting values and matrices."""
 
 import math
-from collections.abc import Callable
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
+from functools import partial
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,14 +14,113 @@ from sklearn.base import clone
 from torch import Tensor
 
 from scalegp._data.scaling import Scaling
-from scalegp._numerics.parameters import Parameter, Positive, Role
+from scalegp._numerics.linalg import Array, like
+from scalegp._numerics.parameters import BoundReached, Parameter, Positive, Role
+from scalegp._numerics.randomness import Independent
 from scalegp._runtime.devices import on_host
-from scalegp.kernels._bounds import Bounded, Range, checked_bounds
-from scalegp.kernels._covariance import Context, Covariance
-from scalegp.kernels._terms import Direction
+from scalegp.kernels._covariance import Context, Covariance, Cross, Direction, Pullback, Term
+from scalegp.kernels._profiles import Profile, RadialMatrix, radial_matrix
 
+Bounds = Mapping[str, tuple[ArrayLike | None, ArrayLike | None]] | None
 Names = str | tuple[str, ...] | list[str]
 Columns = int | str | tuple[int | str, ...] | list[int] | list[str] | None
+
+
+class Range(NamedTuple):
+    """In the user's units: one number or one per column. An end of 0 or infinity is open."""
+
+    low: np.ndarray
+    high: np.ndarray
+
+    def clip(self, values: ArrayLike) -> np.ndarray:
+        return np.clip(np.asarray(values, dtype=float), self.low, self.high)
+
+
+def _checked_range(pair: Any, what: str) -> Range:
+    problem = ValueError(
+        f"{what} must be (low, high) with 0 <= low < high, not {pair!r}. None leaves an end open. "
+        "To hold a number, name it in fixed=."
+    )
+    try:
+        given_low, given_high = pair
+        low = np.asarray(0.0 if given_low is None else on_host(given_low))
+        high = np.asarray(math.inf if given_high is None else on_host(given_high))
+        are_numbers = low.dtype.kind in "iuf" and high.dtype.kind in "iuf"
+        is_valid = are_numbers and ((low >= 0) & (low < high)).all()  # False for NaN too
+    except (TypeError, ValueError) as error:
+        raise problem from error
+    if not is_valid:
+        raise problem
+    return Range(low.astype(float), high.astype(float))
+
+
+def checked_bounds(bounds: Any, kernel_name: str, learnable: tuple[str, ...]) -> dict[str, Range]:
+    """A kernel's argument `bounds`, which may name any of the `learnable` numbers."""
+    if bounds is None:
+        return {}
+    if not isinstance(bounds, Mapping):
+        raise TypeError(
+            f"{kernel_name}'s bounds must be a dict, such as "
+            f'{{"{learnable[0]}": (0.1, 10)}}, not {bounds!r}.'
+        )
+    if unknown := [name for name in bounds if name not in learnable]:
+        raise ValueError(f"{kernel_name} has {unknown} in bounds=. Choose from {learnable}.")
+    return {
+        name: _checked_range(pair, f"The bounds of {kernel_name}'s {name}")
+        for name, pair in bounds.items()
+    }
+
+
+class Bounded(Positive):
+    """A positive number that stays within a range. An open end keeps its usual bound."""
+
+    def __init__(
+        self,
+        given: ArrayLike | None,
+        typical: Callable[[], ArrayLike],
+        allowed: Range,
+        *,
+        role: Role,
+        free: bool,
+        unit: float,
+        name: str,
+    ) -> None:
+        if given is not None:
+            _require_within(np.asarray(given), allowed, name)
+        self._allowed = allowed
+        internal = Range(allowed.low / unit, allowed.high / unit)
+        super().__init__(
+            given, lambda: internal.clip(typical()), role=role, free=free, unit=unit, name=name
+        )
+        with np.errstate(divide="ignore"):
+            self.lower = np.where(allowed.low > 0, np.log(internal.low), self.lower)
+        self.upper = np.where(allowed.high < math.inf, np.log(internal.high), self.upper)
+
+    def bounds_reached(self) -> list[BoundReached]:
+        """Only the open ends, as ending on one of the user's own bounds is what was asked for."""
+        is_open = {
+            "lower": (self._allowed.low == 0).any(),
+            "upper": (self._allowed.high == math.inf).any(),
+        }
+        return [bound for bound in super().bounds_reached() if is_open[bound.end]]
+
+    def in_user_units(self) -> float | np.ndarray:
+        # Going through the logarithm can leave a value on a bound just outside it.
+        values = self._allowed.clip(super().in_user_units())
+        return values if values.ndim > 0 else float(values)
+
+
+def _require_within(given: np.ndarray, allowed: Range, name: str) -> None:
+    if given.ndim == 0 and max(allowed.low.ndim, allowed.high.ndim) > 0:
+        raise ValueError(
+            f"{name} is one number that its columns share, but its bounds are given per column. "
+            "Give one pair of bounds, or one starting value for each column."
+        )
+    if (allowed.clip(given) != given).any():
+        raise ValueError(
+            f"{name} is {given.tolist()}, which is outside its bounds ({allowed.low.tolist()}, "
+            f"{allowed.high.tolist()}). Give a value within them, or None to start from the data."
+        )
 
 
 def median_distance(points: Tensor) -> float:
@@ -80,6 +181,8 @@ def _internal_columns(columns: list[int], geographic: bool) -> tuple[list[int], 
 class Leaf(Covariance):
     """The covariance of a kernel that is not a sum or a product. It is a `Factor`.
 
+    Its matrix is `_between(embed(A), embed(B))`.
+
     Attributes:
         columns: The user's columns that it reads.
         inputs: The internal columns that it reads.
@@ -110,7 +213,8 @@ class Leaf(Covariance):
         self.columns = self._resolved_columns(context)
         self.on_globe = scaling.geographic and 0 in self.columns
         inputs, owners = _internal_columns(self.columns, scaling.geographic)
-        self.inputs = torch.from_numpy(np.array(inputs))
+        self._input_places = np.array(inputs)
+        self.inputs = torch.from_numpy(self._input_places)
         self.owners = torch.from_numpy(np.array(owners))
         self.centre = scaling.centre[self.inputs]
         self.scale = scaling.scale[self.inputs]
@@ -195,17 +299,46 @@ class Leaf(Covariance):
             )
         return values
 
-    def selected(self, A: Tensor) -> Tensor:
+    def selected(self, A: Array) -> Array:
         """The kernel's `inputs` among the columns of A (..., n, d), which may be A itself."""
-        return A if self._reads_all else A[..., self.inputs]
+        return A if self._reads_all else A[..., self._input_places]
 
-    def centred(self, A: Tensor) -> Tensor:
+    def centred(self, A: Array) -> Array:
         """The kernel's inputs in the user's units, less their mean."""
-        return self.selected(A) * self.scale.to(A)
+        return self.selected(A) * like(self.scale, A)
+
+    def raw(self, A: Array) -> Array:
+        """The kernel's inputs in the user's units."""
+        return self.centred(A) + like(self.centre, A)
 
     def widen(self, values: Tensor) -> Tensor:
         """Spread `values` (n, inputs) over all the internal columns, with zeros in the others."""
         return values.new_zeros(len(values), self._width).index_copy(1, self.inputs, values)
+
+    def embed(self, A: Array) -> Array:
+        return self.raw(A)
+
+    @abstractmethod
+    def _between(self, U: Array, V: Array, dtype: torch.dtype) -> Array:
+        """The covariances (..., n, m) between embedded points (..., n, k) and (..., m, k)."""
+
+    def matrix(self, A: Array, B: Array, dtype: torch.dtype = torch.float64) -> Array:
+        U = self.embed(A)
+        return self._between(U, U if B is A else self.embed(B), dtype)
+
+    def against(self, B: Array) -> Cross:
+        return partial(self._to_embedded, self.embed(B))
+
+    def _to_embedded(self, V: Array, A: Array) -> Array:
+        return self._between(self.embed(A), V, torch.float64)
+
+    def diagonal(self, A: Array) -> Array:
+        variance = self._variance.like(A)
+        return variance.expand(A.shape[:-1]) if isinstance(A, Tensor) else np.full(len(A), variance)
+
+    def coordinates(self, A: Tensor) -> Tensor:
+        """Without a length scale, nearness is that of the standardised inputs."""
+        return self.selected(A) / len(self.inputs) ** 0.5
 
     def variance(self) -> Tensor:
         return self._variance()
@@ -228,3 +361,55 @@ class Leaf(Covariance):
 
     def describe(self) -> Any:
         return clone(self.kernel).set_params(**self.numbers())
+
+
+class Radial(Leaf):
+    """A `Spectral` factor, which is a `profile` of the distance between embedded points."""
+
+    isotropic: bool
+
+    @property
+    @abstractmethod
+    def profile(self) -> Profile: ...
+
+    @property
+    def takes_arrays(self) -> bool:
+        return self.profile.distance == "euclidean"
+
+    def coordinates(self, A: Tensor) -> Tensor:
+        return self.embed(A)
+
+    @abstractmethod
+    def draw(self, source: Independent) -> Tensor: ...
+
+    @abstractmethod
+    def frequencies(self, draws: Tensor) -> Tensor: ...
+
+    def terms(self) -> list[Term]:
+        return [Term(stationary=(self,))]
+
+    def _between(self, U: Array, V: Array, dtype: torch.dtype) -> Array:
+        return radial_matrix(U, V, self._variance.like(U), self.profile, dtype, self.alpha())
+
+    def _embed_with_pullback(self, X: Array) -> tuple[Array, Pullback]:
+        """By autograd. A subclass may know a cheaper way."""
+        U = self.embed(torch.as_tensor(X))
+        return like(U.detach(), X), lambda by_points: [(U, by_points)]
+
+    def band(self, X: Array, start: int) -> tuple[Array, Pullback]:
+        if not self.takes_arrays:
+            return super().band(X, start)
+        profile, alpha = self.profile, self.alpha()
+        variance = math.exp(self._variance.value.item())
+        U, pull_points = self._embed_with_pullback(X)
+        stretched = U * profile.stretch
+        radial = RadialMatrix.of(stretched[start:], stretched, variance, profile, alpha is not None)
+
+        def pull_back(by_matrix: Array) -> list[tuple[Tensor, Array]]:
+            by_left, by_points, by_variance, by_alpha = radial.pull_back(by_matrix, True, True)
+            by_points[start:] += by_left
+            found = pull_points(by_points * profile.stretch)
+            found.append((self._variance.value, variance * by_variance))
+            return found if alpha is None else [*found, (alpha, by_alpha)]
+
+        return radial.correlations * variance, pull_back

@@ -9,7 +9,7 @@ from scalegp import GPRegressor, load
 from scalegp._data.pools import Pools
 from scalegp._selection.pooling import on_pools
 from scalegp.backends import Vecchia
-from scalegp.backends._exact.evidence import ExactEvidence
+from scalegp.backends._exact.posterior import ExactEvidence
 from scalegp.backends._vecchia.likelihood import scored_objective
 from scalegp.backends._vecchia.neighbours import Neighbourhood
 from scalegp.kernels import Matern, Periodic
@@ -91,7 +91,9 @@ def test_the_objective_and_its_gradient_are_those_of_all_rows(has_known_noise):
     pooled = on_pools(problem, Pools(problem.data, None))
     prior = pooled.bind(Matern(1.5))
     vector = prior.vector(len(y))
-    exact = prior.with_hyperprior(vector, ExactEvidence(prior, pooled.data, vector))
+    exact = prior.with_hyperprior(
+        vector, lambda: ExactEvidence(prior, pooled.data).with_gradient(vector)
+    )
     assert_gradient(exact, vector)
 
     conditionals = Neighbourhood(prior.frozen().covariance, pooled.data, 0).conditionals(5, 100)

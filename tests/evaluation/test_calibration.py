@@ -76,8 +76,10 @@ def test_intervals_come_to_hold_in_every_part(held_out, rng):
     assert_agree([group.coverage for group in after.groups], 0.95, 0.02)
     assert_agree(after.observed, after.levels, 0.03)
     assert after.interval_score < 0.8 * before.interval_score
-    assert (after.nll, after.crps, after.rmse) == (before.nll, before.crps, before.rmse)
-    assert (gp.predict(X, True)[1] == std).all()
+    assert after.rmse == before.rmse
+    assert after.nll < before.nll - 0.3
+    assert after.crps < before.crps
+    assert (gp.predict(X, True)[1] / std)[fifths == 0].mean() < 0.5
     lower, upper = gp.predict_interval(X)
     assert after.coverage == np.mean((lower <= y) & (y <= upper))
 

@@ -296,8 +296,7 @@ def test_it_is_refused_before_memory_runs_out(backend, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["blocks", "futures", "discs"])
-@pytest.mark.parametrize("avoids", [False, True])
-def test_the_search_finds_the_nearest_rows_that_are_not_barred(kind, avoids, rng):
+def test_the_search_finds_the_nearest_rows_that_are_not_barred(kind, rng):
     number = rng.integers(30, size=400)
     places = rng.uniform(size=(30, 2))[number]
     points = np.c_[places, 0.05 * rng.uniform(size=400)]
@@ -307,10 +306,9 @@ def test_the_search_finds_the_nearest_rows_that_are_not_barred(kind, avoids, rng
         "discs": Discs(number, places, 0.4),
     }[kind]
     rows = np.arange(400)
-    # Without folds to avoid, the larger folds are searched by marking and the others by sifting.
-    avoid = rng.integers(30, size=(400, 1)) if avoids else None
+    # The larger folds are searched by marking, and the others by sifting.
     distances = np.linalg.norm(points[:, None] - points, axis=-1)
-    distances[folds.bars(rows[:, None], rows) | (number == avoid)] = np.inf
+    distances[folds.bars(rows[:, None], rows)] = np.inf
     expected = np.where(np.sort(distances)[:, :20] < np.inf, distances.argsort()[:, :20], -1)
-    found = FoldSearch(folds, rows, points).nearest(Queries(rows, points, avoid), 20)
+    found = FoldSearch(folds, rows, points).nearest(Queries(rows, points), 20)
     np.testing.assert_array_equal(found, expected)

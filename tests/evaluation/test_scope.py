@@ -7,10 +7,8 @@ from dataclasses import fields
 import dask.array as da
 import numpy as np
 import pytest
-from scalegp._evaluation.conformal import Calibration, LocalErrors
 
 from scalegp import Report, load
-from scalegp._evaluation.folds import Blocks
 from scalegp.kernels import Matern
 from tests.evaluation.test_hold_out import KERNEL, NOISE, stations
 from tests.helpers import ROOT, held, small, wavy
@@ -118,11 +116,16 @@ def test_an_older_file_held_out_nothing_more():
     assert "held out with" not in summary
 
 
-def test_a_site_takes_no_scale_from_itself(rng):
-    site = np.repeat(np.arange(30), 40)
-    points = np.c_[rng.uniform(size=(30, 2))[site], 1e-3 * rng.uniform(size=len(site))]
-    errors = np.where(site == 7, 50.0, 1.0)
-    own, scales = LocalErrors(points, errors).scales_outside(Blocks(site), len(site), rng)
-    np.testing.assert_allclose(scales[own == 50], scales.min())
-    calibration = Calibration.fit(points, errors, held_out=False, folds=Blocks(site))
-    assert calibration.quantile(0.99) >= 50
+def test_a_held_out_site_takes_no_error_bars_from_itself(rng):
+    """A fifth of the stations are wild, and their neighbours say nothing of that."""
+    site = np.repeat(np.arange(50), 30)
+    X = np.c_[rng.uniform(size=(50, 2))[site], 1e-3 * rng.uniform(size=len(site))]
+    y = np.where(site % 5 == 0, 3.0, 0.1) * rng.standard_normal(len(site))
+    gp = held(Matern(1.5, 1.0, 0.01), 1.0, "vecchia", error_bars="local").fit(X, y)
+    is_wild = site % 5 == 0
+
+    def coverage_of_the_wild(**more):
+        return gp.loo(X, y, groups=is_wild, **more).groups[1].coverage
+
+    assert coverage_of_the_wild() > 0.85
+    assert coverage_of_the_wild(hold_out="sites") < 0.6

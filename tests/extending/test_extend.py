@@ -193,8 +193,7 @@ def test_a_normal_density_in_raw_units_gives_the_gaussian_fit(backend):
     theirs = GPRegressor(kernels.RBF(), likelihood=Normal(), backend=backend).fit(X, raw)
     assert theirs.likelihood_.std == pytest.approx(ours.noise_**0.5, rel=0.1)
     assert_agree(theirs.predict(POINTS, True), ours.predict(POINTS, True), 4e3)
-    report = theirs.evaluate(X, raw) if isinstance(backend, SVGP) else theirs.loo()
-    assert report.coverage == pytest.approx(0.95, abs=0.04)
+    assert theirs.loo().coverage == pytest.approx(0.95, abs=0.04)
 
 
 def test_mistakes_are_named(tmp_path):

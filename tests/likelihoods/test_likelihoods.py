@@ -48,7 +48,7 @@ def test_poisson_predictions_equal_direct_summation(mean, variance):
     counts, rates = np.arange(2000), np.exp(mean + variance**0.5 * NODES[::40])
     mass = stats.poisson.pmf(counts[:, None], rates) @ (40 * WEIGHTS[::40])
     y = np.searchsorted(mass.cumsum(), [0.01, 0.5, 0.999]).astype(float)
-    ours = Poisson()._predictive(np.full(3, float(mean)), np.full(3, variance), 0.0, 0.0)
+    ours = Poisson()._predictive(np.full(3, float(mean)), np.full(3, variance), 0.0, 1.0)
     assert_agree(ours.log_density(y), np.log(mass[y.astype(int)]), 1e-5)
     assert_agree(
         np.array(ours.interval(0.9))[:, 0], np.searchsorted(mass.cumsum(), [0.05, 0.95]), 0
@@ -181,14 +181,12 @@ def test_what_a_likelihood_cannot_do_is_named(settings, y, message):
         GPRegressor(**settings).fit([[0], [1], [2]], y)
 
 
-def test_all_zero_counts_stay_finite_and_cannot_be_extended():
+def test_all_zero_counts_stay_finite_and_can_be_extended():
     gp = GPRegressor(likelihood="poisson").fit(X := wavy(30)[0], np.zeros(30))
     assert (gp.predict(X) < 0.1).all()
     assert gp.loo().nll < 0.1
-    with pytest.raises(ValueError, match='needs likelihood="gaussian"'):
-        gp.partial_fit(X, np.ones(30))
-    with pytest.raises(ValueError, match="cannot leave a row out"):
-        gp.set_params(backend="svgp").fit(X, np.zeros(30)).loo()
+    assert gp.partial_fit(X[:10], np.full(10, 2)).predict(X).mean() == pytest.approx(0.5, abs=0.2)
+    assert gp.set_params(backend="svgp").fit(X, np.zeros(30)).loo().nll < 0.1
 
 
 def test_separable_classes_and_a_single_class():

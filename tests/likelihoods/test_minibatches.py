@@ -91,20 +91,21 @@ def test_the_expectation_and_its_derivatives_equal_direct_integration(likelihood
     slope, curvature = (after - before) / (2 * step), (2 * value - before - after) / step**2
 
     target = TargetTransform(0.7, 2.0)
-    y, known, marks = as_tensor([[y], [exposure * likelihood._takes_exposure], [mark]])
+    y, exposures, marks = as_tensor([[y], [exposure], [mark]])
     latent = as_tensor([[target.forward(mean)]]), as_tensor([[variance / 4]])
     found = VariationalModel(likelihood, target).expectation(
-        Batch(y[:, None], y, known, censored=marks), *latent, held_noise(NOISE / 4)
+        Batch(y[:, None], y, 0 * y, censored=marks, exposure=exposures),
+        *latent,
+        held_noise(NOISE / 4),
     )
     in_internal_units = [value + np.log(2), 2 * slope, 4 * curvature]
     np.testing.assert_allclose([part.item() for part in found], in_internal_units, rtol=2e-4)
 
 
-def bound_and_vector(gp, X, y, known=None, marks=None):
+def bound_and_vector(gp, X, y, **extras):
     """The bound and its gradient, at fixed weights, as the parameters stand."""
     problem = posed(gp, X, y) if isinstance(gp, GPClassifier) else posed(gp, X, y, None)
-    targets = routes.Targets(ArrayRows(X, y, known), marks)
-    problem = routes.for_minibatches(problem, targets)
+    problem = routes.for_minibatches(problem, ArrayRows(X, y, **extras))
     rows, dtype = problem.data, torch.float64
     learnable = SVGP(n_inducing=6)._learnable(problem, problem.bind(Matern(), least_noise=0.3))
     vector = learnable.vector(problem)
@@ -126,11 +127,12 @@ def bound_and_vector(gp, X, y, known=None, marks=None):
 def test_gradient_of_the_bound(likelihood, rng):
     X, f = wavy(60, noise=0)
     y = drawn(likelihood, f, 1, rng)
-    known = rng.integers(1, 4, 60) * (1.0 if likelihood._takes_exposure else 0.01)
+    sizes = rng.integers(1, 4, 60)
+    extras = {"exposure": 1.0 * sizes} if likelihood._takes_exposure else {"noise_var": sizes / 100}
     gp = GPRegressor(likelihood=likelihood, mean="linear")
     # Tweedie's tail is a truncated series, whose terms change with f.
     marks = None if likelihood.name == "tweedie" else np.resize([0.0, 0, 0, 1, -1], 60)
-    assert_gradient(*bound_and_vector(gp, X, y, known, marks))
+    assert_gradient(*bound_and_vector(gp, X, y, censored=marks, **extras))
 
 
 def test_gradient_of_the_probit_bound():
@@ -178,8 +180,7 @@ def test_it_learns_from_minibatches_and_its_file_holds_no_rows(truth, rng, tmp_p
     gp.save(tmp_path / "model.sgp")
     assert max(array.size for array in load_file(tmp_path / "model.sgp").values()) < len(X) / 4
     assert_agree(load(tmp_path / "model.sgp").predict(X[:9], True), gp.predict(X[:9], True), 1e-9)
-    with pytest.raises(ValueError, match="cannot leave a row out"):
-        gp.loo(X, y)
+    assert gp.loo().nll == pytest.approx(gp.evaluate(X, y, **more).nll, abs=0.02)
 
 
 @pytest.fixture
@@ -213,7 +214,7 @@ def test_without_room_auto_takes_minibatches(on_disk, rng):
     X, f = field(60, rng)
     gp = GPRegressor(RBF(1.5, 1.0), likelihood=Tweedie(1.3, 2.0), optimize=False)
     assert gp.fit(on_disk(X, drawn(gp.likelihood, f, 1, rng))).backend_.name == "svgp"
-    assert gp._model.kept_rows is None
+    assert gp._model.posterior.trace is not None  # of natural-gradient passes
 
 
 def test_counts_stream_from_dask_with_their_exposure(rng):
@@ -250,12 +251,12 @@ def test_an_exact_fit_to_the_sites_is_the_variational_posterior(rng):
     assert_agree(exact.predict(X, True, latent=True), gp.predict(X, True, latent=True), 2e-3)
 
 
-@pytest.mark.parametrize(("trials", "keeps_rows"), [(20, False), (20_000, True)])
-def test_very_many_trials_keep_expectation_propagation(trials, keeps_rows, rng):
+@pytest.mark.parametrize(("trials", "propagates"), [(20, False), (20_000, True)])
+def test_very_many_trials_keep_expectation_propagation(trials, propagates, rng):
     X, f = field(60, rng)
     gp = held(RBF(1.5, 1.0), None, FEW, likelihood="binomial")
     gp.fit(X, drawn(Binomial(), f, trials, rng), exposure=trials)
-    assert (gp._model.kept_rows is not None) == keeps_rows
+    assert ("Expectation propagation" in gp.summary()) == propagates
 
 
 def test_marks_stay_with_their_rows():

@@ -68,8 +68,7 @@ def test_counts_and_amounts(likelihood, y, is_censored):
     for backend in ("exact", "vecchia", "svgp", "vfe"):
         gp = held(KERNEL, None, backend, likelihood=likelihood)
         gp.fit(X, y, exposure=EXPOSURE, censored=marks)
-        check = assert_has_the_posterior if backend == "svgp" else assert_is_the_posterior
-        check(gp, f, np.array(likelihoods))
+        assert_is_the_posterior(gp, f, np.array(likelihoods))
 
 
 @pytest.mark.parametrize("backend", ["exact", "vecchia", "vfe"])
@@ -152,8 +151,7 @@ def test_few_neighbours_or_points_stay_close_to_the_exact_fit(name, rng, tmp_pat
     gp.save(tmp_path / "model.sgp")
     loaded = load(tmp_path / "model.sgp")
     assert np.std(loaded.predict(X, latent=True) - 2 * f) < 1.25 * np.std(exact - 2 * f)
-    if name != "svgp":
-        assert loaded.loo().nll == pytest.approx(gp.loo().nll)
+    assert loaded.loo(X, y).nll == pytest.approx(gp.loo().nll)
     assert loaded.backend_.name == name
 
 
