@@ -362,4 +362,4 @@ class DensePosterior(Posterior):
         return DensePosterior(self.prior, data, factor, self.jitter)
 
     def state(self) -> dict[str, Tensor]:
-        return self.data._tensors()
+        return self.data.tensors()
