@@ -120,7 +120,7 @@ class Poisson(Family):
         """In closed form, which saves a seventh of SVGP's step with 32 inducing points."""
         if outcomes.censored.any():
             return super()._expectation(outcomes, latent, noise)
-        y, exposure = outcomes.y, self._size(outcomes.known)
+        y, exposure = outcomes.y, outcomes.exposure
         f = latent.mean + latent.variance / 2
         rate = self._mean(f, exposure)
         return Average(self._log_density(y, f, exposure) - y * latent.variance / 2, y - rate, rate)
