@@ -36,13 +36,9 @@ def _transform(text: str) -> str | float | None:
     return None if text.casefold() == "none" else text
 
 
-def _regressor(
-    observed: Observed, likelihood_name: str, transform: str | None, calibrate: bool
-) -> GPRegressor:
+def _regressor(observed: Observed, likelihood_name: str, transform: str | None) -> GPRegressor:
     likelihood = resolve_likelihood(likelihood_name)
     likelihood._check_noise(None, bool(observed.noise_var))
-    if calibrate and len(observed.targets) > 1:
-        raise ValueError("--calibrate needs one target. Fit a model to each.")
     transforms = [_transform(text) for text in columns.split_names(transform or "none")]
     for one in transforms:
         check_transform(one, likelihood)
@@ -109,7 +105,7 @@ def fit(
     if classify:
         gp = _classifier(observed, likelihood != "gaussian", transform, calibrate)
     else:
-        gp = _regressor(observed, likelihood, transform, calibrate)
+        gp = _regressor(observed, likelihood, transform)
     output_columns = [opened.find(name) for name in observed.names]
     named = [opened.find(name) for name in [*sloped, *labelled, *filter(None, [time])]]
     input_columns = _input_columns(opened, asked, named, output_columns)

@@ -40,8 +40,8 @@ def _rows(
     wanted = input_names + (columns.split_names(target) if target else own_targets) + extras
     opened = open_table(table, wanted, dialect)
     targets = columns.targets(opened, target) if target else own_targets
-    if (outputs := gp._several()) and len(targets) != len(outputs.names):
-        raise ValueError(f"The model has {len(outputs.names)} targets. Name all in --target.")
+    if (outputs := gp._output_names()) and len(targets) != len(outputs):
+        raise ValueError(f"The model has {len(outputs)} targets. Name all in --target.")
     observed = Observed(targets, is_classifier, censored, exposure, noise_var)
     uses = columns.uses_by(gp, opened, input_names)
     names = columns.in_own_spelling(targets, own_targets) + extras
@@ -56,6 +56,11 @@ def _check_plot(plot: Path | None, *sources: Path | None) -> None:
     check_output(plot, *sources)
     if plot is not None and plot.suffix.lower() not in (".png", ".pdf", ".svg"):
         raise ValueError(f"Cannot write {plot}: end its name in .png, .pdf or .svg.")
+
+
+def _require_one_target(gp: models.Model, plot: Path | None) -> None:
+    if plot is not None and gp._output_names():
+        raise ValueError("--plot draws the report of one target, and this model has several.")
 
 
 def _show(report: Any, as_json: bool, plot: Path | None) -> None:
@@ -86,8 +91,7 @@ def evaluate(model: Path, table: Path, as_json: bool, plot: Path | None, **readi
     """`reading` are the arguments of `_rows`."""
     _check_plot(plot, model, table)
     gp = models.load_model(model)
-    if plot is not None and gp._several():
-        raise ValueError("--plot draws the report of one target, and this model has several.")
+    _require_one_target(gp, plot)
     with _rows(gp, table, **reading) as data:
         _show(gp.evaluate(data.X, data.y, **data.extras), as_json, plot)
 
@@ -104,8 +108,7 @@ def validate(
     _check_plot(plot, model, table)
     held_out = _hold_out(hold_out)
     gp = models.load_model(model)
-    if gp._several():
-        raise ValueError(f"{model} has several targets. Score it with `scalegp evaluate`.")
+    _require_one_target(gp, plot)
     if isinstance(gp, GPClassifier):
         if held_out is not None or table is not None:
             raise ValueError(
@@ -130,10 +133,8 @@ def calibrate(
     check_model_name(output)
     held_out = _hold_out(hold_out)
     gp = models.load_model(model)
-    if isinstance(gp, GPClassifier) or gp._several():
-        raise ValueError(
-            f"{model} is a classifier or has several targets, so cannot be calibrated."
-        )
+    if isinstance(gp, GPClassifier):
+        raise ValueError(f"{model} is a classifier, so cannot be calibrated.")
     if table is not None:
         with _rows(gp, table, **reading) as data:
             gp.calibrate(data.X, data.y, hold_out=held_out, **data.extras)

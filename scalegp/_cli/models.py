@@ -6,6 +6,7 @@ from scalegp._data.schema import Schema
 from scalegp._estimator.classifier import GPClassifier
 from scalegp._estimator.loading import load
 from scalegp._estimator.regressor import GPRegressor
+from scalegp._model.fitted import FittedModel
 
 Model = GPRegressor | GPClassifier
 
@@ -25,10 +26,11 @@ def input_names(gp: Model) -> list[str]:
 
 def target_names(gp: Model) -> list[str]:
     """Empty if y had no names."""
-    outputs = gp._several()
-    names = outputs.names if outputs else [schema_of(gp).target_name]
+    names = gp._output_names() or [schema_of(gp).target_name]
     return [name for name in names if isinstance(name, str)]
 
 
 def keeps_rows(gp: GPRegressor) -> bool:
-    return gp._fitted().pseudo.kept_rows is not None
+    model = gp._record()
+    alone = [model] if isinstance(model, FittedModel) else model.alone.values()
+    return all(one.pseudo.kept_rows is not None for one in alone)

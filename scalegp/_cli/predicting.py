@@ -44,8 +44,8 @@ class Question:
             label = pa.field("class", pa.array(self.gp.classes_).type)
             return [label, *(pa.field(name, pa.float64()) for name in chances)]
         names = self._statistics().names
-        if outputs := self.gp._several():
-            names = [f"{name}_{output}" for output in outputs.names for name in names]
+        if outputs := self.gp._output_names():
+            names = [f"{name}_{output}" for output in outputs for name in names]
         return [pa.field(name, pa.float64()) for name in names]
 
     def answers(self, cells: np.ndarray, extras: dict[str, np.ndarray]) -> list[np.ndarray]:

@@ -227,6 +227,12 @@ class Schema:
         ranges[:-1, 1] = np.fmax(ranges[:-1, 1], more[:-1, 1])
         return replace(self, ranges=ranges)
 
+    def for_target(self, y_range: np.ndarray) -> "Schema":
+        """For one of several outputs, whose least and greatest values are these (2,)."""
+        if self.ranges is None:
+            return self
+        return replace(self, ranges=np.vstack([self.ranges[:-1], y_range]))
+
     def title(self, column: int) -> str:
         """What a message calls an input, or y, which follows the inputs."""
         if column == self.n_columns:

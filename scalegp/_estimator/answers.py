@@ -1,89 +1,192 @@
-"""What the regressor's methods return, from a fitted model and the user's unchecked inputs."""
+"""What the regressor's methods return, from a fitted model and the user's unchecked arguments."""
 
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
+from sklearn.metrics import r2_score
 
 from scalegp._data.arrays import check_extras
 from scalegp._data.rows import Extras
+from scalegp._estimator.arguments import check_noise
+from scalegp._estimator.distribution import Distribution, Distributions
+from scalegp._evaluation.report import Report
+from scalegp._model import assessment, cross_validation, priors
 from scalegp._model.fitted import FittedModel
-from scalegp._numerics.linalg import covariance_root
+from scalegp._model.gradient import mean_gradient
+from scalegp._model.paths import SamplePaths
+from scalegp._model.training import add_rows
+from scalegp._runtime.devices import on_host
 from scalegp._runtime.memory import require_matrix
 from scalegp.likelihoods._predictive import GaussianPredictive, Predictive
 
+FEWER_POINTS = "Use return_std=True, which works in chunks, or pass fewer points."
+SEEM_FITTED = (
+    "These seem to be training rows, whose errors are too small to calibrate on. Pass held-out "
+    "rows, or call calibrate() with none."
+)
+_Pair = tuple[np.ndarray, np.ndarray]
 
-def checked(model: FittedModel, X: Any, extras: Extras, latent: bool) -> tuple[np.ndarray, Extras]:
-    """The features (q, D), and an array (q,) for each of the extras."""
+
+def check_question(model: FittedModel, extras: Extras, latent: bool) -> None:
     model.likelihood._check_extras(extras)
     if latent and extras:
         name = next(iter(extras))
         raise ValueError(f"{name} describes observations. Leave it out with latent=True.")
-    features = model.schema.inputs(X)
-    return features, check_extras(X, extras, len(features))
 
 
-def _joint(
-    model: FittedModel, X: Any, extras: Extras, latent: bool, what: str, remedy: str
-) -> tuple[Predictive, np.ndarray]:
-    features, extras = checked(model, X, extras, latent)
-    return model.joint(features, extras, model.schema.new_levels(X, features), what, remedy)
-
-
-def mean(
-    model: FittedModel, X: Any, extras: Extras, *, latent: bool, verbose: bool | str = False
-) -> np.ndarray:
-    X, extras = checked(model, X, extras, latent)
-    if latent or model.mean_is_latent:
-        return model.latent_mean(X, verbose)
-    return model.predictive(X, extras, verbose).mean
-
-
-def law(
-    model: FittedModel, X: Any, extras: Extras, *, latent: bool, verbose: bool | str = False
-) -> Predictive:
-    X, extras = checked(model, X, extras, latent)
-    if latent:
-        return GaussianPredictive(*model.latent(X, verbose), noise=0.0)
-    return model.predictive(X, extras, verbose)
-
-
-def mean_and_std(
-    model: FittedModel, X: Any, extras: Extras, *, latent: bool, verbose: bool | str = False
-) -> tuple[np.ndarray, np.ndarray]:
-    predictive = law(model, X, extras, latent=latent, verbose=verbose)
-    return predictive.mean, predictive.std
-
-
-def mean_and_covariance(
-    model: FittedModel, X: Any, extras: Extras, *, latent: bool
-) -> tuple[np.ndarray, np.ndarray]:
-    remedy = "Use return_std=True, which works in chunks, or pass fewer points."
-    predictive, covariance = _joint(model, X, extras, latent, "The covariance", remedy)
+def moments_of(predictive: Predictive, covariance: np.ndarray, latent: bool) -> _Pair:
+    """The mean and the covariance, from the results of `FittedModel.joint`."""
     if latent:
         return predictive.latent_mean, covariance
     return predictive.mean, predictive.covariance(covariance)
 
 
-def interval(
-    model: FittedModel, X: Any, extras: Extras, *, level: float, verbose: bool | str = False
-) -> tuple[np.ndarray, np.ndarray]:
-    X, extras = checked(model, X, extras, latent=False)
-    return model.predictive(X, extras, verbose).interval(level)
+class Answers(ABC):
+    """For a model of one output or of several. `GPRegressor` documents the methods.
+
+    Attributes:
+        shape: Of the mean at one point: () or (t,).
+    """
+
+    model: Any
+    shape: tuple[int, ...]
+
+    @abstractmethod
+    def distribution(
+        self, X: Any, extras: Extras, latent: bool
+    ) -> Distribution | Distributions: ...
+
+    def mean(self, X: Any, extras: Extras, latent: bool) -> np.ndarray:
+        return self.distribution(X, extras, latent).mean()
+
+    def mean_and_std(self, X: Any, extras: Extras, latent: bool) -> _Pair:
+        distribution = self.distribution(X, extras, latent)
+        return distribution.mean(), distribution.std()
+
+    def interval(self, X: Any, extras: Extras, level: float) -> _Pair:
+        return self.distribution(X, extras, latent=False).interval(level)
+
+    @abstractmethod
+    def mean_and_covariance(self, X: Any, extras: Extras, latent: bool) -> _Pair: ...
+
+    @abstractmethod
+    def gradient(self, X: Any, extras: Extras, latent: bool) -> np.ndarray: ...
+
+    @abstractmethod
+    def draws(
+        self, X: Any, extras: Extras, latent: bool, n_samples: int, rng: np.random.Generator
+    ) -> np.ndarray: ...
+
+    @abstractmethod
+    def paths(self, n_samples: int, rng: np.random.Generator) -> Callable[[Any], Any]: ...
+
+    @abstractmethod
+    def prior_draws(self, X: Any, n_samples: int, rng: np.random.Generator) -> np.ndarray: ...
+
+    @abstractmethod
+    def r2(self, mean: Any, y: Any, extras: Extras, weights: Any) -> float: ...
+
+    @abstractmethod
+    def evaluate(self, X: Any, y: Any, extras: Extras, groups: Any) -> Any: ...
+
+    @abstractmethod
+    def loo(self, X: Any, y: Any, extras: Extras, groups: Any, hold_out: Any) -> Any: ...
+
+    @abstractmethod
+    def calibrated(self, X: Any, y: Any, extras: Extras, hold_out: Any) -> Any:
+        """The model with a new calibration."""
+
+    @abstractmethod
+    def with_rows(
+        self, X: Any, y: Any, extras: Extras, kernel: Any, noise: Any
+    ) -> tuple[Any, list[str]]:
+        """The model given more rows, and warnings. `kernel` and `noise` are the estimator's."""
 
 
-def draws(
-    model: FittedModel,
-    X: Any,
-    extras: Extras,
-    *,
-    latent: bool,
-    n_samples: int,
-    rng: np.random.Generator,
-) -> np.ndarray:
-    remedy = "Pass fewer points, or use sample_paths, whose cost is linear in them."
-    predictive, covariance = _joint(model, X, extras, latent, "A joint draw", remedy)
-    require_matrix(len(covariance), n_samples, copies=4, what="The draws", remedy="Ask for fewer.")
-    root = covariance_root(torch.from_numpy(covariance)).numpy()
-    values = predictive.latent_mean[:, None] + root @ rng.standard_normal((len(root), n_samples))
-    return values if latent else predictive.observe(values, rng)
+@dataclass
+class OneOutput(Answers):
+    model: FittedModel
+    verbose: bool | str = False
+    shape: tuple[int, ...] = ()
+
+    def _checked(self, X: Any, extras: Extras, latent: bool) -> tuple[np.ndarray, Extras]:
+        """The features (q, D), and an array (q,) for each of the extras."""
+        check_question(self.model, extras, latent)
+        features = self.model.schema.inputs(X)
+        return features, check_extras(X, extras, len(features))
+
+    def _joint(
+        self, X: Any, extras: Extras, latent: bool, what: str, remedy: str
+    ) -> tuple[Predictive, np.ndarray]:
+        features, extras = self._checked(X, extras, latent)
+        new_levels = self.model.schema.new_levels(X, features)
+        return self.model.joint(features, extras, new_levels, what, remedy)
+
+    def distribution(self, X: Any, extras: Extras, latent: bool) -> Distribution:
+        X, extras = self._checked(X, extras, latent)
+        if latent:
+            return Distribution(GaussianPredictive(*self.model.latent(X, self.verbose), noise=0.0))
+        return Distribution(self.model.predictive(X, extras, self.verbose))
+
+    def mean(self, X: Any, extras: Extras, latent: bool) -> np.ndarray:
+        if latent or self.model.mean_is_latent:
+            return self.model.latent_mean(self._checked(X, extras, latent)[0], self.verbose)
+        return super().mean(X, extras, latent)
+
+    def mean_and_covariance(self, X: Any, extras: Extras, latent: bool) -> _Pair:
+        return moments_of(*self._joint(X, extras, latent, "The covariance", FEWER_POINTS), latent)
+
+    def gradient(self, X: Any, extras: Extras, latent: bool) -> np.ndarray:
+        cells = self.model.schema.cells(X)
+        self.model.likelihood._check_extras(extras)
+        return mean_gradient(self.model, cells, check_extras(X, extras, len(cells)), latent=latent)
+
+    def draws(
+        self, X: Any, extras: Extras, latent: bool, n_samples: int, rng: np.random.Generator
+    ) -> np.ndarray:
+        remedy = "Pass fewer points, or use sample_paths, whose cost is linear in them."
+        predictive, covariance = self._joint(X, extras, latent, "A joint draw", remedy)
+        n_points = len(covariance)
+        require_matrix(n_points, n_samples, copies=4, what="The draws", remedy="Ask for fewer.")
+        values = predictive.latent_mean[:, None] + priors.draws(covariance, n_samples, rng)
+        return values if latent else predictive.observe(values, rng)
+
+    def paths(self, n_samples: int, rng: np.random.Generator) -> SamplePaths:
+        draw = self.model.posterior.paths(n_samples, rng)
+        return SamplePaths(self.model, draw, rng.standard_normal(n_samples))
+
+    def prior_draws(self, X: Any, n_samples: int, rng: np.random.Generator) -> np.ndarray:
+        inputs = self.model.filled(self.model.schema.inputs(X))
+        priors.require_draws(len(inputs))
+        mean, covariance = self.model.trend_at(inputs), self.model.prior_covariance(inputs)
+        return mean[:, None] + priors.draws(covariance, n_samples, rng)
+
+    def r2(self, mean: Any, y: Any, extras: Extras, weights: Any) -> float:
+        self.model.require_exposure(extras)
+        return float(r2_score(on_host(y), mean, sample_weight=weights))
+
+    def evaluate(self, X: Any, y: Any, extras: Extras, groups: Any) -> Report:
+        return assessment.evaluate(self.model, self.model.rows(X, y, extras), groups, self.verbose)
+
+    def loo(self, X: Any, y: Any, extras: Extras, groups: Any, hold_out: Any) -> Report:
+        left_out = cross_validation.leave_out(self.model, X, y, extras, hold_out)
+        return cross_validation.report_on(self.model, left_out, groups)
+
+    def calibrated(self, X: Any, y: Any, extras: Extras, hold_out: Any) -> FittedModel:
+        model = self.model.uncalibrated()
+        if hold_out is not None or (X is None and y is None):
+            return cross_validation.calibrated(model, X, y, extras, hold_out)
+        given = model.rows(X, y, extras)
+        raw = given.transformed(given.reservoir.raw(slice(None)))
+        if assessment.seem_fitted(model, raw):
+            warnings.warn(SEEM_FITTED, stacklevel=3)
+        return assessment.calibrated_on_unseen(model, raw, self.verbose)
+
+    def with_rows(
+        self, X: Any, y: Any, extras: Extras, kernel: Any, noise: Any
+    ) -> tuple[FittedModel, list[str]]:
+        return add_rows(self.model, self.model.rows(X, y, extras), kernel, check_noise(noise))

@@ -27,7 +27,6 @@ from scalegp._model.summary import summarise
 from scalegp._model.tables import encoded, for_table
 from scalegp._model.training import fit_model
 from scalegp._outputs.model import SeveralOutputs
-from scalegp._outputs.summary import summarise_outputs
 from scalegp._persistence.checkpoint_file import open_checkpoint
 from scalegp._persistence.container import Kind, write_file
 from scalegp._registry import resolve_backend
@@ -76,22 +75,23 @@ class GPModel(BaseEstimator, ABC):
     def __sklearn_is_fitted__(self) -> bool:
         return "_model" in vars(self)
 
-    def _several(self) -> SeveralOutputs | None:
-        """The model, if it is one of several outputs."""
-        model = vars(self).get("_model")
-        return model if isinstance(model, SeveralOutputs) else None
-
     def _record(self) -> FittedModel | SeveralOutputs:
         """The model, of either kind."""
-        return self._several() or self._fitted()
-
-    def _fitted(self, what: str = "that") -> FittedModel:
-        """The model of one target. `what` names the call that needs one."""
         if not self.__sklearn_is_fitted__():
             raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call fit first.")
-        if isinstance(self._model, SeveralOutputs):
-            raise several.refuse(what)
         return self._model
+
+    def _output_names(self) -> tuple[str | int, ...]:
+        """Empty unless there are several."""
+        model = self._record()
+        return model.names if isinstance(model, SeveralOutputs) else ()
+
+    def _fitted(self, what: str = "") -> FittedModel:
+        """The model of one target. `what` names the call that needs one."""
+        model = self._record()
+        if isinstance(model, SeveralOutputs):
+            raise several.refusal(what)
+        return model
 
     def _attributes(self, model: FittedModel) -> dict[str, Any]:
         """The public attributes that show `model`."""
@@ -199,9 +199,10 @@ class GPModel(BaseEstimator, ABC):
 
     def summary(self) -> str:
         """What the fit found, what it chose and why, as text."""
-        if model := self._several():
-            return summarise_outputs(model)
-        return summarise(self._fitted(), self.mean)
+        model = self._record()
+        if isinstance(model, SeveralOutputs):
+            return several.summarise_outputs(model)
+        return summarise(model, self.mean)
 
     def _arguments(self) -> dict[str, Any]:
         """The constructor's arguments, as a file can hold them."""
@@ -212,8 +213,12 @@ class GPModel(BaseEstimator, ABC):
         return arguments | {"device": str(self.device), "checkpoint": None}
 
     def save(self, path: PathLike) -> None:
-        """Write the model to one file, atomically. Exact and Vecchia files hold the rows."""
-        if model := self._several():
-            write_file(path, "outputs", {"model": model.state(), "arguments": self._arguments()})
-            return
-        write_file(path, self._kind, state_of(self._fitted()) | {"arguments": self._arguments()})
+        """Write the model to one file, atomically.
+
+        Exact and Vecchia files hold the rows, and so do those of co-kriged outputs.
+        """
+        model, arguments = self._record(), {"arguments": self._arguments()}
+        if isinstance(model, SeveralOutputs):
+            write_file(path, "outputs", {"model": model.state()} | arguments)
+        else:
+            write_file(path, self._kind, state_of(model) | arguments)

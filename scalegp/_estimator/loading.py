@@ -5,7 +5,7 @@ from typing import Any
 from scalegp._estimator.classifier import GPClassifier
 from scalegp._estimator.regressor import GPRegressor
 from scalegp._model.state import model_from
-from scalegp._outputs.model import SeveralOutputs
+from scalegp._outputs.training import outputs_from
 from scalegp._persistence.container import read_file
 from scalegp._runtime.devices import check_device
 from scalegp._runtime.files import PathLike
@@ -30,7 +30,7 @@ def load(path: PathLike, *, kernel: Any = None, device: str = "cpu") -> Any:
         arguments = contents["arguments"] | {"device": device}
         estimator = GPClassifier(**arguments) if kind == "classifier" else GPRegressor(**arguments)
         if kind == "outputs":
-            estimator._hold(SeveralOutputs.restore(contents["model"], check_device(device)))
+            estimator._hold(outputs_from(contents["model"], check_device(device)))
         else:
             estimator._hold_new_fit(model_from(contents, check_device(device)))
     return estimator

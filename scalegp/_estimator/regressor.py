@@ -1,38 +1,39 @@
 """`GPRegressor`."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from sklearn.base import RegressorMixin, clone
-from sklearn.metrics import r2_score
 from sklearn.utils import Tags
 
-from scalegp._data.arrays import check_extras, given_extras, require_same_order
+from scalegp._data.arrays import given_extras, require_same_order
 from scalegp._data.dask_rows import is_dask
 from scalegp._data.opening import name_of, training_rows
-from scalegp._data.rows import Rows
+from scalegp._data.outputs import are_several
+from scalegp._data.rows import Extras, Rows
 from scalegp._data.schema import Schema
-from scalegp._estimator import answers, several
-from scalegp._estimator.arguments import check_error_bars, check_mean, check_noise, check_transform
+from scalegp._estimator import several
+from scalegp._estimator.answers import Answers, OneOutput
+from scalegp._estimator.arguments import (
+    check_error_bars,
+    check_kernel_argument,
+    check_mean,
+    check_noise,
+    check_transform,
+)
 from scalegp._estimator.base import GPModel
 from scalegp._estimator.distribution import Distribution, Distributions
 from scalegp._estimator.hidden import HiddenArgument, params_with_hidden
-from scalegp._estimator.lazy import answer_lazily
-from scalegp._evaluation.report import Report
-from scalegp._model import assessment, cross_validation, priors
+from scalegp._estimator.lazy import Answer, answer_lazily
+from scalegp._model import assessment, priors
 from scalegp._model.fitted import FittedModel
-from scalegp._model.gradient import mean_gradient
-from scalegp._model.paths import SamplePaths
 from scalegp._model.settings import Settings
 from scalegp._model.tables import for_table
-from scalegp._model.training import add_rows
-from scalegp._outputs.table import are_several
 from scalegp._outputs.training import encoded_table, fit_outputs
 from scalegp._registry import resolve_likelihood
 from scalegp._runtime.arguments import check_count, check_level, draw_seed
@@ -99,7 +100,8 @@ class GPRegressor(RegressorMixin, GPModel):
         converged_: Whether the objective levelled off.
         history_: The objective over the course of the fit, on the scale of `log_evidence_`.
         output_names_: With several outputs, their names or positions. `kernel_`, `noise_` and
-            `transform_` then have an entry for each, as those three arguments may.
+            `transform_` then have an entry for each, as those three arguments may; and so has
+            `likelihood_`.
         output_correlation_: (t, t), that of their latent functions.
     """
 
@@ -162,7 +164,8 @@ class GPRegressor(RegressorMixin, GPModel):
 
         They may be arrays, tables, memory-mapped arrays or Dask collections; or X alone is a
         `sources.Parquet`. A table may hold text, categories and dates, and any input may have gaps.
-        A y of shape (n, t) holds several outputs, with NaN where one was not measured.
+        A y of shape (n, t) holds several outputs, with NaN where one was not measured. Each of
+        the other arguments may then be (n, t) too.
 
         Args:
             noise_var: A known variance for each row, in squared units of y, added to `noise`.
@@ -181,23 +184,49 @@ class GPRegressor(RegressorMixin, GPModel):
         tags.target_tags.multi_output = True
         return tags
 
+    def _answers(self, quietly: bool = False) -> Answers:
+        model = self._record()
+        if isinstance(model, FittedModel):
+            return OneOutput(model, False if quietly else self.verbose)
+        return several.ManyOutputs(model)
+
+    def _with_likelihood(self, settings: Settings, noise: Any, transform: Any) -> Settings:
+        """With the regressor's own arguments, checked."""
+        likelihood, noise = resolve_likelihood(self.likelihood), check_noise(noise)
+        likelihood._check_noise(noise, False)
+        return replace(
+            settings,
+            likelihood=likelihood,
+            noise=noise,
+            error_bars=check_error_bars(self.error_bars, settings.backend, likelihood),
+            transform=check_transform(transform, likelihood),
+        )
+
+    def _settings_of_outputs(self, shared: Settings, n_outputs: int) -> list[Settings]:
+        """`kernel`, `noise` and `transform` may be lists."""
+        given = self.get_params(deep=False)
+        names = "kernel", "noise", "transform"
+        lists = [several.for_each(name, given[name], n_outputs) for name in names]
+        each = []
+        for kernel, noise, transform in zip(*lists, strict=True):
+            is_chosen = shared.optimize and (kernel is None or isinstance(kernel, str))
+            kernel = check_kernel_argument(kernel, shared.optimize)
+            own = replace(shared, kernel=kernel, kernel_is_chosen=is_chosen)
+            each.append(self._with_likelihood(own, noise, transform))
+        if len({settings.noise is None for settings in each}) > 1:
+            raise ValueError("noise must be given for every output, or for none.")
+        return each
+
     def _fit_outputs(self, *data: Any) -> list[Warning]:
         """`_fit_quietly`, for a y of several columns."""
         X, y, extras = data
-        likelihood = resolve_likelihood(self.likelihood)
-        if not likelihood._conjugate:
-            raise several.refuse(f'likelihood="{likelihood.name}", though they take a transform')
-        if extras.keys() - {"noise_var"}:
-            raise several.refuse("exposure= or censored=")
-        if check_error_bars(self.error_bars, None, likelihood) == "local":
-            raise several.refuse('error_bars="local"')
+        resolve_likelihood(self.likelihood)._check_extras(extras)
         with own_settings():
             shared = self._settings(None)
-            schema, table = several.read_table(
-                X, y, extras.get("noise_var"), shared, bool(self.geographic)
-            )
+            schema, table = several.read_table(X, y, extras, shared, bool(self.geographic))
+            schema = replace(schema, exposure_name=name_of(extras.get("exposure")))
             schema = schema.with_time(self.time)
-            each = several.settings_for_each(shared, self.get_params(deep=False), len(table.names))
+            each = self._settings_of_outputs(shared, len(table.names))
             found = identifier_warnings(schema, table.rows_of(0))
             schema, table = encoded_table(schema, table, each[0])
             checkpoint = self._open_checkpoint(each[0], table.as_rows())
@@ -208,9 +237,9 @@ class GPRegressor(RegressorMixin, GPModel):
 
     def _read(self, settings: Settings, *data: Any) -> tuple[Settings, Schema, Rows]:
         X, y, extras = data
-        noise = check_noise(self.noise)
-        likelihood = resolve_likelihood(self.likelihood)
-        likelihood._check_extras(extras)
+        transform = self.get_params(deep=False)["transform"]
+        settings = self._with_likelihood(settings, self.noise, transform)
+        settings.likelihood._check_extras(extras)
         schema, raw = training_rows(
             "GPRegressor",
             X,
@@ -220,18 +249,7 @@ class GPRegressor(RegressorMixin, GPModel):
             categorical=settings.categorical,
             seed=settings.seed,
         )
-        likelihood._check_extras(raw.reservoir.extras)
-        likelihood._check_noise(noise, False)
-        marks = raw.reservoir.censored
-        if marks is not None and marks.all() and not np.ptp(marks):
-            raise ValueError("Every row is censored on the same side, so nothing fixes y's level.")
-        settings = replace(
-            settings,
-            likelihood=likelihood,
-            noise=noise,
-            error_bars=check_error_bars(self.error_bars, settings.backend, likelihood),
-            transform=check_transform(self.get_params(deep=False)["transform"], likelihood),
-        )
+        settings.likelihood._check_extras(raw.reservoir.extras)
         exposure_name = X.exposure if isinstance(X, Parquet) else name_of(extras.get("exposure"))
         return settings, replace(schema, exposure_name=exposure_name), raw
 
@@ -261,15 +279,19 @@ class GPRegressor(RegressorMixin, GPModel):
         extras = given_extras(noise_var=noise_var, exposure=exposure, censored=censored)
         if not self.__sklearn_is_fitted__():
             return self.fit(X, y, **extras)
-        fitted = self._fitted("partial_fit")
-        raw = fitted.rows(X, y, extras)
         kernel = self.kernel if self.optimize and not isinstance(self.kernel, str) else None
         with own_settings():
-            model, found = add_rows(fitted, raw, kernel, check_noise(self.noise))
+            model, found = self._answers().with_rows(X, y, extras, kernel, self.noise)
         self._hold(model)
         for text in found:
             warnings.warn(text, stacklevel=2)
         return self
+
+    def _answer(self, answer: Answer, X: Any, extras: Extras, n_arrays: int) -> Any:
+        """For inputs in memory, or lazily for a Dask collection."""
+        if is_dask(X):
+            return answer_lazily(self._answers(quietly=True), answer, X, extras, n_arrays)
+        return answer(self._answers(), X, extras)
 
     def predict(
         self,
@@ -289,20 +311,12 @@ class GPRegressor(RegressorMixin, GPModel):
         """
         if return_std and return_cov:
             raise ValueError("Ask for at most one of return_std and return_cov.")
-        if outputs := self._several():
-            question = several.Question.of(outputs, X, noise_var, exposure, latent)
-            if return_cov:
-                return question.mean_and_covariance()
-            laws = question.distributions()
-            return (laws.mean(), laws.std()) if return_std else laws.mean()
-        model = self._fitted()
         extras = given_extras(noise_var=noise_var, exposure=exposure)
         if return_cov:
-            return answers.mean_and_covariance(model, X, extras, latent=latent)
-        answer = partial(answers.mean_and_std if return_std else answers.mean, latent=latent)
-        if is_dask(X):
-            return answer_lazily(model, answer, X, extras, n_vectors=2 if return_std else 1)
-        return answer(model, X, extras, verbose=self.verbose)
+            return self._answers().mean_and_covariance(X, extras, latent)
+        if return_std:
+            return self._answer(lambda model, *at: model.mean_and_std(*at, latent), X, extras, 2)
+        return self._answer(lambda model, *at: model.mean(*at, latent), X, extras, 1)
 
     def predict_distribution(
         self,
@@ -317,11 +331,8 @@ class GPRegressor(RegressorMixin, GPModel):
         It has SciPy's `mean()`, `std()`, `ppf(q)`, `cdf(y)`, `sf(y)`, `logpdf(y)` and
         `interval(level)`.
         """
-        if outputs := self._several():
-            return several.Question.of(outputs, X, noise_var, exposure, latent).distributions()
         extras = given_extras(noise_var=noise_var, exposure=exposure)
-        law = answers.law(self._fitted(), X, extras, latent=latent, verbose=self.verbose)
-        return Distribution(law)
+        return self._answers().distribution(X, extras, latent)
 
     def predict_terms(self, X: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
         """The latent function at inputs (q, d), taken apart: `(mean, std)`, each (q, n_terms).
@@ -341,15 +352,7 @@ class GPRegressor(RegressorMixin, GPModel):
         It is per day for a date, and NaN for a category and in a gap. Several outputs give
         (q, t, d).
         """
-        if outputs := self._several():
-            if exposure is not None:
-                raise several.refuse("exposure=")
-            return several.gradient(outputs, X, latent)
-        model = self._fitted()
-        cells = model.schema.cells(X)
-        extras = given_extras(exposure=exposure)
-        model.likelihood._check_extras(extras)
-        return mean_gradient(model, cells, check_extras(X, extras, len(cells)), latent=latent)
+        return self._answers().gradient(X, given_extras(exposure=exposure), latent)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, *, exposure: Any = None) -> float:
         """The coefficient of determination, R^2, of the mean; averaged over several outputs.
@@ -358,10 +361,7 @@ class GPRegressor(RegressorMixin, GPModel):
         """
         require_same_order(X, y, "y")
         mean = self.predict(X, exposure=exposure)
-        if outputs := self._several():
-            return several.mean_r2(outputs, mean, y, on_host(sample_weight))
-        self._fitted().require_exposure(given_extras(exposure=exposure))
-        return float(r2_score(on_host(y), mean, sample_weight=on_host(sample_weight)))
+        return self._answers().r2(mean, y, given_extras(exposure=exposure), on_host(sample_weight))
 
     def predict_interval(
         self,
@@ -372,14 +372,8 @@ class GPRegressor(RegressorMixin, GPModel):
         exposure: ArrayLike | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
         """`(lower, upper)`, each (q,): a new observation falls between with probability `level`."""
-        if self._several():
-            laws = self.predict_distribution(X, noise_var=noise_var, exposure=exposure)
-            return laws.interval(level)
-        answer = partial(answers.interval, level=check_level(level))
-        extras = given_extras(noise_var=noise_var, exposure=exposure)
-        if is_dask(X):
-            return answer_lazily(self._fitted(), answer, X, extras, n_vectors=2)
-        return answer(self._fitted(), X, extras, verbose=self.verbose)
+        level, extras = check_level(level), given_extras(noise_var=noise_var, exposure=exposure)
+        return self._answer(lambda model, *at: model.interval(*at, level), X, extras, 2)
 
     def sample_y(
         self,
@@ -397,26 +391,19 @@ class GPRegressor(RegressorMixin, GPModel):
         """
         n_samples = check_count("n_samples", n_samples)
         rng = np.random.default_rng(draw_seed(random_state))
-        if outputs := self._several():
-            question = several.Question.of(outputs, X, noise_var, exposure, latent)
-            return question.draws(n_samples, rng)
-        model = self._fitted()
         extras = given_extras(noise_var=noise_var, exposure=exposure)
-        return answers.draws(model, X, extras, latent=latent, n_samples=n_samples, rng=rng)
+        return self._answers().draws(X, extras, latent, n_samples, rng)
 
-    def sample_paths(self, n_samples: int = 1, random_state: Any = 0) -> SamplePaths:
+    def sample_paths(self, n_samples: int = 1, random_state: Any = 0) -> Callable[[Any], Any]:
         """Draws of the latent function, as a callable from inputs (q, d) to (q, n_samples).
 
         They stay the same at every call, and their cost is linear in q. Given a torch tensor,
-        the callable returns a differentiable one.
+        the callable returns a differentiable one. Several outputs give (q, t, n_samples).
         """
-        model = self._fitted("sample_paths")
         n_samples = check_count("n_samples", n_samples)
         rng = np.random.default_rng(draw_seed(random_state))
         with own_settings(), torch.no_grad():
-            return SamplePaths(
-                model, model.posterior.paths(n_samples, rng), rng.standard_normal(n_samples)
-            )
+            return self._answers().paths(n_samples, rng)
 
     def sample_prior(self, X: ArrayLike, n_samples: int = 1, random_state: Any = 0) -> np.ndarray:
         """Joint draws (q, n_samples) of the latent function at inputs (q, d), given no rows.
@@ -427,11 +414,7 @@ class GPRegressor(RegressorMixin, GPModel):
         n_samples = check_count("n_samples", n_samples)
         rng = np.random.default_rng(draw_seed(random_state))
         if self.__sklearn_is_fitted__():
-            model = self._fitted("sample_prior")
-            inputs = model.filled(model.schema.inputs(X))
-            priors.require_draws(len(inputs))
-            mean, covariance = model.trend_at(inputs)[:, None], model.prior_covariance(inputs)
-            return mean + priors.draws(covariance, n_samples, rng)
+            return self._answers().prior_draws(X, n_samples, rng)
         priors.require_numbers(self.kernel, "sample_prior")
         schema, inputs = Schema.of_numbers("GPRegressor", X, bool(self.geographic))
         priors.require_draws(len(inputs))
@@ -445,9 +428,9 @@ class GPRegressor(RegressorMixin, GPModel):
 
         The model stays as it is. It needs a backend that keeps the rows: exact or Vecchia.
         """
-        model = self._fitted("log_evidence")
         if kernel is None and noise is None:
-            return model.log_evidence
+            return self._record().log_evidence
+        model = self._fitted("log_evidence")
         kernel = model.kernel if kernel is None else kernel
         priors.require_numbers(kernel, "log_evidence")
         model.likelihood._check_noise(noise, False)
@@ -474,13 +457,8 @@ class GPRegressor(RegressorMixin, GPModel):
         by `"spread"`, by `"region"`, by both (the default), or by a label (n,) for each row.
         The result is a `Report`; or for several outputs, a dict from each one's name or position.
         """
-        if outputs := self._several():
-            if censored is not None:
-                raise several.refuse("censored=")
-            return several.Question.of(outputs, X, noise_var, exposure).reports(y, groups)
-        model = self._fitted()
         extras = given_extras(noise_var=noise_var, exposure=exposure, censored=censored)
-        return assessment.evaluate(model, model.rows(X, y, extras), groups, self.verbose)
+        return self._answers().evaluate(X, y, extras, groups)
 
     def loo(
         self,
@@ -492,7 +470,7 @@ class GPRegressor(RegressorMixin, GPModel):
         censored: Any = None,
         groups: Any = None,
         hold_out: Any = None,
-    ) -> Report:
+    ) -> Any:
         """The report on training rows, each predicted from all the others, without refitting.
 
         By default these are the rows that the model keeps: all on the exact and Vecchia backends,
@@ -504,13 +482,13 @@ class GPRegressor(RegressorMixin, GPModel):
         - A distance: all rows that near its place, in their units, or in km if `geographic`.
         - `"future"`: all rows from its time on. The earliest rows are not scored.
         - Labels (n,), for the rows in the order of fitting or for X: all rows with its label.
+
+        Several outputs give a dict, as `evaluate` does. A row is left out with all its outputs.
         """
-        model = self._fitted("loo")
         if X is None and y is None and assessment.are_labels(groups):
             raise ValueError("To group by labels, pass their rows too: loo(X, y, groups=labels).")
         extras = given_extras(noise_var=noise_var, exposure=exposure, censored=censored)
-        left_out = cross_validation.leave_out(model, X, y, extras, hold_out)
-        return cross_validation.report_on(model, left_out, groups)
+        return self._answers().loo(X, y, extras, groups, hold_out)
 
     def calibrate(
         self,
@@ -530,20 +508,8 @@ class GPRegressor(RegressorMixin, GPModel):
         It changes the whole predictive distribution but its mean, so stds, intervals, samples,
         maps and scores agree. `fit` and `partial_fit` clear it.
         """
-        model = self._fitted("calibrate").uncalibrated()
         extras = given_extras(noise_var=noise_var, exposure=exposure, censored=censored)
-        if hold_out is not None or (X is None and y is None):
-            self._hold(cross_validation.calibrated(model, X, y, extras, hold_out))
-            return self
-        given = model.rows(X, y, extras)
-        raw = given.transformed(given.reservoir.raw(slice(None)))
-        if assessment.seem_fitted(model, raw):
-            warnings.warn(
-                "These seem to be training rows, whose errors are too small to calibrate on. "
-                "Pass held-out rows, or call calibrate() with none.",
-                stacklevel=2,
-            )
-        self._hold(assessment.calibrated_on_unseen(model, raw, self.verbose))
+        self._hold(self._answers().calibrated(X, y, extras, hold_out))
         return self
 
 

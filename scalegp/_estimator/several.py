@@ -1,53 +1,87 @@
-"""What the regressor's methods take and return when y has several columns."""
+"""What the regressor takes and returns when y has several columns."""
 
 import copy
-from dataclasses import dataclass, replace
+import warnings
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from sklearn.base import clone
 from sklearn.metrics import r2_score
+from torch import Tensor
 
 from scalegp._data.arrays import require_same_order
 from scalegp._data.dask_rows import is_dask
-from scalegp._data.opening import training_cells
-from scalegp._data.schema import Schema
-from scalegp._estimator.arguments import check_kernel_argument, check_noise, check_transform
+from scalegp._data.opening import rows_as_fitted, training_cells
+from scalegp._data.outputs import OutputTable, extras_of_outputs, of_output
+from scalegp._data.rows import Extras
+from scalegp._data.schema import Encoded, Schema
+from scalegp._estimator import answers
+from scalegp._estimator.arguments import check_noise
 from scalegp._estimator.distribution import Distributions
-from scalegp._evaluation.groups import ByLabel, BySpread, Grouping
-from scalegp._evaluation.report import Report
-from scalegp._evaluation.scope import Scope
-from scalegp._evaluation.tally import Scored, report_of, tally
-from scalegp._model.assessment import are_labels
-from scalegp._model.gradient import as_slopes, differentiable, through_the_law
+from scalegp._evaluation.calibration import rows_needed
+from scalegp._evaluation.report import LEVEL, Report
+from scalegp._evaluation.scope import ANY_ROWS, UNSEEN_ROWS
+from scalegp._model import assessment, cross_validation, priors
+from scalegp._model.assessment import Predicted
+from scalegp._model.chunks import in_chunks
+from scalegp._model.columns import describe_columns
+from scalegp._model.cross_validation import LeftOut
+from scalegp._model.gradient import (
+    as_slopes,
+    differentiable,
+    mean_gradient,
+    tensor_features,
+    through_the_law,
+)
 from scalegp._model.settings import Settings
+from scalegp._model.summary import describe_backend, laid_out
 from scalegp._numerics.parameters import as_tensor
-from scalegp._outputs.model import SeveralOutputs
-from scalegp._outputs.table import OutputTable, known_noises
+from scalegp._outputs.model import Group, SeveralOutputs, mixed_draws
+from scalegp._outputs.training import add_output_rows, naming
+from scalegp._runtime.devices import on_host
 from scalegp._runtime.memory import chunk_rows, require_matrix, spans
 from scalegp._runtime.settings import own_settings
-from scalegp.likelihoods._predictive import Predictive
+from scalegp.backends._posterior import Paths
+from scalegp.kernels._inspection import in_one_line
+from scalegp.likelihoods._base import Outcomes
+from scalegp.likelihoods._predictive import GaussianPredictive
 
-ONE_AT_A_TIME = "For that, fit a model to each output, as scikit-learn's MultiOutputRegressor does."
 _FEWEST_VALUES = 2
-_SCOPE = Scope(remedy="Try a transform, or fit that output alone and call calibrate().")
+_MOST_LISTED = 16
+# Why each of these calls means nothing for several outputs.
+_REASONS = {
+    "predict_terms": "related outputs share functions, which may be rotated among the terms",
+    "log_evidence": "a kernel and a noise do not say how the outputs mix",
+    "diagnose": "it compares refits of one kernel, which do not say how the outputs mix",
+    "thompson": "a draw of several outputs has no lowest point",
+    "fill": "a raster holds one",
+}
 
 
-def refuse(what: str) -> ValueError:
-    return ValueError(f"Several outputs at once do not take {what}. {ONE_AT_A_TIME}")
+def refusal(what: str) -> ValueError:
+    return ValueError(
+        f"{what} needs a model of one output, as {_REASONS[what]}. Fit a model to that output."
+    )
+
+
+def _require_in_memory(X: Any) -> None:
+    if is_dask(X):
+        raise ValueError("Several outputs need rows in memory. Call compute() on X and y.")
 
 
 def read_table(
-    X: Any, y: Any, noise_var: Any, settings: Settings, geographic: bool
+    X: Any, y: Any, extras: Extras, settings: Settings, geographic: bool
 ) -> tuple[Schema, OutputTable]:
     """The schema, which has no encoding yet, and the table of cells."""
-    if is_dask(X):
-        raise ValueError("Several outputs need rows in memory. Call compute() on X and y.")
+    _require_in_memory(X)
     require_same_order(X, y, "y")
     schema, cells = training_cells(
         "GPRegressor", X, geographic=geographic, categorical=settings.categorical
     )
-    table = OutputTable.of(cells, y, noise_var)
+    table = OutputTable.of(cells, y, extras)
     for name, count in zip(table.names, table.is_measured.sum(0), strict=True):
         if count < min(_FEWEST_VALUES, len(cells)):
             raise ValueError(
@@ -57,7 +91,8 @@ def read_table(
     return schema, table
 
 
-def _for_each(name: str, given: Any, n_outputs: int) -> list[Any]:
+def for_each(name: str, given: Any, n_outputs: int) -> list[Any]:
+    """From an argument that is one for all the outputs, or a list."""
     if not isinstance(given, list | tuple | np.ndarray) or np.ndim(given) == 0:
         return [given] * n_outputs
     if len(given) != n_outputs:
@@ -68,34 +103,14 @@ def _for_each(name: str, given: Any, n_outputs: int) -> list[Any]:
     return list(given)
 
 
-def settings_for_each(
-    shared: Settings, arguments: dict[str, Any], n_outputs: int
-) -> list[Settings]:
-    """The `kernel`, `noise` and `transform` among the estimator's `arguments` may be lists."""
-    lists = [
-        _for_each(name, arguments[name], n_outputs) for name in ("kernel", "noise", "transform")
-    ]
-    found = [
-        replace(
-            shared,
-            kernel=check_kernel_argument(kernel, shared.optimize),
-            noise=check_noise(noise),
-            transform=check_transform(transform, shared.likelihood),
-        )
-        for kernel, noise, transform in zip(*lists, strict=True)
-    ]
-    if len({settings.noise is None for settings in found}) > 1:
-        raise ValueError("noise must be given for every output, or for none.")
-    return found
-
-
 def attributes(model: SeveralOutputs) -> dict[str, Any]:
     """The public attributes that show `model`."""
-    largest = max(model.groups, key=lambda group: len(group.outputs))
+    largest = max(model.groups, key=lambda group: len(group.outputs), default=model.models[0])
     return model.schema.attributes() | {
-        "kernel_": copy.deepcopy(model.kernels),
+        "kernel_": [one.kernel for one in model.models],
         "backend_": copy.deepcopy(largest.backend),
-        "noise_": model.noise,
+        "noise_": np.array([one.noise for one in model.models]),
+        "likelihood_": [clone(one.likelihood) for one in model.models],
         "transform_": [warp and warp.kind for warp in model.warps],
         "output_names_": list(model.names),
         "output_correlation_": model.correlation(),
@@ -105,123 +120,324 @@ def attributes(model: SeveralOutputs) -> dict[str, Any]:
     }
 
 
-def _in_order(model: SeveralOutputs, table: OutputTable) -> OutputTable:
-    """With the model's outputs, matched by name if both have names."""
-    is_named = isinstance(table.names[0], str) and isinstance(model.names[0], str)
-    if len(table.names) != len(model.names) or (is_named and {*table.names} != {*model.names}):
-        raise ValueError(f"y has the outputs {table.names}, but the model has {model.names}.")
-    if not is_named:
-        return table
-    return replace(table, Y=table.Y[:, list(map(table.names.index, model.names))])
+def summarise_outputs(model: SeveralOutputs) -> str:
+    listed = model.models[:_MOST_LISTED]
+    others = model.correlation() - np.eye(len(model.names))
+    lines = []
+    for output, one in enumerate(listed):
+        words = [f"{model.counts[output]:,} rows"]
+        words += [f"noise std {one.noise**0.5:.4g}"] if one.likelihood._has_noise else []
+        words += [] if one.warp is None else [f"transform {one.warp.kind}"]
+        words += [] if one.local is None else ["local error bars"]
+        words += [] if one.calibration is None else ["calibrated"]
+        if others[output].any():
+            closest = abs(others[output]).argmax()
+            words.append(f"correlation {others[output, closest]:.2f} with {model.names[closest]}")
+        lines.append(f"{model.names[output]}: {', '.join(words)}")
+    if n_more := len(model.names) - len(lines):
+        lines.append(f"and {n_more:,} more")
+    kernels = dict.fromkeys(in_one_line(one.kernel) for one in listed)
+    backends = dict.fromkeys(describe_backend(one.backend) for one in listed)
+    return laid_out(
+        [
+            ("Data", f"{model.schema.n_columns} inputs and {len(model.names):,} outputs"),
+            *(("Column", line) for line in describe_columns(model.schema, None)),
+            *(("Output", line) for line in lines),
+            *(("Backend", backend) for backend in backends),
+            *(("Kernel", kernel) for kernel in kernels),
+            ("Log evidence", f"{model.log_evidence:,.2f}"),
+            ("Converged", "yes" if model.record.converged else "no"),
+            *(("Chosen", choice) for choice in model.record.choices),
+        ]
+    )
 
 
-@dataclass(frozen=True)
-class Question:
-    """Checked features (q, D) and known noises (q, t), and whether the functions are meant."""
+def _group_paths(model: SeveralOutputs, group: Group, draw: Paths, in_gaps: Any, X: Any) -> Any:
+    """(q, b, n_samples) at the user's X, as `SamplePaths` gives them for one output."""
+    if isinstance(X, Tensor):
+        features = tensor_features(model.schema, model.filled, X.reshape(-1, X.shape[-1]).double())
+        points, inputs = group.scaling.encode(features), features.detach().cpu().numpy()
+        mean, values = group.mean_at(points)[..., None], draw(points)
+    else:
+        inputs = model.schema.inputs(X)
+        filled, width = model.filled(inputs), max(group.width, in_gaps.size)
+        mean = as_tensor(group.mean(filled))[..., None]
+        of_gaps = np.sqrt(model.imputation_variance(group, inputs))[..., None] * in_gaps
+        values = as_tensor(in_chunks(draw, filled, group.scaling, width) + of_gaps)
+    if any(model.calibrations):
+        latents = model.joined_latents(group, inputs).items()
+        ratios = [model.models[j].final_shape(*one[1:]).latent_ratio for j, one in latents]
+        values = mean + as_tensor(np.column_stack(ratios)).to(values)[..., None] * (values - mean)
+    if isinstance(X, Tensor):
+        return values.unflatten(0, X.shape[:-1]).to(X.device, torch.result_type(X, 1.0))
+    return values.numpy()
+
+
+@dataclass
+class ManyOutputs(answers.Answers):
+    """An output that stands alone is asked as `OneOutput` asks. The outputs are the second axis."""
 
     model: SeveralOutputs
-    X: np.ndarray
-    known: np.ndarray
-    latent: bool
 
-    @classmethod
-    def of(
-        cls, model: SeveralOutputs, X: Any, noise_var: Any, exposure: Any, latent: bool = False
-    ) -> "Question":
-        if exposure is not None:
-            raise refuse("exposure=")
-        if is_dask(X):
-            raise ValueError("Several outputs are predicted in memory. Call compute() on X.")
-        if latent and noise_var is not None:
-            raise ValueError("noise_var describes observations. Leave it out with latent=True.")
-        X = model.schema.inputs(X)
-        known = known_noises(noise_var, (len(X), len(model.names)))
-        if noise_var is None and not latent:
-            known = np.broadcast_to(model.mean_noise_var, known.shape)
-        return cls(model, X, known, latent)
+    def __post_init__(self) -> None:
+        self.shape = (len(self.model.names),)
 
-    def _laws(self) -> list[Predictive]:
-        return self.model.laws(self.model.moments(self.X), self.known, self.latent)
+    def _checked(self, X: Any, extras: Extras, latent: bool) -> tuple[np.ndarray, list[Extras]]:
+        """The features (q, D), and each output's extras (q,)."""
+        _require_in_memory(X)
+        answers.check_question(self.model.models[0], extras, latent)
+        features = self.model.schema.inputs(X)
+        extras = extras_of_outputs(X, extras, (len(features), *self.shape))
+        return features, [of_output(extras, output) for output in range(*self.shape)]
 
-    def distributions(self) -> Distributions:
-        return Distributions(self._laws())
+    def distribution(self, X: Any, extras: Extras, latent: bool) -> Distributions:
+        features, each = self._checked(X, extras, latent)
+        if not latent:
+            return Distributions(self.model.predictives(features, each))
+        pairs = zip(self.model.models, self.model.latents(features), strict=True)
+        return Distributions(
+            [
+                GaussianPredictive(mean, var * model.final_shape(var, shape).latent_ratio ** 2, 0.0)
+                for model, (mean, var, shape) in pairs
+            ]
+        )
 
-    def mean_and_covariance(self) -> tuple[np.ndarray, np.ndarray]:
-        """(q, t) and (q, q, t)."""
-        covariances = self.model.covariances(self.X)
-        laws = self._laws()
-        for output, law in enumerate(laws):
-            covariances[..., output] = law.covariance(covariances[..., output].copy())
-        return np.column_stack([law.mean for law in laws]), covariances
+    def mean_and_covariance(
+        self, X: Any, extras: Extras, latent: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
+        features, each = self._checked(X, extras, latent)
+        new_levels = self.model.schema.new_levels(X, features)
+        joints = self.model.joints(
+            features, each, new_levels, "The covariance", answers.FEWER_POINTS
+        )
+        means, covariances = zip(*(answers.moments_of(*one, latent) for one in joints), strict=True)
+        return np.stack(means, -1), np.stack(covariances, -1)
 
-    def draws(self, n_samples: int, rng: np.random.Generator) -> np.ndarray:
-        return self.model.draws(self.X, self.known, self.latent, n_samples, rng)
+    def gradient(self, X: Any, extras: Extras, latent: bool) -> np.ndarray:
+        model, cells = self.model, self.model.schema.cells(X)
+        features, each = self._checked(
+            Encoded(model.schema, model.schema.encode(cells)), extras, False
+        )
+        size = len(model.names) * cells.shape[1]
+        require_matrix(
+            len(cells), size, copies=3, what="The gradients", remedy="Pass fewer points."
+        )
+        found = np.zeros((len(cells), len(model.names), cells.shape[1]))
+        with own_settings(), torch.enable_grad():
+            for group in model.groups:
+                for part in spans(len(cells), chunk_rows(8 * group.width)):
+                    own = cells[part], model.filled(features[part])
+                    found[part, group.outputs] = self._group_gradient(group, *own, latent)
+        found = as_slopes(model.schema, cells[:, None], found)
+        for output, alone in model.alone.items():
+            found[:, output] = mean_gradient(alone, cells, each[output], latent=latent)
+        return found
 
-    def _groupings(self, groups: Any, is_measured: np.ndarray, scored: Scored) -> list[Grouping]:
-        if are_labels(groups) or groups not in (None, "spread", "region"):
-            ByLabel.of(groups, len(is_measured))  # checks their number
-            return [ByLabel.of(np.asarray(groups)[is_measured], len(scored.width))]
-        if groups == "region":
-            raise refuse('groups="region"')
-        return [BySpread.of(scored.width)]
+    def _group_gradient(
+        self, group: Group, cells: np.ndarray, features: np.ndarray, latent: bool
+    ) -> np.ndarray:
+        inputs = as_tensor(cells).requires_grad_()
+        points = group.scaling.encode(differentiable(self.model.schema, inputs, features))
+        means, variances = (values.cpu() for values in group.marginals_at(points))
+        found = []
+        for output, mean, variance in zip(group.outputs, means.T, variances.T, strict=True):
+            model, total = self.model.models[output], mean.sum()
+            if not (latent or model.mean_is_latent):
+                moments = mean.detach().numpy(), variance.detach().numpy().clip(0)
+                law_at = partial(model.observed, extras={}, shape=None)
+                by_mean, by_variance = through_the_law(law_at, *moments, model.target.scale)
+                total = mean @ as_tensor(by_mean) + variance @ as_tensor(by_variance)
+            total = total + 0 * inputs.nan_to_num().sum()
+            found += torch.autograd.grad(total, inputs, retain_graph=True)
+        return np.stack(found, 1)
 
-    def reports(self, y: Any, groups: Any) -> dict[str | int, Report]:
-        """For each output, on the rows in which it was measured, if there are any."""
+    def draws(
+        self, X: Any, extras: Extras, latent: bool, n_samples: int, rng: np.random.Generator
+    ) -> np.ndarray:
         model = self.model
-        table = _in_order(model, OutputTable.of(self.X, y, None))
-        moments = model.moments(self.X)
-        laws = model.laws(moments, self.known, latent=False)
-        reports = {}
-        for output, (name, law) in enumerate(zip(model.names, laws, strict=True)):
-            values = table.Y[:, output]
-            is_measured = ~np.isnan(values)
-            if not is_measured.any():
-                continue
-            measured, own = values[is_measured], law.take(is_measured)
-            if (warp := model.warps[output]) is not None:
-                warp.check(measured)
-            scored = Scored.of(measured, own)
-            groupings = self._groupings(groups, is_measured, scored)
-            sums = tally(scored, self.X[is_measured], groupings, measured[0])
-            reports[name] = report_of(sums, groupings, False, _SCOPE, values - law.mean)
-        return reports
-
-
-def mean_r2(model: SeveralOutputs, predicted: np.ndarray, y: Any, weights: Any) -> float:
-    """Over the outputs, each in the rows in which it was measured."""
-    table = _in_order(model, OutputTable.of(predicted, y, None))
-    weights = np.ones(len(predicted)) if weights is None else np.asarray(weights)
-    columns = zip(table.Y.T, predicted.T, table.is_measured.T, strict=True)
-    scores = [
-        r2_score(values[rows], means[rows], sample_weight=weights[rows])
-        for values, means, rows in columns
-        if rows.any()
-    ]
-    return float(np.mean(scores))
-
-
-def gradient(model: SeveralOutputs, X: Any, latent: bool) -> np.ndarray:
-    """(q, t, d), of each output's mean."""
-    cells = model.schema.cells(X)
-    features = model.filled(model.schema.encode(cells))
-    size = len(model.names) * cells.shape[1]
-    require_matrix(len(cells), size, copies=3, what="The gradients", remedy="Pass fewer points.")
-    found = np.empty((len(cells), len(model.names), cells.shape[1]))
-    noises = model.noise + model.mean_noise_var
-    with own_settings(), torch.enable_grad():
+        features, each = self._checked(X, extras, latent)
+        size = len(model.names) * n_samples
+        require_matrix(len(features), size, copies=5, what="The draws", remedy="Ask for fewer.")
+        found = {
+            output: answers.OneOutput(alone).draws(X, each[output], latent, n_samples, rng)
+            for output, alone in model.alone.items()
+        }
         for group in model.groups:
-            for part in spans(len(cells), chunk_rows(8 * group.width)):
-                inputs = as_tensor(cells[part]).requires_grad_()
-                points = group.scaling.encode(differentiable(model.schema, inputs, features[part]))
-                means, variances = (values.cpu() for values in group.marginals_at(points))
-                for place, output in enumerate(group.outputs):
-                    mean, variance = means[:, place], variances[:, place].clamp_min(0)
-                    total = mean.sum()
-                    if not latent and model.warps[output] is not None:
-                        law_at = model.law_of(output, float(noises[output]))
-                        moments = mean.detach().numpy(), variance.detach().numpy()
-                        slopes = through_the_law(law_at, *moments, float(group.scales[place]))
-                        total = mean @ as_tensor(slopes[0]) + variance @ as_tensor(slopes[1])
-                    total = total + 0 * inputs.nan_to_num().sum()
-                    (found[part, output],) = torch.autograd.grad(total, inputs, retain_graph=True)
-    return as_slopes(model.schema, cells[:, None], found)
+            found |= model.joined_draws(group, features, None if latent else each, n_samples, rng)
+        return np.stack(model.in_order(found), 1)
+
+    def paths(self, n_samples: int, rng: np.random.Generator) -> Any:
+        model = self.model
+        alone = {j: answers.OneOutput(one).paths(n_samples, rng) for j, one in model.alone.items()}
+        joined = [
+            (
+                group,
+                group.paths(n_samples, rng),
+                rng.standard_normal((len(group.outputs), n_samples)),
+            )
+            for group in model.groups
+        ]
+
+        def values(X: Any) -> Any:
+            found = {output: paths(X) for output, paths in alone.items()}
+            for group, draw, in_gaps in joined:
+                own = _group_paths(model, group, draw, in_gaps, X)
+                found |= {output: own[..., place, :] for place, output in enumerate(group.outputs)}
+            return (torch if isinstance(X, Tensor) else np).stack(model.in_order(found), -2)
+
+        return values
+
+    def prior_draws(self, X: Any, n_samples: int, rng: np.random.Generator) -> np.ndarray:
+        model = self.model
+        inputs = model.filled(model.schema.inputs(X))
+        priors.require_draws(len(inputs))
+        draws = model.trend_at(inputs)[..., None].repeat(n_samples, -1)
+        for output, alone in model.alone.items():
+            draws[:, output] += priors.draws(alone.prior_covariance(inputs), n_samples, rng)
+        for group in model.groups:
+            draws[:, group.outputs] += mixed_draws(group.prior_terms(inputs), n_samples, rng)
+        return draws
+
+    def r2(self, mean: Any, y: Any, extras: Extras, weights: Any) -> float:
+        """The mean over the outputs, each in the rows in which it was measured."""
+        self.model.models[0].require_exposure(extras)
+        predicted = np.asarray(mean)
+        table = OutputTable.of(predicted, y, {}).in_order_of(self.model.names)
+        weights = np.ones(len(predicted)) if weights is None else np.asarray(weights)
+        columns = zip(table.Y.T, predicted.T, table.is_measured.T, strict=True)
+        scores = [
+            r2_score(values[rows], means[rows], sample_weight=weights[rows])
+            for values, means, rows in columns
+            if rows.any()
+        ]
+        return float(np.mean(scores))
+
+    def _table(self, X: Any, y: Any, extras: Extras, as_fitted: bool = False) -> OutputTable:
+        """Rows of features with the model's outputs. `as_fitted` says they are training rows."""
+        schema, models = self.model.schema, self.model.models
+        _require_in_memory(X)
+        require_same_order(X, y, "y")
+        models[0].likelihood._check_extras(extras)
+        if as_fitted:
+            features = rows_as_fitted(schema, X, np.zeros(len(X)), {}).load().X.numpy()
+        else:
+            features = schema.inputs(X)
+        table = OutputTable.of(features, y, extras).in_order_of(self.model.names)
+        for output, model in enumerate(models):
+            values = table.Y[table.is_measured[:, output], output]
+            with naming(f"Output {table.names[output]!r}"):
+                model.schema.refuse_fill_values(features[:0, : schema.n_columns], values)
+        return table
+
+    def _own(self, table: OutputTable | None, output: int) -> tuple[Any, Any, Extras]:
+        """X, y and the extras of the rows in which one output was measured."""
+        if table is None:
+            return None, None, {}
+        rows = table.rows_of(output)
+        return Encoded(self.model.schema, rows.X), rows.y, rows.extras
+
+    def _unseen(self, table: OutputTable) -> dict[int, LeftOut]:
+        """The predictions of each output that the table has."""
+        found, filled = {}, self.model.filled(table.X)
+        for output, (mean, variance, shape) in enumerate(self.model.latents(table.X)):
+            model, rows = self.model.models[output], table.is_measured[:, output]
+            if rows.any():
+                raw = model.rows(*self._own(table, output)).load()
+                model.check_targets(raw)
+                moments = mean[rows], variance[rows], shape and shape.take(rows)
+                scope = UNSEEN_ROWS if model.likelihood._conjugate else ANY_ROWS
+                predicted = Predicted(filled[rows], *Outcomes.of(raw), *moments)
+                found[output] = LeftOut(predicted, rows, is_in_order=True, scope=scope)
+        return found
+
+    def _rows_having(
+        self, table: OutputTable | None, outputs: list[int], hold_out: Any
+    ) -> tuple[np.ndarray, Any]:
+        """A mask of the rows that have any of these outputs, and `hold_out` for those rows."""
+        measured = self.model.measured if table is None else table.is_measured
+        rows = measured[:, outputs].any(axis=1)
+        if np.ndim(hold_out) != 1:
+            return rows, hold_out
+        if len(hold_out) != len(rows):
+            raise ValueError(
+                f"hold_out has {len(hold_out):,} labels for {len(rows):,} rows. Give one for each "
+                "training row in the order of fitting, or for each row of X if you pass it."
+            )
+        return rows, np.asarray(on_host(hold_out))[rows]
+
+    def _left_out(
+        self, table: OutputTable | None, hold_out: Any, parts: list[Group | int]
+    ) -> dict[int, LeftOut]:
+        """For the outputs of some groups, and some that stand alone."""
+        model, found = self.model, {}
+        for part in parts:
+            outputs = part.outputs if isinstance(part, Group) else [part]
+            rows, held = self._rows_having(table, outputs, hold_out)
+            if table is not None and not rows.any():
+                continue
+            if isinstance(part, Group):
+                own = model.left_out(part, table and model.rows_of(part, table)[0], held)
+            else:
+                with naming(f"Output {model.names[part]!r}"):
+                    arguments = *self._own(table, part), held
+                    own = {part: cross_validation.leave_out(model.alone[part], *arguments)}
+            found |= {j: one.among(rows) for j, one in own.items() if len(one.rows.y)}
+        return found
+
+    def _reports(self, scored: dict[int, LeftOut], groups: Any) -> dict[str | int, Report]:
+        names, models = self.model.names, self.model.models
+        report_on = cross_validation.report_on
+        return {names[j]: report_on(models[j], scored[j], groups) for j in sorted(scored)}
+
+    def evaluate(self, X: Any, y: Any, extras: Extras, groups: Any) -> dict[str | int, Report]:
+        return self._reports(self._unseen(self._table(X, y, extras)), groups)
+
+    def loo(
+        self, X: Any, y: Any, extras: Extras, groups: Any, hold_out: Any
+    ) -> dict[str | int, Report]:
+        table = None if X is None and y is None else self._table(X, y, extras, as_fitted=True)
+        parts: list[Group | int] = [*self.model.groups, *self.model.alone]
+        return self._reports(self._left_out(table, hold_out, parts), groups)
+
+    def calibrated(self, X: Any, y: Any, extras: Extras, hold_out: Any) -> SeveralOutputs:
+        """An output with too few rows keeps the error bars of its fit, unless all have too few."""
+        models = [one.uncalibrated() for one in self.model.models]
+        model = self.model.with_models(models)
+        plain, has_rows = ManyOutputs(model), X is not None or y is not None
+        is_unseen = has_rows and hold_out is None
+        table = plain._table(X, y, extras, as_fitted=not is_unseen) if has_rows else None
+        if table is not None and is_unseen:
+            if any(model.seem_fitted(group, table) for group in model.groups):
+                warnings.warn(answers.SEEM_FITTED, stacklevel=3)
+            scored = plain._unseen(table) if model.groups else {}
+        else:
+            scored = plain._left_out(table, hold_out, [*model.groups])
+
+        counts = (model.counts if table is None else table.is_measured.sum(0)).copy()
+        counts[list(scored)] = [len(one.rows.y) for one in scored.values()]
+        has_enough = counts >= rows_needed(LEVEL)
+        too_few = f"Calibrating 95% intervals takes at least {rows_needed(LEVEL)} rows"
+        if not has_enough.any():
+            raise ValueError(f"{too_few}, and no output has more than {counts.max()}.")
+        for output in np.flatnonzero(has_enough).tolist():
+            if output in model.alone:
+                _, held = plain._rows_having(table, [output], hold_out)
+                one = answers.OneOutput(models[output])
+                with naming(f"Output {model.names[output]!r}"):
+                    models[output] = one.calibrated(*plain._own(table, output), held)
+            else:
+                rows, excluded = scored[output].rows, scored[output].scope.held_out
+                models[output] = assessment.calibrated(
+                    models[output], rows, n_rows=len(rows.y), held_out=is_unseen, excluded=excluded
+                )
+        if skipped := [model.names[output] for output in np.flatnonzero(~has_enough)]:
+            warnings.warn(f"{too_few}, so the outputs {skipped} are not calibrated.", stacklevel=3)
+        return model.with_models(models)
+
+    def with_rows(
+        self, X: Any, y: Any, extras: Extras, kernel: Any, noise: Any
+    ) -> tuple[SeveralOutputs, list[str]]:
+        kernels = for_each("kernel", kernel, *self.shape)
+        kernels = [None if isinstance(one, str) else one for one in kernels]
+        noises = list(map(check_noise, for_each("noise", noise, *self.shape)))
+        return add_output_rows(self.model, self._table(X, y, extras), kernels, noises)

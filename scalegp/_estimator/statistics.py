@@ -13,8 +13,7 @@ from scalegp._runtime.arguments import check_level
 
 def _checked_limit(gp: GPRegressor, exceed: Any) -> np.ndarray:
     """One number, or one for each of several outputs."""
-    outputs = gp._several()
-    names = outputs.names if outputs else ()
+    names = gp._output_names()
     if isinstance(exceed, Mapping) and set(exceed) == set(names):
         exceed = [exceed[name] for name in names]
     limit = np.asarray(exceed)

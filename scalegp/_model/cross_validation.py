@@ -1,6 +1,6 @@
 """Training rows predicted without themselves, and without whatever is held out with them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -37,6 +37,14 @@ class LeftOut:
     is_scored: np.ndarray
     is_in_order: bool
     scope: Scope
+
+    def among(self, was_asked: np.ndarray) -> "LeftOut":
+        """For a longer table, in which this mask marks the rows that were asked for."""
+        if not self.is_in_order or was_asked.sum() != len(self.is_scored):
+            return self
+        is_scored = was_asked.copy()
+        is_scored[was_asked] = self.is_scored
+        return replace(self, is_scored=is_scored)
 
 
 def _in_user_units(model: FittedModel, rows: Batch, latent: Normal) -> Predicted:

@@ -179,6 +179,11 @@ class FittedModel:
         centre, scale = self.scaling.centre[-width:], self.scaling.scale[-width:]
         return Gaps.independent(centre.numpy(), scale.numpy(), self.extent.ranges(width)[:-1].T)
 
+    def training_inputs(self, count: int) -> np.ndarray | None:
+        """The features (n, D) of about `count` training rows from all over, if any are kept."""
+        rows = self.pseudo.some_rows(count)
+        return None if rows is None else self.scaling.decode(rows.X).cpu().numpy()
+
     def has_gaps(self, X: np.ndarray) -> bool:
         return self.schema.takes_gaps and bool(np.isnan(X).any())
 
@@ -409,7 +414,8 @@ class FittedModel:
         """The one predictive distribution, from `uniform_latent`, checked extras and `shape`."""
         if self.calibration is None:
             return self.with_shape(mean, variance, extras, shape)
-        before = self.with_shape(mean, variance, extras, shape if self._fitted_local else None)
+        is_calibrations = self.local is not None and self.local.is_calibrations
+        before = self.with_shape(mean, variance, extras, None if is_calibrations else shape)
         stretched = self.with_shape(mean, variance, extras, self.final_shape(variance, shape))
         return CalibratedPredictive.of(stretched, before, self.calibration)
 

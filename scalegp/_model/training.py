@@ -1,5 +1,6 @@
 """From raw rows to a `FittedModel`, and from that to one with more rows."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, cast
@@ -31,15 +32,10 @@ from scalegp.backends._problem import SAMPLE_ROWS, Problem
 from scalegp.backends._pseudo_observations import KEPT_ROWS
 
 
-def _error_bars(settings: Settings, is_gaussian: bool) -> ErrorBars:
+def _error_bars(asked: ErrorBars, settings: Settings, is_gaussian: bool) -> ErrorBars:
     """What is left to decide. A kernel that the user named gives the textbook GP."""
-    if settings.error_bars == "local" and not is_gaussian:
-        raise ValueError(
-            'error_bars="local" cannot be learned from censored rows, which the zeros under a '
-            "transform are too. Leave error_bars out."
-        )
-    if settings.error_bars != "auto":
-        return settings.error_bars
+    if asked != "auto":
+        return asked
     if not is_gaussian:
         return "uniform"
     if settings.backend is not None and settings.backend.error_bars is not None:
@@ -90,12 +86,22 @@ def _with_error_bars(
 
 
 def fit_model(
-    schema: Schema, raw: Rows, settings: Settings, checkpoint: Checkpoint, gaps: Gaps | None = None
+    schema: Schema, raw: Rows, settings: Settings, checkpoint: Checkpoint
 ) -> tuple[FittedModel, list[Warning]]:
-    """The model of rows of features in the user's units, and what to warn about.
+    """The model of rows of features in the user's units, and what to warn about."""
+    return fit_up_to_error_bars(schema, raw, settings, checkpoint)(settings.error_bars)
+
+
+def fit_up_to_error_bars(
+    schema: Schema, raw: Rows, settings: Settings, checkpoint: Checkpoint, gaps: Gaps | None = None
+) -> Callable[[ErrorBars], tuple[FittedModel, list[Warning]]]:
+    """Learns the GP, and returns the last step of `fit_model`, which takes its `error_bars`.
 
     `gaps` is the law of the features, if it is known from more rows than these.
     """
+    marks = raw.reservoir.censored
+    if marks is not None and marks.all() and not np.ptp(marks):
+        raise ValueError("Every row is censored on the same side, so nothing fixes y's level.")
     gaps = gaps or law_of_gaps(schema, raw, settings.seed)
     warp, warp_choices = choose_warp(schema, filled_rows(schema, raw, gaps), settings)
     known_noise = _mean_noise_var(raw, schema)
@@ -103,7 +109,12 @@ def fit_model(
     raw, log_jacobian, is_censored = warped(raw, warp)
     gaps = with_noise_of_gaps(schema, raw, gaps, settings)
     raw = filled_rows(schema, raw, gaps)
-    wanted = _error_bars(settings, settings.likelihood._conjugate and not is_censored)
+    is_gaussian = settings.likelihood._conjugate and not is_censored
+    if settings.error_bars == "local" and not is_gaussian:
+        raise ValueError(
+            'error_bars="local" cannot be learned from censored rows, which the zeros under a '
+            "transform are too. Leave error_bars out."
+        )
 
     problem = replace(pose_problem(schema, raw, settings, checkpoint), is_censored=is_censored)
     fit = fit_problem(problem, raw, settings.backend)
@@ -113,28 +124,33 @@ def fit_model(
     if not fit.pseudo.keeps_rows:
         sample = kept_sample(raw.mapped(fit.pseudo.scaled), KEPT_ROWS, settings.seed)
         fit = replace(fit, pseudo=replace(fit.pseudo, rows=sample))
-    # After a transform, Student's tails would leave y no mean.
-    fit, local = _with_error_bars(fit, problem, wanted, has_tails=warp is None)
     advice = None
     if settings.likelihood._conjugate and settings.transform is None:
         advice = advice_on(raw.sample(SAMPLE_ROWS, settings.seed).y.numpy())
     # Hyperparameters that the user set are theirs to judge.
     learned_any = settings.optimize or settings.noise is None
-    model = FittedModel(
-        schema=schema,
-        pseudo=fit.pseudo,
-        backend=fit.backend,
-        extent=Extent.of(raw, schema.geographic),
-        record=_record(fit, problem, log_jacobian, advice),
-        mean_noise_var=known_noise,
-        gaps=gaps,
-        has_exposure=has_exposure,
-        watch=Watch(raw.count, raw.count) if learned_any else None,
-        local=local,
-        warp=warp,
-        log_jacobian=log_jacobian,
-    )
-    return model, _warnings(model, fit, problem, raw)
+
+    def finish(asked: ErrorBars) -> tuple[FittedModel, list[Warning]]:
+        wanted = _error_bars(asked, settings, is_gaussian)
+        # After a transform, Student's tails would leave y no mean.
+        final, local = _with_error_bars(fit, problem, wanted, has_tails=warp is None)
+        model = FittedModel(
+            schema=schema,
+            pseudo=final.pseudo,
+            backend=final.backend,
+            extent=Extent.of(raw, schema.geographic),
+            record=_record(final, problem, log_jacobian, advice),
+            mean_noise_var=known_noise,
+            gaps=gaps,
+            has_exposure=has_exposure,
+            watch=Watch(raw.count, raw.count) if learned_any else None,
+            local=local,
+            warp=warp,
+            log_jacobian=log_jacobian,
+        )
+        return model, _warnings(model, final, problem, raw)
+
+    return finish
 
 
 def add_rows(

@@ -14,16 +14,26 @@ from scalegp._data.rows import ArrayRows, Batch
 from scalegp._data.scaling import Scaling
 from scalegp._data.schema import Schema
 from scalegp._data.trend import Trend
+from scalegp._evaluation.folds import Folds
 from scalegp._model.chunks import require_finite
 from scalegp._model.fitted import FittedModel
+from scalegp._model.priors import draws
 from scalegp._model.settings import with_features
 from scalegp._model.state import moved
 from scalegp._numerics.grid import label_rows
 from scalegp._numerics.linalg import covariance_root
 from scalegp._numerics.parameters import as_tensor
 from scalegp._outputs import stacking
-from scalegp._outputs.group import Group, Moments
 from scalegp._outputs.mixing import Cells
+from scalegp._outputs.model import (
+    Group,
+    GroupRows,
+    Moments,
+    Term,
+    as_correlation,
+    identifying_axes,
+    require_covariance,
+)
 from scalegp._runtime.devices import CPU
 from scalegp._runtime.memory import chunk_rows, spans
 from scalegp._runtime.threads import serial_blas
@@ -32,6 +42,7 @@ from scalegp.backends import Vecchia
 from scalegp.backends._base import Backend
 from scalegp.backends._exact.posterior import DensePosterior
 from scalegp.backends._lowrank.backend import LowRank
+from scalegp.backends._posterior import Paths
 from scalegp.backends._prior import Prior
 from scalegp.backends._problem import Problem
 from scalegp.backends._vecchia.posterior import require_neighbours
@@ -127,6 +138,8 @@ class CoKriging(Group):
     geostatistics, that is the shared nugget.
     """
 
+    kind = "cokriging"
+
     def __init__(
         self,
         outputs: list[int],
@@ -144,15 +157,15 @@ class CoKriging(Group):
         self.backend = backend
         self.kernels = prior.kernels * (len(outputs) // len(prior.kernels))
         self.scales = trends.scales.numpy()
-        self.noise = prior.noise.diagonal().numpy() * self.scales**2
+        self.noise_root = covariance_root(prior.noise).numpy().T * self.scales
         self._schema = schema
         self._trends = trends
         self._prior = prior
         self._cells = cells
         self._seed = seed
         self._bases = self._make_bases(saved_bases)
-        with torch.no_grad():
-            self._posterior = self._condition()
+        stack = self._stack(int(prior.noise.diagonal().argmax()), np.zeros(len(cells.X)))
+        self._posterior = self._given(stack)
         self.width = self._posterior.width * len(outputs)
 
     def _alone(self, kernel: Any) -> Prior:
@@ -176,9 +189,12 @@ class CoKriging(Group):
         )
         return [backend._held(problem, prior).at(torch.float64).basis for prior in priors]
 
-    def _condition(self) -> stacking.Stacked:
-        X = self._cells.X
-        stack = stacking.Stack.of(self._cells, self._prior.loadings.to(X), self._prior.noise.to(X))
+    def _stack(self, first: int, apart: np.ndarray) -> stacking.Stack:
+        loadings, noise = (m.to(self._cells.X) for m in (self._prior.loadings, self._prior.noise))
+        return stacking.Stack.of(self._cells, loadings, noise, first, apart)
+
+    @torch.no_grad()
+    def _given(self, stack: stacking.Stack) -> stacking.Stacked:
         n_trend = self._trends.roots.shape[-1]
         prior = stacking.stacked_prior(
             self._prior.kernels, self.scaling, self._schema.features, (len(self.outputs), n_trend)
@@ -193,15 +209,9 @@ class CoKriging(Group):
         return stacking.NearestOfEach(prior, stack, metrics, k, self._seed)
 
     @cached_property
-    def _identifying_axes(self) -> list[int]:
-        """A training row's codes are not those of its levels at prediction."""
-        features = enumerate(self._schema.features)
-        return list(self._schema.axes([place for place, one in features if not one.is_learned]))
-
-    @cached_property
     def _incomplete(self) -> tuple[KDTree, np.ndarray]:
         """The training rows that lack an output, and whose inputs no other row has."""
-        X = self._cells.X.cpu().numpy()[:, self._identifying_axes]
+        X = self._cells.X.cpu().numpy()[:, identifying_axes(self._schema)]
         labels = label_rows(X + 0.0)
         lacks_any = self._cells.Z.isnan().any(1).cpu().numpy()
         rows = np.flatnonzero(lacks_any & (np.bincount(labels)[labels] == 1))
@@ -216,7 +226,7 @@ class CoKriging(Group):
         """For points (q, d), of which some may be incomplete training rows."""
         weights, offsets, noise = (part.clone() for part in self._plain_query(points))
         tree, rows = self._incomplete
-        keys = points.cpu().numpy()[:, self._identifying_axes]
+        keys = points.cpu().numpy()[:, identifying_axes(self._schema)]
         require_finite(keys)
         distances, found = tree.query(keys, distance_upper_bound=_SAME_ROW)
         same = np.flatnonzero(np.isfinite(distances))
@@ -269,16 +279,30 @@ class CoKriging(Group):
             for part in spans(len(X), chunk_rows(self.width, self.scaling.device)):
                 points = self.scaling.encode(as_tensor(X[part]))
                 query = self._query(points)
-                noise = query.noise.diagonal(dim1=1, dim2=2) * self._trends.scales.to(points) ** 2
+                noise = query.noise.diagonal(dim1=1, dim2=2) / self._prior.noise.diagonal().to(
+                    points
+                )
                 results[:, part] = torch.stack([*self._marginals(points, query), noise]).cpu()
         require_finite(results)
         return Moments(results[0], *results[1:].clip(0))
 
     @torch.no_grad()
     def _covariance(self, X: np.ndarray) -> np.ndarray:
-        self._require_joint(len(X))
+        """(q, b, q, b)."""
+        size = len(X) * len(self.outputs)
+        require_covariance(len(X), size, max(size, self.width))
         points = self.scaling.encode(as_tensor(X))
         return self._joint(points, self._query(points))[1].cpu().numpy()
+
+    def covariances(self, X: np.ndarray) -> np.ndarray:
+        return np.einsum("ajbj->jab", self._covariance(X))
+
+    def errors(self, X: np.ndarray, n_samples: int, rng: np.random.Generator) -> np.ndarray:
+        # In common units, or the smallest output would be lost in the rounding of the largest.
+        scales = np.tile(self.scales, len(X))
+        covariance = self._covariance(X).reshape(len(scales), -1) / np.outer(scales, scales)
+        errors = scales[:, None] * draws((covariance + covariance.T) / 2, n_samples, rng)
+        return errors.reshape(len(X), -1, n_samples)
 
     def noises(self, X: np.ndarray, n_samples: int, rng: np.random.Generator) -> np.ndarray:
         noise = self._query(self.scaling.encode(as_tensor(X))).noise.cpu().numpy()
@@ -286,26 +310,63 @@ class CoKriging(Group):
         normal = rng.standard_normal((len(X), len(self.outputs), n_samples))
         return self.scales[:, None] * (axes * np.sqrt(variances.clip(0))[:, None] @ normal)
 
+    def paths(self, n_samples: int, rng: np.random.Generator) -> Paths:
+        of_stacked = self._posterior.paths(n_samples, rng)
+
+        def draw(points: Tensor) -> Tensor:
+            query = self._plain_query(points)
+            z = of_stacked(self._stacked(points, query)).unflatten(0, query.offsets.shape)
+            return self.trend(points)[..., None] + self._trends.scales.to(z)[:, None] * z
+
+        return draw
+
+    def trend(self, points: Tensor) -> Tensor:
+        return self._trends.mean(points)
+
+    def terms(self) -> list[Term]:
+        pairs = zip(self.kernels, self._prior.loadings.numpy().T * self.scales, strict=True)
+        return [Term(self._alone(kernel).covariance, row[None]) for kernel, row in pairs]
+
     @torch.no_grad()
     def correlation(self) -> np.ndarray:
         """Of their variation among the rows, as a level that all rows share tells nothing."""
         X = self._cells.X[:: max(len(self._cells.X) // _CORRELATION_ROWS, 1)]
-        matrices = [self._alone(kernel).covariance.matrix(X, X) for kernel in self.kernels]
-        variations = [float(matrix.diagonal().mean() - matrix.mean()) for matrix in matrices]
-        loadings = self._prior.loadings.numpy()
-        return as_correlation(loadings * np.maximum(variations, 0) @ loadings.T)
+        among = np.zeros((len(self.outputs),) * 2)
+        for covariance, loadings in self.terms():
+            matrix = covariance.matrix(X, X)
+            among += max(float(matrix.diagonal().mean() - matrix.mean()), 0) * loadings.T @ loadings
+        return as_correlation(among)
 
-    def trend_at(self, X: np.ndarray) -> np.ndarray:
-        return self._trends.mean(self.scaling.encode(as_tensor(X))).cpu().numpy()
+    def rows(self) -> GroupRows:
+        X, Z, known, _ = self._cells
+        scales = self._trends.scales.to(X)
+        parts = self.scaling.decode(X), self.trend(X) + scales * Z, known * scales**2
+        return GroupRows(*(part.cpu().numpy() for part in parts))
 
-    @torch.no_grad()
-    def semivariances(self, pairs: np.ndarray) -> np.ndarray:
-        points = self.scaling.encode(as_tensor(pairs))
-        ends = [self._alone(one).covariance.matrix(points, points).mean(0) for one in self.kernels]
-        of_functions = [float(matrix.trace() / 2 - matrix[0, 1]) for matrix in ends]
-        loadings = self._prior.loadings.numpy()
-        of_z = loadings * of_functions @ loadings.T + self._prior.noise.numpy()
-        return of_z * np.outer(self.scales, self.scales)
+    def held_out(self, folds: Folds, predicted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each output in turn comes first in the stack, so that its observations are its own."""
+        mean, variance = np.full((2, len(predicted), len(self.outputs)), np.nan)
+        for output in range(len(self.outputs)):
+            stack = self._stack(output, apart=folds.number)
+            places = stack.places[stack.labels[predicted], output]
+            is_measured = places >= 0
+            if not is_measured.any():
+                continue
+            wanted, order = np.unique(places[is_measured], return_inverse=True)
+            _, first_rows = np.unique(stack.labels, return_index=True)
+            row_of_cell = first_rows[np.nonzero(stack.places >= 0)[0]]
+            found = self._given(stack).held_out(stack.data, folds.among(row_of_cell), wanted)
+            mean[is_measured, output] = found[0].cpu().numpy()[order]
+            variance[is_measured, output] = found[1].cpu().numpy()[order]
+        trend = self.trend(self._cells.X[predicted]).cpu().numpy()
+        return trend + self.scales * mean, self.scales**2 * variance
+
+    def with_rows(self, rows: GroupRows) -> "CoKriging":
+        new = self._trends.cells(self.scaling.encode(as_tensor(rows.X)), rows.Y, rows.known)
+        cells = Cells(*map(torch.cat, zip(self._cells, new, strict=True)))
+        held = self.outputs, self._schema, self.scaling, self._trends, self._prior
+        bases = [basis.state() for basis in self._bases]
+        return CoKriging(*held, cells, self.backend, self._seed, bases)
 
     def state(self) -> dict[str, Any]:
         return {
@@ -335,11 +396,3 @@ class CoKriging(Group):
             state["seed"],
             [moved(basis, device) for basis in state["bases"]],
         )
-
-
-def as_correlation(covariance: np.ndarray) -> np.ndarray:
-    """An output that does not vary is correlated only with itself."""
-    stds = np.sqrt(covariance.diagonal().clip(1e-300))
-    correlation = (covariance / stds[:, None] / stds).clip(-1, 1)
-    np.fill_diagonal(correlation, 1.0)
-    return correlation

@@ -8,7 +8,7 @@ The sums of a training row are chosen to have independent noises, by the LDL dec
 own. So every backend's algebra applies as it stands.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import reduce
 from operator import add
@@ -19,18 +19,23 @@ import torch
 from torch import Tensor
 
 from scalegp._bases.basis import Basis, Share
+from scalegp._bases.fourier import PriorPaths
 from scalegp._data.encoding import Feature
 from scalegp._data.rows import ArrayRows, Batch
 from scalegp._data.scaling import Scaling
 from scalegp._data.trend import Trend
+from scalegp._evaluation.fold_search import FoldSearch, Queries
+from scalegp._evaluation.folds import Folds
 from scalegp._numerics.grid import label_rows
 from scalegp._numerics.linalg import solve_lower
 from scalegp._outputs.mixing import Cells
+from scalegp._runtime.memory import chunk_rows, spans
 from scalegp.backends._lowrank.posterior import WeightPosterior
 from scalegp.backends._lowrank.weights import LinearModel
+from scalegp.backends._posterior import Paths
 from scalegp.backends._prior import Prior
 from scalegp.backends._vecchia.joint import joint_moments
-from scalegp.backends._vecchia.kriging import Kriging
+from scalegp.backends._vecchia.kriging import Kriging, weighted_sums
 from scalegp.backends._vecchia.likelihood import Evidence
 from scalegp.backends._vecchia.neighbours import Neighbourhood, first_distinct
 from scalegp.kernels import Linear, Product
@@ -48,6 +53,12 @@ class Stacked(Protocol):
     def marginals(self, X: Tensor) -> tuple[Tensor, Tensor]: ...
 
     def joint(self, X: Tensor) -> tuple[Tensor, Tensor]: ...
+
+    def held_out(
+        self, data: Batch, folds: Folds, predicted: np.ndarray
+    ) -> tuple[Tensor, Tensor]: ...
+
+    def paths(self, n_samples: int, rng: np.random.Generator) -> Paths: ...
 
 
 def stacked_inputs(X: Tensor, weights: Tensor, loadings: Tensor, levels: Tensor) -> Tensor:
@@ -86,36 +97,37 @@ def among_measured(noise: Tensor, is_measured: Tensor) -> Tensor:
     return noise * both + (~is_measured).to(noise).diag_embed()
 
 
-def _pooled(cells: Cells) -> tuple[Cells, Tensor]:
-    """The means of rows that are alike but for their values, and how many each stands for."""
-    keys = torch.cat([cells.X, cells.known, cells.Z.isnan()], 1).cpu().numpy()
-    labels = label_rows(keys + 0.0)
-    _, first_rows, sizes = np.unique(labels, return_index=True, return_counts=True)
-    totals = [np.bincount(labels, column) for column in cells.Z.cpu().numpy().T]
-    means = cells.Z.new_tensor(np.column_stack(totals) / sizes[:, None])
-    return cells.take(first_rows)._replace(Z=means), means.new_tensor(sizes)
-
-
 @dataclass(frozen=True)
 class Stack:
-    """The training rows as one column of observations.
+    """The training rows as one column of observations. Rows that are alike stand as their mean.
 
     Attributes:
         rows: The distinct ones.
+        labels: For each of the rows that were given, its position among those.
         places: (n, b), where each of their cells stands in `data`, or -1.
     """
 
     data: Batch
     rows: Cells
+    labels: np.ndarray
     places: np.ndarray
 
     @classmethod
-    def of(cls, cells: Cells, loadings: Tensor, noise: Tensor) -> "Stack":
-        rows, sizes = _pooled(cells)
+    def of(
+        cls, cells: Cells, loadings: Tensor, noise: Tensor, first: int, apart: np.ndarray
+    ) -> "Stack":
+        """The output `first` is a sum by itself. Rows are pooled only if `apart` (n,) is equal."""
+        keys = torch.cat([cells.X, cells.known, cells.Z.isnan()], 1).cpu().numpy()
+        labels = label_rows(np.column_stack([keys + 0.0, apart]))
+        _, first_rows, sizes = np.unique(labels, return_index=True, return_counts=True)
+        totals = np.column_stack([np.bincount(labels, z) for z in cells.Z.cpu().numpy().T])
+        rows = cells.take(first_rows)._replace(Z=cells.Z.new_tensor(totals / sizes[:, None]))
+
         is_measured = ~rows.Z.isnan()
-        noises = (noise + rows.known.diag_embed()) / sizes[:, None, None]
-        # With the noisiest output first, no weight is much above 1.
+        noises = (noise + rows.known.diag_embed()) / noise.new_tensor(sizes)[:, None, None]
+        # With the noisier outputs first, no weight is much above 1.
         order = noise.diagonal().argsort(descending=True, stable=True)
+        order = torch.cat([order[order == first], order[order != first]])
         factors = torch.linalg.cholesky(among_measured(noises, is_measured)[:, order][:, :, order])
         stds = factors.diagonal(dim1=1, dim2=2)
         weights = solve_lower(factors / stds[:, None], torch.ones_like(stds).diag_embed())
@@ -127,9 +139,8 @@ class Stack:
         mask = is_measured.cpu().numpy()
         places = np.where(mask, mask.cumsum().reshape(mask.shape) - 1, -1)
         (kept,) = np.nonzero(mask.ravel())
-        return cls(
-            Batch(X.flatten(0, 1), y.flatten(), stds.flatten() ** 2).take(kept), rows, places
-        )
+        data = Batch(X.flatten(0, 1), y.flatten(), stds.flatten() ** 2).take(kept)
+        return cls(data, rows, labels, places)
 
 
 class NearestOfEach:
@@ -155,14 +166,20 @@ class NearestOfEach:
         no_trend = Evidence(y.new_zeros(0, 0), y.new_zeros(0), log_evidence=0.0, jitter=0.0)
         self._kriging = Kriging(prior, stack.data, no_trend)
 
-    def _neighbours(self, X: Tensor) -> np.ndarray:
-        points = X[:, : self._n_inputs].detach()
-        rows = np.full((len(X), self._n_each, len(self._searches)), -1)
-        for output, (search, row_of_slot) in enumerate(self._searches):
-            slots = search.in_order(points, min(self._n_each, search.count))
+    def _cells_of(self, slots_of_each: list[np.ndarray]) -> np.ndarray:
+        """All the cells (q, k) of the rows that each output's search has found."""
+        rows = np.full((len(slots_of_each[0]), self._n_each, len(self._searches)), -1)
+        for output, slots in enumerate(slots_of_each):
+            _, row_of_slot = self._searches[output]
             rows[:, : slots.shape[1], output] = np.where(slots < 0, -1, row_of_slot[slots])
         cells = np.where(rows[..., None] < 0, -1, self._places[rows])
-        return first_distinct(cells.reshape(len(X), -1), self.width)
+        return first_distinct(cells.reshape(len(rows), -1), self.width)
+
+    def _neighbours(self, X: Tensor) -> np.ndarray:
+        points = X[:, : self._n_inputs].detach()
+        return self._cells_of(
+            [one.in_order(points, min(self._n_each, one.count)) for one, _ in self._searches]
+        )
 
     def mean(self, X: Tensor) -> Tensor:
         return self.marginals(X)[0]
@@ -175,6 +192,34 @@ class NearestOfEach:
         points = X.reshape(-1, X.shape[-1])
         neighbours = self._neighbours(points)
         return joint_moments(self._kriging, X, self._kriging.at(points, neighbours), neighbours)
+
+    def held_out(self, data: Batch, folds: Folds, predicted: np.ndarray) -> tuple[Tensor, Tensor]:
+        searches = [
+            (search, FoldSearch(folds, self._places[rows, output], search.points))
+            for output, (search, rows) in enumerate(self._searches)
+        ]
+        mean, variance = data.y.new_empty(2, len(predicted))
+        for part in spans(len(predicted), chunk_rows(self.width)):
+            X = data.X[predicted[part]]
+            slots = []
+            for search, outside in searches:
+                queries = Queries(predicted[part], search.locate(X[:, : self._n_inputs]))
+                slots.append(outside.nearest(queries, min(self._n_each, search.count)))
+            mean[part], variance[part], *_ = self._kriging.at(X, self._cells_of(slots))
+        return mean, variance
+
+    def paths(self, n_samples: int, rng: np.random.Generator) -> Paths:
+        """A prior draw, plus the kriging of the rows less that draw (Matheron's rule)."""
+        data = self._kriging.data
+        unconditioned = PriorPaths(self._kriging.prior.covariance, data.X, n_samples, rng)
+        residuals = data.y[:, None] - unconditioned.observed(data.X, data.noise_var, rng)
+
+        def draw(X: Tensor) -> Tensor:
+            neighbours = self._neighbours(X)
+            weights = self._kriging.at(X, neighbours).weights
+            return unconditioned(X) + weighted_sums(residuals, neighbours, weights)
+
+        return draw
 
 
 @dataclass(frozen=True)
@@ -198,6 +243,18 @@ class _MixedBasis(Basis):
         places, loadings, trend = X.split([self.n_inputs, len(self.parts), self.n_trend], -1)
         pairs = zip(self.parts, loadings.split(1, -1), strict=True)
         return torch.cat([*(part.features(places) * u for part, u in pairs), trend], -1).to(dtype)
+
+    def residual_paths(
+        self, n_samples: int, rng: np.random.Generator
+    ) -> Callable[[Tensor, Tensor], Tensor | float]:
+        each = [part.residual_paths(n_samples, rng) for part in self.parts]
+
+        def draw(X: Tensor, features: Tensor) -> Tensor | float:
+            places, loadings, _ = X.split([self.n_inputs, len(self.parts), self.n_trend], -1)
+            terms = zip(self.parts, each, loadings.split(1, -1), strict=True)
+            return sum(u * paths(places, part.features(places)) for part, paths, u in terms)
+
+        return draw
 
     def shares(self, summands: list[Covariance], X: Tensor) -> Iterator[Share]:
         raise ValueError("The terms of several outputs cannot be taken apart.")

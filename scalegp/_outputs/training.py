@@ -1,6 +1,12 @@
-"""The course of a fit to several outputs: each alone, then those that are related together."""
+"""Where a `SeveralOutputs` comes from: a fit, more rows, or a file.
 
+A fit takes each output alone, and then joins those that are related.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,34 +16,46 @@ from sklearn.exceptions import ConvergenceWarning
 from scalegp._data.extent import Extent
 from scalegp._data.fill_values import is_code
 from scalegp._data.gaps import Gaps
+from scalegp._data.outputs import OutputTable, of_output, transformed_outputs
 from scalegp._data.rows import ArrayRows
 from scalegp._data.scaling import Scaling
-from scalegp._data.schema import Schema
+from scalegp._data.schema import Encoded, Schema
 from scalegp._data.target import TargetTransform
 from scalegp._data.warp import Warp
+from scalegp._evaluation.calibration import Calibration
 from scalegp._model.fitted import FitRecord, FittedModel
 from scalegp._model.settings import Settings, pose_problem, with_features
+from scalegp._model.state import model_from
 from scalegp._model.tables import encoded, with_ranges
-from scalegp._model.training import fit_model
+from scalegp._model.training import add_rows, fit_up_to_error_bars
 from scalegp._model.transforms import choose_warp
 from scalegp._numerics.parameters import as_tensor
-from scalegp._outputs.cokriging import CoKriging, Coregionalisation, Trends, as_correlation
-from scalegp._outputs.components import fit_components
-from scalegp._outputs.group import Alone, Group
-from scalegp._outputs.mixing import learn_mixing
-from scalegp._outputs.model import SeveralOutputs
-from scalegp._outputs.relations import related_outputs, values_at
-from scalegp._outputs.table import OutputTable, transformed_outputs
+from scalegp._outputs.cokriging import CoKriging, Coregionalisation, Trends
+from scalegp._outputs.components import Components, fit_components
+from scalegp._outputs.mixing import learn_mixing, related_outputs
+from scalegp._outputs.model import Group, GroupRows, SeveralOutputs, as_correlation
 from scalegp._runtime.checkpoint import Checkpoint
 from scalegp._runtime.memory import require_matrix
 from scalegp._selection import thresholds
 from scalegp._selection.codes import several_scores
+from scalegp._selection.error_bars import ErrorBars
 from scalegp.backends import Exact, Vecchia
 from scalegp.backends._base import Backend
 from scalegp.backends._problem import SAMPLE_ROWS
 from scalegp.kernels._covariance import Context, Covariance
 from scalegp.kernels._inspection import restarted
 from scalegp.kernels._kernel import bind
+
+_LastStep = Callable[[ErrorBars], tuple[FittedModel, list[Warning]]]
+
+
+@contextmanager
+def naming(label: str) -> Iterator[None]:
+    """Says in an error which output it is about."""
+    try:
+        yield
+    except ValueError as error:
+        raise type(error)(f"{label}: {error}") from error
 
 
 def encoded_table(
@@ -47,7 +65,7 @@ def encoded_table(
     has_gaps = bool(np.isnan(table.X).any())
     extremes = np.array([np.nanmin(table.Y, 0), np.nanmax(table.Y, 0)])
     for output in np.flatnonzero(is_code(extremes).any(0)).tolist():
-        with_ranges(schema, replace(table.rows_of(output), has_gaps=has_gaps), settings)
+        with_ranges(schema, table.rows_of(output), settings)
     # Each row's number stands in for its y, and leads to its scores.
     raw = ArrayRows(table.X, np.arange(len(table.X)), has_gaps=has_gaps)
     schema, rows = encoded(schema, raw, settings, lambda: several_scores(table.Y))
@@ -62,6 +80,8 @@ class _Course:
     table: OutputTable
     settings: list[Settings]
     checkpoint: Checkpoint
+    alone: dict[int, FittedModel] = field(default_factory=dict)
+    groups: list[Group] = field(default_factory=list)
     choices: list[str] = field(default_factory=list)
     warnings: list[Warning] = field(default_factory=list)
     log_evidence: float = 0.0
@@ -75,15 +95,16 @@ class _Course:
         self.gaps = Gaps.of(sample.X.numpy(), self.schema.features)
         self.X = self.gaps.filled(self.table.X)
 
-    def _fit(self, label: str, rows: ArrayRows, settings: Settings) -> FittedModel:
-        checkpoint = self.checkpoint.within(label)
-        try:
-            model, found = fit_model(self.schema, rows, settings, checkpoint, self.gaps)
-        except ValueError as error:
-            raise type(error)(f"{label}: {error}") from error
+    def _learn(self, label: str, rows: ArrayRows, settings: Settings) -> _LastStep:
+        with naming(label):
+            ranges = with_ranges(self.schema, rows, settings).ranges
+            schema = self.schema if ranges is None else self.schema.for_target(ranges[-1])
+            gaps = None if schema.encoding is None else self.gaps
+            return fit_up_to_error_bars(schema, rows, settings, self.checkpoint.within(label), gaps)
+
+    def _note(self, label: str, model: FittedModel, found: list[Warning]) -> None:
         self.warnings += [type(warning)(f"{label}: {warning}") for warning in found]
         self.converged &= model.record.converged
-        return model
 
     def _joint_backend(self, models: list[FittedModel], n_cells: int) -> Backend:
         backend = self.settings[0].backend
@@ -105,7 +126,10 @@ class _Course:
         for later in range(1, size):
             rows = np.flatnonzero(~np.isnan(Y[:, later]))
             rows = rows[:: max(len(rows) // SAMPLE_ROWS, 1)]
-            values = values_at(models, X[rows], Y[rows])
+            values = Y[rows]
+            for model, column in zip(models, values.T, strict=True):
+                if (missing := np.isnan(column)).any():
+                    column[missing] = model.latent_mean(X[rows[missing]])
             centred = values - values.mean(0)
             correlation[later, :later] = as_correlation(centred.T @ centred)[later, :later]
         variances, axes = np.linalg.eigh(correlation)
@@ -169,33 +193,40 @@ class _Course:
         backend = self._joint_backend(models, int(np.count_nonzero(~np.isnan(Y))))
         return CoKriging(outputs, schema, scaling, trends, prior, cells, backend, self.seed)
 
-    def by_groups(self) -> tuple[list[Group], list[Warp | None]]:
-        table = self.table
-        backend = self.settings[0].backend
-        if backend is not None and not backend._joins_outputs:
-            raise ValueError(
-                f'The {backend.name} backend cannot model outputs together. Use backend="auto", or '
-                "fit a model to each output."
-            )
-        alone = [
-            self._fit(f"Output {name!r}", table.rows_of(output), self.settings[output])
-            for output, name in enumerate(table.names)
+    def _related(self, models: list[FittedModel], Y: np.ndarray) -> list[list[int]]:
+        """The groups of two or more. Only Gaussian rows with uniform error bars can be stacked."""
+        settings = self.settings[0]
+        can_join = [output for output, model in enumerate(models) if model.pseudo.is_gaussian]
+        has_solver = settings.backend is None or settings.backend._joins_outputs
+        if len(can_join) < 2 or settings.error_bars == "local" or not has_solver:
+            return []
+        found = related_outputs([models[i] for i in can_join], self.X, Y[:, can_join], self.seed)
+        return [[can_join[place] for place in group] for group in found if len(group) > 1]
+
+    def by_groups(self) -> list[Warp | None]:
+        labels = [f"Output {name!r}" for name in self.table.names]
+        last_steps = [
+            self._learn(label, self.table.rows_of(output), self.settings[output])
+            for output, label in enumerate(labels)
         ]
-        self.log_evidence = sum(model.log_evidence for model in alone)
-        warps = [model.warp for model in alone]
-        Y = transformed_outputs(table.Y, warps)
-        groups: list[Group] = []
-        for outputs in related_outputs(alone, self.X, Y, self.seed):
-            if len(outputs) > 1:
-                groups.append(self._together(outputs, alone, Y))
-            else:
-                groups.append(Alone(outputs[0], alone[outputs[0]]))
-                self.choices.append(f"The output {table.names[outputs[0]]} is modelled alone.")
-        return groups, warps
+        uniform = [finish("uniform") for finish in last_steps]
+        models = [model for model, _ in uniform]
+        warps = [model.warp for model in models]
+        Y = transformed_outputs(self.table.Y, warps)
+        self.groups = [self._together(outputs, models, Y) for outputs in self._related(models, Y)]
+        joined = {output for group in self.groups for output in group.outputs}
+        for output, (model, found) in enumerate(uniform):
+            if output not in joined:
+                model, found = last_steps[output](self.settings[output].error_bars)
+                self.alone[output] = model
+                self.choices.append(f"The output {self.table.names[output]} is modelled alone.")
+            self._note(labels[output], model, found)
+            self.log_evidence += model.log_evidence
+        return warps
 
     def _shared_warps(self) -> list[Warp | None]:
         """A pilot for each of very many outputs would cost more than the fit."""
-        Y = self.table.Y
+        Y = np.where(self.table.is_measured, self.table.Y, np.nanmedian(self.table.Y, axis=0))
         wanted = [settings.transform for settings in self.settings]
         chosen = None
         if "auto" in wanted and Y.min() > 0:
@@ -207,31 +238,32 @@ class _Course:
             chosen = chosen if chosen and Y.max() < chosen.highest else None
         return [chosen if kind == "auto" else Warp(kind) if kind else None for kind in wanted]
 
-    def by_components(self) -> tuple[list[Group], list[Warp | None]]:
+    def by_components(self) -> list[Warp | None]:
         require_matrix(*self.table.Y.shape, copies=8, what="The outputs", remedy="Use fewer rows.")
         warps = self._shared_warps()
-        Y = transformed_outputs(self.table.Y, warps)
+        has_any = self.table.is_measured.any(axis=1)
+        X, Y = self.X[has_any], transformed_outputs(self.table.Y[has_any], warps)
         given = self.settings[0]
         about_zero = replace(
             given, trend="known", known_mean=0.0, transform=None, trend_columns=None
         )
         linear = replace(given, trend="constant" if given.trend == "known" else given.trend)
-        problem = pose_problem(self.schema, ArrayRows(self.X, Y[:, 0]), linear, Checkpoint())
+        problem = pose_problem(self.schema, ArrayRows(X, np.nansum(Y, 1)), linear, Checkpoint())
 
-        def fit(component: int, scores: np.ndarray) -> FittedModel:
-            n_warnings = len(self.warnings)
-            converged = self.converged
-            model = self._fit(f"Component {component + 1}", ArrayRows(self.X, scores), about_zero)
-            if component:
-                # A later component may well be noise, and is then not used.
-                del self.warnings[n_warnings:]
-                self.converged = converged
+        def fit(component: int, X: np.ndarray, scores: np.ndarray) -> FittedModel:
+            label = f"Component {component + 1}"
+            model, found = self._learn(label, ArrayRows(X, scores), about_zero)("uniform")
+            # A later component may well be noise, and is then not used.
+            if component == 0:
+                self._note(label, model, found)
             return model
 
-        group = fit_components(self.X, Y, (problem.trend, problem.scaling), given.known_mean, fit)
-        self.log_evidence = group.log_evidence + _log_jacobian(self.table.Y, warps)
+        rows, trend_at = GroupRows(X, Y, np.zeros(Y.shape)), (problem.trend, problem.scaling)
+        group, log_evidence = fit_components(rows, trend_at, given.known_mean, fit)
+        self.groups = [group]
+        self.log_evidence = log_evidence + _log_jacobian(self.table.Y, warps)
         self.choices.append(group.in_words())
-        return [group], warps
+        return warps
 
 
 def _log_jacobian(Y: np.ndarray, warps: list[Warp | None]) -> float:
@@ -243,9 +275,13 @@ def _suits_components(table: OutputTable, settings: list[Settings]) -> bool:
     """They are in units of their own, in which no number of the user's can be held."""
     is_learned = all(one.optimize and one.noise is None for one in settings)
     has_one_kernel = all(one.kernel is settings[0].kernel for one in settings)
-    is_complete = table.is_measured.all() and not table.known.any()
+    is_gaussian = settings[0].likelihood._conjugate and settings[0].error_bars != "local"
+    is_plain = is_gaussian and not any(values.any() for values in table.extras.values())
+    is_missing = ~table.is_measured[table.is_measured.any(axis=1)]
+    lacks_few = is_missing.mean() <= thresholds.MOST_MISSING_SHARE
+    is_complete = lacks_few and is_missing.mean(axis=0).max() <= 0.5
     are_many = len(table.names) > thresholds.MOST_OUTPUTS_APART
-    return bool(are_many and is_complete and is_learned and has_one_kernel)
+    return bool(are_many and is_complete and is_plain and is_learned and has_one_kernel)
 
 
 def fit_outputs(
@@ -255,14 +291,17 @@ def fit_outputs(
     course = _Course(schema, table, settings, checkpoint)
     with torch.enable_grad():
         fit = course.by_components if _suits_components(table, settings) else course.by_groups
-        groups, warps = fit()
+        warps = fit()
     checkpoint.flush()
     counts = table.is_measured.sum(0)
     model = SeveralOutputs(
         schema=schema,
         names=table.names,
-        groups=groups,
+        alone=course.alone,
+        groups=course.groups,
         warps=warps,
+        calibrations=[None] * len(warps),
+        measured=table.is_measured.astype(np.uint8),
         gaps=course.gaps,
         extent=Extent.of(ArrayRows(course.X, np.zeros(len(course.X))), schema.geographic),
         counts=counts,
@@ -271,3 +310,92 @@ def fit_outputs(
         record=FitRecord(course.converged, np.array([course.log_evidence]), course.choices),
     )
     return model, course.warnings
+
+
+def _with_joined_rows(
+    model: SeveralOutputs, group: Group, table: OutputTable
+) -> tuple[Group, float]:
+    """The group given the table's rows too, and about what they add to the log evidence."""
+    rows, has_any = model.rows_of(group, table)
+    if not has_any.any():
+        return group, 0.0
+    if "censored" in table.extras and table.extras["censored"][:, group.outputs].any():
+        raise ValueError(
+            "Outputs are modelled together only while all their rows are Gaussian, which a "
+            "censored row is not. Call fit on all the rows."
+        )
+    X, gain = table.X[has_any], 0.0
+    for output, (mean, variance, shape) in model.joined_latents(group, X).items():
+        extras, y = of_output(table.extras, output, has_any), table.Y[has_any, output]
+        is_measured = ~np.isnan(y)
+        predictive = model.models[output].with_shape(mean, variance, extras, shape)
+        gain += predictive.take(is_measured).log_density(y[is_measured]).sum()
+    if isinstance(group, CoKriging):
+        rows = rows._replace(known=rows.known + model.imputation_variance(group, X))
+    return group.with_rows(rows), float(gain)
+
+
+def add_output_rows(
+    model: SeveralOutputs, table: OutputTable, kernels: list[Any], noises: list[float | None]
+) -> tuple[SeveralOutputs, list[str]]:
+    """`add_rows` for several outputs, with a kernel and a noise for each."""
+    is_calibrated = any(one.calibration for one in model.models)
+    found = ["partial_fit cleared the calibration. Calibrate again."] if is_calibrated else []
+    model = model.with_models([one.uncalibrated() for one in model.models])
+    if "noise_var" not in table.extras and model.mean_noise_var.any():
+        usual = np.broadcast_to(model.mean_noise_var, table.Y.shape)
+        table = replace(table, extras={**table.extras, "noise_var": usual})
+    alone, groups, log_evidence = dict(model.alone), [], model.log_evidence
+    for output, own in model.alone.items():
+        rows, label = table.rows_of(output), f"Output {model.names[output]!r}"
+        if rows.count:
+            with naming(label):
+                raw = own.rows(Encoded(own.schema, rows.X), rows.y, rows.extras)
+                alone[output], more = add_rows(own, raw, kernels[output], noises[output])
+            found += [f"{label}: {text}" for text in more]
+            log_evidence += alone[output].log_evidence - own.log_evidence
+    for group in model.groups:
+        grown, gain = _with_joined_rows(model, group, table)
+        groups.append(grown)
+        log_evidence += gain
+
+    counts = model.counts + table.is_measured.sum(0)
+    known = model.counts * model.mean_noise_var + (table.known * table.is_measured).sum(0)
+    X = model.filled(table.X)
+    extent = Extent.of(ArrayRows(X, np.zeros(len(X))), model.schema.geographic)
+    updated = replace(
+        model,
+        schema=model.schema.widened(extent),
+        alone=alone,
+        groups=groups,
+        mean_noise_var=known / counts,
+        extent=model.extent.join(extent),
+        measured=np.vstack([model.measured, table.is_measured]),
+        counts=counts,
+        log_evidence=log_evidence,
+    )
+    return updated, found
+
+
+def outputs_from(state: dict[str, Any], device: torch.device) -> SeveralOutputs:
+    """From `SeveralOutputs.state`."""
+    schema = Schema.restore(state["schema"])
+    alone, groups = {}, []
+    for saved in state["groups"]:
+        kind, own = saved["kind"], saved["state"]
+        if kind == "alone":
+            alone[own["output"]] = model_from(own["model"], device)
+        else:
+            restore = CoKriging.restore if kind == CoKriging.kind else Components.restore
+            groups.append(restore(own, schema, device))
+    parts: dict[str, Any] = {
+        "schema": schema,
+        "alone": alone,
+        "groups": groups,
+        "warps": [kind and Warp(kind) for kind in state["warps"]],
+        "calibrations": [one and Calibration(**one) for one in state["calibrations"]],
+        "gaps": Gaps(**state["gaps"]),
+        "extent": Extent(**state["extent"]),
+        "record": FitRecord(**state["record"]),
+    }
+    return SeveralOutputs(**state | parts)

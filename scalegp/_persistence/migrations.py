@@ -256,6 +256,24 @@ def _model_from_3(old: Contents) -> Contents:
     }
 
 
+def _outputs_from_3(old: Contents) -> Contents:
+    """It did not keep which rows had which outputs, nor the values behind principal components."""
+    n_outputs = len(old["names"])
+    groups = []
+    for group in old["groups"]:
+        state = group["state"]
+        if group["kind"] == "components":
+            bands = [b | {"variances": b["scores"].var(0), "pulls": None} for b in state["bands"]]
+            state = state | {"bands": bands, "Y": np.full((len(state["X"]), n_outputs), np.nan)}
+        groups.append(group | {"state": state})
+    return old | {
+        "schema": _schema_from_3(old["schema"], old["extent"]),
+        "groups": groups,
+        "calibrations": [None] * n_outputs,
+        "measured": np.zeros((0, n_outputs), np.uint8),
+    }
+
+
 def _from_3(old: Any) -> Any:
     """Version 3 kept no style of dates and no ranges. Several outputs hold models within theirs."""
     if isinstance(old, list):
@@ -269,9 +287,7 @@ def _from_3(old: Any) -> Any:
         new["arguments"] = old["arguments"] | {"checkpoint": None}
     if "posterior" in old:
         return _model_from_3(new)
-    if "schema" in old:
-        new["schema"] = _schema_from_3(old["schema"], old["extent"])
-    return new
+    return _outputs_from_3(new) if "groups" in old else new
 
 
 # The step that leads from each version to the next.

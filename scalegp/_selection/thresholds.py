@@ -376,6 +376,8 @@ LASTING_CORRELATION = 0.1
 
 # Judgement. Beyond so many, complete outputs are not fitted one by one.
 MOST_OUTPUTS_APART = 16
+# Judgement. They count as complete while no more than this share of their values is missing.
+MOST_MISSING_SHARE = 0.1
 # Judgement. These principal components get a GP, until one of them is noise. Five fits keep the
 # whole within ten times the cost of one.
 FITTED_COMPONENTS = (0, 1, 3, 9, 27)

@@ -32,7 +32,7 @@ from scalegp._model.fitted import FittedModel
 from scalegp._model.gradient import tensor_features
 from scalegp._numerics.linalg import cholesky_each, solve_lower
 from scalegp._numerics.parameters import as_tensor
-from scalegp._outputs.model import SeveralOutputs
+from scalegp._outputs.model import Group, SeveralOutputs
 from scalegp._runtime.memory import chunk_rows, require_matrix, spans
 from scalegp.likelihoods._predictive import WarpedPredictive
 from scalegp.likelihoods._quadrature import normal_rule
@@ -153,37 +153,50 @@ class _OfOutputs:
     model: SeveralOutputs
 
     def __call__(self, X: Tensor) -> Moments:
-        size = X.shape[-2] * len(self.model.names)
+        n_outputs = len(self.model.names)
+        size = X.shape[-2] * n_outputs
         remedy = "Use fewer points, or a smaller batch_limit."
         n_rows = X.shape[:-2].numel() * size
         require_matrix(n_rows, size, copies=8, what="A batch of posteriors", remedy=remedy)
-        mean, covariance = self.model.joint(
-            tensor_features(self.model.schema, self.model.filled, X)
-        )
-        noise = mean.new_tensor(self._noise).expand_as(mean).flatten(-2)
-        mean, covariance = mean.flatten(-2), covariance.flatten(-2).flatten(-3, -2)
-        if not any(self.model.warps):
-            return Moments(mean, covariance, noise)
-        return _in_units_of_y(mean, covariance, self._given_latent)
+        parts = [([output], _OfModel(one)(X)) for output, one in self.model.alone.items()]
+        parts += [(group.outputs, self._of_group(group, X)) for group in self.model.groups]
+        mean, noise = (X.new_zeros(*X.shape[:-2], size) for _ in range(2))
+        covariance = X.new_zeros(*mean.shape, size)
+        for outputs, own in parts:
+            places = torch.arange(size).view(-1, n_outputs)[:, outputs].flatten()
+            mean[..., places], noise[..., places] = own.mean, own.noise
+            covariance[..., places[:, None], places] = own.covariance
+        return Moments(mean, covariance, noise)
 
     def units(self) -> Tensor:
         """(t,), as for one."""
-        middle = self.model.extent.ranges(len(self.model.schema.features))[:-1].mean(1)
-        centres = as_tensor(self.model.trend_at(middle[None])[0])
-        return _units(centres, as_tensor(self.model.scales), self._given_latent)
+        return torch.cat([_OfModel(one).units() for one in self.model.models])
 
-    @property
-    def _noise(self) -> np.ndarray:
-        return self.model.noise + self.model.mean_noise_var
+    def _of_group(self, group: Group, X: Tensor) -> Moments:
+        models = [self.model.models[output] for output in group.outputs]
+        features = tensor_features(self.model.schema, self.model.filled, X)
+        mean, covariance = (part.to(X) for part in group.joint_at(group.scaling.encode(features)))
+        covariance = covariance.flatten(-2).flatten(-3, -2)
+        variances = covariance.diagonal(dim1=-2, dim2=-1).detach().clamp_min(0).cpu().numpy()
+        pairs = zip(models, variances.reshape(-1, len(models)).T, strict=True)
+        stretches = [model.final_shape(variance, None).latent_ratio for model, variance in pairs]
+        stretch = np.column_stack(stretches)
+        noise = stretch**2 * [one.noise for one in models] + [one.mean_noise_var for one in models]
+        ratio = mean.new_tensor(stretch.reshape(variances.shape))
+        covariance = covariance * ratio[..., None] * ratio[..., None, :]
+        mean, noise = mean.flatten(-2), noise.reshape(variances.shape)
+        if not any(model.warp for model in models):
+            return Moments(mean, covariance, mean.new_tensor(noise))
 
-    def _given_latent(self, f: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        means, variances = np.empty_like(f), np.empty_like(f)
-        for output, noise in enumerate(self._noise):
-            own = np.s_[..., output :: len(self._noise), :]
-            law = self.model.law_of(output, noise)(f[own].ravel(), np.zeros(f[own].size))
-            shape = f[own].shape
-            means[own], variances[own] = law.mean.reshape(shape), law.std.reshape(shape) ** 2
-        return means, variances
+        def given_latent(f: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            means, spreads = np.empty_like(f), np.empty_like(f)
+            for place, model in enumerate(models):
+                own = slice(place, None, len(models))
+                found = _OfModel(model)._given_latent(noise[..., own], f[..., own, :])
+                means[..., own, :], spreads[..., own, :] = found
+            return means, spreads
+
+        return _in_units_of_y(mean, covariance, given_latent)
 
 
 @dataclass(frozen=True)
@@ -339,11 +352,8 @@ def as_botorch(gp: GPRegressor) -> Model:
     negates, so BoTorch maximises y. Later changes to `gp` do not reach it. Several outputs give a
     multi-output model.
     """
-    moments: _OfOutputs | _OfModel
-    if isinstance(gp, GPRegressor) and (several := gp._several()):
-        moments, schema = _OfOutputs(several), several.schema
-    else:
-        model = fitted_model(gp, "as_botorch")
-        moments, schema = _OfModel(model), model.schema
+    has_several = isinstance(gp, GPRegressor) and gp._output_names()
+    model = gp._record() if has_several else fitted_model(gp, "as_botorch")
+    moments = _OfModel(model) if isinstance(model, FittedModel) else _OfOutputs(model)
     units = moments.units()
-    return _Surrogate(moments, _Outputs(schema, units, list(range(len(units)))), torch.Size())
+    return _Surrogate(moments, _Outputs(model.schema, units, list(range(len(units)))), torch.Size())

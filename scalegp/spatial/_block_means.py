@@ -208,18 +208,17 @@ def _without_nugget(distribution: Predictive, latent: np.ndarray) -> np.ndarray:
 def _distributions(model: FittedModel | SeveralOutputs, X: np.ndarray) -> list[Predictive]:
     if isinstance(model, FittedModel):
         return [model.predictive(X, {})]
-    return model.laws(model.moments(X), np.zeros((len(X), len(model.names))), latent=False)
+    return model.predictives(X, [{}] * len(model.names))
 
 
 def _covariances(model: FittedModel | SeveralOutputs, X: np.ndarray) -> np.ndarray:
     """C for each output, (t, m, m)."""
+    new_levels = model.schema.new_levels(Encoded(model.schema, X), X)
+    more = new_levels, "A region", "Use fewer points."
     if isinstance(model, FittedModel):
-        new_levels = model.schema.new_levels(Encoded(model.schema, X), X)
-        return _without_nugget(*model.joint(X, {}, new_levels, "A region", "Use fewer points."))[
-            None
-        ]
-    latent = np.moveaxis(model.covariances(X), 2, 0).copy()
-    return np.stack(list(map(_without_nugget, _distributions(model, X), latent)))
+        return _without_nugget(*model.joint(X, {}, *more))[None]
+    joints = model.joints(X, [{}] * len(model.names), *more)
+    return np.stack([_without_nugget(*joint) for joint in joints])
 
 
 def _variances(model: FittedModel | SeveralOutputs, region: Region, n_rows: int) -> np.ndarray:
@@ -274,11 +273,10 @@ def block_means(
     """
     if not isinstance(gp, GPRegressor):
         raise TypeError(f"block_means needs a fitted GPRegressor, not a {type(gp).__name__}.")
-    outputs = gp._several()
-    model = gp._record()
-    n_rows = int(outputs.counts.max()) if outputs else gp._fitted().count
+    model, outputs = gp._record(), gp._output_names()
+    n_rows = model.count if isinstance(model, FittedModel) else int(model.counts.max())
     n_kept = n_rows if gp.backend_._keeps_rows else 0
-    n_outputs = len(outputs.names) if outputs else 1
+    n_outputs = len(outputs) or 1
     found = Regions(gp, regions, resolution, at, crs, n_rows)
 
     table = np.full((len(found.index), n_outputs, 3), np.nan)
@@ -295,5 +293,5 @@ def block_means(
         table.reshape(-1, 3), found.index.repeat(n_outputs), ["mean", "std", "area"]
     )
     if outputs:
-        frame = frame.assign(output=outputs.names * len(table)).set_index("output", append=True)
+        frame = frame.assign(output=outputs * len(table)).set_index("output", append=True)
     return frame

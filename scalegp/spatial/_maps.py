@@ -14,11 +14,6 @@ from scalegp._data.schema import Encoded
 from scalegp._estimator.classifier import GPClassifier
 from scalegp._estimator.regressor import GPRegressor, fitted_model
 from scalegp._estimator.statistics import Statistics
-from scalegp._model.fitted import FittedModel
-from scalegp._outputs.cokriging import CoKriging
-from scalegp._outputs.components import Components
-from scalegp._outputs.group import Alone
-from scalegp._outputs.model import SeveralOutputs
 from scalegp._runtime.arguments import check_count, draw_seed
 from scalegp._runtime.files import PathLike
 from scalegp._runtime.memory import TooLargeError, require_matrix, spans
@@ -53,8 +48,8 @@ class Product(NamedTuple):
 
 def _layers(gp: GPRegressor, titles: dict[str, str]) -> list[Layer]:
     """Each title has a `{}` for the target's name."""
-    if outputs := gp._several():
-        names = {"output": np.array(outputs.names)}
+    if outputs := gp._output_names():
+        names = {"output": np.array(outputs)}
         return [Layer(name, title.format("each output"), names) for name, title in titles.items()]
     target = gp._fitted().schema.target_name or "y"
     return [Layer(name, title.format(target)) for name, title in titles.items()]
@@ -85,30 +80,13 @@ def _simulations(
     gp: GPRegressor, n_samples: int, latent: bool, rng: np.random.Generator
 ) -> Product:
     def values(X: Any) -> list[np.ndarray]:
-        if gp._several():
+        if gp._output_names():
             return [gp.sample_y(X, n_samples, rng, latent=latent).swapaxes(1, 2)]
         draws = gp.sample_paths(n_samples, rng)(X)
         return [draws if latent else gp._fitted().observe(X.X, draws, rng)]
 
     (layer,) = _layers(gp, {"simulation": "Simulated {}"})
     return Product([layer.over("sample", n_samples)], values)
-
-
-def _training_inputs(model: FittedModel | SeveralOutputs) -> np.ndarray | None:
-    """The features (n, D) of the training rows, or of some from all over; None if none are kept."""
-    if isinstance(model, FittedModel):
-        rows = model.pseudo.some_rows(_DRAWN_SAMPLES)
-        return None if rows is None else model.scaling.decode(rows.X).cpu().numpy()
-    parts = []
-    for group in model.groups:
-        if isinstance(group, Alone):
-            parts.append(_training_inputs(group.model))
-        elif isinstance(group, CoKriging):
-            parts.append(group.scaling.decode(group._cells.X).cpu().numpy())
-        elif isinstance(group, Components):
-            parts.append(group._X)
-    kept = [part[:: max(len(part) // _DRAWN_SAMPLES, 1)] for part in parts if part is not None]
-    return np.vstack([part[:, : model.schema.n_columns] for part in kept]) if kept else None
 
 
 def _lattice_within(inputs: MapInputs, bounds: ArrayLike | None, resolution: Any) -> Lattice:
@@ -185,7 +163,7 @@ class Grid:
     def _finished(self, product: Product, arrays: list[np.ndarray]) -> "Dataset":
         """The whole map in the template's order, with the samples' places for its picture."""
         grid = self.lattice.as_stored(self._dataset(product, slice(None), arrays))
-        samples = _training_inputs(self._inputs.model)
+        samples = self._inputs.model.training_inputs(_DRAWN_SAMPLES)
         if samples is not None:
             east, north = samples[:, self._inputs.columns].T
             places = transformed(east, north, self._inputs.wkt, self.lattice.wkt)

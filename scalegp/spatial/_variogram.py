@@ -21,10 +21,10 @@ from scipy.spatial.distance import pdist
 
 from scalegp._data import arrays
 from scalegp._data.extent import named_north_first
+from scalegp._data.outputs import OutputTable, are_several, transformed_outputs
 from scalegp._estimator.regressor import GPRegressor, fitted_model
 from scalegp._model.fitted import FittedModel
 from scalegp._outputs.model import SeveralOutputs
-from scalegp._outputs.table import OutputTable, are_several, transformed_outputs
 from scalegp._runtime import arguments
 from scalegp.spatial._coordinates import Column, column_names, positions
 
@@ -136,13 +136,12 @@ _Model = FittedModel | SeveralOutputs
 def _model_of(gp: GPRegressor | None) -> _Model | None:
     if gp is None:
         return None
-    if isinstance(gp, GPRegressor) and (outputs := gp._several()):
-        return outputs
-    model = fitted_model(gp, "variogram")
-    if not model.likelihood._identity_link:
+    has_several = isinstance(gp, GPRegressor) and gp._output_names()
+    model = gp._record() if has_several else fitted_model(gp, "variogram")
+    likelihood = (model if isinstance(model, FittedModel) else model.models[0]).likelihood
+    if not likelihood._identity_link:
         raise ValueError(
-            f"A {type(model.likelihood).__name__} model describes log rates, not y. "
-            "Leave out the model."
+            f"A {type(likelihood).__name__} model describes log rates, not y. Leave out the model."
         )
     return model
 
@@ -244,7 +243,7 @@ def variogram(
     design = _Design(points, reach, n_bins, direction, " (km)" if geographic else "")
 
     targets = y if are_several(y) else arrays.check_target(y, len(points))[:, None]
-    table = OutputTable.of(points, targets, None)
+    table = OutputTable.of(points, targets, {})
     if len(table.names) > _MOST_OUTPUTS:
         raise ValueError(f"y has {len(table.names)} columns. Pass at most {_MOST_OUTPUTS}.")
     inputs = points if fitted is None else fitted.filled(fitted.schema.inputs(X))

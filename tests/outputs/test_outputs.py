@@ -53,7 +53,7 @@ def test_an_output_fills_the_gap_of_one_that_mirrors_it(name):
 
 
 def test_an_unrelated_output_changes_nothing(gp):
-    alone, pair = GPRegressor(error_bars="uniform").fit(X, Y.c), GPRegressor().fit(X, Y[["a", "b"]])
+    alone, pair = GPRegressor().fit(X, Y.c), GPRegressor().fit(X, Y[["a", "b"]])
     together = np.array(gp.predict(POINTS, True))
     assert_agree(together[..., 2], alone.predict(POINTS, True), 1e-8)
     assert_agree(together[..., :2], pair.predict(POINTS, True), 1e-6)
@@ -234,7 +234,7 @@ def test_a_checkpoint_resumes_to_the_same_model(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "targets", "message"),
     [
-        ({"likelihood": "poisson"}, Y, "poisson.*MultiOutputRegressor"),
+        ({"likelihood": "poisson"}, Y, "Output 'a'.*needs counts"),
         ({"noise": [0.1, 0.1]}, Y, "noise has 2 entries, but y has 3"),
         ({}, Y.assign(b=np.nan), "'b' has 0 measured"),
         ({}, Y.fillna(np.inf), "y is infinite"),

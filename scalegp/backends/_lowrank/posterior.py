@@ -195,7 +195,8 @@ class WeightPosterior(Posterior):
         noisier_misfit = Weights(self.sums.gram / (1 + residual_variance), size).misfit
         return (residual_variance + misfit - noisier_misfit) / 2
 
-    def means_for(self, rows: Batch, Y: Tensor) -> Means:
+    def pulls(self, rows: Batch, Y: Tensor) -> Tensor:
+        """The sums (m, c) of `phi y / lam` for each column of Y (n, c): all that its mean needs."""
         basis = self.linear.basis
         pulls = Y.new_zeros(basis.size, Y.shape[1])
         for part in spans(len(Y), self.linear.chunk):
@@ -203,8 +204,14 @@ class WeightPosterior(Posterior):
             features = basis.features(batch.X)
             noise, _ = self.linear.noise_terms(batch, basis.residual_variance(batch.X, features))
             pulls += features.T @ (Y[part] / noise[:, None])
+        return pulls
+
+    def means_of(self, pulls: Tensor) -> Means:
         weights = self._root.T @ (self._root @ pulls)
-        return lambda X: basis.features(X) @ weights
+        return lambda X: self.linear.basis.features(X) @ weights
+
+    def means_for(self, rows: Batch, Y: Tensor) -> Means:
+        return self.means_of(self.pulls(rows, Y))
 
     def given(self, data: Batch) -> "WeightPosterior":
         return WeightPosterior(self.linear, self.linear.sums(ArrayRows.of(data), torch.float64))

@@ -1,6 +1,6 @@
 """The targets of several outputs, checked."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,7 @@ from sklearn.utils.validation import check_array
 
 from scalegp._data import arrays, tables
 from scalegp._data.dask_rows import is_dask
-from scalegp._data.rows import ArrayRows
+from scalegp._data.rows import ArrayRows, Extras
 from scalegp._data.warp import Warp
 from scalegp._runtime.devices import on_host
 
@@ -21,17 +21,25 @@ def are_several(y: Any) -> bool:
     return len(shape) == 2 and shape[1] > 1
 
 
-def known_noises(noise_var: Any, shape: tuple[int, ...]) -> np.ndarray:
-    """Variances (n, t), from None, one number, one for each row or one for each cell."""
-    if noise_var is None:
-        return np.broadcast_to(0.0, shape)
-    given = np.asarray(on_host(noise_var))
-    if given.shape != shape:
-        of_rows = np.asarray(arrays.check_noise_var(given, shape[0]))
-        return np.broadcast_to(of_rows[:, None], shape)
-    # A cell that was not measured need have no variance.
-    checked = arrays.check_noise_var(np.where(np.isnan(given), 0, given).ravel(), given.size)
-    return np.asarray(checked).reshape(shape)
+def extras_of_outputs(X: Any, extras: Extras, shape: tuple[int, ...]) -> Extras:
+    """An array (n, t) for each of the extras of the rows X, from one number, (n,) or (n, t)."""
+    checked = {}
+    for name, given in extras.items():
+        arrays.require_same_order(X, given, name)
+        values = np.asarray(on_host(given))
+        columns = [values]
+        if values.shape == shape:
+            # An output that was not measured need have no value.
+            columns = list(np.nan_to_num(values, nan=name == "exposure", posinf=np.inf).T)
+        found = [arrays.check_extras(None, {name: column}, shape[0]) for column in columns]
+        each = [one.get(name, np.zeros(shape[0])) for one in found]
+        checked[name] = np.broadcast_to(np.column_stack(each), shape)
+    return checked
+
+
+def of_output(extras: Extras, output: int, rows: np.ndarray | slice = slice(None)) -> Extras:
+    """One output's extras (n,), from those (n, t) of all."""
+    return {name: values[rows, output] for name, values in extras.items()}
 
 
 def transformed_outputs(Y: np.ndarray, warps: list[Warp | None]) -> np.ndarray:
@@ -51,20 +59,21 @@ class OutputTable:
     Attributes:
         X: Their features (n, D).
         Y: (n, t), with NaN where an output was not measured.
-        known: Noise variances (n, t).
+        extras: Each is (n, t).
         names: Of the outputs; their positions if y had none.
     """
 
     X: np.ndarray
     Y: np.ndarray
-    known: np.ndarray
+    extras: Extras
     names: tuple[str | int, ...]
 
     @classmethod
-    def of(cls, X: np.ndarray, y: Any, noise_var: Any) -> "OutputTable":
-        """From checked inputs and the user's y and `noise_var`."""
+    def of(cls, X: np.ndarray, y: Any, extras: Extras) -> "OutputTable":
+        """From checked inputs and the user's y and extras."""
         if is_dask(y):
             raise ValueError("Several outputs need rows in memory. Call compute() on X and y.")
+        given = y
         titles = list(tables.as_frame(y).columns) if tables.is_table(y) else []
         y = on_host(y)
         y = arrays.as_numbers(y, "y", arrays.FOR_TEXT_IN_Y)
@@ -81,18 +90,33 @@ class OutputTable:
         if len(set(titles)) < len(titles):
             raise ValueError(f"The columns of y must have different names, not {titles}.")
         names = tuple(titles if is_named else range(Y.shape[1]))
-        return cls(X, Y, known_noises(noise_var, Y.shape), names)
+        return cls(X, Y, extras_of_outputs(given, extras, Y.shape), names)
 
     @property
     def is_measured(self) -> np.ndarray:
         return ~np.isnan(self.Y)
 
+    @property
+    def known(self) -> np.ndarray:
+        """Noise variances (n, t)."""
+        return self.extras.get("noise_var", np.broadcast_to(0.0, self.Y.shape))
+
+    def in_order_of(self, names: tuple[str | int, ...]) -> "OutputTable":
+        """With a model's outputs, matched by name if both have names."""
+        is_named = isinstance(self.names[0], str) and isinstance(names[0], str)
+        if len(self.names) != len(names) or (is_named and {*self.names} != {*names}):
+            raise ValueError(f"y has the outputs {self.names}, but the model has {names}.")
+        order = list(map(self.names.index, names)) if is_named else list(range(len(names)))
+        extras = {name: values[:, order] for name, values in self.extras.items()}
+        return replace(self, Y=self.Y[:, order], extras=extras, names=names)
+
     def as_rows(self) -> ArrayRows:
         """All its numbers as inputs, by which a checkpoint knows it."""
-        return ArrayRows(np.hstack([self.X, self.Y, self.known]), np.zeros(len(self.X)))
+        return ArrayRows(np.hstack([self.X, self.Y, *self.extras.values()]), np.zeros(len(self.X)))
 
     def rows_of(self, output: int) -> ArrayRows:
         """Those at which one output was measured."""
-        rows = np.flatnonzero(~np.isnan(self.Y[:, output]))
-        known = self.known[rows, output]
-        return ArrayRows(self.X[rows], self.Y[rows, output], known if known.any() else None)
+        rows = ~np.isnan(self.Y[:, output])
+        X, y = self.X[rows], self.Y[rows, output]
+        extras = arrays.check_extras(None, of_output(self.extras, output, rows), len(y))
+        return ArrayRows(X, y, **extras, has_gaps=bool(np.isnan(X).any()))
