@@ -112,7 +112,8 @@ class OutputTable:
 
     def as_rows(self) -> ArrayRows:
         """All its numbers as inputs, by which a checkpoint knows it."""
-        return ArrayRows(np.hstack([self.X, self.Y, *self.extras.values()]), np.zeros(len(self.X)))
+        extras = {"noise_var": self.known, **self.extras}
+        return ArrayRows(np.hstack([self.X, self.Y, *extras.values()]), np.zeros(len(self.X)))
 
     def rows_of(self, output: int) -> ArrayRows:
         """Those at which one output was measured."""

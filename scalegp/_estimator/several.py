@@ -12,7 +12,7 @@ from sklearn.base import clone
 from sklearn.metrics import r2_score
 from torch import Tensor
 
-from scalegp._data.arrays import require_same_order
+from scalegp._data.arrays import require_same_order, require_target
 from scalegp._data.dask_rows import is_dask
 from scalegp._data.opening import rows_as_fitted, training_cells
 from scalegp._data.outputs import OutputTable, extras_of_outputs, of_output
@@ -239,7 +239,7 @@ class ManyOutputs(answers.Answers):
         inputs = as_tensor(cells).requires_grad_()
         points = group.scaling.encode(differentiable(self.model.schema, inputs, features))
         means, variances = (values.cpu() for values in group.marginals_at(points))
-        found = []
+        found: list[Tensor] = []
         for output, mean, variance in zip(group.outputs, means.T, variances.T, strict=True):
             model, total = self.model.models[output], mean.sum()
             if not (latent or model.mean_is_latent):
@@ -316,10 +316,11 @@ class ManyOutputs(answers.Answers):
         """Rows of features with the model's outputs. `as_fitted` says they are training rows."""
         schema, models = self.model.schema, self.model.models
         _require_in_memory(X)
+        require_target(y)
         require_same_order(X, y, "y")
         models[0].likelihood._check_extras(extras)
         if as_fitted:
-            features = rows_as_fitted(schema, X, np.zeros(len(X)), {}).load().X.numpy()
+            features = rows_as_fitted(schema, X, np.zeros(len(y)), {}).load().X.numpy()
         else:
             features = schema.inputs(X)
         table = OutputTable.of(features, y, extras).in_order_of(self.model.names)
@@ -355,7 +356,7 @@ class ManyOutputs(answers.Answers):
     ) -> tuple[np.ndarray, Any]:
         """A mask of the rows that have any of these outputs, and `hold_out` for those rows."""
         measured = self.model.measured if table is None else table.is_measured
-        rows = measured[:, outputs].any(axis=1)
+        rows = np.count_nonzero(measured[:, outputs], axis=1) > 0
         if np.ndim(hold_out) != 1:
             return rows, hold_out
         if len(hold_out) != len(rows):
@@ -369,14 +370,16 @@ class ManyOutputs(answers.Answers):
         self, table: OutputTable | None, hold_out: Any, parts: list[Group | int]
     ) -> dict[int, LeftOut]:
         """For the outputs of some groups, and some that stand alone."""
-        model, found = self.model, {}
+        model = self.model
+        found: dict[int, LeftOut] = {}
         for part in parts:
             outputs = part.outputs if isinstance(part, Group) else [part]
             rows, held = self._rows_having(table, outputs, hold_out)
             if table is not None and not rows.any():
                 continue
             if isinstance(part, Group):
-                own = model.left_out(part, table and model.rows_of(part, table)[0], held)
+                given = None if table is None else model.rows_of(part, table)[0]
+                own = model.left_out(part, given, held)
             else:
                 with naming(f"Output {model.names[part]!r}"):
                     arguments = *self._own(table, part), held

@@ -407,7 +407,7 @@ class SeveralOutputs:
 
     def rows_of(self, group: Group, table: OutputTable) -> tuple[GroupRows, np.ndarray]:
         """The table's rows that have any of a group's outputs, and a mask of them."""
-        has_any = table.is_measured[:, group.outputs].any(axis=1)
+        has_any = np.count_nonzero(table.is_measured[:, group.outputs], axis=1) > 0
         own = np.ix_(has_any, np.array(group.outputs))
         Y = transformed_outputs(table.Y[own], [self.warps[output] for output in group.outputs])
         return GroupRows(self.filled(table.X[has_any]), Y, table.known[own]), has_any

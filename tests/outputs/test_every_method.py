@@ -206,9 +206,8 @@ def test_calibration_mends_the_error_bars_of_every_caller(kind, form, tmp_path):
     gp.save(tmp_path / "model.sgp")
     for again in load(tmp_path / "model.sgp"), pickle.loads(pickle.dumps(gp)):
         assert_agree(again.predict_interval(POINTS), gp.predict_interval(POINTS), 1e-7)
-    with pytest.warns(UserWarning) as warned:
+    with pytest.warns(UserWarning, match="cleared the calibration"):
         gp.partial_fit(*data(kind, 3, seed=4))
-    assert "cleared the calibration" in str(warned[0].message)
     assert "calibrated" not in gp.summary()
 
 
