@@ -36,6 +36,7 @@ from scalegp._outputs.model import (
     require_covariance,
 )
 from scalegp._selection import thresholds
+from scalegp.backends._lowrank.backend import LowRank
 from scalegp.backends._lowrank.posterior import WeightPosterior
 from scalegp.backends._posterior import Means, Paths
 from scalegp.backends._pseudo_observations import PseudoObservations
@@ -58,7 +59,7 @@ class Band:
         scores: (n, c), their values in the rows that the group holds, in the GP's internal units.
         loadings: (c, t), which takes those to the outputs.
         variances: (c,), of the scores in the fit.
-        pulls: With a backend that keeps no rows, `WeightPosterior.pulls` of all the scores.
+        pulls: With a fixed basis, `WeightPosterior.pulls` of all the scores.
     """
 
     model: FittedModel
@@ -105,7 +106,8 @@ def _internal_rows(model: FittedModel, X: np.ndarray, y: np.ndarray) -> Batch:
 
 @torch.no_grad()
 def _pulls(model: FittedModel, X: np.ndarray, scores: np.ndarray) -> Any:
-    if not isinstance(model.posterior, WeightPosterior):
+    # More rows change the basis of KISS, and so the sums.
+    if not (isinstance(model.posterior, WeightPosterior) and isinstance(model.backend, LowRank)):
         return None
     rows = _internal_rows(model, X, scores[:, 0])
     return model.posterior.pulls(rows, as_tensor(scores).to(rows.X)).cpu()

@@ -52,18 +52,21 @@ _BEYOND_DOUBT = -20.0
 _TOP_UPS = (0, 1, 3, 10, 30, 100, 1000)
 
 
-def _for_the_exact_gp(model: FittedModel, X: np.ndarray, y: np.ndarray) -> Batch:
-    """Internal rows. FITC explains noise by what its basis misses, so its own may need a top-up."""
+def _internal_rows(model: FittedModel, X: np.ndarray, y: np.ndarray, noise: float) -> Batch:
+    """As if the model had this noise."""
+    known = np.full(len(X), model.mean_noise_var + noise - model.noise)
+    return model.scaling(ArrayRows(X, y, known).load())
 
-    def with_more_noise(multiple: float) -> Batch:
-        known = np.full(len(X), model.mean_noise_var + multiple * model.noise)
-        return model.scaling(ArrayRows(X, y, known).load())
+
+def noise_for_exact_gp(model: FittedModel, X: np.ndarray, y: np.ndarray) -> float:
+    """From some of its rows. FITC explains noise by what its basis misses, so has too little."""
+
+    def evidence(noise: float) -> float:
+        return ExactEvidence(model.prior, _internal_rows(model, X, y, noise)).value()
 
     if not isinstance(model.backend, FITC):
-        return with_more_noise(0)
-    return max(
-        map(with_more_noise, _TOP_UPS), key=lambda rows: ExactEvidence(model.prior, rows).value()
-    )
+        return model.noise
+    return max(((1 + multiple) * model.noise for multiple in _TOP_UPS), key=evidence)
 
 
 @torch.no_grad()
@@ -73,7 +76,7 @@ def _log_chance(model: FittedModel, X: np.ndarray, y: np.ndarray, other: np.ndar
     freedom = len(X) - prior.trend.size - 1
     if freedom < 1:
         return 0.0
-    rows = _for_the_exact_gp(model, X, y)
+    rows = _internal_rows(model, X, y, noise_for_exact_gp(model, X, y))
     factor = torch.as_tensor(ExactEvidence(prior, rows).factorise()[0])
     pair = torch.stack([rows.y, as_tensor(other - other.mean()).to(factor)], 1)
     whitened = solve_lower(factor, pair)

@@ -32,7 +32,7 @@ from scalegp._model.transforms import choose_warp
 from scalegp._numerics.parameters import as_tensor
 from scalegp._outputs.cokriging import CoKriging, Coregionalisation, Trends
 from scalegp._outputs.components import Components, fit_components
-from scalegp._outputs.mixing import learn_mixing, related_outputs
+from scalegp._outputs.mixing import learn_mixing, noise_for_exact_gp, related_outputs
 from scalegp._outputs.model import Group, GroupRows, SeveralOutputs, as_correlation
 from scalegp._runtime.checkpoint import Checkpoint
 from scalegp._runtime.memory import require_matrix
@@ -117,6 +117,14 @@ class _Course:
             return backend._changed(n_predict_neighbors=thresholds.NEIGHBOURS_AN_OUTPUT)
         return backend
 
+    def _start_noise(self, model: FittedModel, X: np.ndarray, y: np.ndarray) -> float:
+        """In the output's internal units."""
+        rows = np.flatnonzero(~np.isnan(y))
+        rows = rows[:: max(len(rows) // thresholds.RELATION_ROWS, 1)]
+        is_given = self.settings[0].noise is not None
+        noise = model.noise if is_given else noise_for_exact_gp(model, X[rows], y[rows])
+        return noise / model.target.variance_unit
+
     def _start_correlation(
         self, models: list[FittedModel], X: np.ndarray, Y: np.ndarray
     ) -> np.ndarray:
@@ -167,7 +175,7 @@ class _Course:
         mixing, gain = learn_mixing(
             cells,
             bound,
-            np.array([model.noise / model.target.variance_unit for model in models]),
+            np.array([self._start_noise(one, X, y) for one, y in zip(models, Y.T, strict=True)]),
             self._start_correlation(models, X, Y),
             learns_noise=settings.noise is None,
             may_share=all(kernel is given[0] for kernel in given),

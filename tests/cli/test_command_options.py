@@ -95,6 +95,10 @@ def test_several_targets_may_have_gaps():
     np.testing.assert_allclose(predicted()[["mean_zinc", "mean_lead"]], expected, 1e-4)
     reports = json.loads(run("evaluate model.sgp survey.csv --json").stdout)
     assert reports["lead"]["n_rows"] == TABLE.lead.count()
+    run("calibrate model.sgp -o model.sgp")
+    reports = json.loads(run("validate model.sgp --json").stdout)
+    assert reports["lead"]["n_rows"] == TABLE.lead.count()
+    assert reports["zinc"]["coverage"] >= 0.95
 
 
 def test_validate_gives_the_report_of_loo():

@@ -266,6 +266,14 @@ def test_inducing_points_keep_the_rows_out_of_files(kind, backend, tmp_path):
             assert_agree(last.predict(POINTS, True), grown.predict(POINTS, True), 1e-7)
 
 
+def test_components_on_a_grid_take_more_rows(tmp_path):
+    X, Y = data("components")
+    gp = GPRegressor(Matern(2.5), backend="kiss").fit(X[:60], Y[:60]).partial_fit(X[60:], Y[60:])
+    for _, again in saved_and_pickled(gp, tmp_path / "model.sgp"):
+        assert np.std(again.predict(GRID) - truth("components", GRID)) < 0.04
+        assert again.loo()[0].rmse == pytest.approx(0.1, rel=0.25)
+
+
 def test_the_prior_has_the_outputs_correlation():
     gp = fitted("cokriging")
     differences = np.diff(gp.sample_prior(POINTS[:2], 4000), axis=0)[0]

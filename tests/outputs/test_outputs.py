@@ -10,7 +10,7 @@ from scipy.linalg import block_diag
 from scalegp import GPRegressor, load
 from scalegp._numerics.parameters import as_tensor
 from scalegp._outputs.mixing import Block, Cells, MixingLearner
-from scalegp.backends import Vecchia
+from scalegp.backends import FITC, Vecchia
 from scalegp.bo import as_botorch
 from scalegp.kernels import RBF, Matern
 from tests import oracles
@@ -50,6 +50,19 @@ def test_an_output_fills_the_gap_of_one_that_mirrors_it(name):
     assert rmse(errors) < min(20, rmse(alone.predict(EAST) - truth(EAST)[:, 1]) / 3)
     assert 0.7 < np.hypot(rmse(errors), 15) / rmse(std[:, 1]) < 1.4
     assert gp.output_correlation_[0, 1] < -0.95
+
+
+def test_fitcs_low_noise_does_not_mislead_the_joint_fit():
+    rng = np.random.default_rng(0)
+    X = rng.uniform(size=(200, 2))
+    first = np.sin(4 * X[:, 0]) * np.cos(2 * X[:, 1])
+    functions = np.c_[first, np.exp(-first)]
+    both = functions + 0.03 * rng.standard_normal((200, 3))[:, :2]
+    both[::3, 1] = np.nan
+    gp = GPRegressor(Matern(2.5), backend=FITC(n_inducing=20)).fit(X, both)
+    np.testing.assert_allclose(np.sqrt(gp.noise_), 0.03, rtol=0.25)
+    exact = GPRegressor(Matern(2.5), backend="exact").fit(X, both)
+    assert gp.log_evidence_ == pytest.approx(exact.log_evidence_, rel=0.2)
 
 
 def test_an_unrelated_output_changes_nothing(gp):
