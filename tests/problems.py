@@ -10,10 +10,11 @@ from scalegp._runtime.checkpoint import Checkpoint
 from tests.helpers import wavy
 
 
-def posed(gp, *data):
-    """The problem that `gp.fit(*data)` would hand to its backend."""
-    more = (None, None) if isinstance(gp, GPRegressor) else ()
-    settings, schema, raw = gp._read(gp._settings(gp.kernel), *data, *more)
+def posed(gp, X, y, noise_var=None):
+    """The problem that `gp.fit` would hand to its backend."""
+    extras = {} if noise_var is None else {"noise_var": noise_var}
+    last = extras if isinstance(gp, GPRegressor) else None
+    settings, schema, raw = gp._read(gp._settings(gp.kernel), X, y, last)
     return posing.pose_problem(schema, raw, settings, Checkpoint())
 
 

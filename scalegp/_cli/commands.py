@@ -175,7 +175,7 @@ def fit(
     exposure: Exposure = None,
     censored: Censored = None,
     calibrate: Annotated[
-        bool, Option("--calibrate", help="Calibrate the intervals on leave-one-out errors.")
+        bool, Option("--calibrate", help="Calibrate the model on leave-one-out errors.")
     ] = False,
     checkpoint: Annotated[
         Path | None, Option(metavar="FILE", help="Keep progress here, and resume from it.")

@@ -53,8 +53,8 @@ def _regressor(
 def _classifier(observed: Observed, *for_amounts: Any) -> GPClassifier:
     if any(for_amounts) or len(observed.names) > 1:
         raise ValueError(
-            "--classify takes one target, and no --likelihood, --transform, --calibrate, "
-            "--noise-var, --exposure or --censored."
+            "--classify takes one target, and no --likelihood, --transform, --noise-var, "
+            "--exposure or --censored."
         )
     return GPClassifier()
 
@@ -107,7 +107,7 @@ def fit(
     observed = Observed(columns.targets(opened, target), classify, censored, exposure, noise_var)
     gp: GPRegressor | GPClassifier
     if classify:
-        gp = _classifier(observed, likelihood != "gaussian", transform, calibrate)
+        gp = _classifier(observed, likelihood != "gaussian", transform)
     else:
         gp = _regressor(observed, likelihood, transform, calibrate)
     output_columns = [opened.find(name) for name in observed.names]
@@ -129,7 +129,7 @@ def fit(
         note(f"Fitting {', '.join(targets)} from {', '.join(input_names)}.")
         gp.fit(data.X, data.y, **data.extras)
 
-    if calibrate and isinstance(gp, GPRegressor):
+    if calibrate:
         gp.calibrate()
     gp.save(output)
     print(gp.summary())

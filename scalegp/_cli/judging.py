@@ -106,13 +106,7 @@ def validate(
     gp = models.load_model(model)
     if gp._several():
         raise ValueError(f"{model} has several targets. Score it with `scalegp evaluate`.")
-    if isinstance(gp, GPClassifier):
-        if held_out is not None or table is not None:
-            raise ValueError(
-                "A classifier leaves out single rows, so takes no --hold-out or table."
-            )
-        _show(gp.loo(), as_json, plot)
-    elif table is not None:
+    if table is not None:
         with _rows(gp, table, **reading) as data:
             _show(gp.loo(data.X, data.y, hold_out=held_out, **data.extras), as_json, plot)
     elif models.keeps_rows(gp):
@@ -130,10 +124,8 @@ def calibrate(
     check_model_name(output)
     held_out = _hold_out(hold_out)
     gp = models.load_model(model)
-    if isinstance(gp, GPClassifier) or gp._several():
-        raise ValueError(
-            f"{model} is a classifier or has several targets, so cannot be calibrated."
-        )
+    if gp._several():
+        raise ValueError(f"{model} has several targets, so cannot be calibrated.")
     if table is not None:
         with _rows(gp, table, **reading) as data:
             gp.calibrate(data.X, data.y, hold_out=held_out, **data.extras)

@@ -30,5 +30,5 @@ def target_names(gp: Model) -> list[str]:
     return [name for name in names if isinstance(name, str)]
 
 
-def keeps_rows(gp: GPRegressor) -> bool:
+def keeps_rows(gp: Model) -> bool:
     return gp._fitted().pseudo.kept_rows is not None

@@ -144,7 +144,7 @@ def test_one_row_in_closed_form(name):
 
 def test_known_noise_in_closed_form(name):
     gp = held(RBF(1.0, 100.0), 0, name).fit([[0], [0]], [10, 30], noise_var=[1, 4])
-    mean, std = gp.predict([[0], [0]], return_std=True)
+    mean, std = gp.predict([[0], [0]], return_std=True, noise_var=0)
     assert_agree([mean, std**2], [[17.5 / 1.26] * 2, [1 / 1.26] * 2], 1e-6)
     assert_agree(gp.predict([[0], [0]], True, noise_var=[1, 4])[1] ** 2, std**2 + [1, 4], 1e-9)
 

@@ -144,7 +144,7 @@ def test_extras_load_only_when_used_and_say_how_to_install_them():
 import sys, numpy as np, scalegp
 from scalegp import bo, features, sources, spatial
 gp = scalegp.GPRegressor().fit(np.eye(2), [0, 1])
-extras = {"botorch", "optuna", "dask", "xarray", "rasterio", "pyproj"}
+extras = {"botorch", "optuna", "dask", "xarray", "rasterio", "pyproj", "shapely"}
 print(extras & set(sys.modules))
 sys.modules.update(dict.fromkeys(extras))
 bo.Optimizer([(0, 1)]).ask()

@@ -104,7 +104,7 @@ def test_the_expectation_and_its_derivatives_equal_direct_integration(likelihood
 
 def bound_and_vector(gp, X, y, **extras):
     """The bound and its gradient, at fixed weights, as the parameters stand."""
-    problem = posed(gp, X, y) if isinstance(gp, GPClassifier) else posed(gp, X, y, None)
+    problem = posed(gp, X, y)
     problem = routes.for_minibatches(problem, ArrayRows(X, y, **extras))
     rows, dtype = problem.data, torch.float64
     learnable = SVGP(n_inducing=6)._learnable(problem, problem.bind(Matern(), least_noise=0.3))
