@@ -30,7 +30,7 @@ def target_names(gp: Model) -> list[str]:
     return [name for name in names if isinstance(name, str)]
 
 
-def keeps_rows(gp: GPRegressor) -> bool:
+def keeps_rows(gp: Model) -> bool:
     model = gp._record()
     alone = [model] if isinstance(model, FittedModel) else model.alone.values()
     return all(one.pseudo.kept_rows is not None for one in alone)
