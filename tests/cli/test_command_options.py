@@ -85,6 +85,10 @@ def test_classes_are_fitted_predicted_scored_and_mapped():
     assert (found["class"] == gp.predict(X)).all()
     assert json.loads(run("evaluate model.sgp survey.csv --json").stdout)["accuracy"] > 0.9
     assert json.loads(run("validate model.sgp --json").stdout)["log_loss"] == gp.loo().log_loss
+    report = json.loads(run("validate model.sgp survey.csv --hold-out 2 --json").stdout)
+    assert report["log_loss"] == pytest.approx(gp.loo(hold_out=2).log_loss)
+    run("calibrate model.sgp -o calibrated.sgp")
+    assert_agree(load("calibrated.sgp").predict_proba(X), gp.calibrate().predict_proba(X), 1e-9)
     run("map model.sgp --like dist.tif --at dist=dist.tif -o cover.tif")
     assert list(read_bands("cover.tif")) == ["probability_=heath", "probability_wood"]
 

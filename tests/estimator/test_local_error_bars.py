@@ -139,3 +139,21 @@ def test_what_cannot_have_them_is_named():
         GPRegressor(error_bars=True).fit(X, y)
     with pytest.warns(UserWarning, match="local ones need 20 distinct rows"):
         GPRegressor(error_bars="local").fit(X[:12], y[:12])
+
+
+@pytest.mark.parametrize("seed", range(3, 6))
+def test_the_std_rises_steadily_away_from_a_station(seed):
+    """Each station has a level of its own, and the eastern ones are far noisier."""
+    rng = np.random.default_rng(seed)
+    sites = rng.uniform(0, 100, (25, 2))
+    site, day = np.repeat(np.arange(25), 30), np.tile(np.arange(30.0), 25)
+    rows = np.c_[sites[site], day]
+    noise = 0.03 * 10 ** (rows[:, 0] / 100) * rng.standard_normal(len(day))
+    field = np.sin(rows[:, 0] / 30) * np.cos(rows[:, 1] / 30) + np.sin(day / 4)
+    readings = field + 0.3 * rng.standard_normal(25)[site] + noise
+    gp = GPRegressor("auto", time=2, error_bars="local").fit(rows, readings)
+    for station in sites:
+        nearest_other = np.sort(np.linalg.norm(sites - station, axis=1))[1]
+        away = np.linspace(0, nearest_other / 3, 12)
+        _, std = gp.predict(np.c_[station[0] + away, np.tile([station[1], 15.0], (12, 1))], True)
+        assert (std > 0.8 * np.maximum.accumulate(std)).all()

@@ -134,3 +134,22 @@ def test_errors_along_tracks_do_not_narrow_the_intervals_between_them(rng):
     after = np.ptp(gp.calibrate().predict_interval(on_a_track + between), axis=0)
     assert after[0] < before[0] / 2
     assert after[1] == pytest.approx(before[1], rel=1e-3)
+
+
+@pytest.mark.parametrize("transform", [None, "log"])
+def test_every_answer_follows_the_calibration(transform, rng):
+    def rows(n_rows):
+        X, y = uneven(n_rows, rng)
+        return X, np.exp(y / 4) if transform else y
+
+    gp = held(KERNEL, 1e-4, transform=transform).fit(*rows(150)).calibrate(*rows(600))
+    points = wavy(4)[0]
+    lower, upper = gp.predict_interval(points, 0.9)
+    distribution = gp.predict_distribution(points)
+    assert_agree([distribution.cdf(lower), distribution.sf(upper)], 0.05, 1e-6)
+    draws = gp.sample_y(points, 20_000, random_state=0)
+    assert_agree((draws > upper[:, None]).mean(1), 0.05, 0.006)
+    std, covariance = gp.predict(points, True)[1], gp.predict(points, return_cov=True)[1]
+    np.testing.assert_allclose([distribution.std(), covariance.diagonal() ** 0.5], [std, std])
+    X, y = rows(50)
+    assert gp.evaluate(X, y).nll == pytest.approx(-gp.predict_distribution(X).logpdf(y).mean())

@@ -189,9 +189,9 @@ def on_disk(monkeypatch, tmp_path):
     monkeypatch.setattr(routes, "has_room", lambda problem: False)
     monkeypatch.setattr("scalegp._data.parquet_rows._RESERVOIR_NUMBERS", 1)
 
-    def write(X, y):
-        pd.DataFrame({"x": X[:, 0], "y": y}).to_parquet(tmp_path / "rows.parquet")
-        return Parquet(tmp_path / "rows.parquet", "y")
+    def write(X, y, **extras):
+        pd.DataFrame({"x": X[:, 0], "y": y} | extras).to_parquet(tmp_path / "rows.parquet")
+        return Parquet(tmp_path / "rows.parquet", "y", **{name: name for name in extras})
 
     return write
 
@@ -201,6 +201,15 @@ def test_amounts_stream_from_parquet(on_disk, rng):
     gp = GPRegressor(RBF(), likelihood="gamma", backend=FEW)
     gp.fit(on_disk(X, drawn(Gamma(40.0), f, 1, rng)))
     assert_recovers(gp, Gamma(40.0), pd.DataFrame({"x": X[:, 0]}), f)
+
+
+def test_exposure_and_censoring_stream_from_parquet(on_disk, rng):
+    X, f = field(12_000, rng)
+    exposure = rng.uniform(1, 20, len(X))
+    counts = drawn(Poisson(), f, exposure, rng)
+    source = on_disk(X, counts.clip(max=25), exposure=exposure, censored=1 * (counts >= 25))
+    gp = GPRegressor(RBF(), likelihood="poisson", backend=FEW).fit(source)
+    assert_recovers(gp, Poisson(), pd.DataFrame({"x": X[:, 0]}), f)
 
 
 def test_the_zeros_under_a_power_stream_as_censored_rows(on_disk, rng):

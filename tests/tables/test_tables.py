@@ -263,3 +263,33 @@ def test_a_level_in_another_spelling_is_pointed_out(gp):
 def test_a_column_that_was_always_empty_has_no_effect():
     gp = GPRegressor(Matern(2.5)).fit(X[:60].assign(later=np.nan), y[:60])
     assert_agree(*(gp.predict(NEW.assign(later=value), True) for value in (np.nan, 500.0)), 0)
+
+
+@pytest.mark.parametrize(
+    ("likelihood", "backend"), [("poisson", "exact"), ("poisson", "svgp"), ("gamma", "exact")]
+)
+def test_rows_with_gaps_do_not_spoil_a_fit_behind_a_link(likelihood, backend, rng):
+    rows = rng.standard_normal((450, 2))
+    log_mean = 3 + rows @ [1.0, -0.6]
+    mean = np.exp(log_mean[:150])
+    amounts = rng.poisson(mean) if likelihood == "poisson" else rng.gamma(50, mean / 50)
+    has_gap = np.arange(150) % 8 == 0
+    gappy = np.where(np.c_[has_gap, np.zeros(150, bool)], np.nan, rows[:150])
+
+    def error(kept):
+        gp = GPRegressor(likelihood=likelihood, backend=small(backend))
+        found = gp.fit(gappy[kept], amounts[kept]).predict(rows[150:], latent=True)
+        return np.median(np.abs(found - log_mean[150:]))
+
+    assert error(slice(None)) < 1.5 * error(~has_gap)
+
+
+def test_the_rows_of_one_new_level_share_its_uncertainty(rng):
+    level = np.arange(120) % 6
+    table = pd.DataFrame({"x": rng.uniform(size=120), "farm": np.array(list("abcdef"))[level]})
+    gp = GPRegressor(Matern(), mean=["farm"]).fit(table, 3 * level + rng.normal(0, 0.1, 120))
+    new = pd.DataFrame({"x": [0.2, 0.8, 0.5], "farm": ["g", "g", "h"]})
+    _, covariance = gp.predict(new, return_cov=True, latent=True)
+    correlation = covariance / np.outer(*[covariance.diagonal() ** 0.5] * 2)
+    assert correlation[0, 1] > 0.95
+    assert abs(correlation[0, 2]) < 0.05
