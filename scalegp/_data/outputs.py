@@ -21,16 +21,24 @@ def are_several(y: Any) -> bool:
     return len(shape) == 2 and shape[1] > 1
 
 
-def extras_of_outputs(X: Any, extras: Extras, shape: tuple[int, ...]) -> Extras:
-    """An array (n, t) for each of the extras of the rows X, from one number, (n,) or (n, t)."""
-    checked = {}
+def extras_of_outputs(
+    X: Any, extras: Extras, names: tuple[str | int, ...], is_measured: np.ndarray
+) -> Extras:
+    """An array (n, t) for each of the extras of the rows X, from one number, (n,) or (n, t).
+
+    A table's columns go by name if they have the outputs' `names`. `is_measured` is (n, t).
+    """
+    checked, shape = {}, is_measured.shape
     for name, given in extras.items():
         arrays.require_same_order(X, given, name)
+        if tables.is_table(given) and set(tables.as_frame(given).columns) == set(names):
+            given = tables.as_frame(given)[list(names)]
         values = np.asarray(on_host(given))
         columns = [values]
-        if values.shape == shape:
-            # An output that was not measured need have no value.
-            columns = list(np.nan_to_num(values, nan=name == "exposure", posinf=np.inf).T)
+        if values.shape == shape and values.dtype.kind in "iuf":
+            may_lack = ~is_measured | (name == "noise_var")
+            usual = 1.0 if name == "exposure" else 0.0
+            columns = list(np.where(may_lack & np.isnan(values), usual, values).T)
         found = [arrays.check_extras(None, {name: column}, shape[0]) for column in columns]
         each = [one.get(name, np.zeros(shape[0])) for one in found]
         checked[name] = np.broadcast_to(np.column_stack(each), shape)
@@ -90,7 +98,7 @@ class OutputTable:
         if len(set(titles)) < len(titles):
             raise ValueError(f"The columns of y must have different names, not {titles}.")
         names = tuple(titles if is_named else range(Y.shape[1]))
-        return cls(X, Y, extras_of_outputs(given, extras, Y.shape), names)
+        return cls(X, Y, extras_of_outputs(given, extras, names, ~np.isnan(Y)), names)
 
     @property
     def is_measured(self) -> np.ndarray:

@@ -187,7 +187,8 @@ class ManyOutputs(answers.Answers):
         _require_in_memory(X)
         answers.check_question(self.model.models[0], extras, latent)
         features = self.model.schema.inputs(X)
-        extras = extras_of_outputs(X, extras, (len(features), *self.shape))
+        everywhere = np.broadcast_to(True, (len(features), *self.shape))
+        extras = extras_of_outputs(X, extras, self.model.names, everywhere)
         return features, [of_output(extras, output) for output in range(*self.shape)]
 
     def distribution(self, X: Any, extras: Extras, latent: bool) -> Distributions:

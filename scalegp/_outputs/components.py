@@ -43,8 +43,8 @@ from scalegp.backends._pseudo_observations import PseudoObservations
 
 # Components below this share of the first one's spread are rounding error.
 _NEGLIGIBLE = 1e-7
-# Each round of filling lets in the components down to this share of the last round's least.
-_ANNEALING = 0.8
+# Each round of filling lets in the components down to this share of the last one's variance.
+_ANNEALING = 0.6
 _LAST_ROUNDS = 5
 # The singular values of pure noise stay below about this multiple of their median.
 _NOISE_EDGE = 2.5
@@ -330,16 +330,19 @@ def _completed(Y: np.ndarray) -> np.ndarray:
         return Y
     centres, scales = np.nanmean(Y, 0), np.nanstd(Y, 0) + 1e-300
     Z = np.nan_to_num((Y - centres) / scales)
-    least, n_last = np.linalg.norm(Z) + 1e-300, 0
+    is_wide = Z.shape[1] > len(Z)
+    least, n_last = float(Z.size), 0
     while n_last < _LAST_ROUNDS:
         means = Z.mean(0)
-        left, spreads, right = np.linalg.svd(Z - means, full_matrices=False)
-        floor = max(_NOISE_EDGE * np.median(spreads), _NEGLIGIBLE * np.sqrt(Z.size))
+        # On the shorter side, this is many times quicker than a singular value decomposition.
+        tall = (Z - means).T if is_wide else Z - means
+        squares, axes = np.linalg.eigh(tall.T @ tall)
+        floor = max(_NOISE_EDGE**2 * np.median(squares), _NEGLIGIBLE**2 * Z.size)
         least = max(_ANNEALING * least, floor)
         n_last += least == floor
-        rank = int(np.sum(spreads > least))
-        shrunk = spreads[:rank] - least**2 / spreads[:rank]
-        Z[is_missing] = (means + left[:, :rank] * shrunk @ right[:rank])[is_missing]
+        axes, squares = axes[:, squares > least], squares[squares > least]
+        smooth = tall @ axes * (1 - least / squares) @ axes.T
+        Z[is_missing] = (means + (smooth.T if is_wide else smooth))[is_missing]
     return np.where(is_missing, centres + scales * Z, Y)
 
 

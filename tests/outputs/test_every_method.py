@@ -6,6 +6,7 @@ from functools import cache
 
 import dask.array as da
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from scipy import stats
@@ -16,6 +17,7 @@ from scalegp.bo import as_botorch
 from scalegp.kernels import RBF, Matern
 from tests import oracles
 from tests.helpers import assert_agree
+from tests.saved_models.write import FOLDER
 
 STEPS = np.linspace(0, 1, 20)
 POINTS = np.random.default_rng(9).uniform(size=(5, 2))
@@ -161,6 +163,17 @@ def test_counts_and_censored_values_have_a_column_each(extra, rng):
     assert gp.evaluate(X, Y, **{extra: given})[0].n_rows == 59
 
 
+def test_extras_go_with_their_outputs_by_name(rng):
+    X = rng.uniform(size=(30, 1))
+    exposure = pd.DataFrame({"a": np.ones(30), "b": np.full(30, 100.0)})
+    counts = pd.DataFrame(rng.poisson(5 * exposure), columns=["a", "b"])
+    gp = GPRegressor(Matern(2.5), likelihood="poisson")
+    gp.fit(X, counts, exposure=exposure[["b", "a"]])
+    np.testing.assert_allclose(gp.predict(X).mean(0), 5, rtol=0.2)
+    with pytest.raises(ValueError, match="exposure must be above 0, but is nan"):
+        gp.fit(X, counts, exposure=exposure.mask(np.eye(30, 2, dtype=bool)))
+
+
 @pytest.mark.parametrize("noise", [1.0, 0.0])
 def test_missing_values_cost_components_little_accuracy(noise):
     X, Y = data("components", noise=noise)
@@ -272,6 +285,16 @@ def test_components_on_a_grid_take_more_rows(tmp_path):
     for _, again in saved_and_pickled(gp, tmp_path / "model.sgp"):
         assert np.std(again.predict(GRID) - truth("components", GRID)) < 0.04
         assert again.loo()[0].rmse == pytest.approx(0.1, rel=0.25)
+
+
+def test_files_of_version_3_take_more_rows_and_leave_them_out():
+    gp = load(FOLDER / "v3-components.sgp")
+    X = pd.DataFrame(gp._model.groups[0].X, columns=gp.feature_names_in_)
+    Y = gp.predict(X)
+    with pytest.raises(ValueError, match="Pass all 25 training rows"):
+        gp.loo()
+    assert gp.loo(X, Y)[0].n_rows == 25
+    assert_agree(gp.partial_fit(X[:2], Y[:2]).predict(X), Y, 0.01 * Y.std())
 
 
 def test_the_prior_has_the_outputs_correlation():
