@@ -124,7 +124,7 @@ def check_kernel(kernel: Any, X: ArrayLike | None = None) -> None:
 
 def _check_distribution(likelihood: Likelihood, latent: float, rng: np.random.Generator) -> None:
     """Its density against its own distribution function and draws, about one latent value."""
-    std, noise = 0.3, 0.2
+    std, noise = 0.3, 0.2 if likelihood._has_noise else 0.0
     many = likelihood._predictive(np.full(_DRAWS, latent), np.full(_DRAWS, std**2), noise, 1.0)
     draws = many.observe(latent + std * rng.standard_normal((_DRAWS, 1)), rng)[:, 0]
     levels = np.array([0.2, 0.5, 0.8])

@@ -104,12 +104,12 @@ KINDS = {
 }
 
 
-def data(kind, n_rows=N_ROWS, seed=0):
+def data(kind, n_rows=N_ROWS, seed=0, amplitude=1):
     """A tenth of the inputs come twice, so that they are pooled."""
     rng = np.random.default_rng(seed)
     X = rng.uniform(0, 6, (n_rows, 1))
     X[::10] = X[1::10]
-    return Data(X, *KINDS[kind][1](np.sin(X[:, 0]), rng))
+    return Data(X, *KINDS[kind][1](amplitude * np.sin(X[:, 0]), rng))
 
 
 def model(kind, backend, kernel=KERNEL):
@@ -171,8 +171,8 @@ def check_partial_fit(gp, kind, tmp_path):
 
 def check_calibrate(gp, kind, tmp_path):
     """A kernel of too little variance leaves it sure of a function that is too flat."""
-    gp = data(kind).call(gp.set_params(kernel=Matern(2.5, 1.5, 0.004)).fit)
-    given, unseen = data(kind, 160, seed=1), data(kind, 160, seed=2)
+    fitted, given, unseen = (data(kind, n, seed, 2) for seed, n in enumerate([N_ROWS, 160, 160]))
+    gp = fitted.call(gp.set_params(kernel=Matern(2.5, 1.5, 0.004)).fit)
     before = loss(unseen.call(gp.evaluate))
     assert loss(unseen.call(gp.calibrate().evaluate)) < before
     assert loss(unseen.call(given.call(gp.calibrate).evaluate)) < before

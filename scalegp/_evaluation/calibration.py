@@ -64,7 +64,8 @@ def conformal_knots(scores: np.ndarray) -> np.ndarray:
     """The quantiles of |scores| (n,) at as many of `LEVELS` as n allows, strictly increasing."""
     count = len(scores)
     ranks = np.ceil((count + 1) * LEVELS - _ROUNDING).astype(int)
-    knots = np.sort(np.abs(scores))[ranks[ranks <= count] - 1]
+    # The density jumps at a knot, so rounding must not decide on which side its own row falls.
+    knots = np.sort(np.abs(scores))[ranks[ranks <= count] - 1] + 1e-6
     room = _LEAST_STEP * np.arange(1, len(knots) + 1)
     return np.maximum.accumulate((knots - room).clip(0, _LARGEST_SCORE - 1)) + room
 

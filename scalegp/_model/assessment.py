@@ -76,26 +76,34 @@ def predict_rows(model: FittedModel, raw: Batch, verbose: bool | str = False) ->
     return Predicted(model.filled(X), *Outcomes.of(raw), mean, variance, shape)
 
 
-def _filled_in(rows: Predicted, predictive: Predictive) -> tuple[np.ndarray, np.ndarray]:
-    """y with each censored value drawn from beyond its limit; and the chance of lying there."""
+def _chance_beyond(rows: Predicted, predictive: Predictive) -> np.ndarray:
+    """For censored rows, the chance (n,) of lying beyond the limit."""
+    return np.where(rows.censored < 0, predictive.cdf(rows.y), 1 - predictive.chance_below(rows.y))
+
+
+def _log_scores(rows: Predicted, predictive: Predictive) -> np.ndarray:
+    logs = predictive.log_density(rows.y)
+    if not rows.censored.any():
+        return logs
+    return np.where(rows.censored == 0, logs, np.log(_chance_beyond(rows, predictive).clip(1e-300)))
+
+
+def _filled_in(rows: Predicted, predictive: Predictive) -> np.ndarray:
+    """y, with each censored value drawn from beyond its limit."""
+    if not rows.censored.any():
+        return rows.y
     is_below = rows.censored < 0
-    below_limit = predictive.chance_below(rows.y)
-    chance = np.where(is_below, predictive.cdf(rows.y), 1 - below_limit)
     share = np.random.default_rng([len(rows.y), 12]).random(len(rows.y))
-    level = np.where(is_below, 0.0, below_limit) + share * chance
-    drawn = predictive.quantile(level.clip(1e-9, 1 - 1e-9))
+    in_tail = share * _chance_beyond(rows, predictive)
+    drawn = predictive.quantile(np.where(is_below, in_tail, 1 - in_tail).clip(1e-9, 1 - 1e-9))
     drawn = np.where(is_below, np.minimum(drawn, rows.y), np.maximum(drawn, rows.y))
-    return np.where(rows.censored == 0, rows.y, drawn), chance
+    return np.where(rows.censored == 0, rows.y, drawn)
 
 
 def _score_chunk(model: FittedModel, rows: Predicted) -> Scored:
     predictive = rows.predictive(model)
-    if rows.censored.any():
-        y, chance = _filled_in(rows, predictive)
-        scored = _score_chunk(model, rows._replace(y=y, censored=0 * rows.censored))
-        nll = np.where(rows.censored == 0, scored.nll, -np.log(chance.clip(1e-300)))
-        return scored._replace(nll=nll)
-    return Scored.of(rows.y, predictive)
+    scored = Scored.of(_filled_in(rows, predictive), predictive)
+    return scored._replace(nll=-_log_scores(rows, predictive)) if rows.censored.any() else scored
 
 
 def _score(model: FittedModel, rows: Predicted) -> Scored:
@@ -225,17 +233,20 @@ def calibrated(
             f"Calibrating 95% intervals takes at least {rows_needed(LEVEL)} rows, and there are "
             f"{len(rows.y)}."
         )
-    if rows.censored.any():
-        rows = rows._replace(y=_filled_in(rows, rows.predictive(model))[0])
 
     def stretched(rows: Predicted, stretch: float) -> Predictive:
         shape = (rows.shape or Shape.uniform(len(rows.y))).times(stretch)
         return model.with_shape(rows.mean, rows.variance, rows.extras, shape)
 
     some = rows.take(slice(None, None, max(len(rows.y) // _STRETCH_ROWS, 1)))
-    stretch = best_stretch(lambda factor: stretched(some, factor).log_density(some.y).mean())
-    parts = [rows.take(part) for part in spans(len(rows.y), _SCORED_AT_ONCE)]
-    scores = np.concatenate([normal_scores(stretched(part, stretch), part.y) for part in parts])
+    stretch = best_stretch(lambda factor: _log_scores(some, stretched(some, factor)).mean())
+
+    def scores_of(part: Predicted) -> np.ndarray:
+        predictive = stretched(part, stretch)
+        return normal_scores(predictive, _filled_in(part, predictive))
+
+    parts = spans(len(rows.y), _SCORED_AT_ONCE)
+    scores = np.concatenate([scores_of(rows.take(part)) for part in parts])
     usual_std = float(np.quantile(model.stationary_std(rows.variance), _USUAL_SHARE))
     calibration = Calibration(
         stretch,

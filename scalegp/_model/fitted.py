@@ -234,10 +234,8 @@ class FittedModel:
         rows = (rows_as_fitted if as_fitted else new_rows)(self.schema, X, y, extras)
         found = rows.reservoir.extras
         self.likelihood._check_extras(found)
-        if as_fitted:
-            return rows
         self.require_exposure(found)
-        if "noise_var" in found or not self.mean_noise_var:
+        if as_fitted or "noise_var" in found or not self.mean_noise_var:
             return rows
         return rows.mapped(partial(_with_noise_var, self.mean_noise_var))
 

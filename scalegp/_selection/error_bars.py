@@ -27,6 +27,8 @@ ErrorBars = Literal["auto", "local", "uniform"]
 _UNCORRELATED = 5.0
 _SPACING_ROWS = 2000
 _GROUP_ROWS = 4
+# The features are logs, or of order 1. One that hardly varies must not get a huge slope.
+_LEAST_SPREAD = 0.2
 
 
 class _Examples(NamedTuple):
@@ -133,7 +135,7 @@ def _fit_rule(examples: _Examples, has_tails: bool) -> Rule:
     """By the likelihood of the errors, with a weak pull of the weights towards 0."""
     ranges = np.quantile(examples.features, [0.001, 0.999], axis=0)
     features = examples.features.clip(*ranges)
-    centre, spread = features.mean(0), features.std(0) + 1e-3
+    centre, spread = features.mean(0), np.hypot(features.std(0), _LEAST_SPREAD)
     design = np.column_stack([np.ones(len(features)), (features - centre) / spread])
     pull = np.r_[0.0, np.full(len(centre), thresholds.WEIGHT_PRECISION)]
     least_log_scale = math.log(thresholds.LEAST_SCALE)

@@ -26,7 +26,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def numbers_in(path, inputs=None):
-    found = ParquetColumns.open(path, inputs, ["t"])
+    found = ParquetColumns.open(path, inputs, "t", {})
     return found.rows((Column(),) * len(found.inputs), 0, gaps=False)
 
 

@@ -119,7 +119,7 @@ def test_workers_compute_the_gradients(backend, client, monkeypatch):
 
 
 def test_auto_leaves_the_rows_on_the_cluster_if_pooling_cannot_shrink_them(client):
-    rows = cluster.DaskRows.open(da.from_array(X, 5000), y, None, 0)
+    rows = cluster.DaskRows.open(da.from_array(X, 5000), y, {}, 0)
     assert rows.reservoir.count <= 10_000
     gp = GPRegressor(Matern(1.5, 0.5, 1.0), optimize=False)
     gp.fit(da.from_array(X, 5000), np.sin(40 * X[:, 0]))
@@ -175,7 +175,7 @@ def test_a_worker_killed_while_it_sums_cells_changes_nothing(client, tmp_path, m
     monkeypatch.setattr(cluster, "_RESERVOIR_NUMBERS", 2**12)
     monkeypatch.setattr("scalegp._selection.thresholds.LOADED_UP_TO", 1000)
     hurt, whole = hurt_and_whole(Vecchia(pooling=0.1), tmp_path)
-    assert hurt._model.posterior.training_rows is None
+    assert not hurt._model.pseudo.keeps_rows
     points = INPUTS.to_numpy()[::100]
     np.testing.assert_array_equal(hurt.predict(points, True), whole.predict(points, True))
 

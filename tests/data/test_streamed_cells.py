@@ -66,7 +66,7 @@ def test_a_cluster_and_files_give_the_model_of_rows_in_memory(tmp_path):
     named = pd.DataFrame(POINTS, columns=["a", "b"])
     for gp, points in ((on_cluster, POINTS), (from_file, named)):
         assert gp.backend_.pooling == pytest.approx(in_memory().backend_.pooling)
-        assert gp._model.posterior.training_rows is None
+        assert not gp._model.pseudo.keeps_rows
         assert_agree(gp.predict(points, True), expected, 1e-6)
         assert gp.log_evidence_ == pytest.approx(in_memory().log_evidence_, rel=1e-9)
 

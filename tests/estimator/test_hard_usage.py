@@ -96,7 +96,7 @@ def test_bad_rows_are_named_and_the_old_fit_survives(arguments, message):
     gp = held(RBF(0.4), 0.01).fit(X, y)
     before = gp.predict(X)
     with pytest.raises(ValueError, match=message):
-        gp.fit(*arguments)
+        gp.fit(*arguments[:2], noise_var=arguments[2] if len(arguments) > 2 else None)
     assert (gp.predict(X) == before).all()
 
 

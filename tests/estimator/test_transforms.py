@@ -29,8 +29,8 @@ def test_a_log_fit_is_the_lognormal_of_the_fit_to_logs(name, tmp_path):
     assert gp.log_evidence_ == pytest.approx(plain.log_evidence_ - g.sum())
     assert gp.loo(X, y).nll == pytest.approx(plain.loo(X, g).nll + g.mean())
     assert_agree(
-        np.log(gp.calibrate(X, y, hold_out=0.01).predict_interval(X)),
-        plain.calibrate(X, g, hold_out=0.01).predict_interval(X),
+        np.log(gp.calibrate(X[:99] + 0.01, y[:99]).predict_interval(X)),
+        plain.calibrate(X[:99] + 0.01, g[:99]).predict_interval(X),
         1e-6,
     )
 

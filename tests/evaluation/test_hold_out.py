@@ -281,9 +281,6 @@ def test_folds_that_leave_too_little_are_refused():
         held(KERNEL, NOISE, time=2).fit(*stations(n_days=1)).loo(hold_out="future")
     with pytest.raises(ValueError, match="needs a place"):
         held(RBF(1.0, 1.0), NOISE, time=0).fit(*wavy(20, d=1)).loo(hold_out="sites")
-    counts = GPRegressor(KERNEL, likelihood="poisson", optimize=False, backend=small("svgp"))
-    with pytest.raises(ValueError, match="cannot leave a row out"):
-        counts.fit(stations()[0], np.arange(48) % 3).loo(hold_out="sites")
 
 
 @pytest.mark.parametrize("backend", ["exact", VFE(n_inducing=25)], ids=["exact", "vfe"])

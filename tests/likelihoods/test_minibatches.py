@@ -252,7 +252,7 @@ def test_an_exact_fit_to_the_sites_is_the_variational_posterior(rng):
     kernel, y = Matern(1.5, 1.0, 1.0), rng.negative_binomial(2, special.expit(-f)).astype(float)
     gp = held(kernel, None, "svgp", likelihood=NegativeBinomial(2.0)).fit(X, y)
     model, rows = gp._model, ArrayRows(X, y).load()
-    mean, variance = model.posterior.latent_marginals(model.scaling.encode(rows.X))
+    mean, variance = model.pseudo.latent_marginals(model.scaling.encode(rows.X))
     observations = VariationalModel(model.likelihood, model.target)
     expected = observations.expectation(rows, mean, variance, model.posterior.prior.noise)
     values, precisions = (part[:, 0].numpy() for part in expected.sites(mean))

@@ -151,7 +151,7 @@ def test_few_neighbours_or_points_stay_close_to_the_exact_fit(name, rng, tmp_pat
     gp.save(tmp_path / "model.sgp")
     loaded = load(tmp_path / "model.sgp")
     assert np.std(loaded.predict(X, latent=True) - 2 * f) < 1.25 * np.std(exact - 2 * f)
-    assert loaded.loo(X, y).nll == pytest.approx(gp.loo().nll)
+    assert loaded.loo(X, y, exposure=5).nll == pytest.approx(gp.loo().nll)
     assert loaded.backend_.name == name
 
 

@@ -42,6 +42,9 @@ def test_released_files_give_the_same_answers(path):
         np.testing.assert_allclose(*widths, rtol=0.05)
     for key, values in expected.items():
         tolerance = np.full(np.shape(values), 1e-6)
+        if "calibrated" in path.stem and key == "interval":
+            # In a gap they keep the width of 1.959964 stds, which was rounded to 1.96.
+            tolerance[..., -1] = 5e-5
         if path.stem in ("v2-local", "v3-local") and key != "numbers":
             # The last point lies in a gap, into which local error bars now fade more slowly. Under
             # this model's log transform, the mean follows the variance.
