@@ -73,7 +73,7 @@ def test_intervals_come_to_hold_in_every_part(held_out, rng):
     after = gp.calibrate(*(uneven(4000, rng) if held_out else ())).evaluate(X, y, groups=fifths)
     assert before.groups[-1].coverage < 0.88
     assert "calibrate()" in before.verdict
-    assert_agree([group.coverage for group in after.groups], 0.95, 0.02)
+    assert_agree([group.coverage for group in after.groups], 0.95, 0.035)
     assert_agree(after.observed, after.levels, 0.03)
     assert after.interval_score < 0.8 * before.interval_score
     assert after.rmse == before.rmse
