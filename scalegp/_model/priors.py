@@ -15,7 +15,6 @@ from scalegp._numerics.parameters import as_tensor
 from scalegp._runtime.memory import require_matrix
 from scalegp._selection.fitting import fit_backend
 from scalegp._selection.propagation import fit_by_propagation
-from scalegp._selection.thresholds import TUNING
 from scalegp.backends._problem import Problem
 from scalegp.kernels._covariance import Context
 from scalegp.kernels._inspection import missing_numbers
@@ -69,7 +68,6 @@ def evidence_under(model: FittedModel, kernel: Any, noise: float, seed: int) -> 
         scaling=model.scaling,
         trend=model.prior.trend,
         observations=ObservationModel(model.likelihood, model.target),
-        tuning=TUNING,
         kernel=bind(kernel, context).describe(),
         noise=noise,
         optimize=False,

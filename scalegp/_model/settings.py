@@ -14,9 +14,9 @@ from scalegp._data.trend import Trend, TrendKind
 from scalegp._runtime.checkpoint import Checkpoint
 from scalegp._runtime.progress import Progress
 from scalegp._selection.error_bars import ErrorBars
-from scalegp._selection.thresholds import TUNING
 from scalegp.backends._base import Backend
 from scalegp.backends._problem import SAMPLE_ROWS, Problem
+from scalegp.backends._tuning import TUNING
 from scalegp.likelihoods._base import Likelihood, TrainingTargets
 
 

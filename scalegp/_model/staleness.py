@@ -9,7 +9,6 @@ from scipy.stats import binom
 from scalegp._data.rows import ArrayRows, Batch, Rows
 from scalegp._data.samples import merged_sample
 from scalegp._selection.starts import fit_exactly
-from scalegp._selection.thresholds import TUNING
 from scalegp.backends._exact.posterior import ExactEvidence
 from scalegp.backends._prior import Prior
 from scalegp.backends._problem import SAMPLE_ROWS, Problem
@@ -45,7 +44,6 @@ def _poor_evidence(held: Prior, rows: Batch, kernel: Any, noise: Any) -> str | N
         scaling=held.scaling,
         trend=held.trend,
         observations=ObservationModel(Gaussian(), held.scaling.target),
-        tuning=TUNING,
         kernel=kernel,
         noise=noise,
     )

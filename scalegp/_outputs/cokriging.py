@@ -184,7 +184,6 @@ class CoKriging(Group):
             scaling=self.scaling,
             trend=priors[0].trend,
             observations=ObservationModel(Gaussian(), self.scaling.target),
-            tuning=thresholds.TUNING,
             seed=self._seed,
         )
         return [backend._held(problem, prior).at(torch.float64).basis for prior in priors]

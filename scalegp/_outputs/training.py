@@ -42,6 +42,7 @@ from scalegp._selection.error_bars import ErrorBars
 from scalegp.backends import Exact, Vecchia
 from scalegp.backends._base import Backend
 from scalegp.backends._problem import SAMPLE_ROWS
+from scalegp.backends._tuning import TUNING
 from scalegp.kernels._covariance import Context, Covariance
 from scalegp.kernels._inspection import restarted
 from scalegp.kernels._kernel import bind
@@ -161,7 +162,7 @@ class _Course:
         cells = trends.cells(scaling.encode(as_tensor(X)), Y, known)
         sample = cells.take(np.random.default_rng(self.seed).permutation(len(X))[:SAMPLE_ROWS])
         # Each of very many length scales is left as its own output found it.
-        learns = settings.optimize and len(schema.features) < thresholds.TUNING.wide_from
+        learns = settings.optimize and len(schema.features) < TUNING.wide_from
         given = [self.settings[output].kernel for output in outputs]
 
         def bound() -> list[Covariance]:

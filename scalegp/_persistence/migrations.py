@@ -169,7 +169,9 @@ def _schema_from_3(schema: Contents, extent: Contents) -> Contents:
 
 
 def _function_from_3(state: Contents, absorbs: bool) -> Contents:
-    """FITC's way with its sums was known only from the backend and the likelihood."""
+    """FITC's way with its sums followed from the backend. Before version 3, nothing blended."""
+    if "neighbours" in state:
+        return {"blend": False} | state
     return state | {"absorbs": absorbs} if "log_noise" in state else state
 
 

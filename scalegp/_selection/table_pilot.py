@@ -16,7 +16,7 @@ from scalegp._data.trend import Trend
 from scalegp._numerics.parameters import as_tensor
 from scalegp._selection import thresholds
 from scalegp._selection.starts import fit_pilot
-from scalegp._selection.thresholds import PILOT_ROWS, TUNING
+from scalegp._selection.thresholds import PILOT_ROWS
 from scalegp.backends._exact.posterior import DensePosterior
 from scalegp.backends._problem import Problem
 from scalegp.kernels import Matern
@@ -36,7 +36,6 @@ class Pilot:
             scaling=scaling,
             trend=Trend.of("constant", rows, ()),
             observations=ObservationModel(Gaussian(), scaling.target),
-            tuning=TUNING,
             is_table=True,
         )
         self._prior = self._problem.bind(Matern(1.5))

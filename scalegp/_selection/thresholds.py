@@ -1,4 +1,4 @@
-"""Every empirical threshold that steers a fit, beside its evidence.
+"""Every empirical threshold that steers a fit's choices, beside its evidence.
 
 The data sets named are those of the benchmarks. "Judgement" marks a value that was not tuned, and
 the comment then says what it trades. Sizes of chunks, numerical tolerances and the fixed
@@ -6,8 +6,6 @@ proportions within one method decide between no alternatives, and stay beside th
 """
 
 import math
-
-from scalegp.backends._tuning import LowRankTuning, Tuning, VecchiaTuning
 
 # Choosing a backend
 
@@ -156,61 +154,6 @@ BOX_MARGIN = 0.05
 N_FOLDS = 5
 # Judgement. As quantiles of the time. Two of three years are then left to show a yearly cycle.
 FORECAST_ORIGINS = (0.67, 0.84)
-
-# Learning
-
-TUNING = Tuning(
-    # Beyond twice a pilot's rows, one gradient costs as much as eight of the pilot's.
-    exact_is_quick_up_to=2 * PILOT_ROWS,
-    # From so many columns of a table, the logs of the length scales are drawn towards each other,
-    # with this standard deviation. On ames's 82, free ones give an RMSE of 0.109, and tied ones
-    # 0.105 to 0.106 for any std from 0.3 to 0.7.
-    wide_from=20,
-    lengthscale_tie=0.5,
-    # Judgement, in nats a row. It is 0.1% of the predictive std.
-    wide_tolerance=1e-3,
-    vecchia=VecchiaTuning(
-        # Judgement. The error of a fitted number goes as one over the root of these.
-        rough_conditionals=8000,
-        final_conditionals=50_000,
-        # On a CPU the torch route takes some fifty times as long for each.
-        torch_thinning=8,
-        # The variance of a fitted variance grows with the kurtosis, so beyond this the sample
-        # does too. Sized on flights.
-        mild_kurtosis=10.0,
-        most_growth_for_tails=2.0,
-        # Judgement. Neighbours are searched again when the log distances have changed unevenly
-        # by this much, at most so many times.
-        distortion=0.1,
-        most_searches=5,
-        # Among evenly scattered rows on a map, under 1% of points exceed this with 30 neighbours.
-        gap_ratio=0.4,
-    ),
-    low_rank=LowRankTuning(
-        # Judgement. Up to this many rows, L-BFGS on all of them is quicker than minibatches.
-        minibatches_from=5000,
-        # Judgement. L-BFGS then polishes for this many rows times iterations, if that allows so
-        # many. The 6 that 100,000 flights would get lower VFE's RMSE by 0.8% and treble its time.
-        polish_rows=600_000,
-        fewest_polishes=12,
-        # Judgement. A step on a quarter of the usual basis costs a 16th of the work.
-        warm_up_from=100_000,
-        warm_up_size=128,
-        warm_up_steps=40,
-        # Judgement, in nats a row for a window of steps. It is 0.3% of the predictive std.
-        plateau=0.003,
-        # The natural gradient remembers a few batches. Weights that took them for millions of
-        # rows would be overconfident and overfit, so they stand for at most this many.
-        trusted_batches=10,
-        # With other likelihoods, batches grow until so many make a pass. Sized on flights.
-        batches_a_pass=120,
-        largest_batch=8192,
-        # In multiply-adds a pass. Below the first, float64 takes some hundredths of a second.
-        # From the second, the compiled pass saves the time that loading its code takes.
-        float32_from=2e9,
-        compiled_from=3e10,
-    ),
-)
 
 # Searching for structure
 

@@ -15,7 +15,7 @@ from scalegp._numerics.parameters import Positive
 from scalegp._runtime.checkpoint import Checkpoint
 from scalegp._runtime.progress import Progress
 from scalegp.backends._prior import Prior, VariancePrior
-from scalegp.backends._tuning import Tuning
+from scalegp.backends._tuning import TUNING, Tuning
 from scalegp.kernels import Matern
 from scalegp.kernels._covariance import Context
 from scalegp.kernels._kernel import bind
@@ -60,7 +60,7 @@ class Problem:
     scaling: Scaling
     trend: Trend
     observations: ObservationModel
-    tuning: Tuning
+    tuning: Tuning = TUNING
     box: tuple[Tensor, Tensor] | None = None
     variance_scale: float = math.inf
     kernel: Any = None

@@ -17,7 +17,7 @@ from scipy.interpolate import CubicSpline
 from scalegp._data.target import TargetTransform
 from scalegp._numerics.scores import mean_distance, t_log_density
 from scalegp.likelihoods._base import Likelihood, ObservationModel, Outcomes, Range, TrainingTargets
-from scalegp.likelihoods._predictive import GaussianPredictive, Predictive, search_quantile
+from scalegp.likelihoods._predictive import GaussianPredictive, PerRow, Predictive, search_quantile
 from scalegp.likelihoods._quadrature import LOG_ROOT_2PI, Average, Normal, normal_tilt
 
 _NORMAL_IQR = 1.35
@@ -49,11 +49,7 @@ class Gaussian(Likelihood):
         return Normal(outcomes.y + step, step**2 + 1e-12 * target.variance_unit)
 
     def _predictive(
-        self,
-        mean: np.ndarray,
-        variance: np.ndarray,
-        noise: np.ndarray | float,
-        exposure: np.ndarray | float,
+        self, mean: np.ndarray, variance: np.ndarray, noise: PerRow, exposure: PerRow
     ) -> Predictive:
         return GaussianPredictive(mean, variance, noise)
 
@@ -114,11 +110,7 @@ class StudentT(Likelihood):
         return Normal(clipped, ((outcomes.y - clipped) ** 2).clip(max=1e4 * target.variance_unit))
 
     def _predictive(
-        self,
-        mean: np.ndarray,
-        variance: np.ndarray,
-        noise: np.ndarray | float,
-        exposure: np.ndarray | float,
+        self, mean: np.ndarray, variance: np.ndarray, noise: PerRow, exposure: PerRow
     ) -> Predictive:
         return StudentTPredictive(mean, variance, noise, self._value("df"))
 

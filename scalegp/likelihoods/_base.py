@@ -15,7 +15,7 @@ from scalegp._data.rows import Batch, Extras, Rows
 from scalegp._data.target import TargetTransform
 from scalegp._numerics.parameters import Parameter
 from scalegp._runtime.arguments import is_number
-from scalegp.likelihoods._predictive import Predictive
+from scalegp.likelihoods._predictive import PerRow, Predictive
 from scalegp.likelihoods._quadrature import Average, LogLikelihood, Normal, expectation
 
 # Of a log rate. Rows that show more outweigh the prior on the kernel, as they are many.
@@ -169,11 +169,7 @@ class Likelihood(BaseEstimator, ABC):
         return Normal(target.centre + slope / curvature, 1 / curvature - unit)
 
     def _predictive(
-        self,
-        mean: np.ndarray,
-        variance: np.ndarray,
-        noise: np.ndarray | float,
-        exposure: np.ndarray | float,
+        self, mean: np.ndarray, variance: np.ndarray, noise: PerRow, exposure: PerRow
     ) -> Predictive:
         """The distribution of new observations, given the latent moments (n,).
 

@@ -12,6 +12,7 @@ from scalegp._runtime.memory import spans
 from scalegp.likelihoods._base import Likelihood, Outcomes
 from scalegp.likelihoods._predictive import (
     Cdf,
+    PerRow,
     Predictive,
     covariance_of_functions,
     search_quantile,
@@ -62,11 +63,7 @@ class Linked(Likelihood):
         return 0.0, np.inf
 
     def _predictive(
-        self,
-        mean: np.ndarray,
-        variance: np.ndarray,
-        noise: np.ndarray | float,
-        exposure: np.ndarray | float,
+        self, mean: np.ndarray, variance: np.ndarray, noise: PerRow, exposure: PerRow
     ) -> Predictive:
         return MixturePredictive(
             mean, variance + noise, 0.0, np.broadcast_to(exposure, mean.shape), self

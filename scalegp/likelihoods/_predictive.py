@@ -26,6 +26,8 @@ _WARP_REACH = 8.0
 
 # Takes values (m,), and the places (m,) of their distributions, to the chances of at most those.
 Cdf = Callable[[np.ndarray, np.ndarray], np.ndarray]
+# One number for all the points, or an array (n,).
+PerRow = np.ndarray | float
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class Predictive(ABC):
 
     latent_mean: np.ndarray
     latent_variance: np.ndarray
-    noise: np.ndarray | float
+    noise: PerRow
 
     def take(self, part: slice | np.ndarray) -> Self:
         """The distribution of some of the observations."""
@@ -54,7 +56,7 @@ class Predictive(ABC):
         return replace(self, **changes)
 
     @property
-    def support(self) -> tuple[np.ndarray | float, np.ndarray | float]:
+    def support(self) -> tuple[PerRow, PerRow]:
         """The least and the greatest value that can occur."""
         return -np.inf, np.inf
 
@@ -64,7 +66,7 @@ class Predictive(ABC):
 
     @property
     @abstractmethod
-    def noise_variance(self) -> np.ndarray | float:
+    def noise_variance(self) -> PerRow:
         """The variance that observing adds."""
 
     @property
@@ -90,7 +92,7 @@ class Predictive(ABC):
         return 1 - self.cdf(y)
 
     @abstractmethod
-    def quantile(self, level: np.ndarray | float) -> np.ndarray:
+    def quantile(self, level: PerRow) -> np.ndarray:
         """The least value whose cdf reaches `level`, which lies between 0 and 1."""
 
     def quantile_bracket(self, level: np.ndarray) -> np.ndarray:
@@ -182,7 +184,7 @@ class GaussianPredictive(Predictive):
     """`N(mean, variance + noise)`."""
 
     @property
-    def noise_variance(self) -> np.ndarray | float:
+    def noise_variance(self) -> PerRow:
         return self.noise
 
     def cdf(self, y: np.ndarray) -> np.ndarray:
@@ -191,7 +193,7 @@ class GaussianPredictive(Predictive):
     def sf(self, y: np.ndarray) -> np.ndarray:
         return special.ndtr((self.mean - y) / self.scale)
 
-    def quantile(self, level: np.ndarray | float) -> np.ndarray:
+    def quantile(self, level: PerRow) -> np.ndarray:
         return self.mean + special.ndtri(level) * self.scale
 
     def log_density(self, y: np.ndarray) -> np.ndarray:
@@ -225,7 +227,7 @@ class LocalPredictive(GaussianPredictive):
     def sf(self, y: np.ndarray) -> np.ndarray:
         return special.stdtr(self.df, -self._t(y))
 
-    def quantile(self, level: np.ndarray | float) -> np.ndarray:
+    def quantile(self, level: PerRow) -> np.ndarray:
         return self.mean + self._t_scale * special.stdtrit(self.df, level)
 
     def log_density(self, y: np.ndarray) -> np.ndarray:
@@ -269,7 +271,7 @@ class WarpedPredictive(Predictive):
             g = self.warp.forward(y.clip(*self.support))
         return (g - self.latent_mean) / self.base.scale
 
-    def _nodes(self, highest: np.ndarray | float = np.inf) -> tuple[np.ndarray, ...]:
+    def _nodes(self, highest: PerRow = np.inf) -> tuple[np.ndarray, ...]:
         """z, y and the weights, each (n, nodes), for y above 0 and z up to `highest`."""
         std = self.base.scale
         low = self._standardised(np.zeros(len(std))).clip(-_WARP_REACH, 30)
@@ -304,7 +306,7 @@ class WarpedPredictive(Predictive):
         return np.sqrt(self._moments[1])
 
     @property
-    def noise_variance(self) -> np.ndarray | float:
+    def noise_variance(self) -> PerRow:
         """In the transformed units."""
         return self.base.noise_variance
 
@@ -321,7 +323,7 @@ class WarpedPredictive(Predictive):
     def chance_below(self, y: np.ndarray) -> np.ndarray:
         return np.where(y > 0, self.cdf(y), 0.0)
 
-    def quantile(self, level: np.ndarray | float) -> np.ndarray:
+    def quantile(self, level: PerRow) -> np.ndarray:
         return self.warp.inverse(self.latent_mean + special.ndtri(level) * self.base.scale)
 
     def log_density(self, y: np.ndarray) -> np.ndarray:

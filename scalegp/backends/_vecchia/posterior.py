@@ -396,6 +396,6 @@ class VecchiaPosterior(Posterior):
             state["trend_factor"], state["coefficients"], state["log_evidence"], state["jitter"]
         )
         counts = NeighbourCounts(**state["neighbours"])
-        # A model from before format 3 must predict as it did.
-        blend = state.get("blend", False)
-        return cls(prior, rows, evidence, counts, state["multiscale"], blend, state["gap_ratio"])
+        return cls(
+            prior, rows, evidence, counts, state["multiscale"], state["blend"], state["gap_ratio"]
+        )
