@@ -16,9 +16,9 @@ def _rate(work: Callable[[], object], amount: float) -> float:
 
 def _measure(effort: Effort) -> list[Row]:
     from scalegp import GPRegressor, backends, kernels
-    from scalegp._model.settings import pose_problem
-    from scalegp._runtime.checkpoint import Checkpoint
-    from scalegp.backends._exact.posterior import ExactEvidence
+    from scalegp._model.preparation import pose_problem
+    from scalegp._runtime.progress import Checkpoint
+    from scalegp.backends._exact import ExactEvidence
 
     flops, exps = {}, {}
     for dtype in (torch.float32, torch.float64):

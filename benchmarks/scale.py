@@ -119,7 +119,7 @@ def _cell_passes(effort: Effort, count: int) -> Row:
     import dask.dataframe as dd
 
     from scalegp import GPRegressor
-    from scalegp._data.dask_rows import DaskRows
+    from scalegp._table.dask_rows import DaskRows
 
     size = min(count, 10**6)
     frame = dd.from_map(

@@ -15,14 +15,12 @@ if TYPE_CHECKING:
         spatial,
         testing,
     )
-    from scalegp._diagnostics.comparison import compare
-    from scalegp._diagnostics.diagnosis import Diagnosis, diagnose
+    from scalegp._diagnostics import Diagnosis, compare, diagnose
     from scalegp._estimator.classifier import GPClassifier
     from scalegp._estimator.distribution import Distribution
     from scalegp._estimator.loading import load
     from scalegp._estimator.regressor import GPRegressor
-    from scalegp._evaluation.class_report import ClassReport
-    from scalegp._evaluation.report import Report
+    from scalegp._validation.report import ClassReport, Report
 
 __version__ = "0.3.0"
 __all__ = [
@@ -48,14 +46,14 @@ __all__ = [
 
 # Exports load on first use, so that importing the package does not import torch.
 _HOMES = {
-    "ClassReport": "scalegp._evaluation.class_report",
-    "Diagnosis": "scalegp._diagnostics.diagnosis",
+    "ClassReport": "scalegp._validation.report",
+    "Diagnosis": "scalegp._diagnostics",
     "Distribution": "scalegp._estimator.distribution",
     "GPClassifier": "scalegp._estimator.classifier",
     "GPRegressor": "scalegp._estimator.regressor",
-    "Report": "scalegp._evaluation.report",
-    "compare": "scalegp._diagnostics.comparison",
-    "diagnose": "scalegp._diagnostics.diagnosis",
+    "Report": "scalegp._validation.report",
+    "compare": "scalegp._diagnostics",
+    "diagnose": "scalegp._diagnostics",
     "load": "scalegp._estimator.loading",
 }
 

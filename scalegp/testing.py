@@ -17,7 +17,7 @@ from scalegp._estimator.loading import load
 from scalegp._estimator.regressor import GPRegressor
 from scalegp._numerics.parameters import as_tensor
 from scalegp._registry import SAVED_NAMES
-from scalegp._runtime.settings import own_settings
+from scalegp._runtime.devices import own_settings
 from scalegp.backends import VFE, Vecchia
 from scalegp.kernels import RBF
 from scalegp.kernels._covariance import Context

@@ -6,7 +6,7 @@ import numpy as np
 
 from scalegp import GPRegressor
 from scalegp._model import settings as posing
-from scalegp._runtime.checkpoint import Checkpoint
+from scalegp._runtime.progress import Checkpoint
 from tests.helpers import wavy
 
 

@@ -15,12 +15,11 @@ from scipy.optimize import brentq
 from sklearn.cluster import kmeans_plusplus
 from torch import Tensor
 
-from scalegp._data.rows import Rows
-from scalegp._data.scaling import Scaling
 from scalegp._numerics.parameters import as_tensor
-from scalegp._runtime.devices import on_host
+from scalegp._runtime.devices import on_host, serial_blas
 from scalegp._runtime.memory import chunk_rows, require_matrix, spans
-from scalegp._runtime.threads import serial_blas
+from scalegp._table.rows import Rows
+from scalegp._table.scaling import Scaling
 from scalegp.kernels._covariance import Covariance
 
 _START_ROWS_PER_CENTRE = 4

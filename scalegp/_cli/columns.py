@@ -15,8 +15,9 @@ import pyarrow.parquet as pq
 from scalegp._cli import models
 from scalegp._cli.outputs import write_parquet
 from scalegp._cli.table import Table, Use, folded, is_text, note
-from scalegp._data import tables
-from scalegp._data.columns import (
+from scalegp._runtime.progress import Progress
+from scalegp._table import columns
+from scalegp._table.columns import (
     NO_LABEL,
     Column,
     as_series,
@@ -25,8 +26,7 @@ from scalegp._data.columns import (
     kind_of,
     labels_of,
 )
-from scalegp._data.extent import LATITUDES, LONGITUDES
-from scalegp._runtime.progress import Progress
+from scalegp._table.scaling import LATITUDES, LONGITUDES
 from scalegp.sources import Parquet
 
 _ON_GAPS = " To model the gap, add --keep-gaps."
@@ -113,11 +113,11 @@ def coordinates_first(table: Table, inputs: list[int]) -> list[int]:
 
 def uses_in_a_fit(table: Table, inputs: list[int], labelled: list[int]) -> list[Use]:
     """How to read these inputs, of which the `labelled` ones are categories whatever they hold."""
-    columns = tables.survey(table.each_part, table.header, inputs, labelled)
+    found = columns.survey(table.each_part, table.header, inputs, labelled)
     takes_gaps = bool(table.dialect.keep_gaps)
     if not takes_gaps:
-        columns = tuple(replace(one, levels=tuple(filter(None, one.levels))) for one in columns)
-    return [Use(i, columns[i], takes_gaps, on_gaps=_ON_GAPS, on_text=_ON_LABELS) for i in inputs]
+        found = tuple(replace(one, levels=tuple(filter(None, one.levels))) for one in found)
+    return [Use(i, found[i], takes_gaps, on_gaps=_ON_GAPS, on_text=_ON_LABELS) for i in inputs]
 
 
 def uses_by(gp: models.Model, table: Table, names: list[str]) -> list[Use]:
@@ -129,7 +129,7 @@ def uses_by(gp: models.Model, table: Table, names: list[str]) -> list[Use]:
     for position, column in zip(map(table.find, names), schema.readers, strict=True):
         # If the fit did not show which field is the day, this table must, and as a whole.
         if column.dates and column.dates.day_first is None and is_text(table.schema[position].type):
-            found = tables.described(table.each_part, table.header, {position: "time"})
+            found = columns.described(table.each_part, table.header, {position: "time"})
             own = found[position].dates or column.dates
             column = replace(column, dates=replace(column.dates, day_first=own.day_first))
         uses.append(Use(position, column, takes_gaps, on_gaps=_ON_GAPS))
@@ -185,12 +185,12 @@ class Data(NamedTuple):
 def _classes(labels: pd.Series) -> pd.Series:
     """Whole numbers stay numbers, so that they sort as such."""
     texts = labels.astype(str).map(as_whole)
-    tables.require_one_spelling(labels.name, set(texts), "rename one")
+    columns.require_one_spelling(labels.name, set(texts), "rename one")
     return texts.astype(int) if texts.str.fullmatch(r"0|-?[1-9]\d{0,17}").all() else texts
 
 
 def _in_memory(path: Path, inputs: list[str], outputs: list[str], observed: Observed) -> Data:
-    rows = tables.from_arrow(pq.read_table(path))
+    rows = columns.from_arrow(pq.read_table(path))
     n_targets = len(observed.targets)
     y = rows[outputs[:n_targets]] if n_targets > 1 else rows[outputs[0]]
     extras = zip(observed.extras, outputs[n_targets:], strict=True)

@@ -83,7 +83,7 @@ def _tidy_when_terminated() -> Iterator[None]:
 
 
 def _run(action: str, arguments: dict[str, Any]) -> None:
-    """Call a function of this package, such as "fitting.fit", with a command's own arguments.
+    """Call a function of this package, such as "models.fit", with a command's own arguments.
 
     Each warning or error becomes one line on stderr.
     """
@@ -188,7 +188,7 @@ def fit(
     encoding: Encoding = "utf-8",
 ) -> None:
     """Fit a model to a table, save it, and say what it found."""
-    _run("fitting.fit", locals())
+    _run("models.fit", locals())
 
 
 @app.command()
@@ -232,7 +232,7 @@ def evaluate(
     encoding: Encoding = "utf-8",
 ) -> None:
     """Score a model and its error bars on held-out rows."""
-    _run("judging.evaluate", locals())
+    _run("models.evaluate", locals())
 
 
 @app.command()
@@ -254,7 +254,7 @@ def validate(
     encoding: Encoding = "utf-8",
 ) -> None:
     """Score a model on its own rows, each predicted without itself."""
-    _run("judging.validate", locals())
+    _run("models.validate", locals())
 
 
 @app.command()
@@ -275,7 +275,7 @@ def calibrate(
     encoding: Encoding = "utf-8",
 ) -> None:
     """Fit a model's intervals to its actual errors."""
-    _run("judging.calibrate", locals())
+    _run("models.calibrate", locals())
 
 
 @app.command("map")

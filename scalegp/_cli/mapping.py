@@ -9,7 +9,7 @@ from scalegp import spatial
 from scalegp._cli import columns, models
 from scalegp._cli.outputs import check_output
 from scalegp._cli.table import note
-from scalegp._data.schema import Schema
+from scalegp._table.schema import Schema
 from scalegp.spatial import _writing
 
 

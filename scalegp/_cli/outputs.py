@@ -17,9 +17,9 @@ import pyarrow.parquet as pq
 from pyarrow.fs import FileSelector, LocalFileSystem
 
 from scalegp._cli.reading import COMPRESSORS, opener
-from scalegp._data.parquet_table import PARQUET_ENDINGS, is_pattern, matches
-from scalegp._data.tables import from_arrow
 from scalegp._runtime.files import check_writable, replacing
+from scalegp._table.columns import from_arrow
+from scalegp._table.parquet import PARQUET_ENDINGS, is_pattern, matches
 
 TYPED_ENDINGS = (*PARQUET_ENDINGS, ".xlsx")
 _OTHER_FORMATS = {

@@ -12,12 +12,12 @@ from scalegp._cli import columns, models
 from scalegp._cli.outputs import TYPED_ENDINGS, check_output, check_table_name, write_table
 from scalegp._cli.reading import open_table
 from scalegp._cli.table import Dialect, Table, Use, is_text, note
-from scalegp._data.columns import Column, as_series, matching
-from scalegp._data.schema import Encoded
 from scalegp._estimator.classifier import GPClassifier
 from scalegp._estimator.regressor import GPRegressor
 from scalegp._estimator.statistics import Statistics
 from scalegp._runtime.progress import Progress
+from scalegp._table.columns import Column, as_series, matching
+from scalegp._table.schema import Encoded
 
 # Without a leading zero or too many digits, a spreadsheet shows a number as it was written.
 _PLAIN_NUMBER = r"^(-?(0|[1-9]\d{{0,10}})([{mark}]\d+)?)?$"

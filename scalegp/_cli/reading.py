@@ -24,8 +24,8 @@ import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 
 from scalegp._cli.table import Chunk, Dialect, Table, folded, note
-from scalegp._data.columns import NUMBER, matching
-from scalegp._data.parquet_table import ParquetTable, is_parquet, is_pattern
+from scalegp._table.columns import NUMBER, matching
+from scalegp._table.parquet import ParquetTable, is_parquet, is_pattern
 
 COMPRESSORS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _SEPARATORS = ";\t|,"

@@ -12,7 +12,7 @@ import pandas as pd
 
 from scalegp._cli.reading import open_table
 from scalegp._cli.table import Dialect, Table, Use, note
-from scalegp._data.columns import Column, as_series, labels_of
+from scalegp._table.columns import Column, as_series, labels_of
 from scalegp.bo._optimizer import Optimizer
 from scalegp.bo._parameters import Categorical, Constraint, Integer, Parameter, Real
 from scalegp.bo._problem import Problem

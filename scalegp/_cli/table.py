@@ -12,9 +12,8 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from scalegp._data.arrays import GIVE_VARIANCES
-from scalegp._data.columns import AMOUNT, NUMBER, Column, as_series, as_text, matching
-from scalegp._data.tables import from_arrow
+from scalegp._table.arrays import GIVE_VARIANCES
+from scalegp._table.columns import AMOUNT, NUMBER, Column, as_series, as_text, from_arrow, matching
 
 _SUMMARY = r"(?i)^\s*((\S+ )?(sub-?)?totals?|sum|mean|average|avg|median|std?[. ]*dev)[.:]?\s*$"
 # Summaries are sought among this many rows at the end, and under no fewer than this many others.

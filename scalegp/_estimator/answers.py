@@ -1,5 +1,6 @@
 """What the regressor's methods return, from a fitted model and the user's unchecked arguments."""
 
+import math
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -9,18 +10,21 @@ from typing import Any
 import numpy as np
 from sklearn.metrics import r2_score
 
-from scalegp._data.arrays import check_extras
-from scalegp._data.rows import Extras
 from scalegp._estimator.arguments import check_noise
 from scalegp._estimator.distribution import Distribution, Distributions
-from scalegp._evaluation.report import Report
-from scalegp._model import assessment, cross_validation, priors
+from scalegp._model import assessment, cross_validation, sampling
 from scalegp._model.fitted import FittedModel
 from scalegp._model.gradient import mean_gradient
-from scalegp._model.paths import SamplePaths
+from scalegp._model.sampling import SamplePaths
 from scalegp._model.training import add_rows
 from scalegp._runtime.devices import on_host
 from scalegp._runtime.memory import require_matrix
+from scalegp._table.arrays import check_extras
+from scalegp._table.dask_rows import PERSIST, as_dask_array, unordered_steps
+from scalegp._table.opening import dask_cells
+from scalegp._table.rows import Extras
+from scalegp._table.schema import Encoded
+from scalegp._validation.report import Report
 from scalegp.likelihoods._predictive import GaussianPredictive, Predictive
 
 FEWER_POINTS = "Use return_std=True, which works in chunks, or pass fewer points."
@@ -152,7 +156,7 @@ class OneOutput(Answers):
         predictive, covariance = self._joint(X, extras, latent, "A joint draw", remedy)
         n_points = len(covariance)
         require_matrix(n_points, n_samples, copies=4, what="The draws", remedy="Ask for fewer.")
-        values = predictive.latent_mean[:, None] + priors.draws(covariance, n_samples, rng)
+        values = predictive.latent_mean[:, None] + sampling.draws(covariance, n_samples, rng)
         return values if latent else predictive.observe(values, rng)
 
     def paths(self, n_samples: int, rng: np.random.Generator) -> SamplePaths:
@@ -161,9 +165,9 @@ class OneOutput(Answers):
 
     def prior_draws(self, X: Any, n_samples: int, rng: np.random.Generator) -> np.ndarray:
         inputs = self.model.filled(self.model.schema.inputs(X))
-        priors.require_draws(len(inputs))
+        sampling.require_draws(len(inputs))
         mean, covariance = self.model.trend_at(inputs), self.model.prior_covariance(inputs)
-        return mean[:, None] + priors.draws(covariance, n_samples, rng)
+        return mean[:, None] + sampling.draws(covariance, n_samples, rng)
 
     def r2(self, mean: Any, y: Any, extras: Extras, weights: Any) -> float:
         self.model.require_exposure(extras)
@@ -190,3 +194,52 @@ class OneOutput(Answers):
         self, X: Any, y: Any, extras: Extras, kernel: Any, noise: Any
     ) -> tuple[FittedModel, list[str]]:
         return add_rows(self.model, self.model.rows(X, y, extras), kernel, check_noise(noise))
+
+
+# Takes inputs (q, d) and their extras, and gives one array (q, ...) or several.
+Answer = Callable[[Answers, Any, Extras], Any]
+
+
+def _answer_block(
+    X: np.ndarray, answers: Answers, answer: Answer, extras: Extras, n_arrays: int
+) -> np.ndarray:
+    """The results side by side, with a row for each of X."""
+    if not len(X):
+        return np.empty((0, n_arrays * math.prod(answers.shape)))
+    schema = answers.model.schema
+    cells = np.ma.filled(X.astype(float, copy=False), np.nan)
+    schema.check_part(cells)
+    found = answer(answers, Encoded(schema, schema.encode(cells)), extras)
+    return np.column_stack([found] if n_arrays == 1 else found)
+
+
+def answer_lazily(answers: Answers, answer: Answer, X: Any, extras: Extras, n_arrays: int) -> Any:
+    """What `answer` would give for the whole of X, block by block."""
+    import dask
+
+    X = dask_cells(answers.model.schema, X)
+    if any(map(np.ndim, extras.values())):
+        raise ValueError(
+            "With a Dask collection, noise_var must be one number for all the rows, and so must "
+            "exposure."
+        )
+    array = as_dask_array(X)
+    if unordered_steps(array):
+        warnings.warn(
+            "A merge, shuffle or sort puts these rows in another order each time that they are "
+            f"computed, so the predictions will not line up with the frame. {PERSIST}",
+            stacklevel=4,
+        )
+    width = math.prod(answers.shape)
+    results = array.map_blocks(
+        _answer_block,
+        dask.delayed(answers, traverse=False),
+        answer,
+        dict(extras),
+        n_arrays,
+        chunks=(array.chunks[0], (n_arrays * width,)),
+        meta=np.empty((0, n_arrays * width)),
+    )
+    starts = range(0, n_arrays * width, width)
+    arrays = tuple(results[:, slice(at, at + width) if answers.shape else at] for at in starts)
+    return arrays[0] if n_arrays == 1 else arrays

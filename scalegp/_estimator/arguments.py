@@ -1,12 +1,20 @@
-"""Checks of the arguments that describe a model."""
+"""The arguments that describe a model, and their checks.
+
+A constructor's argument that is no attribute.
+
+Scikit-learn takes whatever has an attribute `transform` for a transformer, and calls it.
+"""
 
 from collections.abc import Iterable
 from numbers import Integral
+from types import SimpleNamespace
 from typing import Any, NamedTuple, cast
 
-from scalegp._data.trend import TrendKind
+from sklearn.base import BaseEstimator
+
 from scalegp._runtime.arguments import is_number
-from scalegp._selection.error_bars import ErrorBars
+from scalegp._search.error_bars import ErrorBars
+from scalegp._table.trend import TrendKind
 from scalegp.backends._base import Backend
 from scalegp.kernels._kernel import check_kernel
 from scalegp.likelihoods._base import Likelihood
@@ -111,3 +119,25 @@ def check_restarts(n_restarts: Any) -> int:
     if not isinstance(n_restarts, Integral) or isinstance(n_restarts, bool) or int(n_restarts) < 0:
         raise ValueError(f"n_restarts must be a whole number from 0, not {n_restarts!r}.")
     return int(n_restarts)
+
+
+class HiddenArgument:
+    """It can be set as ever, and is kept in the object's `vars`."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __set__(self, estimator: object, value: Any) -> None:
+        vars(estimator)[self._name] = value
+
+    def __get__(self, estimator: object, owner: type) -> Any:
+        raise AttributeError(
+            f"{owner.__name__} is not a transformer. For its argument, read "
+            f'get_params()["{self._name}"], or after a fit {self._name}_.'
+        )
+
+
+def params_with_hidden(estimator: BaseEstimator, deep: bool) -> dict[str, Any]:
+    """`get_params`, read from the object's `vars`."""
+    in_plain_view = SimpleNamespace(**vars(estimator), _get_param_names=estimator._get_param_names)
+    return BaseEstimator.get_params(in_plain_view, deep)

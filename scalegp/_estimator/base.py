@@ -11,8 +11,6 @@ from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags
 
-from scalegp._data.rows import Rows
-from scalegp._data.schema import Schema
 from scalegp._estimator import several
 from scalegp._estimator.arguments import (
     check_categorical,
@@ -21,21 +19,20 @@ from scalegp._estimator.arguments import (
     check_restarts,
 )
 from scalegp._model.fitted import FittedModel
-from scalegp._model.settings import Settings
+from scalegp._model.preparation import Settings, encoded, for_table
 from scalegp._model.state import state_of
 from scalegp._model.summary import summarise
-from scalegp._model.tables import encoded, for_table
 from scalegp._model.training import fit_model
 from scalegp._outputs.model import SeveralOutputs
-from scalegp._persistence.checkpoint_file import open_checkpoint
-from scalegp._persistence.container import Kind, write_file
+from scalegp._persistence.container import Kind, open_checkpoint, write_file
 from scalegp._registry import resolve_backend
 from scalegp._runtime.arguments import check_flag, draw_seed
-from scalegp._runtime.checkpoint import Checkpoint
-from scalegp._runtime.devices import check_device
+from scalegp._runtime.devices import check_device, own_settings
 from scalegp._runtime.files import PathLike
-from scalegp._runtime.settings import own_settings
-from scalegp._selection.features import identifier_warnings
+from scalegp._runtime.progress import Checkpoint
+from scalegp._search.features import identifier_warnings
+from scalegp._table.rows import Rows
+from scalegp._table.schema import Schema
 from scalegp.backends._base import Backend
 from scalegp.kernels._inspection import restarted
 from scalegp.likelihoods import Gaussian

@@ -13,23 +13,21 @@ from sklearn.base import ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, column_or_1d
 
-from scalegp._data import arrays
-from scalegp._data.opening import name_of, training_cells
-from scalegp._data.rows import ArrayRows, Rows
-from scalegp._data.schema import Schema
 from scalegp._estimator.base import GPModel
-from scalegp._evaluation.calibration import Calibration, best_stretch
-from scalegp._evaluation.class_report import ClassReport, score_classes
 from scalegp._model import cross_validation
-from scalegp._model.doubt import doubt
-from scalegp._model.fitted import FittedModel
-from scalegp._model.settings import Settings
+from scalegp._model.fitted import FittedModel, doubt
+from scalegp._model.preparation import Settings
 from scalegp._model.training import add_rows
 from scalegp._numerics.parameters import as_tensor
-from scalegp._runtime.devices import on_host
+from scalegp._runtime.devices import on_host, own_settings
 from scalegp._runtime.files import PathLike
 from scalegp._runtime.memory import require_matrix
-from scalegp._runtime.settings import own_settings
+from scalegp._table import arrays
+from scalegp._table.opening import name_of, training_cells
+from scalegp._table.rows import ArrayRows, Rows
+from scalegp._table.schema import Schema
+from scalegp._validation.calibration import Calibration, best_stretch
+from scalegp._validation.report import ClassReport, score_classes
 from scalegp.backends._base import Backend
 from scalegp.likelihoods._classes import Classes, class_probabilities
 

@@ -7,9 +7,8 @@ from scalegp._estimator.regressor import GPRegressor
 from scalegp._model.state import model_from
 from scalegp._outputs.training import outputs_from
 from scalegp._persistence.container import read_file
-from scalegp._runtime.devices import check_device
+from scalegp._runtime.devices import check_device, own_settings
 from scalegp._runtime.files import PathLike
-from scalegp._runtime.settings import own_settings
 
 
 def load(path: PathLike, *, kernel: Any = None, device: str = "cpu") -> Any:

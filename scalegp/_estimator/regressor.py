@@ -11,36 +11,33 @@ from numpy.typing import ArrayLike
 from sklearn.base import RegressorMixin, clone
 from sklearn.utils import Tags
 
-from scalegp._data.arrays import given_extras, require_same_order
-from scalegp._data.dask_rows import is_dask
-from scalegp._data.opening import name_of, training_rows
-from scalegp._data.outputs import are_several
-from scalegp._data.rows import Extras, Rows
-from scalegp._data.schema import Schema
 from scalegp._estimator import several
-from scalegp._estimator.answers import Answers, OneOutput
+from scalegp._estimator.answers import Answer, Answers, OneOutput, answer_lazily
 from scalegp._estimator.arguments import (
+    HiddenArgument,
     check_error_bars,
     check_kernel_argument,
     check_mean,
     check_noise,
     check_transform,
+    params_with_hidden,
 )
 from scalegp._estimator.base import GPModel
 from scalegp._estimator.distribution import Distribution, Distributions
-from scalegp._estimator.hidden import HiddenArgument, params_with_hidden
-from scalegp._estimator.lazy import Answer, answer_lazily
-from scalegp._model import assessment, priors
+from scalegp._model import assessment, sampling
 from scalegp._model.fitted import FittedModel
-from scalegp._model.settings import Settings
-from scalegp._model.tables import for_table
+from scalegp._model.preparation import Settings, for_table
 from scalegp._outputs.training import encoded_table, fit_outputs
 from scalegp._registry import resolve_likelihood
 from scalegp._runtime.arguments import check_count, check_level, draw_seed
-from scalegp._runtime.devices import on_host
+from scalegp._runtime.devices import on_host, own_settings
 from scalegp._runtime.files import PathLike
-from scalegp._runtime.settings import own_settings
-from scalegp._selection.features import identifier_warnings
+from scalegp._search.features import identifier_warnings
+from scalegp._table.arrays import given_extras, require_same_order
+from scalegp._table.dask_rows import is_dask
+from scalegp._table.opening import are_several, name_of, training_rows
+from scalegp._table.rows import Extras, Rows
+from scalegp._table.schema import Schema
 from scalegp.backends._base import Backend
 from scalegp.likelihoods._base import Likelihood
 from scalegp.sources import Parquet
@@ -415,13 +412,13 @@ class GPRegressor(RegressorMixin, GPModel):
         rng = np.random.default_rng(draw_seed(random_state))
         if self.__sklearn_is_fitted__():
             return self._answers().prior_draws(X, n_samples, rng)
-        priors.require_numbers(self.kernel, "sample_prior")
+        sampling.require_numbers(self.kernel, "sample_prior")
         schema, inputs = Schema.of_numbers("GPRegressor", X, bool(self.geographic))
-        priors.require_draws(len(inputs))
-        covariance = priors.unfitted_covariance(
+        sampling.require_draws(len(inputs))
+        covariance = sampling.unfitted_covariance(
             self.kernel, inputs, schema.geographic, schema.names
         )
-        return (check_mean(self.mean).value or 0.0) + priors.draws(covariance, n_samples, rng)
+        return (check_mean(self.mean).value or 0.0) + sampling.draws(covariance, n_samples, rng)
 
     def log_evidence(self, kernel: Any = None, noise: float | None = None) -> float:
         """What `log_evidence_` would be at another kernel or noise. `None` is the fitted one.
@@ -432,12 +429,12 @@ class GPRegressor(RegressorMixin, GPModel):
             return self._record().log_evidence
         model = self._fitted("log_evidence")
         kernel = model.kernel if kernel is None else kernel
-        priors.require_numbers(kernel, "log_evidence")
+        sampling.require_numbers(kernel, "log_evidence")
         model.likelihood._check_noise(noise, False)
         given = check_noise(noise)
         with own_settings():
             seed = draw_seed(self.random_state)
-            return priors.evidence_under(
+            return sampling.evidence_under(
                 model, kernel, model.noise if given is None else given, seed
             )
 

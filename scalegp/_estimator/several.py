@@ -12,23 +12,13 @@ from sklearn.base import clone
 from sklearn.metrics import r2_score
 from torch import Tensor
 
-from scalegp._data.arrays import require_same_order, require_target
-from scalegp._data.dask_rows import is_dask
-from scalegp._data.opening import rows_as_fitted, training_cells
-from scalegp._data.outputs import OutputTable, extras_of_outputs, of_output
-from scalegp._data.rows import Extras
-from scalegp._data.schema import Encoded, Schema
 from scalegp._estimator import answers
 from scalegp._estimator.arguments import check_noise
 from scalegp._estimator.distribution import Distributions
-from scalegp._evaluation.calibration import rows_needed
-from scalegp._evaluation.report import LEVEL, Report
-from scalegp._evaluation.scope import ANY_ROWS, UNSEEN_ROWS
-from scalegp._model import assessment, cross_validation, priors
+from scalegp._model import assessment, cross_validation, sampling
 from scalegp._model.assessment import Predicted
-from scalegp._model.chunks import in_chunks
-from scalegp._model.columns import describe_columns
 from scalegp._model.cross_validation import LeftOut
+from scalegp._model.fitted import in_chunks
 from scalegp._model.gradient import (
     as_slopes,
     differentiable,
@@ -36,15 +26,28 @@ from scalegp._model.gradient import (
     tensor_features,
     through_the_law,
 )
-from scalegp._model.settings import Settings
-from scalegp._model.summary import describe_backend, laid_out
+from scalegp._model.preparation import Settings
+from scalegp._model.summary import describe_backend, describe_columns, laid_out
 from scalegp._numerics.parameters import as_tensor
 from scalegp._outputs.model import Group, SeveralOutputs, mixed_draws
 from scalegp._outputs.training import add_output_rows, naming
-from scalegp._runtime.devices import on_host
+from scalegp._runtime.devices import on_host, own_settings
 from scalegp._runtime.memory import chunk_rows, require_matrix, spans
-from scalegp._runtime.settings import own_settings
-from scalegp.backends._posterior import Paths
+from scalegp._table.arrays import require_same_order, require_target
+from scalegp._table.dask_rows import is_dask
+from scalegp._table.opening import (
+    OutputTable,
+    extras_of_outputs,
+    of_output,
+    rows_as_fitted,
+    training_cells,
+)
+from scalegp._table.rows import Extras
+from scalegp._table.schema import Encoded, Schema
+from scalegp._validation.calibration import rows_needed
+from scalegp._validation.hold_out import ANY_ROWS, UNSEEN_ROWS
+from scalegp._validation.report import LEVEL, Report
+from scalegp.backends._base import Paths
 from scalegp.kernels._inspection import in_one_line
 from scalegp.likelihoods._base import Outcomes
 from scalegp.likelihoods._predictive import GaussianPredictive
@@ -291,10 +294,10 @@ class ManyOutputs(answers.Answers):
     def prior_draws(self, X: Any, n_samples: int, rng: np.random.Generator) -> np.ndarray:
         model = self.model
         inputs = model.filled(model.schema.inputs(X))
-        priors.require_draws(len(inputs))
+        sampling.require_draws(len(inputs))
         draws = model.trend_at(inputs)[..., None].repeat(n_samples, -1)
         for output, alone in model.alone.items():
-            draws[:, output] += priors.draws(alone.prior_covariance(inputs), n_samples, rng)
+            draws[:, output] += sampling.draws(alone.prior_covariance(inputs), n_samples, rng)
         for group in model.groups:
             draws[:, group.outputs] += mixed_draws(group.prior_terms(inputs), n_samples, rng)
         return draws

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from scalegp._data.schema import Encoded
 from scalegp._estimator.regressor import GPRegressor
 from scalegp._runtime.arguments import check_level
+from scalegp._table.schema import Encoded
 
 
 def _checked_limit(gp: GPRegressor, exceed: Any) -> np.ndarray:

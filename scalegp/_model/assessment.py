@@ -7,26 +7,32 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from scalegp._data.dask_rows import PERSIST
-from scalegp._data.rows import ArrayRows, Batch, Extras, Rows, Sums
-from scalegp._data.samples import seem_among
-from scalegp._evaluation.calibration import (
+from scalegp._model.fitted import FittedModel
+from scalegp._numerics.parameters import as_tensor
+from scalegp._runtime.memory import spans
+from scalegp._runtime.progress import Progress
+from scalegp._search.error_bars import choose_error_bars, from_unseen_rows
+from scalegp._search.local_scale import LocalScale, Shape
+from scalegp._table.dask_rows import PERSIST
+from scalegp._table.rows import ArrayRows, Batch, Extras, Rows, Sums, seem_among
+from scalegp._validation.calibration import (
     Calibration,
     best_stretch,
     conformal_knots,
     normal_scores,
     rows_needed,
 )
-from scalegp._evaluation.groups import ByLabel, ByRegion, BySpread, Grouping
-from scalegp._evaluation.report import LEVEL, Report
-from scalegp._evaluation.scope import ANY_ROWS, UNSEEN_ROWS, Scope
-from scalegp._evaluation.tally import Scored, report_of, tally
-from scalegp._model.fitted import FittedModel
-from scalegp._numerics.parameters import as_tensor
-from scalegp._runtime.memory import spans
-from scalegp._runtime.progress import Progress
-from scalegp._selection.error_bars import choose_error_bars, from_unseen_rows
-from scalegp._selection.local_scale import LocalScale, Shape
+from scalegp._validation.hold_out import ANY_ROWS, UNSEEN_ROWS, Scope
+from scalegp._validation.report import LEVEL, Report
+from scalegp._validation.tally import (
+    ByLabel,
+    ByRegion,
+    BySpread,
+    Grouping,
+    Scored,
+    report_of,
+    tally,
+)
 from scalegp.likelihoods._base import Outcomes
 from scalegp.likelihoods._predictive import Predictive
 

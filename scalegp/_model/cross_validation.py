@@ -6,18 +6,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from scalegp._data.rows import ArrayRows, Batch, Extras, Rows
-from scalegp._data.samples import distinct_places_of, kept_sample
-from scalegp._evaluation.groups import ByLabel
-from scalegp._evaluation.hold_out import HoldOut, check_hold_out
-from scalegp._evaluation.predictable import predictable
-from scalegp._evaluation.report import Report
-from scalegp._evaluation.scope import Scope, scope_of_single_rows
 from scalegp._model import assessment
 from scalegp._model.assessment import Predicted
 from scalegp._model.fitted import FittedModel
+from scalegp._runtime.devices import serial_blas
 from scalegp._runtime.memory import require_matrix
-from scalegp._runtime.threads import serial_blas
+from scalegp._table.rows import ArrayRows, Batch, Extras, Rows, distinct_places_of, kept_sample
+from scalegp._validation.folds import predictable
+from scalegp._validation.hold_out import HoldOut, Scope, check_hold_out, scope_of_single_rows
+from scalegp._validation.report import Report
+from scalegp._validation.tally import ByLabel
 from scalegp.backends._pseudo_observations import KEPT_ROWS
 from scalegp.likelihoods._base import Outcomes
 from scalegp.likelihoods._quadrature import Normal

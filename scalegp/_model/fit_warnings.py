@@ -1,15 +1,17 @@
-"""What to warn about after a fit."""
+"""What to warn about after a fit, and what to advise."""
 
 import numpy as np
 import torch
+from scipy import stats
 
-from scalegp._data.extent import Extent
-from scalegp._data.fill_values import find_fill_values
-from scalegp._data.rows import Batch, Rows
-from scalegp._data.schema import Schema
 from scalegp._model.fitted import FittedModel
 from scalegp._numerics.parameters import BoundReached, as_tensor
-from scalegp._selection.fitting import Fit
+from scalegp._search import thresholds
+from scalegp._search.fitting import Fit
+from scalegp._table.fill_values import find_fill_values
+from scalegp._table.rows import Batch, Rows
+from scalegp._table.scaling import Extent
+from scalegp._table.schema import Schema
 from scalegp.backends._problem import SAMPLE_ROWS
 
 _CHECKED_ROWS = 200
@@ -155,3 +157,26 @@ def new_level_warnings(schema: Schema, added: Rows) -> list[str]:
         f"The columns {names} have new levels, whose codes partial_fit does not learn. Call fit "
         "on all the rows for that."
     ]
+
+
+def has_pile_of_zeros(y: np.ndarray) -> bool:
+    n_zeros = int(np.sum(y == 0))
+    return y.min() == 0 and n_zeros < len(y) and n_zeros >= max(thresholds.PILE_SHARE * len(y), 2)
+
+
+def advice_on(y: np.ndarray) -> str | None:
+    """For a sample of targets that were fitted as they are, with Gaussian noise."""
+    if len(y) < thresholds.ADVICE_FROM or y.min() < 0 or len(np.unique(y)) < 3:
+        return None
+    is_skewed = stats.skew(y / y.max()) > thresholds.CLEAR_SKEW
+    if is_skewed and (y == np.floor(y)).all() and y.min() <= 1:
+        return 'y looks like counts. Try likelihood="negative_binomial", or transform="auto".'
+    if has_pile_of_zeros(y):
+        return 'y has a pile of zeros, and its error bars reach below. Try transform="auto".'
+    margin = thresholds.NEAR_BOUND * y.std()
+    if 0 < y.min() < margin and 1 - margin < y.max() < 1:
+        return 'y looks like a share, which its error bars ignore. Try transform="logit".'
+    if is_skewed:
+        names = '"log" or "auto"' if y.min() > 0 else '"sqrt"'
+        return f"y is skewed and never negative, unlike its error bars. Try transform={names}."
+    return None

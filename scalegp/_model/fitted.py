@@ -10,26 +10,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scalegp._data.extent import Extent
-from scalegp._data.gaps import Gaps
-from scalegp._data.opening import new_rows, rows_as_fitted
-from scalegp._data.rows import Batch, Extras, Rows
-from scalegp._data.scaling import Scaling
-from scalegp._data.schema import Schema
-from scalegp._data.target import TargetTransform
-from scalegp._data.warp import Warp
-from scalegp._evaluation.calibration import CalibratedPredictive, Calibration
-from scalegp._model.chunks import in_chunks, require_finite
-from scalegp._model.doubt import doubt, imputation_covariance
 from scalegp._model.staleness import Watch
 from scalegp._numerics.parameters import as_tensor
-from scalegp._runtime.memory import require_matrix
-from scalegp._runtime.threads import serial_blas
-from scalegp._selection.local_scale import LocalScale, Shape, Usable
-from scalegp.backends._base import Backend
-from scalegp.backends._posterior import Posterior
-from scalegp.backends._prior import Prior
-from scalegp.backends._problem import LEAST_LEARNED_NOISE
+from scalegp._runtime.devices import serial_blas
+from scalegp._runtime.memory import chunk_rows, require_matrix, spans
+from scalegp._runtime.progress import Progress
+from scalegp._search.local_scale import LocalScale, Shape, Usable
+from scalegp._table.encoding import N_STAND_INS, Gaps
+from scalegp._table.opening import new_rows, rows_as_fitted
+from scalegp._table.rows import Batch, Extras, Rows
+from scalegp._table.scaling import Extent, Scaling, TargetTransform, Warp
+from scalegp._table.schema import Schema
+from scalegp._validation.calibration import CalibratedPredictive, Calibration
+from scalegp.backends._base import Backend, Posterior
+from scalegp.backends._problem import LEAST_LEARNED_NOISE, Prior
 from scalegp.backends._pseudo_observations import PseudoObservations
 from scalegp.kernels._inspection import term_names
 from scalegp.likelihoods._base import Likelihood
@@ -37,6 +31,78 @@ from scalegp.likelihoods._predictive import LocalPredictive, Predictive, WarpedP
 
 # Up to this many points, torch's overhead would be most of a prediction's time.
 _FEW_POINTS = 4
+
+
+def require_finite(*results: np.ndarray) -> None:
+    if not all(np.isfinite(result).all() for result in results):
+        raise ValueError(
+            "The prediction overflowed, because some inputs lie extremely far from the training "
+            "rows. Check their units."
+        )
+
+
+def in_chunks(
+    function: Callable[[Tensor], Tensor],
+    X: np.ndarray,
+    scaling: Scaling,
+    width: int,
+    verbose: bool | str = False,
+) -> np.ndarray:
+    """The results (n, ...) at X (n, d), whose every row needs `width` numbers of working space."""
+    parts = spans(len(X), chunk_rows(width, scaling.device))
+    progress = Progress(verbose if len(parts) > 1 else False)
+    results = None
+    with torch.no_grad(), serial_blas(), progress.stage("Predicting", len(X), "row") as tick:
+        for part in parts:
+            values = function(scaling.encode(as_tensor(X[part]))).cpu().numpy()
+            if results is None:
+                results = np.empty((len(X), *values.shape[1:]))
+            results[part] = values
+            tick(len(values))
+    assert results is not None
+    require_finite(results)
+    return results
+
+
+def doubt(
+    gaps: Gaps, X: np.ndarray, mean: np.ndarray, mean_at: Callable[[np.ndarray], np.ndarray]
+) -> np.ndarray:
+    """How far, squared, the mean moves when the gaps of X (n, D) take values that they might have.
+
+    `mean` (n, ...) is that with the gaps filled, and `mean_at` gives it for complete rows.
+    """
+    variance = np.zeros(mean.shape)
+    incomplete = np.flatnonzero(np.isnan(X).any(axis=1))
+    for part in spans(len(incomplete), chunk_rows(N_STAND_INS * X.shape[1])):
+        rows = incomplete[part]
+        points = gaps.stand_ins(X[rows]).reshape(-1, X.shape[1])
+        means = mean_at(points).reshape(N_STAND_INS, *mean[rows].shape)
+        variance[rows] = gaps.variance(X[rows], means, mean[rows])
+    return variance
+
+
+def imputation_covariance(
+    gaps: Gaps,
+    X: np.ndarray,
+    mean: np.ndarray,
+    mean_at: Callable[[np.ndarray], np.ndarray],
+    new_levels: np.ndarray,
+) -> np.ndarray:
+    """(n, n), with that variance on its diagonal. A new level moves all of its rows together.
+
+    `new_levels` (n,) is the same for rows of the same new levels, and -1 for rows of none.
+    """
+    variance = doubt(gaps, X, mean, mean_at)
+    covariance = np.zeros((len(X), len(X)))
+    rows = np.flatnonzero(new_levels >= 0)
+    if len(rows):
+        points = gaps.stand_ins(X[rows]).reshape(-1, X.shape[1])
+        moves = mean_at(points).reshape(N_STAND_INS, -1) - mean[rows]
+        moves *= np.sqrt(variance[rows]) / (np.linalg.norm(moves, axis=0) + 1e-300)
+        is_same_level = new_levels[rows, None] == new_levels[rows]
+        covariance[np.ix_(rows, rows)] = moves.T @ moves * is_same_level
+    np.fill_diagonal(covariance, variance)
+    return covariance
 
 
 def _with_noise_var(noise_var: float, rows: Batch) -> Batch:

@@ -7,13 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scalegp._data.rows import Extras
-from scalegp._data.schema import Schema
-from scalegp._model.chunks import require_finite
-from scalegp._model.fitted import FittedModel
+from scalegp._model.fitted import FittedModel, require_finite
 from scalegp._numerics.parameters import as_tensor
+from scalegp._runtime.devices import own_settings
 from scalegp._runtime.memory import chunk_rows, spans
-from scalegp._runtime.settings import own_settings
+from scalegp._table.rows import Extras
+from scalegp._table.schema import Schema
 from scalegp.likelihoods._predictive import Predictive
 
 # Of a finite difference, as a share of the latent function's typical std or variance.

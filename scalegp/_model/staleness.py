@@ -6,12 +6,10 @@ from typing import Any
 
 from scipy.stats import binom
 
-from scalegp._data.rows import ArrayRows, Batch, Rows
-from scalegp._data.samples import merged_sample
-from scalegp._selection.starts import fit_exactly
-from scalegp.backends._exact.posterior import ExactEvidence
-from scalegp.backends._prior import Prior
-from scalegp.backends._problem import SAMPLE_ROWS, Problem
+from scalegp._search.starts import fit_exactly
+from scalegp._table.rows import ArrayRows, Batch, Rows, merged_sample
+from scalegp.backends._exact import ExactEvidence
+from scalegp.backends._problem import SAMPLE_ROWS, Prior, Problem
 from scalegp.backends._pseudo_observations import PseudoObservations
 from scalegp.likelihoods import Gaussian
 from scalegp.likelihoods._base import ObservationModel

@@ -6,21 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from scalegp._data.extent import Extent
-from scalegp._data.gaps import Gaps
-from scalegp._data.scaling import Scaling
-from scalegp._data.schema import Schema
-from scalegp._data.target import TargetTransform
-from scalegp._data.trend import Trend
-from scalegp._data.warp import Warp
-from scalegp._evaluation.calibration import Calibration
-from scalegp._model.columns import importance
 from scalegp._model.fitted import FitRecord, FittedModel
-from scalegp._model.settings import with_features
+from scalegp._model.preparation import with_features
 from scalegp._model.staleness import Watch
+from scalegp._model.summary import importance
 from scalegp._runtime.devices import CPU
-from scalegp._selection.local_scale import LocalScale
-from scalegp.backends._prior import Prior
+from scalegp._search.local_scale import LocalScale
+from scalegp._table.encoding import Gaps
+from scalegp._table.scaling import Extent, Scaling, TargetTransform, Warp
+from scalegp._table.schema import Schema
+from scalegp._table.trend import Trend
+from scalegp._validation.calibration import Calibration
+from scalegp.backends._problem import Prior
 from scalegp.backends._pseudo_observations import PseudoObservations
 
 

@@ -8,26 +8,29 @@ from typing import Any, cast
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
-from scalegp._data.extent import Extent
-from scalegp._data.gaps import Gaps
-from scalegp._data.rows import Rows
-from scalegp._data.samples import kept_sample
-from scalegp._data.schema import Schema
-from scalegp._data.summary import Summary
 from scalegp._model import fit_warnings
-from scalegp._model.advice import advice_on
 from scalegp._model.cross_validation import n_covered
+from scalegp._model.fit_warnings import advice_on
 from scalegp._model.fitted import FitRecord, FittedModel
-from scalegp._model.settings import Settings, pose_problem
+from scalegp._model.preparation import (
+    Settings,
+    choose_warp,
+    filled_rows,
+    law_of_gaps,
+    pose_problem,
+    warped,
+    with_noise_of_gaps,
+)
 from scalegp._model.staleness import Watch
-from scalegp._model.tables import filled_rows, law_of_gaps, with_noise_of_gaps
-from scalegp._model.transforms import choose_warp, warped
-from scalegp._runtime.checkpoint import Checkpoint
-from scalegp._selection.error_bars import ErrorBars, choose_error_bars
-from scalegp._selection.fitting import Fit
-from scalegp._selection.local_scale import LocalScale
-from scalegp._selection.routes import fit_problem
-from scalegp._selection.uneven_noise import reweighted
+from scalegp._runtime.progress import Checkpoint
+from scalegp._search.error_bars import ErrorBars, choose_error_bars, reweighted
+from scalegp._search.fitting import Fit
+from scalegp._search.local_scale import LocalScale
+from scalegp._search.routes import fit_problem
+from scalegp._table.encoding import Gaps
+from scalegp._table.rows import Rows, kept_sample
+from scalegp._table.scaling import Extent, Summary
+from scalegp._table.schema import Schema
 from scalegp.backends._problem import SAMPLE_ROWS, Problem
 from scalegp.backends._pseudo_observations import KEPT_ROWS
 

@@ -10,15 +10,9 @@ from scipy.spatial import KDTree
 from torch import Tensor
 
 from scalegp._bases.basis import Basis
-from scalegp._data.rows import ArrayRows, Batch
-from scalegp._data.scaling import Scaling
-from scalegp._data.schema import Schema
-from scalegp._data.trend import Trend
-from scalegp._evaluation.folds import Folds
-from scalegp._model.chunks import require_finite
-from scalegp._model.fitted import FittedModel
-from scalegp._model.priors import draws
-from scalegp._model.settings import with_features
+from scalegp._model.fitted import FittedModel, require_finite
+from scalegp._model.preparation import with_features
+from scalegp._model.sampling import draws
 from scalegp._model.state import moved
 from scalegp._numerics.grid import label_rows
 from scalegp._numerics.linalg import covariance_root
@@ -34,17 +28,19 @@ from scalegp._outputs.model import (
     identifying_axes,
     require_covariance,
 )
-from scalegp._runtime.devices import CPU
+from scalegp._runtime.devices import CPU, serial_blas
 from scalegp._runtime.memory import chunk_rows, spans
-from scalegp._runtime.threads import serial_blas
-from scalegp._selection import thresholds
+from scalegp._search import thresholds
+from scalegp._table.rows import ArrayRows, Batch
+from scalegp._table.scaling import Scaling
+from scalegp._table.schema import Schema
+from scalegp._table.trend import Trend
+from scalegp._validation.folds import Folds
 from scalegp.backends import Vecchia
-from scalegp.backends._base import Backend
-from scalegp.backends._exact.posterior import DensePosterior
+from scalegp.backends._base import Backend, Paths
+from scalegp.backends._exact import DensePosterior
 from scalegp.backends._lowrank.backend import LowRank
-from scalegp.backends._posterior import Paths
-from scalegp.backends._prior import Prior
-from scalegp.backends._problem import Problem
+from scalegp.backends._problem import Prior, Problem
 from scalegp.backends._vecchia.posterior import require_neighbours
 from scalegp.likelihoods import Gaussian
 from scalegp.likelihoods._base import ObservationModel

@@ -17,13 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scalegp._data.rows import ArrayRows, Batch
-from scalegp._data.scaling import Scaling
-from scalegp._data.schema import Schema
-from scalegp._data.trend import Trend
-from scalegp._evaluation.folds import Blocks, Folds
-from scalegp._model.chunks import in_chunks
-from scalegp._model.fitted import FittedModel
+from scalegp._model.fitted import FittedModel, in_chunks
 from scalegp._model.state import model_from, state_of
 from scalegp._numerics.parameters import as_tensor
 from scalegp._outputs.model import (
@@ -35,10 +29,15 @@ from scalegp._outputs.model import (
     mixed_draws,
     require_covariance,
 )
-from scalegp._selection import thresholds
+from scalegp._search import thresholds
+from scalegp._table.rows import ArrayRows, Batch
+from scalegp._table.scaling import Scaling
+from scalegp._table.schema import Schema
+from scalegp._table.trend import Trend
+from scalegp._validation.folds import Blocks, Folds
+from scalegp.backends._base import Means, Paths
 from scalegp.backends._lowrank.backend import LowRank
 from scalegp.backends._lowrank.posterior import WeightPosterior
-from scalegp.backends._posterior import Means, Paths
 from scalegp.backends._pseudo_observations import PseudoObservations
 
 # Components below this share of the first one's spread are rounding error.

@@ -26,7 +26,6 @@ import torch
 from scipy import stats
 from torch import Tensor
 
-from scalegp._data.rows import ArrayRows, Batch
 from scalegp._model.fitted import FittedModel
 from scalegp._numerics.linalg import (
     cholesky,
@@ -37,10 +36,11 @@ from scalegp._numerics.linalg import (
 )
 from scalegp._numerics.optimize import Trace, lbfgs
 from scalegp._numerics.parameters import Parameter, ParameterVector, Positive, as_tensor
-from scalegp._runtime.checkpoint import Checkpoint
-from scalegp._selection import thresholds
+from scalegp._runtime.progress import Checkpoint
+from scalegp._search import thresholds
+from scalegp._table.rows import ArrayRows, Batch
 from scalegp.backends import FITC
-from scalegp.backends._exact.posterior import ExactEvidence
+from scalegp.backends._exact import ExactEvidence
 from scalegp.backends._problem import LEAST_LEARNED_NOISE
 from scalegp.kernels._covariance import Covariance
 

@@ -15,35 +15,26 @@ import torch
 from scipy import special
 from torch import Tensor
 
-from scalegp._data.extent import Extent
-from scalegp._data.gaps import Gaps
-from scalegp._data.outputs import OutputTable, transformed_outputs
-from scalegp._data.rows import Batch, Extras
-from scalegp._data.samples import distinct_places_of, seem_among
-from scalegp._data.scaling import Scaling
-from scalegp._data.schema import Schema
-from scalegp._data.target import TargetTransform
-from scalegp._data.trend import Trend
-from scalegp._data.warp import Warp
-from scalegp._evaluation.calibration import Calibration
-from scalegp._evaluation.folds import Blocks, Folds
-from scalegp._evaluation.hold_out import check_hold_out
-from scalegp._evaluation.predictable import predictable
-from scalegp._evaluation.scope import scope_of_single_rows
-from scalegp._model import priors
+from scalegp._model import sampling
 from scalegp._model.assessment import Predicted
-from scalegp._model.chunks import in_chunks, require_finite
 from scalegp._model.cross_validation import LeftOut
-from scalegp._model.doubt import doubt
-from scalegp._model.fitted import FitRecord, FittedModel
+from scalegp._model.fitted import FitRecord, FittedModel, doubt, in_chunks, require_finite
 from scalegp._model.state import state_of
 from scalegp._numerics.parameters import as_tensor
+from scalegp._runtime.devices import serial_blas
 from scalegp._runtime.memory import require_matrix
-from scalegp._runtime.threads import serial_blas
-from scalegp._selection.local_scale import Shape
-from scalegp.backends._base import Backend
-from scalegp.backends._posterior import Paths
-from scalegp.backends._prior import Prior
+from scalegp._search.local_scale import Shape
+from scalegp._table.encoding import Gaps
+from scalegp._table.opening import OutputTable, transformed_outputs
+from scalegp._table.rows import Batch, Extras, distinct_places_of, seem_among
+from scalegp._table.scaling import Extent, Scaling, TargetTransform, Warp
+from scalegp._table.schema import Schema
+from scalegp._table.trend import Trend
+from scalegp._validation.calibration import Calibration
+from scalegp._validation.folds import Blocks, Folds, predictable
+from scalegp._validation.hold_out import check_hold_out, scope_of_single_rows
+from scalegp.backends._base import Backend, Paths
+from scalegp.backends._problem import Prior
 from scalegp.backends._pseudo_observations import PseudoObservations
 from scalegp.kernels._covariance import Covariance
 from scalegp.likelihoods._predictive import Predictive
@@ -106,7 +97,7 @@ def mixed_draws(
     """(q, b, n_samples) about 0, from each term's covariance (q, q) and loadings (c, b)."""
     total = np.zeros((len(terms[0][0]), terms[0][1].shape[1], n_samples))
     for covariance, loadings in terms:
-        own = priors.draws((covariance + covariance.T) / 2, len(loadings) * n_samples, rng)
+        own = sampling.draws((covariance + covariance.T) / 2, len(loadings) * n_samples, rng)
         total += loadings.T @ own.reshape(len(own), -1, n_samples)
     return total
 

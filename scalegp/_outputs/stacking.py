@@ -20,22 +20,20 @@ from torch import Tensor
 
 from scalegp._bases.basis import Basis, Share
 from scalegp._bases.fourier import PriorPaths
-from scalegp._data.encoding import Feature
-from scalegp._data.rows import ArrayRows, Batch
-from scalegp._data.scaling import Scaling
-from scalegp._data.trend import Trend
-from scalegp._evaluation.fold_search import FoldSearch, Queries
-from scalegp._evaluation.folds import Folds
 from scalegp._numerics.grid import label_rows
 from scalegp._numerics.linalg import solve_lower
 from scalegp._outputs.mixing import Cells
 from scalegp._runtime.memory import chunk_rows, spans
+from scalegp._table.encoding import Feature
+from scalegp._table.rows import ArrayRows, Batch
+from scalegp._table.scaling import Scaling
+from scalegp._table.trend import Trend
+from scalegp._validation.folds import Folds, FoldSearch, Queries
+from scalegp.backends._base import Paths
 from scalegp.backends._lowrank.posterior import WeightPosterior
 from scalegp.backends._lowrank.weights import LinearModel
-from scalegp.backends._posterior import Paths
-from scalegp.backends._prior import Prior
-from scalegp.backends._vecchia.joint import joint_moments
-from scalegp.backends._vecchia.kriging import Kriging, weighted_sums
+from scalegp.backends._problem import Prior
+from scalegp.backends._vecchia.kriging import Kriging, joint_moments, weighted_sums
 from scalegp.backends._vecchia.likelihood import Evidence
 from scalegp.backends._vecchia.neighbours import Neighbourhood, first_distinct
 from scalegp.kernels import Linear, Product

@@ -13,36 +13,37 @@ import torch
 from scipy import stats
 from sklearn.exceptions import ConvergenceWarning
 
-from scalegp._data.extent import Extent
-from scalegp._data.fill_values import is_code
-from scalegp._data.gaps import Gaps
-from scalegp._data.outputs import OutputTable, of_output, transformed_outputs
-from scalegp._data.rows import ArrayRows
-from scalegp._data.scaling import Scaling
-from scalegp._data.schema import Encoded, Schema
-from scalegp._data.target import TargetTransform
-from scalegp._data.warp import Warp
-from scalegp._evaluation.calibration import Calibration
 from scalegp._model.fitted import FitRecord, FittedModel
-from scalegp._model.settings import Settings, pose_problem, with_features
+from scalegp._model.preparation import (
+    Settings,
+    choose_warp,
+    encoded,
+    pose_problem,
+    with_features,
+    with_ranges,
+)
 from scalegp._model.state import model_from
-from scalegp._model.tables import encoded, with_ranges
 from scalegp._model.training import add_rows, fit_up_to_error_bars
-from scalegp._model.transforms import choose_warp
 from scalegp._numerics.parameters import as_tensor
 from scalegp._outputs.cokriging import CoKriging, Coregionalisation, Trends
 from scalegp._outputs.components import Components, fit_components
 from scalegp._outputs.mixing import learn_mixing, noise_for_exact_gp, related_outputs
 from scalegp._outputs.model import Group, GroupRows, SeveralOutputs, as_correlation
-from scalegp._runtime.checkpoint import Checkpoint
 from scalegp._runtime.memory import require_matrix
-from scalegp._selection import thresholds
-from scalegp._selection.codes import several_scores
-from scalegp._selection.error_bars import ErrorBars
+from scalegp._runtime.progress import Checkpoint
+from scalegp._search import thresholds
+from scalegp._search.error_bars import ErrorBars
+from scalegp._search.features import several_scores
+from scalegp._table.encoding import Gaps
+from scalegp._table.fill_values import is_code
+from scalegp._table.opening import OutputTable, of_output, transformed_outputs
+from scalegp._table.rows import ArrayRows
+from scalegp._table.scaling import Extent, Scaling, TargetTransform, Warp
+from scalegp._table.schema import Encoded, Schema
+from scalegp._validation.calibration import Calibration
 from scalegp.backends import Exact, Vecchia
 from scalegp.backends._base import Backend
-from scalegp.backends._problem import SAMPLE_ROWS
-from scalegp.backends._tuning import TUNING
+from scalegp.backends._problem import SAMPLE_ROWS, TUNING
 from scalegp.kernels._covariance import Context, Covariance
 from scalegp.kernels._inspection import restarted
 from scalegp.kernels._kernel import bind

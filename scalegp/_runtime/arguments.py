@@ -1,10 +1,16 @@
-"""Checks of plain arguments, with errors that name the cause and the remedy."""
+"""Plain arguments: their checks, classes that only list them, and optional dependencies."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
+from sklearn.base import BaseEstimator
+
+# By name: where learning starts, and the least and the greatest value.
+Numbers = dict[str, tuple[float, float, float]]
 
 
 def is_number(value: Any) -> bool:
@@ -46,3 +52,55 @@ def draw_seed(random_state: Any) -> int:
         "random_state must be None, a NumPy generator or a whole number from 0 to 2**32 - 1, "
         f"not {random_state!r}."
     )
+
+
+class Declared(BaseEstimator):
+    """Its `numbers` are parameters in scikit-learn's sense, beside the `_common` ones."""
+
+    numbers: ClassVar[Numbers]
+    _common: ClassVar[tuple[str, ...]]
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for name, entry in cls.numbers.items():
+            is_triple = isinstance(entry, tuple) and len(entry) == 3 and all(map(is_number, entry))
+            if not (is_triple and 0 < entry[1] <= entry[0] <= entry[2] < math.inf):
+                raise ValueError(
+                    f"{cls.__name__}'s number {name!r} must be (start, low, high) with "
+                    f"0 < low <= start <= high, not {entry!r}."
+                )
+            if name in (*cls._common, "noise") or hasattr(cls, name):
+                raise ValueError(f"{cls.__name__}'s number {name!r} needs another name.")
+
+    def _take(self, given: dict[str, Any]) -> None:
+        if unknown := sorted(given.keys() - self.numbers.keys()):
+            raise TypeError(
+                f"{type(self).__name__} has no argument {unknown[0]!r}. Its own numbers are "
+                f"{list(self.numbers)}."
+            )
+        for name in self.numbers:
+            setattr(self, name, given.get(name))
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        listed = {name: getattr(self, name) for name in (*self._common, *self.numbers)}
+        return super().get_params(deep) | listed
+
+    def __repr__(self, N_CHAR_MAX: int = 700) -> str:
+        given = [
+            f"{name}={value!r}"
+            for name, value in self.get_params(deep=False).items()
+            if value is not None and not (isinstance(value, tuple) and not value)
+        ]
+        return f"{type(self).__name__}({', '.join(given)})"
+
+
+@contextmanager
+def needing(extra: str) -> Iterator[None]:
+    """Turns a failed import in the block into the command that mends it."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f'This needs {error.name}. Install it with: pip install "scalegp[{extra}]"',
+            name=error.name,
+        ) from error

@@ -17,8 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scalegp._evaluation.folds import Branch
 from scalegp._numerics.linalg import FactorisationError, invert_lower, solve_lower, try_cholesky
+from scalegp._validation.folds import Branch
 
 # With so few rows pending, halving the folds further would cost more in overhead than it saves.
 _FEW_ROWS = 48

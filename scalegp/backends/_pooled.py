@@ -1,6 +1,6 @@
 """Gaussian rows and the posterior given them. Rows at one place may stand as their mean.
 
-The backend then knows only the means of the pools (`_data/pools.py`). This is the way back from
+The backend then knows only the means of the pools (`_table/pools.py`). This is the way back from
 those to the rows.
 """
 
@@ -10,15 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scalegp._data.cell_sums import CellSums
-from scalegp._data.pools import EvenPools, Pools, have_noise
-from scalegp._data.rows import Batch, Rows
-from scalegp._data.samples import places_of
-from scalegp._data.summary import Summary
-from scalegp._evaluation.folds import Folds
-from scalegp.backends._base import Backend
-from scalegp.backends._posterior import NOT_TRAINING_ROWS, Means, Posterior, State
-from scalegp.backends._prior import Prior
+from scalegp._table.pools import CellSums, EvenPools, Pools, have_noise
+from scalegp._table.rows import Batch, Rows, places_of
+from scalegp._table.scaling import Summary
+from scalegp._validation.folds import Folds
+from scalegp.backends._base import NOT_TRAINING_ROWS, Backend, Means, Posterior, State
+from scalegp.backends._problem import Prior
 from scalegp.backends._vecchia.growing import grown
 from scalegp.backends._vecchia.posterior import VecchiaPosterior
 

@@ -1,23 +1,23 @@
-"""What a backend is given: standardised rows, and the model to fit to them."""
+"""What a backend is given: standardised rows, a prior, and the settings that steer learning."""
 
 import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
-from scalegp._data.pools import EvenPools
-from scalegp._data.rows import Batch, Rows, Sums
-from scalegp._data.scaling import Scaling
-from scalegp._data.trend import Trend
-from scalegp._numerics.parameters import Positive
-from scalegp._runtime.checkpoint import Checkpoint
-from scalegp._runtime.progress import Progress
-from scalegp.backends._prior import Prior, VariancePrior
-from scalegp.backends._tuning import TUNING, Tuning
+from scalegp._numerics.optimize import Objective
+from scalegp._numerics.parameters import BoundReached, Parameter, ParameterVector, Positive
+from scalegp._runtime.progress import Checkpoint, Progress
+from scalegp._table.pools import EvenPools
+from scalegp._table.rows import Batch, Rows, Sums
+from scalegp._table.scaling import Scaling
+from scalegp._table.trend import Trend
 from scalegp.kernels import Matern
-from scalegp.kernels._covariance import Context
+from scalegp.kernels._covariance import Context, Covariance
 from scalegp.kernels._kernel import bind
 from scalegp.likelihoods import Gaussian
 from scalegp.likelihoods._base import Likelihood, ObservationModel
@@ -29,6 +29,187 @@ _TYPICAL_NOISE = 0.03
 LEAST_LEARNED_NOISE = 1e-8
 # With so many degrees of freedom, the scatter within pools is a good start for the noise.
 _TELLING_SCATTER = 10
+
+
+@dataclass(frozen=True)
+class VecchiaTuning:
+    # Judgement. The error of a fitted number goes as one over the root of these.
+    rough_conditionals: int = 8000
+    final_conditionals: int = 50_000
+    # On a CPU the torch route takes some fifty times as long for each.
+    torch_thinning: int = 8
+    # The variance of a fitted variance grows with the kurtosis, so beyond this the sample
+    # does too. Sized on flights.
+    mild_kurtosis: float = 10.0
+    most_growth_for_tails: float = 2.0
+    # Judgement. Neighbours are searched again when the log distances have changed unevenly
+    # by this much, at most so many times.
+    distortion: float = 0.1
+    most_searches: int = 5
+    # Among evenly scattered rows on a map, under 1% of points exceed this with 30 neighbours.
+    gap_ratio: float = 0.4
+
+
+@dataclass(frozen=True)
+class LowRankTuning:
+    # Judgement. Up to this many rows, L-BFGS on all of them is quicker than minibatches.
+    minibatches_from: int = 5000
+    # Judgement. L-BFGS then polishes for this many rows times iterations, if that allows so
+    # many. The 6 that 100,000 flights would get lower VFE's RMSE by 0.8% and treble its time.
+    polish_rows: int = 600_000
+    fewest_polishes: int = 12
+    # Judgement. A step on a quarter of the usual basis costs a 16th of the work.
+    warm_up_from: int = 100_000
+    warm_up_size: int = 128
+    warm_up_steps: int = 40
+    # Judgement, in nats a row for a window of steps. It is 0.3% of the predictive std.
+    plateau: float = 0.003
+    # The natural gradient remembers a few batches. Weights that took them for millions of
+    # rows would be overconfident and overfit, so they stand for at most this many.
+    trusted_batches: int = 10
+    # With other likelihoods, batches grow until so many make a pass. Sized on flights.
+    batches_a_pass: int = 120
+    largest_batch: int = 8192
+    # In multiply-adds a pass. Below the first, float64 takes some hundredths of a second.
+    # From the second, the compiled pass saves the time that loading its code takes.
+    float32_from: float = 2e9
+    compiled_from: float = 3e10
+
+
+@dataclass(frozen=True)
+class Tuning:
+    # Beyond twice a pilot's rows, one gradient costs as much as eight of the pilot's.
+    exact_is_quick_up_to: int = 1000
+    # From so many columns of a table, the logs of the length scales are drawn towards each other,
+    # with this standard deviation. On ames's 82, free ones give an RMSE of 0.109, and tied ones
+    # 0.105 to 0.106 for any std from 0.3 to 0.7.
+    wide_from: int = 20
+    lengthscale_tie: float = 0.5
+    # Judgement, in nats a row. It is 0.1% of the predictive std.
+    wide_tolerance: float = 1e-3
+    vecchia: VecchiaTuning = VecchiaTuning()
+    low_rank: LowRankTuning = LowRankTuning()
+
+
+TUNING = Tuning()
+
+
+@dataclass(frozen=True)
+class VariancePrior:
+    """A half-normal prior on the mean of `k(x, x)` over some points X (n, d), for any kernel."""
+
+    scale: float
+    X: Tensor
+
+    def standardised(
+        self, covariance: Covariance, vector: ParameterVector
+    ) -> tuple[float, np.ndarray]:
+        """That mean over `scale`, and its gradient (p,)."""
+        with torch.enable_grad():
+            z = covariance.diagonal(self.X).mean() / self.scale
+        return float(z.detach()), vector.gradient([z], [torch.ones_like(z)])
+
+
+@dataclass(frozen=True)
+class Prior:
+    """Learning changes the parameters of `covariance` and `noise` in place.
+
+    `kernel` is what `covariance` was bound from. If it is to be fitted to the means of `pools`,
+    the scatter within them acts as one more prior on the noise.
+    """
+
+    kernel: Any
+    covariance: Covariance
+    noise: Positive
+    trend: Trend
+    scaling: Scaling
+    pools: EvenPools | None = None
+    on_variance: VariancePrior | None = None
+
+    @classmethod
+    def held(cls, kernel: Any, noise: float, trend: Trend, scaling: Scaling) -> "Prior":
+        """The prior with this kernel and noise, in the user's units, and nothing to learn."""
+        unit = scaling.target.variance_unit
+        held_noise = Positive(noise, lambda: 1.0, role="noise", free=False, unit=unit)
+        covariance = bind(kernel, Context(scaling, unit=unit))
+        return cls(kernel, covariance, held_noise, trend, scaling)
+
+    def frozen(self) -> "Prior":
+        """Rebuilt from the numbers that the user will see, so that they reproduce the fit."""
+        noise = float(self.noise.in_user_units())
+        return self.held(self.covariance.describe(), noise, self.trend, self.scaling)
+
+    def with_noise(self, noise: float) -> "Prior":
+        """A held prior with another noise, in the user's units."""
+        return self.held(self.kernel, noise, self.trend, self.scaling)
+
+    def noise_of(self, batch: Batch) -> Tensor:
+        """The total noise variance (n,) of each row."""
+        if batch.noise_share is None:
+            return self.noise() + batch.noise_var
+        return self.noise() * batch.noise_share + batch.noise_var
+
+    def vector(self, n_rows: int, *more: Parameter) -> ParameterVector:
+        """The free parameters, its own and then `more`, for a fit to `n_rows` rows."""
+        return ParameterVector([*self.covariance.parameters(), self.noise, *more], n_rows)
+
+    @property
+    def is_held(self) -> bool:
+        """Whether it has nothing to learn."""
+        return not any(p.free for p in (*self.covariance.parameters(), self.noise))
+
+    def bounds_reached(self) -> list[BoundReached]:
+        parameters = [*self.covariance.parameters(), self.noise]
+        bounded = [p for p in parameters if isinstance(p, Positive)]
+        return [bound for parameter in bounded for bound in parameter.bounds_reached()]
+
+    def start_from(self, other: "Prior") -> "Prior":
+        """Take the values of a prior that differs at most in smoothness and in its metric."""
+        theirs = {p.role: p.value for p in other.vector(1).parameters}
+        with torch.no_grad():
+            for parameter in self.vector(1).parameters:
+                value = theirs.get(parameter.role, parameter.value)
+                # One length scale for all columns starts from the mean of their logs.
+                parameter.value.copy_(value if parameter.value.ndim else value.mean())
+        return self
+
+    def log_hyperprior(self, vector: ParameterVector) -> tuple[float, np.ndarray]:
+        """The log density of the weak priors on `vector` and of the user's, and its gradient."""
+        value, gradient = vector.log_prior()
+        for term in self.covariance.log_priors():
+            value += float(term.detach())
+            gradient = gradient + vector.gradient([term], [torch.ones_like(term)])
+        if self.on_variance is not None:
+            z, slope = self.on_variance.standardised(self.covariance, vector)
+            value -= z**2 / 2
+            gradient = gradient - z * slope
+        if self.pools is not None:
+            noise = float(self.noise().detach())
+            log_scatter, by_noise = self.pools.log_scatter(noise)
+            value += log_scatter
+            gradient = gradient + np.where(vector.roles == "noise", noise * by_noise, 0)
+        return value, gradient
+
+    def hyperprior_information(self, vector: ParameterVector) -> np.ndarray:
+        """About minus the second derivatives (p, p) of that."""
+        information = vector.prior_information()
+        if self.on_variance is not None:
+            _, slope = self.on_variance.standardised(self.covariance, vector)
+            information += 2 * np.outer(slope, slope)  # exact in a log variance
+        if self.pools is not None:
+            of_scatter = self.pools.information(float(self.noise().detach()))
+            information += np.diag((vector.roles == "noise") * of_scatter)
+        return information
+
+    def with_hyperprior(self, vector: ParameterVector, evidence: Objective) -> Objective:
+        """`evidence` plus `log_hyperprior`."""
+
+        def objective() -> tuple[float, np.ndarray]:
+            value, gradient = evidence()
+            penalty, slope = self.log_hyperprior(vector)
+            return value + penalty, gradient + slope
+
+        return objective
 
 
 def _count_known_noise(batch: Batch) -> Sums:

@@ -16,14 +16,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scalegp._data.rows import ArrayRows, Batch, Rows
-from scalegp._data.samples import distinct_places_of, merged_sample
-from scalegp._evaluation.folds import Folds
-from scalegp.backends._base import Backend
+from scalegp._table.rows import ArrayRows, Batch, Rows, distinct_places_of, merged_sample
+from scalegp._validation.folds import Folds
+from scalegp.backends._base import NOT_TRAINING_ROWS, Backend, Posterior, State
 from scalegp.backends._lowrank.posterior import WeightPosterior
 from scalegp.backends._pooled import Pooled
-from scalegp.backends._posterior import NOT_TRAINING_ROWS, Posterior, State
-from scalegp.backends._prior import Prior
+from scalegp.backends._problem import Prior
 from scalegp.backends._sites import Propagation, Sites
 from scalegp.likelihoods import Gaussian
 from scalegp.likelihoods._base import Likelihood

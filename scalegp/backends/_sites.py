@@ -17,11 +17,11 @@ import torch
 from scipy.optimize import minimize
 from torch import Tensor
 
-from scalegp._data.rows import Batch
-from scalegp._data.target import TargetTransform
 from scalegp._numerics.optimize import Trace
 from scalegp._runtime.memory import chunk_rows, spans
 from scalegp._runtime.progress import Tick, no_tick
+from scalegp._table.rows import Batch
+from scalegp._table.scaling import TargetTransform
 from scalegp.backends._lowrank.posterior import WeightPosterior
 from scalegp.backends._pooled import Pooled
 from scalegp.likelihoods._base import Likelihood, Outcomes

@@ -3,14 +3,14 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from scalegp._runtime.extras import needing
+from scalegp._runtime.arguments import needing
 
 if TYPE_CHECKING:
+    from scalegp.bo._acquisition import thompson
     from scalegp.bo._adapter import as_botorch
     from scalegp.bo._optimizer import Optimizer
     from scalegp.bo._optuna import OptunaSampler
     from scalegp.bo._parameters import Categorical, Constraint, Integer, Real
-    from scalegp.bo._thompson import thompson
 
 __all__ = [
     "Categorical",

@@ -5,15 +5,22 @@
 The boxes, from l to u, make up what the front does not dominate (Yang and others, 2019). With one
 objective that is expected improvement, whose logarithm is taken as by Ament and others (2023). The
 front is that of the posterior means. Points in flight are believed to give their means too.
+
+Thompson sampling of a batch (Thompson, 1933), on pathwise draws (Wilson and others, 2020).
+
+x_j = argmin f_j(x) over the candidates not yet chosen, where each f_j is a posterior draw.
 """
 
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from scipy.special import erfcx, log_ndtr, ndtr
 
+from scalegp._estimator.regressor import GPRegressor, fitted_model
+from scalegp._runtime.arguments import check_count, draw_seed
 from scalegp._runtime.memory import chunk_rows, spans
 from scalegp.bo._history import History
 from scalegp.bo._space import Space
@@ -31,6 +38,7 @@ _LEAST_MARGIN = 0.1
 _MOST_BELIEVED_FAILURES = 500
 _PROBES = 256
 _ROOT_2_PI = math.sqrt(2 * math.pi)
+_VALUES_AT_ONCE = 2**24
 
 
 def are_undominated(gains: np.ndarray) -> np.ndarray:
@@ -233,3 +241,25 @@ class Acquisition:
         for part in spans(len(U), chunk_rows(200 * len(self.objectives))):
             values[part] = self.log_improvement(U[part]) + self.log_chance(U[part])
         return values
+
+
+def thompson(
+    gp: GPRegressor, candidates: Any, n: int = 1, *, maximize: bool = False, random_state: Any = 0
+) -> np.ndarray:
+    """The positions (n,) of distinct `candidates` (m, d), each the lowest of one posterior draw.
+
+    The cost is linear in m, so 10^5 candidates are no trouble.
+    """
+    fitted_model(gp, "thompson")
+    if check_count("n", n) > len(candidates):
+        raise ValueError(f"There are {len(candidates)} candidates, too few for a batch of {n}.")
+    rng = np.random.default_rng(draw_seed(random_state))
+    draws_at_once = max(_VALUES_AT_ONCE // len(candidates), 1)
+    chosen: list[int] = []
+    while len(chosen) < n:
+        paths = gp.sample_paths(min(n - len(chosen), draws_at_once), rng)
+        for draw in paths(candidates).T:
+            values = -draw if maximize else draw
+            values[chosen] = np.inf
+            chosen.append(int(values.argmin()))
+    return np.array(chosen)

@@ -26,7 +26,6 @@ from linear_operator.operators import (
 )
 from torch import Tensor
 
-from scalegp._data.schema import Schema
 from scalegp._estimator.regressor import GPRegressor, fitted_model
 from scalegp._model.fitted import FittedModel
 from scalegp._model.gradient import tensor_features
@@ -34,6 +33,7 @@ from scalegp._numerics.linalg import cholesky_each, solve_lower
 from scalegp._numerics.parameters import as_tensor
 from scalegp._outputs.model import Group, SeveralOutputs
 from scalegp._runtime.memory import chunk_rows, require_matrix, spans
+from scalegp._table.schema import Schema
 from scalegp.likelihoods._predictive import WarpedPredictive
 from scalegp.likelihoods._quadrature import normal_rule
 

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from scalegp._plots.figures import given_or_new, literal, panels
+from scalegp._plots import given_or_new, literal, panels
 from scalegp.bo._history import Ledger
 from scalegp.bo._parameters import Categorical, Parameter
 from scalegp.bo._problem import Problem

@@ -8,8 +8,8 @@ import pandas as pd
 
 from scalegp._persistence.container import read_file, write_file
 from scalegp._runtime.arguments import check_count, draw_seed
+from scalegp._runtime.devices import own_settings
 from scalegp._runtime.files import PathLike
-from scalegp._runtime.settings import own_settings
 from scalegp.bo._acquisition import Acquisition, are_undominated
 from scalegp.bo._history import Ledger, matches
 from scalegp.bo._problem import Names, Problem, checked_points, checked_told

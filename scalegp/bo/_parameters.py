@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 from scipy.spatial.distance import cdist
 
-from scalegp._data.tables import as_frame
+from scalegp._table.columns import as_frame
 
 _DIGITS = 12
 _SAMPLED_LEVELS = 200

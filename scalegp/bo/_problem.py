@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from scalegp._data.tables import as_frame, is_table
+from scalegp._table.columns import as_frame, is_table
 from scalegp.bo._parameters import Categorical, Constraint, Integer, Parameter, Real, as_parameter
 from scalegp.bo._space import Linear, Polytope, Pool, Space
 

@@ -11,7 +11,7 @@ import numpy as np
 from scipy.optimize import Bounds, minimize
 from scipy.spatial import KDTree
 
-from scalegp._runtime.settings import own_settings
+from scalegp._runtime.devices import own_settings
 from scalegp.bo._acquisition import Acquisition
 from scalegp.bo._history import History, allowed
 from scalegp.bo._space import Pool, Space, distinct, visits, without

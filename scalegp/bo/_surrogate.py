@@ -18,18 +18,18 @@ import torch
 
 from scalegp import kernels
 from scalegp._bases.nystrom import NystromBasis
-from scalegp._data.rows import ArrayRows
-from scalegp._data.scaling import Scaling
-from scalegp._data.trend import Trend
 from scalegp._numerics.linalg import Array, namespace
 from scalegp._numerics.optimize import lbfgs
 from scalegp._numerics.parameters import Positive, as_tensor
 from scalegp._runtime.devices import on_host
 from scalegp._runtime.memory import spans
-from scalegp.backends._exact.posterior import DensePosterior, ExactEvidence
+from scalegp._table.rows import ArrayRows
+from scalegp._table.scaling import Scaling
+from scalegp._table.trend import Trend
+from scalegp.backends._exact import DensePosterior, ExactEvidence
 from scalegp.backends._lowrank.posterior import WeightPosterior
 from scalegp.backends._lowrank.weights import LinearModel
-from scalegp.backends._prior import Prior
+from scalegp.backends._problem import Prior
 from scalegp.bo._parameters import Categorical
 from scalegp.bo._space import Space
 from scalegp.kernels._categorical import CategoricalCovariance

@@ -27,15 +27,14 @@ from scalegp._bases.basis import Basis
 from scalegp._bases.fourier import FourierBasis, FourierDraw, PositiveBasis
 from scalegp._bases.landmarks import check_method, choose_landmarks, given_landmarks
 from scalegp._bases.nystrom import NystromBasis
-from scalegp._data import arrays
-from scalegp._data.rows import ArrayRows, Rows
-from scalegp._data.scaling import Scaling
 from scalegp._numerics.parameters import as_tensor
 from scalegp._runtime import arguments
 from scalegp._runtime.arguments import check_count
-from scalegp._runtime.devices import on_host
+from scalegp._runtime.devices import on_host, serial_blas
 from scalegp._runtime.memory import chunk_rows, require_matrix, spans
-from scalegp._runtime.threads import serial_blas
+from scalegp._table import arrays
+from scalegp._table.rows import ArrayRows, Rows
+from scalegp._table.scaling import Scaling
 from scalegp.backends._problem import SAMPLE_ROWS
 from scalegp.kernels import RBF
 from scalegp.kernels._covariance import Context, Covariance

@@ -19,13 +19,12 @@ from torch import Tensor
 
 from scalegp._bases.fourier import FourierBasis
 from scalegp._bases.nystrom import NystromBasis
-from scalegp._data import arrays
 from scalegp._numerics.linalg import add_diagonal, cholesky, lower_product
 from scalegp._numerics.parameters import as_tensor
 from scalegp._runtime import arguments
-from scalegp._runtime.devices import on_host
+from scalegp._runtime.devices import on_host, serial_blas
 from scalegp._runtime.memory import require_matrix
-from scalegp._runtime.threads import serial_blas
+from scalegp._table import arrays
 from scalegp.features._maps import Map, Nystrom, bind_to_rows, fitted_map, wants_exact
 from scalegp.features._solvers import (
     KernelExpansion,

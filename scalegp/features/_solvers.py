@@ -12,7 +12,6 @@ from sklearn.utils.validation import check_array
 from torch import Tensor
 
 from scalegp._bases.fourier import FourierBasis, FourierDraw
-from scalegp._data.scaling import Scaling
 from scalegp._numerics.linalg import (
     add_diagonal,
     cholesky,
@@ -23,6 +22,7 @@ from scalegp._numerics.linalg import (
 from scalegp._numerics.parameters import as_tensor
 from scalegp._runtime.devices import on_host
 from scalegp._runtime.memory import chunk_rows, spans
+from scalegp._table.scaling import Scaling
 from scalegp.kernels._covariance import Covariance
 from scalegp.kernels._kernel import bind_alone
 

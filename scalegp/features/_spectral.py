@@ -31,10 +31,10 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
-from scalegp._data import arrays
 from scalegp._numerics.linalg import lower_product
 from scalegp._runtime import arguments
-from scalegp._runtime.threads import serial_openmp
+from scalegp._runtime.devices import serial_openmp
+from scalegp._table import arrays
 from scalegp.features._maps import Map, fitted_map
 
 _KMEANS_ROWS = 50_000

@@ -12,12 +12,11 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from scalegp._data.columns import Column, labels_of
-from scalegp._data.scaling import Scaling
-from scalegp._data.tables import as_frame
 from scalegp._numerics.linalg import Array, namespace
 from scalegp._numerics.parameters import as_tensor
 from scalegp._numerics.randomness import Independent
+from scalegp._table.columns import Column, as_frame, labels_of
+from scalegp._table.scaling import Scaling
 from scalegp.kernels._covariance import Context, Covariance, Direction, Pullback, Term
 from scalegp.kernels._kernel import Kernel
 from scalegp.kernels._leaf import Bounds, Columns, Leaf, Names, resolve_columns

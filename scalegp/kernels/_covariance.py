@@ -17,10 +17,10 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from scalegp._data.scaling import Scaling
 from scalegp._numerics.linalg import Array
 from scalegp._numerics.parameters import Parameter
 from scalegp._numerics.randomness import Independent
+from scalegp._table.scaling import Scaling
 from scalegp.kernels._profiles import Profile
 
 # From a gradient in some array to pairs of a tensor and the gradient in it. The tensors are

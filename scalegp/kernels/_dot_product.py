@@ -13,8 +13,8 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from scalegp._data.scaling import Scaling
 from scalegp._numerics.parameters import Positive, as_tensor
+from scalegp._table.scaling import Scaling
 from scalegp.kernels._covariance import Context, Covariance, Term
 from scalegp.kernels._kernel import Kernel
 from scalegp.kernels._leaf import Bounds, Columns, Leaf, Names

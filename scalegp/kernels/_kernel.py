@@ -14,9 +14,9 @@ from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 from torch import Tensor
 
-from scalegp._data.scaling import Scaling
 from scalegp._numerics.parameters import Parameter, as_tensor
 from scalegp._runtime.memory import require_matrix
+from scalegp._table.scaling import Scaling
 from scalegp.kernels._covariance import Combined, Context, Covariance
 
 # Evaluating a GPyTorch kernel briefly changes both the kernel and process-wide settings.

@@ -13,11 +13,11 @@ from numpy.typing import ArrayLike
 from sklearn.base import clone
 from torch import Tensor
 
-from scalegp._data.scaling import Scaling
 from scalegp._numerics.linalg import Array, like
 from scalegp._numerics.parameters import BoundReached, Parameter, Positive, Role
 from scalegp._numerics.randomness import Independent
 from scalegp._runtime.devices import on_host
+from scalegp._table.scaling import Scaling
 from scalegp.kernels._covariance import Context, Covariance, Cross, Direction, Pullback, Term
 from scalegp.kernels._profiles import Profile, RadialMatrix, radial_matrix
 

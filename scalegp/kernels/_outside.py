@@ -9,9 +9,9 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from scalegp._data.scaling import Scaling
 from scalegp._numerics.parameters import Parameter
-from scalegp._runtime.declared import Declared, Numbers
+from scalegp._runtime.arguments import Declared, Numbers
+from scalegp._table.scaling import Scaling
 from scalegp.kernels import _kernel
 from scalegp.kernels._covariance import Context, Covariance
 from scalegp.kernels._kernel import bind

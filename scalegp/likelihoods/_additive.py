@@ -14,8 +14,8 @@ import numpy as np
 from scipy import special
 from scipy.interpolate import CubicSpline
 
-from scalegp._data.target import TargetTransform
 from scalegp._numerics.scores import mean_distance, t_log_density
+from scalegp._table.scaling import TargetTransform
 from scalegp.likelihoods._base import Likelihood, ObservationModel, Outcomes, Range, TrainingTargets
 from scalegp.likelihoods._predictive import GaussianPredictive, PerRow, Predictive, search_quantile
 from scalegp.likelihoods._quadrature import LOG_ROOT_2PI, Average, Normal, normal_tilt

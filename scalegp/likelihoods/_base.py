@@ -11,10 +11,10 @@ from typing import ClassVar, NamedTuple, Self
 import numpy as np
 from sklearn.base import BaseEstimator
 
-from scalegp._data.rows import Batch, Extras, Rows
-from scalegp._data.target import TargetTransform
 from scalegp._numerics.parameters import Parameter
 from scalegp._runtime.arguments import is_number
+from scalegp._table.rows import Batch, Extras, Rows
+from scalegp._table.scaling import TargetTransform
 from scalegp.likelihoods._predictive import PerRow, Predictive
 from scalegp.likelihoods._quadrature import Average, LogLikelihood, Normal, expectation
 

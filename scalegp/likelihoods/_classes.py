@@ -13,9 +13,9 @@ from scipy import special
 from scipy.stats import qmc
 from torch import Tensor
 
-from scalegp._data.target import TargetTransform
 from scalegp._numerics.parameters import as_tensor
 from scalegp._runtime.memory import chunk_rows, spans
+from scalegp._table.scaling import TargetTransform
 from scalegp.likelihoods._base import (
     Likelihood,
     LinkPrior,

@@ -7,8 +7,8 @@ from typing import ClassVar, Self
 import numpy as np
 from scipy import special
 
-from scalegp._data.rows import Batch, Sums
-from scalegp._data.target import TargetTransform
+from scalegp._table.rows import Batch, Sums
+from scalegp._table.scaling import TargetTransform
 from scalegp.likelihoods._base import LinkPrior, ObservationModel, Outcomes, Range, TrainingTargets
 from scalegp.likelihoods._mixture import Linked, is_count
 from scalegp.likelihoods._predictive import Cdf

@@ -7,8 +7,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from scalegp._data.rows import Batch
 from scalegp._runtime.memory import spans
+from scalegp._table.rows import Batch
 from scalegp.likelihoods._base import Likelihood, Outcomes
 from scalegp.likelihoods._predictive import (
     Cdf,

@@ -1,7 +1,7 @@
 """The base class of a user's own likelihoods. All that a model needs follows from the log density.
 
 Its moments, its draws and its distribution function come from tables of the density over y, whose
-nodes `_numerics/peaks.py` places.
+nodes `likelihoods/_quadrature.py` places.
 """
 
 from collections.abc import Callable
@@ -12,15 +12,21 @@ import numpy as np
 from scipy import special
 from scipy.optimize import minimize
 
-from scalegp._data.rows import Batch, Sums
-from scalegp._data.target import TargetTransform
-from scalegp._numerics.peaks import find_peaks, rule_about, spreads
-from scalegp._runtime.declared import Declared, Numbers
+from scalegp._runtime.arguments import Declared, Numbers
 from scalegp._runtime.memory import spans
+from scalegp._table.rows import Batch, Sums
+from scalegp._table.scaling import TargetTransform
 from scalegp.likelihoods._base import LinkPrior, ObservationModel, Outcomes, Range, TrainingTargets
 from scalegp.likelihoods._mixture import Linked, is_count
 from scalegp.likelihoods._predictive import Cdf
-from scalegp.likelihoods._quadrature import Average, Normal, tilt_by_search
+from scalegp.likelihoods._quadrature import (
+    Average,
+    Normal,
+    find_peaks,
+    rule_about,
+    spreads,
+    tilt_by_search,
+)
 
 # A latent value is sought within 1e-8 * sinh(45) = 1.7e11 of its start.
 _LATENT_SCALE = 1e-8

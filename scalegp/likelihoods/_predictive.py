@@ -14,9 +14,9 @@ import numpy as np
 from scipy import special
 from scipy.optimize import elementwise
 
-from scalegp._data.warp import Warp
 from scalegp._numerics.scores import gaussian_crps, t_crps, t_log_density
 from scalegp._runtime.memory import chunk_rows, spans
+from scalegp._table.scaling import Warp
 from scalegp.likelihoods._quadrature import LOG_ROOT_2PI, normal_density, on_interval
 
 _MEHLER_TERMS = 16

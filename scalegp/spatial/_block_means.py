@@ -16,15 +16,14 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy.spatial import KDTree
 
-from scalegp._data.schema import Encoded
 from scalegp._estimator.regressor import GPRegressor
 from scalegp._model.fitted import FittedModel
 from scalegp._outputs.model import SeveralOutputs
 from scalegp._runtime.memory import require_matrix, spans
 from scalegp._runtime.progress import Progress
+from scalegp._table.schema import Encoded
 from scalegp.likelihoods._predictive import Predictive
-from scalegp.spatial._cells import Bounds, Lattice, checked_steps
-from scalegp.spatial._coordinates import Column
+from scalegp.spatial._cells import Bounds, Column, Lattice, checked_steps
 from scalegp.spatial._inputs import MapInputs, Places
 from scalegp.spatial._polygons import Polygon, are_polygons, cells_within, placed, read_polygons
 from scalegp.spatial._rasters import is_path, open_template

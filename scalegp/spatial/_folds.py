@@ -8,7 +8,7 @@ from scipy.spatial import KDTree
 from sklearn.model_selection import BaseCrossValidator
 
 from scalegp._runtime.arguments import check_count, check_positive, draw_seed
-from scalegp.spatial._coordinates import Column, positions
+from scalegp.spatial._cells import Column, positions
 
 _BLOCKS_PER_FOLD = 5
 

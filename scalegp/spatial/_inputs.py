@@ -13,15 +13,22 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from scalegp._data import columns as table_columns
-from scalegp._data.extent import named_north_first
-from scalegp._data.schema import Encoded, Schema
 from scalegp._estimator.base import GPModel
 from scalegp._model.fitted import FittedModel
 from scalegp._outputs.model import SeveralOutputs
-from scalegp._runtime.extras import needing
-from scalegp.spatial._cells import Bounds, Lattice
-from scalegp.spatial._coordinates import Column, Labels, checked_wkt, column_index, transformed
+from scalegp._runtime.arguments import needing
+from scalegp._table import columns as table_columns
+from scalegp._table.scaling import named_north_first
+from scalegp._table.schema import Encoded, Schema
+from scalegp.spatial._cells import (
+    Bounds,
+    Column,
+    Labels,
+    Lattice,
+    checked_wkt,
+    column_index,
+    transformed,
+)
 from scalegp.spatial._layers import label_of
 from scalegp.spatial._polygons import are_polygons, cells_within, placed, read_polygons
 from scalegp.spatial._rasters import BAND_NAME, Choice, Raster, is_path, open_raster

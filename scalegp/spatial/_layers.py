@@ -12,18 +12,25 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from scalegp._data.extent import LATITUDES, LONGITUDES
-from scalegp._evaluation.report import Report
-from scalegp._runtime.extras import needing
-from scalegp.spatial._cells import Axis, Lattice
-from scalegp.spatial._coordinates import Column, column_names, positions, runs_east, runs_north
+from scalegp._runtime.arguments import needing
+from scalegp._table.scaling import LATITUDES, LONGITUDES
+from scalegp._validation.report import Report
+from scalegp.spatial._cells import (
+    Axis,
+    Column,
+    Lattice,
+    column_names,
+    positions,
+    runs_east,
+    runs_north,
+)
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
     from xarray import DataArray, Dataset
 
-    from scalegp._plots.maps import Frame, Panel
+    from scalegp._plots import Frame, Panel
 
 # The key of the samples' places (n, 2) in a grid's encoding, which no file of data is given.
 SAMPLES = "samples"
@@ -203,7 +210,7 @@ def _place(points: Any, frame: "Frame") -> np.ndarray:
 
 def _panel(layer: "DataArray") -> "Panel":
     """Slices of one variable share their colours, unless they are of different outputs."""
-    from scalegp._plots.maps import Panel
+    from scalegp._plots import Panel
 
     family = layer.attrs.get("long_name", str(layer.name))
     labels = {
@@ -235,7 +242,7 @@ def plot_map(grid: "Dataset", points: Any = None) -> "Figure":
     coordinates are found by the names of the grid's axes, or by names such as lon and lat.
     Otherwise they are the first two columns: the map's x, then its y.
     """
-    from scalegp._plots.maps import Frame, plot_panels
+    from scalegp._plots import Frame, plot_panels
 
     layers = flat_layers(grid)
     check_drawable(len(layers))
@@ -264,7 +271,7 @@ def plot_residuals(
             and y, or else the first two.
         ax: Where to draw; a new figure by default.
     """
-    from scalegp._plots.maps import Frame, plot_signed_points
+    from scalegp._plots import Frame, plot_signed_points
 
     if not isinstance(report, Report):
         raise TypeError("report must be a regressor's Report. Of several outputs, pass one's.")

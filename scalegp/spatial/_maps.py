@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import clone
 
-from scalegp._data.schema import Encoded
 from scalegp._estimator.classifier import GPClassifier
 from scalegp._estimator.regressor import GPRegressor, fitted_model
 from scalegp._estimator.statistics import Statistics
@@ -18,9 +17,18 @@ from scalegp._runtime.arguments import check_count, draw_seed
 from scalegp._runtime.files import PathLike
 from scalegp._runtime.memory import TooLargeError, require_matrix, spans
 from scalegp._runtime.progress import Progress
+from scalegp._table.schema import Encoded
 from scalegp.spatial import _writing
-from scalegp.spatial._cells import Bounds, Lattice, checked_bounds, checked_steps
-from scalegp.spatial._coordinates import Column, in_degrees, on_systems, transformed
+from scalegp.spatial._cells import (
+    Bounds,
+    Column,
+    Lattice,
+    checked_bounds,
+    checked_steps,
+    in_degrees,
+    on_systems,
+    transformed,
+)
 from scalegp.spatial._inputs import MapInputs, Places, mask_of
 from scalegp.spatial._layers import SAMPLES, Layer, as_dataset, check_drawable, label_of
 from scalegp.spatial._rasters import open_template

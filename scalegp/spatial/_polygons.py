@@ -8,10 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from scalegp._data.globe import EARTH_RADIUS_KM
-from scalegp._runtime.extras import needing
-from scalegp.spatial._cells import Bounds, Lattice
-from scalegp.spatial._coordinates import checked_wkt, in_degrees, on_systems, transformed, unwrapped
+from scalegp._runtime.arguments import needing
+from scalegp._table.scaling import EARTH_RADIUS_KM
+from scalegp.spatial._cells import (
+    Bounds,
+    Lattice,
+    checked_wkt,
+    in_degrees,
+    on_systems,
+    transformed,
+    unwrapped,
+)
 from scalegp.spatial._rasters import is_path
 
 _GEOJSON_ENDINGS = (".geojson", ".json")

@@ -14,11 +14,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from scalegp._runtime.extras import needing
+from scalegp._runtime.arguments import needing
 from scalegp._runtime.files import PathLike
-from scalegp.spatial._cells import Axis, Bounds, Lattice
-from scalegp.spatial._coordinates import (
+from scalegp.spatial._cells import (
+    Axis,
+    Bounds,
     Labels,
+    Lattice,
     on_systems,
     runs_east,
     runs_north,

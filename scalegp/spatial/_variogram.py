@@ -19,14 +19,14 @@ import numpy as np
 from scipy.spatial import KDTree
 from scipy.spatial.distance import pdist
 
-from scalegp._data import arrays
-from scalegp._data.extent import named_north_first
-from scalegp._data.outputs import OutputTable, are_several, transformed_outputs
 from scalegp._estimator.regressor import GPRegressor, fitted_model
 from scalegp._model.fitted import FittedModel
 from scalegp._outputs.model import SeveralOutputs
 from scalegp._runtime import arguments
-from scalegp.spatial._coordinates import Column, column_names, positions
+from scalegp._table import arrays
+from scalegp._table.opening import OutputTable, are_several, transformed_outputs
+from scalegp._table.scaling import named_north_first
+from scalegp.spatial._cells import Column, column_names, positions
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -58,7 +58,7 @@ class Variogram:
 
     def plot(self, ax: "Axes | None" = None) -> "Figure":
         """Draw it on `ax` or a new figure, and return the figure."""
-        from scalegp._plots.variogram import plot_variogram
+        from scalegp._plots import plot_variogram
 
         return plot_variogram(
             self.distance, self.semivariance, self.n_pairs, self.fitted, self._unit, ax
@@ -88,7 +88,7 @@ class CrossVariograms(Mapping[tuple[Column, Column], Variogram]):
 
     def plot(self) -> "Figure":
         """Draw them as a triangle of panels, with each output's own on the diagonal."""
-        from scalegp._plots.variogram import triangle
+        from scalegp._plots import triangle
 
         figure, axes = triangle(self._names, list(self._pairs))
         for found, ax in zip(self._pairs.values(), axes, strict=True):

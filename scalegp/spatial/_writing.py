@@ -13,10 +13,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from scalegp._runtime.extras import needing
+from scalegp._runtime.arguments import needing
 from scalegp._runtime.files import PathLike, check_writable, is_stream, replacing
-from scalegp.spatial._cells import Lattice
-from scalegp.spatial._coordinates import wkt_of
+from scalegp.spatial._cells import Lattice, wkt_of
 from scalegp.spatial._layers import describe_system, flat_layers, lattice_of, plot_map
 from scalegp.spatial._rasters import is_path
 
@@ -143,7 +142,7 @@ def _write_netcdf(grid: "Dataset", path: Path) -> None:
 
 
 def _write_picture(grid: "Dataset", path: Path) -> None:
-    from scalegp._plots.figures import save_and_close
+    from scalegp._plots import save_and_close
 
     save_and_close(plot_map(grid), path)
 

@@ -10,8 +10,8 @@ from scipy.stats import multivariate_normal
 from scalegp import GPRegressor
 from scalegp._numerics.linalg import FactorisationError, cholesky_each
 from scalegp.backends import FITC, RFF, VFE
-from scalegp.backends._exact.posterior import ExactEvidence
-from scalegp.backends._lowrank.bound import full_objective
+from scalegp.backends._exact import ExactEvidence
+from scalegp.backends._lowrank.minibatch import full_objective
 from scalegp.kernels import (
     RBF,
     Categorical,

@@ -6,10 +6,10 @@ from sklearn.base import clone
 
 from benchmarks import surveys
 from scalegp import GPRegressor, load
-from scalegp._data.pools import Pools
-from scalegp._selection.pooling import on_pools
+from scalegp._search.pooling import on_pools
+from scalegp._table.pools import Pools
 from scalegp.backends import Vecchia
-from scalegp.backends._exact.posterior import ExactEvidence
+from scalegp.backends._exact import ExactEvidence
 from scalegp.backends._vecchia.likelihood import scored_objective
 from scalegp.backends._vecchia.neighbours import Neighbourhood
 from scalegp.kernels import Matern, Periodic

@@ -9,10 +9,10 @@ from scipy.spatial.distance import cdist
 
 from scalegp import GPRegressor
 from scalegp._numerics.compiled.kdtree import CompiledTree
-from scalegp._numerics.trees import PlainTree
+from scalegp._numerics.search import PlainTree
 from scalegp._runtime.progress import no_tick
 from scalegp.backends import Vecchia
-from scalegp.backends._vecchia import likelihood, posterior, solvers
+from scalegp.backends._vecchia import likelihood, posterior
 from scalegp.backends._vecchia.kriging import Kriging
 from scalegp.backends._vecchia.neighbours import Neighbourhood
 from scalegp.kernels import (
@@ -104,7 +104,7 @@ def sampled_conditionals(kernel, n_neighbours=10, budget=90):
 @pytest.mark.parametrize("kernel", [*COMPILED, ON_THE_GLOBE], ids=repr)
 def test_compiled_likelihood_equals_the_torch_one(kernel):
     prior, vector, conditionals = sampled_conditionals(kernel)
-    assert solvers.is_compiled(prior, conditionals.data)
+    assert likelihood.is_compiled(prior, conditionals.data)
     assert_gradient(lambda: likelihood.torch_objective(prior, conditionals, vector), vector)
     value, gradient, information = likelihood.scored_objective(prior, conditionals, vector)
     expected, slope = likelihood.torch_objective(prior, conditionals, vector)
@@ -138,8 +138,8 @@ def test_compiled_kriging_equals_the_torch_one(kernel):
     data = conditionals.data
     X = data.X[conditionals.blocks[:, -1]] + 0.01
     neighbours = conditionals.blocks[:, :-1]
-    compiled = solvers.CompiledSolver(prior, data).solve(X, neighbours, jitter=1e-3)
-    plain = solvers.TorchSolver(prior, data).solve(X, neighbours, jitter=1e-3)
+    compiled = likelihood.CompiledSolver(prior, data).solve(X, neighbours, jitter=1e-3)
+    plain = likelihood.TorchSolver(prior, data).solve(X, neighbours, jitter=1e-3)
     assert_agree(compiled.weights, plain.weights.detach(), 1e-9)
     assert_agree(compiled.variance, plain.variance.detach(), 1e-9)
 

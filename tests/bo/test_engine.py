@@ -9,7 +9,7 @@ from botorch.acquisition.multi_objective import ExpectedHypervolumeImprovement
 from botorch.utils.multi_objective.box_decompositions import FastNondominatedPartitioning
 from botorch.utils.testing import MockModel, MockPosterior
 
-from scalegp._runtime.settings import own_settings
+from scalegp._runtime.devices import own_settings
 from scalegp.bo import Categorical, Optimizer, Real
 from scalegp.bo._acquisition import log_improvement
 from scalegp.bo._space import Space

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from scalegp import GPClassifier, GPRegressor, diagnose
-from scalegp._data.extent import Extent
-from scalegp._data.fill_values import find_fill_values
-from scalegp._data.rows import ArrayRows
+from scalegp._table.fill_values import find_fill_values
+from scalegp._table.rows import ArrayRows
+from scalegp._table.scaling import Extent
 from scalegp.backends import VFE
 from scalegp.features import KernelRidge, kernel_product
 from scalegp.kernels import RBF

@@ -8,8 +8,8 @@ import pandas as pd
 import pytest
 
 from scalegp import GPRegressor
-from scalegp._data.columns import Column
-from scalegp._data.parquet_rows import ParquetColumns
+from scalegp._table.columns import Column
+from scalegp._table.parquet import ParquetColumns
 from scalegp.kernels import Matern
 from scalegp.sources import Parquet
 from tests.helpers import assert_agree, wavy

@@ -11,8 +11,8 @@ import pandas as pd
 import pytest
 
 from scalegp import GPRegressor, load
-from scalegp._data import cell_sums, dask_rows, parquet_rows, parquet_table
-from scalegp._selection import thresholds
+from scalegp._search import thresholds
+from scalegp._table import dask_rows, parquet, pools
 from scalegp.backends import SVGP, VFE, Vecchia
 from scalegp.kernels import Matern
 from scalegp.sources import Parquet
@@ -36,8 +36,8 @@ CELLS = Vecchia(n_predict_neighbors=30, pooling=0.07)
 
 @pytest.fixture(autouse=True)
 def small_memory(monkeypatch):
-    monkeypatch.setattr(parquet_rows, "_RESERVOIR_NUMBERS", 2**17)
-    monkeypatch.setattr(parquet_table, "_READ_NUMBERS", 2**15)
+    monkeypatch.setattr(parquet, "_RESERVOIR_NUMBERS", 2**17)
+    monkeypatch.setattr(parquet, "_READ_NUMBERS", 2**15)
     monkeypatch.setattr(dask_rows, "_RESERVOIR_NUMBERS", 2**17)
     monkeypatch.setattr(thresholds, "LOADED_UP_TO", 20_000)
     with dask.config.set(scheduler="synchronous"):
@@ -93,7 +93,7 @@ def test_it_answers_for_the_rows_and_survives_a_file(tmp_path):
 
 
 def test_too_many_cells_are_refused(monkeypatch):
-    monkeypatch.setattr(cell_sums, "MOST_CELLS", 1000)
+    monkeypatch.setattr(pools, "MOST_CELLS", 1000)
     with pytest.raises(MemoryError, match="wider cells"):
         in_cells(*lazily(X, y))
 

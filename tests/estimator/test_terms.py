@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from scalegp import GPRegressor, load
-from scalegp._model import chunks
+from scalegp._model import fitted
 from scalegp.backends import RFF, Vecchia
 from scalegp.kernels import RBF, Constant, Deep, GPyTorch, Matern, Periodic
 from tests import oracles
@@ -92,7 +92,7 @@ def test_the_means_add_up_in_any_chunks(name, mean, monkeypatch):
     np.testing.assert_allclose(means.sum(1), gp.predict(QUERIES, latent=True), atol=1e-8)
     np.testing.assert_allclose(means[:, 0], gp.trend_[0])
     assert (stds[:, 0] == 0).all() == (mean == 4.0)
-    monkeypatch.setattr(chunks, "chunk_rows", lambda *_: 3)
+    monkeypatch.setattr(fitted, "chunk_rows", lambda *_: 3)
     assert_agree(gp.predict_terms(QUERIES), (means, stds), 1e-9)
 
 

@@ -5,13 +5,12 @@ import pytest
 from scipy.stats import norm
 from sklearn.metrics.pairwise import haversine_distances
 
-from scalegp import GPRegressor, load
-from scalegp._evaluation.fold_search import FoldSearch, Queries
-from scalegp._evaluation.folds import Blocks, Discs, Futures
+from scalegp import load
 from scalegp._runtime import memory
+from scalegp._validation.folds import Blocks, Discs, FoldSearch, Futures, Queries
 from scalegp.backends import VFE, Vecchia
-from scalegp.backends._lowrank import held_out
-from scalegp.backends._vecchia import held_out_trend
+from scalegp.backends._lowrank import posterior
+from scalegp.backends._vecchia import held_out
 from scalegp.kernels import RBF, Matern
 from tests import oracles
 from tests.helpers import WEIGHT_SPACE, held, small, wavy
@@ -82,7 +81,7 @@ def test_it_equals_refitting_the_exact_gp(backend, mean, hold_out):
 @pytest.mark.parametrize("few_rows", [0, 256])
 @pytest.mark.parametrize("name", ["fitc", "vfe"])
 def test_it_equals_the_sparse_formulas(name, few_rows, hold_out, monkeypatch):
-    monkeypatch.setattr(held_out, "_FEW_ROWS", few_rows)
+    monkeypatch.setattr(posterior, "_FEW_ROWS", few_rows)
     X, y = stations()
     Z = X[:5] + 0.05
 
@@ -147,8 +146,8 @@ def test_no_term_of_a_sum_finds_a_barred_neighbour(hold_out):
 
 @pytest.mark.parametrize(("hold_out", "jump"), [("sites", 0), (0.2, 0), ("future", 5)])
 def test_vecchia_takes_the_trend_from_a_sample_of_the_rows_left(hold_out, jump, monkeypatch):
-    monkeypatch.setattr(held_out_trend, "_SAMPLE_ROWS", 120)
-    monkeypatch.setattr(held_out_trend, "_EARLIEST_ROWS", 6)
+    monkeypatch.setattr(held_out, "_SAMPLE_ROWS", 120)
+    monkeypatch.setattr(held_out, "_EARLIEST_ROWS", 6)
     X, y = stations(20, 10)
     # An estimate from all the rows would give a jump away to the days before it.
     y += jump * (X[:, 2] >= 5)

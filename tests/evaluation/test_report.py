@@ -6,7 +6,7 @@ import pytest
 from scipy.integrate import quad
 from scipy.stats import norm, sem
 
-from scalegp._evaluation.tally import Scored, report_of, tally
+from scalegp._validation.tally import Scored, report_of, tally
 from scalegp.kernels import RBF
 from scalegp.likelihoods._predictive import GaussianPredictive
 from tests.helpers import held, wavy

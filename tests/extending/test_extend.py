@@ -163,7 +163,9 @@ def test_a_subclass_never_runs_on_its_parents_formula():
 )
 def test_predictions_from_a_density_alone_are_those_of_our_own_class(theirs, ours, values):
     moments = np.array([-1, 0.5, 5]), np.array([1.0, 0.2, 0.01])
-    found, expected = (given._predictive(*moments, 0.09 * given._has_noise, 1.0) for given in (theirs, ours))
+    found, expected = (
+        given._predictive(*moments, 0.09 * given._has_noise, 1.0) for given in (theirs, ours)
+    )
     values = np.array(values, float)
     np.testing.assert_allclose([found.mean, found.std], [expected.mean, expected.std], rtol=5e-3)
     assert_agree(found.cdf(values), expected.cdf(values), 3e-3)

@@ -10,8 +10,8 @@ from sklearn.gaussian_process import kernels as sk
 
 from scalegp import GPRegressor, load
 from scalegp._bases.fourier import FourierDraw
-from scalegp._data.scaling import Scaling
 from scalegp._numerics.compiled import simd
+from scalegp._table.scaling import Scaling
 from scalegp.backends import Vecchia
 from scalegp.features import RandomFourier
 from scalegp.kernels import (

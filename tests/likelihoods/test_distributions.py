@@ -5,7 +5,7 @@ import pytest
 from scipy import integrate, special, stats
 
 from scalegp import Distribution
-from scalegp._data.warp import Warp
+from scalegp._table.scaling import Warp
 from scalegp.likelihoods import Binomial, Gamma, NegativeBinomial, Poisson, StudentT, Tweedie
 from scalegp.likelihoods._predictive import GaussianPredictive, LocalPredictive, WarpedPredictive
 

@@ -9,15 +9,13 @@ from safetensors.numpy import load_file
 from scipy import special, stats
 
 from scalegp import GPClassifier, GPRegressor, load
-from scalegp._data.rows import ArrayRows, Batch
-from scalegp._data.scaling import Scaling
-from scalegp._data.target import TargetTransform
 from scalegp._numerics.parameters import Positive, as_tensor
-from scalegp._selection import routes
+from scalegp._search import routes
+from scalegp._table.rows import ArrayRows, Batch
+from scalegp._table.scaling import Scaling, TargetTransform
 from scalegp.backends import SVGP
-from scalegp.backends._lowrank.natural_gradient import NaturalGradient
-from scalegp.backends._lowrank.sites import SiteBound
-from scalegp.backends._lowrank.variational import VariationalModel
+from scalegp.backends._lowrank.minibatch import NaturalGradient
+from scalegp.backends._lowrank.variational import SiteBound, VariationalModel
 from scalegp.kernels import RBF, Matern
 from scalegp.likelihoods import (
     Binomial,
@@ -187,7 +185,7 @@ def test_it_learns_from_minibatches_and_its_file_holds_no_rows(truth, rng, tmp_p
 def on_disk(monkeypatch, tmp_path):
     """Writes a table for which there is no room in memory."""
     monkeypatch.setattr(routes, "has_room", lambda problem: False)
-    monkeypatch.setattr("scalegp._data.parquet_rows._RESERVOIR_NUMBERS", 1)
+    monkeypatch.setattr("scalegp._table.parquet._RESERVOIR_NUMBERS", 1)
 
     def write(X, y, **extras):
         pd.DataFrame({"x": X[:, 0], "y": y} | extras).to_parquet(tmp_path / "rows.parquet")

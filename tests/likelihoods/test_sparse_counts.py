@@ -11,9 +11,9 @@ from scipy.stats import norm
 
 from benchmarks import sparse_counts
 from scalegp import GPClassifier, GPRegressor
-from scalegp._data.rows import ArrayRows
-from scalegp._data.trend import Trend
-from scalegp.backends._prior import VariancePrior
+from scalegp._table.rows import ArrayRows
+from scalegp._table.trend import Trend
+from scalegp.backends._problem import VariancePrior
 from scalegp.kernels import RBF, Linear, Matern
 from scalegp.kernels._covariance import Context
 from scalegp.kernels._kernel import bind

@@ -9,7 +9,7 @@ from sklearn.base import clone
 from sklearn.model_selection import cross_val_score
 
 from scalegp import GPRegressor, load
-from scalegp._runtime import checkpoint
+from scalegp._runtime import progress
 from scalegp._runtime.memory import TooLargeError
 from scalegp.backends import SVGP
 from scalegp.backends._vecchia import backend as _vecchia
@@ -23,7 +23,7 @@ class Steps:
     """Counts the steps that are really computed, and can press Ctrl-C after one."""
 
     def __init__(self, monkeypatch):
-        self.count, self.stop_at, flush = 0, None, checkpoint.Checkpoint.flush
+        self.count, self.stop_at, flush = 0, None, progress.Checkpoint.flush
 
         def flush_each_time(instance):
             self.count += 1
@@ -31,7 +31,7 @@ class Steps:
                 flush(instance)
                 raise KeyboardInterrupt
 
-        monkeypatch.setattr(checkpoint.Checkpoint, "flush", flush_each_time)
+        monkeypatch.setattr(progress.Checkpoint, "flush", flush_each_time)
 
 
 def assert_resumes(model, rows, monkeypatch, path):
@@ -68,9 +68,9 @@ def test_a_killed_process_resumes(tmp_path):
 import os, signal, sys
 from scalegp import GPRegressor
 from scalegp._numerics import optimize
-from scalegp._runtime import checkpoint
+from scalegp._runtime import progress
 from tests.helpers import small, wavy
-checkpoint._SHORTEST_PAUSE, checkpoint._WRITING_SHARE, step = 0, 1e9, optimize.Adam.step
+progress._SHORTEST_PAUSE, progress._WRITING_SHARE, step = 0, 1e9, optimize.Adam.step
 def last_step(adam, *more):
     return os.kill(os.getpid(), signal.SIGKILL) if adam.state["steps"] == 50 else step(adam, *more)
 optimize.Adam.step = last_step

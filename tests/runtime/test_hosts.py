@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from scalegp import GPRegressor
-from scalegp._runtime import devices, free_memory
+from scalegp._runtime import devices, memory
 from scalegp.backends import Vecchia
 from tests.helpers import ROOT, assert_agree, run_python, wavy
 
@@ -44,7 +44,7 @@ def refuse(*arguments, **options):
     raise PermissionError("read-only file system")
 tempfile.TemporaryFile = refuse  # by which numba tries each folder
 import numpy as np
-from scalegp._numerics.trees import build_tree
+from scalegp._numerics.search import build_tree
 tree = build_tree(np.arange(100.0)[:, None], np.arange(100))
 print(type(tree).__name__, tree.order[tree.nearest(np.array([[41.2]]), 1)[0, 0]])
 """
@@ -127,8 +127,8 @@ def test_a_nearly_full_container_refuses_a_job(kind, tmp_path, monkeypatch):
     for name, content in {"memberships": memberships, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content if isinstance(content, str) else f"{content:.0f}\n")
-    monkeypatch.setattr(free_memory, "_MEMBERSHIPS", tmp_path / "memberships")
-    monkeypatch.setattr(free_memory, "_GROUPS", tmp_path)
+    monkeypatch.setattr(memory, "_MEMBERSHIPS", tmp_path / "memberships")
+    monkeypatch.setattr(memory, "_GROUPS", tmp_path)
     with pytest.raises(MemoryError, match="but 100 MB is free"):
         GPRegressor(backend="exact").fit(*wavy(3000))
 
@@ -139,7 +139,7 @@ def test_a_limit_on_the_address_space_counts():
     before = process.rlimit(psutil.RLIMIT_AS)
     process.rlimit(psutil.RLIMIT_AS, (process.memory_info().vms + GB, before[1]))
     try:
-        free = free_memory.free_bytes()
+        free = memory.free_bytes()
     finally:
         process.rlimit(psutil.RLIMIT_AS, before)
     assert free == pytest.approx(GB, rel=0.1)

@@ -53,8 +53,8 @@ def streamed():
     gp = GPRegressor(Matern(), backend=Vecchia(pooling=0.7))
     with (
         TemporaryDirectory() as folder,
-        patch("scalegp._data.parquet_rows._RESERVOIR_NUMBERS", 1),
-        patch("scalegp._selection.thresholds.LOADED_UP_TO", 1),
+        patch("scalegp._table.parquet._RESERVOIR_NUMBERS", 1),
+        patch("scalegp._search.thresholds.LOADED_UP_TO", 1),
     ):
         pd.DataFrame(X, columns=QUERIES.columns).assign(y=y).to_parquet(f"{folder}/rows.parquet")
         return gp.fit(Parquet(folder, "y"))

@@ -7,7 +7,7 @@ from sklearn.base import clone
 
 from benchmarks import surveys
 from scalegp import GPClassifier, GPRegressor, load
-from scalegp._selection.cycles import find_cycles
+from scalegp._search.layout import find_cycles
 from scalegp.kernels import RBF, Periodic
 from tests.helpers import assert_agree, held, wavy
 

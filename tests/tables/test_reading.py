@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from scalegp import GPRegressor, load
 from scalegp._cli.commands import app
-from scalegp._data.opening import training_cells
+from scalegp._table.opening import training_cells
 from scalegp.kernels import Matern
 from scalegp.sources import Parquet
 from tests.helpers import assert_agree

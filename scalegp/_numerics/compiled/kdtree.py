@@ -16,7 +16,7 @@ import numpy as np
 from scalegp._numerics.compiled import simd
 from scalegp._numerics.compiled.simd import SIMD_WIDTH, any_below, at, broadcast, compiled, inlined
 from scalegp._numerics.search import LEAF, NEVER, Tree, root_span
-from scalegp._runtime.threads import in_parallel
+from scalegp._runtime.devices import in_parallel
 
 _FEWEST_QUERIES_A_TASK = 128
 # Enough to keep many threads busy. Handing out a task costs as much as dozens of short searches.

@@ -1,27 +1,43 @@
-"""A regular grid, cubic interpolation from it, and a stationary kernel on it.
+"""A regular grid, cubic interpolation from it, and the sums over the rows at its nodes.
+
+A regular grid, cubic interpolation from it, and a stationary kernel on it.
 
     f(x) = w(x)'u,      u ~ N(0, K)
 
 u is the function at the m nodes, and w has four weights along each axis (Keys, 1981). K is Toeplitz
 along each axis, so the FFT multiplies by it (Wilson and Nickisch, 2015).
+
+All that KISS-GP needs of the rows, from one pass (Yadav, Sheldon and Musco, 2021).
+
+With the interpolation weights W, the rows' noise variances in `Lam`, and `C = [H, y]`:
+
+    A = W' Lam^-1 W,      W' Lam^-1 C,      C' Lam^-1 C
 """
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from scipy import fft
+from scipy import fft, sparse
 from torch import Tensor
 
+from scalegp._runtime.memory import require_matrix
+from scalegp._runtime.progress import UNRECORDED, Entry, Tick, no_tick
+from scalegp._table.rows import Batch, Rows, Sums
+from scalegp.backends._base import trend_and_target
+from scalegp.backends._lowrank.weights import NOISE_FLOOR
+from scalegp.backends._problem import Prior
 from scalegp.kernels._covariance import Covariance
 
 # Two nodes share a point only if they are at most so many steps apart along every axis.
 REACH = 3
 # Nodes beyond the rows on each side. The cubic needs one, and the other keeps rounding harmless.
 _MARGIN = 2
+_WEIGHTS_AT_ONCE = 2**22
 
 
 def _cubic_weights(t: Tensor) -> Tensor:
@@ -134,3 +150,73 @@ def interpolation_error(grid: Grid, covariance: Covariance) -> float:
     points = torch.cat([X[:, None], grid.points(nodes.ravel().numpy()).unflatten(0, (2, -1))], 1)
     contrast = torch.cat([X.new_ones(2, 1), -weights], 1)[..., None]
     return float((contrast.mT @ covariance.matrix(points, points) @ contrast).mean())
+
+
+def require_grid(n_nodes: int, n_axes: int, remedy: str) -> None:
+    band = (2 * REACH + 1) ** n_axes
+    require_matrix(n_nodes, band, copies=8, what=f"A grid of {n_nodes:,} nodes", remedy=remedy)
+
+
+@torch.no_grad()
+def _of_chunk(grid: Grid, prior: Prior, batch: Batch) -> Sums:
+    noise = prior.noise_of(batch).clamp_min(NOISE_FLOOR)
+    nodes, weights = grid.weights(batch.X)
+    # Rows in the order of their nodes keep the sparse product in the cache.
+    order = nodes[:, 0].argsort()
+    roots = noise.rsqrt()[:, None]
+    starts = np.arange(len(nodes) + 1) * nodes.shape[1]
+    entries = (weights * roots)[order].ravel().numpy(), nodes[order].ravel().numpy(), starts
+    W = sparse.csr_array(entries, shape=(len(nodes), grid.size))
+    columns = (trend_and_target(prior, batch) * roots)[order]
+
+    A = (W.T @ W).tocoo()
+    from_node, to_node = (np.unravel_index(ends, grid.shape) for ends in A.coords)
+    steps = np.subtract(to_node, from_node) + REACH
+    band = np.zeros((grid.size, len(grid.band)))
+    band[A.coords[0], np.ravel_multi_index(steps, [2 * REACH + 1] * len(steps))] = A.data
+    return GridSums(
+        band=torch.from_numpy(band),
+        pulls=torch.from_numpy(W.T @ columns.numpy()),
+        gram=columns.T @ columns,
+        log_noise=noise.log().sum(),
+        n_rows=noise.new_tensor(len(noise)),
+    )
+
+
+class GridSums(NamedTuple):
+    """Sums over the rows.
+
+    Attributes:
+        band: (m, 7^k), the entries of A between each node and those of `Grid.band`.
+        pulls: (m, p + 1), the second product above.
+        gram: The third.
+    """
+
+    band: Tensor
+    pulls: Tensor
+    gram: Tensor
+    log_noise: Tensor
+    n_rows: Tensor
+
+    @classmethod
+    def of(
+        cls, grid: Grid, prior: Prior, rows: Rows, tick: Tick = no_tick, entry: Entry = UNRECORDED
+    ) -> "GridSums":
+        chunk = _WEIGHTS_AT_ONCE // 4 ** len(grid.axes)
+        return cls(*rows.map_add(partial(_of_chunk, grid, prior), chunk, tick, entry=entry))
+
+    def padded(self, grid: Grid, padding: np.ndarray) -> "GridSums":
+        """The same sums on `grid.padded(padding)`."""
+
+        def pad(by_node: Tensor) -> Tensor:
+            values = np.pad(by_node.numpy().reshape(*grid.shape, -1), [*padding, (0, 0)])
+            return torch.from_numpy(values.reshape(-1, by_node.shape[1]))
+
+        return self._replace(band=pad(self.band), pulls=pad(self.pulls))
+
+    def precision(self, grid: Grid) -> sparse.csr_array:
+        """A, (m, m)."""
+        nodes, places = np.nonzero(self.band.numpy())
+        others = nodes + grid.numbered(grid.band)[places]
+        values = self.band.numpy()[nodes, places]
+        return sparse.csr_array((values, (nodes, others)), shape=(grid.size, grid.size))

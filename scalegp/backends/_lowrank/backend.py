@@ -8,19 +8,21 @@ from typing import Any, ClassVar
 import torch
 
 from scalegp._bases.basis import Basis
-from scalegp._data.rows import Batch, Sums
 from scalegp._numerics.optimize import Trace, lbfgs
 from scalegp._runtime.memory import require_matrix
 from scalegp._runtime.progress import Tick, no_tick
-from scalegp.backends._base import Backend, Learned, Learner
-from scalegp.backends._lowrank.bound import full_objective
-from scalegp.backends._lowrank.learnable import Learnable
-from scalegp.backends._lowrank.minibatch import MinibatchTraining, Schedule
+from scalegp._table.rows import Batch, Sums
+from scalegp.backends._base import Backend, Learned, Learner, Posterior, State
+from scalegp.backends._lowrank.minibatch import MinibatchTraining, Schedule, full_objective
 from scalegp.backends._lowrank.posterior import WeightPosterior
-from scalegp.backends._lowrank.weights import NOISE_FLOOR, LinearModel, RowSums, fit_noise
-from scalegp.backends._posterior import Posterior, State
-from scalegp.backends._prior import Prior
-from scalegp.backends._problem import Problem
+from scalegp.backends._lowrank.weights import (
+    NOISE_FLOOR,
+    Learnable,
+    LinearModel,
+    RowSums,
+    fit_noise,
+)
+from scalegp.backends._problem import Prior, Problem
 
 _DEFAULT_ITERATIONS = 500
 

@@ -15,24 +15,24 @@ import torch
 from torch import Tensor
 
 from scalegp._bases.nystrom import NystromBasis
-from scalegp._data.rows import ArrayRows, Batch, Rows, Sums
 from scalegp._numerics.linalg import (
     ABSENT_NOISE,
     add_diagonal,
     solve_lower,
     solve_lower_transposed,
 )
-from scalegp._runtime.checkpoint import UNRECORDED, Entry
-from scalegp._runtime.progress import Tick, no_tick
+from scalegp._runtime.progress import UNRECORDED, Entry, Tick, no_tick
+from scalegp._table.rows import ArrayRows, Batch, Rows, Sums
+from scalegp.backends._base import trend_and_target
 from scalegp.backends._lowrank.decorrelated import Stencil, decorrelated_gram
-from scalegp.backends._lowrank.precision import (
+from scalegp.backends._lowrank.weights import (
     FLOAT32_ERROR,
     PROBE_ROWS,
+    LinearModel,
+    RowSums,
     gram_error,
     targets_fit_float32,
 )
-from scalegp.backends._lowrank.weights import LinearModel, RowSums
-from scalegp.backends._trend_estimate import trend_and_target
 from scalegp.kernels._covariance import Covariance, Factor
 from scalegp.kernels._profiles import Family
 

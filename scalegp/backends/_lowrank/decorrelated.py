@@ -15,7 +15,7 @@ import torch
 
 from scalegp._numerics.compiled import simd
 from scalegp._numerics.compiled.simd import SIMD_WIDTH, at, broadcast, compiled
-from scalegp._runtime.threads import in_parallel
+from scalegp._runtime.devices import in_parallel
 from scalegp.kernels._compiled_profiles import axis_share, correlation
 from scalegp.kernels._profiles import Family
 

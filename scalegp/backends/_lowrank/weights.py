@@ -9,7 +9,8 @@ sums only.
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
@@ -19,7 +20,6 @@ from scipy.optimize import minimize_scalar
 from torch import Tensor
 
 from scalegp._bases.basis import Basis
-from scalegp._data.rows import Batch, Rows, Sums
 from scalegp._numerics.linalg import (
     FactorisationError,
     cholesky,
@@ -29,13 +29,17 @@ from scalegp._numerics.linalg import (
     solve_lower,
     solve_lower_transposed,
 )
-from scalegp._runtime.checkpoint import UNRECORDED, Entry
+from scalegp._numerics.parameters import Parameter, ParameterVector
 from scalegp._runtime.memory import chunk_rows
-from scalegp._runtime.progress import Tick, no_tick
-from scalegp.backends._prior import Prior
+from scalegp._runtime.progress import UNRECORDED, Entry, Tick, no_tick
+from scalegp._table.rows import Batch, Rows, Sums
+from scalegp.backends._problem import Prior, Problem
 
 # As a share of y's variance. Below it the sums would lose their digits.
 NOISE_FLOOR = 1e-6
+PROBE_ROWS = 1024
+# The largest relative error that float32 may cause in a variance.
+FLOAT32_ERROR = 0.02
 
 
 class RowSums(NamedTuple):
@@ -188,3 +192,74 @@ def fit_noise(prior: Prior, sums: RowSums, n_with_prior: int) -> RowSums:
 
     bounds = vector.lower[place], vector.upper[place]
     return set_noise(minimize_scalar(loss, bounds=bounds, options={"xatol": 1e-4}).x)
+
+
+def gram_error(coarse: Tensor, fine: Tensor, copies: float) -> float:
+    """The worst relative error in a variance, from `copies` chunks with these lower grams."""
+    # Over the chunks of a whole pass, the sums grow linearly and their errors as a random walk.
+    error = mirror_lower(coarse - fine) * math.sqrt(copies)
+    whole_gram = torch.nn.functional.pad(fine * copies, (0, 1, 0, 1))  # with targets of 0
+    factor = Weights(whole_gram, len(fine)).factor
+    relative = solve_lower(factor, solve_lower(factor, error).T)
+    # The spectral norm of a random symmetric matrix, from its Frobenius norm.
+    return 2 * float(relative.norm()) / math.sqrt(len(fine))
+
+
+def targets_fit_float32(y: Tensor, noise: Tensor) -> bool:
+    """Whether the residuals survive in sums of squares, which a steep trend can dwarf."""
+    rounding = 4 * torch.finfo(torch.float32).eps
+    return float((y.square() / noise).mean()) * rounding < FLOAT32_ERROR
+
+
+def float32_is_safe(linear: LinearModel, sample: Batch, n_rows: int) -> bool:
+    """Whether the errors of float32 features would not matter, in a pass over `n_rows` rows."""
+    probe = sample.take(slice(PROBE_ROWS))
+    coarse = linear.basis.features(probe.X, torch.float32)
+    fine = linear.basis.features(probe.X, torch.float64)
+    noise, _ = linear.noise_terms(probe, linear.basis.residual_variance(probe.X, fine))
+    residual_error = ((coarse.square().sum(1) - fine.square().sum(1)) / noise).abs().mean()
+
+    coarse *= noise.rsqrt().float()[:, None]
+    fine *= noise.rsqrt()[:, None]
+    n_probes = n_rows / len(noise)
+    error = gram_error(lower_product(coarse, coarse), lower_product(fine, fine), n_probes)
+    features_survive = error < FLOAT32_ERROR and float(residual_error) < FLOAT32_ERROR
+    return features_survive and targets_fit_float32(probe.y, noise)
+
+
+@dataclass(frozen=True)
+class Learnable:
+    """`make_basis` gives the basis at the current parameters, for features of some precision.
+
+    `basis_parameters` are its own, such as inducing points. `absorbs` is as for `LinearModel`.
+    """
+
+    prior: Prior
+    make_basis: Callable[[torch.dtype], Basis]
+    absorbs: bool
+    basis_parameters: list[Parameter] = field(default_factory=list)
+
+    def at(self, dtype: torch.dtype) -> LinearModel:
+        """The model at the current parameters."""
+        return LinearModel(self.prior, self.make_basis(dtype), self.absorbs)
+
+    def vector(self, problem: Problem) -> ParameterVector:
+        """All that there is to learn: the prior, the likelihood's numbers and the basis."""
+        of_likelihood = problem.observations.parameters()
+        return self.prior.vector(problem.rows.count, *of_likelihood, *self.basis_parameters)
+
+    def noise_follows_from_sums(self, problem: Problem) -> bool:
+        """Whether a free noise is the same in every row, so that one pass gives the best one."""
+        return self.prior.noise.free and not self.absorbs and not problem.has_known_noise
+
+    @torch.no_grad()
+    def safe_dtype(self, precision: str, problem: Problem, sample: Batch) -> torch.dtype:
+        """Float32 if the job is large, and a `sample` shows that its errors would not matter."""
+        if precision == "float64":
+            return torch.float64
+        linear = self.at(torch.float32)
+        n_rows = problem.rows.count
+        is_large = n_rows * linear.basis.size**2 >= problem.tuning.low_rank.float32_from
+        return (
+            torch.float32 if is_large and float32_is_safe(linear, sample, n_rows) else torch.float64
+        )

@@ -15,11 +15,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from scalegp._numerics.compiled import simd
-from scalegp._numerics.compiled.cholesky import Factors, factorise
-from scalegp._numerics.compiled.simd import SIMD_WIDTH, at, broadcast, compiled, subroutine
+from scalegp._numerics.compiled.simd import (
+    SIMD_WIDTH,
+    Factors,
+    at,
+    broadcast,
+    compiled,
+    factorise,
+    subroutine,
+)
 from scalegp._numerics.linalg import ABSENT_NOISE
-from scalegp._runtime.threads import in_parallel
-from scalegp.backends._vecchia.formula import Formula
+from scalegp._runtime.devices import in_parallel
+from scalegp.backends._vecchia.likelihood import Formula
 from scalegp.kernels._compiled_profiles import axis_share, correlation
 from scalegp.kernels._profiles import Family
 

@@ -13,14 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scalegp._data.rows import Batch
-from scalegp.backends._trend_estimate import log_density
-from scalegp.backends._vecchia import blending
+from scalegp._table.rows import Batch
+from scalegp.backends._base import log_density
+from scalegp.backends._vecchia import kriging
 from scalegp.backends._vecchia.kriging import Estimate, Kriging
 from scalegp.backends._vecchia.likelihood import Evidence
-from scalegp.backends._vecchia.neighbours import Neighbourhood
+from scalegp.backends._vecchia.neighbours import Neighbourhood, View
 from scalegp.backends._vecchia.posterior import VecchiaPosterior
-from scalegp.backends._vecchia.views import View
 
 # With fewer rows, conditioning afresh takes a few hundredths of a second.
 _FEWEST_ROWS = 2000
@@ -115,7 +114,7 @@ class GrowingPosterior(VecchiaPosterior):
         has_more_for_gaps = self.width > self._n_near or self.multiscale
         if has_more_for_gaps and ratios.max() > self.gap_ratio:
             return super()._moments(X)
-        if self.blend and ratios.max() > blending.DEEP_RATIO:
+        if self.blend and ratios.max() > kriging.DEEP_RATIO:
             return super()._moments(X)
         return self._kriged(X, near)[:2]
 

@@ -14,22 +14,23 @@ import torch
 from torch import Tensor
 
 from scalegp._bases.fourier import PriorPaths, normal_like
-from scalegp._data.rows import Batch, Rows
-from scalegp._data.samples import places_of
-from scalegp._evaluation.folds import Folds
 from scalegp._numerics.search import NEVER
 from scalegp._runtime.memory import chunk_rows, require_matrix, spans
-from scalegp.backends._posterior import Means, Paths, Posterior, State
-from scalegp.backends._prior import Prior
-from scalegp.backends._trend_estimate import TrendEstimate, from_gram
-from scalegp.backends._vecchia import blending
+from scalegp._table.rows import Batch, Rows, places_of
+from scalegp._validation.folds import Folds
+from scalegp.backends._base import Means, Paths, Posterior, State, TrendEstimate, from_gram
+from scalegp.backends._problem import Prior
+from scalegp.backends._vecchia import kriging
 from scalegp.backends._vecchia.held_out import kriged_outside
-from scalegp.backends._vecchia.joint import joint_moments
-from scalegp.backends._vecchia.kriging import Estimate, Kriging, weighted_sums
+from scalegp.backends._vecchia.kriging import (
+    Estimate,
+    Kriging,
+    joint_moments,
+    kriged_terms,
+    weighted_sums,
+)
 from scalegp.backends._vecchia.likelihood import Evidence, evidence_of
-from scalegp.backends._vecchia.neighbours import Neighbourhood
-from scalegp.backends._vecchia.terms import kriged_terms
-from scalegp.backends._vecchia.views import OwnBars
+from scalegp.backends._vecchia.neighbours import Neighbourhood, OwnBars
 
 EVIDENCE_CONDITIONALS = 50_000
 # So many show how large a row's error is, at a small part of the cost of a prediction.
@@ -189,7 +190,7 @@ class VecchiaPosterior(Posterior):
         counts = np.full(len(X), self.width)
         if self._blends:
             # Near the edge of a gap, half the neighbours do as well in an eighth of the time.
-            counts[ratios <= blending.DEEP_RATIO] = max(self.width // 2, self._n_near)
+            counts[ratios <= kriging.DEEP_RATIO] = max(self.width // 2, self._n_near)
         groups = [np.flatnonzero(is_in_gap & (counts == k)) for k in np.unique(counts[is_in_gap])]
         neighbours = np.pad(near, ((0, 0), (0, self.width - self._n_near)), constant_values=-1)
         for group in groups:
@@ -283,7 +284,7 @@ class VecchiaPosterior(Posterior):
     @property
     def _blends(self) -> bool:
         rows = self.rows
-        has_a_lattice = not rows.is_shared and rows.points.shape[1] <= blending.MOST_AXES
+        has_a_lattice = not rows.is_shared and rows.points.shape[1] <= kriging.MOST_AXES
         return self.blend and has_a_lattice and self.width < self.count
 
     def _moments(self, X: Tensor, own: Estimate | None = None) -> tuple[Tensor, Tensor]:
@@ -293,12 +294,12 @@ class VecchiaPosterior(Posterior):
         points = self.rows.locate(X)
         near = self.rows.closest(points, self._n_near)
         ratios = self.rows.gap_ratios(points, near)
-        is_deep = ratios > blending.DEEP_RATIO
+        is_deep = ratios > kriging.DEEP_RATIO
         if not is_deep.any():
             return (own or self._estimate(X, near=near, ratios=ratios)[0])[:2]
         deep, others = np.flatnonzero(is_deep), np.flatnonzero(~is_deep)
         mean, variance = X.new_empty(len(X)), X.new_empty(len(X))
-        mean[deep], variance[deep] = blending.blended(
+        mean[deep], variance[deep] = kriging.blended(
             self.kriging, self.rows, X[deep], near[deep], self.width, self.multiscale
         )
         if own is not None:

@@ -11,9 +11,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from scalegp._numerics.compiled import simd
-from scalegp._numerics.compiled.cholesky import Factors, dot, factorise, solve_lower
-from scalegp._numerics.compiled.simd import SIMD_WIDTH, at, broadcast, compiled, subroutine
-from scalegp._runtime.threads import in_parallel
+from scalegp._numerics.compiled.simd import (
+    SIMD_WIDTH,
+    Factors,
+    at,
+    broadcast,
+    compiled,
+    dot,
+    factorise,
+    solve_lower,
+    subroutine,
+)
+from scalegp._runtime.devices import in_parallel
 from scalegp.backends._vecchia.conditionals import (
     Blocks,
     Points,
@@ -22,7 +31,7 @@ from scalegp.backends._vecchia.conditionals import (
     gather,
     krige,
 )
-from scalegp.backends._vecchia.formula import (
+from scalegp.backends._vecchia.likelihood import (
     NO_COLUMN,
     NO_DIRECTIONS,
     Directions,

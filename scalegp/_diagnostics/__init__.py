@@ -1,1 +1,0 @@
-"""Judging a fitted model, and comparing backends."""

@@ -1,1 +1,0 @@
-"""Drawing from arrays. These modules import Matplotlib, so callers import them late."""

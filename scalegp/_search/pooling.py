@@ -1,0 +1,294 @@
+"""Which rows to pool: those with equal inputs, or those of cells in which noise hides all else.
+
+Cells within which y is noise, found without a kernel.
+
+An analysis of variance doubles their width for as long as the means of the cells that merge differ
+by little more than noise would make them, and the scatter in a cell stays as it is in finer ones.
+What is lost is then a small share of the noise that is left in a cell's mean.
+
+That sees only what is smooth in every direction. Daily rain is new each day, and so passes for
+noise, yet it is shared by the stations of one day. So the scatter about the cells' means must also
+be uncorrelated along every set of axes.
+
+Cells for rows that are not in memory, by the same tests as for those that are.
+
+One pass sums the rows in cells as fine as memory allows, and the analysis of variance in `cells.py`
+starts from those. A second pass sums them in the cells that it chose.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import combinations
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from scalegp._numerics.grid import Level, NestedCells, label_rows, may_repeat
+from scalegp._runtime.memory import TooLargeError
+from scalegp._search import thresholds
+from scalegp._table.pools import CellSums, EvenPools, Pools, have_noise
+from scalegp._table.rows import ArrayRows, Batch
+from scalegp.backends._base import Backend
+from scalegp.backends._problem import LEAST_LEARNED_NOISE, Problem
+from scalegp.backends._vecchia.backend import require_room
+
+_MOST_HALVINGS = 24
+
+
+class _Scatter(NamedTuple):
+    """A sum of squares about the means of cells, and its degrees of freedom."""
+
+    squares: float
+    freedom: int
+
+    @property
+    def variance(self) -> float:
+        return self.squares / self.freedom
+
+
+def _share_of_width(scatters: list[_Scatter], n_merged: int, n_axes: int) -> float:
+    """How much of their width the last cells may keep, of which `n_merged` have several children.
+
+    `scatters` are those of each width so far.
+    """
+    before, last = scatters[-2:]
+    # How far the children differ beyond noise, in squared standard errors for each cell.
+    excess = (last.squares / before.variance - last.freedom) / n_merged
+    # A rough function adds a little at every doubling, and no neighbour gives that back.
+    inflation = max(
+        last.variance / scatter.variance - 1 - 2 * math.sqrt(2 / scatter.freedom)
+        for scatter in scatters
+        if scatter.freedom >= thresholds.SOUND_SCATTER * last.freedom
+    )
+    # For a smooth function they grow as `width^(d + 2)` and `width^2`.
+    by_excess = max(excess / thresholds.CELL_EXCESS, 1) ** (-1 / (n_axes + 2))
+    by_inflation = max(inflation / thresholds.NOISE_INFLATION, 1) ** (-1 / 2)
+    return min(by_excess, by_inflation)
+
+
+def widest_cells(X: np.ndarray, y: np.ndarray) -> float | None:
+    """The width of the widest cells within which y (n,) looks like noise, if there are any."""
+    cells = NestedCells(X)
+    levels = cells.levels(len(y) - thresholds.SCATTER_FOR_CELLS)
+    return _widest(levels, y[cells.order], np.ones(len(y)), float(y @ y), X.shape[1])
+
+
+def widest_from(finest: CellSums) -> float | None:
+    """The same, from the sums of the finest cells to consider. They count from 0 on every axis."""
+    indices = finest.indices.numpy().T
+    cells = NestedCells(indices, step=1.0)
+    levels = (
+        Level(level.width * finest.cell_width, level.starts)
+        for level in cells.levels(finest.n_rows - thresholds.SCATTER_FOR_CELLS)
+    )
+    sizes, sums, squares = finest.totals[:3, cells.order].numpy()
+    width = _widest(levels, sums, sizes, float(squares.sum()), indices.shape[1])
+    # Nothing finer has vouched for the finest cells themselves.
+    return width if width is not None and width > finest.cell_width else None
+
+
+def _widest(
+    levels: Iterator[Level], sums: np.ndarray, sizes: np.ndarray, all_squares: float, n_axes: int
+) -> float | None:
+    """`sums` of y and `sizes` are those of what the first level joins."""
+    n_rows = round(sizes.sum())
+    scatters: list[_Scatter] = []
+    width = None
+    for level in levels:
+        n_merged = int(np.sum(np.diff(level.starts, append=len(sums)) > 1))
+        sums = np.add.reduceat(sums, level.starts)
+        sizes = np.add.reduceat(sizes, level.starts)
+        scatters.append(_Scatter(all_squares - float(sums**2 @ (1 / sizes)), n_rows - len(sums)))
+        if scatters[-1].squares <= 0:
+            return None
+        can_compare = len(scatters) > 1 and n_merged > 0
+        share = _share_of_width(scatters, n_merged, n_axes) if can_compare else 1.0
+        are_full = n_rows / len(sums) * share**n_axes >= thresholds.LEAST_ROWS_A_CELL
+        if share < 1:
+            return level.width * share if are_full and share > 0.5 else width
+        if len(sums) < thresholds.FEWEST_CELLS:
+            break
+        if are_full:
+            width = level.width
+    return width
+
+
+def _rows_in_slab(X: np.ndarray, axes: list[int]) -> np.ndarray:
+    """The rows that are closest to a typical one along `axes`, wherever they lie along the rest."""
+    if len(X) <= thresholds.SLAB_ROWS:
+        return np.arange(len(X))
+    centre = np.quantile(X[:: len(X) // thresholds.SLAB_ROWS], 0.5, axis=0, method="lower")
+    distances = np.zeros(len(X))
+    for axis in axes:
+        np.maximum(distances, np.abs(X[:, axis] - centre[axis]), out=distances)
+    return np.argpartition(distances, thresholds.SLAB_ROWS)[: thresholds.SLAB_ROWS]
+
+
+def _paths(X: np.ndarray) -> Iterator[np.ndarray]:
+    """Sequences of rows, in each of which a row all but shares some of its inputs with the next."""
+    every_axis = list(range(X.shape[1]))
+    rows = _rows_in_slab(X, every_axis)
+    yield rows[NestedCells(X[rows]).order]
+    for n_shared in range(1, len(every_axis)):
+        for shared in combinations(every_axis, n_shared):
+            rows = _rows_in_slab(X, list(shared))
+            for stretch in thresholds.STRETCHES:
+                factors = np.where(np.isin(every_axis, shared), stretch, 1)
+                yield rows[NestedCells(X[rows] * factors).order]
+
+
+def hide_signal(cells: EvenPools, rows: Batch, cell_of_row: np.ndarray) -> bool:
+    """Whether the scatter of some `rows` about the `cells`' means is correlated along a path."""
+    X, y = rows.X.cpu().numpy(), rows.y.cpu().numpy()
+    means = cells.plain_means
+    allowed = thresholds.HIDDEN_SIGNAL * cells.count / cells.n_rows
+    for path in _paths(X):
+        labels = cell_of_row[path]
+        scatter = y[path] - means[labels]
+        # Taking off a cell's mean leaves its rows with this much covariance, negated.
+        induced = scatter**2 / (cells.sizes[labels] - 1).clip(min=1)
+        for lag in thresholds.SCATTER_LAGS:
+            share_a_cell = labels[lag:] == labels[:-lag]
+            products = scatter[lag:] * scatter[:-lag] + share_a_cell * induced[lag:]
+            chance = thresholds.CLEAR_CORRELATION * np.linalg.norm(products)
+            if abs(products.sum()) > allowed * (scatter @ scatter) + chance:
+                return True
+    return False
+
+
+def _occupied(X: np.ndarray, width: float) -> float:
+    """How many cells all the rows fill, from a sample X (n, d) of them (Chao, 1984)."""
+    sizes = np.bincount(label_rows((X // width).astype(np.int64)))
+    n_single, n_double = np.sum(sizes == 1), np.sum(sizes == 2)
+    return len(sizes) + float(n_single * (n_single - 1)) / (2 * n_double + 2)
+
+
+def in_cells(problem: Problem, width: float, origin: np.ndarray | float = 0.0) -> CellSums:
+    entry = problem.checkpoint.entry("cells")
+    with problem.progress.stage("Pooling the rows", problem.rows.count, "row") as tick:
+        return CellSums.of(problem.rows, width, origin, tick, entry)
+
+
+def widest_streamed_cells(problem: Problem) -> float | None:
+    """As `cells.widest_cells`."""
+    assert problem.box is not None
+    lowest, highest = (corner.cpu().numpy() for corner in problem.box)
+    sample = problem.rows.sample(thresholds.CELL_SAMPLE, problem.seed).X.cpu().numpy() - lowest
+    # A little more, or the highest row would have a cell to itself.
+    side = float((highest - lowest).max()) * 2**_MOST_HALVINGS / (2**_MOST_HALVINGS - 1) or 1.0
+    most = min(thresholds.FINEST_CELLS, 4 * problem.rows.count)
+    width = side
+    while width > side / 2**_MOST_HALVINGS and _occupied(sample, width / 2) <= most:
+        width /= 2
+    try:
+        return widest_from(in_cells(problem, width, lowest))
+    except TooLargeError:
+        return None
+
+
+@torch.no_grad()
+def _kernel_allows(problem: Problem, width: float) -> bool:
+    """Whether the kernel takes a cell's centroid, and, if it is held, hardly varies in a cell."""
+    if problem.kernel is None:
+        return True
+    covariance = problem.bind(problem.kernel).covariance
+    if covariance.terms() is None:
+        return False
+    X = problem.sample.X[:100]
+    pairs = torch.stack([X, X + width / 2], 1)
+    matrices = covariance.matrix(pairs, pairs)
+    correlation = matrices[:, 0, 1].mean() / matrices[:, 0, 0].mean()
+    return problem.optimize or float(correlation) > thresholds.CELL_CORRELATION
+
+
+def _may_have_cells(problem: Problem) -> bool:
+    has_few_columns = problem.sample.X.shape[1] <= thresholds.CELL_COLUMNS
+    # A slope that few rows fix must not be averaged away.
+    has_no_slopes = problem.kernel_columns is None
+    return problem.rows.count >= thresholds.CELLS_FROM and has_few_columns and has_no_slopes
+
+
+def _cells_by_noise(problem: Problem) -> Pools | None:
+    if not _may_have_cells(problem):
+        return None
+    data = problem.data
+    width = widest_cells(data.X.cpu().numpy(), data.y.cpu().numpy())
+    if width is None or not _kernel_allows(problem, width):
+        return None
+    pools = Pools(data, width)
+    return None if hide_signal(pools, data, pools.labels) else pools
+
+
+def streamed_pools(problem: Problem, pooling: str | float) -> CellSums | None:
+    """Cells that stand for the rows without loading them, if there are any such."""
+    if problem.noise == 0 or problem.has_known_noise:
+        return None
+    if not isinstance(pooling, str):
+        return in_cells(problem, float(pooling))
+    if pooling != "auto" or not _may_have_cells(problem):
+        return None
+    width = widest_streamed_cells(problem)
+    if width is None or not _kernel_allows(problem, width):
+        return None
+    pools = in_cells(problem, width)
+    sample = problem.rows.sample(problem.rows.reservoir.count, problem.seed)
+    labels = pools.labels_of(sample.X.cpu().numpy())
+    return None if hide_signal(pools, sample, labels) else pools
+
+
+def has_room(problem: Problem) -> bool:
+    """Whether Vecchia could hold every row."""
+    try:
+        require_room(problem)
+    except TooLargeError:
+        return False
+    return True
+
+
+def choose_pools(problem: Problem, backend: Backend) -> EvenPools | None:
+    """The pools to fit in place of the rows, if any."""
+    pooling = backend._pooling
+    if pooling == "none":
+        return None
+    # Rows that stay far too many for the exact GP are refused without being read.
+    is_hopeless = backend._size is None and problem.rows.count > thresholds.EXACT_GIVEN_UP_TO
+    if is_hopeless and not may_repeat(problem.sample.X.cpu().numpy()):
+        return None
+    is_roomy = has_room(problem)
+    if problem.rows.is_streamed and (problem.rows.count > thresholds.LOADED_UP_TO or not is_roomy):
+        streamed = streamed_pools(problem, pooling)
+        if streamed is not None:
+            return streamed
+    if not is_roomy or not have_noise(problem.data, problem.noise):
+        return None
+
+    pools = _cells_by_noise(problem) if pooling == "auto" else None
+    if pools is None:
+        pools = Pools(problem.data, None if isinstance(pooling, str) else float(pooling))
+    are_cells = pools.cell_width is not None
+    leaves_enough = pools.count > problem.trend.size
+    is_wanted = pools.are_worth_it or (are_cells and pools.degrees_of_freedom > 0)
+    return pools if leaves_enough and is_wanted else None
+
+
+def on_pools(problem: Problem, pools: EvenPools | None) -> Problem:
+    """The problem whose rows are the means of `pools`."""
+    if pools is None:
+        return problem
+    if problem.noise is None:
+        noise = max(pools.rough_noise(), LEAST_LEARNED_NOISE)
+    else:
+        noise = problem.noise / problem.scaling.target.variance_unit
+    return replace(problem, rows=ArrayRows.of(pools.means(noise)), pools=pools)
+
+
+def describe(pools: EvenPools) -> str:
+    n_rows = pools.n_rows
+    if pools.cell_width is None:
+        return f"The {n_rows:,} rows are pooled at their {pools.count:,} distinct inputs."
+    return (
+        f"The {n_rows:,} rows are pooled in {pools.count:,} cells, {pools.cell_width:.3g} standard "
+        "deviations of each input wide."
+    )

@@ -1,0 +1,338 @@
+"""Checks of the user's arrays, with errors that name the cause and the remedy."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_array, column_or_1d, validate_data
+
+from scalegp._runtime.devices import on_host
+from scalegp._runtime.memory import chunk_rows, spans
+from scalegp._table import columns
+from scalegp._table.columns import Column
+from scalegp._table.rows import Extras
+from scalegp._table.scaling import named_north_first
+from scalegp.sources import Parquet
+
+# Float32 is kept as it is, since rows are cast one chunk at a time.
+_FLOATS = (np.float64, np.float32)
+_ORDER = "With geographic=True the first two columns are longitude, then latitude."
+_FITTED_TO_NUMBERS = "Pass numbers; or, for a GP to read labels, fit it to a table that has them."
+DROP_OR_FILL = "Drop or fill those rows."
+GIVE_VARIANCES = "Give variances, in squared units of y."
+FOR_TEXT_IN_Y = "For classes, use GPClassifier. For a value such as <0.5, give 0.5 and censored=."
+
+
+class Marked(NamedTuple):
+    """The first cell that a test marks, counted from 0, and how many rows have such a cell."""
+
+    row: int
+    column: int
+    value: float
+    n_rows: int
+
+
+def find_marked(values: np.ndarray, test: Callable[[np.ndarray], np.ndarray]) -> Marked | None:
+    """The cells of `values` (n,) or (n, c) for which `test` is true, if there are any.
+
+    The test sees a chunk of rows at a time, so a memory-mapped array is never loaded whole.
+    """
+    table = values[:, None] if values.ndim == 1 else values
+    first = None
+    n_rows = 0
+    for part in spans(len(table), chunk_rows(table[:1].size)):
+        marks = test(table[part])
+        if not marks.any():
+            continue
+        marks = marks.reshape(len(marks), -1)
+        n_rows += int(np.count_nonzero(marks.any(axis=1)))
+        if first is None:
+            row, column = np.argwhere(marks)[0].tolist()
+            first = (part.start + row, column)
+    if first is None:
+        return None
+    row, column = first
+    return Marked(row, column, float(table[row].flat[column]), n_rows)
+
+
+# Which finite values each extra cannot take.
+_IS_IMPOSSIBLE: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "noise_var": lambda variances: variances < 0,
+    "exposure": lambda exposures: exposures <= 0,
+    "censored": lambda marks: ~np.isin(marks, (-1, 0, 1)),
+}
+
+
+def find_bad_cells(
+    values: np.ndarray, *, extras: Sequence[str] = (), n_with_gaps: int = 0
+) -> Marked | None:
+    """The cells of `values` (n,) or (n, c) that are not finite, or that an extra cannot take.
+
+    `extras` names the last columns. The first `n_with_gaps` columns may hold NaN.
+    """
+
+    def is_bad(part: np.ndarray) -> np.ndarray:
+        marks = ~np.isfinite(part)
+        if n_with_gaps and marks.any():
+            marks[:, :n_with_gaps] &= ~np.isnan(part[:, :n_with_gaps])
+        for column, name in enumerate(extras, -len(extras)):
+            marks[:, column] |= _IS_IMPOSSIBLE[name](part[:, column])
+        return marks
+
+    return find_marked(values, is_bad)
+
+
+def _refusal(complaint: str, values: np.ndarray, where: Marked, remedy: str) -> ValueError:
+    """The error that says where the marked cells of `values` are."""
+    rows = "1 row" if where.n_rows == 1 else f"{where.n_rows} rows"
+    place = f"row {where.row}" if values.ndim == 1 else f"row {where.row}, column {where.column}"
+    return ValueError(f"{complaint} in {rows}; the first is {place} (from 0). {remedy}")
+
+
+def _reject_bad_cells(values: np.ndarray, name: str) -> None:
+    if where := find_bad_cells(values):
+        raise _refusal(f"{name} has NaN or infinite values", values, where, DROP_OR_FILL)
+
+
+def as_numbers(values: Any, name: str, remedy: str) -> Any:
+    """A table with its text read as numbers, or an array that converts to them.
+
+    Dates would pass as counts of whatever unit they are stored in, so they are refused.
+    """
+    if columns.is_table(values):
+        if not columns.not_numeric(values):
+            return values
+        frame = columns.as_frame(values)
+        cells = columns.read_frame((Column(),) * frame.shape[1], frame)
+        return pd.DataFrame(cells, frame.index, frame.columns)
+    kind = getattr(getattr(values, "dtype", None), "kind", "f")
+    if kind in "mM":
+        raise ValueError(f"{name} holds dates or times. Convert them to numbers, such as days.")
+    if kind in "OSUT":
+        try:
+            np.asarray(values, dtype=float)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"{name} is not all numbers ({error}). {remedy}") from None
+    return values
+
+
+def require_same_order(X: Any, values: Any, name: str) -> None:
+    """Rows are paired by position, as in scikit-learn, where pandas would pair them by label."""
+    if not (isinstance(X, pd.DataFrame) and isinstance(values, pd.Series | pd.DataFrame)):
+        return
+    if not X.index.equals(values.index) and Counter(X.index) == Counter(values.index):
+        raise ValueError(
+            f"X and {name} have the same index labels in different orders. Pass "
+            f"{name}.loc[X.index] to pair them by label, or {name}.to_numpy() to pair them by "
+            "position."
+        )
+
+
+def _reject_masked(values: Any, name: str) -> None:
+    """Conversion would drop the mask, and fit whatever fill value lies under it."""
+    if not np.ma.isMaskedArray(values) or values.ndim == 0:
+        return
+    mask = np.ma.getmaskarray(values)
+    if where := find_marked(mask, np.asarray):
+        raise _refusal(f"{name} has masked values", mask, where, DROP_OR_FILL)
+
+
+def _check_name_order(estimator: BaseEstimator, X: Any) -> None:
+    """scikit-learn refuses the right columns in the wrong order too, but gives no remedy."""
+    expected = list(getattr(estimator, "feature_names_in_", ()))
+    received = list(getattr(X, "columns", expected))
+    has_same_names = sorted(map(str, received)) == sorted(expected)
+    if expected and has_same_names and received != expected:
+        raise ValueError(
+            "The feature names should match those that were passed during fit.\n"
+            "Feature names must be in the same order as they were in fit.\n"
+            f"Expected {expected}, received {received}. Pass X[{expected}]."
+        )
+
+
+def _dtypes(values: Any) -> Any:
+    """Converting a memory-mapped array would load it, so it keeps its type."""
+    return "numeric" if isinstance(values, np.memmap) else _FLOATS
+
+
+def _is_ready(estimator: BaseEstimator, X: Any) -> bool:
+    """Whether scikit-learn's checks, which take longer than one prediction, would pass X as is."""
+    is_plain = type(X) is np.ndarray and X.ndim == 2 and X.dtype == np.float64
+    fitted = vars(estimator)
+    expects_names = "feature_names_in_" in fitted
+    return is_plain and not expects_names and X.shape[1] == fitted.get("n_features_in_")
+
+
+def _check_angle(degrees: np.ndarray, name: str, limit: int, located: bool) -> None:
+    where = find_marked(degrees, lambda part: np.abs(part) > limit)
+    if where is None:
+        return
+    complaint = f"X has a {name} outside -{limit} to {limit} degrees"
+    if located:
+        raise _refusal(complaint, degrees, where, _ORDER)
+    raise ValueError(f"{complaint}. {_ORDER}")
+
+
+def check_angles(X: np.ndarray, *, located: bool = True) -> None:
+    """Refuse X (n, d) unless it starts with a longitude and a latitude, in degrees.
+
+    `located` says that the rows of X are numbered as in the user's table.
+    """
+    _check_angle(X[:, 1], "latitude", 90, located)
+    _check_angle(X[:, 0], "longitude", 720, located)
+
+
+def _check_geographic(estimator: BaseEstimator, X: np.ndarray) -> None:
+    if X.shape[1] < 2:
+        raise ValueError(f"X has 1 feature(s). {_ORDER}")
+    names = list(getattr(estimator, "feature_names_in_", ()))
+    if names and named_north_first(*names[:2]):
+        raise ValueError(f"X starts with the columns {names[:2]}. {_ORDER} Swap them.")
+
+
+def columns_with_gaps(X: np.ndarray) -> np.ndarray:
+    """Which columns (d,) of X (n, d) hold NaN. A memory-mapped array is never loaded whole."""
+    found = np.zeros(X.shape[1], bool)
+    for part in spans(len(X), chunk_rows(X.shape[1])):
+        marks = np.isnan(X[part])
+        if marks.any():
+            found |= marks.any(axis=0)
+    return found
+
+
+def require_in_memory(X: Any) -> None:
+    if isinstance(X, Parquet):
+        raise TypeError(
+            "A Parquet source serves GPRegressor's fit, partial_fit, evaluate and calibrate. Here, "
+            "pass an array or a DataFrame; the command `scalegp predict` streams a file."
+        )
+
+
+def check_cells(X: np.ndarray, *, geographic: bool, gaps: bool) -> None:
+    """Refuse X (n, d) if it is empty or has impossible values. NaN is one unless `gaps`."""
+    if not len(X):
+        raise ValueError(f"X has no rows: 0 sample(s) (shape={X.shape}). Give at least one.")
+    if not gaps:
+        _reject_bad_cells(X, "X")
+    elif where := find_marked(X, np.isinf):
+        raise _refusal("X has infinite values", X, where, "Drop those rows, or mark gaps with NaN.")
+    if geographic:
+        check_angles(X)
+
+
+def check_inputs(
+    estimator: BaseEstimator, X: Any, *, reset: bool, geographic: bool, gaps: bool = False
+) -> np.ndarray:
+    """X as numbers (n, d) with the columns that the estimator was fitted on."""
+    require_in_memory(X)
+    if not _is_ready(estimator, X):
+        X = on_host(X)
+        if not reset:
+            _check_name_order(estimator, X)
+        _reject_masked(X, "X")
+        X = as_numbers(X, "X", _FITTED_TO_NUMBERS)
+        checks = {"dtype": _dtypes(X), "ensure_all_finite": False, "ensure_min_samples": 0}
+        X = validate_data(estimator, X, reset=reset, **checks)
+    if geographic:
+        _check_geographic(estimator, X)
+    check_cells(X, geographic=geographic, gaps=gaps)
+    return X
+
+
+def require_target(y: Any) -> None:
+    if y is None:
+        raise ValueError("The model requires y to be passed, but the target y is None.")
+
+
+def require_length(y: np.ndarray, n_rows: int) -> None:
+    if len(y) != n_rows:
+        raise ValueError(
+            f"X has {n_rows} rows but y has {len(y)}: inconsistent numbers of samples. "
+            "Give one target per row."
+        )
+
+
+def check_target(y: Any, n_rows: int) -> np.ndarray:
+    """y as a finite float vector (n,)."""
+    require_target(y)
+    y = on_host(y)
+    _reject_masked(y, "y")
+    y = as_numbers(y, "y", FOR_TEXT_IN_Y)
+    y = check_array(
+        y, ensure_2d=False, dtype=_dtypes(y), ensure_all_finite=False, ensure_min_samples=0
+    )
+    if y.ndim == 2 and y.shape[1] > 1:
+        raise ValueError(
+            f"y has shape {y.shape}, but one target is needed here. Pass one of its columns."
+        )
+    if y.ndim != 1:
+        y = column_or_1d(y, warn=True)
+    require_length(y, n_rows)
+    _reject_bad_cells(y, "y")
+    return y
+
+
+def check_noise_var(noise_var: Any, n_rows: int) -> np.ndarray | None:
+    """Known noise variances (n,), from one number or one per row."""
+    if noise_var is None:
+        return None
+    values = _one_for_each_row(noise_var, "noise_var", n_rows)
+    if values.dtype == bool:
+        raise ValueError("noise_var has the type bool. Give a variance for each row.")
+    _reject_bad_cells(values, "noise_var")
+    if where := find_marked(values, lambda variances: variances < 0):
+        raise _refusal("noise_var is negative", values, where, GIVE_VARIANCES)
+    return values
+
+
+def _one_for_each_row(given: Any, name: str, n_rows: int) -> np.ndarray:
+    """Numbers (n,), from one or one per row."""
+    _reject_masked(given, name)
+    values = np.asarray(on_host(given))
+    if values.dtype.kind not in "biuf" or values.shape not in ((), (n_rows,), (n_rows, 1)):
+        raise ValueError(
+            f"{name} has shape {values.shape} and type {values.dtype}. Give one number, or "
+            f"one for each of the {n_rows} rows."
+        )
+    return np.broadcast_to(values.reshape(-1), n_rows)
+
+
+def _check_exposure(exposure: Any, n_rows: int) -> np.ndarray:
+    values = _one_for_each_row(exposure, "exposure", n_rows).astype(float)
+    wrong = np.flatnonzero(~(np.isfinite(values) & (values > 0)))
+    if len(wrong):
+        raise ValueError(
+            f"exposure must be above 0, but is {values[wrong[0]]:g} in row {wrong[0]} (from 0). "
+            "A row without any exposure says nothing, so drop it."
+        )
+    return values
+
+
+def _check_censored(censored: Any, n_rows: int) -> np.ndarray | None:
+    """The marks (n,), or None if no row has one."""
+    values = _one_for_each_row(censored, "censored", n_rows)
+    if values.dtype == bool or not np.isin(values, (-1, 0, 1)).all():
+        raise ValueError(
+            "censored must be -1 where the true value is at most y, 0 where it is y, and 1 where "
+            "it is at least y. For a mask of the rows below a limit, pass np.where(mask, -1, 0)."
+        )
+    return values.astype(float) if values.any() else None
+
+
+def given_extras(**arguments: Any) -> Extras:
+    return {name: given for name, given in arguments.items() if given is not None}
+
+
+def check_extras(X: Any, extras: Extras, n_rows: int) -> Extras:
+    """An array (n,) for each of the extras of the rows X, from one number or one per row."""
+    checks = {
+        "noise_var": check_noise_var,
+        "exposure": _check_exposure,
+        "censored": _check_censored,
+    }
+    for name, given in extras.items():
+        require_same_order(X, given, name)
+    return given_extras(**{name: checks[name](given, n_rows) for name, given in extras.items()})

@@ -1,0 +1,334 @@
+"""Sums over scored rows, which add across chunks and machines, and the report that they give.
+
+    mean = sum(t) / n,      standard error = sqrt((sum(t^2) / n - mean^2) / (n - 1))
+
+for each row's term t of a score. The RMSE's standard error is the mean square's over `2 RMSE`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from scalegp._numerics.scores import interval_score
+from scalegp._validation.hold_out import ANY_ROWS, Scope
+from scalegp._validation.report import LEVEL, Group, Report
+from scalegp.likelihoods._predictive import Predictive
+
+_FEWEST_A_GROUP = 50
+_WIDTH_GROUPS = 5
+_HALVINGS = 3
+_LEVELS = np.append(np.arange(1, 20) / 20, 0.99)
+_PIT_BINS = 20
+
+
+class Grouping(Protocol):
+    """`by` names the kind of grouping, and `labels` its groups."""
+
+    @property
+    def by(self) -> str: ...
+
+    @property
+    def labels(self) -> list[str]: ...
+
+    def __call__(self, X: np.ndarray, width: np.ndarray) -> np.ndarray:
+        """Each row's place (n,) in `labels`, from its inputs (n, d) and its interval's width."""
+
+
+@dataclass(frozen=True)
+class BySpread:
+    """Fifths by the width of the 95% interval. `edges` (groups + 1,) are in the units of y."""
+
+    edges: np.ndarray
+    by = "spread"
+
+    @classmethod
+    def of(cls, width: np.ndarray) -> "BySpread":
+        count = max(min(_WIDTH_GROUPS, len(width) // _FEWEST_A_GROUP), 1)
+        return cls(np.quantile(width, np.linspace(0, 1, count + 1)))
+
+    @property
+    def labels(self) -> list[str]:
+        return [f"width {low:.4g} to {high:.4g}" for low, high in pairwise(self.edges)]
+
+    def __call__(self, X: np.ndarray, width: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self.edges[1:-1], width)
+
+
+class _Box(NamedTuple):
+    """The points with `low < x <= high`. Both are (d,), and infinite where there is no cut."""
+
+    low: np.ndarray
+    high: np.ndarray
+
+    def holds(self, X: np.ndarray) -> np.ndarray:
+        return np.all((self.low < X) & (self.high >= X), axis=1)
+
+    def cut(self, column: int, value: float) -> tuple["_Box", "_Box"]:
+        """The parts below and above."""
+        below = _Box(self.low, self.high.copy())
+        above = _Box(self.low.copy(), self.high)
+        below.high[column] = value
+        above.low[column] = value
+        return below, above
+
+    def label(self, names: list[str]) -> str:
+        limits = []
+        for name, low, high in zip(names, self.low, self.high, strict=True):
+            if np.isfinite(low) and np.isfinite(high):
+                limits.append(f"{low:.6g} < {name} <= {high:.6g}")
+            elif np.isfinite(low):
+                limits.append(f"{name} > {low:.6g}")
+            elif np.isfinite(high):
+                limits.append(f"{name} <= {high:.6g}")
+        return ", ".join(limits) or "everywhere"
+
+
+@dataclass(frozen=True)
+class ByRegion:
+    """Up to eight boxes, made by halving the rows. `names` are those of the columns."""
+
+    boxes: list[_Box]
+    names: list[str]
+    by = "region"
+
+    @classmethod
+    def of(cls, X: np.ndarray, names: list[str], relevance: np.ndarray) -> "ByRegion":
+        """Cuts go across the column of X (n, d) whose std times its `relevance` (d,) is largest."""
+
+        def halve(rows: np.ndarray, box: _Box, halvings: int) -> list[_Box]:
+            if halvings == 0 or not relevance.any():
+                return [box]
+            column = int(np.argmax(rows.std(0) * relevance))
+            middle = np.median(rows[:, column])
+            is_below = rows[:, column] <= middle
+            n_below = np.count_nonzero(is_below)
+            if min(n_below, len(rows) - n_below) < _FEWEST_A_GROUP:
+                return [box]
+            below, above = box.cut(column, middle)
+            return [
+                *halve(rows[is_below], below, halvings - 1),
+                *halve(rows[~is_below], above, halvings - 1),
+            ]
+
+        unbounded = np.full(X.shape[1], np.inf)
+        return cls(halve(X, _Box(-unbounded, unbounded), _HALVINGS), names)
+
+    @property
+    def labels(self) -> list[str]:
+        return [box.label(self.names) for box in self.boxes]
+
+    def __call__(self, X: np.ndarray, width: np.ndarray) -> np.ndarray:
+        return np.argmax([box.holds(X) for box in self.boxes], axis=0)
+
+
+@dataclass(frozen=True)
+class ByLabel:
+    """The user's labels, for all the rows at once. `places` (n,) are positions in `labels`."""
+
+    labels: list[str]
+    places: np.ndarray
+    by = "label"
+
+    @classmethod
+    def of(cls, labels: ArrayLike, n_rows: int) -> "ByLabel":
+        values = np.asarray(labels)
+        if values.shape != (n_rows,):
+            given = labels if values.ndim == 0 else values.shape
+            raise ValueError(
+                f'groups must be "spread", "region" or one label for each of the {n_rows} rows, '
+                f"not {given!r}."
+            )
+        if values.dtype == object:
+            values = values.astype(str)  # mixed objects cannot be sorted
+        distinct, places = np.unique(values, return_inverse=True)
+        return cls([str(label) for label in distinct], places)
+
+    def __call__(self, X: np.ndarray, width: np.ndarray) -> np.ndarray:
+        return self.places
+
+
+class Scored(NamedTuple):
+    """Each row's terms of the scores, all (n,). The interval is the 95% one.
+
+    `pit` is the predictive distribution function at y.
+    """
+
+    y: np.ndarray
+    squared_error: np.ndarray
+    absolute_error: np.ndarray
+    nll: np.ndarray
+    crps: np.ndarray
+    covered: np.ndarray
+    interval_score: np.ndarray
+    pit: np.ndarray
+    width: np.ndarray
+
+    @classmethod
+    def of(cls, y: np.ndarray, predictive: Predictive) -> "Scored":
+        lower, upper = predictive.interval(LEVEL)
+        error = y - predictive.mean
+        pit = predictive.pit(y)
+        return cls(
+            y=y,
+            squared_error=error**2,
+            absolute_error=np.abs(error),
+            nll=-predictive.log_density(y),
+            crps=predictive.crps(y),
+            covered=(lower <= y) & (y <= upper),
+            interval_score=interval_score(y, lower, upper, LEVEL),
+            pit=pit,
+            width=upper - lower,
+        )
+
+
+class _Columns(NamedTuple):
+    """The order in which the terms are summed. `one` counts the rows."""
+
+    one: np.ndarray
+    target: np.ndarray
+    squared_error: np.ndarray
+    absolute_error: np.ndarray
+    nll: np.ndarray
+    crps: np.ndarray
+    covered: np.ndarray
+    interval_score: np.ndarray
+
+    def scores(self) -> dict[str, float]:
+        """One number a column, by the report's names. "rmse" has yet to have its root taken."""
+        return {
+            "rmse": float(self.squared_error),
+            "mae": float(self.absolute_error),
+            "nll": float(self.nll),
+            "crps": float(self.crps),
+            "coverage": float(self.covered),
+            "interval_score": float(self.interval_score),
+        }
+
+
+class _Sums(NamedTuple):
+    """What a report needs of its rows. It travels as a flat list of arrays, which add.
+
+    Attributes:
+        totals: Of each of `_Columns`.
+        squares: Of their squares.
+        inside: The rows inside their interval, at each of `_LEVELS`.
+        pit: The rows in each bin of the PIT.
+        tables: For each grouping (groups, 3): the rows, those covered, and their squared errors.
+    """
+
+    totals: np.ndarray
+    squares: np.ndarray
+    inside: np.ndarray
+    pit: np.ndarray
+    tables: list[np.ndarray]
+
+    def flat(self) -> list[np.ndarray]:
+        parts = [self.totals, self.squares, self.inside, self.pit, *self.tables]
+        return [np.asarray(part, float) for part in parts]
+
+    @classmethod
+    def from_flat(cls, parts: list[np.ndarray]) -> "_Sums":
+        totals, squares, inside, pit, *tables = parts
+        return cls(totals, squares, inside, pit, tables)
+
+
+def _group_table(scored: Scored, X: np.ndarray, grouping: Grouping) -> np.ndarray:
+    places = grouping(X, scored.width)
+    n_groups = len(grouping.labels)
+    sizes = np.bincount(places, minlength=n_groups)
+    covered = np.bincount(places, scored.covered, n_groups)
+    squared_errors = np.bincount(places, scored.squared_error, n_groups)
+    return np.column_stack([sizes, covered, squared_errors])
+
+
+def tally(
+    scored: Scored, X: np.ndarray, groupings: Sequence[Grouping], origin: float
+) -> list[np.ndarray]:
+    """The sums over rows with inputs X (n, d), for `report_of`.
+
+    `origin` is any one target, about which the others keep their digits.
+    """
+    columns = _Columns(
+        one=np.ones(len(X)),
+        target=scored.y - origin,
+        squared_error=scored.squared_error,
+        absolute_error=scored.absolute_error,
+        nll=scored.nll,
+        crps=scored.crps,
+        covered=scored.covered,
+        interval_score=scored.interval_score,
+    )
+    terms = np.column_stack(columns)
+    with np.errstate(over="ignore"):
+        totals = terms.sum(0)
+        squares = np.square(terms).sum(0)
+    inside = np.searchsorted(np.sort(np.abs(2 * scored.pit - 1)), _LEVELS - 1e-12)
+    pit, _ = np.histogram(scored.pit.clip(0, 1), _PIT_BINS, (0, 1))
+    tables = [_group_table(scored, X, grouping) for grouping in groupings]
+    return _Sums(totals, squares, inside, pit, tables).flat()
+
+
+def _groups_of(grouping: Grouping, table: np.ndarray) -> list[Group]:
+    return [
+        Group(
+            by=grouping.by,
+            label=label,
+            n_rows=int(size),
+            coverage=float(covered / size),
+            standard_error=float(np.sqrt(covered * (size - covered) / size**3)),
+            rmse=float(np.sqrt(squared_errors / size)),
+        )
+        for label, (size, covered, squared_errors) in zip(grouping.labels, table, strict=True)
+        if size > 0
+    ]
+
+
+def _r2(mean_squared_error: float, target_variance: np.ndarray) -> float:
+    if target_variance == 0:
+        # Constant targets are either met or not.
+        return 1.0 if mean_squared_error == 0 else 0.0
+    return float(1 - mean_squared_error / target_variance)
+
+
+def report_of(
+    sums: list[np.ndarray],
+    groupings: Sequence[Grouping],
+    calibrated: bool,
+    scope: Scope = ANY_ROWS,
+    residuals: np.ndarray | None = None,
+) -> Report:
+    """From what `tally` gave, added over all the chunks."""
+    summed = _Sums.from_flat(sums)
+    n_rows = _Columns(*summed.totals).one
+    means = summed.totals / n_rows
+    with np.errstate(over="ignore", invalid="ignore"):
+        variances = np.nan_to_num(summed.squares / n_rows - means**2, nan=np.inf).clip(0)
+    scores = _Columns(*means).scores()
+    standard_errors = _Columns(*np.sqrt(variances / max(n_rows - 1, 1))).scores()
+
+    mean_squared_error = scores["rmse"]
+    scores["rmse"] = mean_squared_error**0.5
+    if scores["rmse"] != 0:
+        standard_errors["rmse"] /= 2 * scores["rmse"]
+
+    groups = []
+    for grouping, table in zip(groupings, summed.tables, strict=True):
+        groups += _groups_of(grouping, table)
+    return Report(
+        n_rows=int(n_rows),
+        r2=_r2(mean_squared_error, _Columns(*variances).target),
+        y_std=float(np.sqrt(_Columns(*variances).target)),
+        standard_errors=standard_errors,
+        levels=_LEVELS.copy(),
+        observed=summed.inside / n_rows,
+        pit=summed.pit / n_rows,
+        groups=tuple(groups),
+        calibrated=calibrated,
+        residuals=residuals,
+        scope=scope,
+        **scores,
+    )
