@@ -59,7 +59,9 @@ CLAIMS = {
         and 0.6 < v["new_stations"].rmse / v["whole_station"].rmse < 1.6
         and v["new_stations"].coverage > 0.8
     ),
-    "rainfall": lambda v: v["after"].crps < 0.85 * v["before"].crps and v["law"].mean().min() >= 0,
+    "rainfall": lambda v: (
+        v["after"].crps < 0.85 * v["before"].crps and v["distribution"].mean().min() >= 0
+    ),
     "species_survey": lambda v: abs(v["gp"].trend_[2] + 1.5) < 3 * v["gp"].trend_std_[2] < 1,
     "seasonal_forecast": lambda v: (
         v["report"].rmse < 0.5 * v["simple_rmse"] and v["report"].coverage > 0.85

@@ -46,11 +46,11 @@ print(
 
 # %%
 side = np.linspace(0, 100, 80)
-law = gp.predict_distribution(np.stack(np.meshgrid(side, side), -1).reshape(-1, 2))
+distribution = gp.predict_distribution(np.stack(np.meshgrid(side, side), -1).reshape(-1, 2))
 layers = {
-    "Expected rain (mm)": law.mean(),
-    "Chance of any rain": law.sf(0),
-    "Chance of over 10 mm": law.sf(10),
+    "Expected rain (mm)": distribution.mean(),
+    "Chance of any rain": distribution.sf(0),
+    "Chance of over 10 mm": distribution.sf(10),
 }
 figure, axes = plt.subplots(1, 3, figsize=(12, 3.4), sharey=True, layout="constrained")
 for ax, (title, values) in zip(axes, layers.items(), strict=True):

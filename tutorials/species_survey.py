@@ -48,11 +48,11 @@ print(report.verdict)
 # %%
 side = np.linspace(0, 100, 60)
 sea = describe(*(axis.ravel() for axis in np.meshgrid(side, side)))
-law = gp.predict_distribution(sea, exposure=100)
+distribution = gp.predict_distribution(sea, exposure=100)
 layers = {
     "True fish on 100 hooks": 100 * fish_a_hook(sea),
-    "Predicted": law.mean(),
-    "Chance of an empty line": law.cdf(0),
+    "Predicted": distribution.mean(),
+    "Chance of an empty line": distribution.cdf(0),
 }
 figure, axes = plt.subplots(1, 3, figsize=(12, 3.4), sharey=True, layout="constrained")
 for ax, (title, values), most in zip(axes, layers.items(), [14, 14, 1], strict=True):

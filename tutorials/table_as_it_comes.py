@@ -67,8 +67,8 @@ cases = {
     "Age missing": flat.assign(age=np.nan),
     "A new district": flat.assign(district="the new quarter"),
 }
-law = gp.predict_distribution(pd.concat(cases))
-lower, upper = law.interval(0.95)
+distribution = gp.predict_distribution(pd.concat(cases))
+lower, upper = distribution.interval(0.95)
 
 figure, (left, right) = plt.subplots(1, 2, figsize=(10, 4), layout="constrained")
 left.plot(price[test], boosted, "x", color="darkorange", markersize=4, label="Boosting")
@@ -76,7 +76,12 @@ left.plot(price[test], gp.predict(flats[test]), ".", markersize=4, label="scaleg
 left.axline((300, 300), (400, 400), color="grey", linewidth=0.8)
 left.set(xlabel="Price (thousands)", ylabel="Predicted")
 left.legend(frameon=False)
-right.errorbar(list(cases), law.mean(), [law.mean() - lower, upper - law.mean()], fmt="o")
+right.errorbar(
+    list(cases),
+    distribution.mean(),
+    [distribution.mean() - lower, upper - distribution.mean()],
+    fmt="o",
+)
 right.set(title="95% intervals for one flat", ylabel="Price (thousands)", xlim=(-0.5, 2.5))
 Path("output").mkdir(exist_ok=True)
 figure.savefig("output/table.png")

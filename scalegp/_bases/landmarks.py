@@ -2,8 +2,8 @@
 
     t(x) = k(x, x) - k(x, Z) k(Z, Z)^-1 k(Z, x)
 
-Each method takes some candidates and a count, and gives at most that many points (M, d) in
-internal units.
+Each method takes some candidates and a count, and gives at most that many points (M, d) in internal
+units.
 """
 
 from collections.abc import Callable

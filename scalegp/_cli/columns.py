@@ -56,7 +56,7 @@ def in_own_spelling(names: list[str], own: list[str]) -> list[str]:
 
 def inputs_for(gp: models.Model, option: str | None) -> list[str]:
     """The names of the columns that stand for a fitted model's inputs, given `--inputs`."""
-    own = models.input_names(gp)
+    own = models.inputs_of(gp)
     given = own if option is None else split_names(option)
     if len(given) != gp.n_features_in_:
         raise ValueError(

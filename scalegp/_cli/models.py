@@ -41,12 +41,12 @@ def schema_of(gp: Model) -> Schema:
     return gp._record().schema
 
 
-def input_names(gp: Model) -> list[str]:
+def inputs_of(gp: Model) -> list[str]:
     """Empty if the model was fitted to an array."""
     return list(schema_of(gp).names or ())
 
 
-def target_names(gp: Model) -> list[str]:
+def targets_of(gp: Model) -> list[str]:
     """Empty if y had no names."""
     names = gp._output_names() or [schema_of(gp).target_name]
     return [name for name in names if isinstance(name, str)]
@@ -178,7 +178,7 @@ def _rows(
     censored: str | None = None,
 ) -> Iterator[Data]:
     """The table's rows, with the inputs under the model's names."""
-    own_targets = target_names(gp)
+    own_targets = targets_of(gp)
     if not (target or own_targets):
         raise ValueError("The model does not know its target's name. Give it with --target.")
     is_classifier = isinstance(gp, GPClassifier)
@@ -195,7 +195,7 @@ def _rows(
     observed = Observed(targets, is_classifier, censored, exposure, noise_var)
     uses = columns.uses_by(gp, opened, input_names)
     names = columns.in_own_spelling(targets, own_targets) + extras
-    with staged(opened, uses, input_names(gp) or input_names, observed, names) as data:
+    with staged(opened, uses, inputs_of(gp) or input_names, observed, names) as data:
         if isinstance(gp, GPClassifier):
             labels = {as_whole(str(label)): label for label in gp.classes_.tolist()}
             data = data._replace(y=data.y.map(lambda label: labels.get(str(label), label)))

@@ -15,7 +15,7 @@ from sklearn.utils.validation import check_array, column_or_1d
 
 from scalegp._estimator.base import GPModel
 from scalegp._model import cross_validation
-from scalegp._model.fitted import FittedModel, doubt
+from scalegp._model.fitted import FittedModel, imputation_variance
 from scalegp._model.preparation import Settings
 from scalegp._model.training import add_rows
 from scalegp._numerics.parameters import as_tensor
@@ -89,7 +89,7 @@ def _plain_probabilities(model: FittedModel, X: np.ndarray, verbose: bool | str)
         return model.in_chunks(lambda points: torch.stack(latent(points), 1), X)
 
     mean, variance = moments(X).transpose(1, 0, 2)
-    added = doubt(model.gap_law, X, mean, lambda filled: moments(filled)[:, 0])
+    added = imputation_variance(model.imputer, X, mean, lambda filled: moments(filled)[:, 0])
     return _averaged(mean, variance + added)
 
 

@@ -10,14 +10,14 @@ from scalegp._runtime.devices import on_host
 from scalegp._runtime.memory import spans
 from scalegp.likelihoods._predictive import Predictive
 
-# Some laws are sums over a hundred nodes for each point.
+# Some distributions are sums over a hundred nodes for each point.
 _POINTS_AT_ONCE = 2**14
 
 _Function = Callable[[Predictive, np.ndarray], np.ndarray]
 
 
 class Distribution:
-    """The law of a new observation at each of n points, with the names of SciPy's methods.
+    """The distribution of a new observation at each of n points, with the names of SciPy's methods.
 
     Arguments are one number, one for each point, or any array (..., n) or (..., 1).
     """
@@ -49,15 +49,19 @@ class Distribution:
 
     def cdf(self, y: ArrayLike) -> np.ndarray:
         """The chance of a value of at most y."""
-        return self._at(y, lambda law, values: law.cdf(values), limits=(0.0, 1.0))
+        return self._at(y, lambda distribution, values: distribution.cdf(values), limits=(0.0, 1.0))
 
     def sf(self, y: ArrayLike) -> np.ndarray:
         """The chance of a value above y."""
-        return self._at(y, lambda law, values: law.sf(values), limits=(1.0, 0.0))
+        return self._at(y, lambda distribution, values: distribution.sf(values), limits=(1.0, 0.0))
 
     def logpdf(self, y: ArrayLike) -> np.ndarray:
         """The log density; or for a value with a chance of its own, such as a count, its log."""
-        return self._at(y, lambda law, values: law.log_density(values), limits=(-np.inf, -np.inf))
+        return self._at(
+            y,
+            lambda distribution, values: distribution.log_density(values),
+            limits=(-np.inf, -np.inf),
+        )
 
     def pdf(self, y: ArrayLike) -> np.ndarray:
         """`exp(logpdf(y))`."""
@@ -70,7 +74,7 @@ class Distribution:
             raise ValueError("q must lie from 0 to 1, as in 0.9 for the 90th percentile.")
         is_inside = (levels > 0) & (levels < 1)
         inside = np.where(is_inside, levels, 0.5)
-        found = self._mapped(inside, lambda law, values: law.quantile(values))
+        found = self._mapped(inside, lambda distribution, values: distribution.quantile(values))
         lowest, highest = self._predictive.support
         return np.where(is_inside, found, np.where(levels == 0, lowest, highest))
 
@@ -92,9 +96,9 @@ class Distribution:
     def _mapped(self, values: np.ndarray, function: _Function) -> np.ndarray:
         result = np.empty(values.shape)
         for part in spans(len(self), _POINTS_AT_ONCE):
-            law = self._predictive.take(part)
+            distribution = self._predictive.take(part)
             for index in np.ndindex(values.shape[:-1]):
-                result[index][part] = function(law, values[index][part])
+                result[index][part] = function(distribution, values[index][part])
         return result
 
     def _at(self, y: ArrayLike, function: _Function, limits: tuple[float, float]) -> np.ndarray:
@@ -125,8 +129,8 @@ class Distributions:
         given = [np.asarray(on_host(argument), dtype=float) for argument in arguments]
         given = [np.broadcast_to(one, np.broadcast_shapes(one.shape, shape)) for one in given]
         results = [
-            method(law, *(one[..., output] for one in given))
-            for output, law in enumerate(self._each)
+            method(distribution, *(one[..., output] for one in given))
+            for output, distribution in enumerate(self._each)
         ]
         return np.stack(results, -1)
 
@@ -158,5 +162,5 @@ class Distributions:
         return self._stacked(Distribution.ppf, q)
 
     def interval(self, level: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
-        lower, upper = np.stack([law.interval(level) for law in self._each], -1)
+        lower, upper = np.stack([distribution.interval(level) for distribution in self._each], -1)
         return lower, upper

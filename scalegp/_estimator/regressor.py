@@ -65,7 +65,7 @@ class GPRegressor(RegressorMixin, GPModel):
             noise, the mean and the latent function are in the transformed ones.
         error_bars: `"local"` lets the spread and the tails follow the place, and `"uniform"` is the
             textbook GP. `"auto"` is local if the fit chose the kernel and held-out rows gain.
-        optimize: `False` holds the kernel's numbers and the inducing points.
+        optimize: `False` holds the kernel's hyperparameters and the inducing points.
         n_restarts: How many random starts to try, on top of the fit's own.
         geographic: Whether the first two columns are longitude and latitude, in degrees. They
             then share one length scale, in km.
@@ -323,7 +323,7 @@ class GPRegressor(RegressorMixin, GPModel):
         noise_var: ArrayLike | None = None,
         exposure: ArrayLike | None = None,
     ) -> Distribution | Distributions:
-        """The law of a new observation at each of the inputs (q, d), or with `latent` of f.
+        """The distribution of a new observation at each input (q, d), or with `latent` of f.
 
         It has SciPy's `mean()`, `std()`, `ppf(q)`, `cdf(y)`, `sf(y)`, `logpdf(y)` and
         `interval(level)`.
@@ -412,7 +412,7 @@ class GPRegressor(RegressorMixin, GPModel):
         rng = np.random.default_rng(draw_seed(random_state))
         if self.__sklearn_is_fitted__():
             return self._answers().prior_draws(X, n_samples, rng)
-        sampling.require_numbers(self.kernel, "sample_prior")
+        sampling.require_hyperparameters(self.kernel, "sample_prior")
         schema, inputs = Schema.of_numbers("GPRegressor", X, bool(self.geographic))
         sampling.require_draws(len(inputs))
         covariance = sampling.unfitted_covariance(
@@ -429,7 +429,7 @@ class GPRegressor(RegressorMixin, GPModel):
             return self._record().log_evidence
         model = self._fitted("log_evidence")
         kernel = model.kernel if kernel is None else kernel
-        sampling.require_numbers(kernel, "log_evidence")
+        sampling.require_hyperparameters(kernel, "log_evidence")
         model.likelihood._check_noise(noise, False)
         given = check_noise(noise)
         with own_settings():

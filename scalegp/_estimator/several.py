@@ -24,7 +24,7 @@ from scalegp._model.gradient import (
     differentiable,
     mean_gradient,
     tensor_features,
-    through_the_law,
+    through_the_distribution,
 )
 from scalegp._model.preparation import Settings
 from scalegp._model.summary import describe_backend, describe_columns, laid_out
@@ -248,8 +248,10 @@ class ManyOutputs(answers.Answers):
             model, total = self.model.models[output], mean.sum()
             if not (latent or model.mean_is_latent):
                 moments = mean.detach().numpy(), variance.detach().numpy().clip(0)
-                law_at = partial(model.observed, extras={}, shape=None)
-                by_mean, by_variance = through_the_law(law_at, *moments, model.target.scale)
+                distribution_at = partial(model.observed, extras={}, shape=None)
+                by_mean, by_variance = through_the_distribution(
+                    distribution_at, *moments, model.target.scale
+                )
                 total = mean @ as_tensor(by_mean) + variance @ as_tensor(by_variance)
             total = total + 0 * inputs.nan_to_num().sum()
             found += torch.autograd.grad(total, inputs, retain_graph=True)

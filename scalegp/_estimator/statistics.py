@@ -41,8 +41,8 @@ class Statistics:
 
     def at(self, X: Encoded, **extras: Any) -> list[np.ndarray]:
         """An array (q,) or (q, t) for each name. `extras` are a `noise_var` or an `exposure`."""
-        law = self._gp.predict_distribution(X, latent=self._latent, **extras)
-        found = [law.mean(), law.std()]
+        distribution = self._gp.predict_distribution(X, latent=self._latent, **extras)
+        found = [distribution.mean(), distribution.std()]
         if self.level is not None:
-            found += law.interval(self.level)
-        return found if self.limit is None else [*found, law.sf(self.limit)]
+            found += distribution.interval(self.level)
+        return found if self.limit is None else [*found, distribution.sf(self.limit)]

@@ -109,7 +109,7 @@ def _loaded(model: FittedModel, given: Rows) -> Batch:
 
 
 def _training_rows(model: FittedModel, given: Batch | None) -> Batch:
-    """All of them. Any that were missing could not be barred, and would flatter the result."""
+    """All of them. Any that were missing could not be excluded, and would flatter the result."""
     count = model.count
     kept = model.pseudo.kept_rows
     if kept is not None and len(kept.y) == count:

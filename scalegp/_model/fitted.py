@@ -64,7 +64,7 @@ def in_chunks(
     return results
 
 
-def doubt(
+def imputation_variance(
     gaps: Gaps, X: np.ndarray, mean: np.ndarray, mean_at: Callable[[np.ndarray], np.ndarray]
 ) -> np.ndarray:
     """How far, squared, the mean moves when the gaps of X (n, D) take values that they might have.
@@ -75,7 +75,7 @@ def doubt(
     incomplete = np.flatnonzero(np.isnan(X).any(axis=1))
     for part in spans(len(incomplete), chunk_rows(N_STAND_INS * X.shape[1])):
         rows = incomplete[part]
-        points = gaps.stand_ins(X[rows]).reshape(-1, X.shape[1])
+        points = gaps.sigma_points(X[rows]).reshape(-1, X.shape[1])
         means = mean_at(points).reshape(N_STAND_INS, *mean[rows].shape)
         variance[rows] = gaps.variance(X[rows], means, mean[rows])
     return variance
@@ -92,11 +92,11 @@ def imputation_covariance(
 
     `new_levels` (n,) is the same for rows of the same new levels, and -1 for rows of none.
     """
-    variance = doubt(gaps, X, mean, mean_at)
+    variance = imputation_variance(gaps, X, mean, mean_at)
     covariance = np.zeros((len(X), len(X)))
     rows = np.flatnonzero(new_levels >= 0)
     if len(rows):
-        points = gaps.stand_ins(X[rows]).reshape(-1, X.shape[1])
+        points = gaps.sigma_points(X[rows]).reshape(-1, X.shape[1])
         moves = mean_at(points).reshape(N_STAND_INS, -1) - mean[rows]
         moves *= np.sqrt(variance[rows]) / (np.linalg.norm(moves, axis=0) + 1e-300)
         is_same_level = new_levels[rows, None] == new_levels[rows]
@@ -141,7 +141,7 @@ class FittedModel:
         local: Makes the error bars follow the place. Without it they are uniform.
         warp: The transform of y. The posterior, the latent function and the noise lie beyond it.
         log_jacobian: What the transform adds to the log evidence.
-        gaps: The law of the features, if the table was encoded.
+        gaps: The distribution of the features, if the table was encoded.
     """
 
     schema: Schema
@@ -236,7 +236,7 @@ class FittedModel:
         return self.likelihood._identity_link and self.warp is None
 
     @cached_property
-    def gap_law(self) -> Gaps:
+    def imputer(self) -> Gaps:
         """Without one of its own, the columns are taken to be independent."""
         if self.gaps is not None:
             return self.gaps
@@ -255,11 +255,11 @@ class FittedModel:
 
     def filled(self, X: np.ndarray) -> np.ndarray:
         """With the likeliest value in each gap."""
-        return self.gap_law.filled(X) if self.has_gaps(X) else X
+        return self.imputer.filled(X) if self.has_gaps(X) else X
 
     def completed(self, raw: Batch) -> Batch:
         """Rows to condition on, with their gaps filled and counted as noise."""
-        return self.gap_law(raw) if self.schema.takes_gaps else raw
+        return self.imputer(raw) if self.schema.takes_gaps else raw
 
     def in_chunks(
         self, function: Callable[[Tensor], Tensor], X: np.ndarray, verbose: bool | str = False
@@ -267,9 +267,13 @@ class FittedModel:
         """A function of the posterior and of internal inputs, at X with its gaps filled."""
         return in_chunks(function, self.filled(X), self.scaling, self.posterior.width, verbose)
 
-    def doubt(self, X: np.ndarray, mean: np.ndarray) -> np.ndarray | float:
+    def imputation_variance(self, X: np.ndarray, mean: np.ndarray) -> np.ndarray | float:
         """The variance (n,) that gaps add about the latent mean (n,)."""
-        return doubt(self.gap_law, X, mean, self.latent_mean) if self.has_gaps(X) else 0.0
+        return (
+            imputation_variance(self.imputer, X, mean, self.latent_mean)
+            if self.has_gaps(X)
+            else 0.0
+        )
 
     def to_internal(self, raw: Batch) -> Batch:
         """Rows in the form that `pseudo` takes."""
@@ -336,7 +340,9 @@ class FittedModel:
         mean, variance = moments
         require_finite(mean, variance)
         mean = self.target.inverse(mean)
-        return mean, variance.clip(0) * self.target.variance_unit + self.doubt(X, mean)
+        return mean, variance.clip(0) * self.target.variance_unit + self.imputation_variance(
+            X, mean
+        )
 
     def stationary_std(self, variance: np.ndarray) -> np.ndarray:
         """Of a usual observation, on the latent scale, where the latent variance is this (n,)."""
@@ -380,13 +386,13 @@ class FittedModel:
     def joint(
         self, X: np.ndarray, extras: Extras, new_levels: np.ndarray, what: str, remedy: str
     ) -> tuple[Predictive, np.ndarray]:
-        """The law of each new observation, and the latent covariance (n, n).
+        """The distribution of each new observation, and the latent covariance (n, n).
 
         `new_levels` is as `Schema.new_levels` gives it. `what` and `remedy` word a refusal.
         """
         mean, covariance = self._uniform_joint(self.filled(X), what, remedy)
         if self.has_gaps(X):
-            covariance += imputation_covariance(self.gap_law, X, mean, self.latent_mean, new_levels)
+            covariance += imputation_covariance(self.imputer, X, mean, self.latent_mean, new_levels)
         variance = covariance.diagonal().copy()
         shape = self.shape(X, mean, variance)
         if not self.is_stationary:
@@ -452,7 +458,9 @@ class FittedModel:
     def semivariances(self, pairs: np.ndarray) -> np.ndarray:
         """The prior's mean semivariance (1, 1), with the noise, at pairs of points (m, 2, D)."""
         ends = self.prior_covariance(pairs).mean(0)
-        return np.full((1, 1), ends.trace() / 2 - ends[0, 1] + self.noise_law().noise_variance)
+        return np.full(
+            (1, 1), ends.trace() / 2 - ends[0, 1] + self.noise_distribution().noise_variance
+        )
 
     def coordinates(self, X: np.ndarray) -> np.ndarray:
         """Points (n, k) whose distances are counted in length scales."""
@@ -483,7 +491,7 @@ class FittedModel:
         stretched = self.with_shape(mean, variance, extras, self.final_shape(variance, shape))
         return CalibratedPredictive.of(stretched, before, self.calibration)
 
-    def noise_law(self) -> Predictive:
+    def noise_distribution(self) -> Predictive:
         """The stationary distribution of one observation whose latent value is known to be 0."""
         return self.with_shape(np.zeros(1), np.zeros(1), {}, None)
 
@@ -497,4 +505,9 @@ class FittedModel:
         if not self.is_stationary:
             return self.predictive(X, {}).observe(latent, rng)
         # The noise is then the same everywhere, and nothing need be predicted.
-        return self.noise_law().observe(latent.T.reshape(1, -1), rng).reshape(latent.T.shape).T
+        return (
+            self.noise_distribution()
+            .observe(latent.T.reshape(1, -1), rng)
+            .reshape(latent.T.shape)
+            .T
+        )

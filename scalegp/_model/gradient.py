@@ -44,17 +44,21 @@ def as_slopes(schema: Schema, cells: np.ndarray, gradient: np.ndarray) -> np.nda
     return np.where(np.isnan(cells), np.nan, gradient)
 
 
-def through_the_law(
-    law_at: Callable[[np.ndarray, np.ndarray], Predictive],
+def through_the_distribution(
+    distribution_at: Callable[[np.ndarray, np.ndarray], Predictive],
     mean: np.ndarray,
     variance: np.ndarray,
     scale: float,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The derivatives (n,) of y's mean by the latent mean and variance, which vary on `scale`."""
     step = _STEP * scale
-    by_mean = (law_at(mean + step, variance).mean - law_at(mean - step, variance).mean) / (2 * step)
+    by_mean = (
+        distribution_at(mean + step, variance).mean - distribution_at(mean - step, variance).mean
+    ) / (2 * step)
     step *= scale
-    by_variance = (law_at(mean, variance + step).mean - law_at(mean, variance).mean) / step
+    by_variance = (
+        distribution_at(mean, variance + step).mean - distribution_at(mean, variance).mean
+    ) / step
     return by_mean, by_variance
 
 
@@ -69,8 +73,10 @@ def mean_gradient(
     if not (latent or model.mean_is_latent):
         moments = model.uniform_latent(features)
         # Local error bars are held as they are at each point.
-        law_at = partial(model.observed, extras=extras, shape=model.shape(features, *moments))
-        slopes = through_the_law(law_at, *moments, target.scale)
+        distribution_at = partial(
+            model.observed, extras=extras, shape=model.shape(features, *moments)
+        )
+        slopes = through_the_distribution(distribution_at, *moments, target.scale)
     gradient = np.empty(cells.shape)
     with own_settings(), torch.enable_grad():
         for part in spans(len(cells), chunk_rows(8 * model.posterior.width)):

@@ -194,7 +194,7 @@ def for_table(schema: Schema, settings: Settings) -> Settings:
     return replace(settings, kernel="auto") if is_default and schema.is_mixed else settings
 
 
-def law_of_gaps(schema: Schema, raw: Rows, seed: int) -> Gaps | None:
+def fit_imputer(schema: Schema, raw: Rows, seed: int) -> Gaps | None:
     if schema.encoding is None:
         return None
     return Gaps.of(raw.sample(TABLE_SAMPLE, seed).X.numpy(), schema.features)

@@ -19,17 +19,17 @@ from scalegp._table.scaling import Scaling, TargetTransform
 from scalegp.backends._base import Paths
 from scalegp.backends._problem import Problem
 from scalegp.kernels._covariance import Context
-from scalegp.kernels._inspection import missing_numbers
+from scalegp.kernels._inspection import missing_hyperparameters
 from scalegp.kernels._kernel import bind, check_kernel
 from scalegp.likelihoods._base import ObservationModel
 
 
-def require_numbers(kernel: Any, what: str) -> None:
+def require_hyperparameters(kernel: Any, what: str) -> None:
     """A missing variance may stand for 1, but no other number has a value without the rows."""
     example = "as in Matern(2.5, lengthscale=1.0, variance=1.0)"
     if kernel is None or isinstance(kernel, str):
         raise ValueError(f"{what} needs a kernel that has its numbers, {example}. Or fit first.")
-    if missing := sorted(missing_numbers(check_kernel(kernel)) - {"variance"}):
+    if missing := sorted(missing_hyperparameters(check_kernel(kernel)) - {"variance"}):
         raise ValueError(f"{what} needs the kernel's {' and '.join(missing)}, {example}.")
 
 
@@ -102,7 +102,9 @@ class SamplePaths:
         width = max(model.posterior.width, n_samples)
         values = model.target.inverse(in_chunks(self._draw, model.filled(X), model.scaling, width))
         if model.has_gaps(X):
-            values += np.outer(np.sqrt(model.doubt(X, model.latent_mean(X))), self._in_gaps)
+            values += np.outer(
+                np.sqrt(model.imputation_variance(X, model.latent_mean(X))), self._in_gaps
+            )
         if model.is_stationary:
             return values
         mean, std_ratio = (column[:, None] for column in model.std_ratio(X))

@@ -16,7 +16,7 @@ from scalegp._model.preparation import (
     Settings,
     choose_warp,
     filled_rows,
-    law_of_gaps,
+    fit_imputer,
     pose_problem,
     warped,
     with_noise_of_gaps,
@@ -100,12 +100,12 @@ def fit_up_to_error_bars(
 ) -> Callable[[ErrorBars], tuple[FittedModel, list[Warning]]]:
     """Learns the GP, and returns the last step of `fit_model`, which takes its `error_bars`.
 
-    `gaps` is the law of the features, if it is known from more rows than these.
+    `gaps` is the distribution of the features, if it is known from more rows than these.
     """
     marks = raw.reservoir.censored
     if marks is not None and marks.all() and not np.ptp(marks):
         raise ValueError("Every row is censored on the same side, so nothing fixes y's level.")
-    gaps = gaps or law_of_gaps(schema, raw, settings.seed)
+    gaps = gaps or fit_imputer(schema, raw, settings.seed)
     warp, warp_choices = choose_warp(schema, filled_rows(schema, raw, gaps), settings)
     known_noise = _mean_noise_var(raw, schema)
     has_exposure = raw.reservoir.exposure is not None

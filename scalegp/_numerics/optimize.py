@@ -1,20 +1,16 @@
 """Optimisers over a `ParameterVector`. They maximise, and objectives are in nats.
 
-L-BFGS-B (Byrd, Lu, Nocedal and Zhu, 1995), by SciPy.
+To SciPy's L-BFGS-B (Byrd, Lu, Nocedal and Zhu, 1995) we add a stopping rule in nats, a first step
+of safe length, and a way back from points at which the covariance cannot be factorised.
 
-This adds a stopping rule in nats, a first step of safe length, and a way back from points at which
-the covariance cannot be factorised.
+Fisher scoring, as Guinness (2021) uses it for Vecchia's likelihood, keeps to a trust region. With
+the gradient g and Fisher's information F, each step s maximises `g's - s'Fs / 2` within the bounds
+and a box around the present point. The box grows while that model predicts the gain well, and
+shrinks when it does not (Nocedal and Wright, 2006, chapter 4).
 
-Fisher scoring, as Guinness (2021) uses it for Vecchia's likelihood, within a trust region.
-
-With the gradient g and Fisher's information F, each step s maximises `g's - s'Fs / 2` within the
-bounds and a box around the present point. The box grows while that model predicts the gain well,
-and shrinks when it does not (Nocedal and Wright, 2006, chapter 4).
-
-Adam (Kingma and Ba, 2015, algorithm 1), with one learning rate for each entry.
-
-Each step is `rate * m / (sqrt(v) + epsilon)`, for running means m of the gradient and v of its
-square. `torch.optim` is avoided, as it takes over a second to import its compiler.
+Adam (Kingma and Ba, 2015, algorithm 1) has one learning rate for each entry. Each step is
+`rate * m / (sqrt(v) + epsilon)`, for running means m of the gradient and v of its square.
+`torch.optim` is avoided, as it takes over a second to import its compiler.
 """
 
 from collections.abc import Callable

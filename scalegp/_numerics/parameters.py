@@ -1,4 +1,4 @@
-"""The numbers that a fit learns, with their bounds and weak priors."""
+"""The parameters that a fit learns, with their bounds and weak priors."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence

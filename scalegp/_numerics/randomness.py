@@ -1,8 +1,8 @@
 """Sources of the random numbers behind random Fourier features (Rahimi and Recht, 2007).
 
 A kernel builds `count` frequencies in `width` dimensions from uniform, normal, gamma and Poisson
-draws. Every source gives each row its exact law, so the features stay unbiased. The sources differ
-in how the rows depend on each other, which lowers the variance.
+draws. Every source gives each row its exact distribution, so the features stay unbiased. The
+sources differ in how the rows depend on each other, which lowers the variance.
 """
 
 import math
@@ -42,7 +42,7 @@ class Independent:
         return self.rng.poisson(rate, (self.count, self.width))
 
     def _lengths(self, dimension: int) -> np.ndarray:
-        """The lengths (count, 1) of standard normal vectors, one from each stratum of their law."""
+        """The lengths (count, 1) of standard normal vectors, one from each of their strata."""
         strata = self.rng.permutation(self.count)
         levels = (strata + self.rng.random(self.count)) / self.count
         chi_squared = 2 * special.gammaincinv(dimension / 2, levels)

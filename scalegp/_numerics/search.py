@@ -99,11 +99,11 @@ class Tree(ABC):
             limits[:, column] = limit
         return self._nearest(np.ascontiguousarray(points), count, limits)
 
-    def barring(self, barred: np.ndarray) -> Self:
-        """A copy that never finds the slots marked in `barred` (n,)."""
+    def excluding(self, excluded: np.ndarray) -> Self:
+        """A copy that never finds the slots marked in `excluded` (n,)."""
         changed = object.__new__(type(self))
         changed.__dict__.update(vars(self))
-        changed._set_ranks(np.where(barred, NEVER, self.ranks))
+        changed._set_ranks(np.where(excluded, NEVER, self.ranks))
         return changed
 
     def _set_ranks(self, ranks: np.ndarray) -> None:
@@ -187,6 +187,6 @@ class PlainTree(Tree):
         """The allowed `candidates` (q, m) of each query, in their order, and then -1."""
         before, skip_from, skip_to = limits.T[..., None]
         skipped = (skip_from <= candidates) & (candidates < skip_to)
-        barred = skipped | (self.ranks[candidates] >= before)
-        allowed_first = barred.argsort(axis=1, kind="stable")
-        return np.take_along_axis(np.where(barred, -1, candidates), allowed_first, 1)
+        excluded = skipped | (self.ranks[candidates] >= before)
+        allowed_first = excluded.argsort(axis=1, kind="stable")
+        return np.take_along_axis(np.where(excluded, -1, candidates), allowed_first, 1)

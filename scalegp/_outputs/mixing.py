@@ -8,8 +8,8 @@ Then b related outputs follow the linear model of coregionalisation (Goulard and
 
     z_j(x) = sum_q A[j, q] g_q(x) + e_j,      g_q ~ GP(0, k_q),      e ~ N(0, S) in each row
 
-There is one function g_q for each output. Either all share one kernel (the intrinsic model),
-or each starts from its own output's; outputs that are modelled apart are then the special case of a
+There is one function g_q for each output. Either all share one kernel (the intrinsic model), or
+each starts from its own output's; outputs that are modelled apart are then the special case of a
 diagonal A and S. A few hundred cells are learned from exactly. With more, the evidences of blocks
 of near rows are added up.
 """

@@ -18,7 +18,13 @@ from torch import Tensor
 from scalegp._model import sampling
 from scalegp._model.assessment import Predicted
 from scalegp._model.cross_validation import LeftOut
-from scalegp._model.fitted import FitRecord, FittedModel, doubt, in_chunks, require_finite
+from scalegp._model.fitted import (
+    FitRecord,
+    FittedModel,
+    imputation_variance,
+    in_chunks,
+    require_finite,
+)
 from scalegp._model.state import state_of
 from scalegp._numerics.parameters import as_tensor
 from scalegp._runtime.devices import serial_blas
@@ -324,7 +330,9 @@ class SeveralOutputs:
         variance = np.zeros((len(X), len(group.outputs)))
         rows = np.flatnonzero(np.isnan(X).any(axis=1))
         if len(rows):
-            variance[rows] = doubt(self.gaps, X[rows], group.mean(self.filled(X[rows])), group.mean)
+            variance[rows] = imputation_variance(
+                self.gaps, X[rows], group.mean(self.filled(X[rows])), group.mean
+            )
         return variance
 
     def joined_latents(self, group: Group, X: np.ndarray) -> dict[int, Latent]:

@@ -151,7 +151,7 @@ class _Course:
         settings = self.settings[outputs[0]]
         rows = np.flatnonzero(~np.isnan(Y[:, outputs]).all(axis=1))
         X, Y = self.X[rows], Y[rows][:, outputs]
-        of_gaps = [np.isnan(self.table.X[rows]) @ model.gap_law.noise for model in models]
+        of_gaps = [np.isnan(self.table.X[rows]) @ model.imputer.noise for model in models]
         known = self.table.known[rows][:, outputs] + np.column_stack(of_gaps)
 
         schema = self.schema

@@ -1,10 +1,8 @@
 """Where work runs: the device, the pools of threads, and settings of our own.
 
-Keeping thread pools out of each other's way.
-
 Torch, NumPy and SciPy each own a pool whose idle threads spin. Alternating between two of them
-costs several times the work itself, so the BLAS pools are held to one thread while torch or our
-own threads do the parallel work.
+costs several times the work itself, so the BLAS pools are held to one thread while torch or our own
+threads do the parallel work.
 """
 
 import os

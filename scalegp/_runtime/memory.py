@@ -9,8 +9,7 @@ from typing import NamedTuple
 import psutil
 import torch
 
-from scalegp._runtime.devices import CPU
-
+_HOST = torch.device("cpu")
 _MEMBERSHIPS = Path("/proc/self/cgroup")
 _GROUPS = Path("/sys/fs/cgroup")
 # A chunk of this many numbers stays in cache, yet is large enough for fast matrix products.
@@ -92,7 +91,7 @@ def spans(count: int, size: int) -> list[slice]:
     return [slice(start, min(start + size, count)) for start in range(0, count, size)]
 
 
-def chunk_rows(width: int, device: torch.device = CPU, fewest: int = _FEWEST_ROWS) -> int:
+def chunk_rows(width: int, device: torch.device = _HOST, fewest: int = _FEWEST_ROWS) -> int:
     """How many rows to work on at once when each needs `width` numbers."""
     numbers = _CHUNK_NUMBERS
     if device.type == "cuda":
@@ -103,7 +102,7 @@ def chunk_rows(width: int, device: torch.device = CPU, fewest: int = _FEWEST_ROW
     return max(fewest, numbers // max(width, 1))
 
 
-def available_bytes(device: torch.device = CPU) -> int:
+def available_bytes(device: torch.device = _HOST) -> int:
     """Free memory, within the container's limit if there is one."""
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
@@ -121,7 +120,7 @@ def format_bytes(size: float) -> str:
 
 
 def require_matrix(
-    rows: int, columns: int, *, copies: int, what: str, remedy: str, device: torch.device = CPU
+    rows: int, columns: int, *, copies: int, what: str, remedy: str, device: torch.device = _HOST
 ) -> None:
     """Raise unless `copies` float64 matrices of this shape fit in memory."""
     size = 8 * rows * columns

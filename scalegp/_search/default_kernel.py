@@ -90,16 +90,16 @@ def _rough_map(learner: Learner) -> tuple[Prior, list[str]] | None:
     roughest, next_roughest, *_ = thresholds.SMOOTHNESSES
     rough = learner.bind(problem.matern(roughest))
     evidence = fit_pilot(rough, problem)
-    doubt = _overdispersion(rough, problem.sample)
+    overdispersion = _overdispersion(rough, problem.sample)
     # From a start of its own, as the roughest kernel can pass for noise.
     gain = fit_pilot(learner.bind(problem.matern(next_roughest)), problem) - evidence
-    if gain > doubt * thresholds.CLEARLY_SMOOTHER:
+    if gain > overdispersion * thresholds.CLEARLY_SMOOTHER:
         return None
     choices = [f"Smoothness nu={roughest:g}, as {n_rows} rows show no clearly smoother map."]
     if problem.scaling.geographic:
         return rough, choices
 
-    price = doubt * (thresholds.CLEAR_WIN + math.log(n_rows) / 2)  # of each further number
+    price = overdispersion * (thresholds.CLEAR_WIN + math.log(n_rows) / 2)  # of each further number
     # A length scale that is given as one number is shared.
     shared = float(np.sqrt(np.prod(rough.covariance.describe().lengthscale)))
     isotropic = learner.bind(problem.matern(roughest, lengthscale=shared)).start_from(rough)

@@ -3,9 +3,8 @@
 A row's error echoes in the leave-one-out errors of the rows beside it, as a new point's cannot. So
 the rule is learned on folds of rows that no error of the map has seen.
 
-Where it is the noise that changes from place to place, the mean should trust calm rows more.
-
-Each row is given the noise that local error bars find at its place, and the rows are conditioned on
+Where it is the noise that changes from place to place, the mean should trust calm rows more. Each
+row is given the noise that local error bars find at its place, and the rows are conditioned on
 again (after Kersting and others, 2007). That stays if it predicts left-out rows better. It does not
 where the function itself is rougher, as the extra noise then smooths real detail away.
 """
@@ -187,7 +186,7 @@ def _gains(rule: Rule, examples: _Examples) -> tuple[float, float]:
     normal_log_density = -(z**2 + math.log(2 * math.pi)) / 2
     nats = t_log_density(z / scale, df) - np.log(scale) - normal_log_density
     # A few wild errors must not decide.
-    return 1 - float(crps_ratio), float(nats.clip(max=thresholds.MOST_NATS_A_ROW).sum())
+    return 1 - float(crps_ratio), float(nats.clip(max=thresholds.MOST_NATS_PER_ROW).sum())
 
 
 @torch.no_grad()

@@ -1,13 +1,9 @@
 """Choosing the features of a table, with the help of a rough GP on a few hundred rows.
 
-What a rough GP on a few hundred rows says about a table's columns.
+The choice depends on the rows alone, so a model's own kernel, held, gives that model again.
 
-It depends on the rows alone, so a model's own kernel, held, gives that model again.
-
-Numbers for a category's levels, learned from y, such that alike levels lie close.
-
-A code is a level's mean of some target t, drawn towards the overall mean as a random effect is
-(Micci-Barreca, 2001):
+A category's levels get codes, learned from y, such that alike levels lie close. A code is a level's
+mean of some target t, drawn towards the overall mean as a random effect is (Micci-Barreca, 2001):
 
     code = sum over the level's rows of (t - mean t) / (their number + within / between)
 
@@ -103,7 +99,7 @@ def with_gap_noise(
     for column in np.unique(owners[is_gap.any(0)]):
         rows = np.flatnonzero(is_gap[:, column])[: thresholds.GAP_ROWS]
         lacking_it = np.where(owners == column, X[rows], filled[rows])
-        points = np.concatenate([filled[rows][None], gaps.stand_ins(lacking_it)])
+        points = np.concatenate([filled[rows][None], gaps.sigma_points(lacking_it)])
         means = pilot.mean(points[..., used])
         noise[column] = gaps.variance(lacking_it, means[1:], means[0]).mean()
         # A gap that means "has none" hides no value, and its rows then scatter less than that.

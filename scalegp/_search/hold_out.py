@@ -3,10 +3,9 @@
 A fold says which rows are predicted and which are left out with them. The rows are pools, so none
 is ever predicted from its own repeats. Hyperparameters are not refitted.
 
-How many neighbours Vecchia predicts from.
-
-Noise hides what more neighbours gain on held-out rows. The latent variance that they remove shows
-it plainly, and needs no targets, so it can also be measured where there are no rows at all.
+The number of neighbours from which Vecchia predicts is judged another way. Noise hides what more
+neighbours gain on held-out rows. The latent variance that they remove shows it plainly, and needs
+no targets, so it can also be measured where there are no rows at all.
 """
 
 import math
@@ -33,13 +32,13 @@ class Fold:
     Attributes:
         kind: What is left out, in words. Each kind counts alike in the loss.
         rows: Those that are predicted.
-        barred: Marks the rows (n,) that are left out for all of them.
+        excluded: Marks the rows (n,) that are left out for all of them.
         gap: Each is also left out with a block of this many rows around it.
     """
 
     kind: str
     rows: np.ndarray
-    barred: np.ndarray | None = None
+    excluded: np.ndarray | None = None
     gap: int = 1
 
 
@@ -90,7 +89,7 @@ def groups(kind: str, labels: np.ndarray, n_rows: int, rng: np.random.Generator)
     chances = 1 / sizes[labels] / len(sizes)
     chosen = np.sort(rng.choice(len(labels), n_rows, p=chances))
     folds = [
-        Fold(kind, chosen[fold_of_row[chosen] == fold], barred=fold_of_row == fold)
+        Fold(kind, chosen[fold_of_row[chosen] == fold], excluded=fold_of_row == fold)
         for fold in range(n_folds)
     ]
     return [fold for fold in folds if len(fold.rows)]
@@ -104,7 +103,9 @@ def later_times(times: np.ndarray, n_rows: int, rng: np.random.Generator) -> lis
         ahead = np.flatnonzero((times > origin) & (times <= horizon))
         size = min(n_rows // len(origins), len(ahead))
         if size:
-            folds.append(Fold("later times", rng.choice(ahead, size, False), barred=times > origin))
+            folds.append(
+                Fold("later times", rng.choice(ahead, size, False), excluded=times > origin)
+            )
     return folds
 
 
@@ -126,11 +127,13 @@ class HoldOut:
 
     def _search(self, fold: Fold, slots: np.ndarray, k: int) -> np.ndarray:
         rows = self._rows
-        if fold.barred is None:
+        if fold.excluded is None:
             k = min(k, rows.count - fold.gap)
             return rows.outside(slots, k, fold.gap, multiscale=rows.is_shared)
-        barred = fold.barred[rows.order]
-        return rows.nearest(rows.data.X[slots], min(k, rows.count), multiscale=True, barred=barred)
+        excluded = fold.excluded[rows.order]
+        return rows.nearest(
+            rows.data.X[slots], min(k, rows.count), multiscale=True, excluded=excluded
+        )
 
     @torch.no_grad()
     def scores(self, kriging: Kriging, k: int) -> Scores:

@@ -20,7 +20,7 @@ from scalegp._validation.folds import Folds, FoldSearch, Queries
 
 # The arrays of so many points' neighbours stay in the cache.
 _POINTS_AT_ONCE = 2**11
-# So many degrees of freedom are a normal law to six digits.
+# So many degrees of freedom are a normal distribution to six digits.
 NORMAL_DF = 1e7
 # The errors that a point may go by: all; for a training row, the others; or those listed (q, k).
 Usable = Literal["all", "others"] | np.ndarray

@@ -1,19 +1,16 @@
 """Which rows to pool: those with equal inputs, or those of cells in which noise hides all else.
 
-Cells within which y is noise, found without a kernel.
-
-An analysis of variance doubles their width for as long as the means of the cells that merge differ
-by little more than noise would make them, and the scatter in a cell stays as it is in finer ones.
-What is lost is then a small share of the noise that is left in a cell's mean.
+Such cells are found without a kernel. An analysis of variance doubles their width for as long as
+the means of the cells that merge differ by little more than noise would make them, and the scatter
+in a cell stays as it is in finer ones. What is lost is then a small share of the noise that is left
+in a cell's mean.
 
 That sees only what is smooth in every direction. Daily rain is new each day, and so passes for
 noise, yet it is shared by the stations of one day. So the scatter about the cells' means must also
 be uncorrelated along every set of axes.
 
-Cells for rows that are not in memory, by the same tests as for those that are.
-
-One pass sums the rows in cells as fine as memory allows, and the analysis of variance in `cells.py`
-starts from those. A second pass sums them in the cells that it chose.
+Rows that are not in memory take the same tests. One pass sums them in cells as fine as memory
+allows, from which the analysis starts. A second pass sums them in the cells that it chose.
 """
 
 import math

@@ -1,10 +1,8 @@
 """Which way a fit takes: Gaussian algebra, SVGP's minibatches, or expectation propagation.
 
-The course of a fit with any likelihood, or with censored rows, on any backend.
-
-Learning alternates between sweeps of expectation propagation and steps on the Gaussian evidence of
-the sites, which at the sweeps' fixed point has the gradient of the rows' own. Conditioning then
-starts afresh with all held, so that the fitted numbers reproduce the model.
+With the last, learning alternates between sweeps and steps on the Gaussian evidence of the sites,
+which at the sweeps' fixed point has the gradient of the rows' own. Conditioning then starts afresh
+with all held, so that the fitted values reproduce the model.
 """
 
 import math
@@ -44,7 +42,7 @@ _SHARP_VARIANCE = 0.01
 
 
 @dataclass(frozen=True)
-class _Numbers:
+class _Hyperparameters:
     """What learning found. `noise` is the model's, in the user's units."""
 
     kernel: Any
@@ -155,7 +153,7 @@ def _for_learning(
     return problem.changed(tuning=replace(problem.tuning, vecchia=brief)), observed, quick
 
 
-def _learn(problem: Problem, observed: Batch, backend: Backend, tick: Tick) -> _Numbers:
+def _learn(problem: Problem, observed: Batch, backend: Backend, tick: Tick) -> _Hyperparameters:
     given = problem.likelihood
     likelihood = given._started(Outcomes.of(observed))
     free = given._free_parameters(problem.optimize)
@@ -165,7 +163,7 @@ def _learn(problem: Problem, observed: Batch, backend: Backend, tick: Tick) -> _
         free.append("noise")
     if noise is not None and not (problem.optimize or free):
         kernel = problem.bind(problem.given_kernel).frozen().kernel
-        return _Numbers(kernel, noise, likelihood, [], [], converged=True)
+        return _Hyperparameters(kernel, noise, likelihood, [], [], converged=True)
 
     problem, observed, backend = _for_learning(problem, observed, backend)
     ep = Propagation(observed, problem.scaling.target, likelihood, own_noise)
@@ -189,7 +187,7 @@ def _learn(problem: Problem, observed: Batch, backend: Backend, tick: Tick) -> _
         condition = _Conditioner(problem, held.kernel, learned_noise, backend)
         cavity = ep.sites.cavities(condition(ep.sites))
         if free:
-            ep.learn_numbers(cavity, free)
+            ep.learn_parameters(cavity, free)
         ep.sweep(cavity)
         scores.append(ep.score)
         converged = len(scores) > 3 and max(scores[-2:]) < max(scores[:-2]) + tolerance
@@ -206,7 +204,9 @@ def _learn(problem: Problem, observed: Batch, backend: Backend, tick: Tick) -> _
     if noise is None:
         noise = float(held.noise.in_user_units()) if given._conjugate else ep.own_noise
     bounds = prior.bounds_reached()
-    return _Numbers(held.kernel, noise, ep.likelihood, choices + more_choices, bounds, converged)
+    return _Hyperparameters(
+        held.kernel, noise, ep.likelihood, choices + more_choices, bounds, converged
+    )
 
 
 def _for_predictions(backend: Backend, swept: Backend, n_rows: int) -> Backend:
@@ -229,20 +229,20 @@ def fit_by_propagation(problem: Problem, observed: Batch, backend: Backend) -> F
     backend._check(_pooled(as_gaussian, inner))
     with problem.progress.stage("Learning hyperparameters") as tick:
         quiet = problem.within("learning").changed(progress=Progress())
-        numbers = _learn(quiet, observed, inner, tick)
+        learned = _learn(quiet, observed, inner, tick)
 
-    ep = Propagation(observed, target, numbers.likelihood, numbers.noise)
+    ep = Propagation(observed, target, learned.likelihood, learned.noise)
     condition = _Conditioner(
-        problem, numbers.kernel, numbers.gaussian_noise, _for_sweeps(inner, n_rows)
+        problem, learned.kernel, learned.gaussian_noise, _for_sweeps(inner, n_rows)
     )
     with problem.progress.stage("Conditioning on all rows") as tick:
         trace = ep.settle(condition, tick)
     condition.backend = _for_predictions(inner, condition.backend, n_rows)
     functions = condition(ep.sites)
 
-    prior = functions[0].posterior.prior.with_noise(numbers.noise)
+    prior = functions[0].posterior.prior.with_noise(learned.noise)
     pseudo = PseudoObservations(
-        prior, functions, trace.history[-1], numbers.likelihood, is_gaussian=False
+        prior, functions, trace.history[-1], learned.likelihood, is_gaussian=False
     )
     settled = condition.backend
     shared = settled.get_params(deep=False).keys() & backend.get_params(deep=False).keys()
@@ -250,11 +250,11 @@ def fit_by_propagation(problem: Problem, observed: Batch, backend: Backend) -> F
     return Fit(
         pseudo=replace(pseudo, rows=observed, sites=ep.sites) if pseudo.keeps_rows else pseudo,
         backend=backend._changed(**{name: getattr(settled, name) for name in shared}),
-        trace=Trace(trace.history, trace.converged and numbers.converged),
-        choices=numbers.choices,
+        trace=Trace(trace.history, trace.converged and learned.converged),
+        choices=learned.choices,
         conditioning=[sweeps, *condition.last.conditioning],
         warnings=condition.last.warnings,
-        bounds=numbers.bounds,
+        bounds=learned.bounds,
     )
 
 

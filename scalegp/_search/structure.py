@@ -436,7 +436,7 @@ class _Search:
 
 
 def _for_search(problem: Problem) -> Problem:
-    """Stand-in rows with Gaussian noise, not too many and pooled, for quick rough fits."""
+    """Gaussian pseudo-observations, not too many and pooled, for quick rough fits."""
     problem = problem.as_gaussian().within("structure")
     if problem.rows.count > thresholds.SEARCH_ROWS:
         sample = problem.rows.sample(thresholds.SEARCH_ROWS, problem.seed)

@@ -237,7 +237,7 @@ FADE_WIDTH = 0.6
 # Judgement. They must lower the CRPS by this share, and gain so many nats for each weight.
 WORTH_LOCAL = 0.01
 NATS_A_WEIGHT = 2.0
-MOST_NATS_A_ROW = 3.0
+MOST_NATS_PER_ROW = 3.0
 # Judgement. Up to so many rows a noise for each is tried, which takes two more passes over them.
 REWEIGHTED_UP_TO = 20_000
 
@@ -254,7 +254,8 @@ QUICK_SWEEPS_FROM = 100_000
 SWEEP_TOLERANCE = 5e-4
 LEAST_SWEEP_GAIN = 0.2
 MOST_LEARNING_SWEEPS = 40
-# Judgement. The iterations after each sweep, for the kernel and for the likelihood's own numbers.
+# Judgement. The iterations after each sweep, for the kernel and for the likelihood's own
+# parameters.
 STEP_ITERATIONS = 6
 # Judgement. A step is the mean of those of at most so many classes, which take turns.
 CLASSES_A_STEP = 7

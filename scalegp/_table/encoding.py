@@ -13,7 +13,7 @@ and the observed ones o (Little and Rubin, 2019, chapter 11),
 
     z_m | z_o ~ N(-P_mm^-1 P_mo z_o, P_mm^-1)
 
-A gap is filled with that mean, and a few stand-ins from that law show how much it matters.
+A gap is filled with that mean, and a few stand-ins from that distribution show how much it matters.
 """
 
 from collections.abc import Iterator, Sequence
@@ -159,7 +159,7 @@ def _normal_design(width: int) -> np.ndarray:
 
 @dataclass(frozen=True, eq=False)
 class Gaps:
-    """The law of the D features, in their own units.
+    """The distribution of the D features, in their own units.
 
     Attributes:
         ranges: (2, D), the least and the greatest values, beyond which no gap is filled.
@@ -204,7 +204,7 @@ class Gaps:
         flagged = np.array([feature.column in with_flag for feature in features])
         return replace(cls.independent(centre, scale, ranges), precision=precision, flagged=flagged)
 
-    def _laws(self, X: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
+    def _distributions(self, X: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
         """For m rows (m, 1) with k gaps each: their columns (m, k), z's mean and its covariance."""
         is_gap = np.isnan(X)
         counts = is_gap.sum(1)
@@ -224,29 +224,31 @@ class Gaps:
     def filled(self, X: np.ndarray) -> np.ndarray:
         """A copy of X (n, D) with the likeliest value in each gap."""
         filled = np.array(X, dtype=float)
-        for rows, columns, mean, _ in self._laws(X):
+        for rows, columns, mean, _ in self._distributions(X):
             filled[rows, columns] = self._in_own_units(mean, columns)
         return filled
 
-    def stand_ins(self, X: np.ndarray) -> np.ndarray:
+    def sigma_points(self, X: np.ndarray) -> np.ndarray:
         """Copies (N_STAND_INS, n, D) of X (n, D), whose gaps hold values that they might have."""
         copies = np.tile(X.astype(float), (N_STAND_INS, 1, 1))
         design = _normal_design(X.shape[1])
-        for rows, columns, mean, covariance in self._laws(X):
+        for rows, columns, mean, covariance in self._distributions(X):
             offsets = np.linalg.cholesky(covariance) @ design[:, columns, None]
             z = mean + self.spread[columns] * offsets[..., 0]
             copies[:, rows, columns] = self._in_own_units(z, columns)
         return copies
 
-    def variance(self, X: np.ndarray, at_stand_ins: np.ndarray, at_fill: np.ndarray) -> np.ndarray:
+    def variance(
+        self, X: np.ndarray, at_sigma_points: np.ndarray, at_fill: np.ndarray
+    ) -> np.ndarray:
         """What gaps in X (n, D) add to a mean's variance (n, ...), from its values there.
 
         The mean at a filled gap is not its mean over the stand-ins. A flag lets the GP mend that.
         """
         is_mended = (np.isnan(X) & self.flagged).any(axis=1)
-        bias = at_stand_ins.mean(0) - at_fill
+        bias = at_sigma_points.mean(0) - at_fill
         bias[is_mended] = 0
-        return at_stand_ins.var(0) + bias**2
+        return at_sigma_points.var(0) + bias**2
 
     def __call__(self, rows: Batch) -> Batch:
         """Training rows with their gaps filled, and with more noise for each."""

@@ -1,8 +1,8 @@
 """Finding numbers such as -9999 that stand for missing values.
 
 A fill value lies beyond an empty stretch that is long beside the whole range of the other values.
-Skew and heavy tails leave no such stretch, as lesser extremes lead up to the greatest. A usual
-code is refused there. Any other value may be real, so it only draws a warning.
+Skew and heavy tails leave no such stretch, as lesser extremes lead up to the greatest. A usual code
+is refused there. Any other value may be real, so it only draws a warning.
 """
 
 from collections.abc import Callable
@@ -24,8 +24,8 @@ _CODES = np.array([-99, -99.9, -99.99, -999.99, *np.outer([-1, 1], _SIZES + _HUG
 _SMALLEST_CODE = 99
 # Codes may have been stored in float32.
 _CODE_RTOL = 1e-7
-# How many ranges of the other values must lie empty. One sample in a hundred from a Cauchy law,
-# and one in ten thousand from Student's t with two degrees, leaves a hundred.
+# How many ranges of the other values must lie empty. One sample in a hundred from a Cauchy
+# distribution, and one in ten thousand from Student's t with two degrees, leaves a hundred.
 _RANGES_IF_USUAL = 1
 _RANGES_OTHERWISE = 100
 # A count or a price can well be 999, so a positive code must lie further out to be refused.

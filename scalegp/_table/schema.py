@@ -12,8 +12,8 @@ import torch
 from sklearn.base import BaseEstimator
 from torch import Tensor
 
-from scalegp._table import arrays, columns
-from scalegp._table.columns import Column, Kind
+from scalegp._table import arrays
+from scalegp._table.columns import Column, Columns, Kind, as_frame, read_frame
 from scalegp._table.encoding import Encoding, Feature
 from scalegp._table.fill_values import refuse_codes
 from scalegp._table.rows import Batch
@@ -62,7 +62,7 @@ class Schema:
     exposure_name: str | None = None
     classes: np.ndarray | None = None
     time_column: int | None = None
-    columns: columns.Columns | None = None
+    columns: Columns | None = None
     encoding: Encoding | None = None
     ranges: np.ndarray | None = None
 
@@ -110,7 +110,7 @@ class Schema:
         return _NUMBER if self.columns is None else self.columns[place]
 
     @property
-    def readers(self) -> columns.Columns:
+    def readers(self) -> Columns:
         return self.columns or (_NUMBER,) * self.n_columns
 
     @property
@@ -200,9 +200,9 @@ class Schema:
         if self.columns is None:
             return self._check_numbers(X)
         arrays.require_in_memory(X)
-        frame = columns.as_frame(X)
+        frame = as_frame(X)
         self.check_titles(frame.columns)
-        cells = columns.read_frame(self.columns, frame)
+        cells = read_frame(self.columns, frame)
         arrays.check_cells(cells, geographic=self.geographic, gaps=True)
         return cells
 
@@ -282,7 +282,7 @@ class Schema:
         is_new = np.isnan(features[:, categories])
         if not is_new.any() or isinstance(X, Encoded):
             return np.where(is_new.any(axis=1), 0, -1)
-        labels = np.where(is_new, columns.as_frame(X).iloc[:, categories].to_numpy(str), "")
+        labels = np.where(is_new, as_frame(X).iloc[:, categories].to_numpy(str), "")
         _, numbers = np.unique(labels, axis=0, return_inverse=True)
         return np.where(is_new.any(axis=1), numbers.ravel(), -1)
 

@@ -1,20 +1,18 @@
-"""Folds: which training rows are barred when each is predicted. A row always bars its own fold.
+"""Folds: which training rows are excluded when each is predicted. Its own fold always is.
 
-Near folds bar much the same rows. So the folds are halved again and again into `Branch`es, and a
-row that every fold of a branch bars is taken out once for all of them. That keeps the work for
-overlapping folds, such as all the futures of a series, close to that of one factorisation.
+Near folds exclude much the same rows. So the folds are halved again and again into `Branch`es, and
+a row that every fold of a branch excludes is taken out once for all of them. That keeps the work
+for overlapping folds, such as all the futures of a series, close to that of one factorisation.
 
-Whether the rows that a fold leaves are enough to predict it from, and to estimate the trend.
+The rows that a fold leaves must be enough to estimate the trend. With the trend's columns H made
+orthonormal over all the rows, the rows B can go if `I - H_B' H_B` is positive definite. That is
+sure if their leverages `|h_i|^2` sum to less than 1.
 
-With the trend's columns H made orthonormal over all the rows, the rows B can go if
-`I - H_B' H_B` is positive definite. That is sure if their leverages `|h_i|^2` sum to less than 1.
-
-The nearest rows that a row does not bar.
-
-A tree can keep to ranks below a limit. With folds as ranks, one search finds the nearest rows of
-the lower folds and another those of the higher ones, however many rows a fold has of its own. Any
-further barred rows are sifted out of ever longer lists. A fold that has many queries instead
-repays a pass over the tree that marks all its barred rows.
+`FoldSearch` finds the nearest rows that a row does not exclude. A tree can keep to ranks below a
+limit. With folds as ranks, one search finds the nearest rows of the lower folds and another those
+of the higher ones, however many rows a fold has of its own. Any further excluded rows are sifted
+out of ever longer lists. A fold that has many queries instead repays a pass over the tree that
+marks all its excluded rows.
 """
 
 from abc import ABC, abstractmethod
@@ -39,7 +37,7 @@ _FEWEST_MARKED = 16
 
 
 class Reach(NamedTuple):
-    """For each of some rows, whether several folds bar it. Both are exact for a single fold.
+    """For each of some rows, whether several folds exclude it. Both are exact for a single fold.
 
     Attributes:
         by_all: True only if all of them do.
@@ -58,17 +56,17 @@ class Folds(ABC):
         number: (n,), each row's fold, below n. Rows of one fold are predicted together.
     """
 
-    # Whether a fold bars all those with higher numbers.
+    # Whether a fold excludes all those with higher numbers.
     is_nested: ClassVar[bool] = False
     number: np.ndarray
 
     @abstractmethod
-    def bars(self, predicted: np.ndarray, others: np.ndarray) -> np.ndarray:
-        """Whether each of the rows `predicted` bars the one in `others`. They broadcast."""
+    def excludes(self, predicted: np.ndarray, others: np.ndarray) -> np.ndarray:
+        """Whether each of the rows `predicted` excludes the one in `others`. They broadcast."""
 
     @abstractmethod
     def reach(self, predicted: np.ndarray, others: np.ndarray) -> Reach:
-        """Which of the rows `others` are barred by the rows `predicted`."""
+        """Which of the rows `others` are excluded by the rows `predicted`."""
 
     def first_half(self, predicted: np.ndarray) -> np.ndarray:
         """A mask that parts rows of several folds, and keeps each fold and its like together."""
@@ -89,9 +87,9 @@ class Folds(ABC):
 
 @dataclass(frozen=True, eq=False)
 class Blocks(Folds):
-    """Each fold bars itself alone."""
+    """Each fold excludes itself alone."""
 
-    def bars(self, predicted: np.ndarray, others: np.ndarray) -> np.ndarray:
+    def excludes(self, predicted: np.ndarray, others: np.ndarray) -> np.ndarray:
         return self.number[predicted] == self.number[others]
 
     def reach(self, predicted: np.ndarray, others: np.ndarray) -> Reach:
@@ -102,11 +100,11 @@ class Blocks(Folds):
 
 @dataclass(frozen=True, eq=False)
 class Futures(Folds):
-    """The folds are times, in their order, and each bars itself and all later ones."""
+    """The folds are times, in their order, and each excludes itself and all later ones."""
 
     is_nested = True
 
-    def bars(self, predicted: np.ndarray, others: np.ndarray) -> np.ndarray:
+    def excludes(self, predicted: np.ndarray, others: np.ndarray) -> np.ndarray:
         return self.number[others] >= self.number[predicted]
 
     def reach(self, predicted: np.ndarray, others: np.ndarray) -> Reach:
@@ -117,12 +115,12 @@ class Futures(Folds):
 
 @dataclass(frozen=True, eq=False)
 class Discs(Folds):
-    """The folds are places, and each bars those within `radius`. `places` (n, k) are the rows'."""
+    """The folds are places, and each excludes those within `radius`. The rows lie at `places`."""
 
     places: np.ndarray
     radius: float
 
-    def bars(self, predicted: np.ndarray, others: np.ndarray) -> np.ndarray:
+    def excludes(self, predicted: np.ndarray, others: np.ndarray) -> np.ndarray:
         offsets = self.places[others] - self.places[predicted]
         return np.linalg.norm(offsets, axis=-1) <= self.radius
 
@@ -150,8 +148,8 @@ class Branch:
 
     Attributes:
         predicted: The rows of these folds that are to be predicted.
-        dropped: The other rows that all these folds bar.
-        pending: The rows that only some of them may bar, and the predicted ones.
+        dropped: The other rows that all these folds exclude.
+        pending: The rows that only some of them may exclude, and the predicted ones.
     """
 
     folds: Folds
@@ -287,7 +285,7 @@ class FoldSearch:
         return found
 
     def _large_folds(self, queries: Queries, count: int) -> list[np.ndarray]:
-        """The places of each set of queries that all bar the same, if there are many of them."""
+        """The places of each set of queries that all exclude the same, if there are many."""
         numbers = self._folds.number[queries.rows]
         distinct, sizes = np.unique(numbers, return_counts=True)
         is_large = sizes * count * _MARKS_A_NEIGHBOUR >= len(self._members)
@@ -299,13 +297,13 @@ class FoldSearch:
     def _by_marking(self, queries: Queries, count: int) -> np.ndarray:
         """For queries of one fold."""
         tree = self._sides[0].tree
-        is_barred = self._folds.bars(queries.rows[:1], self._members[tree.order])
-        slots = tree.barring(is_barred).nearest(queries.points, count)
+        is_excluded = self._folds.excludes(queries.rows[:1], self._members[tree.order])
+        slots = tree.excluding(is_excluded).nearest(queries.points, count)
         candidates = np.where(slots < 0, -1, tree.order[slots])
         return self._closest(queries.points, candidates, count, in_order=True)
 
-    def _is_barred(self, queries: Queries, candidates: np.ndarray) -> np.ndarray:
-        return self._folds.bars(queries.rows[:, None], self._members[candidates])
+    def _is_excluded(self, queries: Queries, candidates: np.ndarray) -> np.ndarray:
+        return self._folds.excludes(queries.rows[:, None], self._members[candidates])
 
     def _on_side(self, side: _Side, queries: Queries, count: int) -> np.ndarray:
         """The nearest allowed members (q, count) of lower rank, in no order, with -1 for none."""
@@ -320,7 +318,7 @@ class FoldSearch:
                 some = queries.take(index)
                 slots = side.tree.nearest(some.points, asked, before=own_ranks[index])
                 candidates = side.tree.order[slots]
-                candidates[(slots < 0) | self._is_barred(some, candidates)] = -1
+                candidates[(slots < 0) | self._is_excluded(some, candidates)] = -1
                 has_enough = (candidates >= 0).sum(1) >= count
                 is_done = has_enough | (slots < 0).any(1)
                 found[index[is_done]] = self._closest(

@@ -206,7 +206,7 @@ class _Labels(HoldOut):
                 "each training row in the order of fitting, or for each row of X if you pass it."
             )
         _, codes = np.unique(self.labels, return_inverse=True)
-        # The rows that have no label form a fold that is never predicted, and so never barred.
+        # The rows that have no label form a fold that is never predicted, and so never excluded.
         keys = np.full(len(X), -1)
         keys[scored] = codes
         return Blocks(_numbered(keys[:, None]))

@@ -1,18 +1,14 @@
 """What every backend does, and what its posterior answers.
 
-The trend's coefficients by generalised least squares, and the evidence that goes with them.
-
+A backend checks a problem, learns a prior, and conditions it on the rows. `_search/fitting.py`
+takes it through these steps. Each estimates the trend's coefficients by generalised least squares.
 For `y ~ N(H beta, C)` and any W with `W'W = C^-1` (Rasmussen and Williams, 2006, section 2.7):
 
     F F' = (W H)'(W H),      beta = (F F')^-1 (W H)'(W y),      misfit = |W (y - H beta)|^2
     log evidence = -(misfit + log det C + n log 2 pi) / 2
 
-Integrating beta out under a flat prior subtracts `log det F` (REML; Harville, 1974). A normal
-prior on beta enters as a few more rows of `W [H, y]`, and the same subtraction integrates it out.
-
-What every backend does: check a problem, learn a prior, and condition it on the rows.
-
-`_search/fitting.py` takes a backend through these steps, and finds the start in between.
+Integrating beta out under a flat prior subtracts `log det F` (REML; Harville, 1974). A normal prior
+on beta enters as a few more rows of `W [H, y]`, and the same subtraction integrates it out.
 """
 
 import copy

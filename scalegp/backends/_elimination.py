@@ -4,8 +4,8 @@ With P the precision of the observations y, and w = P y, the rows T given all ot
 
     covariance = P_TT^-1,      y_T - mean = P_TT^-1 w_T
 
-Forgetting the rows D leaves the Schur complement `P - P_.D P_DD^-1 P_D.`, and likewise for w. So
-a `Branch` forgets its dropped rows once for all its folds. For nested folds, these steps add up to
+Forgetting the rows D leaves the Schur complement `P - P_.D P_DD^-1 P_D.`, and likewise for w. So a
+`Branch` forgets its dropped rows once for all its folds. For nested folds, these steps add up to
 one blocked Cholesky factorisation, in the order of time.
 """
 
@@ -106,7 +106,7 @@ class Precision:
         return self.within(replace(branch, dropped=branch.pending, pending=branch.pending[:0]))
 
     def predict(self, branch: Branch, y: Tensor) -> Iterator[Predictions]:
-        """The law of each predicted observation of a branch whose pending rows these are.
+        """The distribution of each predicted observation of a branch whose pending rows these are.
 
         `y` (n,) are all the targets, and the only column of Y.
         """
@@ -121,13 +121,13 @@ class Precision:
                 yield from self.within(half).predict(half, y)
 
     def _side_by_side(self, branch: Branch, y: Tensor) -> Predictions:
-        """All the folds in one batch. Each has a copy of P with only the rows that it bars."""
+        """All the folds in one batch. Each has a copy of P with only the rows that it excludes."""
         numbers = branch.folds.number[branch.predicted]
         _, firsts, fold_of_row = np.unique(numbers, return_index=True, return_inverse=True)
-        bars = branch.folds.bars(branch.predicted[firsts, None], self.rows)
-        is_barred = torch.from_numpy(bars).to(y.device)
-        both_barred = is_barred[:, :, None] & is_barred[:, None, :]
-        factors = _factor(self.matrix.where(both_barred, self.scale.diag()), self.scale)
+        exclusions = branch.folds.excludes(branch.predicted[firsts, None], self.rows)
+        is_excluded = torch.from_numpy(exclusions).to(y.device)
+        both_excluded = is_excluded[:, :, None] & is_excluded[:, None, :]
+        factors = _factor(self.matrix.where(both_excluded, self.scale.diag()), self.scale)
         roots = solve_lower(factors, torch.ones_like(self.scale).diag())
         errors = (roots.mT @ (roots @ self.weights))[..., 0]
         variances = roots.square().sum(1)

@@ -10,11 +10,8 @@ diagonal entry is the length of the whitened residual. Let `basis = Q[:, :-1]`, 
     mean = explained' residual + h(x)' beta
     variance = k(x, x) - |explained|^2 + |added|^2
 
-A summand of the kernel has the same moments with its own k and h = 0, and the trend with k = 0.
-
-The exact backend, which learns from the evidence with the trend integrated out (REML).
-
-log p(y) = -(r' C^-1 r + log |C| + log |H' C^-1 H|) / 2 + constant,    r = y - H beta
+A summand of the kernel has the same moments with its own k and h = 0, and the trend with k = 0. The
+backend learns from the restricted evidence, in which the trend is integrated out (REML).
 """
 
 import math

@@ -226,7 +226,7 @@ class Problem:
         variance_scale: Of a half-normal prior on the kernel's variance, if it is finite.
         kernel: The user's, or `None` to leave the choice to the fit.
         noise: The user's, in squared units of y, or `None` to learn it.
-        optimize: Whether to learn the kernel's numbers and any inducing points.
+        optimize: Whether to learn the kernel's hyperparameters and any inducing points.
         n_restarts: How many random starts to try as well.
         time_column: Which of the user's columns is the time, if they said.
         warm_noise: An earlier fit's noise. If there is one, `kernel` is that fit's too.
@@ -302,7 +302,7 @@ class Problem:
 
     @cached_property
     def sample(self) -> Batch:
-        """Random rows from which to start, as stand-ins with Gaussian noise."""
+        """Random rows from which to start, as Gaussian pseudo-observations."""
         return self.observations.as_gaussian(self.rows.sample(SAMPLE_ROWS, self.seed))
 
     @cached_property
@@ -328,7 +328,7 @@ class Problem:
         return self.changed(checkpoint=self.checkpoint.within(part))
 
     def as_gaussian(self) -> "Problem":
-        """The problem of the likelihood's stand-in rows."""
+        """The problem of the likelihood's pseudo-observations."""
         return self.changed(
             rows=self.rows.mapped(self.observations.as_gaussian),
             observations=ObservationModel(Gaussian(), self.observations.target),

@@ -5,8 +5,8 @@ other sites say of its latent value. With the slope a and the curvature b of `lo
 
     m = mu + a / b,      v = 1 / b - s
 
-make cavity times site match cavity times likelihood in mean and variance. So any backend that
-takes a known noise for each row, and can leave one row out, takes any likelihood.
+make cavity times site match cavity times likelihood in mean and variance. So any backend that takes
+a known noise for each row, and can leave one row out, takes any likelihood.
 """
 
 from collections.abc import Callable
@@ -32,27 +32,27 @@ _LEAST_VARIANCE = 1e-9
 _MOST_VARIANCE = 1e5
 # An outlier's curvature is negative, and a site so vague would have a huge value.
 _MOST_VARIANCE_OF_OUTLIER = 1e3
-_NODES_A_ROW = 256
+_NODES_PER_ROW = 256
 # As a share of y's variance. Sharper sites at the start would follow the outliers.
 _FIRST_NOISE = 0.1
 # Of a weak prior on the logs of the likelihood's parameters. Zeros alone would let them run off.
 _LOG_STD = 1.5
 # The likelihood's parameters take so many steps in a sweep, on so many rows.
-_NUMBER_ITERATIONS = 3
-_NUMBER_ROWS = 2000
+_PARAMETER_ITERATIONS = 3
+_PARAMETER_ROWS = 2000
 # The share of its way that a site moves in a sweep, at first and at the least.
 _DAMPING = 0.9
 _LEAST_DAMPING = 0.1
 # Sites have settled when a sweep moves the latent means by so many of their stds. The limit grows
 # with the number of sites, within this range.
-_SETTLED_A_SITE = 5e-6
+_SETTLED_PER_SITE = 5e-6
 _SETTLED = (1e-3, 0.1)
 _MOST_SWEEPS = 80
 # On very many rows they also end when the leave-one-out score gains less than this, in nats a row.
 # For land or sea from a million rows that is after five sweeps, and twenty more gain 0.003 a row.
 _MANY_ROWS = 40_000
-_GAIN_A_ROW_A_ROW = 2.5e-9
-_MOST_GAIN_A_ROW = 2.5e-3
+_LEAST_GAIN_PER_N2 = 2.5e-9
+_CAP_ON_LEAST_GAIN = 2.5e-3
 _MOST_LEVERAGE = 0.999
 
 
@@ -141,7 +141,7 @@ class Propagation:
         """At some rows. The cavity (n, C) and the derivatives are in internal units."""
         target = self._target
         parts = []
-        for part in spans(len(rows), chunk_rows(_NODES_A_ROW * cavity.mean.shape[1])):
+        for part in spans(len(rows), chunk_rows(_NODES_PER_ROW * cavity.mean.shape[1])):
             mean, variance = cavity.take(rows[part])
             if mean.shape[1] == 1:
                 mean, variance = mean[:, 0], variance[:, 0]
@@ -152,10 +152,10 @@ class Propagation:
         slope, curvature = slope * target.scale, curvature * target.variance_unit
         return Average(logs, slope.reshape(shape), curvature.reshape(shape))
 
-    def learn_numbers(self, cavity: Normal, names: list[str]) -> None:
+    def learn_parameters(self, cavity: Normal, names: list[str]) -> None:
         """Those of the likelihood, and "noise" for `own_noise`, by the leave-one-out score."""
         n_rows = len(cavity.mean)
-        rows = np.arange(0, n_rows, max(n_rows // _NUMBER_ROWS, 1))
+        rows = np.arange(0, n_rows, max(n_rows // _PARAMETER_ROWS, 1))
         unit = self._target.variance_unit
         ranges = {name: (n.least, n.most) for name, n in self.likelihood._parameters.items()}
         ranges["noise"] = (1e-8 * unit, 1e4 * unit)
@@ -176,7 +176,7 @@ class Propagation:
         lower, upper = np.log([ranges[name] for name in names]).T
         # The cavities hold only near the present values.
         bounds = zip((start - 1).clip(lower, upper), (start + 1).clip(lower, upper), strict=True)
-        options = {"maxiter": _NUMBER_ITERATIONS, "eps": 1e-5, "gtol": 1e-3}
+        options = {"maxiter": _PARAMETER_ITERATIONS, "eps": 1e-5, "gtol": 1e-3}
         found = minimize(loss, start, method="L-BFGS-B", bounds=list(bounds), options=options)
         self.likelihood, self.own_noise = at(found.x)
 
@@ -225,8 +225,8 @@ class Propagation:
     ) -> bool:
         """Returns whether the sites came to stay. `after` follows each sweep."""
         n_rows = len(self.outcomes.y)
-        tolerance = float(np.clip(_SETTLED_A_SITE * self.sites.values.size, *_SETTLED))
-        least_gain = n_rows * min(_GAIN_A_ROW_A_ROW * n_rows, _MOST_GAIN_A_ROW)
+        tolerance = float(np.clip(_SETTLED_PER_SITE * self.sites.values.size, *_SETTLED))
+        least_gain = n_rows * min(_LEAST_GAIN_PER_N2 * n_rows, _CAP_ON_LEAST_GAIN)
         for _ in range(_MOST_SWEEPS):
             last_change, last_score = self.change, self.score
             self.sweep(cavities())

@@ -134,10 +134,10 @@ class _OfModel:
 
     def _given_latent(self, noise: np.ndarray, f: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         known = np.broadcast_to(noise[..., None], f.shape).ravel()
-        law = self.model.likelihood._predictive(f.ravel(), np.zeros(f.size), known, 1.0)
+        distribution = self.model.likelihood._predictive(f.ravel(), np.zeros(f.size), known, 1.0)
         if self.model.warp is not None:
-            law = WarpedPredictive.of(law, self.model.warp)
-        return law.mean.reshape(f.shape), law.std.reshape(f.shape) ** 2
+            distribution = WarpedPredictive.of(distribution, self.model.warp)
+        return distribution.mean.reshape(f.shape), distribution.std.reshape(f.shape) ** 2
 
     def _internal(self, sets: Tensor) -> tuple[Tensor, Tensor]:
         if sets.shape[1] > 1:

@@ -56,7 +56,7 @@ class BoundKernel:
 def bind_to_rows(
     owner: BaseEstimator, kernel: Any, X: np.ndarray, y: np.ndarray | None, seed: int
 ) -> BoundKernel:
-    """`kernel`, or else an RBF, with its missing numbers taken from X (n, d).
+    """`kernel`, or else an RBF, with its missing hyperparameters taken from X (n, d).
 
     `owner` is the estimator that knows the names of the columns.
     """

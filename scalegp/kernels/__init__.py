@@ -1,4 +1,4 @@
-"""Covariance functions: plain numbers in the user's units, combined with `+` and `*`."""
+"""Covariance functions: hyperparameters in the user's units, combined with `+` and `*`."""
 
 from scalegp.kernels._categorical import Categorical
 from scalegp.kernels._dot_product import ArcCosine, Linear, Polynomial, Tanimoto

@@ -80,7 +80,7 @@ class Spectral(Factor, Protocol):
 
     Attributes:
         inputs: The internal columns that it reads.
-        isotropic: Whether the law of a draw is the same in every direction.
+        isotropic: Whether the distribution of a draw is the same in every direction.
     """
 
     inputs: Tensor
@@ -150,8 +150,8 @@ class Context:
     """What a kernel needs to know in order to bind itself.
 
     Attributes:
-        sample: Standardised inputs and targets from which missing numbers start.
-        learn: Whether the numbers that are not `fixed` are to be learned.
+        sample: Standardised inputs and targets from which missing hyperparameters start.
+        learn: Whether the hyperparameters not `fixed` are to be learned.
         rigid: Whether a learned rotation must keep the axes of the scaled space in place.
         unit: The user's variances divided by the internal ones.
         target: The internal variance that this kernel should explain.
@@ -191,7 +191,7 @@ class Covariance(ABC):
 
     @abstractmethod
     def describe(self) -> Any:
-        """A new kernel that holds the current numbers, in the user's units."""
+        """A new kernel that holds the current hyperparameters, in the user's units."""
 
     @abstractmethod
     def coordinates(self, A: Tensor) -> Tensor:

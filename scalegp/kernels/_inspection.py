@@ -31,7 +31,7 @@ def _as_factor(kernel: Any) -> str:
 
 
 def in_one_line(kernel: Any) -> str:
-    """The kernel and its numbers, for a summary."""
+    """The kernel and its hyperparameters, for a summary."""
     if isinstance(kernel, Sum):
         return f"{in_one_line(kernel.k1)} + {in_one_line(kernel.k2)}"
     if isinstance(kernel, Product):
@@ -81,12 +81,12 @@ def module_structure(module: torch.nn.Module) -> list[str]:
     return parts
 
 
-def missing_numbers(kernel: Any) -> set[str]:
-    """The names of the numbers that any part of a kernel leaves to the data."""
+def missing_hyperparameters(kernel: Any) -> set[str]:
+    """The names of the hyperparameters that any part of a kernel leaves to the data."""
     if not isinstance(kernel, Kernel):
         return set()
     missing = {name for name, value in vars(kernel).items() if value is None}
-    of_parts = map(missing_numbers, vars(kernel).values())
+    of_parts = map(missing_hyperparameters, vars(kernel).values())
     # An outside kernel says where its own numbers start.
     optional = {"rotation", "columns", "bounds", "fixed", *getattr(kernel, "numbers", ())}
     return missing.union(*of_parts) - optional

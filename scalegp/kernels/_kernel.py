@@ -28,15 +28,15 @@ _TRIAL_ROWS = 100
 
 
 class Kernel(BaseEstimator):
-    """A covariance function, described by plain numbers in the user's units.
+    """A covariance function, described by hyperparameters in the user's units.
 
     A number is a starting value, unless its name is in `fixed`. `None` starts from the data.
     `columns` restricts the kernel to some inputs, by position or by DataFrame name. `bounds`
-    confines numbers to ranges while they are learned.
+    confines hyperparameters to ranges while they are learned.
     """
 
     def __call__(self, A: ArrayLike, B: ArrayLike | None = None) -> np.ndarray:
-        """The matrix (n, m) between the rows of A (n, d) and B (m, d). `None` numbers are 1."""
+        """The matrix (n, m) between the rows of A (n, d) and B (m, d). `None` stands for 1."""
         left = as_tensor(A)
         right = left if B is None else as_tensor(B)
         if left.ndim != 2 or right.ndim != 2 or left.shape[1] != right.shape[1]:
@@ -119,7 +119,7 @@ def bind(kernel: Any, context: Context) -> Covariance:
 def bind_alone(
     kernel: Any, X: torch.Tensor, names: tuple[str, ...] | None
 ) -> tuple[Covariance, Scaling]:
-    """Outside a fit: missing numbers are 1, and inputs like X (n, d) are only centred."""
+    """Outside a fit: missing hyperparameters are 1, and inputs like X (n, d) are only centred."""
     scaling = Scaling(X.mean(0), X.new_ones(X.shape[1]), names=names)
     return bind(kernel, Context(scaling)), scaling
 

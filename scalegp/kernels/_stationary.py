@@ -63,10 +63,10 @@ class RBF(Stationary):
             or `None` gives each its own.
         variance: Of the function, in squared units of y.
         rotation: `None`, `"learn"`, or an orthogonal matrix R, applied before the length scales.
-        fixed: The names of the numbers to hold.
+        fixed: The names of the hyperparameters to hold.
         columns: The inputs to use, by position or name. All by default.
-        bounds: Ranges within which numbers are learned, such as `{"lengthscale": (10, 500)}`, in
-            their own units. An end may be `None`, or have one number for each column.
+        bounds: Ranges within which hyperparameters are learned, such as `{"lengthscale": (10,
+            500)}`, in their own units. An end may be `None`, or have one number for each column.
     """
 
     def _bind(self, context: Context) -> Covariance:
@@ -169,7 +169,7 @@ class _RationalCovariance(MetricCovariance):
         return self._alpha()
 
     def draw(self, source: Independent) -> Tensor:
-        """A normal whose variance has a gamma law."""
+        """A normal whose variance has a gamma distribution."""
         return as_tensor(source.normal() * np.sqrt(source.gamma(self.profile.alpha)))
 
 
@@ -177,7 +177,7 @@ class _CauchyCovariance(MetricCovariance):
     profile = CauchyProfile()
 
     def draw(self, source: Independent) -> Tensor:
-        """A normal whose variance has an exponential law."""
+        """A normal whose variance has an exponential distribution."""
         return as_tensor(source.normal() * np.sqrt(2 * source.gamma(1.0)))
 
 
@@ -189,7 +189,7 @@ class _LaplacianCovariance(MetricCovariance):
         return self.variance() * value
 
     def draw(self, source: Independent) -> Tensor:
-        """Cauchy's law on each axis."""
+        """Cauchy's distribution on each axis."""
         return as_tensor(np.tan(math.pi * (source.uniform() - 0.5)))
 
 
@@ -248,7 +248,7 @@ class _SphericalCovariance(MetricCovariance):
         return _RANGE_IN_LENGTHSCALES * super()._typical_lengthscale(context, shared)
 
     def draw(self, source: Independent) -> Tensor:
-        """A normal vector in three dimensions, with its length mapped to the spectrum's law."""
+        """A normal vector in three dimensions, with its length mapped to the spectrum's."""
         normal = source.normal()
         squared_length = np.square(normal).sum(1, keepdims=True)
         n_unseen = _DIMENSIONS - source.width
@@ -388,7 +388,7 @@ class _PeriodicCovariance(Radial):
         return directions
 
     def draw(self, source: Independent) -> Tensor:
-        """Whole harmonics, whose law is that of a difference of two Poisson counts."""
+        """Whole harmonics, whose distribution is that of a difference of two Poisson counts."""
         rate = 0.5 / self._lengthscale().detach().numpy() ** 2
         return as_tensor(source.poisson(rate) - source.poisson(rate))
 

@@ -32,7 +32,7 @@ from scalegp.spatial._rasters import is_path, open_template
 # the spacing of its points would cause more error than the model does.
 _POINTS_A_POLYGON = 1000
 _POINTS_A_CELL = 100
-_POINTS_A_ROW = 4
+_POINTS_PER_ROW = 4
 _MOST_POINTS = 2**21
 # C is formed whole up to 4,000 points. A model that keeps over 20,000 rows takes fewer, as
 # scattered points then have many different neighbours.
@@ -125,7 +125,7 @@ class Regions:
         """They divide its bounds evenly."""
         sides = polygon.bounds.sides
         rows_inside = self._n_rows * min(polygon.area() / self._of_data.bounds.sides.prod(), 1)
-        n_inside = max(_POINTS_A_ROW * rows_inside, self._fewest)
+        n_inside = max(_POINTS_PER_ROW * rows_inside, self._fewest)
         n_cells = min(n_inside * sides.prod() / polygon.area(), _MOST_POINTS)
         return sides / np.maximum(np.floor(sides * np.sqrt(n_cells / sides.prod()) + 1e-6), 1)
 

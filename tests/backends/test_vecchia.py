@@ -222,9 +222,9 @@ def test_neighbours_stay_as_searched_while_learning_moves_the_length_scales():
 def test_a_tree_never_finds_barred_rows(kind, rng):
     points, queries = rng.normal(size=(500, 2)), rng.normal(size=(40, 2))
     tree = kind(points, rng.permutation(500))
-    barred = points[tree.order, 0] > -0.5
-    distances = np.where(barred, np.inf, cdist(queries, points[tree.order]))
-    found = tree.barring(barred).nearest(queries, 9)
+    excluded = points[tree.order, 0] > -0.5
+    distances = np.where(excluded, np.inf, cdist(queries, points[tree.order]))
+    found = tree.excluding(excluded).nearest(queries, 9)
     assert_agree(np.sort(np.take_along_axis(distances, found, 1)), np.sort(distances)[:, :9], 1e-12)
 
 

@@ -30,11 +30,13 @@ def dense_terms(train, cross_of, X=X):
     H = np.c_[np.ones(len(X)), X]
     H_test = np.c_[np.ones(len(QUERIES)), QUERIES]
     nothing = np.zeros((len(QUERIES), len(X))), np.zeros((len(QUERIES), len(QUERIES)))
-    laws = [oracles.condition(train, *nothing, Y, H, H_test)]
+    distributions = [oracles.condition(train, *nothing, Y, H, H_test)]
     for term in TERMS:
-        laws.append(oracles.condition(train, cross_of(term), term(QUERIES), Y, H, 0 * H_test))
-    means = [mean for mean, _, _ in laws]
-    stds = [covariance.diagonal() ** 0.5 for _, covariance, _ in laws]
+        distributions.append(
+            oracles.condition(train, cross_of(term), term(QUERIES), Y, H, 0 * H_test)
+        )
+    means = [mean for mean, _, _ in distributions]
+    stds = [covariance.diagonal() ** 0.5 for _, covariance, _ in distributions]
     return np.transpose(means), np.transpose(stds)
 
 

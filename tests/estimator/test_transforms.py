@@ -20,10 +20,10 @@ def test_a_log_fit_is_the_lognormal_of_the_fit_to_logs(name, tmp_path):
     gp.save(tmp_path / "model.sgp")
     gp = load(tmp_path / "model.sgp")
     mean, std = plain.predict(X, True)
-    law = stats.lognorm(std, scale=np.exp(mean))
-    assert_agree(gp.predict(X, True), [law.mean(), law.std()], 1e-6)
-    assert_agree(gp.predict(X), law.mean(), 1e-6)
-    assert_agree(gp.predict_interval(X, 0.9), law.interval(0.9), 1e-6)
+    distribution = stats.lognorm(std, scale=np.exp(mean))
+    assert_agree(gp.predict(X, True), [distribution.mean(), distribution.std()], 1e-6)
+    assert_agree(gp.predict(X), distribution.mean(), 1e-6)
+    assert_agree(gp.predict_interval(X, 0.9), distribution.interval(0.9), 1e-6)
     assert_agree(gp.predict(X, True, latent=True), plain.predict(X, True, latent=True), 1e-7)
     assert_agree(np.log(gp.sample_y(X[:5], 3)), plain.sample_y(X[:5], 3), 1e-5)
     assert gp.log_evidence_ == pytest.approx(plain.log_evidence_ - g.sum())
@@ -58,16 +58,16 @@ def test_rain_is_never_negative_and_is_covered_where_it_is_wettest(rng):
     f = rng.multivariate_normal(np.zeros(1000), matern(1.5, 2.0)(X, X), method="cholesky")
     y = 10 * np.maximum(f + 0.1 * rng.standard_normal(1000), 0) ** 2
     gp = GPRegressor(transform="auto").fit(X[:400], y[:400])
-    law = gp.predict_distribution(X[400:])
-    lower, upper = law.interval(0.95)
-    assert min(lower.min(), law.mean().min(), gp.sample_y(X[400:450], 20).min()) >= 0
+    distribution = gp.predict_distribution(X[400:])
+    lower, upper = distribution.interval(0.95)
+    assert min(lower.min(), distribution.mean().min(), gp.sample_y(X[400:450], 20).min()) >= 0
     is_wettest = f[400:] > np.quantile(f[400:], 0.8)
     assert np.mean(((lower <= y[400:]) & (y[400:] <= upper))[is_wettest]) > 0.88
-    assert law.cdf(0).mean() == pytest.approx(np.mean(y[400:] == 0), abs=0.04)
+    assert distribution.cdf(0).mean() == pytest.approx(np.mean(y[400:] == 0), abs=0.04)
     assert "well calibrated" in gp.loo().verdict
 
     again = held(gp.kernel_, gp.noise_, gp.backend_, "constant", transform=gp.transform_)
-    assert_agree(again.fit(X[:400], y[:400]).predict(X[400:]), law.mean(), 1e-6)
+    assert_agree(again.fit(X[:400], y[:400]).predict(X[400:]), distribution.mean(), 1e-6)
 
 
 @pytest.mark.parametrize(

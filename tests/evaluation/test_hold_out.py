@@ -29,7 +29,7 @@ def stations(n_sites=8, n_days=6, seed=0):
     return X, 3 + np.sin(4 * X[:, 0] + X[:, 2] / 2) + 0.2 * rng.standard_normal(len(X))
 
 
-def bars(hold_out, X):
+def excludes(hold_out, X):
     """Whether row i bars row j."""
     if not np.isscalar(hold_out):
         return hold_out[:, None] == hold_out
@@ -39,11 +39,11 @@ def bars(hold_out, X):
     return distances <= (0 if hold_out == "sites" else hold_out)
 
 
-def refitted(predict, barred, scored):
+def refitted(predict, excluded, scored):
     """The mean and variance of each scored row, from `predict(kept rows, its fold's rows)`."""
-    moments = np.full((2, len(barred)), np.nan)
-    for pattern in np.unique(barred[scored], axis=0):
-        fold = (barred == pattern).all(1) & scored
+    moments = np.full((2, len(excluded)), np.nan)
+    for pattern in np.unique(excluded[scored], axis=0):
+        fold = (excluded == pattern).all(1) & scored
         moments[:, fold] = predict(~pattern, fold)
     return moments
 
@@ -72,7 +72,7 @@ def test_it_equals_refitting_the_exact_gp(backend, mean, hold_out):
 
     # A plane needs sixteen earlier rows, which two days give.
     first_day = (2 if mean == "linear" else 1) if str(hold_out) == "future" else 0
-    expected = refitted(predict, bars(hold_out, X), X[:, 2] >= first_day)
+    expected = refitted(predict, excludes(hold_out, X), X[:, 2] >= first_day)
     gp = held(KERNEL, NOISE, backend, mean, time=2).fit(X, y, noise_var=known)
     assert_matches(gp.loo(hold_out=hold_out), y, *expected)
 
@@ -91,7 +91,7 @@ def test_it_equals_the_sparse_formulas(name, few_rows, hold_out, monkeypatch):
         mean, covariance, _ = oracles.sparse(name, KERNEL, Z, *rows, NOISE, X[fold], **trend)
         return mean, covariance.diagonal() + NOISE
 
-    expected = refitted(predict, bars(hold_out, X), X[:, 2] >= (str(hold_out) == "future"))
+    expected = refitted(predict, excludes(hold_out, X), X[:, 2] >= (str(hold_out) == "future"))
     backend = small(name).set_params(inducing=Z, precision="float64")
     gp = held(KERNEL, NOISE, backend, "constant", time=2).fit(X, y)
     assert_matches(gp.loo(hold_out=hold_out), y, *expected)
@@ -106,7 +106,7 @@ def test_random_features_equal_a_refit():
         return mean, std**2
 
     backend = small("rff").set_params(precision="float64")
-    expected = refitted(predict, bars("sites", X), np.ones(len(y), bool))
+    expected = refitted(predict, excludes("sites", X), np.ones(len(y), bool))
     gp = held(KERNEL, NOISE, backend, "constant").fit(X, y)
     assert_matches(gp.loo(hold_out="sites"), y, *expected)
 
@@ -123,7 +123,7 @@ def test_vecchia_with_few_neighbours_equals_its_own_refit(hold_out):
         mean, std = gp.predict(X[fold], return_std=True)
         return mean, std**2
 
-    expected = refitted(predict, bars(hold_out, X), X[:, 2] >= (str(hold_out) == "future"))
+    expected = refitted(predict, excludes(hold_out, X), X[:, 2] >= (str(hold_out) == "future"))
     gp = held(KERNEL, NOISE, backend, time=2).fit(X, y)
     assert_matches(gp.loo(hold_out=hold_out), y, *expected)
 
@@ -139,9 +139,9 @@ def test_no_term_of_a_sum_finds_a_barred_neighbour(hold_out):
         report = held(kernel, NOISE, backend, time=2).fit(X, targets).loo(hold_out=hold_out)
         return (targets - report.residuals)[row]
 
-    is_barred = bars(hold_out, X)[row]
-    assert predicted(y + is_barred) == pytest.approx(predicted(y), abs=1e-9)
-    assert predicted(y + ~is_barred) > predicted(y) + 0.1
+    is_excluded = excludes(hold_out, X)[row]
+    assert predicted(y + is_excluded) == pytest.approx(predicted(y), abs=1e-9)
+    assert predicted(y + ~is_excluded) > predicted(y) + 0.1
 
 
 @pytest.mark.parametrize(("hold_out", "jump"), [("sites", 0), (0.2, 0), ("future", 5)])
@@ -174,7 +174,7 @@ def test_pooled_rows_are_held_out_one_by_one(backend, hold_out, rng):
         mean, covariance, _ = oracles.exact(KERNEL, X[kept], y[kept], noise[kept], X[fold], **trend)
         return mean, covariance.diagonal() + noise[fold]
 
-    expected = refitted(predict, bars(hold_out, X), X[:, 2] >= (str(hold_out) == "future"))
+    expected = refitted(predict, excludes(hold_out, X), X[:, 2] >= (str(hold_out) == "future"))
     gp = held(KERNEL, NOISE, backend, "constant", time=2).fit(X, y, noise_var=known)
     assert gp._model.posterior.count < len(y)
     assert_matches(gp.loo(hold_out=hold_out), y, *expected)
@@ -292,7 +292,7 @@ def test_it_is_refused_before_memory_runs_out(backend, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["blocks", "futures", "discs"])
-def test_the_search_finds_the_nearest_rows_that_are_not_barred(kind, rng):
+def test_the_search_finds_the_nearest_rows_that_are_not_excluded(kind, rng):
     number = rng.integers(30, size=400)
     places = rng.uniform(size=(30, 2))[number]
     points = np.c_[places, 0.05 * rng.uniform(size=400)]
@@ -304,7 +304,7 @@ def test_the_search_finds_the_nearest_rows_that_are_not_barred(kind, rng):
     rows = np.arange(400)
     # The larger folds are searched by marking, and the others by sifting.
     distances = np.linalg.norm(points[:, None] - points, axis=-1)
-    distances[folds.bars(rows[:, None], rows)] = np.inf
+    distances[folds.excludes(rows[:, None], rows)] = np.inf
     expected = np.where(np.sort(distances)[:, :20] < np.inf, distances.argsort()[:, :20], -1)
     found = FoldSearch(folds, rows, points).nearest(Queries(rows, points), 20)
     np.testing.assert_array_equal(found, expected)

@@ -214,11 +214,13 @@ def test_they_take_a_table_and_transforms_of_their_own(backend, tmp_path, rng):
         table, hidden
     )
     assert gp.transform_ == [None, "log"]
-    law = gp.predict_distribution(table[60:])
-    assert rmse(np.log(law.median()[:, 1] / both.visits[60:])) < 0.35
-    assert law.interval()[0][:, 1].min() > 0
+    distribution = gp.predict_distribution(table[60:])
+    assert rmse(np.log(distribution.median()[:, 1] / both.visits[60:])) < 0.35
+    assert distribution.interval()[0][:, 1].min() > 0
     gp.save(tmp_path / "model.sgp")
-    np.testing.assert_allclose(load(tmp_path / "model.sgp").predict(table[60:]), law.mean())
+    np.testing.assert_allclose(
+        load(tmp_path / "model.sgp").predict(table[60:]), distribution.mean()
+    )
 
 
 def test_botorch_gets_a_model_of_them_all(gp):

@@ -59,8 +59,13 @@ def as_cells(values):
 def test_a_file_holds_each_layer_in_the_templates_cells(gp, window, monkeypatch):
     monkeypatch.setattr(_maps, "_NUMBERS_A_WINDOW", window)
     assert on_template(gp, exceed=500, level=0.9, out="zinc.tif") == "zinc.tif"
-    law = gp.predict_distribution(CELLS)
-    values = [law.mean(), law.std(), *law.interval(0.9), law.sf(500)]
+    distribution = gp.predict_distribution(CELLS)
+    values = [
+        distribution.mean(),
+        distribution.std(),
+        *distribution.interval(0.9),
+        distribution.sf(500),
+    ]
     expected = dict(zip(["mean", "std", "lower", "upper", "exceedance"], values, strict=True))
     bands, grid = read_bands("zinc.tif"), on_template(gp, exceed=500, level=0.9)
     assert list(bands) == list(expected)
@@ -201,11 +206,11 @@ def metals():
 
 def test_several_outputs_have_a_dimension(metals):
     gp, _ = metals
-    law = gp.predict_distribution(CELLS)
+    distribution = gp.predict_distribution(CELLS)
     on_template(gp, exceed={"lead": 60, "zinc": 500}, out="metals.tif")
     bands = read_bands("metals.tif")
-    assert_agree(bands["std_lead"], as_cells(law.std()[:, 1]), 1e-7)
-    assert_agree(bands["exceedance_zinc"], as_cells(law.sf(500)[:, 0]), 1e-7)
+    assert_agree(bands["std_lead"], as_cells(distribution.std()[:, 1]), 1e-7)
+    assert_agree(bands["exceedance_zinc"], as_cells(distribution.sf(500)[:, 0]), 1e-7)
     assert on_template(gp)["mean"].dims == ("output", "y", "x")
     drawn = spatial.simulate_grid(gp, resolution=300, at={"dist": 0.5}, n_samples=4)
     assert drawn["simulation"].sizes == {"sample": 4, "output": 2, "y": 3, "x": 4}

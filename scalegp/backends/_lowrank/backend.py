@@ -151,10 +151,10 @@ class LowRankLearner(Learner):
         can_shrink = self._backend._size is not None
         if not (has_many_rows and has_large_basis and starts_afresh and can_shrink):
             return
-        stand_in = problem.as_gaussian()
-        small = self._backend._resized(tuning.warm_up_size)._learnable(stand_in, prior)
+        gaussian = problem.as_gaussian()
+        small = self._backend._resized(tuning.warm_up_size)._learnable(gaussian, prior)
         schedule = Schedule(max_iter=tuning.warm_up_steps)
-        MinibatchTraining(small, stand_in, schedule, self._backend.precision).run(no_tick)
+        MinibatchTraining(small, gaussian, schedule, self._backend.precision).run(no_tick)
 
     def _maximise(self, learnable: Learnable) -> Trace:
         n_rows = self.problem.rows.count

@@ -2,8 +2,8 @@
 
 The random Fourier feature backend (Rahimi and Recht, 2007).
 
-Sines and cosines at frequencies drawn from the kernel's spectrum, from `_bases/fourier.py`, are
-the features of the linear model in `weights.py`.
+Sines and cosines at frequencies drawn from the kernel's spectrum, from `_bases/fourier.py`, are the
+features of the linear model in `weights.py`.
 """
 
 from collections.abc import Iterator
@@ -70,7 +70,8 @@ class RFF(LowRank):
         return self.n_features
 
     def _learnable(self, problem: Problem, prior: Prior) -> Learnable:
-        # Shapes change the law of the draw, not its scale, so they stay where the start put them.
+        # Shapes change the distribution of the draw, not its scale, so they stay where the start
+        # put them.
         for parameter in prior.covariance.parameters():
             if parameter.role == "shape":
                 parameter.value.requires_grad_(False)

@@ -1,11 +1,7 @@
-"""Inducing points Z, and the backends VFE and FITC.
+"""Inducing points Z, and the backends VFE, FITC and SVGP (Hensman, Fusi and Lawrence, 2013).
 
 The features `phi(x) = L^-1 k(Z, x)`, with `L L' = k(Z, Z)`, turn the GP into the linear model of
-`weights.py`.
-
-The stochastic variational GP (Hensman, Fusi and Lawrence, 2013).
-
-`minibatch.py` trains it, and `sites.py` has what other likelihoods need.
+`weights.py`. `minibatch.py` trains SVGP, and `variational.py` has what other likelihoods need.
 """
 
 from dataclasses import replace

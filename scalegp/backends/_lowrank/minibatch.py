@@ -4,19 +4,14 @@ Two optimisers alternate: natural gradients for the Gaussian over the weights, a
 kernel, the likelihood and the inducing points. After each window of steps the bound is estimated on
 a fixed sample. When it levels off the steps shrink, which removes their own noise.
 
-The variational bound for Gaussian noise, and its gradient, one batch at a time.
+For Gaussian noise the bound is
 
     bound(q) = sum_i E_q log N(y_i | a_i'w, lam_i) - t_i / (2 lam_i)  -  KL(q || prior)
 
 The notation is that of `weights.py`, and q is any Gaussian over the weights w. No hyperparameter
 enters the last term. At the best q the bound equals the evidence, and so does its gradient; one
-function therefore serves minibatch and full-batch training (Hensman, Fusi and Lawrence, 2013).
-
-Natural-gradient steps on the Gaussian over the weights (Hensman, Fusi and Lawrence, 2013).
-
-Its natural parameters are the entries of a gram matrix G, and a step is a weighted average:
-
-    G <- (1 - rate) G + rate G_batch
+function therefore serves minibatch and full-batch training. The natural parameters of q are the
+entries of a gram matrix G, and a natural-gradient step is `G <- (1 - rate) G + rate G_batch`.
 """
 
 import math

@@ -144,7 +144,9 @@ class Weights:
             self.factor, _ = cholesky(precision, 1e-14)
             self._solve(gram)
             if not self.mean.isfinite().all():
-                raise FactorisationError("The features overflow. Check the kernel's numbers.")
+                raise FactorisationError(
+                    "The features overflow. Check the kernel's hyperparameters."
+                )
 
     def _solve(self, gram: Tensor) -> None:
         projected = solve_lower(self.factor, gram[-1, :-1, None])
@@ -244,7 +246,7 @@ class Learnable:
         return LinearModel(self.prior, self.make_basis(dtype), self.absorbs)
 
     def vector(self, problem: Problem) -> ParameterVector:
-        """All that there is to learn: the prior, the likelihood's numbers and the basis."""
+        """All that there is to learn: the prior, the likelihood's parameters and the basis."""
         of_likelihood = problem.observations.parameters()
         return self.prior.vector(problem.rows.count, *of_likelihood, *self.basis_parameters)
 

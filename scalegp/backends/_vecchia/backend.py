@@ -37,7 +37,7 @@ _ROUGH_TOLERANCE = 1e-4
 _FINAL_TOLERANCE = 1e-5
 # Or this share of the error of the estimates. On few rows, where steps are cheap, that is capped.
 _SHARE_OF_ERROR = 0.25
-_MOST_A_ROW = 1e-7
+_MOST_PER_ROW = 1e-7
 # Pairs of rows whose distances show whether the metric has changed.
 _WATCHED_PAIRS = 500
 
@@ -122,7 +122,7 @@ class VecchiaLearner(Learner):
         vector = prior.vector(n_rows)
         # A sample of m conditionals misplaces p numbers by p / 2m nats a row in any case.
         of_sampling = _SHARE_OF_ERROR * vector.size / (2 * len(conditionals.weights))
-        tolerance = n_rows * max(nats_a_row, min(of_sampling, _MOST_A_ROW * n_rows))
+        tolerance = n_rows * max(nats_a_row, min(of_sampling, _MOST_PER_ROW * n_rows))
         checkpoint = self.problem.checkpoint
         if not vector.size:
             return Trace([evidence_of(prior, conditionals).restricted])

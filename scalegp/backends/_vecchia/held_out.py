@@ -3,8 +3,8 @@
 The trend of each fold, by generalised least squares on a sample of the rows that it leaves.
 
 Vecchia's likelihood chains every row to others, so rows cannot be taken out of its estimate beta.
-On a sample, with covariance C and `Y = [H, y - H beta]`, they can: `backends/_elimination.py`
-gives the gram matrix `G = Y' C^-1 Y` without them. Then, for the part `missed` of `kriging.py`,
+On a sample, with covariance C and `Y = [H, y - H beta]`, they can: `backends/_elimination.py` gives
+the gram matrix `G = Y' C^-1 Y` without them. Then, for the part `missed` of `kriging.py`,
 
     F F' = G_HH,      mean += missed' (F F')^-1 G_Hy,      the trend's variance = |F^-1 missed|^2
 """
@@ -25,7 +25,7 @@ from scalegp.backends._elimination import Precision, Predictions, gathered
 from scalegp.backends._problem import Prior
 from scalegp.backends._vecchia.kriging import Estimate, Kriging
 from scalegp.backends._vecchia.likelihood import Evidence
-from scalegp.backends._vecchia.neighbours import OwnBars, View
+from scalegp.backends._vecchia.neighbours import OwnExclusions, View
 
 _SAMPLE_ROWS = 1000
 # The first forecasts have little past, which a random sample might miss altogether.
@@ -36,8 +36,8 @@ _KEPT_SHARE = 1e-3
 _WASTED_SHARE = 0.02
 # As a share of the prior's variance. It keeps the sample's covariance far from singular.
 _LEAST_NOISE = 1e-6
-# Predicts at points (q, d) as the model does, but without the rows that each of them bars.
-Estimator = Callable[[Tensor, OwnBars], Estimate]
+# Predicts at points (q, d) as the model does, but without the rows that each of them excludes.
+Estimator = Callable[[Tensor, OwnExclusions], Estimate]
 
 
 def _sample(folds: Folds) -> np.ndarray:
@@ -99,14 +99,14 @@ class HeldOutTrend:
 
 
 @dataclass(frozen=True, eq=False)
-class _FoldBars:
-    """The `OwnBars` of the training rows `slots`. `searches` keeps the trees of each view."""
+class _FoldExclusions:
+    """The `OwnExclusions` of the training rows `slots`. `searches` keeps the trees of each view."""
 
     folds: Folds
     slots: np.ndarray
     searches: dict[View, FoldSearch]
 
-    def take(self, index: np.ndarray) -> "_FoldBars":
+    def take(self, index: np.ndarray) -> "_FoldExclusions":
         return replace(self, slots=self.slots[index])
 
     def nearest(self, view: View, points: np.ndarray, k: int) -> np.ndarray:
@@ -131,7 +131,7 @@ def kriged_outside(
     by_fold = slots[folds.number[slots].argsort(kind="stable")]
     for part in spans(len(slots), chunk_rows(2 * width)):
         some = by_fold[part]
-        estimate = estimator(kriging.data.X[some], _FoldBars(folds, some, searches))
+        estimate = estimator(kriging.data.X[some], _FoldExclusions(folds, some, searches))
         means.append(estimate.mean)
         variances.append(estimate.variance - estimate.trend_root.square().sum(1))
         trend_roots.append(estimate.trend_root)

@@ -5,17 +5,13 @@ With the weights w of simple kriging on the neighbours N, and the trend's estima
     missed = h(x) - H_N' w
     mean = w'y_N + missed' beta,      variance = that of simple kriging + |F^-1 missed|^2
 
-Each summand of the kernel, kriged from a point's neighbours N (Matheron's factorial kriging).
-
-With the summand's kernel k, the neighbours' whole covariance C, and beta and F as in `kriging.py`:
+A summand k of the kernel is kriged alone with the neighbours' whole covariance C (Matheron):
 
     w = C^-1 k(N, x),      mean = w'(y_N - H_N beta)
     variance = k(x, x) - w' k(N, x) + |F^-1 H_N' w|^2
 
-Predictions without seams, deep in a gap.
-
-There the nearest rows all lie on one shore, and change to another all at once. So a point takes the
-neighbours of each corner a of the triangle around it, in a fixed lattice, and blends the results:
+Deep in a gap the nearest rows all lie on one shore, and change to another all at once. So a point
+blends the results from the neighbours of each corner a of its triangle in a fixed lattice:
 
     mean(x) = sum_a w_a(x) mean(x | N_a),      and likewise the variance
 

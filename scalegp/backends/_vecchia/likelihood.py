@@ -5,16 +5,13 @@
 L and u are those of each block, as in `conditionals.py`. With `z = u'[H, y]`, the sums of `z z'`
 and of `log L_last` give the trend by generalised least squares, and the evidence.
 
-A kernel's terms as the plain arrays that compiled code reads.
-
-    k(x, z) = sum_t variance_t prod_f c_f(s_f)
-
-Every point is one row of a table, which has the coordinates of all the factors side by side. For a
+Compiled code reads a kernel `sum_t variance_t prod_f c_f(s_f)` as plain arrays, a `Formula`. Every
+point is one row of a table, which has the coordinates of all the factors side by side. For a
 gradient, compiled code also keeps a stack of derivative matrices for each block: for each factor
 `dk / dc_f` times its slope, and times `dc_f / d log alpha` if it has one; and the values of each
 term but the first. A `matrix` below is a place in that stack.
 
-Two routes to the algebra of a point and its neighbours: compiled, and plain torch.
+The algebra of a point and its neighbours has two routes, compiled and plain torch:
 
     weights = C^-1 k,      variance = k(x, x) - k' C^-1 k
 

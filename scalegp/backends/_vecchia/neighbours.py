@@ -44,13 +44,13 @@ def metrics_of(covariance: Covariance, by_term: bool) -> list[tuple[Metric, floa
     return [(term.coordinates, term.typical_std()) for term in terms]
 
 
-class OwnBars(Protocol):
+class OwnExclusions(Protocol):
     """Rows to avoid that differ from one of q points to the next."""
 
     def nearest(self, view: "View", points: np.ndarray, k: int) -> np.ndarray:
         """As `View.nearest`, among the rows that each point allows."""
 
-    def take(self, index: np.ndarray) -> "OwnBars":
+    def take(self, index: np.ndarray) -> "OwnExclusions":
         """For some of the points."""
 
 
@@ -80,12 +80,12 @@ class View:
         points: np.ndarray,
         k: int,
         before: np.ndarray | int = NEVER,
-        barred: np.ndarray | OwnBars | None = None,
+        excluded: np.ndarray | OwnExclusions | None = None,
     ) -> np.ndarray:
-        """The rows (q, k) nearest each point, with -1 for none. `barred` marks rows to avoid."""
-        if not isinstance(barred, np.ndarray | None):
-            return barred.nearest(self, points, k)
-        tree = self.tree if barred is None else self.tree.barring(barred[self.rows])
+        """The rows (q, k) nearest each point, with -1 for none. `excluded` marks rows to avoid."""
+        if not isinstance(excluded, np.ndarray | None):
+            return excluded.nearest(self, points, k)
+        tree = self.tree if excluded is None else self.tree.excluding(excluded[self.rows])
         slots = tree.nearest(points, k, before)
         return np.where(slots < 0, -1, self.rows[slots])
 
@@ -253,13 +253,13 @@ class Neighbourhood:
         points: np.ndarray,
         k: int,
         before: np.ndarray | int = NEVER,
-        barred: np.ndarray | OwnBars | None = None,
+        excluded: np.ndarray | OwnExclusions | None = None,
         skip: tuple[np.ndarray | int, np.ndarray | int] = (0, 0),
     ) -> np.ndarray:
         """As `nearest`, for points that have been located, and in the main view alone."""
-        if not isinstance(barred, np.ndarray | None):
-            return barred.nearest(self._main, points, k)
-        tree = self.tree if barred is None else self.tree.barring(barred)
+        if not isinstance(excluded, np.ndarray | None):
+            return excluded.nearest(self._main, points, k)
+        tree = self.tree if excluded is None else self.tree.excluding(excluded)
         return tree.nearest(points, k, before, skip)
 
     def nearest(
@@ -270,7 +270,7 @@ class Neighbourhood:
         multiscale: bool = False,
         before: np.ndarray | int = NEVER,
         skip: tuple[np.ndarray | int, np.ndarray | int] = (0, 0),
-        barred: np.ndarray | OwnBars | None = None,
+        excluded: np.ndarray | OwnExclusions | None = None,
     ) -> np.ndarray:
         """The slots (q, k) of the neighbours of X (q, d), with -1 for none.
 
@@ -278,10 +278,10 @@ class Neighbourhood:
             multiscale: Whether the thinned views choose some of them.
             before: For each point, the rank from which rows are passed over.
             skip: For each point, the start and the stop of a run of slots to pass over.
-            barred: Marks the slots (n,) that every point passes over. Or else it holds the bars of
-                each point, and takes the place of `before` and `skip`.
+            excluded: Marks the slots (n,) that every point passes over. Or else it holds the
+                exclusions of each point, and takes the place of `before` and `skip`.
         """
-        return self._chosen(lambda view: view.locate(X), k, multiscale, before, skip, barred)
+        return self._chosen(lambda view: view.locate(X), k, multiscale, before, skip, excluded)
 
     def around(self, points: np.ndarray, k: int, multiscale: bool) -> np.ndarray:
         """As `nearest`, for points in the coordinates of a kernel that has just one metric."""
@@ -294,10 +294,10 @@ class Neighbourhood:
         multiscale: bool,
         before: np.ndarray | int,
         skip: tuple[np.ndarray | int, np.ndarray | int],
-        barred: np.ndarray | OwnBars | None,
+        excluded: np.ndarray | OwnExclusions | None,
     ) -> np.ndarray:
         points = points_in(self._main)
-        closest = self.closest(points, k, before, barred, skip)
+        closest = self.closest(points, k, before, excluded, skip)
         others = self._other_views(multiscale)
         if not others or k >= self.count:
             return closest
@@ -307,7 +307,7 @@ class Neighbourhood:
         candidates = []
         for (view, _), quota in zip(others, quotas, strict=True):
             if quota > 0:
-                slots = view.nearest(points_in(view), quota, before, barred)
+                slots = view.nearest(points_in(view), quota, before, excluded)
                 candidates.append(np.where((start <= slots) & (slots < stop), -1, slots))
         # The main view fills up what is left, with its nearest rows first.
         candidates.append(self._nearest_first(points, closest))

@@ -30,7 +30,7 @@ from scalegp.backends._vecchia.kriging import (
     weighted_sums,
 )
 from scalegp.backends._vecchia.likelihood import Evidence, evidence_of
-from scalegp.backends._vecchia.neighbours import Neighbourhood, OwnBars
+from scalegp.backends._vecchia.neighbours import Neighbourhood, OwnExclusions
 
 EVIDENCE_CONDITIONALS = 50_000
 # So many show how large a row's error is, at a small part of the cost of a prediction.
@@ -162,26 +162,28 @@ class VecchiaPosterior(Posterior):
         self,
         X: Tensor,
         before: int = NEVER,
-        barred: OwnBars | None = None,
+        excluded: OwnExclusions | None = None,
         near: np.ndarray | None = None,
         ratios: np.ndarray | None = None,
     ) -> tuple[Estimate, np.ndarray]:
         """Predictions at X (q, d), and the neighbours that their weights belong to.
 
-        Rows ranked from `before` on, or else those that each point has `barred`, are passed over.
+        Rows ranked from `before` on, or else those that each point has `excluded`, are passed over.
         `near` are the usual neighbours and `ratios` their `gap_ratios`, if they are at hand.
         """
         rows = self.rows
         if near is None:
             near = rows.nearest(
-                X, self._n_near, multiscale=rows.is_shared, before=before, barred=barred
+                X, self._n_near, multiscale=rows.is_shared, before=before, excluded=excluded
             )
         has_more_for_gaps = self.width > self._n_near or (self.multiscale and not rows.is_shared)
         if not has_more_for_gaps:
             return self.kriging.at(X, near), near
         if ratios is None:
             points = rows.locate(X)
-            closest = rows.closest(points, self._n_near, before, barred) if rows.is_shared else near
+            closest = (
+                rows.closest(points, self._n_near, before, excluded) if rows.is_shared else near
+            )
             ratios = rows.gap_ratios(points, closest)
         is_in_gap = ratios > self.gap_ratio
         if not is_in_gap.any():
@@ -194,9 +196,9 @@ class VecchiaPosterior(Posterior):
         groups = [np.flatnonzero(is_in_gap & (counts == k)) for k in np.unique(counts[is_in_gap])]
         neighbours = np.pad(near, ((0, 0), (0, self.width - self._n_near)), constant_values=-1)
         for group in groups:
-            k, bars = counts[group[0]], None if barred is None else barred.take(group)
+            k, exclusions = counts[group[0]], None if excluded is None else excluded.take(group)
             neighbours[group, :k] = rows.nearest(
-                X[group], k, multiscale=self.multiscale, before=before, barred=bars
+                X[group], k, multiscale=self.multiscale, before=before, excluded=exclusions
             )
         if not is_in_gap.all():
             counts[~is_in_gap] = self._n_near
@@ -251,8 +253,8 @@ class VecchiaPosterior(Posterior):
         return torch.cat(means), torch.cat(variances)
 
     def held_out(self, data: Batch, folds: Folds, predicted: np.ndarray) -> tuple[Tensor, Tensor]:
-        def estimator(X: Tensor, barred: OwnBars) -> Estimate:
-            return self._estimate(X, barred=barred)[0]
+        def estimator(X: Tensor, excluded: OwnExclusions) -> Estimate:
+            return self._estimate(X, excluded=excluded)[0]
 
         slots, order = np.unique(self.rows.in_given_order()[predicted], return_inverse=True)
         by_slot = folds.among(self.rows.order)
@@ -264,7 +266,7 @@ class VecchiaPosterior(Posterior):
         is_held = is_held[rows.order]
         mean, variance = rows.data.y.clone(), rows.data.y.clone()
         kept, held = np.flatnonzero(~is_held), np.flatnonzero(is_held)
-        tree = rows.tree.barring(is_held)
+        tree = rows.tree.excluding(is_held)
         k = min(_ROUGH_NEIGHBOURS, self._n_near, len(kept) - 1)
         for part in spans(len(kept), chunk_rows(k, self.prior.scaling.device)):
             slots = kept[part]
@@ -273,7 +275,7 @@ class VecchiaPosterior(Posterior):
         for part in spans(len(held), chunk_rows(self._n_near, self.prior.scaling.device)):
             slots = held[part]
             X = rows.data.X[slots]
-            neighbours = rows.nearest(X, self._n_near, multiscale=rows.is_shared, barred=is_held)
+            neighbours = rows.nearest(X, self._n_near, multiscale=rows.is_shared, excluded=is_held)
             mean[slots], variance[slots], *_ = self.kriging.at(X, neighbours)
         slots = rows.in_given_order()
         return mean[slots], variance[slots]
