@@ -78,7 +78,7 @@ def models():
     for likelihood in ("student_t", "poisson"):
         yield likelihood, GPRegressor(backend=few, likelihood=likelihood).fit(X, np.exp(y).round())
     counts = GPRegressor(likelihood="negative_binomial", mean=["east"], backend="vecchia")
-    yield "stand_ins", counts.fit(X[:30], np.exp(y[:30] + 1).round(), exposure=2.0)
+    yield "sites", counts.fit(X[:30], np.exp(y[:30] + 1).round(), exposure=2.0)
     local = GPRegressor(transform="log", error_bars="local", backend=few)
     yield "local", local.fit(X[:60], np.exp(y[:60]))
     uneven = np.sin(3 * X.east) + X.east**2 * np.sin(999 * X.north)
