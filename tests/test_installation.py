@@ -1,5 +1,6 @@
 """The package as a user installs it, away from the checkout."""
 
+import importlib
 import os
 import shutil
 import subprocess
@@ -40,3 +41,9 @@ def test_installed_copy_fits_and_predicts(route, tmp_path):
     location, prediction = output.split()
     assert location.startswith(str(site))
     assert float(prediction) == pytest.approx(0.9975, abs=0.01)
+
+
+@pytest.mark.parametrize("package", ["", ".bo", ".features", ".kernels", ".spatial"])
+def test_every_public_name_is_there(package):
+    module = importlib.import_module(f"scalegp{package}")
+    assert all(getattr(module, name) is not None for name in module.__all__)

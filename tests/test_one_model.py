@@ -229,6 +229,19 @@ def test_a_class_may_come_in_later_rows():
         gp.partial_fit([[1.0]], [7])
 
 
+def test_a_classifier_knows_its_training_rows():
+    rows = data("Two classes")
+    with pytest.warns(UserWarning, match="seem to be training rows"):
+        rows.call(rows.call(model("Two classes", "exact").fit).calibrate)
+
+
+def test_an_exposure_that_comes_later_is_asked_for_from_then_on():
+    rows = data("`poisson`")
+    gp = rows.call(model("`poisson`", "exact").fit(rows.X, rows.y // 4).partial_fit)
+    with pytest.raises(ValueError, match="need theirs too"):
+        gp.evaluate(rows.X, rows.y)
+
+
 def pairs():
     return table([{"Observations": kind} | dict.fromkeys(METHODS, "yes") for kind in KINDS])
 

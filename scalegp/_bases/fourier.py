@@ -223,7 +223,7 @@ def _waves(factors: list[Spectral], rng: np.random.Generator) -> FourierBasis:
     return FourierBasis(reduce(torch.add, parts), (variance * stratum_shares).sqrt())
 
 
-def _outer(first: Tensor, second: Tensor) -> Tensor:
+def outer_by_row(first: Tensor, second: Tensor) -> Tensor:
     """Row by row: (n, a) and (n, b) give (n, a * b)."""
     return (first[:, :, None] * second[:, None]).flatten(1)
 
@@ -235,7 +235,7 @@ class _Term(NamedTuple):
     weights: Tensor
 
     def values(self, X: Tensor) -> Tensor:
-        features = reduce(_outer, [feature_map.features(X) for feature_map in self.maps])
+        features = reduce(outer_by_row, [feature_map.features(X) for feature_map in self.maps])
         return features @ self.weights
 
 

@@ -12,9 +12,11 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from scalegp._cli import models
 from scalegp._cli.outputs import write_parquet
 from scalegp._cli.table import Table, Use, folded, is_text, note
+from scalegp._estimator.classifier import GPClassifier
+from scalegp._estimator.loading import load
+from scalegp._estimator.regressor import GPRegressor
 from scalegp._runtime.progress import Progress
 from scalegp._table import columns
 from scalegp._table.columns import (
@@ -27,6 +29,7 @@ from scalegp._table.columns import (
     labels_of,
 )
 from scalegp._table.scaling import LATITUDES, LONGITUDES
+from scalegp._table.schema import Schema
 from scalegp.sources import Parquet
 
 _ON_GAPS = " To model the gap, add --keep-gaps."
@@ -36,6 +39,26 @@ _ON_LIMITS = (
     "Write the limit itself there. Add a column with -1 below a limit, 1 above one and 0 "
     "elsewhere, and name it in --censored of `scalegp fit` or `scalegp evaluate`."
 )
+Model = GPRegressor | GPClassifier
+
+
+def load_model(path: Path) -> Model:
+    return load(path).set_params(verbose="auto")
+
+
+def schema_of(gp: Model) -> Schema:
+    return gp._record().schema
+
+
+def inputs_of(gp: Model) -> list[str]:
+    """Empty if the model was fitted to an array."""
+    return list(schema_of(gp).names or ())
+
+
+def targets_of(gp: Model) -> list[str]:
+    """Empty if y had no names."""
+    names = gp._output_names() or [schema_of(gp).target_name]
+    return [name for name in names if isinstance(name, str)]
 
 
 def split_names(text: str) -> list[str]:
@@ -54,9 +77,9 @@ def in_own_spelling(names: list[str], own: list[str]) -> list[str]:
     return [name if name in own else spellings.get(name.casefold(), name) for name in names]
 
 
-def inputs_for(gp: models.Model, option: str | None) -> list[str]:
+def inputs_for(gp: Model, option: str | None) -> list[str]:
     """The names of the columns that stand for a fitted model's inputs, given `--inputs`."""
-    own = models.inputs_of(gp)
+    own = inputs_of(gp)
     given = own if option is None else split_names(option)
     if len(given) != gp.n_features_in_:
         raise ValueError(
@@ -120,9 +143,9 @@ def uses_in_a_fit(table: Table, inputs: list[int], labelled: list[int]) -> list[
     return [Use(i, found[i], takes_gaps, on_gaps=_ON_GAPS, on_text=_ON_LABELS) for i in inputs]
 
 
-def uses_by(gp: models.Model, table: Table, names: list[str]) -> list[Use]:
+def uses_by(gp: Model, table: Table, names: list[str]) -> list[Use]:
     """How to read the columns that stand for a model's inputs. One that had gaps takes them."""
-    schema = models.schema_of(gp)
+    schema = schema_of(gp)
     has_empty_level = any(NO_LABEL in column.levels for column in schema.readers)
     takes_gaps = table.dialect.keep_gaps or any(schema.n_gaps) or has_empty_level
     uses = []

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from scalegp import spatial
-from scalegp._cli import columns, models
+from scalegp._cli import columns
 from scalegp._cli.outputs import check_output
 from scalegp._cli.table import note
 from scalegp._table.schema import Schema
@@ -62,12 +62,12 @@ def draw_map(
     """`settings` are arguments of `predict_grid`."""
     check_output(output, model, settings["like"], settings["mask"])
     _writing.check_output(output, [model])
-    gp = models.load_model(model)
-    held = dict(_held_input(setting, models.schema_of(gp)) for setting in at or [])
+    gp = columns.load_model(model)
+    held = dict(_held_input(setting, columns.schema_of(gp)) for setting in at or [])
     if len(held) < len(at or []):
         raise ValueError("--at names an input twice. For a map of each value, give COLUMN=A,B.")
     check_output(output, *(value for value in held.values() if isinstance(value, Path)))
-    if models.schema_of(gp).exposure_name and settings["exposure"] is None:
+    if columns.schema_of(gp).exposure_name and settings["exposure"] is None:
         note("Mapping for an exposure of 1. For another, add --exposure.")
     spatial.predict_grid(
         gp,

@@ -7,22 +7,28 @@ from pathlib import Path
 from typing import Any
 
 from scalegp._cli import columns
-from scalegp._cli.columns import Data, Observed, staged
+from scalegp._cli.columns import (
+    Data,
+    Model,
+    Observed,
+    inputs_of,
+    load_model,
+    schema_of,
+    staged,
+    targets_of,
+)
 from scalegp._cli.outputs import check_model_name, check_output
 from scalegp._cli.reading import open_table
 from scalegp._cli.table import Dialect, Table, note
 from scalegp._estimator.arguments import check_mean, check_transform
 from scalegp._estimator.classifier import GPClassifier
-from scalegp._estimator.loading import load
 from scalegp._estimator.regressor import GPRegressor
 from scalegp._model.fitted import FittedModel
 from scalegp._registry import resolve_backend, resolve_likelihood
 from scalegp._runtime.files import replacing
 from scalegp._table.columns import as_whole
-from scalegp._table.schema import Schema
 from scalegp.kernels import RBF, Matern, Spherical
 
-Model = GPRegressor | GPClassifier
 _KERNELS = {
     "auto": lambda: "auto",
     "exponential": lambda: Matern(0.5),
@@ -31,25 +37,6 @@ _KERNELS = {
     "matern52": lambda: Matern(2.5),
     "rbf": RBF,
 }
-
-
-def load_model(path: Path) -> Model:
-    return load(path).set_params(verbose="auto")
-
-
-def schema_of(gp: Model) -> Schema:
-    return gp._record().schema
-
-
-def inputs_of(gp: Model) -> list[str]:
-    """Empty if the model was fitted to an array."""
-    return list(schema_of(gp).names or ())
-
-
-def targets_of(gp: Model) -> list[str]:
-    """Empty if y had no names."""
-    names = gp._output_names() or [schema_of(gp).target_name]
-    return [name for name in names if isinstance(name, str)]
 
 
 def keeps_rows(gp: Model) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from scalegp._cli import columns, models
+from scalegp._cli import columns
 from scalegp._cli.outputs import TYPED_ENDINGS, check_output, check_table_name, write_table
 from scalegp._cli.reading import open_table
 from scalegp._cli.table import Dialect, Table, Use, is_text, note
@@ -27,7 +27,7 @@ _PLAIN_NUMBER = r"^(-?(0|[1-9]\d{{0,10}})([{mark}]\d+)?)?$"
 class Question:
     """What `predict` adds to a table."""
 
-    gp: models.Model
+    gp: columns.Model
     level: float
     exceed: float | None
 
@@ -50,7 +50,7 @@ class Question:
 
     def answers(self, cells: np.ndarray, extras: dict[str, np.ndarray]) -> list[np.ndarray]:
         """At the cells (n, d) of a part of a table, with any `noise_var` or `exposure` (n,)."""
-        schema = models.schema_of(self.gp)
+        schema = columns.schema_of(self.gp)
         schema.check_part(cells)
         X: Any = Encoded(schema, schema.encode(cells))
         if isinstance(self.gp, GPRegressor):
@@ -90,11 +90,11 @@ def predict(
 ) -> None:
     check_output(output, model, table)
     check_table_name(output)
-    gp = models.load_model(model)
+    gp = columns.load_model(model)
     question = Question(gp, level, exceed)
     extras = {"exposure": exposure, "noise_var": noise_var}
     extras = {argument: name for argument, name in extras.items() if name}
-    if models.schema_of(gp).exposure_name and not exposure:
+    if columns.schema_of(gp).exposure_name and not exposure:
         note("Predicting for an exposure of 1. For each row's own, add --exposure.")
     input_names = columns.inputs_for(gp, inputs)
     added = [field.with_name(prefix + field.name) for field in question.fields]

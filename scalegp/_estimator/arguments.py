@@ -1,8 +1,7 @@
 """The arguments that describe a model, and their checks.
 
-A constructor's argument that is no attribute.
-
-Scikit-learn takes whatever has an attribute `transform` for a transformer, and calls it.
+One of them is hidden, as no attribute may have its name. Scikit-learn takes whatever has an
+attribute `transform` for a transformer, and calls it.
 """
 
 from collections.abc import Iterable

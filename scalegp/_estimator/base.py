@@ -171,10 +171,7 @@ class GPModel(BaseEstimator, ABC):
     def _open_checkpoint(self, settings: Settings, raw: Rows) -> Checkpoint:
         if self.checkpoint is None:
             return Checkpoint()
-        start = {
-            "kernel": settings.kernel,
-            "warm_noise": settings.warm_noise,
-        }
+        start = {"kernel": settings.kernel, "warm_noise": settings.warm_noise}
         arguments = self._arguments() | start | {"verbose": None}
         return open_checkpoint(self.checkpoint, arguments, raw, shared=self._is_clone)
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 import torch
 from numpy.typing import ArrayLike
 from scipy import special
@@ -13,8 +14,9 @@ from sklearn.base import ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, column_or_1d
 
+from scalegp._estimator.answers import SEEM_FITTED
 from scalegp._estimator.base import GPModel
-from scalegp._model import cross_validation
+from scalegp._model import assessment, cross_validation
 from scalegp._model.fitted import FittedModel, imputation_variance
 from scalegp._model.preparation import Settings
 from scalegp._model.training import add_rows
@@ -36,11 +38,11 @@ _FEW_CLASSES = 20
 
 def _check_labels(y: Any, n_rows: int) -> np.ndarray:
     arrays.require_target(y)
+    if np.asarray(pd.isna(on_host(y))).any():
+        raise ValueError("y has missing labels, such as NaN. Drop or fill those rows.")
     as_array = check_array(on_host(y), ensure_2d=False, dtype=None, input_name="y")
     labels = column_or_1d(as_array, warn=True)
     arrays.require_length(labels, n_rows)
-    if labels.dtype == object and any(label is None for label in labels):
-        raise ValueError("y has missing labels. Drop or fill those rows.")
     return labels
 
 
@@ -195,7 +197,9 @@ class GPClassifier(ClassifierMixin, GPModel):
     def _truth(self, X: Any, y: Any) -> np.ndarray:
         """The numbers (n,) of the classes of the rows X."""
         arrays.require_same_order(X, y, "y")
-        n_rows = len(X) if isinstance(X, Sized) else len(np.asarray(X))
+        if X is None:
+            raise ValueError("Pass X with y, or neither.")
+        n_rows = len(X) if isinstance(X, Sized) else len(self._fitted().schema.inputs(X))
         return _codes(_check_labels(y, n_rows), self.classes_)
 
     def _read(self, settings: Settings, *data: Any) -> tuple[Settings, Schema, Rows]:
@@ -265,6 +269,8 @@ class GPClassifier(ClassifierMixin, GPModel):
         if are_unseen:
             probabilities = _plain_probabilities(model, model.schema.inputs(X), self.verbose)
             truth = self._truth(X, y)
+            if assessment.seem_fitted(model, model.rows(X, truth, {}).load()):
+                warnings.warn(SEEM_FITTED, stacklevel=2)
         else:
             truth, probabilities, excluded = self._left_out(X, y, hold_out)
         temperature, n_rows = _best_temperature(truth, probabilities), len(truth)

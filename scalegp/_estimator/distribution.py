@@ -49,19 +49,15 @@ class Distribution:
 
     def cdf(self, y: ArrayLike) -> np.ndarray:
         """The chance of a value of at most y."""
-        return self._at(y, lambda distribution, values: distribution.cdf(values), limits=(0.0, 1.0))
+        return self._at(y, lambda one, values: one.cdf(values), limits=(0.0, 1.0))
 
     def sf(self, y: ArrayLike) -> np.ndarray:
         """The chance of a value above y."""
-        return self._at(y, lambda distribution, values: distribution.sf(values), limits=(1.0, 0.0))
+        return self._at(y, lambda one, values: one.sf(values), limits=(1.0, 0.0))
 
     def logpdf(self, y: ArrayLike) -> np.ndarray:
         """The log density; or for a value with a chance of its own, such as a count, its log."""
-        return self._at(
-            y,
-            lambda distribution, values: distribution.log_density(values),
-            limits=(-np.inf, -np.inf),
-        )
+        return self._at(y, lambda one, values: one.log_density(values), limits=(-np.inf, -np.inf))
 
     def pdf(self, y: ArrayLike) -> np.ndarray:
         """`exp(logpdf(y))`."""
@@ -74,7 +70,7 @@ class Distribution:
             raise ValueError("q must lie from 0 to 1, as in 0.9 for the 90th percentile.")
         is_inside = (levels > 0) & (levels < 1)
         inside = np.where(is_inside, levels, 0.5)
-        found = self._mapped(inside, lambda distribution, values: distribution.quantile(values))
+        found = self._mapped(inside, lambda one, values: one.quantile(values))
         lowest, highest = self._predictive.support
         return np.where(is_inside, found, np.where(levels == 0, lowest, highest))
 

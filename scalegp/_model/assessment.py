@@ -253,7 +253,7 @@ def calibrated(
 
     parts = spans(len(rows.y), _SCORED_AT_ONCE)
     scores = np.concatenate([scores_of(rows.take(part)) for part in parts])
-    usual_std = float(np.quantile(model.stationary_std(rows.variance), _USUAL_SHARE))
+    usual_std = float(np.quantile(model.uniform_std(rows.variance), _USUAL_SHARE))
     calibration = Calibration(
         stretch,
         conformal_knots(scores),

@@ -269,11 +269,9 @@ class FittedModel:
 
     def imputation_variance(self, X: np.ndarray, mean: np.ndarray) -> np.ndarray | float:
         """The variance (n,) that gaps add about the latent mean (n,)."""
-        return (
-            imputation_variance(self.imputer, X, mean, self.latent_mean)
-            if self.has_gaps(X)
-            else 0.0
-        )
+        if not self.has_gaps(X):
+            return 0.0
+        return imputation_variance(self.imputer, X, mean, self.latent_mean)
 
     def to_internal(self, raw: Batch) -> Batch:
         """Rows in the form that `pseudo` takes."""
@@ -340,16 +338,15 @@ class FittedModel:
         mean, variance = moments
         require_finite(mean, variance)
         mean = self.target.inverse(mean)
-        return mean, variance.clip(0) * self.target.variance_unit + self.imputation_variance(
-            X, mean
-        )
+        of_gaps = self.imputation_variance(X, mean)
+        return mean, variance.clip(0) * self.target.variance_unit + of_gaps
 
-    def stationary_std(self, variance: np.ndarray) -> np.ndarray:
+    def uniform_std(self, variance: np.ndarray) -> np.ndarray:
         """Of a usual observation, on the latent scale, where the latent variance is this (n,)."""
         return np.sqrt(variance + self.noise + self.mean_noise_var)
 
     @property
-    def is_stationary(self) -> bool:
+    def is_uniform(self) -> bool:
         """Whether the error bars are the textbook GP's."""
         return self.local is None and self.calibration is None
 
@@ -359,7 +356,7 @@ class FittedModel:
         """Of local error bars, given `uniform_latent`; or None if there are none."""
         if self.local is None:
             return None
-        std = self.stationary_std(variance) / self.target.scale
+        std = self.uniform_std(variance) / self.target.scale
         shape = self.local.at(self.coordinates(X), self.target.forward(mean), std, usable)
         is_jitter = 0 < self.noise < 2 * LEAST_LEARNED_NOISE * self.target.variance_unit
         return shape.without_noise(variance, self.noise) if is_jitter else shape
@@ -369,12 +366,12 @@ class FittedModel:
         shape = shape or Shape.uniform(len(variance))
         if self.calibration is None:
             return shape
-        return shape.times(self.calibration.stretch_at(self.stationary_std(variance)))
+        return shape.times(self.calibration.stretch_at(self.uniform_std(variance)))
 
     def latent(self, X: np.ndarray, verbose: bool | str = False) -> tuple[np.ndarray, np.ndarray]:
         """The latent function's mean and variance (n,)."""
         mean, variance = self.uniform_latent(X, verbose)
-        if self.is_stationary:
+        if self.is_uniform:
             return mean, variance
         shape = self.final_shape(variance, self.shape(X, mean, variance))
         return mean, variance * shape.latent_ratio**2
@@ -395,7 +392,7 @@ class FittedModel:
             covariance += imputation_covariance(self.imputer, X, mean, self.latent_mean, new_levels)
         variance = covariance.diagonal().copy()
         shape = self.shape(X, mean, variance)
-        if not self.is_stationary:
+        if not self.is_uniform:
             ratio = self.final_shape(variance, shape).latent_ratio
             covariance *= np.outer(ratio, ratio)
         return self.observed(mean, variance, extras, shape), covariance
@@ -434,7 +431,7 @@ class FittedModel:
         # The level of y belongs to the trend alone.
         means[:, 0] += self.target.centre
         variances = moments[:, 1].clip(0) * self.target.variance_unit
-        if not self.is_stationary:
+        if not self.is_uniform:
             variances *= self.std_ratio(X)[1][:, None] ** 2
         return means, variances
 
@@ -458,9 +455,8 @@ class FittedModel:
     def semivariances(self, pairs: np.ndarray) -> np.ndarray:
         """The prior's mean semivariance (1, 1), with the noise, at pairs of points (m, 2, D)."""
         ends = self.prior_covariance(pairs).mean(0)
-        return np.full(
-            (1, 1), ends.trace() / 2 - ends[0, 1] + self.noise_distribution().noise_variance
-        )
+        nugget = self.noise_distribution().noise_variance
+        return np.full((1, 1), ends.trace() / 2 - ends[0, 1] + nugget)
 
     def coordinates(self, X: np.ndarray) -> np.ndarray:
         """Points (n, k) whose distances are counted in length scales."""
@@ -502,12 +498,8 @@ class FittedModel:
 
     def observe(self, X: np.ndarray, latent: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Observations (n, s) of draws (n, s) of the latent function."""
-        if not self.is_stationary:
+        if not self.is_uniform:
             return self.predictive(X, {}).observe(latent, rng)
         # The noise is then the same everywhere, and nothing need be predicted.
-        return (
-            self.noise_distribution()
-            .observe(latent.T.reshape(1, -1), rng)
-            .reshape(latent.T.shape)
-            .T
-        )
+        draws = self.noise_distribution().observe(latent.T.reshape(1, -1), rng)
+        return draws.reshape(latent.T.shape).T

@@ -45,20 +45,16 @@ def as_slopes(schema: Schema, cells: np.ndarray, gradient: np.ndarray) -> np.nda
 
 
 def through_the_distribution(
-    distribution_at: Callable[[np.ndarray, np.ndarray], Predictive],
+    given: Callable[[np.ndarray, np.ndarray], Predictive],
     mean: np.ndarray,
     variance: np.ndarray,
     scale: float,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The derivatives (n,) of y's mean by the latent mean and variance, which vary on `scale`."""
     step = _STEP * scale
-    by_mean = (
-        distribution_at(mean + step, variance).mean - distribution_at(mean - step, variance).mean
-    ) / (2 * step)
+    by_mean = (given(mean + step, variance).mean - given(mean - step, variance).mean) / (2 * step)
     step *= scale
-    by_variance = (
-        distribution_at(mean, variance + step).mean - distribution_at(mean, variance).mean
-    ) / step
+    by_variance = (given(mean, variance + step).mean - given(mean, variance).mean) / step
     return by_mean, by_variance
 
 
@@ -73,10 +69,8 @@ def mean_gradient(
     if not (latent or model.mean_is_latent):
         moments = model.uniform_latent(features)
         # Local error bars are held as they are at each point.
-        distribution_at = partial(
-            model.observed, extras=extras, shape=model.shape(features, *moments)
-        )
-        slopes = through_the_distribution(distribution_at, *moments, target.scale)
+        given = partial(model.observed, extras=extras, shape=model.shape(features, *moments))
+        slopes = through_the_distribution(given, *moments, target.scale)
     gradient = np.empty(cells.shape)
     with own_settings(), torch.enable_grad():
         for part in spans(len(cells), chunk_rows(8 * model.posterior.width)):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -264,20 +264,13 @@ def _best_warp(
     return best, f"transform={best.kind!r}, by the evidence of a pilot."
 
 
-class Warped(NamedTuple):
+def warped(raw: Rows, warp: Warp | None) -> tuple[Rows, float, bool]:
     """Transformed rows; what that adds to their log evidence; and whether any may be censored."""
-
-    rows: Rows
-    log_jacobian: float
-    is_censored: bool
-
-
-def warped(raw: Rows, warp: Warp | None) -> Warped:
     has_marks = raw.reservoir.censored is not None
     if warp is None:
-        return Warped(raw, 0.0, has_marks)
+        return raw, 0.0, has_marks
     log_jacobian, n_zeros = warp.survey(raw)
-    return Warped(raw.mapped(warp), log_jacobian, has_marks or n_zeros > 0)
+    return raw.mapped(warp), log_jacobian, has_marks or n_zeros > 0
 
 
 def choose_warp(schema: Schema, raw: Rows, settings: Settings) -> tuple[Warp | None, list[str]]:

@@ -105,7 +105,7 @@ class SamplePaths:
             values += np.outer(
                 np.sqrt(model.imputation_variance(X, model.latent_mean(X))), self._in_gaps
             )
-        if model.is_stationary:
+        if model.is_uniform:
             return values
         mean, std_ratio = (column[:, None] for column in model.std_ratio(X))
         return mean + std_ratio * (values - mean)
@@ -116,7 +116,7 @@ class SamplePaths:
         features = tensor_features(model.schema, model.filled, X.reshape(-1, X.shape[-1]).double())
         points = model.scaling.encode(features)
         values = model.target.inverse(self._draw(points))
-        if not model.is_stationary:
+        if not model.is_uniform:
             # The gradient holds the stretch as it is at each point.
             _, std_ratio = model.std_ratio(features.detach().cpu().numpy())
             mean = model.target.inverse(model.posterior.mean(points))[:, None]

@@ -72,10 +72,6 @@ class Watch:
         """Without the sample, as a file of inducing points must not give rows away."""
         return {"learned_from": self.learned_from, "looked_at": self.looked_at}
 
-    @classmethod
-    def restore(cls, state: dict[str, int]) -> "Watch":
-        return cls(state["learned_from"], state["looked_at"])
-
     def after(
         self,
         added: Rows,

@@ -80,7 +80,7 @@ def model_from(state: dict[str, Any], device: torch.device) -> FittedModel:
         mean_noise_var=state["mean_noise_var"],
         has_exposure=state["has_exposure"],
         calibration=None if calibration is None else Calibration(**calibration),
-        watch=None if watch is None else Watch.restore(watch),
+        watch=None if watch is None else Watch(**watch),
         local=None if state["local"] is None else LocalScale.restore(state["local"]),
         warp=None if state["transform"] is None else Warp(state["transform"]),
         log_jacobian=state["log_jacobian"],

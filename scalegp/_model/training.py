@@ -164,6 +164,7 @@ def add_rows(
     `kernel` and `noise` are what a fresh fit would be given.
     """
     known_noise = _mean_noise_var(raw, model.schema, model.mean_noise_var)
+    has_exposure = model.has_exposure or raw.reservoir.exposure is not None
     model.check_targets(raw.sample(SAMPLE_ROWS, 0) if raw.is_streamed else raw.load())
     raw, log_jacobian, is_censored = warped(raw, model.warp)
     found = fit_warnings.new_level_warnings(model.schema, raw)
@@ -179,6 +180,7 @@ def add_rows(
         backend=model.backend._changed(**pseudo.posterior.settings()),
         extent=model.extent.join(extent),
         mean_noise_var=(1 - new_share) * model.mean_noise_var + new_share * known_noise,
+        has_exposure=has_exposure,
         log_jacobian=model.log_jacobian + log_jacobian,
     )
 

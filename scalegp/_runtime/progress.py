@@ -1,7 +1,5 @@
 """The steps of a long fit: a bar that shows them, and a record from which to resume.
 
-A record of a fit's costly steps, from which a killed fit is replayed.
-
 Each step has a name, which says which part of the fit it belongs to and which of its kind it is. A
 fit is deterministic, so the same names come up every time; and if it takes another way, as when
 less memory is free, the steps of that way have other names.

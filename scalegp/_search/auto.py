@@ -1,7 +1,6 @@
 """`backend="auto"`: the exact GP while it is quick, and then Vecchia or inducing points."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -25,10 +24,6 @@ from scalegp.backends._problem import Prior, Problem
 from scalegp.backends._pseudo_observations import PseudoObservations
 from scalegp.backends._vecchia.posterior import VecchiaPosterior
 from scalegp.kernels._inspection import holds_network, restarted
-
-
-def _held(problem: Problem, kernel: Any) -> Problem:
-    return replace(problem, kernel=kernel, optimize=False, n_restarts=0)
 
 
 class _Split:
@@ -60,7 +55,7 @@ class _Split:
     def for_trial(self, problem: Problem) -> Problem:
         """A few of the kept rows, with Vecchia's kernel held."""
         few = self._posed(problem, self._first(min(self.n_kept, thresholds.TRIAL_ROWS)))
-        return _held(few, self._vecchia.prior.kernel).changed(progress=Progress())
+        return few.holding(self._vecchia.prior.kernel).changed(progress=Progress())
 
     def _rows(self, are_kept: bool) -> ArrayRows:
         """The original rows on one side."""
@@ -85,7 +80,7 @@ class _Split:
                     Pooled(trained.posterior.update(self._rows(are_kept=False)))
                 ),
             )
-        held = _held(problem, trained.posterior.prior.kernel).within("winner")
+        held = problem.holding(trained.posterior.prior.kernel).within("winner")
         return replace(fit_backend(held, trained.backend), choices=trained.choices)
 
     @torch.no_grad()
@@ -145,7 +140,7 @@ def _is_sum(vecchia: Fit) -> bool:
     return len(vecchia.posterior.prior.covariance.terms() or []) > 1
 
 
-def _has_room(problem: Problem) -> bool:
+def _has_room_for_exact(problem: Problem) -> bool:
     """Once a fit has gone without room, it resumes that way even if there is room by then."""
     no_room = problem.checkpoint.entry("no room for the exact GP")
     if no_room.saved:
@@ -189,7 +184,7 @@ def exact_after(vecchia: Fit, problem: Problem) -> Fit | None:
     if n_rows > thresholds.EXACT_GIVEN_UP_TO or not falls_short:
         return None
     problem = on_pools(problem, choose_pools(problem, Exact())).within("exact")
-    if problem.rows.count > thresholds.EXACT_GIVEN_UP_TO or not _has_room(problem):
+    if problem.rows.count > thresholds.EXACT_GIVEN_UP_TO or not _has_room_for_exact(problem):
         return None
 
     learned = Learned(vecchia.posterior.prior, Exact(), vecchia.trace)

@@ -1,7 +1,5 @@
 """`kernel=None`, chosen by the exact evidence of a few rows or by how well Vecchia predicts.
 
-`kernel=None`, chosen by how well Vecchia predicts held-out rows.
-
 The likelihood rewards smoothness between adjacent rows, and a smooth kernel then overshoots in
 gaps. So with enough rows the smoothness is chosen by predictions instead.
 """

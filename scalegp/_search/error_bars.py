@@ -245,15 +245,7 @@ def _if_worth_it(
 
 
 def _held(problem: Problem, backend: Backend, prior: Prior, rows: Batch, noise: float) -> Pooled:
-    held = replace(
-        problem,
-        rows=ArrayRows.of(rows),
-        kernel=prior.kernel,
-        noise=noise,
-        optimize=False,
-        n_restarts=0,
-        progress=Progress(),
-    )
+    held = problem.holding(prior.kernel, rows=ArrayRows.of(rows), noise=noise, progress=Progress())
     return fit_backend(held, backend).pseudo.functions[0]
 
 

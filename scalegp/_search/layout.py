@@ -1,9 +1,8 @@
 """How the rows were sampled: the time, any fixed sites, and the periods of a series.
 
-Finding the periods of a series, from the peaks of its periodogram.
-
-Weather and drift put much power at long periods, so a peak counts by how far it stands above the
-periodogram beside it. Each cycle is removed with its harmonics before the next is sought.
+Periods are peaks of the periodogram. Weather and drift put much power at long periods, so a peak
+counts by how far it stands above the periodogram beside it. Each cycle is removed with its
+harmonics before the next is sought.
 """
 
 from dataclasses import dataclass

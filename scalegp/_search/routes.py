@@ -84,9 +84,7 @@ class _Conditioner:
     last: Fit
 
     def __init__(self, problem: Problem, kernel: Any, noise: float, backend: Backend) -> None:
-        self._held = replace(
-            problem, kernel=kernel, optimize=False, n_restarts=0, progress=Progress()
-        )
+        self._held = problem.holding(kernel, progress=Progress())
         self._noise = noise
         self.backend = backend
 

@@ -1,19 +1,16 @@
 """The features that a model sees in place of a table's columns, and how their gaps are filled.
 
-The features that a model sees in place of a table's columns.
-
 The first d features stand for the d columns in their order, so that kernels and trends can name
 them: a number or a time as it is, and a category as a code. Any others follow under names of their
 own, such as `asinh(area)`.
 
-What the other features of a row say about those that it lacks.
-
-The standardised features z are taken as normal, with the precision P. Then for the missing ones m
-and the observed ones o (Little and Rubin, 2019, chapter 11),
+To fill gaps, the standardised features z are taken as normal, with the precision P. Then for the
+missing ones m and the observed ones o (Little and Rubin, 2019, chapter 11),
 
     z_m | z_o ~ N(-P_mm^-1 P_mo z_o, P_mm^-1)
 
-A gap is filled with that mean, and a few stand-ins from that distribution show how much it matters.
+A gap is filled with that mean, and a few sigma points from that distribution show how much it
+matters.
 """
 
 from collections.abc import Iterator, Sequence
@@ -164,7 +161,7 @@ class Gaps:
     Attributes:
         ranges: (2, D), the least and the greatest values, beyond which no gap is filled.
         flagged: (D,), whether another feature tells the GP that it was missing.
-        spread: (D,), a factor on each one's stand-ins, below 1 if its gaps hide little.
+        spread: (D,), a factor on each one's sigma points, below 1 if its gaps hide little.
         noise: (D,), the variance that a gap in each adds to a training row's y.
     """
 
@@ -243,7 +240,7 @@ class Gaps:
     ) -> np.ndarray:
         """What gaps in X (n, D) add to a mean's variance (n, ...), from its values there.
 
-        The mean at a filled gap is not its mean over the stand-ins. A flag lets the GP mend that.
+        The mean at a filled gap is not that over the sigma points. A flag lets the GP mend that.
         """
         is_mended = (np.isnan(X) & self.flagged).any(axis=1)
         bias = at_sigma_points.mean(0) - at_fill

@@ -71,10 +71,6 @@ class Batch(NamedTuple):
     def to(self, device: torch.device | str) -> "Batch":
         return Batch(**{name: part.to(device) for name, part in self.tensors().items()})
 
-    def shares(self) -> Tensor:
-        """Each row's share (n,) of the model's noise variance."""
-        return self.filled("noise_share")
-
 
 class PassSoFar(NamedTuple):
     """What a checkpoint keeps of a pass: its chunk size, the rows that are done, and their sums."""
@@ -336,8 +332,7 @@ def distinct_places_of(wanted: Batch, rows: Batch) -> np.ndarray:
 
 def seem_among(some: Batch, rows: Batch, axes: list[int]) -> bool:
     """Whether each of a few dozen rows from all over `some` is one of `rows`, on these axes."""
-    stride = max(len(some.y) // _SPOT_CHECKS, 1)
-    checked = some.take(slice(None, None, stride))
+    checked = some.spread(_SPOT_CHECKS)
     for x, y in zip(checked.X, checked.y, strict=True):
         with_same_target = rows.X[rows.y == y]
         has_same_inputs = ((with_same_target - x)[:, axes].abs() < 1e-9).all(dim=1)

@@ -1,10 +1,8 @@
 """The reports on held-out rows: accuracy, and whether error bars or probabilities can be trusted.
 
-The report on a classifier: accuracy, and whether its probabilities can be trusted.
+For a classifier's row with probabilities p and true class t,
 
     log loss = -log p_t,      Brier score = sum_c (p_c - [c = t])^2      (Brier, 1950)
-
-for a row with probabilities p and true class t.
 """
 
 import textwrap

@@ -149,7 +149,7 @@ class Posterior(ABC):
 
     @abstractmethod
     def held_out(self, data: Batch, folds: Folds, predicted: np.ndarray) -> tuple[Tensor, Tensor]:
-        """The latent mean and variance (q,) at some training rows, each without those it bars.
+        """The latent mean and variance (q,) at some training rows, each without those excluded.
 
         `data` are all the training rows, and are `training_rows` if it keeps those. `folds` and the
         sorted positions `predicted` (q,) refer to them. The trend is estimated anew for each fold.

@@ -122,7 +122,7 @@ class ExactEvidence:
 
     def __init__(self, prior: Prior, data: Batch) -> None:
         self._prior = prior
-        parts: list[Array] = [data.X, data.y, data.noise_var, data.shares()]
+        parts: list[Array] = [data.X, data.y, data.noise_var, data.filled("noise_share")]
         if data.X.is_cpu and len(data.y) <= _ARRAYS_UP_TO and prior.covariance.takes_arrays:
             parts = [part.numpy() for part in parts]
         self._X, y, self._known_noise, self._shares = parts

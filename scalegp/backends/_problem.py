@@ -323,6 +323,10 @@ class Problem:
             vars(changed)["data"] = self.data
         return changed
 
+    def holding(self, kernel: Any, **changes: Any) -> "Problem":
+        """A copy that only conditions, with this kernel."""
+        return replace(self, kernel=kernel, optimize=False, n_restarts=0, **changes)
+
     def within(self, part: str) -> "Problem":
         """A copy whose steps are recorded under the name of a part of the fit."""
         return self.changed(checkpoint=self.checkpoint.within(part))

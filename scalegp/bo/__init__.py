@@ -32,7 +32,7 @@ _HOMES = {
     "OptunaSampler": "_optuna",
     "Real": "_parameters",
     "as_botorch": "_adapter",
-    "thompson": "_thompson",
+    "thompson": "_acquisition",
 }
 
 

@@ -6,9 +6,7 @@ The boxes, from l to u, make up what the front does not dominate (Yang and other
 objective that is expected improvement, whose logarithm is taken as by Ament and others (2023). The
 front is that of the posterior means. Points in flight are believed to give their means too.
 
-Thompson sampling of a batch (Thompson, 1933), on pathwise draws (Wilson and others, 2020).
-
-x_j = argmin f_j(x) over the candidates not yet chosen, where each f_j is a posterior draw.
+`thompson` (1933) instead takes the lowest point of each pathwise draw (Wilson and others, 2020).
 """
 
 import math

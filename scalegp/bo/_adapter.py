@@ -112,7 +112,7 @@ class _OfModel:
         target = self.model.target
         mean, covariance = target.inverse(mean).to(X), covariance.to(X) * target.variance_unit
         noise = torch.full_like(mean, self.model.noise)
-        if not self.model.is_stationary:
+        if not self.model.is_uniform:
             # The gradient holds the local error bars as they are at each point.
             variance = covariance.diagonal(dim1=-2, dim2=-1).clamp_min(0)
             points = features.detach().flatten(0, 1).cpu().numpy()

@@ -1,7 +1,7 @@
 """Length scales and rotations: the linear map under every stationary kernel.
 
-u = R x / lengthscale                with a given rotation R, or one that is learned rigidly
-u = (I + T') (R x / lengthscale)   with a learned shear T, which is strictly lower triangular
+u = R x / lengthscale                with a given rotation R, or one that is learned rigidly u = (I
++ T') (R x / lengthscale)   with a learned shear T, which is strictly lower triangular
 """
 
 from itertools import product
@@ -223,6 +223,7 @@ class MetricCovariance(Metric, Radial):
     """One with a profile and a spectrum, which the quick routes need."""
 
     def _embed_with_pullback(self, X: Array) -> tuple[Array, Pullback]:
+        """The points, and the map from a gradient in them to gradients in the parameters."""
         if not self._only_scales:
             inputs, mapping = self.selected(X), self.mapping()
             U = inputs @ like(mapping.detach(), X)

@@ -6,10 +6,9 @@
 Each solver needs only that average and its first two derivatives in the mean. Both follow from
 values of the log density at quadrature nodes, so a likelihood supplies no derivatives.
 
-Quadrature for many densities at once, each with one peak whose place and width are unknown.
-
-A search finds the peak. The nodes are then `peak + width * sinh(u)` for evenly spaced u, which lie
-close together near it and reach far into any tail. No row's result depends on another's.
+Where a density's peak has an unknown place and width, a search finds it. The nodes are then
+`peak + width * sinh(u)` for evenly spaced u, which lie close together near it and reach far into
+any tail. No row's result depends on another's.
 """
 
 import math

@@ -1,7 +1,5 @@
 """A map's cells: their coordinates, and the lattice on which they lie.
 
-Which columns are coordinates, and the systems that they are in.
-
 A coordinate reference system is passed around as well-known text (WKT), or as None if unknown.
 """
 

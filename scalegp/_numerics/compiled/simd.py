@@ -1,9 +1,7 @@
 """A numba number type that holds eight floats, for solving eight small problems at once.
 
 Loops written with it read as scalar code, and every statement is a vector instruction. Processors
-with shorter vectors use several.
-
-Cholesky factors of eight small matrices at once, one in each lane of a SIMD vector.
+with shorter vectors use several. Its Cholesky factors have one small matrix in each lane:
 
     L L' = B,      L_ij = (B_ij - sum_{t < j} L_it L_jt) / L_jj
 

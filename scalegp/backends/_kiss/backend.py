@@ -1,6 +1,6 @@
 """The KISS-GP backend. Vecchia's likelihood on a sample of the rows gives its hyperparameters.
 
-KISS-GP's predictions: the mean from the whole grid, and variances from its leading directions.
+The mean comes from the whole grid, and variances from its leading directions.
 
     (I + A K) alpha = W' Lam^-1 (y - H beta),      mean at the nodes = K alpha
 

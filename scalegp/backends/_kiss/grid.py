@@ -1,15 +1,12 @@
 """A regular grid, cubic interpolation from it, and the sums over the rows at its nodes.
 
-A regular grid, cubic interpolation from it, and a stationary kernel on it.
-
     f(x) = w(x)'u,      u ~ N(0, K)
 
 u is the function at the m nodes, and w has four weights along each axis (Keys, 1981). K is Toeplitz
 along each axis, so the FFT multiplies by it (Wilson and Nickisch, 2015).
 
-All that KISS-GP needs of the rows, from one pass (Yadav, Sheldon and Musco, 2021).
-
-With the interpolation weights W, the rows' noise variances in `Lam`, and `C = [H, y]`:
+One pass gives all that is needed of the rows (Yadav, Sheldon and Musco, 2021). With the
+interpolation weights W, the rows' noise variances in `Lam`, and `C = [H, y]`:
 
     A = W' Lam^-1 W,      W' Lam^-1 C,      C' Lam^-1 C
 """
@@ -25,6 +22,7 @@ import torch
 from scipy import fft, sparse
 from torch import Tensor
 
+from scalegp._bases.fourier import outer_by_row
 from scalegp._runtime.memory import require_matrix
 from scalegp._runtime.progress import UNRECORDED, Entry, Tick, no_tick
 from scalegp._table.rows import Batch, Rows, Sums
@@ -46,10 +44,6 @@ def _cubic_weights(t: Tensor) -> Tensor:
     return torch.stack(
         [-t * s * s / 2, s * (1 + t - 1.5 * t * t), t * (1 + s - 1.5 * s * s), -s * t * t / 2], -1
     )
-
-
-def _outer(first: Tensor, second: Tensor) -> Tensor:
-    return (first[:, :, None] * second[:, None]).flatten(1)
 
 
 @dataclass(frozen=True)
@@ -103,7 +97,9 @@ class Grid:
         cells = steps.detach().floor().clamp_min(1).minimum(torch.tensor(self.shape) - 3)
         around = np.array(list(product(range(-1, 3), repeat=len(self.axes))))
         nodes = self.numbered(cells.long().numpy())[:, None] + self.numbered(around)
-        return torch.from_numpy(nodes), reduce(_outer, _cubic_weights(steps - cells).unbind(1))
+        return torch.from_numpy(nodes), reduce(
+            outer_by_row, _cubic_weights(steps - cells).unbind(1)
+        )
 
     def _at(self, steps: np.ndarray) -> Tensor:
         points = self.origin.new_zeros(len(steps), self.width)

@@ -1,7 +1,5 @@
 """The backends on explicit features: random Fourier ones (Rahimi and Recht, 2007), or any map.
 
-The random Fourier feature backend (Rahimi and Recht, 2007).
-
 Sines and cosines at frequencies drawn from the kernel's spectrum, from `_bases/fourier.py`, are the
 features of the linear model in `weights.py`.
 """

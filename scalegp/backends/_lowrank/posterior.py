@@ -1,11 +1,10 @@
 """Predictions from the Gaussian over the weights `w = [v, beta]` of `weights.py`.
 
-mean(x) = a' E[w],     variance(x) = a' Cov[w] a + t(x),     a = [phi(x), h(x)]
+    mean(x) = a' E[w],     variance(x) = a' Cov[w] a + t(x),     a = [phi(x), h(x)]
 
-Predictions of the linear model in `weights.py` with whole folds of its rows left out.
-
-Rows are taken out of the gram matrix. Once fewer rows are pending than there are weights, it is
-cheaper to go on with their precision, as in `backends/_elimination.py` (Woodbury's identity):
+To leave folds out, rows are taken out of the gram matrix. Once fewer rows are pending than there
+are weights, it is cheaper to go on with their precision, as in `backends/_elimination.py`
+(Woodbury's identity):
 
     P = (I - Z Z') / sqrt(lam lam'),      P y = (y - mean) / lam,      Z = F^-1 a / sqrt(lam)
 

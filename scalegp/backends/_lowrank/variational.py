@@ -252,6 +252,7 @@ def _chunk_sums(
     weights: tuple[Tensor, Tensor],
     batch: Batch,
 ) -> Sums:
+    """A chunk's expected log likelihood, and the gram matrices of its sites."""
     mean, covariance = weights
     bound = SiteBound(observations, linear, batch, covariance.dtype)
     return bound.total(mean, covariance), bound.gram(mean, covariance)

@@ -1,6 +1,4 @@
-"""The Vecchia backend, and how it learns.
-
-Learning from Vecchia's likelihood, `log p(y) ~ sum_i log p(y_i | earlier neighbours of i)`.
+"""The Vecchia backend, which learns from `log p(y) ~ sum_i log p(y_i | earlier neighbours of i)`.
 
 A weighted sample of those conditionals stands for the sum. The neighbours depend on the length
 scales, so rough fits alternate with fresh searches. The compiled route maximises by Fisher scoring

@@ -109,9 +109,9 @@ class GrowingPosterior(VecchiaPosterior):
         is_built = "rows" in vars(self)
         if is_built or len(X) * self.width > self.count:
             return super()._moments(X, own)
-        near = self._near(X, self._n_near, self.count)
+        near = self._near(X, self._n_neighbours, self.count)
         ratios = np.sqrt(near.squared_distances[:, 0] / (near.squared_distances[:, -1] + 1e-300))
-        has_more_for_gaps = self.width > self._n_near or self.multiscale
+        has_more_for_gaps = self.width > self._n_neighbours or self.multiscale
         if has_more_for_gaps and ratios.max() > self.gap_ratio:
             return super()._moments(X)
         if self.blend and ratios.max() > kriging.DEEP_RATIO:

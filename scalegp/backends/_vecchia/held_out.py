@@ -1,10 +1,9 @@
 """Vecchia's predictions at training rows, from the neighbours and the trend outside their folds.
 
-The trend of each fold, by generalised least squares on a sample of the rows that it leaves.
-
-Vecchia's likelihood chains every row to others, so rows cannot be taken out of its estimate beta.
-On a sample, with covariance C and `Y = [H, y - H beta]`, they can: `backends/_elimination.py` gives
-the gram matrix `G = Y' C^-1 Y` without them. Then, for the part `missed` of `kriging.py`,
+Each fold's trend comes from a sample of the rows that it leaves. Vecchia's likelihood chains every
+row to others, so rows cannot be taken out of its estimate beta. On a sample, with covariance C and
+`Y = [H, y - H beta]`, they can: `backends/_elimination.py` gives the gram matrix `G = Y' C^-1 Y`
+without them. Then, for the part `missed` of `kriging.py`,
 
     F F' = G_HH,      mean += missed' (F F')^-1 G_Hy,      the trend's variance = |F^-1 missed|^2
 """

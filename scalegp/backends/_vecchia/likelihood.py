@@ -346,7 +346,7 @@ def _solve_compiled(
     from scalegp.backends._vecchia.scores import score
 
     data = conditionals.data
-    coordinates = np.column_stack([layout.table(data.X), data.shares().numpy()])
+    coordinates = np.column_stack([layout.table(data.X), data.filled("noise_share").numpy()])
     noise = prior.noise_of(data).numpy()
     columns = trend_and_target(prior, data).numpy()
 

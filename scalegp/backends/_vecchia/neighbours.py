@@ -2,8 +2,6 @@
 
 A random order is nearly as good as the maximin one (Guinness, 2018), and costs nothing.
 
-The ways in which a row can be near a point: in each term's metric, and at each scale.
-
 In one metric for a whole sum, the shortest term would pick every neighbour, and a season or a
 regional trend would never reach the prediction. So each term has a view of its own. A slow term
 also needs rows that lie well apart, as does a point between clusters; thinned views, with one row

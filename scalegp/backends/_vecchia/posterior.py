@@ -146,13 +146,13 @@ class VecchiaPosterior(Posterior):
         return min(self.counts.in_gaps, self.count)
 
     @property
-    def _n_near(self) -> int:
+    def _n_neighbours(self) -> int:
         return min(self.counts.prediction, self.count)
 
     def settings(self) -> dict[str, int]:
         return {
             "n_neighbors": min(self.counts.likelihood, max(self.count - 1, 1)),
-            "n_predict_neighbors": self._n_near,
+            "n_predict_neighbors": self._n_neighbours,
             "n_gap_neighbors": self.width,
             "multiscale": self.multiscale,
             "blend": self.blend,
@@ -174,15 +174,19 @@ class VecchiaPosterior(Posterior):
         rows = self.rows
         if near is None:
             near = rows.nearest(
-                X, self._n_near, multiscale=rows.is_shared, before=before, excluded=excluded
+                X, self._n_neighbours, multiscale=rows.is_shared, before=before, excluded=excluded
             )
-        has_more_for_gaps = self.width > self._n_near or (self.multiscale and not rows.is_shared)
+        has_more_for_gaps = self.width > self._n_neighbours or (
+            self.multiscale and not rows.is_shared
+        )
         if not has_more_for_gaps:
             return self.kriging.at(X, near), near
         if ratios is None:
             points = rows.locate(X)
             closest = (
-                rows.closest(points, self._n_near, before, excluded) if rows.is_shared else near
+                rows.closest(points, self._n_neighbours, before, excluded)
+                if rows.is_shared
+                else near
             )
             ratios = rows.gap_ratios(points, closest)
         is_in_gap = ratios > self.gap_ratio
@@ -192,16 +196,18 @@ class VecchiaPosterior(Posterior):
         counts = np.full(len(X), self.width)
         if self._blends:
             # Near the edge of a gap, half the neighbours do as well in an eighth of the time.
-            counts[ratios <= kriging.DEEP_RATIO] = max(self.width // 2, self._n_near)
+            counts[ratios <= kriging.DEEP_RATIO] = max(self.width // 2, self._n_neighbours)
         groups = [np.flatnonzero(is_in_gap & (counts == k)) for k in np.unique(counts[is_in_gap])]
-        neighbours = np.pad(near, ((0, 0), (0, self.width - self._n_near)), constant_values=-1)
+        neighbours = np.pad(
+            near, ((0, 0), (0, self.width - self._n_neighbours)), constant_values=-1
+        )
         for group in groups:
             k, exclusions = counts[group[0]], None if excluded is None else excluded.take(group)
             neighbours[group, :k] = rows.nearest(
                 X[group], k, multiscale=self.multiscale, before=before, excluded=exclusions
             )
         if not is_in_gap.all():
-            counts[~is_in_gap] = self._n_near
+            counts[~is_in_gap] = self._n_neighbours
             groups.append(np.flatnonzero(~is_in_gap))
 
         estimates = []
@@ -237,7 +243,7 @@ class VecchiaPosterior(Posterior):
 
     def _without_own(self, slots: np.ndarray) -> tuple[Tensor, Tensor]:
         """Each row from its nearest others, with its share taken out of the trend's estimate."""
-        k = min(self._n_near, self.count - 1)
+        k = min(self._n_neighbours, self.count - 1)
         means, variances = [], []
         for part in spans(len(slots), chunk_rows(k, self.prior.scaling.device)):
             held = self.rows.data.take(slots[part])
@@ -267,15 +273,17 @@ class VecchiaPosterior(Posterior):
         mean, variance = rows.data.y.clone(), rows.data.y.clone()
         kept, held = np.flatnonzero(~is_held), np.flatnonzero(is_held)
         tree = rows.tree.excluding(is_held)
-        k = min(_ROUGH_NEIGHBOURS, self._n_near, len(kept) - 1)
+        k = min(_ROUGH_NEIGHBOURS, self._n_neighbours, len(kept) - 1)
         for part in spans(len(kept), chunk_rows(k, self.prior.scaling.device)):
             slots = kept[part]
             neighbours = tree.nearest(rows.points[slots], k, skip=(slots, slots + 1))
             mean[slots], variance[slots], *_ = self.kriging.at(rows.data.X[slots], neighbours)
-        for part in spans(len(held), chunk_rows(self._n_near, self.prior.scaling.device)):
+        for part in spans(len(held), chunk_rows(self._n_neighbours, self.prior.scaling.device)):
             slots = held[part]
             X = rows.data.X[slots]
-            neighbours = rows.nearest(X, self._n_near, multiscale=rows.is_shared, excluded=is_held)
+            neighbours = rows.nearest(
+                X, self._n_neighbours, multiscale=rows.is_shared, excluded=is_held
+            )
             mean[slots], variance[slots], *_ = self.kriging.at(X, neighbours)
         slots = rows.in_given_order()
         return mean[slots], variance[slots]
@@ -294,7 +302,7 @@ class VecchiaPosterior(Posterior):
         if not self._blends:
             return (own or self._estimate(X)[0])[:2]
         points = self.rows.locate(X)
-        near = self.rows.closest(points, self._n_near)
+        near = self.rows.closest(points, self._n_neighbours)
         ratios = self.rows.gap_ratios(points, near)
         is_deep = ratios > kriging.DEEP_RATIO
         if not is_deep.any():
