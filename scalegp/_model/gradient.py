@@ -81,9 +81,8 @@ def mean_gradient(
             else:
                 mean, variance = model.posterior.marginals(points)
                 by_mean, by_variance = (as_tensor(slope[part]).to(mean) for slope in slopes)
-                total = (
-                    target.scale * mean @ by_mean + target.variance_unit * variance @ by_variance
-                )
+                total = target.scale * mean @ by_mean
+                total = total + target.variance_unit * variance @ by_variance
             # A table of nothing but categories has no gradient at all.
             (found,) = torch.autograd.grad(total + 0 * inputs.nan_to_num().sum(), inputs)
             gradient[part] = found.numpy()

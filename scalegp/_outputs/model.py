@@ -442,10 +442,8 @@ class SeveralOutputs:
         for place, output in enumerate(group.outputs):
             is_own = is_scored & ~np.isnan(Y[wanted, place])
             own = wanted[is_own]
-            y, at = (
-                self.models[output].from_latent_scale(Y[own, place]),
-                predicted.searchsorted(own),
-            )
+            y = self.models[output].from_latent_scale(Y[own, place])
+            at = predicted.searchsorted(own)
             outcomes = y, known[own, place], np.ones_like(y), np.zeros_like(y)
             scored = Predicted(X[own], *outcomes, mean[at, place], variance[at, place].clip(0))
             found[output] = LeftOut(scored, is_own, is_in_order=True, scope=scope)

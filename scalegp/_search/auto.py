@@ -74,12 +74,8 @@ class _Split:
     def on_all_rows(self, problem: Problem, trained: Fit) -> Fit:
         """The rival, given the held-out rows too."""
         if not isinstance(self._pools, CellSums):
-            return replace(
-                trained,
-                pseudo=PseudoObservations.of(
-                    Pooled(trained.posterior.update(self._rows(are_kept=False)))
-                ),
-            )
+            whole = Pooled(trained.posterior.update(self._rows(are_kept=False)))
+            return replace(trained, pseudo=PseudoObservations.of(whole))
         held = problem.holding(trained.posterior.prior.kernel).within("winner")
         return replace(fit_backend(held, trained.backend), choices=trained.choices)
 

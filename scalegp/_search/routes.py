@@ -230,9 +230,8 @@ def fit_by_propagation(problem: Problem, observed: Batch, backend: Backend) -> F
         learned = _learn(quiet, observed, inner, tick)
 
     ep = Propagation(observed, target, learned.likelihood, learned.noise)
-    condition = _Conditioner(
-        problem, learned.kernel, learned.gaussian_noise, _for_sweeps(inner, n_rows)
-    )
+    for_sweeps = _for_sweeps(inner, n_rows)
+    condition = _Conditioner(problem, learned.kernel, learned.gaussian_noise, for_sweeps)
     with problem.progress.stage("Conditioning on all rows") as tick:
         trace = ep.settle(condition, tick)
     condition.backend = _for_predictions(inner, condition.backend, n_rows)

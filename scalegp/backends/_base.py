@@ -80,7 +80,7 @@ class Posterior(ABC):
         """The same for a few points (q, d) in NumPy, where there is such a shortcut."""
         return None
 
-    def marginals_beside(self, others: Sequence["Posterior"], X: Tensor) -> tuple[Tensor, Tensor]:
+    def marginals_beside(self, others: Sequence[Self], X: Tensor) -> tuple[Tensor, Tensor]:
         """Its own and those of others with the same prior and settings, (q, C), at X (q, d)."""
         means, variances = zip(*(each.marginals(X) for each in (self, *others)), strict=True)
         return torch.stack(means, -1), torch.stack(variances, -1).clamp_min(0)

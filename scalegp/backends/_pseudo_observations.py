@@ -10,7 +10,7 @@ otherwise in the user's units, as centring would round a count.
 """
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import cast
 
 import numpy as np
 import torch
@@ -120,9 +120,7 @@ class PseudoObservations:
         """The sites and cavities of some training rows, for a backend that has only their sums."""
         if len(rows.y) > self.count:
             raise ValueError(NOT_TRAINING_ROWS)
-        posteriors = [
-            f.posterior for f in self.functions if isinstance(f.posterior, WeightPosterior)
-        ]
+        posteriors = [cast(WeightPosterior, function.posterior) for function in self.functions]
         ep = self._propagation(rows)
         cavities = ep.recover(posteriors)
         return ep.sites, cavities
@@ -203,14 +201,13 @@ class PseudoObservations:
         ep = self._propagation(rows)
         if self.sites is not None:
             ep.sites = self.sites.join(self._propagation(new).sites)
-        like = self.functions[0]
 
         def condition(sites: Sites) -> list[Pooled]:
-            return [like.given(gaussian) for gaussian in sites.rows()]
+            return [self.functions[0].given(gaussian) for gaussian in sites.rows()]
 
         log_evidence = ep.settle(condition).history[-1]
-        changes: dict[str, Any] = {"rows": rows, "sites": ep.sites, "log_evidence": log_evidence}
-        return replace(self, functions=condition(ep.sites), **changes)
+        settled = replace(self, rows=rows, sites=ep.sites, log_evidence=log_evidence)
+        return replace(settled, functions=condition(ep.sites))
 
     def _with_sites_of(self, new: Batch) -> "PseudoObservations":
         """Only the new sites settle, as the earlier ones have gone into sums."""

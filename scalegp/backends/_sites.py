@@ -220,40 +220,30 @@ class Propagation:
         """Take shorter steps, as sites that all move at once can overshoot together."""
         self._damping = max(0.7 * self._damping, _LEAST_DAMPING)
 
-    def _sweep_until_settled(
-        self, cavities: Callable[[], Normal], after: Callable[[], object]
-    ) -> bool:
-        """Returns whether the sites came to stay. `after` follows each sweep."""
+    def _settles(self, cavity: Normal) -> bool:
+        """Sweep once, and say whether the sites have come to stay."""
+        last_change, last_score = self.change, self.score
+        self.sweep(cavity)
+        if self.change > last_change:
+            self.calm()
         n_rows = len(self.outcomes.y)
-        tolerance = float(np.clip(_SETTLED_PER_SITE * self.sites.values.size, *_SETTLED))
         least_gain = n_rows * min(_LEAST_GAIN_PER_N2 * n_rows, _CAP_ON_LEAST_GAIN)
-        for _ in range(_MOST_SWEEPS):
-            last_change, last_score = self.change, self.score
-            self.sweep(cavities())
-            after()
-            # Deep inside a class the cavities drift on and on, to no effect on any probability.
-            has_levelled = n_rows > _MANY_ROWS and abs(self.score - last_score) < least_gain
-            if self.change < tolerance or has_levelled:
-                return True
-            if self.change > last_change:
-                self.calm()
-        return self.change < _SETTLED[1]
+        # Deep inside a class the cavities drift on and on, to no effect on any probability.
+        has_levelled = n_rows > _MANY_ROWS and abs(self.score - last_score) < least_gain
+        tolerance = float(np.clip(_SETTLED_PER_SITE * self.sites.values.size, *_SETTLED))
+        return self.change < tolerance or has_levelled
 
     def settle(self, condition: Callable[[Sites], list[Pooled]], tick: Tick = no_tick) -> Trace:
         """Sweep until the sites stay. The history is of the log evidence."""
-        functions: list[Pooled] = []
-        history: list[float] = []
-
-        def cavities() -> Normal:
-            functions[:] = condition(self.sites)
-            return self.sites.cavities(functions)
-
-        def record() -> None:
+        history = []
+        for _ in range(_MOST_SWEEPS):
+            functions = condition(self.sites)
+            has_settled = self._settles(self.sites.cavities(functions))
             history.append(self._log_evidence(functions))
             tick(1)
-
-        converged = self._sweep_until_settled(cavities, record)
-        return Trace(history, converged)
+            if has_settled:
+                return Trace(history)
+        return Trace(history, converged=self.change < _SETTLED[1])
 
     @torch.no_grad()
     def recover(self, posteriors: list[WeightPosterior]) -> Normal:
@@ -261,10 +251,8 @@ class Propagation:
 
         With the posteriors held, a cavity is the marginal less the site, and gives the site again.
         """
-        parts = [posterior.parts(self.sites.X) for posterior in posteriors]
-        mean, of_weights, missed = (
-            torch.stack(one, 1).cpu().numpy() for one in zip(*parts, strict=True)
-        )
+        parts = torch.stack([posterior.parts(self.sites.X) for posterior in posteriors], 2)
+        mean, of_weights, missed = parts.cpu().numpy()
         linear = posteriors[0].linear
         noise = float(linear.prior.noise()) + self.sites.known_noise[:, None]
         beside_site = noise + missed * linear.absorbs
@@ -279,9 +267,10 @@ class Propagation:
             return Normal(values - (values - mean) / shrinkage, variance)
 
         # Sites that say little leave cavities that are the marginals.
-        self.sites = self.sites._replace(
-            values=mean, variances=_MOST_VARIANCE * (of_weights + missed)
-        )
+        vague = _MOST_VARIANCE * (of_weights + missed)
+        self.sites = self.sites._replace(values=mean, variances=vague)
         self._damping = _DAMPING / 2
-        self._sweep_until_settled(cavities, after=lambda: None)
+        for _ in range(_MOST_SWEEPS):
+            if self._settles(cavities()):
+                break
         return cavities()

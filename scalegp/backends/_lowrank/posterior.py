@@ -13,7 +13,7 @@ for the columns `a = [phi, h]` of each row, and the factor F of the weights' pre
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -159,34 +159,27 @@ class WeightPosterior(Posterior):
         )
 
     def _has_basis_of(self, other: "WeightPosterior") -> bool:
-        pairs = zip(
-            self.linear.basis.state().values(), other.linear.basis.state().values(), strict=True
-        )
-        return all(torch.equal(*map(torch.as_tensor, pair)) for pair in pairs)
+        ours, theirs = self.linear.basis.state(), other.linear.basis.state()
+        return all(torch.equal(*map(torch.as_tensor, (ours[key], theirs[key]))) for key in ours)
 
-    def marginals_beside(self, others: Sequence[Posterior], X: Tensor) -> tuple[Tensor, Tensor]:
-        """Those with the same basis share the features."""
-        alike = [
-            one for one in others if isinstance(one, WeightPosterior) and self._has_basis_of(one)
-        ]
-        if len(alike) < len(others):
+    def marginals_beside(self, others: Sequence[Self], X: Tensor) -> tuple[Tensor, Tensor]:
+        """If they have the same basis, they share the features."""
+        if not all(map(self._has_basis_of, others)):
             return super().marginals_beside(others, X)
         features, columns = self._features_and_columns(X)
-        means = torch.stack([each._mean_at(X, columns) for each in (self, *alike)], -1)
-        variances = torch.stack([each._moments(columns)[1] for each in (self, *alike)], -1)
+        means = torch.stack([each._mean_at(X, columns) for each in (self, *others)], -1)
+        variances = torch.stack([each._moments(columns)[1] for each in (self, *others)], -1)
         return means, variances + self.linear.basis.residual_variance(X, features)[..., None]
 
-    def parts(self, X: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """At many points (n, d): the mean, the weights' variance, and the residual variance."""
-        chunks = []
+    def parts(self, X: Tensor) -> Tensor:
+        """(3, n) at many points (n, d): the mean, the weights' variance, and the residual one."""
+        found = X.new_empty(3, len(X))
         for part in spans(len(X), self.linear.chunk):
             features, columns = self._features_and_columns(X[part])
-            residual_variance = self.linear.basis.residual_variance(X[part], features)
-            chunks.append(
-                (self._mean_at(X[part], columns), self._moments(columns)[1], residual_variance)
-            )
-        mean, of_weights, residual_variance = map(torch.cat, zip(*chunks, strict=True))
-        return mean, of_weights, residual_variance
+            found[0, part] = self._mean_at(X[part], columns)
+            _, found[1, part] = self._moments(columns)
+            found[2, part] = self.linear.basis.residual_variance(X[part], features)
+        return found
 
     @cached_property
     def _quick(self) -> tuple[Cross, np.ndarray] | None:
