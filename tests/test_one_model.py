@@ -28,7 +28,7 @@ BACKENDS = {
     "exact": Exact(),
     "vecchia": Vecchia(n_neighbors=30, n_predict_neighbors=60),
     "fitc": FITC(inducing=POINTS),
-    "svgp": SVGP(inducing=POINTS),
+    "svgp": SVGP(inducing=POINTS, batch_size=32),
 }
 
 

@@ -23,6 +23,7 @@ from scalegp._search.structure import with_structure
 from scalegp._table.rows import ArrayRows, Batch, Rows
 from scalegp.backends import SVGP, Exact, Vecchia
 from scalegp.backends._base import Backend
+from scalegp.backends._lowrank.minibatch import Schedule
 from scalegp.backends._lowrank.variational import VariationalModel
 from scalegp.backends._pooled import Pooled
 from scalegp.backends._problem import SAMPLE_ROWS, Prior, Problem
@@ -270,21 +271,22 @@ def _is_sharp(problem: Problem, raw: Rows) -> bool:
 
 def _suits_minibatches(problem: Problem, raw: Rows, backend: Backend | None) -> str | None:
     """Why SVGP's own solver should take rows that are not Gaussian, or None if not."""
-    if backend is not None and not backend._variational:
+    if backend is not None and not isinstance(backend, SVGP):
         return None
     if problem.rows.remote or not has_room(problem):
         return "the rows cannot be held in memory"
     if holds_network(problem.kernel):
         return "the kernel holds a network"
-    if backend is not None:
-        return None if _is_sharp(problem, raw) else "it was asked for"
     # For a gamma on 2,500 rows of kin40k, EP has a CRPS 7% lower, in a fifth of the time.
-    has_exposure = raw.reservoir.exposure is not None
-    if not problem.likelihood._prefers_minibatches or has_exposure or problem.is_censored:
-        return None
+    is_plain = raw.reservoir.exposure is None and not problem.is_censored
+    are_better = problem.likelihood._prefers_minibatches and is_plain
+    if isinstance(backend, SVGP):
+        is_one_batch = problem.rows.count <= (backend.batch_size or Schedule.batch_size)
+        is_for_ep = (is_one_batch and not are_better) or _is_sharp(problem, raw)
+        return None if is_for_ep else "it was asked for"
     is_map = problem.n_kernel_columns <= thresholds.MAP_COLUMNS
     is_small = problem.rows.count <= thresholds.EXACT_SWEEPS_UP_TO
-    if is_map or is_small or _is_sharp(problem, raw):
+    if is_map or is_small or not are_better or _is_sharp(problem, raw):
         return None
     return "so many rows in so many columns have no near neighbours"
 

@@ -271,8 +271,6 @@ class Backend(BaseEstimator, ABC):
     name: ClassVar[str]
     # It only records what a fit chose. The error bars are made above the backends.
     error_bars: str | None = None
-    # Whether it has a variational solver of its own for likelihoods that are not Gaussian.
-    _variational: ClassVar[bool] = False
     # Whether it holds every row in memory, and so can follow the finest detail in them.
     _keeps_rows: ClassVar[bool] = False
     # Whether it can solve for several outputs that depend on each other.

@@ -248,7 +248,7 @@ def test_amounts_in_any_unit_give_the_same_fit(truth, rng):
 def test_an_exact_fit_to_the_sites_is_the_variational_posterior(rng):
     X, f = field(40, rng)
     kernel, y = Matern(1.5, 1.0, 1.0), rng.negative_binomial(2, special.expit(-f)).astype(float)
-    gp = held(kernel, None, "svgp", likelihood=NegativeBinomial(2.0)).fit(X, y)
+    gp = held(kernel, None, SVGP(batch_size=32), likelihood=NegativeBinomial(2.0)).fit(X, y)
     model, rows = gp._model, ArrayRows(X, y).load()
     mean, variance = model.pseudo.latent_marginals(model.scaling.encode(rows.X))
     observations = VariationalModel(model.likelihood, model.target)
@@ -261,7 +261,7 @@ def test_an_exact_fit_to_the_sites_is_the_variational_posterior(rng):
 @pytest.mark.parametrize(("trials", "propagates"), [(20, False), (20_000, True)])
 def test_very_many_trials_keep_expectation_propagation(trials, propagates, rng):
     X, f = field(60, rng)
-    gp = held(RBF(1.5, 1.0), None, FEW, likelihood="binomial")
+    gp = held(RBF(1.5, 1.0), None, SVGP(n_inducing=16, batch_size=32), likelihood="binomial")
     gp.fit(X, drawn(Binomial(), f, trials, rng), exposure=trials)
     assert ("Expectation propagation" in gp.summary()) == propagates
 

@@ -164,7 +164,6 @@ class SVGP(Inducing):
     """
 
     name = "svgp"
-    _variational = True
 
     def __init__(
         self,
