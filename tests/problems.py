@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from scalegp import GPRegressor
-from scalegp._model import settings as posing
+from scalegp._model import preparation as posing
 from scalegp._runtime.progress import Checkpoint
 from tests.helpers import wavy
 
