@@ -16,7 +16,7 @@ from distributed import Client, LocalCluster
 
 from scalegp import GPRegressor
 from scalegp._table import dask_rows as cluster
-from scalegp._table import parquet_rows as parquet
+from scalegp._table import parquet
 from scalegp.backends import RFF, SVGP, VFE, Vecchia
 from scalegp.kernels import Matern
 from scalegp.sources import Parquet

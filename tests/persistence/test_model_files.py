@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import safetensors
 import safetensors.torch
+import torch
 
 from scalegp import GPRegressor, load
 from scalegp._persistence.container import FORMAT_VERSION
@@ -120,7 +121,7 @@ def test_a_pickle_is_not_opened(saved):
 def test_a_newer_format_asks_for_an_upgrade(saved):
     with safetensors.safe_open(saved, "pt") as file:
         metadata = file.metadata() | {"format_version": str(FORMAT_VERSION + 1)}
-    saved.write_bytes(safetensors.torch.save({}, metadata))
+    saved.write_bytes(safetensors.torch.save({"any": torch.zeros(1)}, metadata))
     with pytest.raises(ValueError, match="Upgrade scalegp"):
         load(saved)
 

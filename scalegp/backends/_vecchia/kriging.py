@@ -55,6 +55,9 @@ _POINTS_AT_ONCE = 256
 def weighted_sums(table: Tensor, neighbours: np.ndarray, weights: Tensor) -> Tensor:
     """`sum_j weights[i, j] * table[neighbours[i, j]]`, (q, c)."""
     rows = torch.from_numpy(neighbours).to(table.device).clamp_min(0)
+    if weights.requires_grad:
+        # Torch 2.4 cannot differentiate `embedding_bag` in its weights alone.
+        return (weights[:, None] @ table[rows])[:, 0]
     return embedding_bag(rows, table, mode="sum", per_sample_weights=weights)
 
 
