@@ -99,7 +99,7 @@ class Trend:
     def prior_rows(self, like: Tensor) -> Tensor:
         """The prior as whitened observations `[h, y]`: (size, size + 1), or no rows if flat."""
         n_rows = self.size if self.has_prior else 0
-        return torch.eye(n_rows, self.size + 1, dtype=like.dtype, device=like.device)
+        return torch.eye(n_rows, self.size + 1).to(like)
 
     def __call__(self, X: Array) -> Array:
         """The columns (..., n, size) at internal inputs (..., n, d)."""

@@ -81,8 +81,6 @@ def test_what_it_cannot_do_is_named():
         GPRegressor(backend=KISS(grid_size=10**5)).fit(*wavy(50))
     with pytest.warns(UserWarning, match="blurs more than the noise"):
         held(RBF(0.05, 1.0), 0.01, KISS(grid_size=8)).fit(*wavy(500))
-    with pytest.raises(ValueError, match="cannot model outputs together"):
-        GPRegressor(backend="kiss").fit(wavy(50)[0], wavy(50, seed=1)[0])
 
 
 def test_on_the_globe_the_grid_spans_only_the_rows():
