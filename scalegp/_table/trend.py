@@ -90,6 +90,9 @@ class Trend:
             of_chunk = partial(_gram_by_leverage, self, rows.count)
             (precision,) = rows.map_add(of_chunk, chunk_rows(8 * len(self.mixing)))
             root = torch.linalg.cholesky(precision.cpu().inverse())
+            # A plane is least sure at the edges of the rows, where a log link would blow it up.
+            farthest = (self(rows.sample(2000, 0).X).cpu() @ root).square().sum(1).max()
+            root /= farthest.clamp(1, 4).sqrt()
         return Trend(self.mixing @ root * variance**0.5, self.axes, has_prior=True)
 
     @property
