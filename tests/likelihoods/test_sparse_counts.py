@@ -45,6 +45,14 @@ def test_means_and_stds_are_of_the_datas_size(case):
     assert std < 50
 
 
+def test_a_plane_through_three_catches_stays_sane_in_its_corner():
+    """The rows are few, and so clumped that they say little of the slopes."""
+    mean, _ = sparse_counts.largest_ratios(
+        "one patch", "negative_binomial", "exact", "plane", 104, 40
+    )
+    assert mean < 20
+
+
 @pytest.mark.parametrize("likelihood", ["poisson", "negative_binomial", "tweedie"])
 @pytest.mark.parametrize("empty", ["a", "d"])
 def test_a_level_without_events_is_the_lowest_whichever_it_is(likelihood, empty, rng):
