@@ -73,7 +73,7 @@ def _measure(effort: Effort) -> list[Row]:
     )
 
     gp, n = GPRegressor(), len(arm.y)
-    settings, schema, raw = gp._read(gp._settings(None), arm.X, arm.y, None, None, None)
+    settings, schema, raw = gp._read(gp._settings(None), arm.X, arm.y, {})
     problem = pose_problem(schema, raw, settings, Checkpoint())
     prior = problem.bind(kernels.Matern())
 

@@ -178,7 +178,12 @@ def check_calibrate(gp, kind, tmp_path):
     assert loss(unseen.call(given.call(gp.calibrate).evaluate)) < before
     if isinstance(gp, GPRegressor):
         # A conformal interval takes in its share of the rows that made it, or more if they tie.
-        assert given.call(gp.evaluate).coverage >= 0.95
+        extras = dict(given.extras)
+        marks = extras.pop("censored", 0)
+        lower, upper = gp.predict_interval(given.X, **extras)
+        # A censored value is known to be missed only if the interval lies on the wrong side.
+        is_missed = ((given.y < lower) & (marks <= 0)) | ((given.y > upper) & (marks >= 0))
+        assert is_missed.mean() <= 0.05
 
 
 def check_save(gp, kind, tmp_path):
