@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Only the modules in use are compiled, on their first import; so that work must be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test oldest lint docs gallery benchmark suite gpu
+.PHONY: demo test oldest lint docs gallery benchmark suite ablation gpu
 
 demo: .venv/ready
 	$(BIN)/python tutorials/elevation_map.py
@@ -39,6 +39,9 @@ benchmark: .venv/ready
 
 suite: .venv/ready
 	$(BIN)/python -m benchmarks.suite $(ARGS)
+
+ablation: .venv/ready
+	$(BIN)/python -m benchmarks.ablation $(ARGS)
 
 gpu: .venv/ready
 	$(BIN)/python -m pytest --device cuda tests/backends/test_conformance.py tests/runtime/test_devices.py

@@ -4,7 +4,7 @@ theme: readthedocs
 nav:
   - Start: index.md
   - Jobs: [spatial.md, tables.md, optimisation.md, scaling.md, command-line.md]
-  - The model: [kernels.md, likelihoods.md, uncertainty.md, backends.md, extending.md]
+  - The model: [search.md, kernels.md, likelihoods.md, uncertainty.md, backends.md, extending.md]
   - Reference: [migrating.md, benchmarks.md, file-format.md, architecture.md, api.md]
 exclude_docs: "*.py"
 validation:

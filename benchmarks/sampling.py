@@ -102,7 +102,7 @@ def _real(effort: Effort, label: str, load: Callable[[], Survey]) -> list[Row]:
     survey = load()
     models = {"scalegp": replace(survey, settings={})}
     if survey.settings:
-        models['scalegp, kernel="auto"'] = survey
+        models['scalegp, kernel="matern"'] = survey
     rows = []
     for model, posed in models.items():
         found = _fit(effort, posed)

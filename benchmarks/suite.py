@@ -12,6 +12,7 @@ import signal
 import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor, as_completed
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -67,21 +68,29 @@ def _warm_up() -> None:
         scores(Task(X, y, X[1] > 0.8, {"backend": "vecchia"}, has_classes=has_classes))
 
 
-def _run(name: str, entry: Entry, limit: float) -> Row:
+def _over_splits(task: Task, n_splits: int) -> Row:
+    """The mean scores over random test sets of the task's own size."""
+    shuffled = (np.random.default_rng(seed).permutation(task.is_test) for seed in range(n_splits))
+    each = [scores(replace(task, is_test=pd.Series(mask, task.y.index))) for mask in shuffled]
+    return pd.DataFrame(each).mean().to_dict()
+
+
+def _run(name: str, entry: Entry, limit: float, n_splits: int) -> Row:
     task = entry.load()
     signal.setitimer(signal.ITIMER_PROF, limit)
     try:
-        return {"name": name} | scores(task)
+        return {"name": name} | (_over_splits(task, n_splits) if n_splits else scores(task))
     except _OutOfTime:
         return {"name": name, "seconds": limit}
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
 
 
-def _results_file() -> Path:
+def results_file(suffix: str = "") -> Path:
     package = Path(find_spec("scalegp").origin).parent
     source = b"".join(path.read_bytes() for path in sorted(package.rglob("*.py")))
-    return _RESULTS / f"{hashlib.sha256(source).hexdigest()[:12]}.csv"
+    _RESULTS.mkdir(parents=True, exist_ok=True)
+    return _RESULTS / f"{hashlib.sha256(source).hexdigest()[:12]}{suffix}.csv"
 
 
 def _read(path: Path) -> pd.DataFrame:
@@ -90,15 +99,19 @@ def _read(path: Path) -> pd.DataFrame:
     return pd.read_csv(path, index_col="name")
 
 
-def measure(chosen: dict[str, Entry], limit: float) -> pd.DataFrame:
+def workers() -> ProcessPoolExecutor:
     """Each core takes one data set at a time, on one thread."""
-    path = _results_file()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    results = _read(path)
     os.environ.update(OMP_NUM_THREADS="1", NUMBA_NUM_THREADS="1")
-    with ProcessPoolExecutor(None, multiprocessing.get_context("spawn"), _warm_up) as pool:
+    return ProcessPoolExecutor(None, multiprocessing.get_context("spawn"), _warm_up)
+
+
+def measure(chosen: dict[str, Entry], limit: float, n_splits: int) -> pd.DataFrame:
+    path = results_file(f"-{n_splits}" if n_splits else "")
+    results = _read(path)
+    with workers() as pool:
         left = [name for name in chosen if name not in results.index]
-        for run in as_completed(pool.submit(_run, name, chosen[name], limit) for name in left):
+        runs = [pool.submit(_run, name, chosen[name], limit, n_splits) for name in left]
+        for run in as_completed(runs):
             row = run.result()
             print(f"{row['name']}: {row['seconds']:.1f} s", flush=True)
             results.loc[row.pop("name")] = row
@@ -136,6 +149,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help="data sets or kinds; all by default")
     parser.add_argument("--short", action="store_true", help="only the sets that are quick")
     parser.add_argument("--limit", type=float, default=300, help="CPU seconds for one data set")
+    parser.add_argument("--splits", type=int, default=0, help="average over random test sets")
     parser.add_argument("--record", action="store_true", help="make these results the baseline")
     options = parser.parse_args()
     try:
@@ -150,7 +164,10 @@ def main() -> None:
     if options.short:
         quick = baseline.index[baseline.seconds <= _SHORT_SECONDS]
         chosen = {name: entry for name, entry in chosen.items() if name in quick}
-    results = measure(chosen, options.limit)
+    results = measure(chosen, options.limit, options.splits)
+    if options.splits:
+        print(results.to_string(float_format="{:.4g}".format))
+        return
     print(comparison(results, baseline, chosen))
     if options.record:
         kept = baseline.drop(results.index, errors="ignore")

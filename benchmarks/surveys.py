@@ -253,7 +253,7 @@ def noaa_forecast() -> Survey:
         weights = np.linalg.lstsq(harmonics(past.day), past.Tmax)[0]
         reference[future.index] = harmonics(future.day) @ weights
     more = {"reference": ("each station's harmonics", reference.to_numpy())}
-    return _split(train, test, ["lon", "lat", "day"], "Tmax", settings={"kernel": "auto"}, **more)
+    return _split(train, test, ["lon", "lat", "day"], "Tmax", settings={"kernel": "matern"}, **more)
 
 
 def _day_by_day(survey: Survey) -> np.ndarray:
@@ -298,4 +298,4 @@ def unseen_stations(name: str) -> Survey:
         rows, inputs, target = table("pm10.csv.gz"), ["x", "y", "day"], "PM10"
     train, test = rows[~rows.test], rows[rows.test]
     reference = "kriging day by day", _day_by_day(_split(train, test, inputs, target))
-    return _split(train, test, inputs, target, settings={"kernel": "auto"}, reference=reference)
+    return _split(train, test, inputs, target, settings={"kernel": "matern"}, reference=reference)

@@ -93,7 +93,7 @@ class Subject:
             noise=model.noise if model.likelihood._has_noise else None,
             likelihood=model.likelihood,
             backend=backend,
-            transform=model.warp and model.warp.kind,
+            transform=model.warp and model.warp.name,
             error_bars="uniform",
             optimize=False,
             warm_start=False,
@@ -220,7 +220,7 @@ def _far_from_the_rows(subject: Subject) -> np.ndarray:
 def _check_starvation(subject: Subject, exact: FittedModel) -> Finding:
     outside = _far_from_the_rows(subject)
     _, variance = subject.model.uniform_latent(outside)
-    _, true_variance = exact.latent(outside)
+    _, true_variance = exact.uniform_latent(outside)
     share = float(np.median(variance / true_variance))
     ok = share > 0.8
     text = f"Away from the rows the variance is {share:.0%} of the exact GP's."

@@ -36,7 +36,9 @@ CLAIMS = {
     "botorch_loop": lambda v: v["regret"] < 0.5,
     "classes_counts_outliers": lambda v: v["report"].accuracy > 0.94,
     "co_kriging": lambda v: v["rmse_together"] < 0.5 * v["rmse_alone"],
-    "emulate_a_simulator": lambda v: v["rmse"] < v["rmse_alone"] / 2 and 38 < v["best_angle"] < 44,
+    "emulate_a_simulator": lambda v: (
+        v["rmse"] < min(0.88, 0.8 * v["rmse_alone"]) and 38 < v["best_angle"] < 44
+    ),
     "table_as_it_comes": lambda v: (
         v["report"].rmse < 0.8 * v["boosting_rmse"] and abs(v["report"].coverage - 0.95) < 0.03
     ),

@@ -28,12 +28,12 @@ y = 12 + weather + rng.normal(0, 1.5, n_stations)[station] + rng.normal(0, 0.3, 
 
 # %% [markdown]
 # Fit to 30 of the stations. `time=` says which column is the time, so the other two are the place.
-# `kernel="auto"` then looks for the effects that such a network can have, and the summary names
+# The fit then looks for the effects that such a network can have, and the summary names
 # those that it kept.
 
 # %%
 is_known = station < 30
-gp = GPRegressor("auto", time="day").fit(X[is_known], y[is_known])
+gp = GPRegressor(time="day").fit(X[is_known], y[is_known])
 print(gp.summary())
 
 # %% [markdown]

@@ -23,16 +23,15 @@ gauges, elsewhere = rng.uniform(0, 100, (300, 2)), rng.uniform(0, 100, (1000, 2)
 rain, rain_elsewhere = measure(gauges), measure(elsewhere)
 
 # %% [markdown]
-# The plain model predicts negative rain, and its summary says what to try.
+# Without a transform, the model predicts negative rain.
 
 # %%
-plain = GPRegressor().fit(gauges, rain)
-print(plain.summary())
+plain = GPRegressor(transform="none").fit(gauges, rain)
 print(f"{np.mean(plain.predict_interval(elsewhere)[0] < 0):.0%} of its lower bounds are negative.")
 
 # %% [markdown]
-# With a transform, the GP describes a root of the rain, and a dry gauge says only that this GP is
-# below zero there. The forecast is sharper, and being dry has a chance of its own.
+# With `transform="auto"`, the GP describes a root of the rain, and a dry gauge says only that
+# this GP is below zero there. The forecast is sharper, and being dry has a chance of its own.
 
 # %%
 gp = GPRegressor(transform="auto").fit(gauges, rain)

@@ -22,12 +22,12 @@ X = pd.DataFrame({"year": 2012 + years})
 y = trend + season + wander + rng.normal(0, 0.5, len(years))
 
 # %% [markdown]
-# Fit to the first ten years. `kernel="auto"` finds the period by itself, and keeps each term only
+# Fit to the first ten years. The fit finds the period by itself, and keeps each term only
 # if it helps to predict held-out months, including later ones from earlier ones.
 
 # %%
 is_past = years < 10
-gp = GPRegressor("auto", time="year").fit(X[is_past], y[is_past])
+gp = GPRegressor(time="year").fit(X[is_past], y[is_past])
 print(gp.summary())
 
 # %% [markdown]

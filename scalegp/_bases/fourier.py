@@ -24,7 +24,7 @@ from torch import Tensor
 from scalegp._bases.basis import Basis, Share
 from scalegp._numerics.randomness import METHODS, Independent
 from scalegp._runtime.memory import chunk_rows, require_matrix, spans
-from scalegp.kernels._covariance import Covariance, Factor, Finite, Spectral
+from scalegp.kernels._covariance import Covariance, Factor, Finite, InputMap, Spectral
 from scalegp.kernels._profiles import Family
 
 _FREQUENCIES = 1024
@@ -200,7 +200,21 @@ def normal_like(other: Tensor, shape: tuple[int, ...], rng: np.random.Generator)
     return torch.from_numpy(rng.standard_normal(shape)).to(other)
 
 
-def _waves(factors: list[Spectral], rng: np.random.Generator) -> FourierBasis:
+class _MappedWaves(NamedTuple):
+    """Fourier features of several maps of the inputs, side by side. None is the identity."""
+
+    maps: list[InputMap | None]
+    basis: FourierBasis
+
+    @property
+    def size(self) -> int:
+        return self.basis.size
+
+    def features(self, X: Tensor) -> Tensor:
+        return self.basis.features(torch.cat([one(X) if one else X for one in self.maps], 1))
+
+
+def _waves(factors: list[Spectral], rng: np.random.Generator) -> Finite:
     """Fourier features of a product of kernels, with far more than their share of fine ones.
 
     Between dense rows, only the spectrum's thin tail is left uncertain, and a plain draw would miss
@@ -217,10 +231,15 @@ def _waves(factors: list[Spectral], rng: np.random.Generator) -> FourierBasis:
     edges = steps + (n_spare * (steps / _FREQUENCIES) ** _TAIL_EMPHASIS).astype(int)
     chosen = highest_first[rng.integers(edges[:-1], edges[1:])]
 
-    parts = [factor.frequencies(draw[chosen]) for factor, draw in zip(factors, draws, strict=True)]
+    by_map: dict[InputMap | None, Tensor] = {}
+    for factor, draw in zip(factors, draws, strict=True):
+        by_map[factor.input_map] = factor.frequencies(draw[chosen]) + by_map.get(
+            factor.input_map, 0
+        )
     variance = torch.stack([factor.variance() for factor in factors]).prod()
     stratum_shares = variance.new_tensor(np.diff(edges) / pool_size)
-    return FourierBasis(reduce(torch.add, parts), (variance * stratum_shares).sqrt())
+    basis = FourierBasis(torch.cat([*by_map.values()], 1), (variance * stratum_shares).sqrt())
+    return _MappedWaves([*by_map], basis)
 
 
 def outer_by_row(first: Tensor, second: Tensor) -> Tensor:

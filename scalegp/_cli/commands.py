@@ -140,13 +140,13 @@ def fit(
         str | None,
         Option(
             metavar="NAME",
-            help="auto, which looks for seasons, trends and site effects; or exponential, "
-            "spherical, matern32, matern52 or rbf. Default: a Matern that suits the rows.",
+            help="exponential, spherical, matern32, matern52 or rbf. Default: a search for one "
+            "that suits the rows; auto searches longer, and matern only for the smoothness.",
         ),
     ] = None,
     transform: Annotated[
         str | None,
-        Option(metavar="KIND", help="log, sqrt, logit or auto; or one for each target, or none."),
+        Option(metavar="KIND", help="log, sqrt, logit, auto or none; or one for each target."),
     ] = None,
     trend: Annotated[
         str | None, Option(metavar="A,B", help="The inputs in which the mean is linear.")

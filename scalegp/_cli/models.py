@@ -31,6 +31,7 @@ from scalegp.kernels import RBF, Matern, Spherical
 
 _KERNELS = {
     "auto": lambda: "auto",
+    "matern": lambda: "matern",
     "exponential": lambda: Matern(0.5),
     "spherical": Spherical,
     "matern32": lambda: Matern(1.5),
@@ -51,16 +52,18 @@ def _kernel(name: str | None) -> Any:
     return name and _KERNELS[name.casefold()]()
 
 
-def _transform(text: str) -> str | float | None:
+def _transform(text: str) -> str | float:
     if text[:1].isdigit() or text.startswith("."):
         return float(text)
-    return None if text.casefold() == "none" else text
+    return text.casefold()
 
 
 def _regressor(observed: Observed, likelihood_name: str, transform: str | None) -> GPRegressor:
     likelihood = resolve_likelihood(likelihood_name)
     likelihood._check_noise(None, bool(observed.noise_var))
-    transforms = [_transform(text) for text in columns.split_names(transform or "none")]
+    transforms = (
+        [_transform(text) for text in columns.split_names(transform)] if transform else [None]
+    )
     for one in transforms:
         check_transform(one, likelihood)
     chosen = transforms[0] if len(transforms) == 1 else transforms

@@ -4,7 +4,7 @@ import math
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,7 @@ from scalegp._table.opening import dask_cells
 from scalegp._table.rows import Extras
 from scalegp._table.schema import Encoded
 from scalegp._validation.report import Report
-from scalegp.likelihoods._predictive import GaussianPredictive, Predictive
+from scalegp.likelihoods._predictive import Predictive
 
 FEWER_POINTS = "Use return_std=True, which works in chunks, or pass fewer points."
 SEEM_FITTED = (
@@ -42,10 +42,10 @@ def check_question(model: FittedModel, extras: Extras, latent: bool) -> None:
         raise ValueError(f"{name} describes observations. Leave it out with latent=True.")
 
 
-def moments_of(predictive: Predictive, covariance: np.ndarray, latent: bool) -> _Pair:
+def moments_of(model: FittedModel, joint: tuple[Predictive, np.ndarray], latent: bool) -> _Pair:
     """The mean and the covariance, from the results of `FittedModel.joint`."""
-    if latent:
-        return predictive.latent_mean, covariance
+    predictive, covariance = joint
+    predictive = model.function(predictive) if latent else predictive
     return predictive.mean, predictive.covariance(covariance)
 
 
@@ -132,17 +132,17 @@ class OneOutput(Answers):
 
     def distribution(self, X: Any, extras: Extras, latent: bool) -> Distribution:
         X, extras = self._checked(X, extras, latent)
-        if latent:
-            return Distribution(GaussianPredictive(*self.model.latent(X, self.verbose), noise=0.0))
-        return Distribution(self.model.predictive(X, extras, self.verbose))
+        predictive = self.model.predictive(X, extras, self.verbose)
+        return Distribution(self.model.function(predictive) if latent else predictive)
 
     def mean(self, X: Any, extras: Extras, latent: bool) -> np.ndarray:
-        if latent or self.model.mean_is_latent:
+        if self.model.mean_is_latent(latent):
             return self.model.latent_mean(self._checked(X, extras, latent)[0], self.verbose)
         return super().mean(X, extras, latent)
 
     def mean_and_covariance(self, X: Any, extras: Extras, latent: bool) -> _Pair:
-        return moments_of(*self._joint(X, extras, latent, "The covariance", FEWER_POINTS), latent)
+        joint = self._joint(X, extras, latent, "The covariance", FEWER_POINTS)
+        return moments_of(self.model, joint, latent)
 
     def gradient(self, X: Any, extras: Extras, latent: bool) -> np.ndarray:
         cells = self.model.schema.cells(X)
@@ -157,7 +157,9 @@ class OneOutput(Answers):
         n_points = len(covariance)
         require_matrix(n_points, n_samples, copies=4, what="The draws", remedy="Ask for fewer.")
         values = predictive.latent_mean[:, None] + sampling.draws(covariance, n_samples, rng)
-        return values if latent else predictive.observe(values, rng)
+        if latent:
+            return self.model.in_y_units(values, predictive)
+        return predictive.observe(values, rng)
 
     def paths(self, n_samples: int, rng: np.random.Generator) -> SamplePaths:
         draw = self.model.posterior.paths(n_samples, rng)
@@ -167,7 +169,8 @@ class OneOutput(Answers):
         inputs = self.model.filled(self.model.schema.inputs(X))
         sampling.require_draws(len(inputs))
         mean, covariance = self.model.trend_at(inputs), self.model.prior_covariance(inputs)
-        return mean[:, None] + sampling.draws(covariance, n_samples, rng)
+        values = mean[:, None] + sampling.draws(covariance, n_samples, rng)
+        return self.model.in_y_units(values, self.model.noise_distribution())
 
     def r2(self, mean: Any, y: Any, extras: Extras, weights: Any) -> float:
         self.model.require_exposure(extras)
@@ -186,6 +189,7 @@ class OneOutput(Answers):
             return cross_validation.calibrated(model, X, y, extras, hold_out)
         given = model.rows(X, y, extras)
         raw = given.transformed(given.reservoir.raw(slice(None)))
+        model = replace(model, warp=model.warp and model.warp.widened(given))
         if assessment.seem_fitted(model, raw):
             warnings.warn(SEEM_FITTED, stacklevel=3)
         return assessment.calibrated_on_unseen(model, raw, self.verbose)

@@ -18,18 +18,18 @@ from scalegp.backends._base import Backend
 from scalegp.kernels._kernel import check_kernel
 from scalegp.likelihoods._base import Likelihood
 
-_TRANSFORMS = ("auto", "log", "sqrt", "logit")
+_TRANSFORMS = ("auto", "none", "log", "sqrt", "logit")
 
 
 def check_kernel_argument(kernel: Any, optimize: bool) -> Any:
-    """A kernel, None or "auto"."""
+    """A kernel, None, "matern" or "auto"."""
     if kernel is None:
         return None
-    if not (isinstance(kernel, str) and kernel == "auto"):
+    if not (isinstance(kernel, str) and kernel in ("matern", "auto")):
         return check_kernel(kernel)
     if not optimize:
         raise ValueError(
-            'kernel="auto" is a search, so it needs optimize=True. To hold what a search found, '
+            f'kernel="{kernel}" is a search, so it needs optimize=True. To hold what one found, '
             "pass that model's kernel_."
         )
     return kernel
@@ -89,6 +89,8 @@ def check_error_bars(error_bars: Any, backend: Backend | None, likelihood: Likel
             f'{type(backend).__name__}\'s error_bars must be None, "local" or "uniform", not '
             f"{backend.error_bars!r}."
         )
+    if backend is not None and not (is_number(backend.stretch) and backend.stretch > 0):
+        raise ValueError(f"A backend's stretch must be a positive number, not {backend.stretch!r}.")
     if error_bars == "local" and not likelihood._conjugate:
         raise ValueError(
             f'error_bars="local" needs likelihood="gaussian". With "{likelihood.name}", the '
@@ -106,7 +108,7 @@ def check_transform(transform: Any, likelihood: Likelihood) -> str | float | Non
             f"transform must be None, one of {list(_TRANSFORMS)}, or a power above 0 and at most "
             f"1, not {transform!r}."
         )
-    if not likelihood._conjugate:
+    if transform != "none" and not likelihood._conjugate:
         raise ValueError(
             f'transform= needs likelihood="gaussian". Either leave it out, or leave out '
             f'likelihood="{likelihood.name}".'

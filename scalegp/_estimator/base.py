@@ -19,7 +19,7 @@ from scalegp._estimator.arguments import (
     check_restarts,
 )
 from scalegp._model.fitted import FittedModel
-from scalegp._model.preparation import Settings, encoded, for_table
+from scalegp._model.preparation import Settings, encoded
 from scalegp._model.state import state_of
 from scalegp._model.summary import summarise
 from scalegp._model.training import fit_model
@@ -166,6 +166,9 @@ class GPModel(BaseEstimator, ABC):
         kernel = restarted(settings.kernel, self._fitted_with_kernel, last.kernel)
         if kernel is None:
             return settings
+        if last.unasked and settings.transform is None and settings.likelihood._conjugate:
+            # The kernel's numbers are in its units.
+            settings = replace(settings, transform=last.unasked.name)
         return replace(settings, kernel=kernel, warm_noise=last.noise)
 
     def _open_checkpoint(self, settings: Settings, raw: Rows) -> Checkpoint:
@@ -186,7 +189,7 @@ class GPModel(BaseEstimator, ABC):
             schema = schema.with_time(self.time)
             found: list[Warning] = list(map(UserWarning, identifier_warnings(schema, raw)))
             schema, raw = encoded(schema, raw, settings)
-            settings = self._warmed(for_table(schema, settings), schema)
+            settings = self._warmed(settings, schema)
             model, more = fit_model(schema, raw, settings, self._open_checkpoint(settings, raw))
         self._hold_new_fit(model)
         return found + more

@@ -26,7 +26,7 @@ from scalegp._estimator.base import GPModel
 from scalegp._estimator.distribution import Distribution, Distributions
 from scalegp._model import assessment, sampling
 from scalegp._model.fitted import FittedModel
-from scalegp._model.preparation import Settings, for_table
+from scalegp._model.preparation import Settings
 from scalegp._outputs.training import encoded_table, fit_outputs
 from scalegp._registry import resolve_likelihood
 from scalegp._runtime.arguments import check_count, check_level, draw_seed
@@ -48,10 +48,8 @@ class GPRegressor(RegressorMixin, GPModel):
 
     Args:
         kernel: From `scalegp.kernels`, or any GPyTorch kernel, which is copied and sees
-            standardised X and y. `None` is a Matérn with one length scale per column, whose
-            smoothness, and in 2-D and 3-D rotation, the fit chooses. `"auto"` also searches for a
-            second scale, a trend, seasons and an effect of each site or level; for a table with
-            dates or categories, `None` does so too.
+            standardised X and y. `None` searches for one that suits the rows, and `"auto"` does so
+            with a larger budget. `"matern"` chooses only a Matérn's smoothness and rotation.
         backend: `"auto"`, a backend's name, or a settings object from `scalegp.backends`.
         noise: The noise variance, in squared units of y. `None` learns it.
         mean: `"constant"` or `"linear"`, whose coefficients are estimated and add their
@@ -62,7 +60,9 @@ class GPRegressor(RegressorMixin, GPModel):
             for amounts; or an object from `scalegp.likelihoods`.
         transform: `"log"`, `"sqrt"`, `"logit"` or a power, for a y that is skewed or bounded; or
             `"auto"`, which chooses one or none. Predictions are in y's units, while the kernel, the
-            noise, the mean and the latent function are in the transformed ones.
+            noise, the mean and the latent function are in the transformed ones. `None` lets a
+            fit that chooses the kernel choose a transform too, in whose units only `kernel_` and
+            `noise_` are. `"none"` rules that out.
         error_bars: `"local"` lets the spread and the tails follow the place, and `"uniform"` is the
             textbook GP. `"auto"` is local if the fit chose the kernel and held-out rows gain.
         optimize: `False` holds the kernel's hyperparameters and the inducing points.
@@ -227,7 +227,6 @@ class GPRegressor(RegressorMixin, GPModel):
             found = identifier_warnings(schema, table.rows_of(0))
             schema, table = encoded_table(schema, table, each[0])
             checkpoint = self._open_checkpoint(each[0], table.as_rows())
-            each = [for_table(schema, settings) for settings in each]
             model, more = fit_outputs(schema, table, each, checkpoint)
         self._hold(model)
         return [*map(UserWarning, found), *more]
@@ -251,13 +250,14 @@ class GPRegressor(RegressorMixin, GPModel):
         return settings, replace(schema, exposure_name=exposure_name), raw
 
     def _attributes(self, model: FittedModel) -> dict[str, Any]:
+        tangent = model.tangent
         own = {
             "noise_": model.noise,
-            "trend_": model.trend,
+            "trend_": np.r_[tangent.inverse(model.trend[0]), tangent.scale * model.trend[1:]],
             "trend_names_": model.trend_names,
-            "trend_std_": model.trend_std,
+            "trend_std_": tangent.scale * model.trend_std,
             "term_names_": model.term_names,
-            "transform_": model.warp and model.warp.kind,
+            "transform_": model.warp and model.warp.name,
             "jitter_": model.jitter,
             "likelihood_": clone(model.likelihood),
         }

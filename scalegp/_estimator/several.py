@@ -29,7 +29,7 @@ from scalegp._model.gradient import (
 from scalegp._model.preparation import Settings
 from scalegp._model.summary import describe_backend, describe_columns, laid_out
 from scalegp._numerics.parameters import as_tensor
-from scalegp._outputs.model import Group, SeveralOutputs, mixed_draws
+from scalegp._outputs.model import Group, SeveralOutputs, in_y_units, mixed_draws
 from scalegp._outputs.training import add_output_rows, naming
 from scalegp._runtime.devices import on_host, own_settings
 from scalegp._runtime.memory import chunk_rows, require_matrix, spans
@@ -50,7 +50,6 @@ from scalegp._validation.report import LEVEL, Report
 from scalegp.backends._base import Paths
 from scalegp.kernels._inspection import in_one_line
 from scalegp.likelihoods._base import Outcomes
-from scalegp.likelihoods._predictive import GaussianPredictive
 
 _FEWEST_VALUES = 2
 _MOST_LISTED = 16
@@ -114,7 +113,7 @@ def attributes(model: SeveralOutputs) -> dict[str, Any]:
         "backend_": copy.deepcopy(largest.backend),
         "noise_": np.array([one.noise for one in model.models]),
         "likelihood_": [clone(one.likelihood) for one in model.models],
-        "transform_": [warp and warp.kind for warp in model.warps],
+        "transform_": [warp and warp.name for warp in model.warps],
         "output_names_": list(model.names),
         "output_correlation_": model.correlation(),
         "log_evidence_": model.log_evidence,
@@ -171,6 +170,9 @@ def _group_paths(model: SeveralOutputs, group: Group, draw: Paths, in_gaps: Any,
         latents = model.joined_latents(group, inputs).items()
         ratios = [model.models[j].final_shape(*one[1:]).latent_ratio for j, one in latents]
         values = mean + as_tensor(np.column_stack(ratios)).to(values)[..., None] * (values - mean)
+    if any(model.models[output].unasked for output in group.outputs):
+        each = zip(model.joined_latents(group, inputs).items(), values.unbind(1), strict=True)
+        values = torch.stack([in_y_units(model.models[j], one, f) for (j, one), f in each], 1)
     if isinstance(X, Tensor):
         return values.unflatten(0, X.shape[:-1]).to(X.device, torch.result_type(X, 1.0))
     return values.numpy()
@@ -196,15 +198,8 @@ class ManyOutputs(answers.Answers):
 
     def distribution(self, X: Any, extras: Extras, latent: bool) -> Distributions:
         features, each = self._checked(X, extras, latent)
-        if not latent:
-            return Distributions(self.model.predictives(features, each))
-        pairs = zip(self.model.models, self.model.latents(features), strict=True)
-        return Distributions(
-            [
-                GaussianPredictive(mean, var * model.final_shape(var, shape).latent_ratio ** 2, 0.0)
-                for model, (mean, var, shape) in pairs
-            ]
-        )
+        pairs = zip(self.model.models, self.model.predictives(features, each), strict=True)
+        return Distributions([model.function(one) if latent else one for model, one in pairs])
 
     def mean_and_covariance(
         self, X: Any, extras: Extras, latent: bool
@@ -214,7 +209,8 @@ class ManyOutputs(answers.Answers):
         joints = self.model.joints(
             features, each, new_levels, "The covariance", answers.FEWER_POINTS
         )
-        means, covariances = zip(*(answers.moments_of(*one, latent) for one in joints), strict=True)
+        moments = map(partial(answers.moments_of, latent=latent), self.model.models, joints)
+        means, covariances = zip(*moments, strict=True)
         return np.stack(means, -1), np.stack(covariances, -1)
 
     def gradient(self, X: Any, extras: Extras, latent: bool) -> np.ndarray:
@@ -246,7 +242,7 @@ class ManyOutputs(answers.Answers):
         found: list[Tensor] = []
         for output, mean, variance in zip(group.outputs, means.T, variances.T, strict=True):
             model, total = self.model.models[output], mean.sum()
-            if not (latent or model.mean_is_latent):
+            if not model.mean_is_latent(latent):
                 moments = mean.detach().numpy(), variance.detach().numpy().clip(0)
                 distribution_at = partial(model.observed, extras={}, shape=None)
                 by_mean, by_variance = through_the_distribution(
@@ -302,6 +298,8 @@ class ManyOutputs(answers.Answers):
             draws[:, output] += sampling.draws(alone.prior_covariance(inputs), n_samples, rng)
         for group in model.groups:
             draws[:, group.outputs] += mixed_draws(group.prior_terms(inputs), n_samples, rng)
+        for output, one in enumerate(model.models):
+            draws[:, output] = one.in_y_units(draws[:, output], one.noise_distribution())
         return draws
 
     def r2(self, mean: Any, y: Any, extras: Extras, weights: Any) -> float:
@@ -410,11 +408,11 @@ class ManyOutputs(answers.Answers):
 
     def calibrated(self, X: Any, y: Any, extras: Extras, hold_out: Any) -> SeveralOutputs:
         """An output with too few rows keeps the error bars of its fit, unless all have too few."""
-        models = [one.uncalibrated() for one in self.model.models]
-        model = self.model.with_models(models)
-        plain, has_rows = ManyOutputs(model), X is not None or y is not None
+        has_rows = X is not None or y is not None
         is_unseen = has_rows and hold_out is None
-        table = plain._table(X, y, extras, as_fitted=not is_unseen) if has_rows else None
+        table = self._table(X, y, extras, as_fitted=not is_unseen) if has_rows else None
+        model = self.model.uncalibrated_for(table)
+        plain, models = ManyOutputs(model), list(model.models)
         if table is not None and is_unseen:
             if any(model.seem_fitted(group, table) for group in model.groups):
                 warnings.warn(answers.SEEM_FITTED, stacklevel=3)

@@ -66,6 +66,15 @@ class Predicted(NamedTuple):
         shape = self.shape and self.shape.take(part)
         return Predicted._make([*(values[part] for values in self[:-1]), shape])
 
+    def of_training(self, model: FittedModel) -> "Predicted":
+        """For training rows, whose `noise_var` lies beyond any transform."""
+        if model.unasked is None:
+            return self
+        if model.mean_noise_var:
+            return self._replace(noise_var=model.unasked.known_noise(self.y, self.noise_var))
+        # It is all the noise of gaps, which is a doubt about the function.
+        return self._replace(variance=self.variance + self.noise_var, noise_var=0 * self.noise_var)
+
     def predictive(self, model: FittedModel) -> Predictive:
         return model.observed(self.mean, self.variance, self.extras, self.shape)
 
@@ -220,7 +229,8 @@ def calibrated_on_unseen(model: FittedModel, raw: Batch, verbose: bool | str) ->
     if may_become_local(model) and len(rows.y) >= _SPLIT_FROM and not rows.censored.any():
         half, target = rows.take(for_map), model.target
         y = half.y if model.warp is None else model.warp.forward(half.y)
-        std = np.sqrt(half.variance + model.noise + half.noise_var + 1e-30 * target.variance_unit)
+        known = model.warp.noise_var(half.y, half.noise_var) if model.warp else half.noise_var
+        std = np.sqrt(half.variance + model.noise + known + 1e-30 * target.variance_unit)
         moments = (y - half.mean) / std, target.forward(half.mean), std / target.scale
         X = model.scaling.encode(as_tensor(half.X))
         local = from_unseen_rows(model.prior.covariance, X, *moments, model.warp is None)

@@ -11,6 +11,7 @@ from scalegp._model.assessment import Predicted
 from scalegp._model.fitted import FittedModel
 from scalegp._runtime.devices import serial_blas
 from scalegp._runtime.memory import require_matrix
+from scalegp._search.clusters import cluster_labels
 from scalegp._table.rows import ArrayRows, Batch, Extras, Rows, distinct_places_of, kept_sample
 from scalegp._validation.folds import predictable
 from scalegp._validation.hold_out import HoldOut, Scope, check_hold_out, scope_of_single_rows
@@ -51,7 +52,7 @@ def _in_user_units(model: FittedModel, rows: Batch, latent: Normal) -> Predicted
         latent = Normal(latent.mean[:, 0], latent.variance[:, 0])
     outcomes = Outcomes.of(model.pseudo.observed(rows))
     y, censored = model.from_latent_scale(outcomes.y), outcomes.censored
-    if model.warp is not None:
+    if model.warp is not None and model.unasked is None:
         # For the user, a 0 is an exact value.
         censored = censored * (y > 0)
     return Predicted(
@@ -59,7 +60,7 @@ def _in_user_units(model: FittedModel, rows: Batch, latent: Normal) -> Predicted
         *outcomes._replace(y=y, censored=censored),
         mean=model.target.inverse(latent.mean),
         variance=latent.variance.clip(0) * model.target.variance_unit,
-    )
+    ).of_training(model)
 
 
 def n_covered(model: FittedModel, rows: Batch) -> int:
@@ -93,11 +94,13 @@ def _singly(model: FittedModel, given: Rows | None) -> LeftOut:
     training_inputs = predicted.X
     if kept is not None and not has_all_rows:
         training_inputs = model.scaling.decode(kept.X).cpu().numpy()
+    some = predicted.take(slice(KEPT_ROWS))
+    clusters = cluster_labels(some.X, some.y, model.coordinates(some.X))
     return LeftOut(
         rows=predicted._replace(shape=shape),
         is_scored=np.ones(len(scored.y), bool),
         is_in_order=has_all_rows if given is None else isinstance(given, ArrayRows),
-        scope=scope_of_single_rows(model.schema, training_inputs),
+        scope=scope_of_single_rows(model.schema, training_inputs, clusters is not None),
     )
 
 
@@ -181,7 +184,10 @@ def report_on(model: FittedModel, left_out: LeftOut, groups: Any) -> Report:
 
 
 def calibrated(model: FittedModel, X: Any, y: Any, extras: Extras, hold_out: Any) -> FittedModel:
-    """The model with its distribution fitted to the errors that `leave_out` finds."""
+    """The model with its distribution fitted to the errors that `leave_out` finds.
+
+    The hyperparameters have seen those errors, so the stretch that allows for that goes on top.
+    """
     if assessment.may_become_local(model):
         sample = None
         if model.pseudo.kept_rows is None and X is not None:
@@ -191,4 +197,9 @@ def calibrated(model: FittedModel, X: Any, y: Any, extras: Extras, hold_out: Any
             model = assessment.with_map_of_own_errors(model, sample)
     left_out = leave_out(model, X, y, extras, hold_out)
     rows, excluded = left_out.rows, left_out.scope.held_out
-    return assessment.calibrated(model, rows, n_rows=len(rows.y), held_out=False, excluded=excluded)
+    model = assessment.calibrated(
+        model, rows, n_rows=len(rows.y), held_out=False, excluded=excluded
+    )
+    assert model.calibration is not None
+    stretch = model.calibration.stretch * model.backend.stretch
+    return replace(model, calibration=replace(model.calibration, stretch=stretch))

@@ -6,7 +6,6 @@ from scipy import stats
 
 from scalegp._model.fitted import FittedModel
 from scalegp._numerics.parameters import BoundReached, as_tensor
-from scalegp._search import thresholds
 from scalegp._search.fitting import Fit
 from scalegp._table.fill_values import find_fill_values
 from scalegp._table.rows import Batch, Rows
@@ -18,6 +17,13 @@ _CHECKED_ROWS = 200
 _FEWEST_ROWS = 10
 # A mean that varies by less than this share of y's spread is flat.
 _FLAT = 0.02
+# This share of zeros is a pile.
+_PILE_SHARE = 0.01
+# A transform is advised from this many rows, if y has this skewness, which is between a
+# half-normal's and an exponential's; or if it comes within this many stds of both 0 and 1.
+_ADVICE_FROM = 30
+_CLEAR_SKEW = 1.2
+_NEAR_BOUND = 0.25
 
 # Where a bound is as good as the limit beyond it, the summary only says what it means.
 _HARMLESS_BOUNDS = {
@@ -111,6 +117,7 @@ def fill_value_warnings(model: FittedModel, raw: Rows, sample: Batch, extent: Ex
     texts = []
     features = schema.features
     for found in find_fill_values(raw, sample, extent.ranges(len(features))):
+        values = np.array([found.value, found.low, found.high])
         if found.column < len(features):
             if features[found.column].role != "number":
                 continue
@@ -121,10 +128,11 @@ def fill_value_warnings(model: FittedModel, raw: Rows, sample: Batch, extent: Ex
             continue
         else:
             where = "y"
+            values = model.unasked.inverse(values) if model.unasked else values
             if_real = 'if it is a real outlier, use likelihood="student_t".'
         texts.append(
-            f"{where} has {found.value:.6g} in row {found.row} (from 0), while its other values "
-            f"lie between {found.low:.6g} and {found.high:.6g}. That can spoil the whole fit. "
+            f"{where} has {values[0]:.6g} in row {found.row} (from 0), while its other values "
+            f"lie between {values[1]:.6g} and {values[2]:.6g}. That can spoil the whole fit. "
             f"If it marks a missing value, drop or fill those rows; {if_real}"
         )
     return texts
@@ -161,19 +169,19 @@ def new_level_warnings(schema: Schema, added: Rows) -> list[str]:
 
 def has_pile_of_zeros(y: np.ndarray) -> bool:
     n_zeros = int(np.sum(y == 0))
-    return y.min() == 0 and n_zeros < len(y) and n_zeros >= max(thresholds.PILE_SHARE * len(y), 2)
+    return y.min() == 0 and n_zeros < len(y) and n_zeros >= max(_PILE_SHARE * len(y), 2)
 
 
 def advice_on(y: np.ndarray) -> str | None:
     """For a sample of targets that were fitted as they are, with Gaussian noise."""
-    if len(y) < thresholds.ADVICE_FROM or y.min() < 0 or len(np.unique(y)) < 3:
+    if len(y) < _ADVICE_FROM or y.min() < 0 or len(np.unique(y)) < 3:
         return None
-    is_skewed = stats.skew(y / y.max()) > thresholds.CLEAR_SKEW
+    is_skewed = stats.skew(y / y.max()) > _CLEAR_SKEW
     if is_skewed and (y == np.floor(y)).all() and y.min() <= 1:
         return 'y looks like counts. Try likelihood="negative_binomial", or transform="auto".'
     if has_pile_of_zeros(y):
         return 'y has a pile of zeros, and its error bars reach below. Try transform="auto".'
-    margin = thresholds.NEAR_BOUND * y.std()
+    margin = _NEAR_BOUND * y.std()
     if 0 < y.min() < margin and 1 - margin < y.max() < 1:
         return 'y looks like a share, which its error bars ignore. Try transform="logit".'
     if is_skewed:

@@ -19,7 +19,7 @@ from scalegp._search.local_scale import LocalScale, Shape, Usable
 from scalegp._table.encoding import N_STAND_INS, Gaps
 from scalegp._table.opening import new_rows, rows_as_fitted
 from scalegp._table.rows import Batch, Extras, Rows
-from scalegp._table.scaling import Extent, Scaling, TargetTransform, Warp
+from scalegp._table.scaling import Extent, Scaling, TargetTransform, UnaskedWarp, Warp
 from scalegp._table.schema import Schema
 from scalegp._validation.calibration import CalibratedPredictive, Calibration
 from scalegp.backends._base import Backend, Posterior
@@ -27,7 +27,13 @@ from scalegp.backends._problem import LEAST_LEARNED_NOISE, Prior
 from scalegp.backends._pseudo_observations import PseudoObservations
 from scalegp.kernels._inspection import term_names
 from scalegp.likelihoods._base import Likelihood
-from scalegp.likelihoods._predictive import LocalPredictive, Predictive, WarpedPredictive
+from scalegp.likelihoods._predictive import (
+    GaussianPredictive,
+    LocalPredictive,
+    Predictive,
+    WarpedPredictive,
+)
+from scalegp.likelihoods._unasked import FunctionPredictive, with_known_noise
 
 # Up to this many points, torch's overhead would be most of a prediction's time.
 _FEW_POINTS = 4
@@ -118,6 +124,7 @@ class FitRecord:
         choices: What it chose and why, in sentences.
         advice: A transform or a likelihood that would suit y better.
         importance: Of each column, in a saved model that has no rows to measure it on.
+        search: The lines of a table of what the search tried.
     """
 
     converged: bool
@@ -125,6 +132,7 @@ class FitRecord:
     choices: list[str]
     advice: str | None = None
     importance: np.ndarray | None = None
+    search: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -140,6 +148,7 @@ class FittedModel:
         watch: Looks after hyperparameters that were learned, as more rows are added.
         local: Makes the error bars follow the place. Without it they are uniform.
         warp: The transform of y. The posterior, the latent function and the noise lie beyond it.
+            If it is `unasked`, `function` and `in_y_units` bring the user's answers back.
         log_jacobian: What the transform adds to the log evidence.
         gaps: The distribution of the features, if the table was encoded.
     """
@@ -219,6 +228,18 @@ class FittedModel:
         return self.prior.trend.standard_errors(covariance, self.scaling)
 
     @property
+    def tangent(self) -> TargetTransform:
+        """Its inverse takes the trend to y's units: it touches an unasked transform at mid-data.
+
+        The transform itself would make a vast number of an intercept that is poorly known.
+        """
+        if self.unasked is None:
+            return TargetTransform()
+        middle = self.unasked.inverse(np.array(self.target.centre))
+        slope = float(np.exp(-self.unasked.log_slope(middle)))
+        return TargetTransform(float(middle) - slope * self.target.centre, slope)
+
+    @property
     def trend_names(self) -> list[str]:
         labels = self.schema.labels
         if self.schema.geographic:
@@ -231,9 +252,20 @@ class FittedModel:
         return self.pseudo.log_evidence + of_scaling + self.log_jacobian
 
     @property
-    def mean_is_latent(self) -> bool:
-        """Whether the mean of y is the latent function's."""
+    def unasked(self) -> UnaskedWarp | None:
+        """The transform, if the fit chose it."""
+        return self.warp if isinstance(self.warp, UnaskedWarp) else None
+
+    def mean_is_latent(self, latent: bool) -> bool:
+        """Whether the mean of y, or with `latent` of the user's function, is the posterior's."""
+        if latent:
+            return self.unasked is None
         return self.likelihood._identity_link and self.warp is None
+
+    @property
+    def latent_noise_var(self) -> float:
+        """`mean_noise_var`, if that is on the latent scale."""
+        return 0.0 if self.unasked else self.mean_noise_var
 
     @cached_property
     def imputer(self) -> Gaps:
@@ -343,7 +375,7 @@ class FittedModel:
 
     def uniform_std(self, variance: np.ndarray) -> np.ndarray:
         """Of a usual observation, on the latent scale, where the latent variance is this (n,)."""
-        return np.sqrt(variance + self.noise + self.mean_noise_var)
+        return np.sqrt(variance + self.noise + self.latent_noise_var)
 
     @property
     def is_uniform(self) -> bool:
@@ -353,7 +385,7 @@ class FittedModel:
     def shape(
         self, X: np.ndarray, mean: np.ndarray, variance: np.ndarray, usable: Usable = "all"
     ) -> Shape | None:
-        """Of local error bars, given `uniform_latent`; or None if there are none."""
+        """Of the error bars, given `uniform_latent`; or None if they are the textbook GP's."""
         if self.local is None:
             return None
         std = self.uniform_std(variance) / self.target.scale
@@ -368,16 +400,8 @@ class FittedModel:
             return shape
         return shape.times(self.calibration.stretch_at(self.uniform_std(variance)))
 
-    def latent(self, X: np.ndarray, verbose: bool | str = False) -> tuple[np.ndarray, np.ndarray]:
-        """The latent function's mean and variance (n,)."""
-        mean, variance = self.uniform_latent(X, verbose)
-        if self.is_uniform:
-            return mean, variance
-        shape = self.final_shape(variance, self.shape(X, mean, variance))
-        return mean, variance * shape.latent_ratio**2
-
     def latent_mean(self, X: np.ndarray, verbose: bool | str = False) -> np.ndarray:
-        """Its mean (n,) alone, which is quicker."""
+        """The posterior's mean (n,) alone, which is quicker."""
         return self.target.inverse(self.in_chunks(self.posterior.mean, X, verbose))
 
     def joint(
@@ -433,10 +457,32 @@ class FittedModel:
         variances = moments[:, 1].clip(0) * self.target.variance_unit
         if not self.is_uniform:
             variances *= self.std_ratio(X)[1][:, None] ** 2
-        return means, variances
+        return (means, variances) if self.unasked is None else self._in_shares(X, means, variances)
+
+    def _in_shares(
+        self, X: np.ndarray, means: np.ndarray, variances: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Terms (n, t) beyond an unasked transform, as shares of the function in y's units.
+
+        Each counts by the secant from the middle of the data. What that leaves of the mean, mostly
+        what the spread adds to it, goes to the kernel's terms as far as they are unsure.
+        """
+        function = self.function(self.predictive(X, {}))
+        middle = np.full(len(X), self.target.centre)
+        rise = means.sum(1) - middle
+        rise += np.copysign(1e-8 * self.target.scale, rise)
+        low, high = (replace(function, latent_mean=f).mean for f in (middle, middle + rise))
+        shares = means * ((high - low) / rise)[:, None]
+        shares[:, 0] = self.tangent.inverse(means[:, 0])
+        doubts = variances[:, 1:] + 1e-100
+        shares[:, 1:] += ((function.mean - shares.sum(1)) / doubts.sum(1))[:, None] * doubts
+        ratio = function.std**2 / (function.latent_variance + 1e-100)
+        return shares, variances * ratio[:, None]
 
     def std_ratio(self, X: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The latent mean (n,), and the factor by which the error bars stretch all about it."""
+        if self.is_uniform:
+            return self.latent_mean(X), np.ones(len(X))
         mean, variance = self.uniform_latent(X)
         return mean, self.final_shape(variance, self.shape(X, mean, variance)).latent_ratio
 
@@ -469,11 +515,18 @@ class FittedModel:
         noise: Any = self.noise
         if shape is not None:
             variance, noise = shape.latent_ratio**2 * variance, shape.noise_ratio**2 * noise
-        noise = noise + np.asarray(extras.get("noise_var", self.mean_noise_var), float)
+        known = np.asarray(extras.get("noise_var", self.mean_noise_var), float)
+        noise = noise if self.unasked else noise + known
         if shape is not None and self.local is not None:
             found: Predictive = LocalPredictive(mean, variance, noise, shape.df)
         else:
             found = self.likelihood._predictive(mean, variance, noise, extras.get("exposure", 1.0))
+        return self.unwarped(found, known)
+
+    def unwarped(self, found: Predictive, known: np.ndarray) -> Predictive:
+        """Of y, from that of its transform. Only an unasked one has yet to add the known noise."""
+        if self.unasked is not None:
+            return with_known_noise(found, self.unasked, known)
         return found if self.warp is None else WarpedPredictive.of(found, self.warp)
 
     def observed(
@@ -483,7 +536,8 @@ class FittedModel:
         if self.calibration is None:
             return self.with_shape(mean, variance, extras, shape)
         is_calibrations = self.local is not None and self.local.is_calibrations
-        before = self.with_shape(mean, variance, extras, None if is_calibrations else shape)
+        fitted = None if is_calibrations else shape
+        before = self.with_shape(mean, variance, extras, fitted)
         stretched = self.with_shape(mean, variance, extras, self.final_shape(variance, shape))
         return CalibratedPredictive.of(stretched, before, self.calibration)
 
@@ -495,6 +549,18 @@ class FittedModel:
         """The distribution of a new observation at each point."""
         mean, variance = self.uniform_latent(X, verbose)
         return self.observed(mean, variance, extras, self.shape(X, mean, variance))
+
+    def function(self, observed: Predictive) -> Predictive:
+        """The distribution of what the user knows as the latent function, from that of y."""
+        if self.unasked is None:
+            return GaussianPredictive(observed.latent_mean, observed.latent_variance, 0.0)
+        return FunctionPredictive.behind(observed, self.unasked)
+
+    def in_y_units(self, latent: Any, observed: Predictive) -> Any:
+        """That function, for draws (n, s) of the GP's own, which may be a tensor."""
+        if self.unasked is None:
+            return latent
+        return FunctionPredictive.behind(observed, self.unasked).inverse(latent)
 
     def observe(self, X: np.ndarray, latent: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Observations (n, s) of draws (n, s) of the latent function."""

@@ -58,15 +58,28 @@ def through_the_distribution(
     return by_mean, by_variance
 
 
+def _by_differences(model: FittedModel, cells: np.ndarray) -> np.ndarray:
+    """The gradient (n, d) of a mean that depends on local error bars, which torch cannot follow."""
+    schema, gradient = model.schema, np.zeros(cells.shape)
+    widths = np.ptp(model.extent.ranges(schema.n_columns)[:-1], axis=1)
+    for column in np.setdiff1d(np.flatnonzero(widths), schema.of_kind("category")):
+        step = _STEP / 10 * widths[column] * (np.arange(len(widths)) == column)
+        high, low = (model.predictive(schema.encode(cells + s), {}).mean for s in (step, -step))
+        gradient[:, column] = (high - low) / (2 * step[column])
+    return gradient
+
+
 def mean_gradient(
     model: FittedModel, cells: np.ndarray, extras: Extras, *, latent: bool
 ) -> np.ndarray:
     """(n, d), at checked cells (n, d)."""
+    if model.unasked is not None and model.local is not None:
+        return as_slopes(model.schema, cells, _by_differences(model, cells))
     features = model.schema.encode(cells)
     filled = model.filled(features)
     target = model.target
     slopes = None
-    if not (latent or model.mean_is_latent):
+    if not model.mean_is_latent(latent):
         moments = model.uniform_latent(features)
         # Local error bars are held as they are at each point.
         given = partial(model.observed, extras=extras, shape=model.shape(features, *moments))

@@ -7,30 +7,24 @@ from typing import Any
 import numpy as np
 import torch
 
-from scalegp._model.fit_warnings import has_pile_of_zeros
 from scalegp._runtime.progress import Checkpoint, Progress
-from scalegp._search import thresholds
 from scalegp._search.error_bars import ErrorBars
 from scalegp._search.features import (
+    TABLE_SAMPLE,
     Scores,
     choose_features,
     class_scores,
     normal_scores,
     with_gap_noise,
 )
-from scalegp._search.routes import fit_problem
-from scalegp._search.thresholds import PILOT_ROWS, TABLE_SAMPLE
 from scalegp._table.encoding import Gaps, kernel_features
 from scalegp._table.fill_values import find_fill_values, is_code, refuse_code
 from scalegp._table.rows import ArrayRows, Batch, Rows
 from scalegp._table.scaling import Extent, Scaling, Warp
 from scalegp._table.schema import Schema
 from scalegp._table.trend import Trend, TrendKind
-from scalegp.backends import Exact
 from scalegp.backends._base import Backend
 from scalegp.backends._problem import SAMPLE_ROWS, TUNING, Problem
-from scalegp.kernels import Matern
-from scalegp.kernels._inspection import named_columns
 from scalegp.likelihoods._base import Likelihood, Outcomes, TrainingTargets
 
 
@@ -127,10 +121,10 @@ def pose_problem(schema: Schema, raw: Rows, settings: Settings, checkpoint: Chec
         trend=trend.with_prior(link_prior.trend_variance, rows) if link_prior else trend,
         variance_scale=link_prior.kernel_variance if link_prior else np.inf,
         kernel_columns=kernel_columns,
-        is_table=schema.encoding is not None,
         observations=observations,
         tuning=TUNING,
         kernel=settings.kernel,
+        is_chosen=settings.kernel_is_chosen,
         noise=settings.noise,
         optimize=settings.optimize,
         n_restarts=settings.n_restarts,
@@ -178,20 +172,11 @@ def encoded(
     """
     if schema.ranges is None and schema.encoding is None:
         schema = with_ranges(schema, raw, settings)
-    # A kernel that a search found must meet the same features again.
-    names_an_asinh = any(name.startswith("asinh(") for name in named_columns(settings.kernel))
-    allow_asinh = isinstance(settings.kernel, str) or names_an_asinh
-    if schema.encoding is not None or not (schema.is_mixed or raw.has_gaps or allow_asinh):
+    if schema.encoding is not None or not (schema.is_mixed or raw.has_gaps):
         return schema, raw
     scored = scores() if scores else _scores(schema, raw, settings)
     in_trend = trend_columns(schema, settings)
-    return choose_features(schema, raw, scored, in_trend, allow_asinh, settings.seed)
-
-
-def for_table(schema: Schema, settings: Settings) -> Settings:
-    """With dates or categories, the default kernel is a search."""
-    is_default = settings.kernel is None and settings.optimize
-    return replace(settings, kernel="auto") if is_default and schema.is_mixed else settings
+    return choose_features(schema, raw, scored, in_trend, settings.seed)
 
 
 def fit_imputer(schema: Schema, raw: Rows, seed: int) -> Gaps | None:
@@ -227,43 +212,6 @@ def filled_rows(schema: Schema, raw: Rows, gaps: Gaps | None) -> Rows:
     return filled if whole.noise_var.any() else replace(filled, noise_var=None)
 
 
-def _candidates(low: float, high: float) -> list[list[Warp]]:
-    """For targets in this range. Each list leads further from no transform."""
-    if low < 0 or low == high:
-        return []
-    powers = [Warp("sqrt"), Warp(0.25)]
-    if low == 0:
-        return [[Warp(1.0), *powers]]
-    return [[*powers, Warp("log")], *([[Warp("logit")]] if high < 1 else [])]
-
-
-def _best_warp(
-    low: float, high: float, log_evidence: Callable[[Warp | None], float], has_pile: bool
-) -> tuple[Warp | None, str]:
-    """For y from `low` to `high`, by the evidence of a pilot in y's units; and why.
-
-    With a pile of zeros there must be one, as a chance and a density cannot be compared.
-    """
-    ways = _candidates(low, high)
-    if not ways:
-        return None, "No transform, as y has negative values or does not vary."
-    if low == 0 and not has_pile:
-        return None, "No transform, as y reaches 0 but has no pile of zeros."
-    best, best_score = None, -np.inf if has_pile else log_evidence(None) + thresholds.CLEAR_WIN
-    for way in ways:
-        last_score = -np.inf
-        for warp in way:
-            score = log_evidence(warp)
-            if score > best_score:
-                best, best_score = warp, score
-            if score < last_score:
-                break
-            last_score = score
-    if best is None:
-        return None, "No transform, as none clearly raises the evidence of a pilot."
-    return best, f"transform={best.kind!r}, by the evidence of a pilot."
-
-
 def warped(raw: Rows, warp: Warp | None) -> tuple[Rows, float, bool]:
     """Transformed rows; what that adds to their log evidence; and whether any may be censored."""
     has_marks = raw.reservoir.censored is not None
@@ -271,32 +219,3 @@ def warped(raw: Rows, warp: Warp | None) -> tuple[Rows, float, bool]:
         return raw, 0.0, has_marks
     log_jacobian, n_zeros = warp.survey(raw)
     return raw.mapped(warp), log_jacobian, has_marks or n_zeros > 0
-
-
-def choose_warp(schema: Schema, raw: Rows, settings: Settings) -> tuple[Warp | None, list[str]]:
-    if settings.transform != "auto":
-        return None if settings.transform is None else Warp(settings.transform), []
-    sample = raw.sample(PILOT_ROWS, settings.seed)
-    # A given kernel, noise or mean is in the units of a transform that is not yet known.
-    trend = "constant" if settings.trend == "known" else settings.trend
-    columns = None
-    if schema.encoding is not None:
-        columns = [schema.labels[place] for place in kernel_features(schema.features)]
-    changes: dict[str, Any] = {"noise": None, "known_mean": None, "warm_noise": None}
-    pilot = replace(
-        settings, kernel=Matern(1.5, columns=columns), trend=trend, optimize=True, **changes
-    )
-    pilot = replace(pilot, n_restarts=0, verbose=False)
-
-    def log_evidence(warp: Warp | None) -> float:
-        # A known noise is in the units of the transform too.
-        plain = replace(ArrayRows.of(sample), noise_var=None)
-        rows, log_jacobian, is_censored = warped(plain, warp)
-        problem = replace(pose_problem(schema, rows, pilot, Checkpoint()), is_censored=is_censored)
-        internal = fit_problem(problem, rows, Exact()).pseudo.log_evidence
-        return internal + problem.scaling.target.log_jacobian(len(sample.y)) + log_jacobian
-
-    low, high = Extent.of(raw, geographic=False).ranges(0)[-1]
-    has_pile = low == 0 and has_pile_of_zeros(sample.y.numpy())
-    warp, reason = _best_warp(low, high, log_evidence, has_pile)
-    return warp, [reason]

@@ -95,8 +95,18 @@ class SamplePaths:
         """Values (q, n_samples) at X (q, d). A tensor (..., d) gives a differentiable tensor."""
         if isinstance(X, Tensor):
             return self._at_tensor(X)
+        X = self._model.schema.inputs(X)
+        return self._in_y_units(X, self._latent(X))
+
+    def _in_y_units(self, X: np.ndarray, latent: Any) -> Any:
         model = self._model
-        X = model.schema.inputs(X)
+        is_same_everywhere = model.is_uniform or model.unasked is None
+        observed = model.noise_distribution() if is_same_everywhere else model.predictive(X, {})
+        return model.in_y_units(latent, observed)
+
+    def _latent(self, X: np.ndarray) -> np.ndarray:
+        """Of the GP's own function, at features (q, D)."""
+        model = self._model
         n_samples = len(self._in_gaps)
         require_matrix(len(X), n_samples, copies=2, what="The draws", remedy="Ask for fewer.")
         width = max(model.posterior.width, n_samples)
@@ -115,10 +125,11 @@ class SamplePaths:
         model.schema.check_tensor(X)
         features = tensor_features(model.schema, model.filled, X.reshape(-1, X.shape[-1]).double())
         points = model.scaling.encode(features)
-        values = model.target.inverse(self._draw(points))
+        values, inputs = model.target.inverse(self._draw(points)), features.detach().cpu().numpy()
         if not model.is_uniform:
             # The gradient holds the stretch as it is at each point.
-            _, std_ratio = model.std_ratio(features.detach().cpu().numpy())
+            _, std_ratio = model.std_ratio(inputs)
             mean = model.target.inverse(model.posterior.mean(points))[:, None]
             values = mean + torch.from_numpy(std_ratio).to(values)[:, None] * (values - mean)
+        values = self._in_y_units(inputs, values)
         return values.reshape(*X.shape[:-1], -1).to(X.device, torch.result_type(X, 1.0))

@@ -44,7 +44,7 @@ def state_of(model: FittedModel) -> dict[str, Any]:
         "calibration": None if model.calibration is None else asdict(model.calibration),
         "watch": None if model.watch is None else model.watch.state(),
         "local": None if model.local is None else asdict(model.local),
-        "transform": None if model.warp is None else model.warp.kind,
+        "transform": None if model.warp is None else model.warp.name,
         "log_jacobian": model.log_jacobian,
         "gaps": None if model.gaps is None else asdict(model.gaps),
     }
@@ -82,7 +82,7 @@ def model_from(state: dict[str, Any], device: torch.device) -> FittedModel:
         calibration=None if calibration is None else Calibration(**calibration),
         watch=None if watch is None else Watch(**watch),
         local=None if state["local"] is None else LocalScale.restore(state["local"]),
-        warp=None if state["transform"] is None else Warp(state["transform"]),
+        warp=Warp.named(state["transform"]),
         log_jacobian=state["log_jacobian"],
         gaps=None if state["gaps"] is None else Gaps(**state["gaps"]),
     )

@@ -135,6 +135,7 @@ def summarise(model: FittedModel, mean: object) -> str:
         *_observations(model, mean),
         ("Log evidence", f"{model.log_evidence:,.2f}"),
         ("Converged", "yes" if model.record.converged else "no"),
+        *(("" if place else "Search", line) for place, line in enumerate(model.record.search)),
         *(("Chosen", choice) for choice in model.record.choices),
     ]
     if model.record.advice is not None:

@@ -9,23 +9,23 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 from scalegp._model import fit_warnings
+from scalegp._model.choosing import pose_best
 from scalegp._model.cross_validation import n_covered
 from scalegp._model.fit_warnings import advice_on
 from scalegp._model.fitted import FitRecord, FittedModel
-from scalegp._model.preparation import (
-    Settings,
-    choose_warp,
-    filled_rows,
-    fit_imputer,
-    pose_problem,
-    warped,
-    with_noise_of_gaps,
-)
+from scalegp._model.preparation import Settings, fit_imputer, warped
 from scalegp._model.staleness import Watch
 from scalegp._runtime.progress import Checkpoint
-from scalegp._search.error_bars import ErrorBars, choose_error_bars, reweighted
+from scalegp._search.error_bars import (
+    ErrorBars,
+    choose_error_bars,
+    reweighted,
+    stretch_for_learning,
+    stretched,
+)
 from scalegp._search.fitting import Fit
 from scalegp._search.local_scale import LocalScale
+from scalegp._search.loop import Found
 from scalegp._search.routes import fit_problem
 from scalegp._table.encoding import Gaps
 from scalegp._table.rows import Rows, kept_sample
@@ -46,16 +46,32 @@ def _error_bars(asked: ErrorBars, settings: Settings, is_gaussian: bool) -> Erro
     return "auto" if settings.kernel_is_chosen else "uniform"
 
 
+def _stretched(
+    asked: ErrorBars, settings: Settings, fit: Fit, problem: Problem
+) -> tuple[Fit, float]:
+    """Allowing for a chosen kernel's uncertainty; and the factor that its stds now include."""
+    given = settings.backend
+    if asked != "auto" or not fit.pseudo.is_gaussian:
+        return fit, 1.0
+    if not settings.kernel_is_chosen or (given is not None and given.error_bars == "uniform"):
+        return fit, 1.0 if given is None else given.stretch
+    stretch = stretch_for_learning(problem, fit.pseudo)
+    fit = replace(fit, backend=fit.backend._changed(**fit.posterior.settings()))
+    return fit if stretch == 1 else stretched(fit, problem, stretch), stretch
+
+
 def _mean_noise_var(raw: Rows, schema: Schema, if_none: float = 0.0) -> float:
     has_none = raw.reservoir.noise_var is None
     return if_none if has_none else Summary.of(raw, schema.geographic).mean_noise_var
 
 
-def _record(fit: Fit, problem: Problem, log_jacobian: float, advice: str | None) -> FitRecord:
+def _record(
+    fit: Fit, problem: Problem, log_jacobian: float, advice: str | None, found: Found
+) -> FitRecord:
     history = np.array(fit.trace.history or [fit.pseudo.log_evidence])
     history += problem.scaling.target.log_jacobian(problem.rows.count) + log_jacobian
     choices = [*fit.choices, *fit.conditioning, *map(fit_warnings.describe_bound, fit.bounds)]
-    return FitRecord(fit.trace.converged, history, choices, advice)
+    return FitRecord(fit.trace.converged, history, choices, advice, search=found.table())
 
 
 def _warnings(model: FittedModel, fit: Fit, problem: Problem, raw: Rows) -> list[Warning]:
@@ -73,12 +89,12 @@ def _warnings(model: FittedModel, fit: Fit, problem: Problem, raw: Rows) -> list
 
 
 def _with_error_bars(
-    fit: Fit, problem: Problem, wanted: ErrorBars, has_tails: bool
+    fit: Fit, problem: Problem, wanted: ErrorBars, stretch: float, has_tails: bool
 ) -> tuple[Fit, LocalScale | None]:
     """The fit with its error bars recorded in its settings, and any local ones."""
     pseudo = fit.pseudo
-    backend = fit.backend._changed(**fit.posterior.settings(), error_bars=None)
-    local, choices = choose_error_bars(pseudo, wanted, problem.seed, has_tails)
+    backend = fit.backend._changed(**fit.posterior.settings(), error_bars=None, stretch=stretch)
+    local, choices = choose_error_bars(pseudo, wanted, problem.seed, has_tails, stretch)
     warnings = fit.warnings + (choices if wanted == "local" and local is None else [])
     if local is not None:
         pseudo, local, more_choices = reweighted(problem, backend, pseudo, local)
@@ -106,43 +122,40 @@ def fit_up_to_error_bars(
     if marks is not None and marks.all() and not np.ptp(marks):
         raise ValueError("Every row is censored on the same side, so nothing fixes y's level.")
     gaps = gaps or fit_imputer(schema, raw, settings.seed)
-    warp, warp_choices = choose_warp(schema, filled_rows(schema, raw, gaps), settings)
     known_noise = _mean_noise_var(raw, schema)
     has_exposure = raw.reservoir.exposure is not None
-    raw, log_jacobian, is_censored = warped(raw, warp)
-    gaps = with_noise_of_gaps(schema, raw, gaps, settings)
-    raw = filled_rows(schema, raw, gaps)
-    is_gaussian = settings.likelihood._conjugate and not is_censored
+    posed, found = pose_best(schema, raw, gaps, settings, checkpoint)
+    problem, raw, gaps, warp, log_jacobian = posed
+    is_gaussian = settings.likelihood._conjugate and not problem.is_censored
     if settings.error_bars == "local" and not is_gaussian:
         raise ValueError(
             'error_bars="local" cannot be learned from censored rows, which the zeros under a '
             "transform are too. Leave error_bars out."
         )
 
-    problem = replace(pose_problem(schema, raw, settings, checkpoint), is_censored=is_censored)
     fit = fit_problem(problem, raw, settings.backend)
-    fit = replace(fit, choices=warp_choices + fit.choices)
     checkpoint.flush()
 
     if not fit.pseudo.keeps_rows:
         sample = kept_sample(raw.mapped(fit.pseudo.scaled), KEPT_ROWS, settings.seed)
         fit = replace(fit, pseudo=replace(fit.pseudo, rows=sample))
     advice = None
-    if settings.likelihood._conjugate and settings.transform is None:
+    if settings.likelihood._conjugate and settings.transform is None and warp is None:
         advice = advice_on(raw.sample(SAMPLE_ROWS, settings.seed).y.numpy())
     # Hyperparameters that the user set are theirs to judge.
     learned_any = settings.optimize or settings.noise is None
 
     def finish(asked: ErrorBars) -> tuple[FittedModel, list[Warning]]:
         wanted = _error_bars(asked, settings, is_gaussian)
+        final, stretch = _stretched(asked, settings, fit, problem)
         # After a transform, Student's tails would leave y no mean.
-        final, local = _with_error_bars(fit, problem, wanted, has_tails=warp is None)
+        final, local = _with_error_bars(final, problem, wanted, stretch, has_tails=warp is None)
         model = FittedModel(
             schema=schema,
             pseudo=final.pseudo,
             backend=final.backend,
             extent=Extent.of(raw, schema.geographic),
-            record=_record(final, problem, log_jacobian, advice),
+            record=_record(final, problem, log_jacobian, advice, found),
             mean_noise_var=known_noise,
             gaps=gaps,
             has_exposure=has_exposure,
@@ -166,6 +179,7 @@ def add_rows(
     known_noise = _mean_noise_var(raw, model.schema, model.mean_noise_var)
     has_exposure = model.has_exposure or raw.reservoir.exposure is not None
     model.check_targets(raw.sample(SAMPLE_ROWS, 0) if raw.is_streamed else raw.load())
+    model = replace(model, warp=model.warp and model.warp.widened(raw))
     raw, log_jacobian, is_censored = warped(raw, model.warp)
     found = fit_warnings.new_level_warnings(model.schema, raw)
     raw = raw.mapped(model.completed)

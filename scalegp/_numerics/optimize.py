@@ -289,3 +289,13 @@ class Adam:
         unbiased_square = square / (1 - _SQUARE_DECAY**steps)
         move = damping * self._rates * unbiased_mean / (np.sqrt(unbiased_square) + _EPSILON)
         self._vector.set(self._vector.get() + move)
+
+
+def bisect(
+    rising: Callable[[np.ndarray], np.ndarray], wanted: np.ndarray, reach: float
+) -> np.ndarray:
+    """Where, within `reach` of 0, each of n rising functions passes its `wanted` value (n,)."""
+    x = np.zeros(len(wanted))
+    for step in reach / 2 ** np.arange(1, 53):
+        x += np.where(rising(x) <= wanted, step, -step)
+    return x

@@ -1,7 +1,7 @@
 """The parameters that a fit learns, with their bounds and weak priors."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Literal, NamedTuple
@@ -44,6 +44,8 @@ _POLICY: dict[Role, _Policy] = {
 # stops tiny problems from collapsing and leaves the optimum of larger ones where it was.
 _ROWS_PER_PARAMETER = 4
 _FADED_WEIGHT = 0.01
+# Of Student's t on the difference between two tied entries, so that a few can break away.
+_TIE_DF = 4.0
 # A logarithm this near a bound counts as on it.
 _ON_BOUND = 1e-3
 
@@ -64,8 +66,8 @@ class Parameter:
         spread: The prior's standard deviation. If it is infinite, there is no prior.
         guessed: Whether its start came from the data, not from the user.
         step: The size of a change that matters.
-        tie: The standard deviation of a second prior, on how its entries differ from each other
-            in their distance from the centre.
+        tie: The scale of a heavy-tailed prior on how its entries differ from each other in their
+            distance from the centre. The Gaussian prior then holds only their common level.
     """
 
     value: Tensor
@@ -174,7 +176,7 @@ def _flatten(tensors: Sequence[Tensor]) -> np.ndarray:
 class ParameterVector:
     """The free parameters among `parameters`, seen as one flat vector (p,).
 
-    `lower`, `upper`, `centre`, `roles` and `prior_precision` have one value for each entry.
+    `lower`, `upper`, `centre` and `roles` have one value for each entry.
     """
 
     def __init__(self, parameters: Iterable[Parameter], n_rows: int) -> None:
@@ -193,9 +195,9 @@ class ParameterVector:
         n_with_prior = np.count_nonzero(np.isfinite(prior_std))
         weight = (_ROWS_PER_PARAMETER * n_with_prior / n_rows) ** 2
         self._weak_precision = np.clip(weight, _FADED_WEIGHT, 1.0) / prior_std**2
-        self._tie_precision = self.per_entry("tie") ** -2.0
-        self._owners = np.repeat(range(len(self.tensors)), sizes)
-        self.prior_precision = self._weak_precision + self._tie_precision
+        self._ties = [(self._places[p.value], p.tie) for p in self.parameters if p.tie < math.inf]
+        for place, _ in self._ties:
+            self._weak_precision[place] /= place.stop - place.start
 
     def per_entry(self, attribute: str) -> np.ndarray:
         """An attribute of the parameters, repeated for each of their entries."""
@@ -258,17 +260,26 @@ class ParameterVector:
         ]
         return np.hstack(columns)
 
+    def _pairs(self, offset: np.ndarray) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
+        """For m tied entries: the log density (m, m) of each pair, and its present precision."""
+        for place, tie in self._ties:
+            tied = offset[place]
+            growth = 1 + (tied[:, None] - tied) ** 2 / (2 * _TIE_DF * tie**2)
+            yield place, -_TIE_DF * np.log(growth) / len(tied), 1 / (len(tied) * tie**2 * growth)
+
     def prior_information(self) -> np.ndarray:
-        """Minus the second derivatives (p, p) of `log_prior`."""
-        are_tied = self._owners[:, None] == self._owners
-        of_common_shift = are_tied * self._tie_precision / are_tied.sum(1)
-        return np.diag(self.prior_precision) - of_common_shift
+        """About minus the second derivatives (p, p) of `log_prior`."""
+        information = np.diag(self._weak_precision)
+        for place, _, precisions in self._pairs(self.get() - self.centre):
+            information[place, place] += np.diag(precisions.sum(1)) - precisions
+        return information
 
     def log_prior(self) -> tuple[float, np.ndarray]:
         """The weak prior's log density, up to a constant, and its gradient (p,)."""
         offset = self.get() - self.centre
         gradient = -self._weak_precision * offset
-        if self._tie_precision.any():
-            common = np.bincount(self._owners, offset) / np.bincount(self._owners)
-            gradient -= self._tie_precision * (offset - common[self._owners])
-        return 0.5 * float((gradient * offset).sum()), gradient
+        value = float(gradient @ offset) / 2
+        for place, log_densities, precisions in self._pairs(offset):
+            value += float(log_densities.sum()) / 2
+            gradient[place] += precisions @ offset[place] - precisions.sum(1) * offset[place]
+        return value, gradient

@@ -30,7 +30,6 @@ from scalegp._outputs.model import (
 )
 from scalegp._runtime.devices import CPU, serial_blas
 from scalegp._runtime.memory import chunk_rows, spans
-from scalegp._search import thresholds
 from scalegp._table.rows import ArrayRows, Batch
 from scalegp._table.scaling import Scaling
 from scalegp._table.schema import Schema
@@ -48,6 +47,8 @@ from scalegp.likelihoods._base import ObservationModel
 # In standard deviations of each input. A point this near a training row is that row.
 _SAME_ROW = 1e-9
 _CORRELATION_ROWS = 300
+# The prior of an output's trend is this many of its own model's standard errors wide.
+_TREND_WIDENING = 3.0
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ class Trends:
             return torch.cat([at_corners[:1], at_corners[1:] - at_corners[0]])
 
         # The rows are about to be used again, so the prior must be far wider than their verdict.
-        wide_roots = thresholds.TREND_WIDENING * torch.stack(roots, 1)
+        wide_roots = _TREND_WIDENING * torch.stack(roots, 1)
         scales = as_tensor([model.target.scale for model in models])
         return cls(scales, as_slopes(torch.stack(means, 1)), as_slopes(wide_roots))
 

@@ -29,7 +29,6 @@ from scalegp._outputs.model import (
     mixed_draws,
     require_covariance,
 )
-from scalegp._search import thresholds
 from scalegp._table.rows import ArrayRows, Batch
 from scalegp._table.scaling import Scaling
 from scalegp._table.schema import Schema
@@ -48,6 +47,11 @@ _LAST_ROUNDS = 5
 # The singular values of pure noise stay below about this multiple of their median.
 _NOISE_EDGE = 2.5
 _ARRAYS = "X", "Y", "slopes", "leftover", "scales"
+# These principal components get a GP, until one of them is noise. Five fits keep the
+# whole within ten times the cost of one.
+_FITTED_COMPONENTS = (0, 1, 3, 9, 27)
+_CHECKED_ROWS = 4000
+_CLEAR_WIN = 2.0  # nats
 
 
 @dataclass(frozen=True)
@@ -353,7 +357,7 @@ def _left_out(model: FittedModel, X: np.ndarray, scores: np.ndarray) -> tuple[np
     means = function.means_for(rows, as_tensor(scores).to(rows.X))
     kept = model.pseudo.kept_rows
     assert kept is not None
-    chosen = np.arange(0, len(X), max(len(X) // thresholds.HELD_OUT_ROWS, 1))
+    chosen = np.arange(0, len(X), max(len(X) // _CHECKED_ROWS, 1))
     residuals = scores[chosen] - in_chunks(means, X[chosen], model.scaling, posterior.width)
     noise = max(float(posterior.prior.noise()) + posterior.jitter, 1e-12)
     if len(kept.y) == len(X):
@@ -395,8 +399,8 @@ def fit_components(
     models = []
     # Noise of unit variance has the score 0, and a GP must beat that clearly.
     sizes = [np.ones(rank)]
-    merits = [np.full(rank, thresholds.CLEAR_WIN / len(X))]
-    for component in thresholds.FITTED_COMPONENTS:
+    merits = [np.full(rank, _CLEAR_WIN / len(X))]
+    for component in _FITTED_COMPONENTS:
         if component >= rank:
             break
         models.append(fit(component, X, scores[:, component]))

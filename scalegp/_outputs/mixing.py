@@ -37,7 +37,6 @@ from scalegp._numerics.linalg import (
 from scalegp._numerics.optimize import Trace, lbfgs
 from scalegp._numerics.parameters import Parameter, ParameterVector, Positive, as_tensor
 from scalegp._runtime.progress import Checkpoint
-from scalegp._search import thresholds
 from scalegp._table.rows import ArrayRows, Batch
 from scalegp.backends import FITC
 from scalegp.backends._exact import ExactEvidence
@@ -50,6 +49,30 @@ _LARGEST_ENTRY = 30.0
 # A log p-value so low that the test the other way round is spared.
 _BEYOND_DOUBT = -20.0
 _TOP_UPS = (0, 1, 3, 10, 30, 100, 1000)
+# Relations are tested on this many rows of an output, and an unrelated one joins a group
+# with this chance. One with fewer rows than that joins without a test.
+_RELATION_ROWS = 500
+_RELATED_BY_CHANCE = 0.05
+_TOO_FEW_TO_TELL = 15
+# An output's mean is known where its variance is below this share of y's.
+_KNOWN_SHARE = 0.1
+# The work of a group grows as the cube of its size, or faster.
+_MOST_IN_A_GROUP = 6
+# Up to 600 cells are learned from at once. Beyond, the likelihood is summed over blocks, which are
+# drawn in turn from these multiples of their number of near rows.
+_CELLS_AT_ONCE = 600
+_MOST_BLOCKS = 20
+_CELLS_A_BLOCK = 360
+_BLOCK_REACHES = (1, 1, 4, 1, 64)
+# Up to this many cells several starts are tried. Learning ends when this many iterations
+# gain less than this, in nats a cell.
+_FEW_CELLS = 300
+_MIXING_PATIENCE = 4
+_MIXING_TOLERANCE = 1e-3
+_MIXING_ITERATIONS = 300
+# A kernel for each output has this many iterations to draw level with a shared one. On
+# jura's training rows the shared one has 2 to 4% less error.
+_TRIAL_ITERATIONS = 5
 
 
 def _internal_rows(model: FittedModel, X: np.ndarray, y: np.ndarray, noise: float) -> Batch:
@@ -92,7 +115,7 @@ def _log_chance_of_help(
 ) -> float:
     """The lesser of the two tests', at rows (n, D) where y (n,) was measured."""
     mean, variance = helper.uniform_latent(X)
-    is_known = variance < thresholds.KNOWN_SHARE * helper.target.variance_unit
+    is_known = variance < _KNOWN_SHARE * helper.target.variance_unit
     is_measured = ~np.isnan(its_y)
     of_mean = _log_chance(model, X[is_known], y[is_known], mean[is_known])
     of_rest = _log_chance(model, X[is_measured], y[is_measured], its_y[is_measured])
@@ -108,7 +131,7 @@ def related_outputs(
     log_chances = np.zeros((n_outputs, n_outputs))
     is_sparse = np.zeros(n_outputs, bool)
     for output, model in enumerate(models):
-        rows = rng.permutation(np.flatnonzero(~np.isnan(Y[:, output])))[: thresholds.RELATION_ROWS]
+        rows = rng.permutation(np.flatnonzero(~np.isnan(Y[:, output])))[:_RELATION_ROWS]
         for other, helper in enumerate(models):
             is_settled = other < output and log_chances[other, output] < _BEYOND_DOUBT
             if other != output and not is_settled:
@@ -116,17 +139,17 @@ def related_outputs(
                 log_chances[output, other] = _log_chance_of_help(
                     helper, Y[rows, other], model, *own
                 )
-        is_sparse[output] = len(rows) < thresholds.TOO_FEW_TO_TELL
+        is_sparse[output] = len(rows) < _TOO_FEW_TO_TELL
     log_chances = np.minimum(log_chances, log_chances.T)
 
     groups = [[output] for output in range(n_outputs)]
-    clear = np.log(thresholds.RELATED_BY_CHANCE / (n_outputs - 1))
+    clear = np.log(_RELATED_BY_CHANCE / (n_outputs - 1))
     for pair in sorted(combinations(range(n_outputs), 2), key=lambda pair: log_chances[pair]):
         first, second = (next(group for group in groups if output in group) for output in pair)
         # An output with too few rows to tell joins its likeliest relative.
         is_in_need = any(is_sparse[group[0]] for group in (first, second) if len(group) == 1)
         is_wanted = log_chances[pair] < clear or is_in_need
-        has_room = len(first) + len(second) <= thresholds.MOST_IN_A_GROUP
+        has_room = len(first) + len(second) <= _MOST_IN_A_GROUP
         if first is not second and is_wanted and has_room:
             first += second
             groups.remove(second)
@@ -179,18 +202,18 @@ class Block:
 def blocks_of(cells: Cells, metric: Covariance, seed: int) -> list[Block]:
     """Each holds the rows of every output that lie nearest one point; some are thinned out."""
     n_rows, n_outputs = cells.Z.shape
-    if n_rows * n_outputs <= thresholds.CELLS_AT_ONCE:
+    if n_rows * n_outputs <= _CELLS_AT_ONCE:
         return [Block(cells)]
     rng = np.random.default_rng([seed, 14])
     points = metric.coordinates(cells.X).cpu().numpy()
     rows_of = [np.flatnonzero(column) for column in ~cells.Z.isnan().cpu().numpy().T]
-    size = thresholds.CELLS_A_BLOCK // n_outputs
+    size = _CELLS_A_BLOCK // n_outputs
     blocks = []
-    for number in range(min(2 * n_rows // size, thresholds.MOST_BLOCKS)):
+    for number in range(min(2 * n_rows // size, _MOST_BLOCKS)):
         centre = points[rng.choice(rows_of[number % n_outputs])]
         distances = np.square(points - centre).sum(1)
         # Some blocks reach further, and so show the long range.
-        reach = size * thresholds.BLOCK_REACHES[number % len(thresholds.BLOCK_REACHES)]
+        reach = size * _BLOCK_REACHES[number % len(_BLOCK_REACHES)]
         turns = np.full(n_rows, np.inf)
         priorities = rng.random(n_rows)
         for rows in rows_of:
@@ -296,7 +319,7 @@ class MixingLearner:
         with torch.no_grad():
             self._loadings.value.copy_(as_tensor(np.linalg.cholesky(correlation)))
         following = vector.get()
-        if self._n_cells > thresholds.FEW_CELLS or len(self._covariances) == 1:
+        if self._n_cells > _FEW_CELLS or len(self._covariances) == 1:
             return [following]
         # An output with few rows has learned little by itself. What the first output leaves of it
         # is often smooth and all but free of noise, as between a cheap and a costly simulator.
@@ -317,16 +340,16 @@ class MixingLearner:
             lbfgs,
             checkpoint.remembering("mixing", self._objective),
             self.vector,
-            tolerance=thresholds.MIXING_TOLERANCE * self._n_cells,
-            patience=thresholds.MIXING_PATIENCE,
+            tolerance=_MIXING_TOLERANCE * self._n_cells,
+            patience=_MIXING_PATIENCE,
         )
-        needs_a_trial = rival > -np.inf and self._n_cells > thresholds.FEW_CELLS
+        needs_a_trial = rival > -np.inf and self._n_cells > _FEW_CELLS
         ends: list[tuple[Trace, np.ndarray]] = []
         for start in self._starts(correlation):
             self.vector.set(start)
-            trace = climb(max_iter=thresholds.TRIAL_ITERATIONS) if needs_a_trial else None
+            trace = climb(max_iter=_TRIAL_ITERATIONS) if needs_a_trial else None
             if trace is None or self._without_prior(trace) > rival:
-                trace = climb(max_iter=thresholds.MIXING_ITERATIONS)
+                trace = climb(max_iter=_MIXING_ITERATIONS)
             ends.append((trace, self.vector.get()))
         trace, best = max(ends, key=lambda end: end[0].history[-1])
         self.vector.set(best)
@@ -368,7 +391,7 @@ def learn_mixing(
         best = shared.learn(correlation, checkpoint, -np.inf)
         # Schwarz's rule. With one kernel, a rotation of the loadings changes nothing.
         n_more = own.vector.size - shared.vector.size + math.comb(len(noises), 2)
-        price = n_more * math.log(n_cells) / 2 if n_cells > thresholds.FEW_CELLS else 0.0
+        price = n_more * math.log(n_cells) / 2 if n_cells > _FEW_CELLS else 0.0
         rival = own.learn(correlation, checkpoint, best.evidence)
         best = rival if rival.evidence > best.evidence + price else best
     return best, (best.evidence - apart) * int((~cells.Z.isnan()).sum()) / n_cells

@@ -31,7 +31,7 @@ from scalegp._runtime.devices import serial_blas
 from scalegp._runtime.memory import require_matrix
 from scalegp._search.local_scale import Shape
 from scalegp._table.encoding import Gaps
-from scalegp._table.opening import OutputTable, transformed_outputs
+from scalegp._table.opening import OutputTable, transformed_noises, transformed_outputs
 from scalegp._table.rows import Batch, Extras, distinct_places_of, seem_among
 from scalegp._table.scaling import Extent, Scaling, TargetTransform, Warp
 from scalegp._table.schema import Schema
@@ -284,8 +284,17 @@ class SeveralOutputs:
         return replace(
             self,
             alone={output: models[output] for output in self.alone},
+            warps=[model.warp for model in models],
             calibrations=[model.calibration for model in models],
         )
+
+    def uncalibrated_for(self, table: OutputTable | None) -> "SeveralOutputs":
+        """Ready to learn from any such rows."""
+        models = [model.uncalibrated() for model in self.models]
+        for output, model in enumerate(models):
+            if table and model.warp and table.is_measured[:, output].any():
+                models[output] = replace(model, warp=model.warp.widened(table.rows_of(output)))
+        return self.with_models(models)
 
     def filled(self, X: np.ndarray) -> np.ndarray:
         return self.gaps.filled(X) if np.isnan(X).any() else X
@@ -399,7 +408,8 @@ class SeveralOutputs:
             model, error = self.models[output], errors[:, place]
             if extras is None:
                 ratio = model.final_shape(latent.variance, latent.shape).latent_ratio
-                found[output] = latent.mean[:, None] + ratio[:, None] * error
+                values = latent.mean[:, None] + ratio[:, None] * error
+                found[output] = in_y_units(model, latent, values)
             else:
                 found[output] = _observed(model, latent, extras[output], error, rng)
         return found
@@ -408,8 +418,10 @@ class SeveralOutputs:
         """The table's rows that have any of a group's outputs, and a mask of them."""
         has_any = np.count_nonzero(table.is_measured[:, group.outputs], axis=1) > 0
         own = np.ix_(has_any, np.array(group.outputs))
-        Y = transformed_outputs(table.Y[own], [self.warps[output] for output in group.outputs])
-        return GroupRows(self.filled(table.X[has_any]), Y, table.known[own]), has_any
+        warps = [self.warps[output] for output in group.outputs]
+        known = transformed_noises(table.Y[own], table.known[own], warps)
+        Y = transformed_outputs(table.Y[own], warps)
+        return GroupRows(self.filled(table.X[has_any]), Y, known), has_any
 
     def seem_fitted(self, group: Group, table: OutputTable) -> bool:
         """Whether the table's rows seem to be a group's training rows."""
@@ -446,6 +458,7 @@ class SeveralOutputs:
             at = predicted.searchsorted(own)
             outcomes = y, known[own, place], np.ones_like(y), np.zeros_like(y)
             scored = Predicted(X[own], *outcomes, mean[at, place], variance[at, place].clip(0))
+            scored = scored.of_training(self.models[output])
             found[output] = LeftOut(scored, is_own, is_in_order=True, scope=scope)
         return found
 
@@ -458,9 +471,14 @@ class SeveralOutputs:
         return state | {
             **{name: asdict(state[name]) for name in ("schema", "gaps", "extent", "record")},
             "groups": groups,
-            "warps": [warp and warp.kind for warp in self.warps],
+            "warps": [warp and warp.name for warp in self.warps],
             "calibrations": [one and asdict(one) for one in self.calibrations],
         }
+
+
+def in_y_units(model: FittedModel, latent: Latent, values: Any) -> Any:
+    """`FittedModel.in_y_units` for a joined output."""
+    return model.in_y_units(values, model.observed(latent.mean, latent.variance, {}, latent.shape))
 
 
 def _observed(
@@ -472,7 +490,10 @@ def _observed(
     """
     mean, variance, shape = latent
     known = np.reshape(extras.get("noise_var", model.mean_noise_var), (-1, 1))
-    errors = errors + np.sqrt(known) * rng.standard_normal(errors.shape)
+    added = np.sqrt(known) * rng.standard_normal(errors.shape)
+    if model.unasked is not None and known.any():
+        return _observed(model, latent, {"noise_var": 0 * mean}, errors, rng) + added
+    errors = errors + added
     if model.calibration is None:
         return model.from_latent_scale(mean[:, None] + errors)
     std = np.sqrt(variance + model.with_shape(mean, variance, extras, shape).noise)

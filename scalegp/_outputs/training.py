@@ -13,10 +13,10 @@ import torch
 from scipy import stats
 from sklearn.exceptions import ConvergenceWarning
 
+from scalegp._model.choosing import choose_warp
 from scalegp._model.fitted import FitRecord, FittedModel
 from scalegp._model.preparation import (
     Settings,
-    choose_warp,
     encoded,
     pose_problem,
     with_features,
@@ -31,24 +31,34 @@ from scalegp._outputs.mixing import learn_mixing, noise_for_exact_gp, related_ou
 from scalegp._outputs.model import Group, GroupRows, SeveralOutputs, as_correlation
 from scalegp._runtime.memory import require_matrix
 from scalegp._runtime.progress import Checkpoint
-from scalegp._search import thresholds
 from scalegp._search.error_bars import ErrorBars
-from scalegp._search.features import several_scores
+from scalegp._search.features import TABLE_SAMPLE, several_scores
+from scalegp._search.starts import PILOT_ROWS
 from scalegp._table.encoding import Gaps
 from scalegp._table.fill_values import is_code
-from scalegp._table.opening import OutputTable, of_output, transformed_outputs
+from scalegp._table.opening import OutputTable, of_output, transformed_noises, transformed_outputs
 from scalegp._table.rows import ArrayRows
 from scalegp._table.scaling import Extent, Scaling, TargetTransform, Warp
 from scalegp._table.schema import Encoded, Schema
 from scalegp._validation.calibration import Calibration
 from scalegp.backends import Exact, Vecchia
 from scalegp.backends._base import Backend
-from scalegp.backends._problem import SAMPLE_ROWS, TUNING
+from scalegp.backends._problem import SAMPLE_ROWS
 from scalegp.kernels._covariance import Context, Covariance
 from scalegp.kernels._inspection import restarted
 from scalegp.kernels._kernel import bind
 
 _LastStep = Callable[[ErrorBars], tuple[FittedModel, list[Warning]]]
+# Beyond this many, complete outputs are not fitted one by one.
+_MOST_OUTPUTS_APART = 16
+# They count as complete while no more than this share of their values is missing.
+_MOST_MISSING_SHARE = 0.1
+# At the start, at least this share of an output's variance is its own.
+_LEAST_OWN_SHARE = 0.02
+# The exact GP conditions on this many cells in a second or two.
+_EXACT_CELLS = 6000
+_NEIGHBOURS_AN_OUTPUT = 40
+_MOST_RELEARNED = 20  # columns
 
 
 @contextmanager
@@ -91,9 +101,7 @@ class _Course:
 
     def __post_init__(self) -> None:
         self.seed = self.settings[0].seed
-        sample = ArrayRows(self.table.X, self.table.X[:, 0]).sample(
-            thresholds.TABLE_SAMPLE, self.seed
-        )
+        sample = ArrayRows(self.table.X, self.table.X[:, 0]).sample(TABLE_SAMPLE, self.seed)
         self.gaps = Gaps.of(sample.X.numpy(), self.schema.features)
         self.X = self.gaps.filled(self.table.X)
 
@@ -110,19 +118,19 @@ class _Course:
 
     def _joint_backend(self, models: list[FittedModel], n_cells: int) -> Backend:
         backend = self.settings[0].backend
-        if backend is None and n_cells <= thresholds.EXACT_CELLS:
+        if backend is None and n_cells <= _EXACT_CELLS:
             return Exact()
         if backend is None:
             keeps_rows = any(model.backend._keeps_rows for model in models)
             backend = Vecchia() if keeps_rows else type(models[0].backend)()
         if isinstance(backend, Vecchia) and backend.n_predict_neighbors is None:
-            return backend._changed(n_predict_neighbors=thresholds.NEIGHBOURS_AN_OUTPUT)
+            return backend._changed(n_predict_neighbors=_NEIGHBOURS_AN_OUTPUT)
         return backend
 
     def _start_noise(self, model: FittedModel, X: np.ndarray, y: np.ndarray) -> float:
         """In the output's internal units."""
         rows = np.flatnonzero(~np.isnan(y))
-        rows = rows[:: max(len(rows) // thresholds.RELATION_ROWS, 1)]
+        rows = rows[:: max(len(rows) // PILOT_ROWS, 1)]
         is_given = self.settings[0].noise is not None
         noise = model.noise if is_given else noise_for_exact_gp(model, X[rows], y[rows])
         return noise / model.target.variance_unit
@@ -143,7 +151,7 @@ class _Course:
             centred = values - values.mean(0)
             correlation[later, :later] = as_correlation(centred.T @ centred)[later, :later]
         variances, axes = np.linalg.eigh(correlation)
-        return as_correlation(axes * variances.clip(thresholds.LEAST_OWN_SHARE) @ axes.T)
+        return as_correlation(axes * variances.clip(_LEAST_OWN_SHARE) @ axes.T)
 
     def _together(self, outputs: list[int], alone: list[FittedModel], Y: np.ndarray) -> CoKriging:
         outputs = sorted(outputs, key=lambda output: -alone[output].count)
@@ -152,7 +160,8 @@ class _Course:
         rows = np.flatnonzero(~np.isnan(Y[:, outputs]).all(axis=1))
         X, Y = self.X[rows], Y[rows][:, outputs]
         of_gaps = [np.isnan(self.table.X[rows]) @ model.imputer.noise for model in models]
-        known = self.table.known[rows][:, outputs] + np.column_stack(of_gaps)
+        known = transformed_noises(self.table.Y, self.table.known, [one.warp for one in alone])
+        known = known[rows][:, outputs] + np.column_stack(of_gaps)
 
         schema = self.schema
         scaling = Scaling.of(ArrayRows(X, np.zeros(len(X))), None, schema.geographic, schema.names)
@@ -163,7 +172,7 @@ class _Course:
         cells = trends.cells(scaling.encode(as_tensor(X)), Y, known)
         sample = cells.take(np.random.default_rng(self.seed).permutation(len(X))[:SAMPLE_ROWS])
         # Each of very many length scales is left as its own output found it.
-        learns = settings.optimize and len(schema.features) < TUNING.wide_from
+        learns = settings.optimize and len(schema.features) < _MOST_RELEARNED
         given = [self.settings[output].kernel for output in outputs]
 
         def bound() -> list[Covariance]:
@@ -244,9 +253,9 @@ class _Course:
             skews = stats.skew(Y[:, varies])
             typical = varies[skews.argsort()[len(varies) // 2]] if len(varies) else 0
             settings = replace(self.settings[0], transform="auto")
-            chosen, _ = choose_warp(self.schema, ArrayRows(self.X, Y[:, typical]), settings)
+            chosen = choose_warp(self.schema, ArrayRows(self.X, Y[:, typical]), settings).warp
             chosen = chosen if chosen and Y.max() < chosen.highest else None
-        return [chosen if kind == "auto" else Warp(kind) if kind else None for kind in wanted]
+        return [chosen if kind == "auto" else Warp.named(kind) for kind in wanted]
 
     def by_components(self) -> list[Warp | None]:
         require_matrix(*self.table.Y.shape, copies=8, what="The outputs", remedy="Use fewer rows.")
@@ -255,7 +264,7 @@ class _Course:
         X, Y = self.X[has_any], transformed_outputs(self.table.Y[has_any], warps)
         given = self.settings[0]
         about_zero = replace(
-            given, trend="known", known_mean=0.0, transform=None, trend_columns=None
+            given, trend="known", known_mean=0.0, transform="none", trend_columns=None
         )
         linear = replace(given, trend="constant" if given.trend == "known" else given.trend)
         problem = pose_problem(self.schema, ArrayRows(X, np.nansum(Y, 1)), linear, Checkpoint())
@@ -288,9 +297,9 @@ def _suits_components(table: OutputTable, settings: list[Settings]) -> bool:
     is_gaussian = settings[0].likelihood._conjugate and settings[0].error_bars != "local"
     is_plain = is_gaussian and not any(values.any() for values in table.extras.values())
     is_missing = ~table.is_measured[table.is_measured.any(axis=1)]
-    lacks_few = is_missing.mean() <= thresholds.MOST_MISSING_SHARE
+    lacks_few = is_missing.mean() <= _MOST_MISSING_SHARE
     is_complete = lacks_few and is_missing.mean(axis=0).max() <= 0.5
-    are_many = len(table.names) > thresholds.MOST_OUTPUTS_APART
+    are_many = len(table.names) > _MOST_OUTPUTS_APART
     return bool(are_many and is_complete and is_plain and is_learned and has_one_kernel)
 
 
@@ -351,7 +360,7 @@ def add_output_rows(
     """`add_rows` for several outputs, with a kernel and a noise for each."""
     is_calibrated = any(one.calibration for one in model.models)
     found = ["partial_fit cleared the calibration. Calibrate again."] if is_calibrated else []
-    model = model.with_models([one.uncalibrated() for one in model.models])
+    model = model.uncalibrated_for(table)
     if "noise_var" not in table.extras and model.mean_noise_var.any():
         usual = np.broadcast_to(model.mean_noise_var, table.Y.shape)
         table = replace(table, extras={**table.extras, "noise_var": usual})
@@ -402,7 +411,7 @@ def outputs_from(state: dict[str, Any], device: torch.device) -> SeveralOutputs:
         "schema": schema,
         "alone": alone,
         "groups": groups,
-        "warps": [kind and Warp(kind) for kind in state["warps"]],
+        "warps": [Warp.named(name) for name in state["warps"]],
         "calibrations": [one and Calibration(**one) for one in state["calibrations"]],
         "gaps": Gaps(**state["gaps"]),
         "extent": Extent(**state["extent"]),

@@ -7,7 +7,7 @@ import copy
 import hashlib
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -23,6 +23,7 @@ from scalegp._registry import SAVED_CLASSES, SAVED_NAMES
 from scalegp._runtime.files import PathLike, check_writable, replacing
 from scalegp._runtime.progress import Checkpoint
 from scalegp._table.rows import Batch, Rows, Sums
+from scalegp._table.scaling import UnaskedWarp, WarpName
 from scalegp.kernels._inspection import module_structure, torch_modules
 
 Kind = Literal["regressor", "classifier", "outputs", "search", "checkpoint"]
@@ -36,6 +37,8 @@ def encode(value: Any, tensors: dict[str, Tensor]) -> Any:
         value = value.item()
     if isinstance(value, float) and not math.isfinite(value):
         return {"float": repr(value)}
+    if isinstance(value, WarpName):
+        return {"unasked": asdict(value.warp)}
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, list):
@@ -86,6 +89,8 @@ class Decoder:
                 return [self(item) for item in value]
             case {"float": text}:
                 return float(text)
+            case {"unasked": numbers}:
+                return UnaskedWarp(**numbers).name
             case {"tuple": items}:
                 return tuple(self(items))
             case {"dict": items}:

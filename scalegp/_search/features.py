@@ -22,15 +22,13 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from scipy import sparse, stats
+from scipy import sparse
 from scipy.special import ndtri
 from scipy.stats import rankdata
 
 from scalegp._numerics.parameters import as_tensor
-from scalegp._search import thresholds
-from scalegp._search.starts import fit_pilot
-from scalegp._search.thresholds import PILOT_ROWS
-from scalegp._table.encoding import N_FOLDS, Encoding, Feature, Gaps, folds_of, kernel_features
+from scalegp._search.starts import PILOT_ROWS, fit_pilot
+from scalegp._table.encoding import N_FOLDS, Encoding, Feature, Gaps, folds_of
 from scalegp._table.rows import ArrayRows, Batch, Rows, Sums
 from scalegp._table.scaling import Scaling
 from scalegp._table.schema import Schema
@@ -44,6 +42,27 @@ from scalegp.likelihoods._base import ObservationModel
 # Targets of about unit variance, (n, c), for numbered rows of cells.
 Scores = Callable[[Batch], np.ndarray]
 
+# This many rows show a table's gaps, and how its levels differ.
+TABLE_SAMPLE = 20_000
+# With fewer rows, neither a pilot, a scatter nor a count of labels says anything.
+_FEWEST_ROWS = 20
+# A pilot takes incomplete rows only to reach this many. As many measure what gaps add to the noise.
+_GAP_ROWS = 100
+# The prior of a code counts as at most this many times a typical level's rows.
+_MOST_SHRINKAGE = 10.0
+# A further code must stand this many times above the most that noise gives, as levels that differ
+# only in their spread stand a little above; and must explain this share of its target.
+_BEYOND_CHANCE = 1.5
+_WORTH_A_CODE = 0.02
+_MOST_FURTHER_CODES = 4
+# A trend's cost grows as the square of its coefficients.
+_MOST_DUMMIES = 100
+# In standard errors, against all other rows and against those near the column's mean. A needless
+# flag costs little, while filling the inputs of a sine at its peak raises the error there by 40%.
+_TELLING_GAP = 3.0
+_MISLEADING_FILL = 2.0
+# Labels that number this share of the rows are identifiers.
+_IDENTIFIER_SHARE = 0.9
 _KNOTS = 1000
 _WAVES = 4
 _MOST_SCORES = 8
@@ -52,7 +71,7 @@ _IDENTIFIER = re.compile(r"(^|[ _.])(id|fid|index|row)$", re.IGNORECASE)
 
 
 class Pilot:
-    """Of complete rows X (n, k) and y (n,). `score` compares pilots of the same y."""
+    """Of complete rows X (n, k) and y (n,)."""
 
     def __init__(self, X: np.ndarray, y: np.ndarray) -> None:
         raw = ArrayRows(X[:PILOT_ROWS], y[:PILOT_ROWS])
@@ -63,10 +82,10 @@ class Pilot:
             scaling=scaling,
             trend=Trend.of("constant", rows, ()),
             observations=ObservationModel(Gaussian(), scaling.target),
-            is_table=True,
+            is_chosen=True,
         )
         self._prior = self._problem.bind(Matern(1.5))
-        self.score = fit_pilot(self._prior, self._problem)
+        fit_pilot(self._prior, self._problem)
 
     @torch.no_grad()
     def mean(self, X: np.ndarray) -> np.ndarray:
@@ -85,10 +104,10 @@ def with_gap_noise(
     X (n, D) and y (n,) are a sample, and the pilot reads the features that are `used`.
     """
     is_gap = np.isnan(X)
-    if len(y) < thresholds.PILOT_FROM or not is_gap.any():
+    if len(y) < _FEWEST_ROWS or not is_gap.any():
         return gaps
     n_gaps = is_gap.sum(1)
-    n_rows = max(np.count_nonzero(n_gaps == 0), thresholds.FEWEST_COMPLETE_ROWS)
+    n_rows = max(np.count_nonzero(n_gaps == 0), _GAP_ROWS)
     fullest = n_gaps.argsort(kind="stable")[:n_rows]
     filled = gaps.filled(X)
     pilot = Pilot(filled[fullest][:, used], y[fullest])
@@ -97,14 +116,14 @@ def with_gap_noise(
     noise = np.zeros(len(features))
     spread = np.ones(len(features))
     for column in np.unique(owners[is_gap.any(0)]):
-        rows = np.flatnonzero(is_gap[:, column])[: thresholds.GAP_ROWS]
+        rows = np.flatnonzero(is_gap[:, column])[:_GAP_ROWS]
         lacking_it = np.where(owners == column, X[rows], filled[rows])
         points = np.concatenate([filled[rows][None], gaps.sigma_points(lacking_it)])
         means = pilot.mean(points[..., used])
         noise[column] = gaps.variance(lacking_it, means[1:], means[0]).mean()
         # A gap that means "has none" hides no value, and its rows then scatter less than that.
         scatter = np.var(y[rows] - means[0])
-        if gaps.flagged[column] and len(rows) >= thresholds.FEWEST_GAPS and scatter < noise[column]:
+        if gaps.flagged[column] and len(rows) >= _FEWEST_ROWS and scatter < noise[column]:
             spread[owners == column] = np.sqrt(scatter / noise[column])
             noise[column] = scatter
     return replace(gaps, spread=spread, noise=noise)
@@ -190,7 +209,7 @@ def _rows_of_prior(counts: np.ndarray, totals: np.ndarray, squares: float) -> fl
     typical_size = (n_rows - (counts**2).sum() / n_rows) / (n_levels - 1)
     between = (explained - within) / typical_size
     # Levels whose means look equal may still differ in other ways, so they are kept apart.
-    most = thresholds.MOST_SHRINKAGE * typical_size
+    most = _MOST_SHRINKAGE * typical_size
     return float(np.clip(within / between, 1e-9, most)) if between > 0 else most
 
 
@@ -232,7 +251,7 @@ def _contrasts(scores: np.ndarray, levels: np.ndarray) -> list[tuple[float, np.n
     scatters, mixtures = np.linalg.eigh(scaled_means.T @ scaled_means)
     # The largest eigenvalue of a matrix of pure noise (Marchenko and Pastur, 1967).
     by_chance = (np.sqrt(np.count_nonzero(counts) - 1) + np.sqrt(varies.sum())) ** 2
-    shares = (scatters - thresholds.BEYOND_CHANCE * by_chance) / n_rows
+    shares = (scatters - _BEYOND_CHANCE * by_chance) / n_rows
     weights = (whitener @ mixtures).T
     # An eigenvector's sign is arbitrary.
     weights *= np.sign(weights[np.arange(len(weights)), np.abs(weights).argmax(1)])[:, None]
@@ -256,7 +275,7 @@ def _telling_columns(schema: Schema, sample: Batch, score: np.ndarray) -> dict[i
             ranks[column] = Ranks.of(values)
             waves = _waves({column: ranks[column]}, sample)
             strengths[column] = np.linalg.norm((score - score.mean()) @ waves)
-    best = sorted(ranks, key=lambda column: -strengths[column])[: thresholds.INTERPLAY_COLUMNS]
+    best = sorted(ranks, key=lambda column: -strengths[column])[:_MOST_SCORES]
     return {column: ranks[column] for column in best}
 
 
@@ -308,8 +327,8 @@ def learn_codes(schema: Schema, rows: Rows, sample: Batch, scores: Scores) -> li
                 rivals.append((share, _Target(first.column, first.n_levels, products, mix)))
 
     rivals.sort(key=lambda rival: -rival[0])
-    clear = [target for share, target in rivals if share > thresholds.WORTH_A_CODE]
-    further = clear[: thresholds.MOST_FURTHER_CODES]
+    clear = [target for share, target in rivals if share > _WORTH_A_CODE]
+    further = clear[:_MOST_FURTHER_CODES]
     for target, table in zip(further, _tables(further, rows), strict=True):
         number = 1 + sum(code.column == target.column for code in codes)
         name = f"code{number}({schema.label(target.column)})"
@@ -335,10 +354,10 @@ def _levels_and_dummies(schema: Schema, in_trend: tuple[int, ...]) -> list[Featu
         features.append(Feature(f"level({name})", column, "level"))
         if column not in in_trend:
             continue
-        if len(levels) > thresholds.MOST_DUMMIES:
+        if len(levels) > _MOST_DUMMIES:
             raise ValueError(
                 f"mean= lists {name!r}, which has {len(levels):,} levels, and at most "
-                f"{thresholds.MOST_DUMMIES} can have a coefficient each. Leave it out of mean=, "
+                f"{_MOST_DUMMIES} can have a coefficient each. Leave it out of mean=, "
                 "and the kernel will give each level an effect."
             )
         # The intercept is the first level's.
@@ -362,8 +381,8 @@ def _gaps_tell(values: np.ndarray, scores: np.ndarray) -> bool:
     offsets = np.abs(values - np.nanmean(values))
     is_central = offsets <= np.nanquantile(offsets, 1 / 3)
     return (
-        _difference(scores, is_gap, ~is_gap) > thresholds.TELLING_GAP
-        or _difference(scores, is_gap, is_central) > thresholds.MISLEADING_FILL
+        _difference(scores, is_gap, ~is_gap) > _TELLING_GAP
+        or _difference(scores, is_gap, is_central) > _MISLEADING_FILL
     )
 
 
@@ -380,38 +399,14 @@ def _gap_flags(schema: Schema, cells: np.ndarray, scores: np.ndarray) -> list[Fe
     return flags
 
 
-def _skewed(schema: Schema, cells: np.ndarray, in_trend: tuple[int, ...]) -> list[Feature]:
-    """An asinh feature for each column of amounts with a long upper tail."""
-    as_they_are = {schema.time_column, *in_trend, *((0, 1) if schema.geographic else ())}
-    skewed = []
-    for column in schema.of_kind("number", "duration"):
-        values = cells[:, column][~np.isnan(cells[:, column])]
-        if column in as_they_are or len(np.unique(values)) < thresholds.FEWEST_AMOUNTS:
-            continue
-        if values.min() >= 0 and stats.skew(values / values.max()) > thresholds.SKEWED_INPUT:
-            unit = float(np.quantile(values[values > 0], thresholds.STRAIGHT_FROM))
-            skewed.append(Feature(f"asinh({schema.label(column)})", column, "straight", unit=unit))
-    return skewed
-
-
-def _straightening_helps(encoding: Encoding, sample: Batch, score: np.ndarray) -> bool:
-    """By the evidence of two pilot fits. Asinh features go together, as ratios need them all."""
-    X = encoding.of_training_rows(sample).X.numpy()
-    X = Gaps.of(X, encoding.features).filled(X)
-    plain = [feature for feature in encoding.features if feature.role != "straight"]
-    before = Pilot(X[:, kernel_features(plain)], score)
-    after = Pilot(X[:, kernel_features(encoding.features)], score)
-    return after.score > before.score + thresholds.CLEAR_WIN
-
-
 def identifier_warnings(schema: Schema, raw: Rows) -> list[str]:
     """For columns of labels that hardly repeat, and of numbers that never do and are so named."""
-    if raw.count < thresholds.IDENTIFIERS_FROM:
+    if raw.count < _FEWEST_ROWS:
         return []
     found = [
         place
         for place, column in enumerate(schema.columns or ())
-        if len(column.levels) > thresholds.IDENTIFIER_SHARE * raw.count
+        if len(column.levels) > _IDENTIFIER_SHARE * raw.count
     ]
     for place in schema.of_kind("number") if schema.names else ():
         if place != schema.time_column and _IDENTIFIER.search(schema.label(place)):
@@ -430,20 +425,17 @@ def choose_features(
     raw: Rows,
     scores: Scores,
     in_trend: tuple[int, ...],
-    allow_asinh: bool,
     seed: int,
 ) -> tuple[Schema, Rows]:
     """The schema with any encoding, and the rows of cells as rows of features, with NaN in gaps.
 
-    `in_trend` are the columns that `mean=` lists. With `allow_asinh`, a table of plain numbers may
-    get asinh features too.
+    `in_trend` are the columns that `mean=` lists.
     """
-    has_to_encode = schema.is_mixed or raw.has_gaps
     n_gaps = _n_gaps(schema, raw)
     schema.require_places_and_times(n_gaps)
     has_categories = bool(schema.of_kind("category"))
     cells = raw.numbered() if has_categories else raw
-    sample = cells.sample(thresholds.TABLE_SAMPLE, seed)
+    sample = cells.sample(TABLE_SAMPLE, seed)
     sampled_scores = scores(sample)
 
     features = list(schema.features)
@@ -455,16 +447,6 @@ def choose_features(
     features += _levels_and_dummies(schema, in_trend)
     features += _gap_flags(schema, sample.X.numpy(), sampled_scores)
     encoding = Encoding(tuple(features), n_gaps, raw.count)
-
-    if (schema.is_mixed or allow_asinh) and raw.count >= thresholds.PILOT_FROM:
-        skewed = _skewed(schema, sample.X.numpy(), in_trend)
-        straightened = replace(encoding, features=(*features, *skewed))
-        commonest = sampled_scores[:, sampled_scores.std(0).argmax()]
-        if skewed and _straightening_helps(straightened, sample, commonest):
-            encoding = straightened
-    if not has_to_encode and len(encoding.features) == schema.n_columns:
-        return schema, raw
-
     rows = cells.mapped(encoding.of_training_rows)
     # Rows in memory are read many times, so they are encoded once.
     rows = ArrayRows.like(rows) if isinstance(raw, ArrayRows) else rows

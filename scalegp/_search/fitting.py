@@ -1,20 +1,13 @@
-"""The course of a fit on one backend: pool, check, choose a kernel, start, learn, condition."""
+"""The course of a fit on one backend: pool, check, start, learn, condition."""
 
 from dataclasses import dataclass, replace
 
 from scalegp._numerics.optimize import Trace
 from scalegp._numerics.parameters import BoundReached
 from scalegp._registry import BACKENDS
-from scalegp._search import pooling, thresholds
-from scalegp._search.default_kernel import (
-    choose_by_prediction,
-    choose_for_basis,
-    choose_for_few_rows,
-    smoothest_if_clear,
-    with_a_lengthscale_a_column,
-)
-from scalegp._search.hold_out import choose_neighbours
-from scalegp._search.starts import best_of_restarts, find_start, has_few_rows, learn_from
+from scalegp._search import pooling
+from scalegp._search.neighbour_counts import choose_neighbours
+from scalegp._search.starts import best_of_restarts, find_start, learn_from
 from scalegp._table.pools import EvenPools
 from scalegp.backends import SVGP, Vecchia
 from scalegp.backends._base import Backend, Learned, Learner, Posterior
@@ -22,8 +15,12 @@ from scalegp.backends._lowrank.variational import VariationalModel
 from scalegp.backends._pooled import Pooled
 from scalegp.backends._problem import Prior, Problem
 from scalegp.backends._pseudo_observations import PseudoObservations
-from scalegp.backends._vecchia.backend import VecchiaLearner
 from scalegp.backends._vecchia.posterior import VecchiaPosterior
+from scalegp.kernels import Matern
+from scalegp.kernels._leaf import Leaf
+
+# In standard deviations of a column. A kernel with this length scale does not see it.
+_ENDLESS = 1e6
 
 
 @dataclass(frozen=True)
@@ -65,34 +62,26 @@ def require_able(backend: Backend, problem: Problem) -> None:
         )
 
 
-def _choose_kernel(backend: Backend, learner: Learner) -> tuple[Prior, list[str]]:
-    """The default kernel at rough values, and why."""
-    if not (backend._keeps_rows or isinstance(learner, VecchiaLearner)):
-        return choose_for_basis(learner)
-    if has_few_rows(learner.problem):
-        return choose_for_few_rows(learner)
-    if isinstance(learner, VecchiaLearner):
-        return choose_by_prediction(learner)
-    quicker = Vecchia()._learner(learner.problem, learner.tick)
-    prior, choices = choose_by_prediction(quicker)
-    smoothest = smoothest_if_clear(prior, learner)
-    if smoothest is not None:
-        return smoothest
-    quicker.settle(prior)
-    return prior, choices
+def start(learner: Learner) -> tuple[Prior, list[str]]:
+    """The prior from which to learn, and what came of any restarts."""
+    prior = learner.bind(learner.problem.given_kernel)
+    find_start(prior, learner)
+    return prior, best_of_restarts(prior, learner)
 
 
-def start(backend: Backend, learner: Learner) -> tuple[Prior, list[str]]:
-    """The prior from which to learn, and what was chosen."""
-    problem = learner.problem
-    if problem.chooses_kernel:
-        prior, choices = _choose_kernel(backend, learner)
-    else:
-        prior, choices = learner.bind(problem.given_kernel), []
-    choice_gave_a_start = problem.chooses_kernel and not has_few_rows(problem)
-    if not choice_gave_a_start:
-        find_start(prior, learner)
-    return prior, choices + best_of_restarts(prior, learner)
+def with_every_column(prior: Prior, problem: Problem) -> Prior:
+    """At its learned values. A lone Matérn gets a length scale for each column, even if idle."""
+    held = prior.frozen()
+    kernel, leaf = held.kernel, held.covariance
+    if not (isinstance(kernel, Matern) and isinstance(leaf, Leaf)):
+        return held
+    if any(one is not None for one in (kernel.ranks, kernel.rotation, kernel.projection)):
+        return held
+    lengthscale = _ENDLESS * held.scaling.stds
+    lengthscale[leaf.columns] = kernel.lengthscale
+    kernel = problem.matern(kernel.nu, variance=kernel.variance)
+    kernel.set_params(lengthscale=lengthscale[list(problem.columns)])
+    return Prior.held(kernel, float(held.noise.in_user_units()), held.trend, held.scaling)
 
 
 def _joined(learning: Trace, conditioning: Trace | None) -> Trace:
@@ -120,8 +109,7 @@ def condition(problem: Problem, learned: Learned) -> tuple[PseudoObservations, l
     choices: list[str] = []
     if isinstance(backend, Vecchia) and backend.n_predict_neighbors is None:
         assert isinstance(posterior, VecchiaPosterior)
-        is_map = problem.n_kernel_columns <= thresholds.MAP_COLUMNS
-        posterior, choices = choose_neighbours(posterior, backend, is_map)
+        posterior, choices = choose_neighbours(posterior, backend, problem.is_map)
     if problem.pools is not None:
         choices = [pooling.describe(problem.pools), *choices]
     return PseudoObservations.of(Pooled(posterior, problem.pools)), choices
@@ -140,13 +128,13 @@ def fit_pooled(problem: Problem, backend: Backend, pools: EvenPools | None) -> F
 
     with problem.progress.stage("Learning hyperparameters") as tick:
         learner = backend._learner(problem, tick)
-        prior, choices = start(backend, learner)
+        prior, choices = start(learner)
         learned = learn_from(prior, learner)
     del learner  # its search tree may be as large as the posterior's
 
     unfrozen = learned.prior  # conditioning may yet move its noise
-    if problem.chooses_kernel:
-        learned = replace(learned, prior=with_a_lengthscale_a_column(learned.prior))
+    if problem.is_chosen:
+        learned = replace(learned, prior=with_every_column(learned.prior, problem))
     pseudo, conditioning = condition(problem, learned)
     settings = learned.backend
     if backend._pooling == "auto":

@@ -15,13 +15,20 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from scalegp._runtime.devices import in_parallel
-from scalegp._search import thresholds
 from scalegp._validation.folds import Folds, FoldSearch, Queries
 
 # The arrays of so many points' neighbours stay in the cache.
 _POINTS_AT_ONCE = 2**11
 # So many degrees of freedom are a normal distribution to six digits.
 NORMAL_DF = 1e7
+# Errors are averaged over about so many of the nearest rows.
+_RANGES = (2, 6, 32)
+# Rounded or repeated targets have errors of exactly 0, which would draw the scale down without end.
+# These floors are on the local mean of z^2 and of |z|, and on the scale.
+_LEAST_SIZES = (1e-4, 1e-2)
+LEAST_SCALE = 0.01
+# The fade ends after this part of the way from a usual point to one that is infinitely far.
+_FADE_WIDTH = 0.6
 # The errors that a point may go by: all; for a training row, the others; or those listed (q, k).
 Usable = Literal["all", "others"] | np.ndarray
 
@@ -96,12 +103,12 @@ class ErrorMap:
         taper[is_missing[..., 0]] = 0
         sizes[is_missing] = 0
         found = []
-        for count in thresholds.ERROR_RANGES:
+        for count in _RANGES:
             reach = squared[:, min(count, rows.shape[1]) - 1, None]
             weights = taper * np.exp(-(squared / reach).clip(max=30))
             totals = (weights[:, None] @ sizes)[:, 0]
             means = totals / (weights.sum(1, keepdims=True) + 1e-300)
-            found.append(np.log(means + thresholds.LEAST_SIZES))
+            found.append(np.log(means + _LEAST_SIZES))
         return found
 
     def outside(self, folds: Folds, coordinates: np.ndarray, predicted: np.ndarray) -> np.ndarray:
@@ -111,7 +118,7 @@ class ErrorMap:
         """
         rows = coordinates * self.weights
         search = FoldSearch(folds, KDTree(rows).query(self.points)[1], self.points)
-        count = min(thresholds.ERROR_RANGES[-1], len(self.points))
+        count = min(_RANGES[-1], len(self.points))
         return search.nearest(Queries(predicted, rows[predicted]), count)
 
     def around(
@@ -120,7 +127,7 @@ class ErrorMap:
         """At q points with these stationary moments, in internal units. NaN errors are not used."""
         points = coordinates * self.weights
         first = 1 if isinstance(usable, str) and usable == "others" else 0
-        ranks = range(first + 1, min(first + thresholds.ERROR_RANGES[-1], len(self.points)) + 1)
+        ranks = range(first + 1, min(first + _RANGES[-1], len(self.points)) + 1)
         tree = self._tree  # built once, before the threads start
 
         def nearest(part: slice) -> tuple[np.ndarray, np.ndarray]:
@@ -158,7 +165,7 @@ class Rule:
 
     def _fade(self, surroundings: Surroundings) -> np.ndarray:
         """It falls as a point leaves the rows, and as its stationary variance outgrows theirs."""
-        width = thresholds.FADE_WIDTH * (1 - self.usual_isolation) + 1e-12
+        width = _FADE_WIDTH * (1 - self.usual_isolation) + 1e-12
         away = ((surroundings.isolation - self.usual_isolation) / width).clip(0, 1)
         log_excess = (surroundings.features[:, -1] - self.ranges[1, -1]).clip(0)
         return (1 + np.cos(np.pi * away)) / 2 * np.exp(-2 * log_excess)
@@ -166,7 +173,7 @@ class Rule:
     def shape(self, surroundings: Surroundings) -> Shape:
         fade = self._fade(surroundings)
         log_scale = self.weights[0] + surroundings.features.clip(*self.ranges) @ self.weights[1:]
-        log_scale = log_scale.clip(min=np.log(thresholds.LEAST_SCALE))
+        log_scale = log_scale.clip(min=np.log(LEAST_SCALE))
         df = 1 / (fade / self.df + 1 / NORMAL_DF)
         std_ratio = np.exp(fade * log_scale) / np.sqrt(1 - 2 / df)
         return Shape(std_ratio, df, std_ratio)

@@ -14,24 +14,59 @@ allows, from which the analysis starts. A second pass sums them in the cells tha
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import combinations
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from scalegp._numerics.grid import Level, NestedCells, label_rows, may_repeat
 from scalegp._runtime.memory import TooLargeError
-from scalegp._search import thresholds
 from scalegp._table.pools import CellSums, EvenPools, Pools, have_noise
 from scalegp._table.rows import ArrayRows, Batch
+from scalegp.backends import Vecchia
 from scalegp.backends._base import Backend
 from scalegp.backends._problem import LEAST_LEARNED_NOISE, Problem
 from scalegp.backends._vecchia.backend import require_room
 
+# In squared standard errors of a cell's mean: how much of the function a doubling of the cells may
+# average away. Chosen on a swell and a ripple under noise of std 1, at 10^5 and 10^6 rows.
+_CELL_EXCESS = 0.4
+# By what share the variance within cells may clearly exceed that within finer ones, which need the
+# second share of the degrees of freedom, or heavy tails would decide.
+_NOISE_INFLATION = 0.03
+_SOUND_SCATTER = 0.1
+# Cells must hold this many rows on average, as until then more neighbours do as well. Fewer cells
+# than this would save no time.
+_LEAST_ROWS_A_CELL = 4
+_FEWEST_CELLS = 1000
+_CELLS_FROM = 10_000
+_CELL_COLUMNS = 4
+# Rows in files are loaded up to this many, which take 1.5 GB in two columns. More are first tried
+# in cells, of which the finest are at most about this many, as judged from a sample.
+LOADED_UP_TO = 4_000_000
+_FINEST_CELLS = 2**21
+_CELL_SAMPLE = 100_000
 _MOST_HALVINGS = 24
+# This many degrees of freedom measure the noise to 3%.
+_SCATTER_FOR_CELLS = 2000
+# A held kernel must be at least this correlated from a cell's centre to its corner.
+_CELL_CORRELATION = 0.9
+# The scatter within cells is tested for correlation on this many rows, which measure it to 0.004.
+_SLAB_ROWS = 2**16
+# Axes are stretched by these factors to find rows that all but share them. The last brings together
+# the stations of one hour, in a record of ten years.
+_STRETCHES = (8, 128, 2048, 32768)
+# A cycle of four readings shows only at the second lag.
+_SCATTER_LAGS = (1, 2)
+# The correlation may be this much, over the rows in a cell, plus this many standard errors. Noisy
+# sines in 1 to 4 columns reach 0.25, and faint short cycles 0.9 or more.
+_HIDDEN_SIGNAL = 0.5
+_CLEAR_CORRELATION = 4.5
+# The exact GP on this many rows takes 1.2 GB, and a few seconds to condition.
+EXACT_GIVEN_UP_TO = 12_000
 
 
 class _Scatter(NamedTuple):
@@ -57,18 +92,18 @@ def _share_of_width(scatters: list[_Scatter], n_merged: int, n_axes: int) -> flo
     inflation = max(
         last.variance / scatter.variance - 1 - 2 * math.sqrt(2 / scatter.freedom)
         for scatter in scatters
-        if scatter.freedom >= thresholds.SOUND_SCATTER * last.freedom
+        if scatter.freedom >= _SOUND_SCATTER * last.freedom
     )
     # For a smooth function they grow as `width^(d + 2)` and `width^2`.
-    by_excess = max(excess / thresholds.CELL_EXCESS, 1) ** (-1 / (n_axes + 2))
-    by_inflation = max(inflation / thresholds.NOISE_INFLATION, 1) ** (-1 / 2)
+    by_excess = max(excess / _CELL_EXCESS, 1) ** (-1 / (n_axes + 2))
+    by_inflation = max(inflation / _NOISE_INFLATION, 1) ** (-1 / 2)
     return min(by_excess, by_inflation)
 
 
 def widest_cells(X: np.ndarray, y: np.ndarray) -> float | None:
     """The width of the widest cells within which y (n,) looks like noise, if there are any."""
     cells = NestedCells(X)
-    levels = cells.levels(len(y) - thresholds.SCATTER_FOR_CELLS)
+    levels = cells.levels(len(y) - _SCATTER_FOR_CELLS)
     return _widest(levels, y[cells.order], np.ones(len(y)), float(y @ y), X.shape[1])
 
 
@@ -78,7 +113,7 @@ def widest_from(finest: CellSums) -> float | None:
     cells = NestedCells(indices, step=1.0)
     levels = (
         Level(level.width * finest.cell_width, level.starts)
-        for level in cells.levels(finest.n_rows - thresholds.SCATTER_FOR_CELLS)
+        for level in cells.levels(finest.n_rows - _SCATTER_FOR_CELLS)
     )
     sizes, sums, squares = finest.totals[:3, cells.order].numpy()
     width = _widest(levels, sums, sizes, float(squares.sum()), indices.shape[1])
@@ -102,10 +137,10 @@ def _widest(
             return None
         can_compare = len(scatters) > 1 and n_merged > 0
         share = _share_of_width(scatters, n_merged, n_axes) if can_compare else 1.0
-        are_full = n_rows / len(sums) * share**n_axes >= thresholds.LEAST_ROWS_A_CELL
+        are_full = n_rows / len(sums) * share**n_axes >= _LEAST_ROWS_A_CELL
         if share < 1:
             return level.width * share if are_full and share > 0.5 else width
-        if len(sums) < thresholds.FEWEST_CELLS:
+        if len(sums) < _FEWEST_CELLS:
             break
         if are_full:
             width = level.width
@@ -114,13 +149,13 @@ def _widest(
 
 def _rows_in_slab(X: np.ndarray, axes: list[int]) -> np.ndarray:
     """The rows that are closest to a typical one along `axes`, wherever they lie along the rest."""
-    if len(X) <= thresholds.SLAB_ROWS:
+    if len(X) <= _SLAB_ROWS:
         return np.arange(len(X))
-    centre = np.quantile(X[:: len(X) // thresholds.SLAB_ROWS], 0.5, axis=0, method="lower")
+    centre = np.quantile(X[:: len(X) // _SLAB_ROWS], 0.5, axis=0, method="lower")
     distances = np.zeros(len(X))
     for axis in axes:
         np.maximum(distances, np.abs(X[:, axis] - centre[axis]), out=distances)
-    return np.argpartition(distances, thresholds.SLAB_ROWS)[: thresholds.SLAB_ROWS]
+    return np.argpartition(distances, _SLAB_ROWS)[:_SLAB_ROWS]
 
 
 def _paths(X: np.ndarray) -> Iterator[np.ndarray]:
@@ -131,7 +166,7 @@ def _paths(X: np.ndarray) -> Iterator[np.ndarray]:
     for n_shared in range(1, len(every_axis)):
         for shared in combinations(every_axis, n_shared):
             rows = _rows_in_slab(X, list(shared))
-            for stretch in thresholds.STRETCHES:
+            for stretch in _STRETCHES:
                 factors = np.where(np.isin(every_axis, shared), stretch, 1)
                 yield rows[NestedCells(X[rows] * factors).order]
 
@@ -140,16 +175,16 @@ def hide_signal(cells: EvenPools, rows: Batch, cell_of_row: np.ndarray) -> bool:
     """Whether the scatter of some `rows` about the `cells`' means is correlated along a path."""
     X, y = rows.X.cpu().numpy(), rows.y.cpu().numpy()
     means = cells.plain_means
-    allowed = thresholds.HIDDEN_SIGNAL * cells.count / cells.n_rows
+    allowed = _HIDDEN_SIGNAL * cells.count / cells.n_rows
     for path in _paths(X):
         labels = cell_of_row[path]
         scatter = y[path] - means[labels]
         # Taking off a cell's mean leaves its rows with this much covariance, negated.
         induced = scatter**2 / (cells.sizes[labels] - 1).clip(min=1)
-        for lag in thresholds.SCATTER_LAGS:
+        for lag in _SCATTER_LAGS:
             share_a_cell = labels[lag:] == labels[:-lag]
             products = scatter[lag:] * scatter[:-lag] + share_a_cell * induced[lag:]
-            chance = thresholds.CLEAR_CORRELATION * np.linalg.norm(products)
+            chance = _CLEAR_CORRELATION * np.linalg.norm(products)
             if abs(products.sum()) > allowed * (scatter @ scatter) + chance:
                 return True
     return False
@@ -172,10 +207,10 @@ def widest_streamed_cells(problem: Problem) -> float | None:
     """As `cells.widest_cells`."""
     assert problem.box is not None
     lowest, highest = (corner.cpu().numpy() for corner in problem.box)
-    sample = problem.rows.sample(thresholds.CELL_SAMPLE, problem.seed).X.cpu().numpy() - lowest
+    sample = problem.rows.sample(_CELL_SAMPLE, problem.seed).X.cpu().numpy() - lowest
     # A little more, or the highest row would have a cell to itself.
     side = float((highest - lowest).max()) * 2**_MOST_HALVINGS / (2**_MOST_HALVINGS - 1) or 1.0
-    most = min(thresholds.FINEST_CELLS, 4 * problem.rows.count)
+    most = min(_FINEST_CELLS, 4 * problem.rows.count)
     width = side
     while width > side / 2**_MOST_HALVINGS and _occupied(sample, width / 2) <= most:
         width /= 2
@@ -197,25 +232,42 @@ def _kernel_allows(problem: Problem, width: float) -> bool:
     pairs = torch.stack([X, X + width / 2], 1)
     matrices = covariance.matrix(pairs, pairs)
     correlation = matrices[:, 0, 1].mean() / matrices[:, 0, 0].mean()
-    return problem.optimize or float(correlation) > thresholds.CELL_CORRELATION
+    return problem.optimize or float(correlation) > _CELL_CORRELATION
 
 
 def _may_have_cells(problem: Problem) -> bool:
-    has_few_columns = problem.sample.X.shape[1] <= thresholds.CELL_COLUMNS
+    has_few_columns = problem.sample.X.shape[1] <= _CELL_COLUMNS
     # A slope that few rows fix must not be averaged away.
     has_no_slopes = problem.kernel_columns is None
-    return problem.rows.count >= thresholds.CELLS_FROM and has_few_columns and has_no_slopes
+    return problem.rows.count >= _CELLS_FROM and has_few_columns and has_no_slopes
 
 
-def _cells_by_noise(problem: Problem) -> Pools | None:
-    if not _may_have_cells(problem):
-        return None
+def _loaded_cells(problem: Problem) -> Pools | None:
     data = problem.data
     width = widest_cells(data.X.cpu().numpy(), data.y.cpu().numpy())
-    if width is None or not _kernel_allows(problem, width):
+    pools = None if width is None else Pools(data, width)
+    return None if pools is None or hide_signal(pools, data, pools.labels) else pools
+
+
+def _streamed_cells(problem: Problem) -> CellSums | None:
+    width = widest_streamed_cells(problem)
+    if width is None:
         return None
-    pools = Pools(data, width)
-    return None if hide_signal(pools, data, pools.labels) else pools
+    pools = in_cells(problem, width)
+    sample = problem.rows.sample(problem.rows.reservoir.count, problem.seed)
+    labels = pools.labels_of(sample.X.cpu().numpy())
+    return None if hide_signal(pools, sample, labels) else pools
+
+
+def _cells_by_noise(problem: Problem, find: Callable[[Problem], Any]) -> Any:
+    """What `find` gives, if the kernel allows. The search and the fit share its passes."""
+    if not _may_have_cells(problem):
+        return None
+    found = problem.rows.summaries
+    if find not in found:
+        found[find] = find(problem)
+    cells = found[find]
+    return cells if cells is not None and _kernel_allows(problem, cells.cell_width) else None
 
 
 def streamed_pools(problem: Problem, pooling: str | float) -> CellSums | None:
@@ -224,15 +276,15 @@ def streamed_pools(problem: Problem, pooling: str | float) -> CellSums | None:
         return None
     if not isinstance(pooling, str):
         return in_cells(problem, float(pooling))
-    if pooling != "auto" or not _may_have_cells(problem):
-        return None
-    width = widest_streamed_cells(problem)
-    if width is None or not _kernel_allows(problem, width):
-        return None
-    pools = in_cells(problem, width)
-    sample = problem.rows.sample(problem.rows.reservoir.count, problem.seed)
-    labels = pools.labels_of(sample.X.cpu().numpy())
-    return None if hide_signal(pools, sample, labels) else pools
+    return _cells_by_noise(problem, _streamed_cells) if pooling == "auto" else None
+
+
+def in_cells_if_any(problem: Problem) -> Problem:
+    """The problem of the cells that Vecchia would fit, or else the same one."""
+    if problem.rows.remote:
+        return on_pools(problem, streamed_pools(problem, "auto"))
+    pools = choose_pools(problem, Vecchia()) if _may_have_cells(problem) else None
+    return problem if pools is None or pools.cell_width is None else on_pools(problem, pools)
 
 
 def has_room(problem: Problem) -> bool:
@@ -250,18 +302,18 @@ def choose_pools(problem: Problem, backend: Backend) -> EvenPools | None:
     if pooling == "none":
         return None
     # Rows that stay far too many for the exact GP are refused without being read.
-    is_hopeless = backend._size is None and problem.rows.count > thresholds.EXACT_GIVEN_UP_TO
+    is_hopeless = backend._size is None and problem.rows.count > EXACT_GIVEN_UP_TO
     if is_hopeless and not may_repeat(problem.sample.X.cpu().numpy()):
         return None
     is_roomy = has_room(problem)
-    if problem.rows.is_streamed and (problem.rows.count > thresholds.LOADED_UP_TO or not is_roomy):
+    if problem.rows.is_streamed and (problem.rows.count > LOADED_UP_TO or not is_roomy):
         streamed = streamed_pools(problem, pooling)
         if streamed is not None:
             return streamed
     if not is_roomy or not have_noise(problem.data, problem.noise):
         return None
 
-    pools = _cells_by_noise(problem) if pooling == "auto" else None
+    pools = _cells_by_noise(problem, _loaded_cells) if pooling == "auto" else None
     if pools is None:
         pools = Pools(problem.data, None if isinstance(pooling, str) else float(pooling))
     are_cells = pools.cell_width is not None

@@ -14,12 +14,19 @@ import numpy as np
 from scalegp._numerics.optimize import Trace
 from scalegp._numerics.parameters import BoundReached
 from scalegp._runtime.progress import Progress, Tick
-from scalegp._search import pooling, thresholds
-from scalegp._search.auto import fit_automatically
-from scalegp._search.default_kernel import with_a_lengthscale_a_column
-from scalegp._search.fitting import Fit, because, fit_backend, require_able, start
+from scalegp._search import pooling
+from scalegp._search.auto import EXACT_UP_TO, fit_automatically
+from scalegp._search.fitting import (
+    Fit,
+    because,
+    fit_backend,
+    require_able,
+    start,
+    with_every_column,
+)
+from scalegp._search.neighbour_counts import COUNTS
 from scalegp._search.pooling import has_room
-from scalegp._search.structure import with_structure
+from scalegp._search.starts import PILOT_ROWS
 from scalegp._table.rows import ArrayRows, Batch, Rows
 from scalegp.backends import SVGP, Exact, Vecchia
 from scalegp.backends._base import Backend
@@ -34,6 +41,21 @@ from scalegp.kernels._inspection import holds_network
 from scalegp.likelihoods import Gaussian
 from scalegp.likelihoods._base import Likelihood, ObservationModel, Outcomes
 
+# Each sweep inverts a matrix, and a fit takes some thirty.
+_EXACT_SWEEPS_UP_TO = 1000
+# Hyperparameters are learned from this many rows. With more, sweeps take the fewest neighbours.
+_SWEPT_ROWS = 40_000
+_QUICK_SWEEPS_FROM = 100_000
+# Learning ends when two sweeps raise the leave-one-out score by less than either of these: in nats
+# a row, and in nats.
+_SWEEP_TOLERANCE = 5e-4
+_LEAST_SWEEP_GAIN = 0.2
+_MOST_LEARNING_SWEEPS = 40
+_STEP_ITERATIONS = 6
+# A step is the mean of those of at most this many classes, which take turns.
+_CLASSES_A_STEP = 7
+# A step that goes on in the direction of the last is lengthened by this many times itself.
+_STEP_STRETCH = 1.5
 _FIRST_NOISE = 0.1
 # In log hyperparameters. An outlier's site is vague and far off, and holds only near the present
 # values: its evidence would go on rising with the variance long after the row's own has stopped.
@@ -62,8 +84,8 @@ def _for_sweeps(backend: Backend, n_rows: int) -> Backend:
     """Sweeps leave out every row again and again, and so take few neighbours."""
     if not isinstance(backend, Vecchia):
         return backend
-    is_large = n_rows > thresholds.QUICK_SWEEPS_FROM
-    count = max(thresholds.NEIGHBOUR_COUNTS[0 if is_large else 1], backend.n_neighbors)
+    is_large = n_rows > _QUICK_SWEEPS_FROM
+    count = max(COUNTS[0 if is_large else 1], backend.n_neighbors)
     return backend._changed(n_predict_neighbors=count, n_gap_neighbors=count)
 
 
@@ -126,7 +148,7 @@ def _step(
     step = np.mean(ends, axis=0) - here
     step /= max(np.abs(step).max() / longest, 1)
     ratio = np.divide(step, last, out=np.zeros_like(step), where=last != 0)
-    more = (thresholds.STEP_STRETCH * (2 * ratio).clip(0, 1) * step).clip(-1, 1)
+    more = (_STEP_STRETCH * (2 * ratio).clip(0, 1) * step).clip(-1, 1)
     vector.set((here + step + more).clip(vector.lower, vector.upper))
     return step
 
@@ -136,12 +158,12 @@ def _for_learning(
 ) -> tuple[Problem, Batch, Backend]:
     """Not too many rows, and the backend that learns from them in the least time."""
     n_rows = problem.rows.count
-    is_map = problem.n_kernel_columns <= thresholds.MAP_COLUMNS
-    quick: Backend = Exact(max_iter=thresholds.STEP_ITERATIONS)
-    size = n_rows if backend._size is None and is_map else thresholds.EXACT_SWEEPS_UP_TO
+    is_map = problem.is_map
+    quick: Backend = Exact(max_iter=_STEP_ITERATIONS)
+    size = n_rows if backend._size is None and is_map else _EXACT_SWEEPS_UP_TO
     if n_rows > size and (is_map or isinstance(backend, Vecchia)):
-        quick = Vecchia(n_predict_neighbors=thresholds.NEIGHBOUR_COUNTS[0], pooling="equal")
-        size = thresholds.SWEPT_ROWS
+        quick = Vecchia(n_predict_neighbors=COUNTS[0], pooling="equal")
+        size = _SWEPT_ROWS
     if n_rows > size:
         rows = np.sort(np.random.default_rng([problem.seed, 11]).choice(n_rows, size, False))
         observed = observed.take(rows)
@@ -168,19 +190,17 @@ def _learn(problem: Problem, observed: Batch, backend: Backend, tick: Tick) -> _
     ep = Propagation(observed, problem.scaling.target, likelihood, own_noise)
     gaussian_noise = noise if given._conjugate else 0.0
     # Until the likelihood has learned its spread, a noise stands in for what it lacks.
-    first, choices = with_structure(
-        _of_sites(problem, ep.sites, None if free else gaussian_noise)[0]
-    )
-    prior, more_choices = start(backend, backend._learner(_pooled(first, backend), tick))
+    first = _of_sites(problem, ep.sites, None if free else gaussian_noise)[0]
+    prior, choices = start(backend._learner(_pooled(first, backend), tick))
     prior = replace(prior, pools=None)
     if free:
         prior = replace(prior, noise=prior.frozen().with_noise(0.0).noise)
 
-    tolerance = max(thresholds.SWEEP_TOLERANCE * len(observed.y), thresholds.LEAST_SWEEP_GAIN)
+    tolerance = max(_SWEEP_TOLERANCE * len(observed.y), _LEAST_SWEEP_GAIN)
     step = np.zeros(prior.vector(1).size)
     scores = []
     longest = _LONGEST_STEP_WITH_OUTLIERS if given._heavy_tailed else math.inf
-    for sweep in range(thresholds.MOST_LEARNING_SWEEPS):
+    for sweep in range(_MOST_LEARNING_SWEEPS):
         held = prior.frozen()
         learned_noise = float(held.noise.in_user_units())
         condition = _Conditioner(problem, held.kernel, learned_noise, backend)
@@ -196,24 +216,22 @@ def _learn(problem: Problem, observed: Batch, backend: Backend, tick: Tick) -> _
             ep.calm()
         if not prior.is_held:
             problems = _of_sites(problem, ep.sites, gaussian_noise)
-            n_turns = math.ceil(len(problems) / thresholds.CLASSES_A_STEP)
+            n_turns = math.ceil(len(problems) / _CLASSES_A_STEP)
             step = _step(prior, problems[sweep % n_turns :: n_turns], backend, step, tick, longest)
 
-    held = with_a_lengthscale_a_column(prior) if first.chooses_kernel else prior.frozen()
+    held = with_every_column(prior, first) if first.is_chosen else prior.frozen()
     if noise is None:
         noise = float(held.noise.in_user_units()) if given._conjugate else ep.own_noise
     bounds = prior.bounds_reached()
-    return _Hyperparameters(
-        held.kernel, noise, ep.likelihood, choices + more_choices, bounds, converged
-    )
+    return _Hyperparameters(held.kernel, noise, ep.likelihood, choices, bounds, converged)
 
 
 def _for_predictions(backend: Backend, swept: Backend, n_rows: int) -> Backend:
     """The user's settings, with what the sweeps have settled."""
     if not isinstance(backend, Vecchia):
         return swept
-    if n_rows > thresholds.QUICK_SWEEPS_FROM and backend.n_predict_neighbors is None:
-        return backend._changed(n_predict_neighbors=thresholds.NEIGHBOUR_COUNTS[1])
+    if n_rows > _QUICK_SWEEPS_FROM and backend.n_predict_neighbors is None:
+        return backend._changed(n_predict_neighbors=COUNTS[1])
     return backend
 
 
@@ -222,8 +240,6 @@ def fit_by_propagation(problem: Problem, observed: Batch, backend: Backend) -> F
     inner, target, n_rows = backend._for_sites(), problem.scaling.target, problem.rows.count
     first = Propagation(observed, target, problem.likelihood._started(Outcomes.of(observed)), 1.0)
     as_gaussian = _of_sites(problem, first.sites, 0.0)[0]
-    if isinstance(problem.kernel, str):
-        as_gaussian = as_gaussian.changed(kernel=None)
     require_able(inner, as_gaussian)
     backend._check(_pooled(as_gaussian, inner))
     with problem.progress.stage("Learning hyperparameters") as tick:
@@ -264,7 +280,7 @@ def _is_sharp(problem: Problem, raw: Rows) -> bool:
     likelihood, target = problem.likelihood, problem.scaling.target
     if likelihood._has_noise or likelihood._parameters:
         return False
-    sample = Outcomes.of(raw.sample(thresholds.PILOT_ROWS, problem.seed))
+    sample = Outcomes.of(raw.sample(PILOT_ROWS, problem.seed))
     _, variances = likelihood._pseudo_observations(sample, target)
     return bool(np.median(variances) < _SHARP_VARIANCE * target.variance_unit)
 
@@ -284,8 +300,8 @@ def _suits_minibatches(problem: Problem, raw: Rows, backend: Backend | None) -> 
         is_one_batch = problem.rows.count <= (backend.batch_size or Schedule.batch_size)
         is_for_ep = (is_one_batch and not are_better) or _is_sharp(problem, raw)
         return None if is_for_ep else "it was asked for"
-    is_map = problem.n_kernel_columns <= thresholds.MAP_COLUMNS
-    is_small = problem.rows.count <= thresholds.EXACT_SWEEPS_UP_TO
+    is_map = problem.is_map
+    is_small = problem.rows.count <= _EXACT_SWEEPS_UP_TO
     if is_map or is_small or not are_better or _is_sharp(problem, raw):
         return None
     return "so many rows in so many columns have no near neighbours"
@@ -303,10 +319,9 @@ def for_minibatches(problem: Problem, raw: Rows) -> Problem:
 def _propagate(problem: Problem, raw: Rows, backend: Backend | None) -> Fit:
     require_room(problem)
     if backend is not None:
-        problem = replace(problem, keeps_rows=backend._keeps_rows)
         return fit_by_propagation(problem, problem.scaling.of_inputs(raw.load()), backend)
-    is_map = problem.n_kernel_columns <= thresholds.MAP_COLUMNS
-    most = thresholds.EXACT_SWEEPS_UP_TO if is_map else thresholds.EXACT_UP_TO
+    is_map = problem.is_map
+    most = _EXACT_SWEEPS_UP_TO if is_map else EXACT_UP_TO
     if problem.rows.count <= most:
         return because(_propagate(problem, raw, Exact()), f"there are at most {most:,} rows")
     if is_map:
@@ -314,26 +329,23 @@ def _propagate(problem: Problem, raw: Rows, backend: Backend | None) -> Fit:
     return because(_propagate(problem, raw, SVGP()), "the rows have no near neighbours")
 
 
+def as_gaussian(problem: Problem, raw: Rows) -> Problem:
+    """The problem itself, or else that of rough latent values, on which a kernel can be chosen."""
+    likelihood = problem.likelihood
+    if likelihood._conjugate and not problem.is_censored:
+        return problem
+    # A noise stands in for any spread that the likelihood has yet to learn.
+    has_spread = likelihood._has_noise or likelihood._free_parameters(problem.optimize)
+    noise = problem.noise if likelihood._conjugate else None if has_spread else 0.0
+    return replace(for_minibatches(problem, raw), noise=noise, is_censored=False).as_gaussian()
+
+
 def fit_problem(problem: Problem, raw: Rows, backend: Backend | None) -> Fit:
     """Fit with these settings, or with None as "auto" does. `raw` are in the user's units."""
-    if backend is not None:
-        problem = backend._with_own_kernel(problem)
-    is_gaussian = problem.likelihood._conjugate and not problem.is_censored
-    reason = None if is_gaussian else _suits_minibatches(problem, raw, backend)
-    if reason is not None:
-        problem = for_minibatches(problem, raw)
-    elif not is_gaussian:
+    if problem.likelihood._conjugate and not problem.is_censored:
+        return fit_automatically(problem) if backend is None else fit_backend(problem, backend)
+    reason = _suits_minibatches(problem, raw, backend)
+    if reason is None:
         return _propagate(problem, raw, backend)
-    if backend is not None and isinstance(problem.kernel, str):
-        require_able(backend, replace(problem, kernel=None))
-    if isinstance(problem.kernel, str):
-        may_keep_rows = reason is None and not problem.rows.remote and has_room(problem)
-        problem = replace(problem, keeps_rows=backend._keeps_rows if backend else may_keep_rows)
-    problem, choices = with_structure(problem)
-    if backend is not None:
-        fit = fit_backend(problem, backend)
-    elif reason is not None:
-        fit = because(fit_backend(problem, SVGP()), reason)
-    else:
-        fit = fit_automatically(problem)
-    return replace(fit, choices=fit.choices + choices)
+    fit = fit_backend(for_minibatches(problem, raw), backend or SVGP())
+    return fit if backend else because(fit, reason)

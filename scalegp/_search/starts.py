@@ -13,14 +13,35 @@ from scipy.spatial import KDTree
 from torch import Tensor
 
 from scalegp._numerics.optimize import Trace
-from scalegp._search import thresholds
 from scalegp._table.rows import Batch
 from scalegp.backends import Vecchia
 from scalegp.backends._base import Learned, Learner
 from scalegp.backends._exact import ExactEvidence, maximise_exact
 from scalegp.backends._problem import Prior, Problem
 
+# An exact fit to this many rows takes a small part of a second.
+PILOT_ROWS = 400
+_PILOT_ITERATIONS = 30
+_PILOT_TOLERANCE = 0.5  # nats
 _MOST_ITERATIONS = 500
+# Starts range in steps from the median distance down to a few times the spacing of adjacent rows,
+# and at least to a tenth. These two are on the log scale.
+_SHORTENING_STEP = 1.2
+_LEAST_SHORTENING = -2.4
+_SPACINGS_A_LENGTHSCALE = 3.0
+_SPACING_ROWS = 5000
+# From a noise of 3% of y's variance, to 50%.
+_NOISE_SHIFTS = (0.0, 2.8)
+# The highest peak of a periodogram may be an overtone of the period, or an alias of it. Each is
+# tried as a sine and as a spikier shape.
+_PERIOD_FACTORS = (1, 2, 3, 4, 1 / 2, 1 / 3)
+_SHAPE_SHIFTS = (0.0, -0.9)
+# Half the mean squared difference of adjacent rows is at least the noise. A fit whose noise is
+# this many times larger has taken signal for noise, and starts again.
+_TOO_MUCH_NOISE = 1.5
+# How far, on the log scale, a pilot may lead towards "this column or this kernel does not matter".
+# The gradient vanishes out there, so the full fit could not come back.
+_REACH = 2.0
 
 
 @torch.no_grad()
@@ -28,10 +49,10 @@ def shortest_shift(prior: Prior, X: Tensor) -> float:
     """The change in every log length scale after which adjacent rows of X are still correlated."""
     points = np.unique(prior.covariance.coordinates(X).cpu().numpy(), axis=0)
     if len(points) < 2:
-        return thresholds.LEAST_SHORTENING
+        return _LEAST_SHORTENING
     distances, _ = KDTree(points).query(points[:: max(len(points) // 200, 1)], [2])
-    shift = math.log(thresholds.SPACINGS_A_LENGTHSCALE * np.median(distances))
-    return min(shift, thresholds.LEAST_SHORTENING)
+    shift = math.log(_SPACINGS_A_LENGTHSCALE * np.median(distances))
+    return min(shift, _LEAST_SHORTENING)
 
 
 def try_starts(
@@ -62,10 +83,10 @@ def try_starts(
     typical = np.where(guessed, vector.centre, current)
     vector.set(typical)
     shortest = shortest_shift(prior, X)
-    n_steps = math.ceil(-shortest / thresholds.SHORTENING_STEP)
+    n_steps = math.ceil(-shortest / _SHORTENING_STEP)
     scales = [shifted(typical, "lengthscale", by) for by in np.linspace(0, shortest, n_steps + 1)]
     if noise is None:
-        noises = thresholds.NOISE_SHIFTS
+        noises = _NOISE_SHIFTS
         starts = [current, *(shifted(start, "noise", by) for start in scales for by in noises)]
     else:
         starts = [np.where(vector.roles == "noise", math.log(noise), start) for start in scales]
@@ -74,7 +95,7 @@ def try_starts(
     # The peak of a periodogram may be a harmonic of the period, or a multiple of it.
     for place in np.flatnonzero(guessed & (vector.roles == "period")):
         starts = []
-        for factor, sharper in product(thresholds.PERIOD_FACTORS, thresholds.SHAPE_SHIFTS):
+        for factor, sharper in product(_PERIOD_FACTORS, _SHAPE_SHIFTS):
             starts.append(shifted(best, "shape", sharper))
             starts[-1][place] += math.log(factor)
         best = max(starts, key=score)
@@ -83,16 +104,14 @@ def try_starts(
 
 def _smaller_noise(prior: Prior, rows: Batch) -> float | None:
     """A noise to start again from, if adjacent rows agree too well for the one that was learned."""
-    if not prior.noise.free or prior.pools is not None or len(rows.y) < thresholds.RETRY_FROM:
+    if not prior.noise.free or prior.pools is not None or len(rows.y) < 2:
         return None
     X, y = rows.X.cpu().numpy(), rows.y.cpu().numpy()
-    if X.shape[1] > thresholds.MAP_COLUMNS:
-        return None
-    _, pairs = KDTree(X).query(X, 2)
+    _, pairs = KDTree(X).query(X[:PILOT_ROWS], 2)
     semivariance = np.mean(np.diff(y[pairs]) ** 2) / 2
-    if float(prior.noise().detach()) < thresholds.TOO_MUCH_NOISE * semivariance or not semivariance:
+    if float(prior.noise().detach()) < _TOO_MUCH_NOISE * semivariance or not semivariance:
         return None
-    return thresholds.RETRY_NOISE * semivariance
+    return semivariance / 10
 
 
 def second_try(
@@ -131,18 +150,18 @@ def _networks_held(prior: Prior) -> Iterator[None]:
 
 def _keep_within_reach(prior: Prior) -> None:
     """Pull back any length scale or variance that a pilot has all but switched off."""
-    vector = prior.vector(thresholds.PILOT_ROWS)
-    longest = np.where(vector.roles == "lengthscale", thresholds.LONGEST_AFTER_PILOT, np.inf)
-    faintest = np.where(vector.roles == "variance", thresholds.FAINTEST_AFTER_PILOT, -np.inf)
+    vector = prior.vector(PILOT_ROWS)
+    longest = np.where(vector.roles == "lengthscale", _REACH, np.inf)
+    faintest = np.where(vector.roles == "variance", -_REACH, -np.inf)
     vector.set(vector.centre + np.clip(vector.get() - vector.centre, faintest, longest))
 
 
-def fit_pilot(prior: Prior, problem: Problem, *, warm: bool = False) -> float:
+def fit_roughly(prior: Prior, problem: Problem, *, warm: bool = False) -> float:
     """Fit `prior` roughly to a few random rows, and return the objective reached.
 
     `warm` says that its current values are a good start.
     """
-    rows = problem.sample.take(slice(thresholds.PILOT_ROWS))
+    rows = problem.sample.take(slice(PILOT_ROWS))
     with _networks_held(prior):
         if prior.is_held:
             return 0.0
@@ -151,17 +170,21 @@ def fit_pilot(prior: Prior, problem: Problem, *, warm: bool = False) -> float:
             prior,
             rows,
             problem.checkpoint,
-            max_iter=thresholds.PILOT_ITERATIONS,
-            tolerance=thresholds.PILOT_TOLERANCE,
+            max_iter=_PILOT_ITERATIONS,
+            tolerance=_PILOT_TOLERANCE,
         )
         if warm:
-            trace = learn()
-        else:
-            evidence = ExactEvidence(prior, rows).value
-            try_starts(prior, rows.X, evidence)
-            trace = second_try(prior, learn(), rows, evidence, learn)
-        _keep_within_reach(prior)
-    return trace.history[-1]
+            return learn().history[-1]
+        evidence = ExactEvidence(prior, rows).value
+        try_starts(prior, rows.X, evidence)
+        return second_try(prior, learn(), rows, evidence, learn).history[-1]
+
+
+def fit_pilot(prior: Prior, problem: Problem, *, warm: bool = False) -> float:
+    """The same, as the start of a fit to more rows."""
+    objective = fit_roughly(prior, problem, warm=warm)
+    _keep_within_reach(prior)
+    return objective
 
 
 def fit_exactly(prior: Prior, problem: Problem) -> None:
@@ -176,22 +199,22 @@ def fit_exactly(prior: Prior, problem: Problem) -> None:
 
 def has_few_rows(problem: Problem) -> bool:
     """Whether a pilot would hold them all."""
-    return problem.rows.count <= thresholds.PILOT_ROWS
+    return problem.rows.count <= PILOT_ROWS
 
 
 def _closest_rows(problem: Problem) -> Batch:
     """Rows that are as closely spaced as any: all of them, or those around one."""
     data = problem.data
-    if len(data.y) <= thresholds.SPACING_ROWS:
+    if len(data.y) <= _SPACING_ROWS:
         return data
     distances = (data.X - problem.sample.X[0]).abs().amax(1)
-    return data.take(distances.topk(thresholds.SPACING_ROWS, largest=False).indices)
+    return data.take(distances.topk(_SPACING_ROWS, largest=False).indices)
 
 
 def try_starts_of(learner: Learner, prior: Prior) -> None:
     """`try_starts`, by the learner's own objective if that is fit for it."""
-    score = learner.start_score(prior)
-    if score is not None:
+    is_open = prior.vector(1).per_entry("guessed").any()
+    if is_open and (score := learner.start_score(prior)) is not None:
         try_starts(prior, _closest_rows(learner.problem).X, score)
 
 
@@ -205,7 +228,8 @@ def find_start(prior: Prior, learner: Learner) -> None:
         return
     if learner.is_slow(prior):
         fit_pilot(prior, problem)
-        if float(prior.noise().detach()) <= thresholds.MOSTLY_NOISE:
+        # One that took most of y for noise may have had too few rows.
+        if float(prior.noise().detach()) <= 0.5:
             return
     try_starts_of(learner, prior)
 
@@ -214,7 +238,7 @@ def learn_from(prior: Prior, learner: Learner) -> Learned:
     """Learn. A kernel that the user named gets a `second_try`, as a chosen one has had."""
     problem = learner.problem
     learned = learner.learn(prior)
-    started_afresh = problem.optimize and not (problem.chooses_kernel or problem.is_warm)
+    started_afresh = problem.optimize and not problem.is_warm
     if not started_afresh or _smaller_noise(prior, problem.sample) is None:
         return learned
     evidence = learner.start_score(prior)
@@ -226,7 +250,7 @@ def learn_from(prior: Prior, learner: Learner) -> Learned:
     return replace(learned, trace=trace)
 
 
-def _fit_roughly(prior: Prior, learner: Learner) -> float:
+def _fit_restart(prior: Prior, learner: Learner) -> float:
     """The objective reached: of all the rows if the backend keeps them, or else of a pilot's."""
     problem = learner.problem
     if has_few_rows(problem) or learner.start_score(prior) is None:
@@ -257,11 +281,11 @@ def best_of_restarts(prior: Prior, learner: Learner) -> list[str]:
     scores, ends = [], []
     for point in starts:
         vector.set(point)
-        scores.append(_fit_roughly(prior, learner))
+        scores.append(_fit_restart(prior, learner))
         ends.append(vector.get())
     best = int(np.nanargmax(scores))
     gain = scores[best] - scores[0]
-    if not gain > thresholds.PILOT_TOLERANCE:
+    if not gain > _PILOT_TOLERANCE:
         vector.set(own_start)
         return [f"None of {problem.n_restarts} random starts did better than the fit's own."]
     vector.set(ends[best])

@@ -226,6 +226,12 @@ def transformed_outputs(Y: np.ndarray, warps: list[Warp | None]) -> np.ndarray:
     return transformed
 
 
+def transformed_noises(Y: np.ndarray, known: np.ndarray, warps: list[Warp | None]) -> np.ndarray:
+    """The known noise variances (n, t) of Y (n, t), in the transformed units."""
+    columns = zip(warps, Y.T, known.T, strict=True)
+    return np.column_stack([warp.noise_var(y, one) if warp else one for warp, y, one in columns])
+
+
 @dataclass(frozen=True, eq=False)
 class OutputTable:
     """Rows in the user's units.

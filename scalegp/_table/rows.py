@@ -111,8 +111,8 @@ class Rows(ABC):
     ordered: bool = field(default=True, kw_only=True)
     # Whether any input was NaN as it was read.
     has_gaps: bool = field(default=False, kw_only=True)
-    # What `Summary.of` has found. A changed copy starts without.
-    summaries: dict[bool, Sums] = field(default_factory=dict, init=False, compare=False)
+    # What passes over the rows have found, by their purpose. A changed copy starts without.
+    summaries: dict[Any, Any] = field(default_factory=dict, init=False, compare=False)
 
     @property
     def is_streamed(self) -> bool:

@@ -3,13 +3,14 @@
 import math
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 import torch
 from scipy import special
 from torch import Tensor
 
+from scalegp._numerics.optimize import bisect
 from scalegp._runtime.devices import CPU, upload
 from scalegp._runtime.memory import chunk_rows
 from scalegp._table.encoding import Feature
@@ -22,7 +23,9 @@ _EASTINGS = LONGITUDES | {"x", "east", "easting"}
 _NORTHINGS = LATITUDES | {"y", "north", "northing"}
 Values = TypeVar("Values", Tensor, np.ndarray, float)
 # The square of its exponential is still finite.
-_LARGEST_LOG = 300.0
+LARGEST_LOG = 300.0
+# An unasked logarithm turns straight at this share of the least y.
+_KNEE_SHARE = 0.1
 _FEWEST_SPARE_ROWS = 10
 # A scale below this share of y's spread would cost the sums of squares their digits.
 _LEAST_SHARE = 1e-3
@@ -183,6 +186,32 @@ class Warp:
     """
 
     kind: str | float
+    # The least value that `inverse` gives.
+    floor: float = 0.0
+
+    @staticmethod
+    def unasked(kind: str, y: np.ndarray) -> "UnaskedWarp":
+        """A "sqrt" or a "log" for targets like y (n,), which holds the least of them."""
+        mean = float(y.mean())
+        if kind == "log":
+            return UnaskedWarp(kind, knee=_KNEE_SHARE * float(y.min()), slope=mean)
+        return UnaskedWarp(kind, knee=0.0, slope=2 * math.sqrt(mean))
+
+    @staticmethod
+    def named(name: str | float | None) -> "Warp | None":
+        """From a checked `transform=` that leaves nothing to choose."""
+        if isinstance(name, WarpName):
+            return name.warp
+        return None if name is None or name == "none" else Warp(name)
+
+    @property
+    def name(self) -> str | float:
+        """What `transform_` shows, and `named` takes."""
+        return self.kind
+
+    def widened(self, rows: Rows) -> Self:
+        """Ready to predict values like those of these raw rows."""
+        return self
 
     @property
     def power(self) -> float | None:
@@ -206,13 +235,17 @@ class Warp:
     def inverse(self, g: np.ndarray) -> np.ndarray:
         if self.power is not None:
             return g.clip(0) ** (1 / self.power)
-        return np.exp(g.clip(max=_LARGEST_LOG)) if self.is_exponential else special.expit(g)
+        return np.exp(g.clip(max=LARGEST_LOG)) if self.is_exponential else special.expit(g)
 
     def log_slope(self, y: np.ndarray) -> np.ndarray:
         """Of `forward`, for y strictly inside its range."""
         if self.power is not None:
             return np.log(self.power) + (self.power - 1) * np.log(y)
         return -np.log(y) if self.is_exponential else -np.log(y) - np.log1p(-y)
+
+    def noise_var(self, y: np.ndarray, known: np.ndarray) -> np.ndarray:
+        """The user's known noise variances of y, in the transformed units."""
+        return known
 
     def check(self, y: np.ndarray) -> None:
         if self.power is not None:
@@ -247,6 +280,76 @@ class Warp:
         """Check the rows. Returns the summed `log_slope` of exact ones, and how many are 0."""
         (totals,) = rows.map_add(self._totals, 2**15)
         return float(totals[0]), int(totals[1])
+
+
+class WarpName(str):
+    """The kind of an unasked transform, which as `transform=` brings back all its numbers."""
+
+    warp: "UnaskedWarp"
+
+
+@dataclass(frozen=True, kw_only=True)
+class UnaskedWarp(Warp):
+    """One that the fit chose. It takes any y, and 0 is an ordinary value.
+
+    Below y = `knee` it is a straight line, on which y rises by `slope` for each unit. That is its
+    slope at the mean of y. The tangent at the knee would make a vast outlier of any negative y.
+    """
+
+    knee: float
+    slope: float
+
+    @property
+    def name(self) -> WarpName:
+        name = WarpName(self.kind)
+        name.warp = self
+        return name
+
+    @property
+    def bend(self) -> float:
+        """The transformed knee."""
+        return math.log(self.knee) if self.is_exponential else 0.0
+
+    def widened(self, rows: Rows) -> Self:
+        least = -float(Summary.of(rows, geographic=False).target_extremes[0])
+        return replace(self, floor=min(self.floor, 2 * least))
+
+    def forward(self, y: np.ndarray) -> np.ndarray:
+        return super().forward(y.clip(self.knee)) + (y - self.knee).clip(max=0) / self.slope
+
+    def inverse(self, g: np.ndarray) -> np.ndarray:
+        if not self.is_exponential:
+            # A 0 must come back from rounding as 0, since the density leaps there.
+            g = g * (abs(g) > 1e-13 * self.slope)
+        straight = self.slope * (g - self.bend).clip(max=0)
+        return (super().inverse(g.clip(self.bend)) + straight).clip(self.floor)
+
+    def log_slope(self, y: np.ndarray) -> np.ndarray:
+        is_curved = y > self.knee
+        curved = super().log_slope(np.where(is_curved, y, 1.0))
+        return np.where(is_curved, curved, -math.log(self.slope))
+
+    def check(self, y: np.ndarray) -> None:
+        """Any y will do."""
+
+    def noise_var(self, y: np.ndarray, known: np.ndarray) -> np.ndarray:
+        """By the secant over two stds each way, as the tangent at a low y is far too steep."""
+        reach = 2 * np.sqrt(known)
+        return np.nan_to_num((self.forward(y + reach) - self.forward(y - reach)) / 4) ** 2
+
+    def known_noise(self, y: np.ndarray, noise_var: np.ndarray) -> np.ndarray:
+        """The opposite of `noise_var`."""
+        logs = bisect(lambda logs: self.noise_var(y, np.exp(logs)), noise_var, LARGEST_LOG)
+        return np.exp(logs) * (noise_var > 0)
+
+    def __call__(self, rows: Batch) -> Batch:
+        y = rows.y.numpy()
+        known = self.noise_var(y, rows.noise_var.numpy())
+        return rows._replace(y=torch.from_numpy(self.forward(y)), noise_var=torch.from_numpy(known))
+
+    def _totals(self, rows: Batch) -> Sums:
+        exact = rows.y[rows.filled("censored") == 0].numpy()
+        return (torch.from_numpy(np.array([self.log_slope(exact).sum(), 0])),)
 
 
 @dataclass(frozen=True)
@@ -302,6 +405,11 @@ class Scaling:
     def n_columns(self) -> int:
         """How many inputs it takes."""
         return len(self.centre) - 1 if self.geographic else len(self.centre)
+
+    @property
+    def stds(self) -> np.ndarray:
+        """Of each of those, in the user's units; or for a position on the globe, in km."""
+        return self.scale[-self.n_columns :].numpy()
 
     @property
     def n_own_columns(self) -> int:

@@ -90,8 +90,12 @@ class Trend:
             of_chunk = partial(_gram_by_leverage, self, rows.count)
             (precision,) = rows.map_add(of_chunk, chunk_rows(8 * len(self.mixing)))
             root = torch.linalg.cholesky(precision.cpu().inverse())
-            # A plane is least sure at the edges of the rows, where a log link would blow it up.
-            farthest = (self(rows.sample(2000, 0).X).cpu() @ root).square().sum(1).max()
+            # A plane is least sure in the corners of the rows' box, which a few rows may not
+            # reach, and where a log link would blow it up.
+            X = rows.sample(2000, 0).X
+            lowest, highest = X.aminmax(dim=0)
+            nearest_corners = torch.where((lowest + highest) / 2 < X, highest, lowest)
+            farthest = (self(nearest_corners).cpu() @ root).square().sum(1).max()
             root /= farthest.clamp(1, 4).sqrt()
         return Trend(self.mixing @ root * variance**0.5, self.axes, has_prior=True)
 

@@ -20,7 +20,7 @@ from scipy import special
 from scipy.optimize import minimize_scalar
 
 from scalegp._runtime.memory import spans
-from scalegp.likelihoods._predictive import Predictive
+from scalegp.likelihoods._predictive import SCORE_WEIGHTS, SCORES, Predictive
 
 # Knots at every score would make the density as noisy as their spacings.
 LEVELS = np.array([0.5, 0.8, 0.9, 0.95, 0.99, 0.999])
@@ -34,9 +34,6 @@ _LEAST_STEP = 1e-3
 _MOST_STRETCH = 1e4
 # A point lies wholly in a gap if its std exceeds the usual one by this share.
 _GAP_EXCESS = 0.25
-# The std and the CRPS are sums over the quantiles at these normal scores.
-_NODES = np.linspace(-4.5, 4.5, 25)
-_WEIGHTS = special.softmax(-(_NODES**2) / 2)
 _DRAWS_AT_ONCE = 2**14
 _ROUNDING = 1e-9  # keeps a whole number from being rounded up to the next
 
@@ -169,10 +166,8 @@ class CalibratedPredictive(Predictive):
 
     @cached_property
     def std(self) -> np.ndarray:
-        squares = (
-            w * (self._at_score(u) - self.mean) ** 2 for u, w in zip(_NODES, _WEIGHTS, strict=True)
-        )
-        return np.sqrt(sum(squares))
+        nodes = zip(SCORES, SCORE_WEIGHTS, strict=True)
+        return np.sqrt(sum(w * (self._at_score(u) - self.mean) ** 2 for u, w in nodes))
 
     def covariance(self, latent: np.ndarray) -> np.ndarray:
         """The correlations are those of the stretched distribution."""
@@ -206,14 +201,6 @@ class CalibratedPredictive(Predictive):
         steps = (self._mapped(up_to) - self._mapped(below))[is_step] / (up_to - below)[is_step]
         log_ratio[is_step] = np.log(steps.clip(1e-300))
         return self.stretched.log_density(y) + log_ratio
-
-    def crps(self, y: np.ndarray) -> np.ndarray:
-        """Twice the pinball loss, averaged over the levels (Gneiting and Ranjan, 2011)."""
-        total = np.zeros(len(y))
-        for u, weight in zip(_NODES, _WEIGHTS, strict=True):
-            error = y - self._at_score(u)
-            total += 2 * weight * error * (special.ndtr(u) - (error < 0))
-        return total
 
     def observe(self, latent: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Draws of the stretched distribution, each moved to the same quantile of this one."""

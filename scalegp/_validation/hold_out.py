@@ -79,7 +79,7 @@ def _places_repeat(places: np.ndarray) -> bool:
     return _FEWEST_SITES <= n_sites <= (1 - _REPEATING_SHARE) * len(places)
 
 
-def scope_of_single_rows(schema: Schema, X: np.ndarray) -> Scope:
+def scope_of_single_rows(schema: Schema, X: np.ndarray, has_groups: bool = False) -> Scope:
     """For leave-one-out, on a model whose training inputs are like X (n, d)."""
     has_time = schema.time_column is not None
     has_sites = bool(schema.place_columns) and _places_repeat(X[:, schema.place_columns])
@@ -89,10 +89,17 @@ def scope_of_single_rows(schema: Schema, X: np.ndarray) -> Scope:
     calls = []
     if has_sites:
         limits.append(
-            "Each row was predicted with the help of others at its place, so this speaks only for "
-            'known sites: for new ones, see loo(hold_out="sites").'
+            "The rows come in groups, and each was predicted with the help of others at its place, "
+            'so this speaks only for known sites: for new ones, see loo(hold_out="sites").'
         )
         calls.append('calibrate(hold_out="sites") for new sites')
+    elif has_groups:
+        limits.append(
+            "The rows come in groups of similar ones, and each was predicted with the help of its "
+            "group, so this speaks only for known groups: for new ones, see loo(hold_out=labels), "
+            "with a label such as the subject of each row."
+        )
+        calls.append("calibrate(hold_out=labels) for new groups")
     elif is_map:
         limits.append(
             "Each row was predicted from its closest neighbours, so this does not speak for gaps "

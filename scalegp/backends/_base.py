@@ -116,21 +116,16 @@ class Posterior(ABC):
         `rows` are some of the training rows; None stands for `training_rows`.
         """
 
-    def without(self, is_held: np.ndarray) -> tuple[Tensor, Tensor]:
-        """The latent mean and variance (n,) at each row, from the others but those that are held.
+    def without(self, folds: list[np.ndarray]) -> list[tuple[Tensor, Tensor]]:
+        """For each mask, the latent mean and variance (n,) at each row from the unmasked others.
 
-        It must keep its rows. Those that are not held may be predicted roughly.
+        It must keep its rows. Those that are not masked may be predicted roughly.
         """
-        rows = self.training_rows
-        assert rows is not None
-        held, kept = np.flatnonzero(is_held), np.flatnonzero(~is_held)
-        rest = rows.take(kept)
-        posterior = self.given(rest)
-        mean, variance = rows.y.clone(), rows.y.clone()
-        mean[kept], variance[kept] = posterior.leave_one_out(None)
-        variance[kept] -= self.prior.noise_of(rest)
-        mean[held], variance[held] = posterior.marginals(rows.X[held])
-        return mean, variance
+        raise NotImplementedError
+
+    def n_independent_errors(self) -> float:
+        """How many independent errors its leave-one-out errors are worth."""
+        return self.count
 
     @abstractmethod
     def coefficient_covariance(self) -> Tensor:
@@ -269,8 +264,9 @@ class Backend(BaseEstimator, ABC):
     """The settings of one method of inference."""
 
     name: ClassVar[str]
-    # It only records what a fit chose. The error bars are made above the backends.
+    # These only record what a fit chose. The error bars are made above the backends.
     error_bars: str | None = None
+    stretch: float = 1.0
     # Whether it holds every row in memory, and so can follow the finest detail in them.
     _keeps_rows: ClassVar[bool] = False
     # Whether it can solve for several outputs that depend on each other.

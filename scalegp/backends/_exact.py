@@ -26,6 +26,7 @@ from torch import Tensor
 
 from scalegp._bases.fourier import PriorPaths, normal_like
 from scalegp._numerics.linalg import (
+    SMALLEST_PIVOT,
     Array,
     add_diagonal,
     cholesky,
@@ -37,6 +38,7 @@ from scalegp._numerics.linalg import (
     namespace,
     solve_lower,
     solve_lower_transposed,
+    times_lower,
     try_cholesky,
 )
 from scalegp._numerics.optimize import Objective, Trace, fisher_scoring, lbfgs
@@ -75,6 +77,10 @@ _PROBE = 0.02
 _PROBED_ROWS = 500
 _MOST_PROBED = 40
 _MOST_NEWTON_STEPS = 25
+# The correlation of leave-one-out errors is measured among so many rows.
+_CORRELATED_ROWS = 300
+# In nats a row. It is 0.1% of the predictive std.
+_CHOSEN_TOLERANCE = 1e-3
 
 
 class TrendFit(NamedTuple):
@@ -201,6 +207,12 @@ class _Parts(NamedTuple):
     added: Tensor
 
 
+def _diagonal(inverse: Tensor, of_trend: Tensor) -> Tensor:
+    """Of the precision, from its roots."""
+    parts = spans(len(inverse), _BAND_ROWS[torch])
+    return sum((inverse[part].square().sum(0) for part in parts), -of_trend.square().sum(0))
+
+
 class DensePosterior(Posterior):
     """The exact posterior. It keeps the training rows and their n x n factor."""
 
@@ -219,7 +231,7 @@ class DensePosterior(Posterior):
         projection = torch.from_numpy(fit.projection).to(factor)
         self._basis, self._residual = projection[:, :-1], projection[:, -1]
         # `C^-1 (y - H beta)`, which weighs the training rows' covariances in the mean.
-        self._weights = solve_lower_transposed(factor, self._residual[:, None])[:, 0]
+        self.weights = solve_lower_transposed(factor, self._residual[:, None])[:, 0]
 
     @classmethod
     def condition(cls, prior: Prior, data: Batch) -> "DensePosterior":
@@ -235,7 +247,7 @@ class DensePosterior(Posterior):
         return self._mean(X, self.prior.covariance.matrix(X, self.data.X))
 
     def _mean(self, X: Tensor, cross: Tensor) -> Tensor:
-        return cross @ self._weights + self.prior.trend(X) @ self.coefficients
+        return cross @ self.weights + self.prior.trend(X) @ self.coefficients
 
     def _parts(self, X: Tensor) -> _Parts:
         shape = X.shape[:-1]
@@ -259,7 +271,7 @@ class DensePosterior(Posterior):
         if not (self.factor.is_cpu and covariance.takes_arrays):
             return None
         trend_root = invert_lower(self._trend_factor)
-        parts = self._weights, self.coefficients, trend_root, self._basis
+        parts = self.weights, self.coefficients, trend_root, self._basis
         return covariance.against(self.data.X.numpy()), tuple(part.numpy() for part in parts)
 
     def quick_marginals(self, X: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
@@ -288,7 +300,7 @@ class DensePosterior(Posterior):
             cross = summand.matrix(X, self.data.X)
             explained = solve_lower(self.factor, cross.T)
             added = self._basis.T @ explained
-            means.append(cross @ self._weights)
+            means.append(cross @ self.weights)
             variances.append(
                 summand.diagonal(X) - explained.square().sum(0) + added.square().sum(0)
             )
@@ -317,30 +329,61 @@ class DensePosterior(Posterior):
     def training_rows(self) -> Batch:
         return self.data
 
-    def leave_one_out(self, rows: Batch | None) -> tuple[Tensor, Tensor]:
-        """From the diagonal of `C^-1`, less what estimating the trend takes (Dubrule, 1983)."""
-        if rows is None:
+    def precision_roots(self, places: np.ndarray | None = None) -> tuple[Tensor, Tensor]:
+        """A and B, at these rows or at all, with `A'A - B'B` as in `_precision`."""
+        if places is None:
             require_dense(self.count, self.factor.device, copies=2)
-            places: slice | np.ndarray = slice(None)
             inverse = invert_lower(self.factor)
         else:
             require_dense(self.count, self.factor.device, copies=3)
-            places = places_of(rows, self.data)
-            # Only these rows' columns of `L^-1`.
             units = np.zeros((self.count, len(places)))
             units[places, np.arange(len(places))] = 1
             inverse = solve_lower(self.factor, torch.from_numpy(units).to(self.factor))
-        of_trend = (self._basis.T @ inverse).square().sum(0)
-        variance = 1 / (inverse.square_().sum(0) - of_trend)
-        return self.data.y[places] - self._weights[places] * variance, variance
+        return inverse, self._basis.T @ inverse
+
+    @cached_property
+    def _own_precisions(self) -> Tensor:
+        return _diagonal(*self.precision_roots())
+
+    def leave_one_out(self, rows: Batch | None) -> tuple[Tensor, Tensor]:
+        """From the diagonal of `C^-1`, less what estimating the trend takes (Dubrule, 1983)."""
+        if rows is None:
+            return self.data.y - self.weights / self._own_precisions, 1 / self._own_precisions
+        places = places_of(rows, self.data)
+        variance = 1 / _diagonal(*self.precision_roots(places))
+        return self.data.y[places] - self.weights[places] * variance, variance
+
+    def without(self, folds: list[np.ndarray]) -> list[tuple[Tensor, Tensor]]:
+        """By Schur complements of one precision matrix, as in `_elimination.py`."""
+        inverse, of_trend = self.precision_roots()
+        own = vars(self)["_own_precisions"] = _diagonal(inverse, of_trend)
+        noise = self.prior.noise_of(self.data) + self.jitter
+        found = []
+        for held in map(np.flatnonzero, folds):
+            band = times_lower(inverse[:, held].T, inverse) - of_trend[:, held].T @ of_trend
+            root = invert_lower(cholesky(band[:, held])[0])
+            side, whitened = root @ band, root @ self.weights[held]
+            variance = 1 / (own - side.square().sum(0)).clamp_min(SMALLEST_PIVOT * own)
+            errors = (self.weights - whitened @ side) * variance
+            errors[held], variance[held] = whitened @ root, root.square().sum(0)
+            found.append((self.data.y - errors, variance - noise))
+        return found
+
+    def n_independent_errors(self) -> float:
+        """`n^2 / |R|^2` (Satterthwaite, 1946). Their correlations R are those of the precision."""
+        places = np.random.default_rng(0).permutation(self.count)[:_CORRELATED_ROWS]
+        inverse, of_trend = self.precision_roots(places)
+        precision = inverse.T @ inverse - of_trend.T @ of_trend
+        squares = precision.square() / precision.diagonal().outer(precision.diagonal())
+        pairs = squares[tuple(np.triu_indices(len(places), 1))].nan_to_num().clamp(0, 1)
+        return self.count / (1 + (self.count - 1) * float(pairs.mean().nan_to_num()))
 
     def _precision(self) -> Precision:
         """`C^-1` less what estimating the trend takes, so that every fold estimates its own."""
-        inverse = invert_lower(self.factor)
-        of_trend = self._basis.T @ inverse
+        inverse, of_trend = self.precision_roots()
         matrix = mirror_lower(lower_product(inverse, inverse))
         matrix.addmm_(of_trend.T, of_trend, alpha=-1)
-        return Precision.of(np.arange(self.count), matrix, self._weights[:, None])
+        return Precision.of(np.arange(self.count), matrix, self.weights[:, None])
 
     def held_out(self, data: Batch, folds: Folds, predicted: np.ndarray) -> tuple[Tensor, Tensor]:
         require_dense(self.count, self.factor.device, copies=5)
@@ -469,8 +512,8 @@ class ExactLearner(Learner):
 
     def learn(self, prior: Prior) -> Learned:
         problem = self.problem
-        # Each of very many length scales creeps on for long, to no effect on the predictions.
-        loose = problem.tuning.wide_tolerance * problem.rows.count if problem.is_wide else None
+        # The search has left a chosen kernel near its optimum. What remains hardly moves the mean.
+        loose = _CHOSEN_TOLERANCE * problem.rows.count if problem.is_chosen else None
         if loose is None and (trace := self._by_newton(prior)):
             return Learned(prior, self._backend, trace)
         trace = maximise_exact(
@@ -493,13 +536,18 @@ class Exact(Backend):
         max_iter: The most L-BFGS iterations.
         error_bars: `"local"` if a fit chose those, so that its `backend_` reproduces it. The
             model's own `error_bars=` overrides this.
+        stretch: The factor on every std, by which a fit allowed for its hyperparameters' own
+            uncertainty. Its kernel and noise include it, and local error bars keep it.
     """
 
     name = "exact"
     _keeps_rows = True
 
-    def __init__(self, *, max_iter: int = 200, error_bars: str | None = None) -> None:
+    def __init__(
+        self, *, max_iter: int = 200, error_bars: str | None = None, stretch: float = 1.0
+    ) -> None:
         self.error_bars = error_bars
+        self.stretch = stretch
         self.max_iter = max_iter
 
     @property

@@ -29,6 +29,13 @@ _TYPICAL_NOISE = 0.03
 LEAST_LEARNED_NOISE = 1e-8
 # With so many degrees of freedom, the scatter within pools is a good start for the noise.
 _TELLING_SCATTER = 10
+# The scale of the hyperprior that ties the logs of a chosen kernel's length scales together.
+
+_TIE = 0.7
+# In more dimensions every point is far from the rows, and gaps are no separate matter.
+_MAP_AXES = 3
+# An axis that is this much shorter than the longest, in length scales, does not count.
+_IDLE_AXIS = 0.01
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,8 @@ class VecchiaTuning:
     # Judgement. The error of a fitted number goes as one over the root of these.
     rough_conditionals: int = 8000
     final_conditionals: int = 50_000
+    # A rough fit stops when less than this is left to gain, in nats a row.
+    rough_tolerance: float = 1e-4
     # On a CPU the torch route takes some fifty times as long for each.
     torch_thinning: int = 8
     # The variance of a fitted variance grows with the kurtosis, so beyond this the sample
@@ -80,13 +89,6 @@ class LowRankTuning:
 class Tuning:
     # Beyond twice a pilot's rows, one gradient costs as much as eight of the pilot's.
     exact_is_quick_up_to: int = 1000
-    # From so many columns of a table, the logs of the length scales are drawn towards each other,
-    # with this standard deviation. On ames's 82, free ones give an RMSE of 0.109, and tied ones
-    # 0.105 to 0.106 for any std from 0.3 to 0.7.
-    wide_from: int = 20
-    lengthscale_tie: float = 0.5
-    # Judgement, in nats a row. It is 0.1% of the predictive std.
-    wide_tolerance: float = 1e-3
     vecchia: VecchiaTuning = VecchiaTuning()
     low_rank: LowRankTuning = LowRankTuning()
 
@@ -224,7 +226,9 @@ class Problem:
         rows: In internal units.
         box: The lowest and the highest corner (d,) of a box that holds the rows.
         variance_scale: Of a half-normal prior on the kernel's variance, if it is finite.
-        kernel: The user's, or `None` to leave the choice to the fit.
+        kernel: The one to learn. Before the search, it may be `None` or one of its names.
+        is_chosen: Whether the fit chose it, and so ties its length scales together.
+        n_hidden: How many of its held hyperparameters were estimated from y.
         noise: The user's, in squared units of y, or `None` to learn it.
         optimize: Whether to learn the kernel's hyperparameters and any inducing points.
         n_restarts: How many random starts to try as well.
@@ -232,9 +236,7 @@ class Problem:
         warm_noise: An earlier fit's noise. If there is one, `kernel` is that fit's too.
         pools: Those whose means the `rows` are, if they are means.
         kernel_columns: The inputs of a kernel that the fit chooses, if not all of them.
-        is_table: Whether the inputs are the features of a table with dates, categories or gaps.
         is_censored: Whether any row may be.
-        keeps_rows: Whether the backend will, and so can give each level an effect of its own.
     """
 
     rows: Rows
@@ -245,6 +247,8 @@ class Problem:
     box: tuple[Tensor, Tensor] | None = None
     variance_scale: float = math.inf
     kernel: Any = None
+    is_chosen: bool = False
+    n_hidden: int = 0
     noise: float | None = None
     optimize: bool = True
     n_restarts: int = 0
@@ -252,9 +256,7 @@ class Problem:
     warm_noise: float | None = None
     pools: EvenPools | None = None
     kernel_columns: tuple[int, ...] | None = None
-    is_table: bool = False
     is_censored: bool = False
-    keeps_rows: bool = True
     seed: int = 0
     progress: Progress = field(default_factory=Progress)
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
@@ -266,10 +268,6 @@ class Problem:
     @property
     def is_warm(self) -> bool:
         return self.warm_noise is not None
-
-    @property
-    def chooses_kernel(self) -> bool:
-        return self.kernel is None and self.optimize
 
     @property
     def given_kernel(self) -> Any:
@@ -287,13 +285,17 @@ class Problem:
         return tuple(features[place].name for place in inputs) if features else inputs
 
     @property
-    def is_wide(self) -> bool:
-        """Whether it is a table of too many columns for each to have a free length scale."""
-        return self.is_table and self.n_kernel_columns >= self.tuning.wide_from
+    def columns(self) -> tuple[int, ...]:
+        """The inputs that a chosen kernel may read."""
+        return self.kernel_columns or tuple(range(self.scaling.n_columns))
 
-    @property
-    def n_kernel_columns(self) -> int:
-        return len(self.kernel_columns or range(self.scaling.n_columns))
+    @cached_property
+    def is_map(self) -> bool:
+        """Whether the kernel's first term sees so few dimensions that near rows tell the most."""
+        first, *_ = self.bind(self.given_kernel).covariance.summands()
+        extents = first.coordinates(self.sample.X).detach().std(0, correction=0)
+        n_axes = int((extents > _IDLE_AXIS * extents.max()).sum())
+        return n_axes - self.scaling.geographic <= _MAP_AXES
 
     @cached_property
     def data(self) -> Batch:
@@ -362,9 +364,9 @@ class Problem:
         noise = Positive(start, self._typical_noise, role="noise", free=learns_noise, unit=unit)
         noise.lower = math.log(least_noise)
         covariance = bind(kernel, context)
-        for parameter in covariance.parameters() if self.is_wide else ():
-            if parameter.role == "lengthscale" and parameter.value.numel() >= self.tuning.wide_from:
-                parameter.tie = self.tuning.lengthscale_tie
+        for parameter in covariance.parameters() if self.is_chosen else ():
+            if parameter.role in ("lengthscale", "shape") and parameter.value.numel() > 1:
+                parameter.tie = _TIE
         on_variance = None
         if self.variance_scale < math.inf:
             on_variance = VariancePrior(self.variance_scale, sample.X[:_VARIANCE_ROWS])

@@ -115,9 +115,9 @@ class Propagation:
     ) -> None:
         self._target = target
         self.outcomes = outcomes = Outcomes.of(rows)
-        self.likelihood = likelihood
+        self.likelihood = self._first_likelihood = likelihood
         self.own_noise = own_noise
-        self._first_values = likelihood.get_params() | {"noise": own_noise}
+        self._values = self._first_values = likelihood.get_params() | {"noise": own_noise}
         self.score = -np.inf
         self._score_of_sites = 0.0
         self.change = np.inf
@@ -159,14 +159,14 @@ class Propagation:
         unit = self._target.variance_unit
         ranges = {name: (n.least, n.most) for name, n in self.likelihood._parameters.items()}
         ranges["noise"] = (1e-8 * unit, 1e4 * unit)
-        values = self.likelihood.get_params() | {"noise": self.own_noise}
+        typical_y = float(np.abs(self.outcomes.y).mean()) or 1.0
 
         def at(logs: np.ndarray) -> tuple[Likelihood, float]:
-            changed = values | dict(zip(names, np.exp(logs).tolist(), strict=True))
-            noise = changed.pop("noise")
-            return type(self.likelihood)(**changed), noise
+            changed = dict(zip(names, np.exp(logs).tolist(), strict=True))
+            noise = changed.pop("noise", self.own_noise)
+            return self._first_likelihood._stepped(changed, typical_y), noise
 
-        start = np.log([values[name] for name in names])
+        start = np.log([self._values[name] for name in names])
         centre = np.log([self._first_values[name] for name in names])
 
         def loss(logs: np.ndarray) -> float:
@@ -178,6 +178,7 @@ class Propagation:
         bounds = zip((start - 1).clip(lower, upper), (start + 1).clip(lower, upper), strict=True)
         options = {"maxiter": _PARAMETER_ITERATIONS, "eps": 1e-5, "gtol": 1e-3}
         found = minimize(loss, start, method="L-BFGS-B", bounds=list(bounds), options=options)
+        self._values = dict(zip(names, np.exp(found.x), strict=True))
         self.likelihood, self.own_noise = at(found.x)
 
     def _log_evidence(self, functions: list[Pooled]) -> float:

@@ -33,8 +33,8 @@ from scalegp._numerics.linalg import cholesky_each, solve_lower
 from scalegp._numerics.parameters import as_tensor
 from scalegp._outputs.model import Group, SeveralOutputs
 from scalegp._runtime.memory import chunk_rows, require_matrix, spans
+from scalegp._search.local_scale import Shape
 from scalegp._table.schema import Schema
-from scalegp.likelihoods._predictive import WarpedPredictive
 from scalegp.likelihoods._quadrature import normal_rule
 
 # As a share of y's variance. BoTorch's own jitter and floors are absolute.
@@ -111,33 +111,45 @@ class _OfModel:
         covariance = torch.cat(covariances).reshape(*X.shape[:-1], set_size)
         target = self.model.target
         mean, covariance = target.inverse(mean).to(X), covariance.to(X) * target.variance_unit
-        noise = torch.full_like(mean, self.model.noise)
+        noise, gain = torch.full_like(mean, self.model.noise), np.ones(mean.shape)
         if not self.model.is_uniform:
             # The gradient holds the local error bars as they are at each point.
             variance = covariance.diagonal(dim1=-2, dim2=-1).clamp_min(0)
             points = features.detach().flatten(0, 1).cpu().numpy()
             at, spread = (one.detach().cpu().numpy().ravel() for one in (mean, variance))
-            shape = self.model.final_shape(spread, self.model.shape(points, at, spread))
+            local = self.model.shape(points, at, spread)
+            shape = self.model.final_shape(spread, local)
+            gain = self._gain(at, spread, local).reshape(mean.shape)
             stretch = mean.new_tensor(shape.latent_ratio).view_as(mean)
             covariance = covariance * stretch[..., None] * stretch[..., None, :]
             noise = noise * mean.new_tensor(shape.noise_ratio).view_as(mean) ** 2
-        noise = noise + self.model.mean_noise_var
+        noise = noise + self.model.latent_noise_var
         if self.model.likelihood._conjugate and self.model.warp is None:
             return Moments(mean, covariance, noise)
-        return _in_units_of_y(mean, covariance, partial(self._given_latent, noise.cpu().numpy()))
+        given_latent = partial(self._given_latent, noise.cpu().numpy(), gain)
+        return _in_units_of_y(mean, covariance, given_latent)
 
     def units(self) -> Tensor:
         """(1,), about the variance of the function in the units of y."""
         target = self.model.target
-        given_latent = partial(self._given_latent, np.full(1, self.model.noise))
+        given_latent = partial(self._given_latent, np.full(1, self.model.noise), np.ones(1))
         return _units(as_tensor([target.centre]), as_tensor([target.scale]), given_latent)
 
-    def _given_latent(self, noise: np.ndarray, f: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _gain(self, mean: np.ndarray, variance: np.ndarray, shape: Shape | None) -> np.ndarray:
+        """That of `FunctionPredictive`, from the stationary moments (n,)."""
+        function = self.model.function(self.model.observed(mean, variance, {}, shape))
+        return getattr(function, "gain", np.ones(len(mean)))
+
+    def _given_latent(
+        self, noise: np.ndarray, gain: np.ndarray, f: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
         known = np.broadcast_to(noise[..., None], f.shape).ravel()
         distribution = self.model.likelihood._predictive(f.ravel(), np.zeros(f.size), known, 1.0)
-        if self.model.warp is not None:
-            distribution = WarpedPredictive.of(distribution, self.model.warp)
-        return distribution.mean.reshape(f.shape), distribution.std.reshape(f.shape) ** 2
+        distribution = self.model.unwarped(distribution, np.array(self.model.mean_noise_var))
+        mean, std = (
+            gain[..., None] * one.reshape(f.shape) for one in (distribution.mean, distribution.std)
+        )
+        return mean + (1 - gain[..., None]) * getattr(self.model.warp, "floor", 0.0), std**2
 
     def _internal(self, sets: Tensor) -> tuple[Tensor, Tensor]:
         if sets.shape[1] > 1:
@@ -181,7 +193,9 @@ class _OfOutputs:
         pairs = zip(models, variances.reshape(-1, len(models)).T, strict=True)
         stretches = [model.final_shape(variance, None).latent_ratio for model, variance in pairs]
         stretch = np.column_stack(stretches)
-        noise = stretch**2 * [one.noise for one in models] + [one.mean_noise_var for one in models]
+        noise = stretch**2 * [one.noise for one in models] + [
+            one.latent_noise_var for one in models
+        ]
         ratio = mean.new_tensor(stretch.reshape(variances.shape))
         covariance = covariance * ratio[..., None] * ratio[..., None, :]
         mean, noise = mean.flatten(-2), noise.reshape(variances.shape)
@@ -192,7 +206,9 @@ class _OfOutputs:
             means, spreads = np.empty_like(f), np.empty_like(f)
             for place, model in enumerate(models):
                 own = slice(place, None, len(models))
-                found = _OfModel(model)._given_latent(noise[..., own], f[..., own, :])
+                one, at = _OfModel(model), mean[..., own].detach().cpu().numpy()
+                gain = one._gain(at.ravel(), variances[..., own].ravel(), None).reshape(at.shape)
+                found = one._given_latent(noise[..., own], gain, f[..., own, :])
                 means[..., own, :], spreads[..., own, :] = found
             return means, spreads
 

@@ -1,6 +1,8 @@
 """Covariance functions: hyperparameters in the user's units, combined with `+` and `*`."""
 
+from scalegp.kernels._anova import Anova
 from scalegp.kernels._categorical import Categorical
+from scalegp.kernels._clusters import Clusters
 from scalegp.kernels._dot_product import ArcCosine, Linear, Polynomial, Tanimoto
 from scalegp.kernels._kernel import GPyTorch, Kernel, Product, Sum
 from scalegp.kernels._outside import Deep
@@ -17,9 +19,11 @@ from scalegp.kernels._stationary import (
 
 __all__ = [
     "RBF",
+    "Anova",
     "ArcCosine",
     "Categorical",
     "Cauchy",
+    "Clusters",
     "Constant",
     "Deep",
     "GPyTorch",

@@ -156,6 +156,7 @@ class _OneColumn:
     place: int
     is_constant = False
     isotropic = False
+    input_map = None
 
     def __post_init__(self) -> None:
         self.inputs = self.whole.inputs[self.place : self.place + 1]

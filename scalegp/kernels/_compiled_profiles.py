@@ -1,7 +1,7 @@
 """The profiles of `_profiles.py` on SIMD vectors. Importing this module imports numba.
 
 Their argument s is a sum over the axes: the squared Euclidean distance, the L1 distance for the
-Laplacian family, and the dot product for the linear one.
+Laplacian and ANOVA families, and the dot product for the linear one.
 """
 
 from typing import Any
@@ -20,7 +20,7 @@ def axis_share(family: int, x: Any, z: Any) -> Any:
     if family == Family.LINEAR:
         return x * z
     gap = x - z
-    if family == Family.LAPLACIAN:
+    if family == Family.LAPLACIAN or family == Family.ANOVA:
         return simd.absolute(gap)
     return gap * gap
 
@@ -65,4 +65,7 @@ def correlation(family: int, alpha: float, s: Any) -> tuple[Any, Any, Any]:
         exponent = alpha * simd.minimum(s, 1.0)
         value = exp_neg(exponent)
         return value, zero, zero - exponent * value
+    if family == Family.ANOVA:
+        varying = alpha * exp_neg(s)
+        return varying + (1.0 - alpha), zero - varying, varying - alpha
     return s, broadcast(1.0), zero

@@ -28,6 +28,8 @@ from scalegp.kernels._profiles import Profile
 Pullback = Callable[[Array], list[tuple[Tensor, Array]]]
 # Covariances (q, n) between any inputs (q, d) and n fixed points.
 Cross = Callable[[Array], Array]
+# From standardised inputs (..., d) to those that a kernel reads in their place.
+InputMap = Callable[[Array], Array]
 
 
 class Direction(NamedTuple):
@@ -81,10 +83,14 @@ class Spectral(Factor, Protocol):
     Attributes:
         inputs: The internal columns that it reads.
         isotropic: Whether the distribution of a draw is the same in every direction.
+        input_map: Any map of the inputs, after which alone it is stationary.
     """
 
     inputs: Tensor
     isotropic: bool
+
+    @property
+    def input_map(self) -> InputMap | None: ...
 
     def draw(self, source: Independent) -> Tensor:
         """Draws (count, len(inputs)) from the spectral density at unit length scale."""
@@ -157,6 +163,7 @@ class Context:
         target: The internal variance that this kernel should explain.
         unit_variances: Whether missing variances are simply 1, as there is no y to explain.
         labelled: The columns that a `Categorical` part of the kernel reads.
+        input_map: Through which every part reads, as a `Clusters` part asks.
     """
 
     scaling: Scaling
@@ -167,6 +174,7 @@ class Context:
     target: float = 1.0
     unit_variances: bool = False
     labelled: frozenset[int] = frozenset()
+    input_map: InputMap | None = None
 
 
 class Covariance(ABC):
@@ -224,7 +232,8 @@ class Covariance(ABC):
         terms = self.terms()
         if terms is None or any(term.finite for term in terms):
             return None
-        return [list(term.stationary) for term in terms]
+        spectrum = [list(term.stationary) for term in terms]
+        return None if any(factor.input_map for term in spectrum for factor in term) else spectrum
 
     @property
     def n_parts(self) -> int:

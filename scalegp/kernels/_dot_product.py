@@ -32,11 +32,13 @@ _TYPICAL_ROWS = 200
 class Linear(Kernel):
     """`variance * x'z`: planes through the origin, whose slopes have that variance.
 
-    `fixed`, `columns` and `bounds` are as for `RBF`.
+    With `standardize`, x is each column less its training mean, over its standard deviation, so
+    that one variance suits columns in any units. The other arguments are those of `RBF`.
     """
 
     variance: float | None = None
     _: KW_ONLY
+    standardize: bool = False
     fixed: Names = ()
     columns: Columns = None
     bounds: Bounds = None
@@ -82,6 +84,8 @@ class _DotCovariance(Leaf):
     ) -> None:
         super().__init__(kernel, context, learnable, others)
         self.profile = profile
+        if getattr(kernel, "standardize", False):
+            self.centre, self.scale = torch.zeros_like(self.centre), torch.ones_like(self.scale)
         mean_square = float((self.centre.square() + self.scale.square()).sum())
         typical_dot = mean_square
         self._offset: Positive | None = None

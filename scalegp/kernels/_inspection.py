@@ -13,10 +13,13 @@ from scalegp.kernels._metric import StartingRotation
 from scalegp.kernels._outside import Deep
 
 _MOST_NAMED_COLUMNS = 3
+_MOST_PRINTED_ENTRIES = 9
 
 
 def short(value: Any) -> str:
     """A setting as text, with its numbers to four digits."""
+    if isinstance(value, np.ndarray) and value.ndim == 2 and value.size > _MOST_PRINTED_ENTRIES:
+        return f"<{len(value)} x {value.shape[1]}>"
     if isinstance(value, np.ndarray | list):
         return "[" + ", ".join(short(item) for item in value) + "]"
     if isinstance(value, tuple) and len(value) > 1:
@@ -88,8 +91,8 @@ def missing_hyperparameters(kernel: Any) -> set[str]:
     missing = {name for name, value in vars(kernel).items() if value is None}
     of_parts = map(missing_hyperparameters, vars(kernel).values())
     # An outside kernel says where its own numbers start.
-    optional = {"rotation", "columns", "bounds", "fixed", *getattr(kernel, "numbers", ())}
-    return missing.union(*of_parts) - optional
+    optional = {"rotation", "projection", "ranks", "columns", "bounds", "fixed"}
+    return missing.union(*of_parts) - optional.union(getattr(kernel, "numbers", ()))
 
 
 def summands(kernel: Any) -> list[Any]:
@@ -97,13 +100,17 @@ def summands(kernel: Any) -> list[Any]:
     return summands(kernel.k1) + summands(kernel.k2) if isinstance(kernel, Sum) else [kernel]
 
 
-def named_columns(kernel: Any) -> set[str]:
-    """The names in the `columns` of any part of a kernel."""
-    if isinstance(kernel, Sum | Product):
-        return named_columns(kernel.k1) | named_columns(kernel.k2)
-    columns = getattr(kernel, "columns", None)
-    listed = [columns] if isinstance(columns, str) or not np.iterable(columns) else columns
-    return {column for column in listed if isinstance(column, str)}
+def scaled(kernel: Any, factor: float) -> Any:
+    """A fitted kernel of our own, times a factor."""
+    if isinstance(kernel, Sum):
+        return scaled(kernel.k1, factor) + scaled(kernel.k2, factor)
+    if isinstance(kernel, Product):
+        return scaled(kernel.k1, factor) * kernel.k2
+    changed = copy.copy(kernel).set_params(variance=factor * kernel.variance)
+    if "variance" in (getattr(kernel, "bounds", None) or {}):
+        ends = tuple(end and factor * end for end in kernel.bounds["variance"])
+        changed.set_params(bounds=kernel.bounds | {"variance": ends})
+    return changed
 
 
 def _columns(kernel: Any, labels: Sequence[str]) -> str:

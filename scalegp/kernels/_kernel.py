@@ -17,7 +17,7 @@ from torch import Tensor
 from scalegp._numerics.parameters import Parameter, as_tensor
 from scalegp._runtime.memory import require_matrix
 from scalegp._table.scaling import Scaling
-from scalegp.kernels._covariance import Combined, Context, Covariance
+from scalegp.kernels._covariance import Combined, Context, Covariance, InputMap
 
 # Evaluating a GPyTorch kernel briefly changes both the kernel and process-wide settings.
 _lock = threading.RLock()
@@ -74,6 +74,10 @@ class Kernel(BaseEstimator):
         """The columns that it reads as labels, which the other parts of a kernel then pass over."""
         return frozenset()
 
+    def _input_map(self, context: Context) -> InputMap | None:
+        """Any through which all the parts of a kernel must read."""
+        return None
+
 
 def _refuse_unused_formula(kind: type) -> None:
     """Our own kernels run on formulas that a subclass cannot reach, some of them compiled."""
@@ -112,7 +116,8 @@ def bind(kernel: Any, context: Context) -> Covariance:
     """The covariance of one of our kernels, or of a GPyTorch kernel."""
     if isinstance(check_kernel(kernel), Kernel):
         labelled = context.labelled | kernel._labelled(context.scaling)
-        return kernel._bind(replace(context, labelled=labelled))
+        input_map = context.input_map or kernel._input_map(context)
+        return kernel._bind(replace(context, labelled=labelled, input_map=input_map))
     return BridgedCovariance(kernel, context)
 
 
@@ -129,9 +134,15 @@ class _Pair(Kernel):
         self.k1 = k1
         self.k2 = k2
 
+    @property
+    def _own_parts(self) -> list[Kernel]:
+        return [part for part in (self.k1, self.k2) if isinstance(part, Kernel)]
+
     def _labelled(self, scaling: Scaling) -> frozenset[int]:
-        parts = [part for part in (self.k1, self.k2) if isinstance(part, Kernel)]
-        return frozenset().union(*(part._labelled(scaling) for part in parts))
+        return frozenset().union(*(part._labelled(scaling) for part in self._own_parts))
+
+    def _input_map(self, context: Context) -> InputMap | None:
+        return next(filter(None, (part._input_map(context) for part in self._own_parts)), None)
 
 
 class Sum(_Pair):

@@ -18,8 +18,17 @@ from scalegp._numerics.parameters import BoundReached, Parameter, Positive, Role
 from scalegp._numerics.randomness import Independent
 from scalegp._runtime.devices import on_host
 from scalegp._table.scaling import Scaling
-from scalegp.kernels._covariance import Context, Covariance, Cross, Direction, Pullback, Term
+from scalegp.kernels._covariance import (
+    Context,
+    Covariance,
+    Cross,
+    Direction,
+    InputMap,
+    Pullback,
+    Term,
+)
 from scalegp.kernels._profiles import Profile, RadialMatrix, radial_matrix
+from scalegp.kernels._ranks import Ranks, quantiles_of
 
 Bounds = Mapping[str, tuple[ArrayLike | None, ArrayLike | None]] | None
 Names = str | tuple[str, ...] | list[str]
@@ -189,6 +198,8 @@ class Leaf(Covariance):
         owners: For each of `inputs`, its place in `columns`.
         on_globe: Whether it reads longitude and latitude.
         centre, scale: Of each of `inputs`, in the user's units.
+        n_axes: How many length scales it can have.
+        input_map: Any through which it reads its inputs, such as their ranks.
     """
 
     is_constant = False
@@ -221,6 +232,33 @@ class Leaf(Covariance):
         self._width = len(scaling.scale)
         self._reads_all = inputs == list(range(self._width))
         self._numbers: dict[str, Positive] = {}
+        self.n_axes = len(self.columns)
+        self._quantiles = self._checked_quantiles(context)
+        self.ranks = None if self._quantiles is None else self._ranks_at(self._quantiles, context)
+        self.input_map: InputMap | None = self.ranks or context.input_map
+
+    def _checked_quantiles(self, context: Context) -> np.ndarray | None:
+        """(K, columns), in the user's units."""
+        given = getattr(self.kernel, "ranks", None)
+        if given is None or given is False:
+            return None
+        if given is True and context.sample is not None:
+            return quantiles_of(context.scaling.decode(context.sample[0])[:, self.columns].numpy())
+        quantiles = np.asarray(given)
+        is_table = quantiles.dtype.kind in "iuf" and quantiles.shape[1:] == (len(self.columns),)
+        if not (is_table and np.isfinite(quantiles).all() and len(quantiles) > 1):
+            raise ValueError(
+                f"{self.name}'s ranks must be True, for a fit to find them, or a table of "
+                f"quantiles with {len(self.columns)} column(s), not {given!r}."
+            )
+        return np.sort(quantiles.astype(float), axis=0)
+
+    def _ranks_at(self, quantiles: np.ndarray, context: Context) -> Ranks | None:
+        """A position on the globe is never ranked."""
+        ranked = slice(3 * self.on_globe, None)
+        own = quantiles[:, self.owners[ranked].numpy()]
+        standardised = (own - self.centre[ranked].numpy()) / self.scale[ranked].numpy()
+        return Ranks.of(self.inputs[ranked], standardised, context.input_map) if own.size else None
 
     def _resolved_columns(self, context: Context) -> list[int]:
         own = list(range(context.scaling.n_own_columns))
@@ -278,7 +316,7 @@ class Leaf(Covariance):
     def _shaped(self, name: str, given: np.ndarray, per_column: bool) -> np.ndarray:
         """`given` as one number, or as one for each of the kernel's columns."""
         values = given
-        count = len(self.columns)
+        count = self.n_axes
         lacks_latitude = self.on_globe and count > 2 and values.shape == (count - 1,)
         if per_column and lacks_latitude:
             values = np.insert(values, self.columns.index(1), values[0])
@@ -301,6 +339,7 @@ class Leaf(Covariance):
 
     def selected(self, A: Array) -> Array:
         """The kernel's `inputs` among the columns of A (..., n, d), which may be A itself."""
+        A = A if self.input_map is None else self.input_map(A)
         return A if self._reads_all else A[..., self._input_places]
 
     def centred(self, A: Array) -> Array:
@@ -357,7 +396,8 @@ class Leaf(Covariance):
 
     def numbers(self) -> dict[str, Any]:
         """The current values of the kernel's attributes, in the user's units."""
-        return {name: number.in_user_units() for name, number in self._numbers.items()}
+        numbers = {name: number.in_user_units() for name, number in self._numbers.items()}
+        return numbers if self._quantiles is None else numbers | {"ranks": self._quantiles}
 
     def describe(self) -> Any:
         return clone(self.kernel).set_params(**self.numbers())

@@ -1,7 +1,9 @@
 """Length scales and rotations: the linear map under every stationary kernel.
 
-u = R x / lengthscale                with a given rotation R, or one that is learned rigidly u = (I
-+ T') (R x / lengthscale)   with a learned shear T, which is strictly lower triangular
+    u = R x / lengthscale                 with a given rotation or projection R, or a rigid one
+    u = (I + T') (R x / lengthscale)      with a learned shear T, which is strictly lower triangular
+
+A learned rotation is rigid where the axes must stay in place, and is otherwise a shear.
 """
 
 from itertools import product
@@ -61,13 +63,19 @@ class Metric(Leaf):
         self.isotropic = euclidean
         size = len(self.inputs)
         learned = isinstance(kernel.rotation, str) and kernel.rotation == "learn"
-        if self.on_globe and (kernel.rotation is not None or not euclidean):
+        projection = getattr(kernel, "projection", None)
+        self._is_projected = projection is not None
+        mixes_columns = kernel.rotation is not None or self._is_projected
+        if self.on_globe and (mixes_columns or not euclidean):
             raise ValueError(
                 "Longitude and latitude have one length scale in every direction, so with "
                 "geographic=True a kernel on them takes no rotation and cannot be Laplacian. "
                 "Use Matern(nu=0.5), or project the coordinates."
             )
         self._rotation = None if learned else self._checked_rotation(kernel.rotation, size)
+        if self._is_projected:
+            self._rotation = self._checked_projection(projection, size)
+            self.n_axes = len(self._rotation)
         shared = kernel.lengthscale is not None and np.size(kernel.lengthscale) == 1
         self._lengthscale = self.number(
             "lengthscale",
@@ -89,7 +97,7 @@ class Metric(Leaf):
             self._lengthscale.free and not shared and "lengthscale" not in self._bounds
         )
         self._sheared = euclidean and lengthscales_are_free and not context.rigid
-        self._only_scales = kernel.rotation is None and not self.on_globe
+        self._only_scales = not (mixes_columns or self.on_globe)
         self._held_mapping: Tensor | None = None
         if not context.learn and not self._only_scales:
             self._held_mapping = self.mapping()
@@ -109,15 +117,28 @@ class Metric(Leaf):
             )
         return as_tensor(matrix)
 
+    def _checked_projection(self, projection: Any, size: int) -> Tensor:
+        matrix = np.asarray(projection)
+        is_matrix = matrix.dtype.kind in "iuf" and matrix.shape[1:] == (size,)
+        is_valid = is_matrix and 0 < len(matrix) <= size and np.isfinite(matrix).all()
+        if not is_valid or self.kernel.rotation is not None:
+            raise ValueError(
+                f"{self.name}'s projection must be a matrix of {size} columns and at most as many "
+                f"rows, and takes the place of a rotation. It is {projection!r}."
+            )
+        return as_tensor(matrix)
+
     def _typical_lengthscale(self, context: Context, shared: bool) -> float | np.ndarray:
         """The median distance between rows, shared out by each axis's standard deviation."""
         assert context.sample is not None
         points = self.centred(context.sample[0])
-        if shared:
-            return median_distance(points)
-        deviation = self.scale
         if self._rotation is not None:
             points = points @ self._rotation.T
+        if shared or self._is_projected:
+            # The rows of a projection have their own lengths, which say how much each axis matters.
+            return np.full(() if shared else self.n_axes, median_distance(points))
+        deviation = self.scale
+        if self._rotation is not None:
             deviation = (self._rotation.square() @ deviation.square()).sqrt()
         typical = np.empty(len(self.columns))
         typical[self.owners.numpy()] = median_distance(points / deviation) * deviation.numpy()
@@ -144,7 +165,7 @@ class Metric(Leaf):
         return learned if self._rotation is None else learned @ self._rotation
 
     def mapping(self) -> Tensor:
-        """The matrix (k, k) that takes the standardised `inputs` to coordinates."""
+        """The matrix (inputs, axes) that takes the standardised `inputs` to coordinates."""
         if self._held_mapping is not None:
             return self._held_mapping
         lengthscale = self._lengthscale()
@@ -175,10 +196,11 @@ class Metric(Leaf):
             return self._mixing_directions()
         # Each length scale stretches its own axes and no others.
         log_lengthscale = self._lengthscale.value
+        owners = range(self.n_axes) if self._is_projected else self.owners.tolist()
         if log_lengthscale.ndim == 0:
-            return [Direction(-log_lengthscale, [(axis, axis) for axis in range(len(self.inputs))])]
+            return [Direction(-log_lengthscale, [(axis, axis) for axis in range(len(owners))])]
         pairs: dict[int, list[tuple[int, int]]] = {}
-        for axis, owner in enumerate(self.owners.tolist()):
+        for axis, owner in enumerate(owners):
             pairs.setdefault(owner, []).append((axis, axis))
         return [Direction(-log_lengthscale[owner], pairs[owner]) for owner in pairs]
 
@@ -197,7 +219,8 @@ class Metric(Leaf):
         return [Direction(mixing[pair], [pair]) for pair in pairs]
 
     def frequencies(self, draws: Tensor) -> Tensor:
-        return self.widen(draws @ self.mapping().T)
+        mapping = self.mapping()
+        return self.widen(draws[:, : mapping.shape[1]] @ mapping.T)
 
     def parameters(self) -> list[Parameter]:
         if self._learned_rotation is None:

@@ -39,7 +39,10 @@ _CLOSE = 1e-3
 
 
 class Family(IntEnum):
-    """The profiles that compiled code knows. A Matérn's number is twice its nu."""
+    """The profiles that compiled code knows.
+
+    A Matérn's number is twice its nu. `RATIONAL`, and all from `LABEL` on, have a shape parameter.
+    """
 
     GAUSSIAN = 0
     MATERN_1_2 = 1
@@ -51,6 +54,7 @@ class Family(IntEnum):
     LAPLACIAN = 9
     LINEAR = 10
     LABEL = 11
+    ANOVA = 12
 
 
 class Profile(ABC):
@@ -85,12 +89,12 @@ class Profile(ABC):
         return namespace(r).zeros_like(r)
 
 
-def _exp_neg(x: Array) -> Array:
+def exp_neg(x: Array) -> Array:
     """`exp(-x)`, through torch's `exp2`, which is 2 to 3 times as fast. Clamps `x` in place."""
     if isinstance(x, Tensor):
         return x.clamp_(max=_LARGEST_EXPONENT).mul(-_LOG2_E).exp2_()
     if x.size > _WORTH_TORCH:
-        return _exp_neg(torch.from_numpy(x)).numpy()
+        return exp_neg(torch.from_numpy(x)).numpy()
     return np.exp(-np.minimum(x, _LARGEST_EXPONENT, out=x))
 
 
@@ -110,7 +114,7 @@ class GaussianProfile(Profile):
     def __call__(self, r: Array, with_slope: bool = False) -> tuple[Array, Array | None]:
         r *= r
         r *= 0.5
-        value = _exp_neg(r)
+        value = exp_neg(r)
         return value, value
 
 
@@ -131,7 +135,7 @@ class MaternProfile(Profile):
     def __call__(self, r: Array, with_slope: bool = False) -> tuple[Array, Array | None]:
         if self.nu not in (0.5, 1.5, 2.5):
             return self._by_bessel_functions(r, with_slope)
-        exponential = _exp_neg(r)
+        exponential = exp_neg(r)
         if self.nu == 0.5:
             slope = _over_distance(exponential, r) if with_slope else None
             return exponential, slope
@@ -172,14 +176,14 @@ class RationalProfile(Profile):
         r /= 2 * self.alpha
         exponent = namespace(r).log1p(r)
         exponent *= self.alpha
-        value = _exp_neg(exponent)
+        value = exp_neg(exponent)
         slope = value / (1 + r) if with_slope else None
         return value, slope
 
     def by_alpha(self, r: Array) -> Array:
         excess = r * r / (2 * self.alpha)
         logarithm = namespace(r).log1p(excess)
-        return (excess / (1 + excess) - logarithm) * _exp_neg(self.alpha * logarithm)
+        return (excess / (1 + excess) - logarithm) * exp_neg(self.alpha * logarithm)
 
 
 @dataclass(frozen=True)
@@ -230,6 +234,18 @@ class LabelProfile(Profile):
 
     def __call__(self, r: Array, with_slope: bool = False) -> tuple[Array, Array | None]:
         return torch.exp(-self.alpha * r), None
+
+
+@dataclass(frozen=True)
+class AnovaProfile(Profile):
+    """`1 - alpha + alpha exp(-r)`, on one axis."""
+
+    alpha: float
+    distance = "cityblock"
+    family = Family.ANOVA
+
+    def __call__(self, r: Array, with_slope: bool = False) -> tuple[Array, Array | None]:
+        return 1 + self.alpha * torch.expm1(-r), None
 
 
 @dataclass(frozen=True)

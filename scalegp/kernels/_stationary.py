@@ -50,6 +50,8 @@ class Stationary(Kernel):
     variance: float | None = None
     _: KW_ONLY
     rotation: ArrayLike | str | None = None
+    projection: ArrayLike | None = None
+    ranks: ArrayLike | None = None
     fixed: Names = ()
     columns: Columns = None
     bounds: Bounds = None
@@ -63,6 +65,10 @@ class RBF(Stationary):
             or `None` gives each its own.
         variance: Of the function, in squared units of y.
         rotation: `None`, `"learn"`, or an orthogonal matrix R, applied before the length scales.
+        projection: In place of a rotation, a matrix (k, d) whose rows are the axes, with k <= d.
+            They then have a length scale each.
+        ranks: `True` moves each column most of the way to its normal score, which suits skewed
+            inputs. A fitted kernel holds the quantiles (K, d) that this took.
         fixed: The names of the hyperparameters to hold.
         columns: The inputs to use, by position or name. All by default.
         bounds: Ranges within which hyperparameters are learned, such as `{"lengthscale": (10,
@@ -70,7 +76,7 @@ class RBF(Stationary):
     """
 
     def _bind(self, context: Context) -> Covariance:
-        return _GaussianCovariance(self, context)
+        return GaussianCovariance(self, context)
 
 
 class Matern(Stationary):
@@ -87,18 +93,21 @@ class Matern(Stationary):
         variance: float | None = None,
         *,
         rotation: ArrayLike | str | None = None,
+        projection: ArrayLike | None = None,
+        ranks: ArrayLike | None = None,
         fixed: Names = (),
         columns: Columns = None,
         bounds: Bounds = None,
     ) -> None:
-        super().__init__(
-            lengthscale, variance, rotation=rotation, fixed=fixed, columns=columns, bounds=bounds
-        )
+        super().__init__(lengthscale, variance, fixed=fixed, columns=columns, bounds=bounds)
+        self.rotation = rotation
+        self.projection = projection
+        self.ranks = ranks
         self.nu = nu
 
     def _bind(self, context: Context) -> Covariance:
         if self.nu == math.inf:
-            return _GaussianCovariance(self, context, others=("nu",))
+            return GaussianCovariance(self, context, others=("nu",))
         if not isinstance(self.nu, Real) or not _ROUGHEST <= self.nu <= _SMOOTHEST:
             raise ValueError(
                 f"Matern's nu must be between {_ROUGHEST} and {_SMOOTHEST:g}, not {self.nu!r}. "
@@ -135,7 +144,7 @@ class Laplacian(Stationary):
         return _LaplacianCovariance(self, context, euclidean=False)
 
 
-class _GaussianCovariance(MetricCovariance):
+class GaussianCovariance(MetricCovariance):
     profile = GaussianProfile()
 
     def draw(self, source: Independent) -> Tensor:

@@ -16,11 +16,15 @@ from scalegp.likelihoods._quadrature import (
     Average,
     Normal,
     normal_density,
+    normal_rule,
     on_interval,
     tilt_from_guess,
 )
 
 _CDF_NODES = 32
+# So few do where the latent variance is below this share of an observation's own.
+_FEW_CDF_NODES = 6
+_NARROW = 0.05
 # In standard deviations of the latent value.
 _CDF_REACH = 6.0
 # NumPy draws no Poisson count at a far higher rate.
@@ -77,9 +81,16 @@ class Family(Linked):
             low, high = window.clip(-_CDF_REACH, _CDF_REACH)
             z, weights = on_interval(low, high, _CDF_NODES)
             weights = np.c_[special.ndtr(low), weights * normal_density(z), special.ndtr(-high)]
-            f = mean[:, None] + std[:, None] * np.c_[low, z, high]
-            given_f = self._tail(possible[:, None], f, exposure[:, None], upper=False)
-            return np.where(y < 0, 0.0, (weights * given_f).sum(1) / weights.sum(1))
+
+            def average(part: np.ndarray, z: np.ndarray, weights: np.ndarray) -> np.ndarray:
+                f = mean[part, None] + std[part, None] * z
+                given_f = self._tail(possible[part, None], f, exposure[part, None], upper=False)
+                return (weights * given_f).sum(1) / weights.sum(-1)
+
+            chances, wide = np.empty(len(y)), std**2 > _NARROW * np.minimum(variance, 1)
+            chances[wide] = average(wide, np.c_[low, z, high][wide], weights[wide])
+            chances[~wide] = average(~wide, *normal_rule(_FEW_CDF_NODES))
+            return np.where(y < 0, 0.0, chances)
 
         return cdf
 

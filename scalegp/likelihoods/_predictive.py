@@ -20,9 +20,12 @@ from scalegp._table.scaling import Warp
 from scalegp.likelihoods._quadrature import LOG_ROOT_2PI, normal_density, on_interval
 
 _MEHLER_TERMS = 16
-_WARP_NODES = 64
+WARP_NODES = 64
 # In standard deviations.
-_WARP_REACH = 8.0
+REACH = 8.0
+# Without a formula, a moment or the CRPS is a sum over the quantiles at these normal scores.
+SCORES = np.linspace(-4.5, 4.5, 25)
+SCORE_WEIGHTS = special.softmax(-(SCORES**2) / 2)
 
 # Takes values (m,), and the places (m,) of their distributions, to the chances of at most those.
 Cdf = Callable[[np.ndarray, np.ndarray], np.ndarray]
@@ -122,9 +125,16 @@ class Predictive(ABC):
     def log_density(self, y: np.ndarray) -> np.ndarray:
         """For counts, the log probability."""
 
-    @abstractmethod
     def crps(self, y: np.ndarray) -> np.ndarray:
-        """The continuous ranked probability score, in the units of y."""
+        """The continuous ranked probability score, in the units of y.
+
+        It is twice the pinball loss, averaged over the levels (Gneiting and Ranjan, 2011).
+        """
+        total = np.zeros(len(y))
+        for level, weight in zip(special.ndtr(SCORES), SCORE_WEIGHTS, strict=True):
+            error = y - self.quantile(level)
+            total += 2 * weight * error * (level - (error < 0))
+        return total
 
     @abstractmethod
     def observe(self, latent: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -250,7 +260,7 @@ class WarpedPredictive(Predictive):
     """Of `y = inverse(g)` under `transform=`, where `base` is the normal distribution of g.
 
     Quantiles and the density follow by a change of variable. Moments and the CRPS are integrals
-    over the standardised g, from where a power's inverse leaves 0.
+    over the standardised g, from where the inverse leaves its floor.
     """
 
     has_steps = True
@@ -264,37 +274,45 @@ class WarpedPredictive(Predictive):
 
     @property
     def support(self) -> tuple[float, float]:
-        return 0.0, self.warp.highest
+        return self.warp.floor, self.warp.highest
+
+    def inverse(self, g: np.ndarray) -> np.ndarray:
+        """The values (n, s) of y for those of g."""
+        return self.warp.inverse(g)
 
     def _standardised(self, y: np.ndarray) -> np.ndarray:
         with np.errstate(divide="ignore"):
             g = self.warp.forward(y.clip(*self.support))
         return (g - self.latent_mean) / self.base.scale
 
-    def _nodes(self, highest: PerRow = np.inf) -> tuple[np.ndarray, ...]:
-        """z, y and the weights, each (n, nodes), for y above 0 and z up to `highest`."""
-        std = self.base.scale
-        low = self._standardised(np.zeros(len(std))).clip(-_WARP_REACH, 30)
-        # The square of an exponential has its weight two stds further out.
-        high = low.clip(0) + _WARP_REACH + 2 * std.clip(max=12) * self.warp.is_exponential
-        z, weights = on_interval(low, np.minimum(high, highest), _WARP_NODES)
-        y = self.warp.inverse(self.latent_mean[:, None] + std[:, None] * z)
-        return z, y, weights * normal_density(z)
+    def _at(self, z: PerRow) -> np.ndarray:
+        """The opposite of `_standardised`."""
+        return self.inverse((self.latent_mean + z * self.base.scale)[:, None])[:, 0]
 
-    @cached_property
-    def _chance_of_zero(self) -> np.ndarray:
-        return self.cdf(np.zeros(len(self.latent_mean)))
+    @property
+    def _at_floor(self) -> np.ndarray:
+        return self._standardised(np.full(len(self.latent_mean), self.warp.floor))
+
+    def _nodes(self, highest: PerRow = np.inf) -> tuple[np.ndarray, ...]:
+        """z, y's height above its floor and the weights, each (n, nodes), for z up to `highest`."""
+        std = self.base.scale
+        low = self._at_floor.clip(-REACH, 30)
+        # The square of an exponential has its weight two stds further out.
+        high = low.clip(0) + REACH + 2 * std.clip(max=12) * self.warp.is_exponential
+        z, weights = on_interval(low, np.minimum(high, highest), WARP_NODES)
+        y = self.inverse(self.latent_mean[:, None] + std[:, None] * z)
+        return z, y - self.warp.floor, weights * normal_density(z)
 
     @cached_property
     def _moments(self) -> tuple[np.ndarray, np.ndarray]:
         means, variances = [], []
-        for part in spans(len(self.latent_mean), chunk_rows(4 * _WARP_NODES)):
+        for part in spans(len(self.latent_mean), chunk_rows(4 * WARP_NODES)):
             some = self.take(part)
             _, y, weights = some._nodes()
             mean = (weights * y).sum(1)
-            above_zero = (weights * (y - mean[:, None]) ** 2).sum(1)
-            means.append(mean)
-            variances.append(above_zero + some._chance_of_zero * mean**2)
+            above_floor = (weights * (y - mean[:, None]) ** 2).sum(1)
+            means.append(self.warp.floor + mean)
+            variances.append(above_floor + special.ndtr(some._at_floor) * mean**2)
         return np.concatenate(means), np.concatenate(variances)
 
     @property
@@ -315,31 +333,33 @@ class WarpedPredictive(Predictive):
         return covariance_of_functions(latent, self.base.scale, z, weights * y, self.std)
 
     def cdf(self, y: np.ndarray) -> np.ndarray:
-        return np.where(y < 0, 0.0, special.ndtr(self._standardised(y)))
+        return np.where(y < self.warp.floor, 0.0, special.ndtr(self._standardised(y)))
 
     def sf(self, y: np.ndarray) -> np.ndarray:
-        return np.where(y < 0, 1.0, special.ndtr(-self._standardised(y)))
+        return np.where(y < self.warp.floor, 1.0, special.ndtr(-self._standardised(y)))
 
     def chance_below(self, y: np.ndarray) -> np.ndarray:
-        return np.where(y > 0, self.cdf(y), 0.0)
+        return np.where(y > self.warp.floor, self.cdf(y), 0.0)
 
     def quantile(self, level: PerRow) -> np.ndarray:
-        return self.warp.inverse(self.latent_mean + special.ndtri(level) * self.base.scale)
+        return self._at(special.ndtri(level))
 
     def log_density(self, y: np.ndarray) -> np.ndarray:
         is_inside = (y > 0) & (y < self.warp.highest)
         inside = np.where(is_inside, y, 0.5)
         of_inside = self.base.log_density(self.warp.forward(inside)) + self.warp.log_slope(inside)
-        of_zero = special.log_ndtr(self._standardised(0 * inside))
+        of_zero = special.log_ndtr(self._at_floor)
         return np.where(is_inside, of_inside, np.where(y == 0, of_zero, -np.inf))
 
     def crps(self, y: np.ndarray) -> np.ndarray:
         """`E|Y - y| - E[Y (2 Phi(z) - 1)]`, where `|a| = a + 2 max(-a, 0)`."""
         _, below, weights = self._nodes(self._standardised(y))
-        shortfall = (weights * (y[:, None] - below)).sum(1) + self._chance_of_zero * y.clip(0)
+        height = y - self.warp.floor
+        shortfall = (weights * (height[:, None] - below)).sum(1)
+        shortfall += special.ndtr(self._at_floor) * height.clip(0)
         z, values, weights = self._nodes()
         half_spread = (weights * values * (2 * special.ndtr(z) - 1)).sum(1)
         return self.mean - y + 2 * shortfall - half_spread
 
     def observe(self, latent: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        return self.warp.inverse(self.base.observe(latent, rng))
+        return self.inverse(self.base.observe(latent, rng))

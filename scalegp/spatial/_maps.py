@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,6 +13,7 @@ from sklearn.base import clone
 from scalegp._estimator.classifier import GPClassifier
 from scalegp._estimator.regressor import GPRegressor, fitted_model
 from scalegp._estimator.statistics import Statistics
+from scalegp._model.sampling import SamplePaths
 from scalegp._runtime.arguments import check_count, draw_seed
 from scalegp._runtime.files import PathLike
 from scalegp._runtime.memory import TooLargeError, require_matrix, spans
@@ -90,8 +91,8 @@ def _simulations(
     def values(X: Any) -> list[np.ndarray]:
         if gp._output_names():
             return [gp.sample_y(X, n_samples, rng, latent=latent).swapaxes(1, 2)]
-        draws = gp.sample_paths(n_samples, rng)(X)
-        return [draws if latent else gp._fitted().observe(X.X, draws, rng)]
+        paths = cast(SamplePaths, gp.sample_paths(n_samples, rng))
+        return [paths(X) if latent else gp._fitted().observe(X.X, paths._latent(X.X), rng)]
 
     (layer,) = _layers(gp, {"simulation": "Simulated {}"})
     return Product([layer.over("sample", n_samples)], values)

@@ -26,6 +26,7 @@ from scalegp._runtime import arguments
 from scalegp._table import arrays
 from scalegp._table.opening import OutputTable, are_several, transformed_outputs
 from scalegp._table.scaling import named_north_first
+from scalegp.likelihoods._quadrature import normal_rule
 from scalegp.spatial._cells import Column, column_names, positions
 
 if TYPE_CHECKING:
@@ -36,6 +37,7 @@ _MOST_PAIRS = 2_000_000
 _PILOT_ROWS = 2000
 _MODEL_PAIRS_PER_BIN = 5000
 _MOST_OUTPUTS = 16
+_NODES = 32
 _HALF_SECTOR = math.radians(22.5)
 
 
@@ -138,7 +140,7 @@ def _model_of(gp: GPRegressor | None) -> _Model | None:
         return None
     has_several = isinstance(gp, GPRegressor) and gp._output_names()
     model = gp._record() if has_several else fitted_model(gp, "variogram")
-    likelihood = (model if isinstance(model, FittedModel) else model.models[0]).likelihood
+    likelihood = _each(model)[0].likelihood
     if not likelihood._identity_link:
         raise ValueError(
             f"A {type(likelihood).__name__} model describes log rates, not y. Leave out the model."
@@ -146,16 +148,22 @@ def _model_of(gp: GPRegressor | None) -> _Model | None:
     return model
 
 
+def _each(model: _Model) -> list[FittedModel]:
+    return model.models if isinstance(model, SeveralOutputs) else [model]
+
+
 def _residuals(table: OutputTable, model: _Model | None, inputs: np.ndarray) -> np.ndarray:
-    """(n, t), after any transform and about any trend of the model's."""
+    """(n, t), after any transform that was asked for, and about any trend of the model's."""
     if model is None:
         return table.Y
-    warps = model.warps if isinstance(model, SeveralOutputs) else [model.warp]
+    warps = [None if one.unasked else one.warp for one in _each(model)]
     names = model.names if isinstance(model, SeveralOutputs) else table.names
     is_reordered = set(names) == set(table.names) and names != table.names
     if len(warps) != len(table.names) or is_reordered:
         raise ValueError("y must have the model's outputs, in the same order.")
-    return transformed_outputs(table.Y, warps) - model.trend_at(inputs).reshape(table.Y.shape)
+    trends = zip(_each(model), model.trend_at(inputs).reshape(table.Y.shape).T, strict=True)
+    shown = [one.tangent.inverse(trend) for one, trend in trends]
+    return transformed_outputs(table.Y, warps) - np.column_stack(shown)
 
 
 @dataclass(frozen=True)
@@ -196,9 +204,19 @@ class _Design:
 
 
 def _expected(
-    model: _Model, inputs: np.ndarray, outputs: tuple[int, int], pairs: np.ndarray
+    model: _Model, inputs: np.ndarray, Y: np.ndarray, outputs: tuple[int, int], pairs: np.ndarray
 ) -> float:
-    return float(model.semivariances(inputs[pairs])[outputs])
+    """Beyond an unasked transform, each pair's normal difference lies about its own midpoint."""
+    semivariances = model.semivariances(inputs[pairs])
+    expected = semivariances[outputs]
+    z, weights = normal_rule(_NODES)
+    for output in outputs:
+        if warp := _each(model)[output].unasked:
+            middle = warp.forward(Y[pairs, output]).mean(1, keepdims=True)
+            half = z * np.sqrt(semivariances[output, output].clip(1e-300) / 2)
+            squares = (warp.inverse(middle + half) - warp.inverse(middle - half)) ** 2
+            expected *= np.sqrt(squares.mean(0) @ weights / (4 * half**2 @ weights))
+    return float(expected)
 
 
 def variogram(
@@ -250,7 +268,7 @@ def variogram(
     residuals = _residuals(table, fitted, inputs).T
     found = {}
     for first, second in combinations_with_replacement(range(len(residuals)), 2):
-        expected = partial(_expected, fitted, inputs, (first, second)) if fitted else None
+        expected = partial(_expected, fitted, inputs, table.Y, (first, second)) if fitted else None
         if one := design.of(residuals[first], residuals[second], expected):
             found[first, second] = one
     if not found:

@@ -14,6 +14,7 @@ from scalegp.backends._exact import ExactEvidence
 from scalegp.backends._lowrank.minibatch import full_objective
 from scalegp.kernels import (
     RBF,
+    Anova,
     Categorical,
     Cauchy,
     Constant,
@@ -35,6 +36,8 @@ STATIONARY = [
     Matern(2.5, rotation="learn"),
     Matern(1.8),
     RationalQuadratic(),
+    Anova(),
+    Anova(0.5, 0.3) * RBF(columns=0) + Anova(columns=1),
     Spherical(0.6) + Constant(),
     Cauchy() + Laplacian(columns=0),
     Periodic(0.7, columns=1) * RBF(),

@@ -17,6 +17,7 @@ from scalegp.backends._vecchia.kriging import Kriging
 from scalegp.backends._vecchia.neighbours import Neighbourhood
 from scalegp.kernels import (
     RBF,
+    Anova,
     Cauchy,
     Constant,
     Laplacian,
@@ -40,6 +41,8 @@ COMPILED = [
     Cauchy(),
     Laplacian(rotation="learn"),
     Spherical(0.3),
+    Anova(),
+    Anova(0.5, 0.3) * RBF(columns=0) + Anova(columns=1),
     RBF(0.5, rotation="learn"),
     RBF([0.3, 0.6], rotation="learn", fixed="rotation"),
     Matern(1.5, [0.3, 0.6], fixed=("lengthscale", "variance")),

@@ -95,7 +95,7 @@ def test_classes_are_fitted_predicted_scored_and_mapped():
 
 def test_several_targets_may_have_gaps():
     fit("--target zinc,lead --transform log,none")
-    expected = GPRegressor(transform=["log", None]).fit(X, TABLE[["zinc", "lead"]]).predict(X)
+    expected = GPRegressor(transform=["log", "none"]).fit(X, TABLE[["zinc", "lead"]]).predict(X)
     np.testing.assert_allclose(predicted()[["mean_zinc", "mean_lead"]], expected, 1e-4)
     reports = json.loads(run("evaluate model.sgp survey.csv --json").stdout)
     assert reports["lead"]["n_rows"] == TABLE.lead.count()

@@ -173,7 +173,7 @@ def test_a_worker_killed_in_mid_fit_changes_nothing(client, tmp_path):
 
 def test_a_worker_killed_while_it_sums_cells_changes_nothing(client, tmp_path, monkeypatch):
     monkeypatch.setattr(cluster, "_RESERVOIR_NUMBERS", 2**12)
-    monkeypatch.setattr("scalegp._search.thresholds.LOADED_UP_TO", 1000)
+    monkeypatch.setattr("scalegp._search.pooling.LOADED_UP_TO", 1000)
     hurt, whole = hurt_and_whole(Vecchia(pooling=0.1), tmp_path)
     assert not hurt._model.pseudo.keeps_rows
     points = INPUTS.to_numpy()[::100]

@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 
 from scalegp import GPRegressor, load
-from scalegp._search import thresholds
+from scalegp._search import pooling
 from scalegp._table import dask_rows, parquet, pools
 from scalegp.backends import SVGP, VFE, Vecchia
 from scalegp.kernels import Matern
@@ -39,7 +39,7 @@ def small_memory(monkeypatch):
     monkeypatch.setattr(parquet, "_RESERVOIR_NUMBERS", 2**17)
     monkeypatch.setattr(parquet, "_READ_NUMBERS", 2**15)
     monkeypatch.setattr(dask_rows, "_RESERVOIR_NUMBERS", 2**17)
-    monkeypatch.setattr(thresholds, "LOADED_UP_TO", 20_000)
+    monkeypatch.setattr(pooling, "LOADED_UP_TO", 20_000)
     with dask.config.set(scheduler="synchronous"):
         yield
 

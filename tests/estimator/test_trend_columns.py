@@ -29,7 +29,7 @@ def test_slopes_and_their_errors_are_those_of_generalised_least_squares(backend,
 
 def test_a_chosen_kernel_takes_the_other_columns(name):
     gp = GPRegressor(mean=["depth", "pH"], backend=small(name)).fit(TABLE, y)
-    assert list(gp.kernel_.columns) == [0, 3]
+    assert not any("depth" in term or "pH" in term for term in gp.term_names_)
     assert (np.abs(gp.trend_[1:] - [0.02, -30]) < 3 * gp.trend_std_[1:]).all()
     assert "depth 0.0" in gp.summary()
     assert np.abs(gp.predict(TABLE) - (y - noisy + wave(X))).mean() < 0.08

@@ -70,7 +70,7 @@ class Coin(extend.Likelihood):
         *(
             getattr(kernels, name)()
             for name in sorted(set(kernels.__all__) - {"Kernel", "Sum", "Product"})
-            if name not in ("Categorical", "Deep", "GPyTorch")
+            if name not in ("Categorical", "Clusters", "Deep", "GPyTorch")
         ),
     ],
     ids=repr,

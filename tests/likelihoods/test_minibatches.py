@@ -233,12 +233,15 @@ def test_counts_stream_from_dask_with_their_exposure(rng):
     assert_recovers(gp, truth, X, f)
 
 
+@pytest.mark.parametrize("batch_size", [None, 256], ids=["propagation", "minibatches"])
 @pytest.mark.parametrize("truth", [Gamma(8.0), Tweedie(1.2, 1.0)], ids=repr)
-def test_amounts_in_any_unit_give_the_same_fit(truth, rng):
+def test_amounts_in_any_unit_give_the_same_fit(truth, batch_size, rng):
     X, f = field(300, rng)
     y = drawn(truth, f, 1, rng)
-    gp = GPRegressor(RBF(), likelihood=truth.name, backend=FEW)
+    backend = SVGP(n_inducing=16, batch_size=batch_size)
+    gp = GPRegressor(RBF(), likelihood=truth.name, backend=backend)
     plain = gp.fit(X, y).predict(X[:50], True)
+    assert ("Expectation propagation" in gp.summary()) == (batch_size is None)
     for unit in (1e-18, 1e6):
         np.testing.assert_allclose(
             np.divide(gp.fit(X, unit * y).predict(X[:50], True), unit), plain, rtol=0.02

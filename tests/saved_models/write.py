@@ -54,7 +54,7 @@ def streamed():
     with (
         TemporaryDirectory() as folder,
         patch("scalegp._table.parquet._RESERVOIR_NUMBERS", 1),
-        patch("scalegp._search.thresholds.LOADED_UP_TO", 1),
+        patch("scalegp._search.pooling.LOADED_UP_TO", 1),
     ):
         pd.DataFrame(X, columns=QUERIES.columns).assign(y=y).to_parquet(f"{folder}/rows.parquet")
         return gp.fit(Parquet(folder, "y"))

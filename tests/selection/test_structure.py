@@ -7,7 +7,7 @@ from sklearn.base import clone
 
 from benchmarks import surveys
 from scalegp import GPClassifier, GPRegressor, load
-from scalegp._search.layout import find_cycles
+from scalegp._search.cycles import find_cycles
 from scalegp.kernels import RBF, Periodic
 from tests.helpers import assert_agree, held, wavy
 
@@ -49,16 +49,13 @@ def test_the_kernel_that_was_found_is_an_ordinary_one(series, tmp_path):
     assert clone(loaded).kernel == "auto"
 
 
-def test_one_kernel_says_that_it_leaves_a_cycle_out(series):
-    table, y, _ = series
-    assert 'cycle of about 365.2 in day. Try kernel="auto".' in words(GPRegressor().fit(table, y))
-
-
 @pytest.mark.parametrize("n_rows", [10, 300])
-def test_plain_rows_get_the_default_kernel(n_rows):
-    X, y = wavy(n_rows)
+def test_a_draw_of_one_matern_kernel_gets_one(n_rows):
+    X, _ = wavy(n_rows)
+    noisy = surveys.matern(1.5, 0.3)(X, X) + 0.01 * np.eye(n_rows)
+    y = np.random.default_rng(0).multivariate_normal(np.zeros(n_rows), noisy)
     gp = GPRegressor("auto").fit(X, y)
-    assert "One Matérn kernel" in words(gp)
+    assert gp.kernel_.lengthscale.shape == (2,)
     assert_agree(gp.predict(X), GPRegressor().fit(X, y).predict(X), 1e-8)
 
 

@@ -6,6 +6,7 @@ import pytest
 from benchmarks import surveys
 from scalegp import GPRegressor
 from scalegp.kernels import Matern
+from scalegp.kernels._inspection import summands
 
 
 def fitted(survey, **settings):
@@ -74,7 +75,7 @@ def test_ten_flagged_rows_in_many_fix_their_slope(rng):
 def test_more_runs_of_a_simulator_help():
     few, many = (surveys.borehole(np.random.default_rng(0), n_rows) for n_rows in (450, 1100))
     gp = fitted(many)
-    assert gp.kernel_.nu == np.inf
+    assert summands(gp.kernel_)[0].nu == np.inf
     assert error(many, gp) < 0.7 * error(few, fitted(few))
 
 
@@ -97,8 +98,9 @@ def test_one_hot_spot_on_a_small_map_is_not_drawn_out_into_a_stripe(rng):
     X = rng.uniform(size=(200, 2))
     y = np.sin(3 * X[:, 0]) + np.cos(3 * X[:, 1]) + 0.5 * rng.standard_normal(200)
     y[np.argsort(np.linalg.norm(X - 0.4, axis=1))[:2]] += 60
-    lengthscales = GPRegressor().fit(X, y).kernel_.lengthscale
-    assert lengthscales[0] == lengthscales[1]
+    kernel = GPRegressor().fit(X, y).kernel_
+    assert (kernel.nu, kernel.rotation) == (0.5, None)
+    assert kernel.lengthscale.max() < 3 * kernel.lengthscale.min()
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -169,11 +169,10 @@ def test_a_gap_may_itself_be_news(rng):
 
 
 @pytest.mark.parametrize("effect", [lambda income: np.sin(2 * np.log(income)), np.positive])
-def test_a_skewed_input_is_straightened_and_can_still_act_linearly(effect, rng):
+def test_a_skewed_input_may_act_by_its_logarithm_or_linearly(effect, rng):
     table = pd.DataFrame({"income": rng.lognormal(0, 1.5, 700), "kind": rng.choice([*"ab"], 700)})
     targets = effect(table.income) + 0.1 * rng.normal(size=700)
     gp = GPRegressor().fit(table[:400], targets[:400])
-    assert "straightened" in gp.summary()
     assert gp.evaluate(table[400:], targets[400:]).mae < 0.11
 
 

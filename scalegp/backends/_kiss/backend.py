@@ -242,7 +242,7 @@ class KISS(Backend):
         max_rank: The most directions in which variances are worked out. The mean does not
             depend on it. A fit warns if it is too low.
         max_iter: The most iterations of the optimiser.
-        error_bars: As for `Exact`.
+        error_bars, stretch: As for `Exact`.
     """
 
     name = "kiss"
@@ -257,11 +257,13 @@ class KISS(Backend):
         max_rank: int = 2048,
         max_iter: int = 200,
         error_bars: str | None = None,
+        stretch: float = 1.0,
     ) -> None:
         self.grid_size = grid_size
         self.max_rank = max_rank
         self.max_iter = max_iter
         self.error_bars = error_bars
+        self.stretch = stretch
 
     def _refusal(self, problem: Problem) -> str | None:
         axes = _axes(problem.bind(problem.given_kernel).covariance)

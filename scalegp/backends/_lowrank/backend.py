@@ -147,7 +147,7 @@ class LowRankLearner(Learner):
         problem, tuning = self.problem, self._tuning
         has_many_rows = problem.rows.count >= tuning.warm_up_from
         has_large_basis = self._backend._basis_size(problem) >= 2 * tuning.warm_up_size
-        starts_afresh = problem.optimize and not problem.is_warm
+        starts_afresh = problem.optimize and (problem.is_chosen or not problem.is_warm)
         can_shrink = self._backend._size is not None
         if not (has_many_rows and has_large_basis and starts_afresh and can_shrink):
             return

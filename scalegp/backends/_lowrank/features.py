@@ -33,7 +33,7 @@ class RFF(LowRank):
     Args:
         n_features: D, rounded up to an even number.
         method: How the frequencies are drawn, as for `scalegp.features.RandomFourier`.
-        max_iter, precision, error_bars: As for `VFE`.
+        max_iter, precision, error_bars, stretch: As for `VFE`.
     """
 
     name = "rff"
@@ -48,12 +48,14 @@ class RFF(LowRank):
         max_iter: int | None = None,
         precision: str = "auto",
         error_bars: str | None = None,
+        stretch: float = 1.0,
     ) -> None:
         self.n_features = n_features
         self.method = method
         self.max_iter = max_iter
         self.precision = precision
         self.error_bars = error_bars
+        self.stretch = stretch
 
     def _refusal(self, problem: Problem) -> str | None:
         if problem.bind(problem.given_kernel).covariance.spectrum() is None:
@@ -116,7 +118,7 @@ class Features(LowRank):
     Args:
         transformer: A copy is fitted to up to 100,000 rows of X, in their own units. It does not
             see y, or the error bars would be too narrow.
-        max_iter, precision, error_bars: As for `VFE`.
+        max_iter, precision, error_bars, stretch: As for `VFE`.
     """
 
     name = "features"
@@ -128,11 +130,13 @@ class Features(LowRank):
         max_iter: int | None = None,
         precision: str = "auto",
         error_bars: str | None = None,
+        stretch: float = 1.0,
     ) -> None:
         self.transformer = transformer
         self.max_iter = max_iter
         self.precision = precision
         self.error_bars = error_bars
+        self.stretch = stretch
 
     def _with_own_kernel(self, problem: Problem) -> Problem:
         if isinstance(problem.kernel, FeatureKernel):

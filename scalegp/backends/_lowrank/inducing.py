@@ -45,12 +45,14 @@ class Inducing(LowRank):
         max_iter: int | None = None,
         precision: str = "auto",
         error_bars: str | None = None,
+        stretch: float = 1.0,
     ) -> None:
         self.n_inducing = n_inducing
         self.inducing = inducing
         self.max_iter = max_iter
         self.precision = precision
         self.error_bars = error_bars
+        self.stretch = stretch
 
     def _basis_size(self, problem: Problem) -> int:
         self._require_counts("n_inducing")
@@ -131,7 +133,7 @@ class VFE(Inducing):
             and none beyond 50,000, where minibatches do the learning.
         precision: `"auto"` computes the bulk products of a large fit in float32 if a probe
             against float64 passes. `"float64"` never does.
-        error_bars: As for `Exact`.
+        error_bars, stretch: As for `Exact`.
     """
 
     name = "vfe"
@@ -155,7 +157,7 @@ class SVGP(Inducing):
     few natural-gradient passes.
 
     Args:
-        n_inducing, inducing, precision, error_bars: As for `VFE`.
+        n_inducing, inducing, precision, error_bars, stretch: As for `VFE`.
         batch_size: Rows per step. `None` is 2,048; with a likelihood that is not Gaussian it grows
             to 8,192 by a million rows.
         max_iter: The most steps. The fit stops earlier once the bound levels off.
@@ -176,6 +178,7 @@ class SVGP(Inducing):
         natural_rate: float = Schedule.natural_rate,
         precision: str = "auto",
         error_bars: str | None = None,
+        stretch: float = 1.0,
     ) -> None:
         super().__init__(
             n_inducing=n_inducing,
@@ -183,6 +186,7 @@ class SVGP(Inducing):
             max_iter=max_iter,
             precision=precision,
             error_bars=error_bars,
+            stretch=stretch,
         )
         self.batch_size = batch_size
         self.learning_rate = learning_rate

@@ -31,7 +31,6 @@ from scalegp.backends._vecchia.posterior import (
 
 _ROUGH_ITERATIONS = 15
 # A fit stops when less than this is left to gain, in nats a row.
-_ROUGH_TOLERANCE = 1e-4
 _FINAL_TOLERANCE = 1e-5
 # Or this share of the error of the estimates. On few rows, where steps are cheap, that is capped.
 _SHARE_OF_ERROR = 0.25
@@ -155,7 +154,8 @@ class VecchiaLearner(Learner):
     def fit_roughly(self, prior: Prior) -> float:
         """Fit with the neighbours as they stand, and return the objective."""
         conditionals = self.search(prior).conditionals
-        return self._maximise(prior, conditionals, _ROUGH_ITERATIONS, _ROUGH_TOLERANCE).history[-1]
+        tolerance = self._tuning.rough_tolerance
+        return self._maximise(prior, conditionals, _ROUGH_ITERATIONS, tolerance).history[-1]
 
     def settle(self, prior: Prior) -> None:
         """Alternate between rough fits and searches until the neighbours stay."""
@@ -209,7 +209,7 @@ class Vecchia(Backend):
             input wide. `"auto"` takes cells if noise hides all that varies within them, and
             otherwise equal rows. `"none"` pools none.
         max_iter: The most iterations of the optimiser.
-        error_bars: As for `Exact`.
+        error_bars, stretch: As for `Exact`.
     """
 
     name = "vecchia"
@@ -227,6 +227,7 @@ class Vecchia(Backend):
         pooling: str | float = "auto",
         max_iter: int = 200,
         error_bars: str | None = None,
+        stretch: float = 1.0,
     ) -> None:
         self.n_neighbors = n_neighbors
         self.n_predict_neighbors = n_predict_neighbors
@@ -236,6 +237,7 @@ class Vecchia(Backend):
         self.pooling = pooling
         self.max_iter = max_iter
         self.error_bars = error_bars
+        self.stretch = stretch
 
     @property
     def _pooling(self) -> str | float:

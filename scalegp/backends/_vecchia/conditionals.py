@@ -169,7 +169,7 @@ def fill(formula: Formula, blocks: Blocks, lower: Any) -> None:
                 for j in range(count):
                     value, slope, by_alpha = correlation(family, alpha, s[j])
                     slopes[j] = product[j] * slope
-                    if family == Family.RATIONAL or family == Family.LABEL:
+                    if family == Family.RATIONAL or family >= Family.LABEL:
                         by_alphas[j] = product[j] * by_alpha
                     product[j] *= value
                     values[j] = value

@@ -267,7 +267,10 @@ class VecchiaPosterior(Posterior):
         mean, variance = kriged_outside(estimator, self.kriging, by_slot, slots, self.width)
         return mean[order], variance[order]
 
-    def without(self, is_held: np.ndarray) -> tuple[Tensor, Tensor]:
+    def without(self, folds: list[np.ndarray]) -> list[tuple[Tensor, Tensor]]:
+        return [self._without(is_held) for is_held in folds]
+
+    def _without(self, is_held: np.ndarray) -> tuple[Tensor, Tensor]:
         rows = self.rows
         is_held = is_held[rows.order]
         mean, variance = rows.data.y.clone(), rows.data.y.clone()
