@@ -13,13 +13,11 @@ from sklearn.base import clone
 from sklearn.model_selection import train_test_split
 
 from scalegp._estimator.arguments import check_categorical
-from scalegp._estimator.regressor import GPRegressor, fit_quietly, fitted_model
+from scalegp._estimator.regressor import GPRegressor, fitted_model
 from scalegp._model.fit_warnings import fill_value_warnings
 from scalegp._model.fitted import FittedModel
 from scalegp._registry import resolve_backend
-from scalegp._runtime import arguments
 from scalegp._runtime.arguments import draw_seed
-from scalegp._table import arrays
 from scalegp._table.arrays import check_target
 from scalegp._table.opening import rows_as_fitted, training_cells
 from scalegp._table.rows import ArrayRows
@@ -28,6 +26,9 @@ from scalegp._table.schema import Encoded
 from scalegp.backends import VFE, Exact
 from scalegp.backends._base import Backend
 from scalegp.backends._problem import SAMPLE_ROWS
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _MOST_TEST_ROWS = 2000
 _MATRIX_ROWS = 1000
@@ -42,9 +43,6 @@ _SIZE_FACTORS = (1 / 8, 1 / 4, 1 / 2, 1, 2)
 _SMALLEST_SIZE = 8
 # A change in the held-out error below this share is not worth having.
 _NEGLIGIBLE = 0.02
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
 _FEWEST_ROWS = 20
 # Those that take any number of columns.
 _APPROXIMATIONS = ["rff", "fitc", "vfe", "svgp", "vecchia"]
@@ -102,7 +100,7 @@ class Subject:
         )
         if seed is not None:
             again.set_params(random_state=seed)
-        fit_quietly(again, Encoded(model.schema, self.X[:n_rows]), self.y[:n_rows])
+        again._fit_quietly(Encoded(model.schema, self.X[:n_rows]), self.y[:n_rows], {})
         return fitted_model(again, "diagnose")
 
 
@@ -361,7 +359,7 @@ def _fit_and_score(
     gp: GPRegressor, train: tuple[Any, Any], test: tuple[Any, Any]
 ) -> dict[str, Any]:
     start = time.perf_counter()
-    found = fit_quietly(gp, *train)
+    found = gp._fit_quietly(*train, {})
     fitted = time.perf_counter()
     report = gp.evaluate(*test)
     return {
@@ -404,8 +402,8 @@ def compare(
         geographic=model.geographic,
         categorical=check_categorical(model.categorical),
     )
-    y = arrays.check_target(y, len(inputs))
-    seed = arguments.draw_seed(random_state)
+    y = check_target(y, len(inputs))
+    seed = draw_seed(random_state)
     X, X_test, y, y_test = train_test_split(X, y, test_size=test_size, random_state=seed)
     if backends is None:
         # A backend without a size to set approximates nothing, and so cannot scale.

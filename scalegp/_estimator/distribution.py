@@ -41,7 +41,7 @@ class Distribution:
 
     def var(self) -> np.ndarray:
         """The square of `std`."""
-        return self._predictive.std**2
+        return self.std() ** 2
 
     def median(self) -> np.ndarray:
         """`ppf(0.5)`."""
@@ -105,7 +105,7 @@ class Distribution:
         return np.where(is_finite, found, np.where(values < 0, *limits))
 
 
-class Distributions:
+class Distributions(Distribution):
     """The same for t outputs, each by itself. Results and arguments are (..., n, t).
 
     An argument may also be one number, one for each output, or anything else that broadcasts.
@@ -136,23 +136,8 @@ class Distributions:
     def std(self) -> np.ndarray:
         return self._stacked(Distribution.std)
 
-    def var(self) -> np.ndarray:
-        return self._stacked(Distribution.var)
-
-    def median(self) -> np.ndarray:
-        return self._stacked(Distribution.median)
-
-    def cdf(self, y: ArrayLike) -> np.ndarray:
-        return self._stacked(Distribution.cdf, y)
-
-    def sf(self, y: ArrayLike) -> np.ndarray:
-        return self._stacked(Distribution.sf, y)
-
-    def logpdf(self, y: ArrayLike) -> np.ndarray:
-        return self._stacked(Distribution.logpdf, y)
-
-    def pdf(self, y: ArrayLike) -> np.ndarray:
-        return self._stacked(Distribution.pdf, y)
+    def _at(self, y: ArrayLike, function: _Function, limits: tuple[float, float]) -> np.ndarray:
+        return self._stacked(lambda one, values: one._at(values, function, limits), y)
 
     def ppf(self, q: ArrayLike) -> np.ndarray:
         return self._stacked(Distribution.ppf, q)

@@ -1,8 +1,10 @@
 """`GPRegressor`."""
 
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -12,7 +14,7 @@ from sklearn.base import RegressorMixin, clone
 from sklearn.utils import Tags
 
 from scalegp._estimator import several
-from scalegp._estimator.answers import Answer, Answers, OneOutput, answer_lazily
+from scalegp._estimator.answers import OneOutput
 from scalegp._estimator.arguments import (
     HiddenArgument,
     check_error_bars,
@@ -23,7 +25,7 @@ from scalegp._estimator.arguments import (
     params_with_hidden,
 )
 from scalegp._estimator.base import GPModel
-from scalegp._estimator.distribution import Distribution, Distributions
+from scalegp._estimator.distribution import Distribution
 from scalegp._model import assessment, sampling
 from scalegp._model.fitted import FittedModel
 from scalegp._model.preparation import Settings
@@ -34,13 +36,71 @@ from scalegp._runtime.devices import on_host, own_settings
 from scalegp._runtime.files import PathLike
 from scalegp._search.features import identifier_warnings
 from scalegp._table.arrays import given_extras, require_same_order
-from scalegp._table.dask_rows import is_dask
-from scalegp._table.opening import are_several, name_of, training_rows
+from scalegp._table.dask_rows import PERSIST, as_dask_array, is_dask, unordered_steps
+from scalegp._table.opening import are_several, dask_cells, name_of, training_rows
 from scalegp._table.rows import Extras, Rows
-from scalegp._table.schema import Schema
+from scalegp._table.schema import Encoded, Schema
 from scalegp.backends._base import Backend
 from scalegp.likelihoods._base import Likelihood
 from scalegp.sources import Parquet
+
+Answers = OneOutput | several.ManyOutputs
+# Takes inputs (q, d) and their extras, and gives one array (q, ...) or several.
+Answer = Callable[[Answers, Any, Extras], Any]
+
+
+def _mean_and_std(latent: bool, answers: Answers, X: Any, extras: Extras) -> Any:
+    distribution = answers.distribution(X, extras, latent)
+    return distribution.mean(), distribution.std()
+
+
+def _interval(level: float, answers: Answers, X: Any, extras: Extras) -> Any:
+    return answers.distribution(X, extras, latent=False).interval(level)
+
+
+def _answer_block(
+    X: np.ndarray, answers: Answers, answer: Answer, extras: Extras, n_arrays: int
+) -> np.ndarray:
+    """The results side by side, with a row for each of X."""
+    if not len(X):
+        return np.empty((0, n_arrays * math.prod(answers.shape)))
+    schema = answers.model.schema
+    cells = np.ma.filled(X.astype(float, copy=False), np.nan)
+    schema.check_part(cells)
+    found = answer(answers, Encoded(schema, schema.encode(cells)), extras)
+    return np.column_stack([found] if n_arrays == 1 else found)
+
+
+def _answer_lazily(answers: Answers, answer: Answer, X: Any, extras: Extras, n_arrays: int) -> Any:
+    """What `answer` would give for the whole of X, block by block."""
+    import dask
+
+    X = dask_cells(answers.model.schema, X)
+    if any(map(np.ndim, extras.values())):
+        raise ValueError(
+            "With a Dask collection, noise_var must be one number for all the rows, and so must "
+            "exposure."
+        )
+    array = as_dask_array(X)
+    if unordered_steps(array):
+        warnings.warn(
+            "A merge, shuffle or sort puts these rows in another order each time that they are "
+            f"computed, so the predictions will not line up with the frame. {PERSIST}",
+            stacklevel=4,
+        )
+    width = math.prod(answers.shape)
+    results = array.map_blocks(
+        _answer_block,
+        dask.delayed(answers, traverse=False),
+        answer,
+        dict(extras),
+        n_arrays,
+        chunks=(array.chunks[0], (n_arrays * width,)),
+        meta=np.empty((0, n_arrays * width)),
+    )
+    starts = range(0, n_arrays * width, width)
+    arrays = tuple(results[:, slice(at, at + width) if answers.shape else at] for at in starts)
+    return arrays[0] if n_arrays == 1 else arrays
 
 
 class GPRegressor(RegressorMixin, GPModel):
@@ -287,7 +347,7 @@ class GPRegressor(RegressorMixin, GPModel):
     def _answer(self, answer: Answer, X: Any, extras: Extras, n_arrays: int) -> Any:
         """For inputs in memory, or lazily for a Dask collection."""
         if is_dask(X):
-            return answer_lazily(self._answers(quietly=True), answer, X, extras, n_arrays)
+            return _answer_lazily(self._answers(quietly=True), answer, X, extras, n_arrays)
         return answer(self._answers(), X, extras)
 
     def predict(
@@ -312,7 +372,7 @@ class GPRegressor(RegressorMixin, GPModel):
         if return_cov:
             return self._answers().mean_and_covariance(X, extras, latent)
         if return_std:
-            return self._answer(lambda model, *at: model.mean_and_std(*at, latent), X, extras, 2)
+            return self._answer(partial(_mean_and_std, latent), X, extras, 2)
         return self._answer(lambda model, *at: model.mean(*at, latent), X, extras, 1)
 
     def predict_distribution(
@@ -322,7 +382,7 @@ class GPRegressor(RegressorMixin, GPModel):
         latent: bool = False,
         noise_var: ArrayLike | None = None,
         exposure: ArrayLike | None = None,
-    ) -> Distribution | Distributions:
+    ) -> Distribution:
         """The distribution of a new observation at each input (q, d), or with `latent` of f.
 
         It has SciPy's `mean()`, `std()`, `ppf(q)`, `cdf(y)`, `sf(y)`, `logpdf(y)` and
@@ -370,7 +430,7 @@ class GPRegressor(RegressorMixin, GPModel):
     ) -> tuple[np.ndarray, np.ndarray]:
         """`(lower, upper)`, each (q,): a new observation falls between with probability `level`."""
         level, extras = check_level(level), given_extras(noise_var=noise_var, exposure=exposure)
-        return self._answer(lambda model, *at: model.interval(*at, level), X, extras, 2)
+        return self._answer(partial(_interval, level), X, extras, 2)
 
     def sample_y(
         self,
@@ -515,8 +575,3 @@ def fitted_model(gp: object, what: str) -> FittedModel:
     if not isinstance(gp, GPRegressor):
         raise TypeError(f"{what} needs a fitted GPRegressor, not a {type(gp).__name__}.")
     return gp._fitted(what)
-
-
-def fit_quietly(gp: GPRegressor, X: Any, y: Any) -> list[Warning]:
-    """Fit, and return the warnings in place of raising them."""
-    return gp._fit_quietly(X, y, {})

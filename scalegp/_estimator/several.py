@@ -45,7 +45,7 @@ from scalegp._table.opening import (
 from scalegp._table.rows import Extras
 from scalegp._table.schema import Encoded, Schema
 from scalegp._validation.calibration import rows_needed
-from scalegp._validation.hold_out import ANY_ROWS, UNSEEN_ROWS
+from scalegp._validation.hold_out import ANY_ROWS, UNSEEN_ROWS, require_label_for_each
 from scalegp._validation.report import LEVEL, Report
 from scalegp.backends._base import Paths
 from scalegp.kernels._inspection import in_one_line
@@ -179,7 +179,7 @@ def _group_paths(model: SeveralOutputs, group: Group, draw: Paths, in_gaps: Any,
 
 
 @dataclass
-class ManyOutputs(answers.Answers):
+class ManyOutputs:
     """An output that stands alone is asked as `OneOutput` asks. The outputs are the second axis."""
 
     model: SeveralOutputs
@@ -200,6 +200,9 @@ class ManyOutputs(answers.Answers):
         features, each = self._checked(X, extras, latent)
         pairs = zip(self.model.models, self.model.predictives(features, each), strict=True)
         return Distributions([model.function(one) if latent else one for model, one in pairs])
+
+    def mean(self, X: Any, extras: Extras, latent: bool) -> np.ndarray:
+        return self.distribution(X, extras, latent).mean()
 
     def mean_and_covariance(
         self, X: Any, extras: Extras, latent: bool
@@ -363,11 +366,7 @@ class ManyOutputs(answers.Answers):
         rows = np.count_nonzero(measured[:, outputs], axis=1) > 0
         if np.ndim(hold_out) != 1:
             return rows, hold_out
-        if len(hold_out) != len(rows):
-            raise ValueError(
-                f"hold_out has {len(hold_out):,} labels for {len(rows):,} rows. Give one for each "
-                "training row in the order of fitting, or for each row of X if you pass it."
-            )
+        require_label_for_each(hold_out, len(rows))
         return rows, np.asarray(on_host(hold_out))[rows]
 
     def _left_out(

@@ -25,11 +25,11 @@ from scalegp._validation.calibration import (
 from scalegp._validation.hold_out import ANY_ROWS, UNSEEN_ROWS, Scope
 from scalegp._validation.report import LEVEL, Report
 from scalegp._validation.tally import (
-    ByLabel,
-    ByRegion,
-    BySpread,
     Grouping,
     Scored,
+    by_label,
+    by_region,
+    by_spread,
     report_of,
     tally,
 )
@@ -149,12 +149,12 @@ def require_order_for_labels(rows: Rows, labels: Any) -> None:
 
 def _groupings(model: FittedModel, X: np.ndarray, scored: Scored, groups: Any) -> list[Grouping]:
     if are_labels(groups) or groups not in (None, "spread", "region"):
-        return [ByLabel.of(groups, len(X))]
+        return [by_label(groups, len(X))]
     groupings: list[Grouping] = []
     if groups != "region":
-        groupings.append(BySpread.of(scored.width))
+        groupings.append(by_spread(scored.width))
     if groups != "spread":
-        groupings.append(ByRegion.of(X, model.schema.labels, _relevance(model, X)))
+        groupings.append(by_region(X, model.schema.labels, _relevance(model, X)))
     return groupings
 
 

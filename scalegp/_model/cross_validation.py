@@ -13,10 +13,9 @@ from scalegp._runtime.devices import serial_blas
 from scalegp._runtime.memory import require_matrix
 from scalegp._search.clusters import cluster_labels
 from scalegp._table.rows import ArrayRows, Batch, Extras, Rows, distinct_places_of, kept_sample
-from scalegp._validation.folds import predictable
 from scalegp._validation.hold_out import HoldOut, Scope, check_hold_out, scope_of_single_rows
 from scalegp._validation.report import Report
-from scalegp._validation.tally import ByLabel
+from scalegp._validation.tally import by_label
 from scalegp.backends._pseudo_observations import KEPT_ROWS
 from scalegp.likelihoods._base import Outcomes
 from scalegp.likelihoods._quadrature import Normal
@@ -133,24 +132,17 @@ def _in_folds(model: FittedModel, given: Rows | None, hold_out: HoldOut) -> Left
     if asked_for is not None and asked_for is not data:
         wanted = distinct_places_of(asked_for, data)
     X = model.scaling.decode(data.X).cpu().numpy()
-    folds = hold_out.folds(X, wanted)
-    is_scored = predictable(folds, wanted, model.prior.trend(data.X).cpu().numpy())
+    folds, is_scored, scope = hold_out.plan(X, wanted, model.prior.trend(data.X).cpu().numpy())
 
     scored = wanted[is_scored]
     predicted, order = np.unique(scored, return_inverse=True)
     latent = model.pseudo.held_out(data, folds, predicted)
-    n_unscored = len(wanted) - len(scored)
     rows = _in_user_units(model, data.take(scored), latent.take(order))
     if model.local is not None:
         # A new site has no errors of its own to go by.
         usable = model.local.errors.outside(folds, model.coordinates(X), scored)
         rows = rows._replace(shape=model.shape(rows.X, rows.mean, rows.variance, usable))
-    return LeftOut(
-        rows=rows,
-        is_scored=is_scored,
-        is_in_order=given is None or isinstance(given, ArrayRows),
-        scope=hold_out.scope.without_earliest(n_unscored) if n_unscored else hold_out.scope,
-    )
+    return LeftOut(rows, is_scored, given is None or isinstance(given, ArrayRows), scope)
 
 
 @torch.no_grad()
@@ -170,7 +162,7 @@ def leave_out(model: FittedModel, X: Any, y: Any, extras: Extras, hold_out: Any)
 def report_on(model: FittedModel, left_out: LeftOut, groups: Any) -> Report:
     """`groups` is the user's argument, whose labels go with the rows that were asked for."""
     if assessment.are_labels(groups):
-        ByLabel.of(groups, len(left_out.is_scored))  # checks their number
+        by_label(groups, len(left_out.is_scored))  # checks their number
         groups = np.asarray(groups)[left_out.is_scored]
     residuals = None
     if left_out.is_in_order:

@@ -318,12 +318,9 @@ class FittedModel:
         if self.warp is not None:
             self.warp.check(raw.y.numpy())
 
-    @property
-    def _fitted_local(self) -> LocalScale | None:
-        return None if self.local is None or self.local.is_calibrations else self.local
-
     def uncalibrated(self) -> "FittedModel":
-        return replace(self, calibration=None, local=self._fitted_local)
+        local = None if self.local is None or self.local.is_calibrations else self.local
+        return replace(self, calibration=None, local=local)
 
     def rows(self, X: Any, y: Any, extras: Extras, *, as_fitted: bool = False) -> Rows:
         """Observations of any kind that `fit` takes, checked and in the user's units.

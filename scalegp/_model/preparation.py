@@ -24,8 +24,8 @@ from scalegp._table.scaling import Extent, Scaling, Warp
 from scalegp._table.schema import Schema
 from scalegp._table.trend import Trend, TrendKind
 from scalegp.backends._base import Backend
-from scalegp.backends._problem import SAMPLE_ROWS, TUNING, Problem
-from scalegp.likelihoods._base import Likelihood, Outcomes, TrainingTargets
+from scalegp.backends._problem import SAMPLE_ROWS, TUNING, Prior, Problem
+from scalegp.likelihoods._base import Likelihood, ObservationModel, Outcomes, TrainingTargets
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,6 +97,17 @@ def with_features(scaling: Scaling, schema: Schema) -> Scaling:
     if schema.encoding is None:
         return scaling
     return replace(scaling, names=tuple(schema.labels), features=schema.features)
+
+
+def problem_like(prior: Prior, rows: Batch, likelihood: Likelihood, **settings: Any) -> Problem:
+    """Of internal rows, with the scaling and the trend of a prior that has been fitted."""
+    return Problem(
+        rows=ArrayRows.of(rows),
+        scaling=prior.scaling,
+        trend=prior.trend,
+        observations=ObservationModel(likelihood, prior.scaling.target),
+        **settings,
+    )
 
 
 def pose_problem(schema: Schema, raw: Rows, settings: Settings, checkpoint: Checkpoint) -> Problem:

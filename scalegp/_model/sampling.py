@@ -9,6 +9,7 @@ from torch import Tensor
 
 from scalegp._model.fitted import FittedModel, in_chunks
 from scalegp._model.gradient import tensor_features
+from scalegp._model.preparation import problem_like
 from scalegp._numerics.linalg import covariance_root
 from scalegp._numerics.parameters import as_tensor
 from scalegp._runtime.memory import require_matrix
@@ -17,11 +18,9 @@ from scalegp._search.routes import fit_by_propagation
 from scalegp._table.rows import ArrayRows
 from scalegp._table.scaling import Scaling, TargetTransform
 from scalegp.backends._base import Paths
-from scalegp.backends._problem import Problem
 from scalegp.kernels._covariance import Context
 from scalegp.kernels._inspection import missing_hyperparameters
 from scalegp.kernels._kernel import bind, check_kernel
-from scalegp.likelihoods._base import ObservationModel
 
 
 def require_hyperparameters(kernel: Any, what: str) -> None:
@@ -65,16 +64,8 @@ def evidence_under(model: FittedModel, kernel: Any, noise: float, seed: int) -> 
         )
     # Binding it apart from the rows gives a missing variance its 1.
     context = Context(model.scaling, unit=model.target.variance_unit)
-    problem = Problem(
-        rows=ArrayRows.of(rows),
-        scaling=model.scaling,
-        trend=model.prior.trend,
-        observations=ObservationModel(model.likelihood, model.target),
-        kernel=bind(kernel, context).describe(),
-        noise=noise,
-        optimize=False,
-        seed=seed,
-    )
+    held = {"kernel": bind(kernel, context).describe(), "noise": noise, "optimize": False}
+    problem = problem_like(model.prior, rows, model.likelihood, seed=seed, **held)
     if model.pseudo.is_gaussian:
         fit = fit_backend(problem, model.backend)
     else:

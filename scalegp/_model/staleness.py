@@ -6,13 +6,13 @@ from typing import Any
 
 from scipy.stats import binom
 
+from scalegp._model.preparation import problem_like
 from scalegp._search.starts import fit_exactly
 from scalegp._table.rows import ArrayRows, Batch, Rows, merged_sample
 from scalegp.backends._exact import ExactEvidence
-from scalegp.backends._problem import SAMPLE_ROWS, Prior, Problem
+from scalegp.backends._problem import SAMPLE_ROWS, Prior
 from scalegp.backends._pseudo_observations import PseudoObservations
 from scalegp.likelihoods import Gaussian
-from scalegp.likelihoods._base import ObservationModel
 
 # A look costs about as much as adding this many rows, so it waits for enough of them.
 _SAMPLE_ROWS = 300
@@ -37,14 +37,7 @@ def _undercoverage(n_covered: int, n_rows: int) -> str | None:
 
 
 def _poor_evidence(held: Prior, rows: Batch, kernel: Any, noise: Any) -> str | None:
-    problem = Problem(
-        rows=ArrayRows.of(rows),
-        scaling=held.scaling,
-        trend=held.trend,
-        observations=ObservationModel(Gaussian(), held.scaling.target),
-        kernel=kernel,
-        noise=noise,
-    )
+    problem = problem_like(held, rows, Gaussian(), kernel=kernel, noise=noise)
     fresh = problem.bind(problem.given_kernel)
     fit_exactly(fresh, problem)
     overfitting = fresh.vector(len(rows.y)).size  # as in Akaike's criterion

@@ -1,6 +1,6 @@
 """A group of related outputs, each of which is predicted from them all."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import InitVar, asdict, dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -10,8 +10,8 @@ from scipy.spatial import KDTree
 from torch import Tensor
 
 from scalegp._bases.basis import Basis
-from scalegp._model.fitted import FittedModel, require_finite
-from scalegp._model.preparation import with_features
+from scalegp._model.fitted import FittedModel, in_chunks, require_finite
+from scalegp._model.preparation import problem_like, with_features
 from scalegp._model.sampling import draws
 from scalegp._model.state import moved
 from scalegp._numerics.grid import label_rows
@@ -22,27 +22,24 @@ from scalegp._outputs.mixing import Cells
 from scalegp._outputs.model import (
     Group,
     GroupRows,
-    Moments,
     Term,
     as_correlation,
     identifying_axes,
     require_covariance,
 )
-from scalegp._runtime.devices import CPU, serial_blas
-from scalegp._runtime.memory import chunk_rows, spans
-from scalegp._table.rows import ArrayRows, Batch
+from scalegp._runtime.devices import CPU
+from scalegp._table.rows import Batch
 from scalegp._table.scaling import Scaling
 from scalegp._table.schema import Schema
 from scalegp._table.trend import Trend
 from scalegp._validation.folds import Folds
 from scalegp.backends import Vecchia
-from scalegp.backends._base import Backend, Paths
+from scalegp.backends._base import Backend, Paths, Posterior
 from scalegp.backends._exact import DensePosterior
 from scalegp.backends._lowrank.backend import LowRank
-from scalegp.backends._problem import Prior, Problem
+from scalegp.backends._problem import Prior
 from scalegp.backends._vecchia.posterior import require_neighbours
 from scalegp.likelihoods import Gaussian
-from scalegp.likelihoods._base import ObservationModel
 
 # In standard deviations of each input. A point this near a training row is that row.
 _SAME_ROW = 1e-9
@@ -128,6 +125,7 @@ class _Query(NamedTuple):
     noise: Tensor
 
 
+@dataclass(eq=False, repr=False)
 class CoKriging(Group):
     """At a training row, an output that was not measured is predicted for that very row.
 
@@ -137,29 +135,21 @@ class CoKriging(Group):
 
     kind = "cokriging"
 
-    def __init__(
-        self,
-        outputs: list[int],
-        schema: Schema,
-        scaling: Scaling,
-        trends: Trends,
-        prior: Coregionalisation,
-        cells: Cells,
-        backend: Backend,
-        seed: int,
-        saved_bases: list[dict[str, Any]] | None = None,
-    ) -> None:
-        self.outputs = outputs
-        self.scaling = scaling
-        self.backend = backend
+    outputs: list[int]
+    _schema: Schema
+    scaling: Scaling
+    _trends: Trends
+    _prior: Coregionalisation
+    _cells: Cells
+    backend: Backend
+    _seed: int
+    saved_bases: InitVar[list[dict[str, Any]] | None] = None
+
+    def __post_init__(self, saved_bases: list[dict[str, Any]] | None) -> None:
+        prior, cells, outputs = self._prior, self._cells, self.outputs
         self.kernels = prior.kernels * (len(outputs) // len(prior.kernels))
-        self.scales = trends.scales.numpy()
+        self.scales = self._trends.scales.numpy()
         self.noise_root = covariance_root(prior.noise).numpy().T * self.scales
-        self._schema = schema
-        self._trends = trends
-        self._prior = prior
-        self._cells = cells
-        self._seed = seed
         self._bases = self._make_bases(saved_bases)
         stack = self._stack(int(prior.noise.diagonal().argmax()), np.zeros(len(cells.X)))
         self._posterior = self._given(stack)
@@ -176,13 +166,8 @@ class CoKriging(Group):
         if saved is not None:
             return [backend._restore_basis(*pair) for pair in zip(priors, saved, strict=True)]
         X = self._cells.X
-        problem = Problem(
-            rows=ArrayRows.of(Batch(X, X[:, 0], 0 * X[:, 0])),
-            scaling=self.scaling,
-            trend=priors[0].trend,
-            observations=ObservationModel(Gaussian(), self.scaling.target),
-            seed=self._seed,
-        )
+        rows = Batch(X, X[:, 0], 0 * X[:, 0])
+        problem = problem_like(priors[0], rows, Gaussian(), seed=self._seed)
         return [backend._held(problem, prior).at(torch.float64).basis for prior in priors]
 
     def _stack(self, first: int, apart: np.ndarray) -> stacking.Stack:
@@ -190,7 +175,7 @@ class CoKriging(Group):
         return stacking.Stack.of(self._cells, loadings, noise, first, apart)
 
     @torch.no_grad()
-    def _given(self, stack: stacking.Stack) -> stacking.Stacked:
+    def _given(self, stack: stacking.Stack) -> Posterior | stacking.NearestOfEach:
         n_trend = self._trends.roots.shape[-1]
         prior = stacking.stacked_prior(
             self._prior.kernels, self.scaling, self._schema.features, (len(self.outputs), n_trend)
@@ -268,19 +253,14 @@ class CoKriging(Group):
     def joint_at(self, points: Tensor) -> tuple[Tensor, Tensor]:
         return self._joint(points, self._plain_query(points))
 
-    @torch.no_grad()
-    def moments(self, X: np.ndarray) -> Moments:
-        results = np.empty((3, len(X), len(self.outputs)))
-        with serial_blas():
-            for part in spans(len(X), chunk_rows(self.width, self.scaling.device)):
-                points = self.scaling.encode(as_tensor(X[part]))
-                query = self._query(points)
-                noise = query.noise.diagonal(dim1=1, dim2=2) / self._prior.noise.diagonal().to(
-                    points
-                )
-                results[:, part] = torch.stack([*self._marginals(points, query), noise]).cpu()
-        require_finite(results)
-        return Moments(results[0], *results[1:].clip(0))
+    def moments(self, X: np.ndarray) -> tuple[np.ndarray, ...]:
+        def at(points: Tensor) -> Tensor:
+            query = self._query(points)
+            noise = query.noise.diagonal(dim1=1, dim2=2) / self._prior.noise.diagonal().to(points)
+            return torch.stack([*self._marginals(points, query), noise], 1)
+
+        results = in_chunks(at, X, self.scaling, self.width).swapaxes(0, 1)
+        return results[0], *results[1:].clip(0)
 
     @torch.no_grad()
     def _covariance(self, X: np.ndarray) -> np.ndarray:
@@ -360,9 +340,7 @@ class CoKriging(Group):
     def with_rows(self, rows: GroupRows) -> "CoKriging":
         new = self._trends.cells(self.scaling.encode(as_tensor(rows.X)), rows.Y, rows.known)
         cells = Cells(*map(torch.cat, zip(self._cells, new, strict=True)))
-        held = self.outputs, self._schema, self.scaling, self._trends, self._prior
-        bases = [basis.state() for basis in self._bases]
-        return CoKriging(*held, cells, self.backend, self._seed, bases)
+        return replace(self, _cells=cells, saved_bases=[basis.state() for basis in self._bases])
 
     def state(self) -> dict[str, Any]:
         return {

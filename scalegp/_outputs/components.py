@@ -23,7 +23,6 @@ from scalegp._numerics.parameters import as_tensor
 from scalegp._outputs.model import (
     Group,
     GroupRows,
-    Moments,
     Term,
     as_correlation,
     mixed_draws,
@@ -70,12 +69,6 @@ class Band:
     loadings: np.ndarray
     variances: np.ndarray
     pulls: Tensor | None
-
-    @classmethod
-    def of(
-        cls, model: FittedModel, X: np.ndarray, scores: np.ndarray, loadings: np.ndarray
-    ) -> "Band":
-        return cls(model, scores, loadings, scores.var(0), _pulls(model, X, scores))
 
     def means(self, X: np.ndarray) -> Means:
         """Of the components. X are the features of the rows that the group holds."""
@@ -183,9 +176,9 @@ class Components(Group):
     def marginals_at(self, points: Tensor) -> tuple[Tensor, Tensor]:
         return self.mean_at(points), self._variances(points) @ as_tensor(self._weights).to(points)
 
-    def moments(self, X: np.ndarray) -> Moments:
+    def moments(self, X: np.ndarray) -> tuple[np.ndarray, ...]:
         variance = in_chunks(self._variances, X, self.scaling, self.width) @ self._weights
-        return Moments(self.mean(X), variance, np.broadcast_to(1.0, variance.shape))
+        return self.mean(X), variance, np.broadcast_to(1.0, variance.shape)
 
     def _joints(self, points: Tensor) -> Tensor:
         """(bands, ..., q, q)."""
@@ -415,7 +408,8 @@ def fit_components(
     for number, model in enumerate(models, start=1):
         own, size = best == number, sizes[number][best == number]
         if own.any():
-            bands.append(Band.of(model, X, scores[:, own] / size, size[:, None] * loadings[own]))
+            values, mix = scores[:, own] / size, size[:, None] * loadings[own]
+            bands.append(Band(model, values, mix, values.var(0), _pulls(model, X, values)))
     # The components' leave-one-out scores stand in for their evidences.
     scored = np.choose(best, [np.zeros(rank), *merits[1:]]) - (1 + np.log(2 * np.pi)) / 2
     log_units = np.log(spreads[:rank].clip(1e-300) / np.sqrt(len(X))).sum() + np.log(scales).sum()

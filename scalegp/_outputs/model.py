@@ -37,21 +37,13 @@ from scalegp._table.scaling import Extent, Scaling, TargetTransform, Warp
 from scalegp._table.schema import Schema
 from scalegp._table.trend import Trend
 from scalegp._validation.calibration import Calibration
-from scalegp._validation.folds import Blocks, Folds, predictable
+from scalegp._validation.folds import Blocks, Folds
 from scalegp._validation.hold_out import check_hold_out, scope_of_single_rows
 from scalegp.backends._base import Backend, Paths
 from scalegp.backends._problem import Prior
 from scalegp.backends._pseudo_observations import PseudoObservations
 from scalegp.kernels._covariance import Covariance
 from scalegp.likelihoods._predictive import Predictive
-
-
-class Moments(NamedTuple):
-    """At q points, (q, b): the latent mean and variance, and the noise's unknown share."""
-
-    mean: np.ndarray
-    variance: np.ndarray
-    noise_share: np.ndarray
 
 
 class Latent(NamedTuple):
@@ -156,7 +148,8 @@ class Group(ABC):
         """The mean (..., q, b) and the covariance (..., q, b, q, b) at (..., q, d)."""
 
     @abstractmethod
-    def moments(self, X: np.ndarray) -> Moments: ...
+    def moments(self, X: np.ndarray) -> tuple[np.ndarray, ...]:
+        """The latent mean and variance, and the noise's unknown share, each (q, b)."""
 
     @abstractmethod
     def covariances(self, X: np.ndarray) -> np.ndarray:
@@ -443,10 +436,7 @@ class SeveralOutputs:
         is_scored = np.ones(len(wanted), bool)
         if hold_out is not None:
             checked = check_hold_out(hold_out, self.schema)
-            folds = checked.folds(X, wanted)
-            is_scored = predictable(folds, wanted, np.ones((len(X), 1)))
-            n_unscored = int((~is_scored).sum())
-            scope = checked.scope.without_earliest(n_unscored) if n_unscored else checked.scope
+            folds, is_scored, scope = checked.plan(X, wanted, np.ones((len(X), 1)))
         predicted = np.unique(wanted[is_scored])
         with serial_blas():
             mean, variance = group.held_out(folds, predicted)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import reduce
 from operator import add
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -38,25 +38,6 @@ from scalegp.backends._vecchia.likelihood import Evidence
 from scalegp.backends._vecchia.neighbours import Neighbourhood, first_distinct
 from scalegp.kernels import Linear, Product
 from scalegp.kernels._covariance import Covariance
-
-
-class Stacked(Protocol):
-    """What is asked of a posterior on stacked inputs. `Posterior` describes it."""
-
-    @property
-    def width(self) -> int: ...
-
-    def mean(self, X: Tensor) -> Tensor: ...
-
-    def marginals(self, X: Tensor) -> tuple[Tensor, Tensor]: ...
-
-    def joint(self, X: Tensor) -> tuple[Tensor, Tensor]: ...
-
-    def held_out(
-        self, data: Batch, folds: Folds, predicted: np.ndarray
-    ) -> tuple[Tensor, Tensor]: ...
-
-    def paths(self, n_samples: int, rng: np.random.Generator) -> Paths: ...
 
 
 def stacked_inputs(X: Tensor, weights: Tensor, loadings: Tensor, levels: Tensor) -> Tensor:
@@ -144,7 +125,8 @@ class Stack:
 class NearestOfEach:
     """Vecchia's predictions from k cells: those of the rows nearest a point for each output.
 
-    By distance alone, a densely measured output would take every place.
+    By distance alone, a densely measured output would take every place. The methods are as in
+    `Posterior`, on stacked inputs.
     """
 
     def __init__(

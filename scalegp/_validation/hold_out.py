@@ -1,10 +1,11 @@
 """The argument `hold_out`: the folds that it stands for, and what their report speaks for."""
 
 import math
-from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from scalegp._numerics.parameters import as_tensor
 from scalegp._runtime.devices import on_host
 from scalegp._table.scaling import EARTH_RADIUS_KM, embed
 from scalegp._table.schema import Schema
-from scalegp._validation.folds import Blocks, Discs, Folds, Futures
+from scalegp._validation.folds import Blocks, Discs, Folds, Futures, predictable
 
 # Rows count as taken at sites if this share of them repeat a place.
 _REPEATING_SHARE = 0.1
@@ -42,26 +43,10 @@ class Scope:
     limits: tuple[str, ...] = ()
     advice: str | None = None
 
-    @classmethod
-    def of_hold_out(cls, held_out: str, argument: str, *, speaks_for: str) -> "Scope":
-        """`argument` is the value of `hold_out`, as the user would type it."""
-        return cls(
-            held_out=held_out,
-            if_sound=f"Use them as they are for {speaks_for}.",
-            remedy=f"Call calibrate(hold_out={argument}), and use predict_interval.",
-            limits=(f"Each row was held out with {held_out}.",),
-        )
-
     def already_calibrated(self) -> "Scope":
         """For a model that has followed this scope's remedy."""
         remedy = "Calibrating on these very errors has not mended that, so try another kernel."
         return replace(self, remedy=remedy)
-
-    def without_earliest(self, count: int) -> "Scope":
-        """For a report that could not score the first `count` rows in time."""
-        rows = "earliest row has" if count == 1 else f"{count:,} earliest rows have"
-        note = f"The {rows} too little past to be scored, and NaN in residuals."
-        return replace(self, limits=(*self.limits, note))
 
 
 ANY_ROWS = Scope()
@@ -122,17 +107,37 @@ def scope_of_single_rows(schema: Schema, X: np.ndarray, has_groups: bool = False
     )
 
 
-class HoldOut(ABC):
-    """What is left out with each row."""
+class HoldOut(NamedTuple):
+    """What is left out with each row.
 
-    @abstractmethod
-    def folds(self, X: np.ndarray, scored: np.ndarray) -> Folds:
-        """For all the training inputs X (n, d), in the user's units, of which some are `scored`."""
+    Attributes:
+        folds: Of all the training inputs (n, d), in the user's units, and the rows wanted of them.
+        held_out: The same in words.
+        argument: The value of `hold_out`, as the user would type it.
+    """
 
-    @property
-    @abstractmethod
-    def scope(self) -> Scope:
-        """What a report on such folds speaks for."""
+    folds: Callable[[np.ndarray, np.ndarray], Folds]
+    held_out: str
+    argument: str
+    speaks_for: str
+
+    def plan(
+        self, X: np.ndarray, wanted: np.ndarray, trend: np.ndarray
+    ) -> tuple[Folds, np.ndarray, Scope]:
+        """The folds; the mask that `predictable` gives; and what a report on them speaks for."""
+        folds = self.folds(X, wanted)
+        is_scored = predictable(folds, wanted, trend)
+        limits = [f"Each row was held out with {self.held_out}."]
+        if count := int((~is_scored).sum()):
+            rows = "earliest row has" if count == 1 else f"{count:,} earliest rows have"
+            limits.append(f"The {rows} too little past to be scored, and NaN in residuals.")
+        scope = Scope(
+            held_out=self.held_out,
+            if_sound=f"Use them as they are for {self.speaks_for}.",
+            remedy=f"Call calibrate(hold_out={self.argument}), and use predict_interval.",
+            limits=tuple(limits),
+        )
+        return folds, is_scored, scope
 
 
 def _numbered(keys: np.ndarray) -> np.ndarray:
@@ -153,74 +158,37 @@ def _places(schema: Schema, X: np.ndarray) -> np.ndarray:
     return embed(as_tensor(places), geographic=True).numpy().round(_KM_DIGITS)
 
 
-@dataclass(frozen=True)
-class _Sites(HoldOut):
-    schema: Schema
-
-    def folds(self, X: np.ndarray, scored: np.ndarray) -> Folds:
-        return Blocks(_numbered(_places(self.schema, X)))
-
-    @property
-    def scope(self) -> Scope:
-        return Scope.of_hold_out("its whole site", '"sites"', speaks_for="new sites")
+def _sites(schema: Schema, X: np.ndarray, wanted: np.ndarray) -> Folds:
+    return Blocks(_numbered(_places(schema, X)))
 
 
-@dataclass(frozen=True)
-class _Within(HoldOut):
-    schema: Schema
-    distance: float
+def _within(schema: Schema, radius: float, X: np.ndarray, wanted: np.ndarray) -> Folds:
+    places = _places(schema, X)
+    if schema.geographic:
+        angle = min(radius / EARTH_RADIUS_KM, math.pi)
+        radius = 2 * EARTH_RADIUS_KM * math.sin(angle / 2)
+    return Discs(_numbered(places), places, radius * (1 + _ROUNDING))
 
-    def folds(self, X: np.ndarray, scored: np.ndarray) -> Folds:
-        places = _places(self.schema, X)
-        radius = self.distance
-        if self.schema.geographic:
-            angle = min(self.distance / EARTH_RADIUS_KM, math.pi)
-            radius = 2 * EARTH_RADIUS_KM * math.sin(angle / 2)
-        return Discs(_numbered(places), places, radius * (1 + _ROUNDING))
 
-    @property
-    def scope(self) -> Scope:
-        distance = f"{self.distance:g}" + (" km" if self.schema.geographic else "")
-        return Scope.of_hold_out(
-            f"all rows within {distance} of its place",
-            f"{self.distance:g}",
-            speaks_for="places that far from any row",
+def _futures(time_column: int, X: np.ndarray, wanted: np.ndarray) -> Folds:
+    return Futures(_numbered(X[:, [time_column]]))
+
+
+def require_label_for_each(labels: Any, n_rows: int) -> None:
+    if len(labels) != n_rows:
+        raise ValueError(
+            f"hold_out has {len(labels):,} labels for {n_rows:,} rows. Give one for each "
+            "training row in the order of fitting, or for each row of X if you pass it."
         )
 
 
-@dataclass(frozen=True)
-class _Future(HoldOut):
-    time_column: int
-
-    def folds(self, X: np.ndarray, scored: np.ndarray) -> Folds:
-        return Futures(_numbered(X[:, [self.time_column]]))
-
-    @property
-    def scope(self) -> Scope:
-        return Scope.of_hold_out(
-            "all rows from its time on", '"future"', speaks_for="forecasts one step ahead"
-        )
-
-
-@dataclass(frozen=True, eq=False)
-class _Labels(HoldOut):
-    labels: np.ndarray
-
-    def folds(self, X: np.ndarray, scored: np.ndarray) -> Folds:
-        if len(self.labels) != len(scored):
-            raise ValueError(
-                f"hold_out has {len(self.labels):,} labels for {len(scored):,} rows. Give one for "
-                "each training row in the order of fitting, or for each row of X if you pass it."
-            )
-        _, codes = np.unique(self.labels, return_inverse=True)
-        # The rows that have no label form a fold that is never predicted, and so never excluded.
-        keys = np.full(len(X), -1)
-        keys[scored] = codes
-        return Blocks(_numbered(keys[:, None]))
-
-    @property
-    def scope(self) -> Scope:
-        return Scope.of_hold_out("all rows with its label", "labels", speaks_for="new labels")
+def _labelled(labels: np.ndarray, X: np.ndarray, wanted: np.ndarray) -> Folds:
+    require_label_for_each(labels, len(wanted))
+    _, codes = np.unique(labels, return_inverse=True)
+    # The rows that have no label form a fold that is never predicted, and so never excluded.
+    keys = np.full(len(X), -1)
+    keys[wanted] = codes
+    return Blocks(_numbered(keys[:, None]))
 
 
 def _checked_labels(hold_out: Any) -> np.ndarray:
@@ -249,17 +217,21 @@ def check_hold_out(hold_out: Any, schema: Schema) -> HoldOut:
     """The user's argument, for a model with these columns."""
     if isinstance(hold_out, str) and hold_out == "sites":
         _require_places(schema, hold_out)
-        return _Sites(schema)
+        return HoldOut(partial(_sites, schema), "its whole site", '"sites"', "new sites")
     if isinstance(hold_out, str) and hold_out == "future":
         if schema.time_column is None:
             raise ValueError(
                 'hold_out="future" needs to know which column is the time. Name it in the model, '
                 'as in GPRegressor(time="day") or time=2, and fit again.'
             )
-        return _Future(schema.time_column)
+        folds = partial(_futures, schema.time_column)
+        return HoldOut(folds, "all rows from its time on", '"future"', "forecasts one step ahead")
     if isinstance(hold_out, Real) and not isinstance(hold_out, bool):
         if not 0 <= float(hold_out) < math.inf:
             raise ValueError(f"A distance in hold_out must be finite and >= 0, not {hold_out!r}.")
         _require_places(schema, hold_out)
-        return _Within(schema, float(hold_out))
-    return _Labels(_checked_labels(hold_out))
+        folds, distance = partial(_within, schema, float(hold_out)), f"{float(hold_out):g}"
+        held_out = f"all rows within {distance}{' km' if schema.geographic else ''} of its place"
+        return HoldOut(folds, held_out, distance, "places that far from any row")
+    folds = partial(_labelled, _checked_labels(hold_out))
+    return HoldOut(folds, "all rows with its label", "labels", "new labels")

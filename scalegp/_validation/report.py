@@ -28,10 +28,6 @@ _FEWEST_ROWS = 30
 # With an RMSE of so many times y's std, right coverage only shows that the error bars are huge too.
 _USELESS_RMSE = 2.0
 _MOST_PRINTED = 20  # groups
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
-
 _BINS = 10
 # Confidence and accuracy may differ by this much, however many rows prove it.
 _SLACK = 0.03

@@ -5,10 +5,9 @@
 for each row's term t of a score. The RMSE's standard error is the mean square's over `2 RMSE`.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -23,39 +22,34 @@ _WIDTH_GROUPS = 5
 _HALVINGS = 3
 _LEVELS = np.append(np.arange(1, 20) / 20, 0.99)
 _PIT_BINS = 20
+# The term of each score. Until its root is taken, the RMSE is a mean like the others.
+_TERMS = {
+    "rmse": "squared_error",
+    "mae": "absolute_error",
+    "nll": "nll",
+    "crps": "crps",
+    "coverage": "covered",
+    "interval_score": "interval_score",
+}
 
 
-class Grouping(Protocol):
-    """`by` names the kind of grouping, and `labels` its groups."""
+class Grouping(NamedTuple):
+    """`by` names the kind of grouping, and `labels` its groups.
 
-    @property
-    def by(self) -> str: ...
+    `places` gives each row's place (n,) in those, from its inputs (n, d) and its interval's width.
+    """
 
-    @property
-    def labels(self) -> list[str]: ...
-
-    def __call__(self, X: np.ndarray, width: np.ndarray) -> np.ndarray:
-        """Each row's place (n,) in `labels`, from its inputs (n, d) and its interval's width."""
+    by: str
+    labels: list[str]
+    places: Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
-@dataclass(frozen=True)
-class BySpread:
-    """Fifths by the width of the 95% interval. `edges` (groups + 1,) are in the units of y."""
-
-    edges: np.ndarray
-    by = "spread"
-
-    @classmethod
-    def of(cls, width: np.ndarray) -> "BySpread":
-        count = max(min(_WIDTH_GROUPS, len(width) // _FEWEST_A_GROUP), 1)
-        return cls(np.quantile(width, np.linspace(0, 1, count + 1)))
-
-    @property
-    def labels(self) -> list[str]:
-        return [f"width {low:.4g} to {high:.4g}" for low, high in pairwise(self.edges)]
-
-    def __call__(self, X: np.ndarray, width: np.ndarray) -> np.ndarray:
-        return np.searchsorted(self.edges[1:-1], width)
+def by_spread(widths: np.ndarray) -> Grouping:
+    """Fifths by the width of the 95% interval."""
+    count = max(min(_WIDTH_GROUPS, len(widths) // _FEWEST_A_GROUP), 1)
+    edges = np.quantile(widths, np.linspace(0, 1, count + 1))
+    labels = [f"width {low:.4g} to {high:.4g}" for low, high in pairwise(edges)]
+    return Grouping("spread", labels, lambda X, width: np.searchsorted(edges[1:-1], width))
 
 
 class _Box(NamedTuple):
@@ -87,68 +81,46 @@ class _Box(NamedTuple):
         return ", ".join(limits) or "everywhere"
 
 
-@dataclass(frozen=True)
-class ByRegion:
-    """Up to eight boxes, made by halving the rows. `names` are those of the columns."""
+def by_region(X: np.ndarray, names: list[str], relevance: np.ndarray) -> Grouping:
+    """Up to eight boxes, made by halving the rows. `names` are those of the columns.
 
-    boxes: list[_Box]
-    names: list[str]
-    by = "region"
+    Cuts go across the column of X (n, d) whose std times its `relevance` (d,) is largest.
+    """
 
-    @classmethod
-    def of(cls, X: np.ndarray, names: list[str], relevance: np.ndarray) -> "ByRegion":
-        """Cuts go across the column of X (n, d) whose std times its `relevance` (d,) is largest."""
+    def halve(rows: np.ndarray, box: _Box, halvings: int) -> list[_Box]:
+        if halvings == 0 or not relevance.any():
+            return [box]
+        column = int(np.argmax(rows.std(0) * relevance))
+        middle = np.median(rows[:, column])
+        is_below = rows[:, column] <= middle
+        n_below = np.count_nonzero(is_below)
+        if min(n_below, len(rows) - n_below) < _FEWEST_A_GROUP:
+            return [box]
+        below, above = box.cut(column, middle)
+        return [
+            *halve(rows[is_below], below, halvings - 1),
+            *halve(rows[~is_below], above, halvings - 1),
+        ]
 
-        def halve(rows: np.ndarray, box: _Box, halvings: int) -> list[_Box]:
-            if halvings == 0 or not relevance.any():
-                return [box]
-            column = int(np.argmax(rows.std(0) * relevance))
-            middle = np.median(rows[:, column])
-            is_below = rows[:, column] <= middle
-            n_below = np.count_nonzero(is_below)
-            if min(n_below, len(rows) - n_below) < _FEWEST_A_GROUP:
-                return [box]
-            below, above = box.cut(column, middle)
-            return [
-                *halve(rows[is_below], below, halvings - 1),
-                *halve(rows[~is_below], above, halvings - 1),
-            ]
-
-        unbounded = np.full(X.shape[1], np.inf)
-        return cls(halve(X, _Box(-unbounded, unbounded), _HALVINGS), names)
-
-    @property
-    def labels(self) -> list[str]:
-        return [box.label(self.names) for box in self.boxes]
-
-    def __call__(self, X: np.ndarray, width: np.ndarray) -> np.ndarray:
-        return np.argmax([box.holds(X) for box in self.boxes], axis=0)
+    unbounded = np.full(X.shape[1], np.inf)
+    boxes = halve(X, _Box(-unbounded, unbounded), _HALVINGS)
+    labels = [box.label(names) for box in boxes]
+    return Grouping("region", labels, lambda X, width: np.argmax([b.holds(X) for b in boxes], 0))
 
 
-@dataclass(frozen=True)
-class ByLabel:
-    """The user's labels, for all the rows at once. `places` (n,) are positions in `labels`."""
-
-    labels: list[str]
-    places: np.ndarray
-    by = "label"
-
-    @classmethod
-    def of(cls, labels: ArrayLike, n_rows: int) -> "ByLabel":
-        values = np.asarray(labels)
-        if values.shape != (n_rows,):
-            given = labels if values.ndim == 0 else values.shape
-            raise ValueError(
-                f'groups must be "spread", "region" or one label for each of the {n_rows} rows, '
-                f"not {given!r}."
-            )
-        if values.dtype == object:
-            values = values.astype(str)  # mixed objects cannot be sorted
-        distinct, places = np.unique(values, return_inverse=True)
-        return cls([str(label) for label in distinct], places)
-
-    def __call__(self, X: np.ndarray, width: np.ndarray) -> np.ndarray:
-        return self.places
+def by_label(labels: ArrayLike, n_rows: int) -> Grouping:
+    """The user's labels, for all the rows at once."""
+    values = np.asarray(labels)
+    if values.shape != (n_rows,):
+        given = labels if values.ndim == 0 else values.shape
+        raise ValueError(
+            f'groups must be "spread", "region" or one label for each of the {n_rows} rows, '
+            f"not {given!r}."
+        )
+    if values.dtype == object:
+        values = values.astype(str)  # mixed objects cannot be sorted
+    distinct, places = np.unique(values, return_inverse=True)
+    return Grouping("label", [str(label) for label in distinct], lambda X, width: places)
 
 
 class Scored(NamedTuple):
@@ -185,59 +157,9 @@ class Scored(NamedTuple):
         )
 
 
-class _Columns(NamedTuple):
-    """The order in which the terms are summed. `one` counts the rows."""
-
-    one: np.ndarray
-    target: np.ndarray
-    squared_error: np.ndarray
-    absolute_error: np.ndarray
-    nll: np.ndarray
-    crps: np.ndarray
-    covered: np.ndarray
-    interval_score: np.ndarray
-
-    def scores(self) -> dict[str, float]:
-        """One number a column, by the report's names. "rmse" has yet to have its root taken."""
-        return {
-            "rmse": float(self.squared_error),
-            "mae": float(self.absolute_error),
-            "nll": float(self.nll),
-            "crps": float(self.crps),
-            "coverage": float(self.covered),
-            "interval_score": float(self.interval_score),
-        }
-
-
-class _Sums(NamedTuple):
-    """What a report needs of its rows. It travels as a flat list of arrays, which add.
-
-    Attributes:
-        totals: Of each of `_Columns`.
-        squares: Of their squares.
-        inside: The rows inside their interval, at each of `_LEVELS`.
-        pit: The rows in each bin of the PIT.
-        tables: For each grouping (groups, 3): the rows, those covered, and their squared errors.
-    """
-
-    totals: np.ndarray
-    squares: np.ndarray
-    inside: np.ndarray
-    pit: np.ndarray
-    tables: list[np.ndarray]
-
-    def flat(self) -> list[np.ndarray]:
-        parts = [self.totals, self.squares, self.inside, self.pit, *self.tables]
-        return [np.asarray(part, float) for part in parts]
-
-    @classmethod
-    def from_flat(cls, parts: list[np.ndarray]) -> "_Sums":
-        totals, squares, inside, pit, *tables = parts
-        return cls(totals, squares, inside, pit, tables)
-
-
 def _group_table(scored: Scored, X: np.ndarray, grouping: Grouping) -> np.ndarray:
-    places = grouping(X, scored.width)
+    """(groups, 3): the rows, those covered, and their squared errors."""
+    places = grouping.places(X, scored.width)
     n_groups = len(grouping.labels)
     sizes = np.bincount(places, minlength=n_groups)
     covered = np.bincount(places, scored.covered, n_groups)
@@ -252,24 +174,15 @@ def tally(
 
     `origin` is any one target, about which the others keep their digits.
     """
-    columns = _Columns(
-        one=np.ones(len(X)),
-        target=scored.y - origin,
-        squared_error=scored.squared_error,
-        absolute_error=scored.absolute_error,
-        nll=scored.nll,
-        crps=scored.crps,
-        covered=scored.covered,
-        interval_score=scored.interval_score,
-    )
-    terms = np.column_stack(columns)
+    of_scores = [getattr(scored, term) for term in _TERMS.values()]
+    terms = np.column_stack([np.ones(len(X)), scored.y - origin, *of_scores])
     with np.errstate(over="ignore"):
         totals = terms.sum(0)
         squares = np.square(terms).sum(0)
     inside = np.searchsorted(np.sort(np.abs(2 * scored.pit - 1)), _LEVELS - 1e-12)
     pit, _ = np.histogram(scored.pit.clip(0, 1), _PIT_BINS, (0, 1))
     tables = [_group_table(scored, X, grouping) for grouping in groupings]
-    return _Sums(totals, squares, inside, pit, tables).flat()
+    return [np.asarray(part, float) for part in (totals, squares, inside, pit, *tables)]
 
 
 def _groups_of(grouping: Grouping, table: np.ndarray) -> list[Group]:
@@ -302,13 +215,14 @@ def report_of(
     residuals: np.ndarray | None = None,
 ) -> Report:
     """From what `tally` gave, added over all the chunks."""
-    summed = _Sums.from_flat(sums)
-    n_rows = _Columns(*summed.totals).one
-    means = summed.totals / n_rows
+    totals, squares, inside, pit, *tables = sums
+    n_rows = totals[0]
+    means = totals / n_rows
     with np.errstate(over="ignore", invalid="ignore"):
-        variances = np.nan_to_num(summed.squares / n_rows - means**2, nan=np.inf).clip(0)
-    scores = _Columns(*means).scores()
-    standard_errors = _Columns(*np.sqrt(variances / max(n_rows - 1, 1))).scores()
+        variances = np.nan_to_num(squares / n_rows - means**2, nan=np.inf).clip(0)
+    target_variance, errors = variances[1], np.sqrt(variances[2:] / max(n_rows - 1, 1))
+    scores = dict(zip(_TERMS, means[2:].tolist(), strict=True))
+    standard_errors = dict(zip(_TERMS, errors.tolist(), strict=True))
 
     mean_squared_error = scores["rmse"]
     scores["rmse"] = mean_squared_error**0.5
@@ -316,16 +230,16 @@ def report_of(
         standard_errors["rmse"] /= 2 * scores["rmse"]
 
     groups = []
-    for grouping, table in zip(groupings, summed.tables, strict=True):
+    for grouping, table in zip(groupings, tables, strict=True):
         groups += _groups_of(grouping, table)
     return Report(
         n_rows=int(n_rows),
-        r2=_r2(mean_squared_error, _Columns(*variances).target),
-        y_std=float(np.sqrt(_Columns(*variances).target)),
+        r2=_r2(mean_squared_error, target_variance),
+        y_std=float(np.sqrt(target_variance)),
         standard_errors=standard_errors,
         levels=_LEVELS.copy(),
-        observed=summed.inside / n_rows,
-        pit=summed.pit / n_rows,
+        observed=inside / n_rows,
+        pit=pit / n_rows,
         groups=tuple(groups),
         calibrated=calibrated,
         residuals=residuals,
