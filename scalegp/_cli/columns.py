@@ -159,29 +159,23 @@ def uses_by(gp: Model, table: Table, names: list[str]) -> list[Use]:
     return uses
 
 
+def take_extras(options: dict[str, Any]) -> dict[str, str]:
+    """Remove the options that name a column for an argument of `fit`, and return those given."""
+    given = {key: options.pop(key, None) for key in ("censored", "exposure", "noise_var")}
+    return {argument: name for argument, name in given.items() if name}
+
+
 @dataclass(frozen=True)
 class Observed:
     """The names of the columns that are no inputs. The `targets` may hold classes."""
 
     targets: list[str]
+    extras: dict[str, str]
     are_classes: bool = False
-    censored: str | None = None
-    exposure: str | None = None
-    noise_var: str | None = None
-
-    @property
-    def extras(self) -> dict[str, str]:
-        """By the arguments of `fit`."""
-        given = {"censored": self.censored, "exposure": self.exposure, "noise_var": self.noise_var}
-        return {argument: name for argument, name in given.items() if name}
 
     @property
     def names(self) -> list[str]:
         return [*self.targets, *self.extras.values()]
-
-    @property
-    def can_stream(self) -> bool:
-        return len(self.targets) == 1 and not self.are_classes
 
     def uses(self, table: Table) -> list[Use]:
         """One of several targets may be missing from a row."""
@@ -212,18 +206,6 @@ def _classes(labels: pd.Series) -> pd.Series:
     return texts.astype(int) if texts.str.fullmatch(r"0|-?[1-9]\d{0,17}").all() else texts
 
 
-def _in_memory(path: Path, inputs: list[str], outputs: list[str], observed: Observed) -> Data:
-    rows = columns.from_arrow(pq.read_table(path))
-    n_targets = len(observed.targets)
-    y = rows[outputs[:n_targets]] if n_targets > 1 else rows[outputs[0]]
-    extras = zip(observed.extras, outputs[n_targets:], strict=True)
-    return Data(
-        rows[inputs],
-        _classes(y) if observed.are_classes else y,
-        {argument: rows[name] for argument, name in extras},
-    )
-
-
 def _to_stage(rows: pa.RecordBatch, use: Use, values: np.ndarray) -> pa.Array:
     cells = rows.column(use.position)
     if use.column.kind == "category":
@@ -244,6 +226,8 @@ def staged(
     if len({use.position for use in uses}) < len(uses):
         raise ValueError("The inputs, the target and the noise must all be different columns.")
     names = inputs + outputs
+    n_targets = len(observed.targets)
+    extras = dict(zip(observed.extras, outputs[n_targets:], strict=True))
     # Dates stay as they were written, so that the model remembers their style.
     types = {"number": pa.float64(), "category": pa.dictionary(pa.int32(), pa.string())}
     kinds = [types.get(use.column.kind, table.schema[use.position].type) for use in uses]
@@ -261,11 +245,13 @@ def staged(
 
             write_parquet(path, schema, batches())
         try:
-            if observed.can_stream:
-                extras = dict(zip(observed.extras, outputs[1:], strict=True))
+            if n_targets == 1 and not observed.are_classes:
                 yield Data(Parquet(path, outputs[0], inputs, **extras), None, {})
             else:
-                yield _in_memory(path, inputs, outputs, observed)
+                frame = columns.from_arrow(pq.read_table(path))
+                y = frame[outputs[:n_targets]] if n_targets > 1 else frame[outputs[0]]
+                y = _classes(y) if observed.are_classes else y
+                yield Data(frame[inputs], y, {key: frame[name] for key, name in extras.items()})
         except ValueError as error:
             # The user knows the table, not its temporary copy.
             raise ValueError(str(error).replace(str(path), str(table.path))) from error

@@ -19,7 +19,7 @@ from scalegp._cli.columns import (
 )
 from scalegp._cli.outputs import check_model_name, check_output
 from scalegp._cli.reading import open_table
-from scalegp._cli.table import Dialect, Table, note
+from scalegp._cli.table import Dialect, note
 from scalegp._estimator.arguments import check_mean, check_transform
 from scalegp._estimator.classifier import GPClassifier
 from scalegp._estimator.regressor import GPRegressor
@@ -60,7 +60,7 @@ def _transform(text: str) -> str | float:
 
 def _regressor(observed: Observed, likelihood_name: str, transform: str | None) -> GPRegressor:
     likelihood = resolve_likelihood(likelihood_name)
-    likelihood._check_noise(None, bool(observed.noise_var))
+    likelihood._check_noise(None, "noise_var" in observed.extras)
     transforms = (
         [_transform(text) for text in columns.split_names(transform)] if transform else [None]
     )
@@ -79,16 +79,6 @@ def _classifier(observed: Observed, *for_amounts: Any) -> GPClassifier:
     return GPClassifier()
 
 
-def _input_columns(
-    table: Table, asked: list[str], named: list[int], outputs: list[int]
-) -> list[int]:
-    """Columns that are `named` by other options are inputs too, and come after the others."""
-    found = [table.find(name) for name in asked]
-    if not found:
-        found = columns.default_inputs(table, outputs, named)
-    return found + [column for column in dict.fromkeys(named) if column not in found]
-
-
 def fit(
     table: Path,
     target: str,
@@ -100,16 +90,14 @@ def fit(
     trend: str | None,
     categorical: str | None,
     time: str | None,
-    noise_var: str | None,
-    exposure: str | None,
-    censored: str | None,
     classify: bool,
     calibrate: bool,
     seed: int,
     dialect: Dialect,
     **settings: Any,
 ) -> None:
-    """`settings` are arguments of both estimators."""
+    """`settings` are the extras' columns, and arguments of both estimators."""
+    extras = columns.take_extras(settings)
     check_output(output, table, settings["checkpoint"])
     check_output(settings["checkpoint"], table)
     check_model_name(output)
@@ -122,9 +110,8 @@ def fit(
     asked, sloped, labelled = (
         columns.split_names(one or "") for one in (inputs, trend, categorical)
     )
-    extras = [name for name in (censored, exposure, noise_var) if name]
-    opened = open_table(table, asked + columns.split_names(target) + extras, dialect)
-    observed = Observed(columns.targets(opened, target), classify, censored, exposure, noise_var)
+    opened = open_table(table, asked + columns.split_names(target) + [*extras.values()], dialect)
+    observed = Observed(columns.targets(opened, target), extras, classify)
     gp: GPRegressor | GPClassifier
     if classify:
         gp = _classifier(observed, likelihood != "gaussian", transform)
@@ -132,7 +119,9 @@ def fit(
         gp = _regressor(observed, likelihood, transform)
     output_columns = [opened.find(name) for name in observed.names]
     named = [opened.find(name) for name in [*sloped, *labelled, *filter(None, [time])]]
-    input_columns = _input_columns(opened, asked, named, output_columns)
+    found = list(map(opened.find, asked)) or columns.default_inputs(opened, output_columns, named)
+    # Columns that are named by other options are inputs too, and come after the others.
+    input_columns = found + [column for column in dict.fromkeys(named) if column not in found]
     if settings["geographic"]:
         input_columns = columns.coordinates_first(opened, input_columns)
 
@@ -158,33 +147,26 @@ def fit(
 
 @contextmanager
 def _rows(
-    gp: Model,
-    table: Path,
-    target: str | None,
-    inputs: str | None,
-    noise_var: str | None,
-    exposure: str | None,
-    dialect: Dialect,
-    censored: str | None = None,
+    gp: Model, table: Path, target: str | None, inputs: str | None, dialect: Dialect, **named: Any
 ) -> Iterator[Data]:
-    """The table's rows, with the inputs under the model's names."""
+    """The table's rows, with the inputs under the model's names. `named` is for the extras."""
     own_targets = targets_of(gp)
     if not (target or own_targets):
         raise ValueError("The model does not know its target's name. Give it with --target.")
     is_classifier = isinstance(gp, GPClassifier)
-    if is_classifier and (noise_var or exposure or censored):
+    if is_classifier and any(named.values()):
         raise ValueError("A classifier takes no --noise-var, --exposure or --censored.")
-    exposure = exposure or schema_of(gp).exposure_name
+    named["exposure"] = named["exposure"] or schema_of(gp).exposure_name
+    extras = columns.take_extras(named)
     input_names = columns.inputs_for(gp, inputs)
-    extras = [name for name in (censored, exposure, noise_var) if name]
-    wanted = input_names + (columns.split_names(target) if target else own_targets) + extras
-    opened = open_table(table, wanted, dialect)
+    wanted = input_names + (columns.split_names(target) if target else own_targets)
+    opened = open_table(table, [*wanted, *extras.values()], dialect)
     targets = columns.targets(opened, target) if target else own_targets
     if (outputs := gp._output_names()) and len(targets) != len(outputs):
         raise ValueError(f"The model has {len(outputs)} targets. Name all in --target.")
-    observed = Observed(targets, is_classifier, censored, exposure, noise_var)
+    observed = Observed(targets, extras, is_classifier)
     uses = columns.uses_by(gp, opened, input_names)
-    names = columns.in_own_spelling(targets, own_targets) + extras
+    names = [*columns.in_own_spelling(targets, own_targets), *extras.values()]
     with staged(opened, uses, inputs_of(gp) or input_names, observed, names) as data:
         if isinstance(gp, GPClassifier):
             labels = {as_whole(str(label)): label for label in gp.classes_.tolist()}
@@ -192,15 +174,15 @@ def _rows(
         yield data
 
 
-def _check_plot(plot: Path | None, *sources: Path | None) -> None:
-    check_output(plot, *sources)
+def _load_to_report(model: Path, table: Path | None, plot: Path | None) -> Model:
+    """The model, once it is clear that any `plot` of its report can be drawn and written."""
+    check_output(plot, model, table)
     if plot is not None and plot.suffix.lower() not in (".png", ".pdf", ".svg"):
         raise ValueError(f"Cannot write {plot}: end its name in .png, .pdf or .svg.")
-
-
-def _require_one_target(gp: Model, plot: Path | None) -> None:
+    gp = load_model(model)
     if plot is not None and gp._output_names():
         raise ValueError("--plot draws the report of one target, and this model has several.")
+    return gp
 
 
 def _show(report: Any, as_json: bool, plot: Path | None) -> None:
@@ -229,9 +211,7 @@ def _hold_out(text: str | None) -> str | float | None:
 
 def evaluate(model: Path, table: Path, as_json: bool, plot: Path | None, **reading: Any) -> None:
     """`reading` are the arguments of `_rows`."""
-    _check_plot(plot, model, table)
-    gp = load_model(model)
-    _require_one_target(gp, plot)
+    gp = _load_to_report(model, table, plot)
     with _rows(gp, table, **reading) as data:
         _show(gp.evaluate(data.X, data.y, **data.extras), as_json, plot)
 
@@ -245,10 +225,8 @@ def validate(
     **reading: Any,
 ) -> None:
     """`reading` are the arguments of `_rows`."""
-    _check_plot(plot, model, table)
     held_out = _hold_out(hold_out)
-    gp = load_model(model)
-    _require_one_target(gp, plot)
+    gp = _load_to_report(model, table, plot)
     if table is not None:
         with _rows(gp, table, **reading) as data:
             _show(gp.loo(data.X, data.y, hold_out=held_out, **data.extras), as_json, plot)

@@ -1,7 +1,6 @@
 """`scalegp predict`. Its arguments are described in `commands`."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ import pyarrow as pa
 from scalegp._cli import columns
 from scalegp._cli.outputs import TYPED_ENDINGS, check_output, check_table_name, write_table
 from scalegp._cli.reading import open_table
-from scalegp._cli.table import Dialect, Table, Use, is_text, note
+from scalegp._cli.table import Dialect, is_text, note
 from scalegp._estimator.classifier import GPClassifier
 from scalegp._estimator.regressor import GPRegressor
 from scalegp._estimator.statistics import Statistics
@@ -23,50 +22,35 @@ from scalegp._table.schema import Encoded
 _PLAIN_NUMBER = r"^(-?(0|[1-9]\d{{0,10}})([{mark}]\d+)?)?$"
 
 
-@dataclass(frozen=True)
-class Question:
-    """What `predict` adds to a table."""
+# Gives the new columns (n,) at encoded rows, from those and any `noise_var` or `exposure` (n,).
+Answer = Callable[..., list[np.ndarray]]
 
-    gp: columns.Model
-    level: float
-    exceed: float | None
 
-    def _statistics(self) -> Statistics:
-        assert isinstance(self.gp, GPRegressor)
-        return Statistics(self.gp, level=self.level, exceed=self.exceed)
+def _of_amounts(gp: GPRegressor, level: float, exceed: float | None) -> tuple[pa.Schema, Answer]:
+    statistics = Statistics(gp, level=level, exceed=exceed)
+    names = statistics.names
+    if outputs := gp._output_names():
+        names = [f"{name}_{output}" for output in outputs for name in names]
 
-    @property
-    def fields(self) -> list[pa.Field]:
-        if isinstance(self.gp, GPClassifier):
-            if self.exceed is not None:
-                raise ValueError("A classifier gives probabilities, so takes no --exceed.")
-            chances = [f"probability_{label}" for label in self.gp.classes_]
-            label = pa.field("class", pa.array(self.gp.classes_).type)
-            return [label, *(pa.field(name, pa.float64()) for name in chances)]
-        names = self._statistics().names
-        if outputs := self.gp._output_names():
-            names = [f"{name}_{output}" for output in outputs for name in names]
-        return [pa.field(name, pa.float64()) for name in names]
+    def answer(X: Encoded, **extras: np.ndarray) -> list[np.ndarray]:
+        values = np.stack(statistics.at(X, **extras), -1)
+        return list(values.reshape(len(X.X), -1).T.copy())
 
-    def answers(self, cells: np.ndarray, extras: dict[str, np.ndarray]) -> list[np.ndarray]:
-        """At the cells (n, d) of a part of a table, with any `noise_var` or `exposure` (n,)."""
-        schema = columns.schema_of(self.gp)
-        schema.check_part(cells)
-        X: Any = Encoded(schema, schema.encode(cells))
-        if isinstance(self.gp, GPRegressor):
-            values = np.stack(self._statistics().at(X, **extras), -1)
-            return list(values.reshape(len(cells), -1).T.copy())
+    return pa.schema((name, pa.float64()) for name in names), answer
+
+
+def _of_classes(gp: GPClassifier, exceed: float | None) -> tuple[pa.Schema, Answer]:
+    if exceed is not None:
+        raise ValueError("A classifier gives probabilities, so takes no --exceed.")
+
+    def answer(X: Any, **extras: np.ndarray) -> list[np.ndarray]:
         if extras:
             raise ValueError("A classifier takes no --noise-var or --exposure.")
-        chances = self.gp.predict_proba(X)
-        return [self.gp.classes_[chances.argmax(1)], *chances.T.copy()]
+        chances = gp.predict_proba(X)
+        return [gp.classes_[chances.argmax(1)], *chances.T.copy()]
 
-
-def _check_names_are_free(table: Table, added: list[str]) -> None:
-    folded = {name.casefold() for name in added}
-    for name in table.header:
-        if name.casefold() in folded:
-            raise ValueError(f"{table.path} already has a column {name!r}. Add --prefix gp_, say.")
+    fields = [(f"probability_{label}", pa.float64()) for label in gp.classes_]
+    return pa.schema([("class", pa.array(gp.classes_).type), *fields]), answer
 
 
 def _for_a_sheet(texts: pa.Array, mark: str) -> pa.Array:
@@ -84,28 +68,29 @@ def predict(
     exceed: float | None,
     prefix: str,
     inputs: str | None,
-    noise_var: str | None,
-    exposure: str | None,
     dialect: Dialect,
+    **named: str | None,
 ) -> None:
     check_output(output, model, table)
     check_table_name(output)
     gp = columns.load_model(model)
-    question = Question(gp, level, exceed)
-    extras = {"exposure": exposure, "noise_var": noise_var}
-    extras = {argument: name for argument, name in extras.items() if name}
-    if columns.schema_of(gp).exposure_name and not exposure:
+    extras = columns.take_extras(named)
+    if columns.schema_of(gp).exposure_name and "exposure" not in extras:
         note("Predicting for an exposure of 1. For each row's own, add --exposure.")
     input_names = columns.inputs_for(gp, inputs)
-    added = [field.with_name(prefix + field.name) for field in question.fields]
+    if isinstance(gp, GPClassifier):
+        new, answer = _of_classes(gp, exceed)
+    else:
+        new, answer = _of_amounts(gp, level, exceed)
+    added = [field.with_name(prefix + field.name) for field in new]
     ending = output and output.suffix.lower()
 
-    opened = open_table(table, [*input_names, *filter(None, extras.values())], dialect)
-    _check_names_are_free(opened, [field.name for field in added])
+    opened = open_table(table, [*input_names, *extras.values()], dialect)
+    for name in opened.header:
+        if any(name.casefold() == field.name.casefold() for field in added):
+            raise ValueError(f"{table} already has a column {name!r}. Add --prefix gp_, say.")
     inputs_used = columns.uses_by(gp, opened, input_names)
-    uses = inputs_used + [
-        Use(opened.find(str(name)), is_variance=key == "noise_var") for key, name in extras.items()
-    ]
+    uses = inputs_used + columns.Observed([], extras).uses(opened)
     fields = list(opened.schema)
     # In a format that has types, the columns that were read as numbers are stored so.
     converted = {
@@ -126,7 +111,8 @@ def predict(
                 for use, read in zip(inputs_used, cells.T, strict=True):
                     given = as_series(batch.column(use.position), opened.header[use.position])
                     use.column.warn_of_surprises(given, read)
-                answers = question.answers(cells, dict(zip(extras, known.T, strict=True)))
+                X = columns.schema_of(gp).encoded_part(cells)
+                answers = answer(X, **dict(zip(extras, known.T, strict=True)))
                 copied = list(batch.columns)
                 if ending == ".xlsx" and opened.separator:
                     copied = [_for_a_sheet(texts, dialect.decimal_mark) for texts in copied]

@@ -39,7 +39,7 @@ from scalegp._table.arrays import given_extras, require_same_order
 from scalegp._table.dask_rows import PERSIST, as_dask_array, is_dask, unordered_steps
 from scalegp._table.opening import are_several, dask_cells, name_of, training_rows
 from scalegp._table.rows import Extras, Rows
-from scalegp._table.schema import Encoded, Schema
+from scalegp._table.schema import Schema
 from scalegp.backends._base import Backend
 from scalegp.likelihoods._base import Likelihood
 from scalegp.sources import Parquet
@@ -66,8 +66,7 @@ def _answer_block(
         return np.empty((0, n_arrays * math.prod(answers.shape)))
     schema = answers.model.schema
     cells = np.ma.filled(X.astype(float, copy=False), np.nan)
-    schema.check_part(cells)
-    found = answer(answers, Encoded(schema, schema.encode(cells)), extras)
+    found = answer(answers, schema.encoded_part(cells), extras)
     return np.column_stack([found] if n_arrays == 1 else found)
 
 

@@ -308,11 +308,12 @@ class Schema:
                     "its levels, list it in categorical=, and fit again."
                 )
 
-    def check_part(self, cells: np.ndarray) -> None:
-        """Raise unless cells (n, d), from somewhere in a longer table, are possible."""
+    def encoded_part(self, cells: np.ndarray) -> Encoded:
+        """The features of cells (n, d) from somewhere in a longer table, if they are possible."""
         arrays.check_cells(cells, geographic=False, gaps=self.takes_gaps)
         if self.geographic:
             arrays.check_angles(cells, located=False)
+        return Encoded(self, self.encode(cells))
 
 
 def _example_row(titles: Sequence[Any]) -> pd.DataFrame:

@@ -5,9 +5,9 @@ A coordinate reference system is passed around as well-known text (WKT), or as N
 
 import math
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -27,9 +27,6 @@ Column = int | str
 Labels = tuple[str, str]
 
 _GRID_MAPPING_ATTRIBUTES = {"crs_wkt", "spatial_ref", "grid_mapping_name"}
-if TYPE_CHECKING:
-    from xarray import DataArray, Dataset
-
 _DEFAULT_CELLS = 400
 _PROBES = 50
 # As a share of a cell. Coordinates that were stored as float32 are this uneven.
@@ -190,8 +187,7 @@ def wkt_of(grid: "Dataset | DataArray", what: str) -> str | None:
         ) from error
 
 
-@dataclass(frozen=True)
-class Bounds:
+class Bounds(NamedTuple):
     """A map's outer edges. Across the 180th meridian, `east` runs past 180."""
 
     west: float
@@ -208,9 +204,6 @@ class Bounds:
 
     def __str__(self) -> str:
         return f"x {self.west:.7g} to {self.east:.7g} and y {self.south:.7g} to {self.north:.7g}"
-
-    def as_tuple(self) -> tuple[float, ...]:
-        return astuple(self)
 
     def widened(self, share: float) -> "Bounds":
         """By this share of its width and height, on each side."""
@@ -274,16 +267,6 @@ def _cell_centres(low: float, high: float, step: float) -> np.ndarray:
     return low + (np.arange(count) + 0.5) * step
 
 
-def _latitude_centres(south: float, north: float, step: float) -> np.ndarray:
-    """`_cell_centres`, with none beyond the pole."""
-    centres = _cell_centres(south, north, step)
-    if centres[-1] <= 90:
-        return centres
-    if len(centres) > 1:
-        return centres[:-1]
-    return np.array([(south + north) / 2])
-
-
 @dataclass(frozen=True)
 class Axis:
     """One direction of a grid. Its `centres` ascend; a template may store them `reversed`."""
@@ -332,7 +315,9 @@ class Lattice:
     ) -> "Lattice":
         width, height = map(float, steps)
         x = _cell_centres(edges.west, edges.east, width)
-        y = (_latitude_centres if globe else _cell_centres)(edges.south, edges.north, height)
+        y = _cell_centres(edges.south, edges.north, height)
+        if globe and y[-1] > 90:  # no centre may lie beyond the pole
+            y = y[:-1] if len(y) > 1 else np.array([(edges.south + edges.north) / 2])
         return cls(Axis(labels[0], x, width), Axis(labels[1], y, height), wkt)
 
     @property

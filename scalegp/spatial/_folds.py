@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from scipy.spatial import KDTree
 from sklearn.model_selection import BaseCrossValidator
 
@@ -15,13 +16,8 @@ _BLOCKS_PER_FOLD = 5
 
 def _blocks_of_size(offsets: np.ndarray, size: float) -> np.ndarray:
     """The block (n,) of each point (n, k), counting from 0 and skipping the empty blocks."""
-    cells = (offsets // size).astype(np.int64)
-    blocks = np.zeros(len(offsets), np.int64)
-    # Renumbering after each coordinate keeps the numbers from overflowing.
-    for along_axis in cells.T:
-        combined = blocks * (along_axis.max() + 1) + along_axis
-        _, blocks = np.unique(combined, return_inverse=True)
-    return blocks
+    cells = pd.DataFrame((offsets // size).astype(np.int64))
+    return cells.groupby(list(cells)).ngroup().to_numpy()
 
 
 def _largest_blocks(offsets: np.ndarray, n_wanted: int) -> np.ndarray:

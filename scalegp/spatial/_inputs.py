@@ -49,8 +49,12 @@ class Places(NamedTuple):
 Covariate = Callable[[Places], np.ndarray]
 
 
-def _as_numbers(value: Any, what: str) -> np.ndarray:
-    """Floats, with NaN in place of what is masked."""
+def _as_inputs(value: Any, column: table_columns.Column, what: str) -> np.ndarray:
+    """Numbers, labels or times, as the model reads them, with NaN in place of what is masked."""
+    if column.kind != "number":
+        given = np.ma.asarray(value)
+        cells = pd.Series(given.data.ravel(), name=what).mask(np.ma.getmaskarray(given).ravel())
+        return np.where(cells.isna(), np.nan, column.read(cells)).reshape(given.shape)
     try:
         return np.ma.filled(np.ma.asarray(value).astype(float), np.nan)
     except (TypeError, ValueError) as error:
@@ -58,15 +62,6 @@ def _as_numbers(value: Any, what: str) -> np.ndarray:
             f"{what} must be a number, an array of numbers, a raster file or a DataArray, but this "
             f"{type(value).__name__} is none of them."
         ) from error
-
-
-def _as_inputs(value: Any, column: table_columns.Column, what: str) -> np.ndarray:
-    """Numbers, labels or times, as the model reads them."""
-    if column.kind == "number":
-        return _as_numbers(value, what)
-    given = np.ma.asarray(value)
-    cells = pd.Series(given.data.ravel(), name=what).mask(np.ma.getmaskarray(given).ravel())
-    return np.where(cells.isna(), np.nan, column.read(cells)).reshape(given.shape)
 
 
 def _finite(values: np.ndarray, what: str) -> np.ndarray:
@@ -308,8 +303,5 @@ class MapInputs:
         columns |= {column: covariate(places) for column, covariate in covariates.items()}
         cells = np.stack(np.broadcast_arrays(*(columns[place] for place in sorted(columns))), -1)
         is_complete = wanted & ~np.isnan(cells).any(-1)
-        if not is_complete.any():
-            return is_complete, None
-        cells = cells[is_complete]
-        self.schema.check_part(cells)
-        return is_complete, Encoded(self.schema, self.schema.encode(cells))
+        X = self.schema.encoded_part(cells[is_complete]) if is_complete.any() else None
+        return is_complete, X

@@ -100,7 +100,7 @@ def _simulations(
 
 def _lattice_within(inputs: MapInputs, bounds: ArrayLike | None, resolution: Any) -> Lattice:
     geographic = inputs.schema.geographic
-    edges = checked_bounds(inputs.extent.as_tuple() if bounds is None else bounds, geographic)
+    edges = checked_bounds(inputs.extent if bounds is None else bounds, geographic)
     steps = checked_steps(resolution, edges)
     if np.prod(edges.sides / steps) > _MOST_CELLS:
         raise TooLargeError(f"The grid would have over {_MOST_CELLS:.0e} cells. {_LARGER_CELLS}.")

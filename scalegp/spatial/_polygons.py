@@ -49,7 +49,7 @@ class Polygon:
 
     @classmethod
     def of_box(cls, box: Bounds, wkt: str | None) -> "Polygon":
-        return cls(_shapely().box(*box.as_tuple()), wkt)
+        return cls(_shapely().box(*box), wkt)
 
     @property
     def bounds(self) -> Bounds:
@@ -78,7 +78,7 @@ class Polygon:
         shapely = _shapely()
         parts = []
         for turn in (0, -360, 360) if periodic else (0,):
-            edges = np.add(box.as_tuple(), [turn, 0, turn, 0])
+            edges = np.add(box, [turn, 0, turn, 0])
             part = shapely.clip_by_rect(self.shape, *edges)
             if part.area > 0:
                 parts.append(Polygon(shapely.affinity.translate(part, -turn), self.wkt))
@@ -170,7 +170,7 @@ def _with_systems(polygons: list[Polygon], lattice: Lattice) -> list[Polygon]:
     degrees = checked_wkt(None, geographic=True)
     standard = [replace(polygon, wkt=polygon.wkt or degrees) for polygon in polygons]
     # On a plot this small, the map's own coordinates look like degrees too.
-    is_small = np.abs(lattice.bounds.as_tuple()).max() <= 360
+    is_small = np.abs(lattice.bounds).max() <= 360
     return polygons if is_small and not _overlap(standard, lattice) else standard
 
 

@@ -125,13 +125,6 @@ def _along(lags: np.ndarray, direction: float) -> np.ndarray:
     return np.abs(np.sin(deviations)) <= math.sin(_HALF_SECTOR)
 
 
-def _bin_numbers(distances: np.ndarray, reach: float, n_bins: int) -> np.ndarray:
-    """The bin (m,) of each distance, counting from 0 and skipping the empty bins."""
-    bins = (distances / reach * n_bins).astype(int).clip(max=n_bins - 1)
-    _, renumbered = np.unique(bins, return_inverse=True)
-    return renumbered
-
-
 _Model = FittedModel | SeveralOutputs
 
 
@@ -191,7 +184,8 @@ class _Design:
 
         distances = np.linalg.norm(lags, axis=1)
         products = (np.diff(first[pairs]) * np.diff(second[pairs]))[:, 0]
-        bins = _bin_numbers(distances, self.reach, self.n_bins)
+        bins = (distances / self.reach * self.n_bins).astype(int).clip(max=self.n_bins - 1)
+        _, bins = np.unique(bins, return_inverse=True)  # which skips the empty ones
         n_pairs = np.bincount(bins)
         samples = (pairs[bins == number][:_MODEL_PAIRS_PER_BIN] for number in range(len(n_pairs)))
         return Variogram(
