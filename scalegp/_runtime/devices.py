@@ -43,14 +43,8 @@ def check_device(name: Any) -> torch.device:
     if kind == "cpu":
         return CPU
     number = int(index or 0)
-    if kind == "cuda":
-        _require_gpu(name, number)
-        if index == "":
-            number = torch.cuda.current_device()
-    return torch.device(kind, number)
-
-
-def _require_gpu(name: Any, number: int) -> None:
+    if kind != "cuda":
+        return torch.device(kind, number)
     count = torch.cuda.device_count()
     if number >= count:
         built = "" if torch.version.cuda else " This torch was built without CUDA."
@@ -58,6 +52,7 @@ def _require_gpu(name: Any, number: int) -> None:
             f'device="{name}" was asked for, but torch finds {count} CUDA GPU(s).{built} '
             'Use device="cpu", or check the driver and the installation of torch.'
         )
+    return torch.device(kind, number if index else torch.cuda.current_device())
 
 
 def on_host(values: Any) -> Any:

@@ -106,8 +106,7 @@ def as_numbers(values: Any, name: str, remedy: str) -> Any:
         if not columns.not_numeric(values):
             return values
         frame = columns.as_frame(values)
-        cells = columns.read_frame((Column(),) * frame.shape[1], frame)
-        return pd.DataFrame(cells, frame.index, frame.columns)
+        return columns.read_as_frame((Column(),) * frame.shape[1], frame)
     kind = getattr(getattr(values, "dtype", None), "kind", "f")
     if kind in "mM":
         raise ValueError(f"{name} holds dates or times. Convert them to numbers, such as days.")
@@ -275,21 +274,8 @@ def check_target(y: Any, n_rows: int) -> np.ndarray:
     return y
 
 
-def check_noise_var(noise_var: Any, n_rows: int) -> np.ndarray | None:
-    """Known noise variances (n,), from one number or one per row."""
-    if noise_var is None:
-        return None
-    values = _one_for_each_row(noise_var, "noise_var", n_rows)
-    if values.dtype == bool:
-        raise ValueError("noise_var has the type bool. Give a variance for each row.")
-    _reject_bad_cells(values, "noise_var")
-    if where := find_marked(values, lambda variances: variances < 0):
-        raise _refusal("noise_var is negative", values, where, GIVE_VARIANCES)
-    return values
-
-
-def _one_for_each_row(given: Any, name: str, n_rows: int) -> np.ndarray:
-    """Numbers (n,), from one or one per row."""
+def _check_extra(name: str, given: Any, n_rows: int) -> np.ndarray | None:
+    """Numbers (n,), from one or one per row. None stands for rows of which none is censored."""
     _reject_masked(given, name)
     values = np.asarray(on_host(given))
     if values.dtype.kind not in "biuf" or values.shape not in ((), (n_rows,), (n_rows, 1)):
@@ -297,29 +283,29 @@ def _one_for_each_row(given: Any, name: str, n_rows: int) -> np.ndarray:
             f"{name} has shape {values.shape} and type {values.dtype}. Give one number, or "
             f"one for each of the {n_rows} rows."
         )
-    return np.broadcast_to(values.reshape(-1), n_rows)
-
-
-def _check_exposure(exposure: Any, n_rows: int) -> np.ndarray:
-    values = _one_for_each_row(exposure, "exposure", n_rows).astype(float)
-    wrong = np.flatnonzero(~(np.isfinite(values) & (values > 0)))
-    if len(wrong):
-        raise ValueError(
-            f"exposure must be above 0, but is {values[wrong[0]]:g} in row {wrong[0]} (from 0). "
-            "A row without any exposure says nothing, so drop it."
-        )
+    values = np.broadcast_to(values.reshape(-1), n_rows)
+    where = find_bad_cells(values[:, None], extras=[name])
+    if name == "exposure":
+        if where:
+            raise ValueError(
+                f"exposure must be above 0, but is {where.value:g} in row {where.row} (from 0). "
+                "A row without any exposure says nothing, so drop it."
+            )
+        return values.astype(float)
+    if name == "censored":
+        if where or values.dtype == bool:
+            raise ValueError(
+                "censored must be -1 where the true value is at most y, 0 where it is y, and 1 "
+                "where it is at least y. For a mask of the rows below a limit, pass "
+                "np.where(mask, -1, 0)."
+            )
+        return values.astype(float) if values.any() else None
+    if values.dtype == bool:
+        raise ValueError("noise_var has the type bool. Give a variance for each row.")
+    if where:
+        _reject_bad_cells(values, name)
+        raise _refusal("noise_var is negative", values, where, GIVE_VARIANCES)
     return values
-
-
-def _check_censored(censored: Any, n_rows: int) -> np.ndarray | None:
-    """The marks (n,), or None if no row has one."""
-    values = _one_for_each_row(censored, "censored", n_rows)
-    if values.dtype == bool or not np.isin(values, (-1, 0, 1)).all():
-        raise ValueError(
-            "censored must be -1 where the true value is at most y, 0 where it is y, and 1 where "
-            "it is at least y. For a mask of the rows below a limit, pass np.where(mask, -1, 0)."
-        )
-    return values.astype(float) if values.any() else None
 
 
 def given_extras(**arguments: Any) -> Extras:
@@ -328,11 +314,6 @@ def given_extras(**arguments: Any) -> Extras:
 
 def check_extras(X: Any, extras: Extras, n_rows: int) -> Extras:
     """An array (n,) for each of the extras of the rows X, from one number or one per row."""
-    checks = {
-        "noise_var": check_noise_var,
-        "exposure": _check_exposure,
-        "censored": _check_censored,
-    }
     for name, given in extras.items():
         require_same_order(X, given, name)
-    return given_extras(**{name: checks[name](given, n_rows) for name, given in extras.items()})
+    return given_extras(**{name: _check_extra(name, one, n_rows) for name, one in extras.items()})

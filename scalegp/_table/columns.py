@@ -366,3 +366,7 @@ def read_frame(columns: Columns, frame: pd.DataFrame) -> np.ndarray:
         values[:, place] = columns[place].read(cells)
         columns[place].warn_of_surprises(cells, values[:, place])
     return values
+
+
+def read_as_frame(columns: Columns, frame: pd.DataFrame) -> pd.DataFrame:
+    return pd.DataFrame(read_frame(columns, frame), frame.index, frame.columns)

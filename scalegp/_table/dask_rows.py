@@ -18,14 +18,14 @@ import pandas as pd
 from scalegp._runtime.devices import serial_blas
 from scalegp._runtime.progress import UNRECORDED, Entry, Tick, no_tick
 from scalegp._table.arrays import DROP_OR_FILL, find_bad_cells
-from scalegp._table.columns import Columns, EachPart, read_frame
+from scalegp._table.columns import Columns, EachPart, read_as_frame
 from scalegp._table.rows import (
     Add,
     ArrayRows,
     Batch,
     Extras,
     PassSoFar,
-    Rows,
+    StreamedRows,
     Sums,
     add_sums,
     added,
@@ -127,13 +127,6 @@ def _from_one_computation(frames: dict[str, Any], X: Any) -> dict[str, Any]:
     return {"X": table[:, :width], **others}
 
 
-def _unpaired(name: str) -> ValueError:
-    return ValueError(
-        f"X and {name} are computed apart, and a merge, shuffle or sort leaves their rows in "
-        f"different orders, so they cannot be paired. {PERSIST}"
-    )
-
-
 def _aligned_arrays(X: Any, columns: dict[str, Any]) -> dict[str, Any]:
     """X (n, d) and each of the named `columns` (n,), cut into the same blocks of rows."""
     given = {"X": X, **columns}
@@ -156,12 +149,11 @@ def _aligned_arrays(X: Any, columns: dict[str, Any]) -> dict[str, Any]:
         if not np.isscalar(values) and (
             has_other_sources or unordered_steps(arrays[name]) != steps
         ):
-            raise _unpaired(name)
+            raise ValueError(
+                f"X and {name} are computed apart, and a merge, shuffle or sort leaves their rows "
+                f"in different orders, so they cannot be paired. {PERSIST}"
+            )
     return {name: array.rechunk({0: inputs.chunks[0]}) for name, array in arrays.items()}
-
-
-def _read_partition(columns: Columns, frame: pd.DataFrame) -> pd.DataFrame:
-    return pd.DataFrame(read_frame(columns, frame), frame.index, frame.columns)
 
 
 def _dask_frame(X: Any) -> Any:
@@ -186,7 +178,7 @@ def read_dask(columns: Columns, X: Any) -> Any:
     """A Dask collection of floats, in which nothing is computed yet."""
     frame = _dask_frame(X)
     meta = pd.DataFrame(np.empty((0, len(columns))), frame._meta.index, frame.columns)
-    return frame.map_partitions(partial(_read_partition, columns), meta=meta)
+    return frame.map_partitions(partial(read_as_frame, columns), meta=meta)
 
 
 def _checked_rows(
@@ -231,22 +223,17 @@ def _sum_partition(job: bytes, partition: Partition) -> Sums:
 
 
 @dataclass(frozen=True)
-class DaskRows(Rows):
+class DaskRows(StreamedRows):
     """Rows that stay where Dask has them.
 
     Attributes:
         partitions: The delayed blocks of each partition that has rows.
         starts: The row at which each of those begins.
-        sampled: The reservoir, on this machine.
-        places: Of its rows among all.
     """
 
     remote = True
     partitions: list[Partition]
     starts: list[int]
-    n_rows: int
-    sampled: ArrayRows
-    places: np.ndarray
 
     @classmethod
     def open(
@@ -286,7 +273,7 @@ class DaskRows(Rows):
         }
         sampled = ArrayRows(**reservoir)
         rows = cls(
-            partitions, starts, count, sampled, places, ordered=ordered, has_gaps=any(with_gaps)
+            count, sampled, places, partitions, starts, ordered=ordered, has_gaps=any(with_gaps)
         )
         rows.summaries[geographic] = add_sums(summaries, join_summaries)
         return rows
@@ -304,14 +291,6 @@ class DaskRows(Rows):
             for partition, start in zip(self.partitions, self.starts, strict=True)
         ]
         return replace(self, partitions=partitions, sampled=self.sampled.numbered_as(self.places))
-
-    @property
-    def count(self) -> int:
-        return self.n_rows
-
-    @property
-    def reservoir(self) -> ArrayRows:
-        return self.sampled
 
     def batches(self, size: int) -> Iterator[Batch]:
         import dask

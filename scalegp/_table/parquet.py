@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,7 +22,7 @@ import pyarrow.parquet as pq
 from scalegp._runtime.files import PathLike
 from scalegp._table.arrays import DROP_OR_FILL, find_bad_cells
 from scalegp._table.columns import Column, Columns, as_series, from_arrow, without_views
-from scalegp._table.rows import ArrayRows, Batch, Extras, Rows, reservoir_places
+from scalegp._table.rows import ArrayRows, Batch, Extras, StreamedRows, reservoir_places
 
 PARQUET_ENDINGS = (".parquet", ".pq", ".parq")
 _CODEC_ENDING = re.compile(r"\.(gz|gzip|snappy|zst|zstd|br|brotli|lz4)$")
@@ -252,6 +253,16 @@ def _is_numeric(kind: pa.DataType) -> bool:
     return any(test(kind) for test in _NUMERIC)
 
 
+def _as_floats(column: Column, cells: pa.Array, name: str, start: int) -> np.ndarray:
+    """`cells` begin at row `start` of their file."""
+    if column.kind == "number" and _is_numeric(cells.type):
+        return cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+    series = as_series(cells, name).set_axis(range(start, start + len(cells)))
+    values = column.read(series)
+    column.warn_of_surprises(series, values)
+    return values
+
+
 @dataclass(frozen=True)
 class ParquetColumns:
     """The columns of a table that are in use. `outputs` are the target and any extras."""
@@ -299,90 +310,59 @@ class ParquetColumns:
         """Check every row, and draw the reservoir. `gaps` allows NaN in the inputs."""
         n_rows = sum(part.n_rows for part in self.table.parts)
         places = reservoir_places(n_rows, len(self.inputs), _RESERVOIR_NUMBERS, seed)
-        return ParquetRows(self, columns, gaps, n_rows, places).with_reservoir()
+        read = partial(self._read, columns, gaps)
+        reservoir = np.empty((len(places), len(self.inputs + self.outputs)))
+        has_gaps = False
+        start = 0
+        for numbers in read():
+            first, last = np.searchsorted(places, [start, start + len(numbers)])
+            reservoir[first:last] = numbers[places[first:last] - start]
+            has_gaps = has_gaps or bool(np.isnan(numbers).any())
+            start += len(numbers)
+        return ParquetRows(n_rows, self.as_rows(reservoir), places, self, read, has_gaps=has_gaps)
 
+    def as_rows(self, numbers: np.ndarray) -> ArrayRows:
+        n_inputs = len(self.inputs)
+        extras = dict(zip(self.extras, numbers[:, n_inputs + 1 :].T, strict=True))
+        return ArrayRows(numbers[:, :n_inputs], numbers[:, n_inputs], **extras)
 
-def _as_floats(column: Column, cells: pa.Array, name: str, start: int) -> np.ndarray:
-    """`cells` begin at row `start` of their file."""
-    if column.kind == "number" and _is_numeric(cells.type):
-        return cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-    series = as_series(cells, name).set_axis(range(start, start + len(cells)))
-    values = column.read(series)
-    column.warn_of_surprises(series, values)
-    return values
+    def _read(self, columns: Columns, gaps: bool) -> Iterator[np.ndarray]:
+        """Every row, in order, as checked float64 arrays of the inputs and then the outputs."""
+        names = self.inputs + self.outputs
+        readers = columns + (Column(),) * len(self.outputs)
+        n_with_gaps = len(self.inputs) if gaps else 0
+        for file, start, batch in self.table.batches(names):
+            each = zip(readers, batch.columns, names, strict=True)
+            try:
+                numbers = np.array([_as_floats(*column, start) for column in each]).T
+            except ValueError as error:
+                raise ValueError(f"{file}: {error}") from None
+            if bad := find_bad_cells(numbers, extras=self.extras, n_with_gaps=n_with_gaps):
+                raise ValueError(
+                    f"{file}: the column {names[bad.column]!r} has {bad.value} in row "
+                    f"{start + bad.row} (from 0). {DROP_OR_FILL}"
+                )
+            yield numbers
 
 
 @dataclass(frozen=True)
-class ParquetRows(Rows):
-    """`columns` says how to read the inputs, and `places` are those of the reservoir's rows."""
+class ParquetRows(StreamedRows):
+    """`read` starts a pass over the numbers of the `source`."""
 
     source: ParquetColumns
-    columns: Columns
-    allows_gaps: bool
-    n_rows: int
-    places: np.ndarray
-    sampled: ArrayRows | None = None
+    read: Callable[[], Iterator[np.ndarray]]
     is_numbered: bool = False
-
-    @property
-    def count(self) -> int:
-        return self.n_rows
-
-    @property
-    def reservoir(self) -> ArrayRows:
-        assert self.sampled is not None
-        return self.sampled
 
     def batches(self, size: int) -> Iterator[Batch]:
         if self.reservoir.count == self.count:
             yield from replace(self.reservoir, transforms=self.transforms).batches(size)
             return
         start = 0
-        for numbers in self._read():
-            rows = self._as_rows(numbers)
+        for rows in map(self.source.as_rows, self.read()):
             if self.is_numbered:
                 rows = rows.numbered_as(start + np.arange(rows.count))
-            yield from rows.batches(size)
+            yield from map(self.transformed, rows.batches(size))
             start += rows.count
 
     def numbered(self) -> "ParquetRows":
         return replace(self, sampled=self.reservoir.numbered_as(self.places), is_numbered=True)
-
-    def with_reservoir(self) -> "ParquetRows":
-        reservoir = np.empty((len(self.places), len(self._names)))
-        has_gaps = False
-        start = 0
-        for numbers in self._read():
-            first, last = np.searchsorted(self.places, [start, start + len(numbers)])
-            reservoir[first:last] = numbers[self.places[first:last] - start]
-            has_gaps = has_gaps or bool(np.isnan(numbers).any())
-            start += len(numbers)
-        return replace(self, sampled=self._as_rows(reservoir), has_gaps=has_gaps)
-
-    @property
-    def _names(self) -> tuple[str, ...]:
-        return self.source.inputs + self.source.outputs
-
-    def _as_rows(self, numbers: np.ndarray) -> ArrayRows:
-        n_inputs = len(self.source.inputs)
-        X = numbers[:, :n_inputs]
-        y = numbers[:, n_inputs]
-        extras = dict(zip(self.source.extras, numbers[:, n_inputs + 1 :].T, strict=True))
-        return ArrayRows(X, y, **extras, transforms=self.transforms)
-
-    def _read(self) -> Iterator[np.ndarray]:
-        """Every row, in order, as checked float64 arrays of the inputs and then the outputs."""
-        readers = self.columns + (Column(),) * len(self.source.outputs)
-        n_with_gaps = len(self.source.inputs) if self.allows_gaps else 0
-        for file, start, batch in self.source.table.batches(self._names):
-            columns = zip(readers, batch.columns, self._names, strict=True)
-            try:
-                numbers = np.array([_as_floats(*column, start) for column in columns]).T
-            except ValueError as error:
-                raise ValueError(f"{file}: {error}") from None
-            if bad := find_bad_cells(numbers, extras=self.source.extras, n_with_gaps=n_with_gaps):
-                raise ValueError(
-                    f"{file}: the column {self._names[bad.column]!r} has {bad.value} in row "
-                    f"{start + bad.row} (from 0). {DROP_OR_FILL}"
-                )
-            yield numbers

@@ -256,6 +256,23 @@ class ArrayRows(Rows):
         return Batch(**parts)
 
 
+@dataclass(frozen=True)
+class StreamedRows(Rows):
+    """`n_rows` that are not in memory. The reservoir is `sampled` at these `places` among them."""
+
+    n_rows: int
+    sampled: ArrayRows
+    places: np.ndarray
+
+    @property
+    def count(self) -> int:
+        return self.n_rows
+
+    @property
+    def reservoir(self) -> ArrayRows:
+        return self.sampled
+
+
 def reservoir_places(count: int, width: int, most_numbers: int, seed: int) -> np.ndarray:
     """The sorted positions of the rows that stand for a table that is not in memory.
 
