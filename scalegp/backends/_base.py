@@ -260,8 +260,9 @@ class Learner(ABC):
         """Move the prior from its current values to the nearest maximum."""
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class Backend(BaseEstimator, ABC):
-    """The settings of one method of inference."""
+    """The settings of one method of inference. They are fields, which scikit-learn shows."""
 
     name: ClassVar[str]
     # These only record what a fit chose. The error bars are made above the backends.

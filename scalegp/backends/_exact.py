@@ -16,6 +16,7 @@ backend learns from the restricted evidence, in which the trend is integrated ou
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -527,6 +528,7 @@ class ExactLearner(Learner):
         return Learned(prior, self._backend, trace)
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class Exact(Backend):
     """The exact GP, by Cholesky factorisation and L-BFGS. O(n^3) time and O(n^2) memory.
 
@@ -543,12 +545,7 @@ class Exact(Backend):
     name = "exact"
     _keeps_rows = True
 
-    def __init__(
-        self, *, max_iter: int = 200, error_bars: str | None = None, stretch: float = 1.0
-    ) -> None:
-        self.error_bars = error_bars
-        self.stretch = stretch
-        self.max_iter = max_iter
+    max_iter: int = 200
 
     @property
     def _pooling(self) -> str:

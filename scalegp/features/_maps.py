@@ -12,7 +12,7 @@ Nyström features (Williams and Seeger, 2001), with landmarks Z and `L L' = k(Z,
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -136,6 +136,7 @@ class FeatureMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
         return result
 
 
+@dataclass(eq=False, repr=False)
 class RandomFourier(FeatureMap):
     """Random Fourier features of a stationary or periodic kernel. They are unbiased for it.
 
@@ -152,18 +153,11 @@ class RandomFourier(FeatureMap):
         kernel_: The kernel, with every number filled in.
     """
 
-    def __init__(
-        self,
-        kernel: Any = None,
-        n_features: int = 1024,
-        *,
-        method: str = "sobol",
-        random_state: Any = 0,
-    ) -> None:
-        self.kernel = kernel
-        self.n_features = n_features
-        self.method = method
-        self.random_state = random_state
+    kernel: Any = None
+    n_features: int = 1024
+    _: KW_ONLY
+    method: str = "sobol"
+    random_state: Any = 0
 
     def _make_basis(self, covariance: Covariance, rows: Rows, seed: int) -> Basis:
         spectrum = covariance.spectrum()
@@ -240,6 +234,7 @@ class FourierLayer(torch.nn.Module):
         return FourierBasis(self.frequencies, self.amplitudes).features(X, X.dtype)
 
 
+@dataclass(eq=False, repr=False)
 class Nystrom(FeatureMap):
     """Nyström features of any kernel: exact at the landmarks, and too small far from them.
 
@@ -257,18 +252,11 @@ class Nystrom(FeatureMap):
         landmarks_: The points (M, d).
     """
 
-    def __init__(
-        self,
-        kernel: Any = None,
-        n_features: int = 512,
-        *,
-        landmarks: str | ArrayLike = "kmeans",
-        random_state: Any = 0,
-    ) -> None:
-        self.kernel = kernel
-        self.n_features = n_features
-        self.landmarks = landmarks
-        self.random_state = random_state
+    kernel: Any = None
+    n_features: int = 512
+    _: KW_ONLY
+    landmarks: str | ArrayLike = "kmeans"
+    random_state: Any = 0
 
     def _strata(self, y: Any, n_rows: int) -> np.ndarray | None:
         stratified = isinstance(self.landmarks, str) and self.landmarks == "stratified"

@@ -7,6 +7,7 @@ where K (n, n) is the kernel matrix of the training rows, and Phi (n, M) holds t
 """
 
 import warnings
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -46,6 +47,7 @@ def _solve_penalised(matrix: Tensor, alpha: float, right: Tensor) -> Tensor:
     return torch.cholesky_solve(right, factor)
 
 
+@dataclass(eq=False, repr=False)
 class KernelRidge(MultiOutputMixin, RegressorMixin, BaseEstimator):
     """Minimises `|y - f(X)|^2 + alpha |f|^2`. As in scikit-learn, there is no intercept.
 
@@ -68,26 +70,14 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, BaseEstimator):
         n_iter_: The solver's iterations; 1 for the direct one.
     """
 
-    _waves: FourierBasis | None = None
-
-    def __init__(
-        self,
-        kernel: Any = None,
-        *,
-        alpha: float = 1.0,
-        features: Any = "auto",
-        solver: str = "auto",
-        max_iter: int = 200,
-        tol: float | None = None,
-        random_state: Any = 0,
-    ) -> None:
-        self.kernel = kernel
-        self.alpha = alpha
-        self.features = features
-        self.solver = solver
-        self.max_iter = max_iter
-        self.tol = tol
-        self.random_state = random_state
+    kernel: Any = None
+    _: KW_ONLY
+    alpha: float = 1.0
+    features: Any = "auto"
+    solver: str = "auto"
+    max_iter: int = 200
+    tol: float | None = None
+    random_state: Any = 0
 
     def fit(self, X: ArrayLike, y: Any) -> Self:
         """Learn from inputs (n, d) and targets (n,) or (n, t)."""
@@ -105,7 +95,7 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, BaseEstimator):
 
         self.n_iter_ = 1
         # The weights multiply whichever of these there is, or else the terms of `_expansion`.
-        self._waves = None
+        self._waves: FourierBasis | None = None
         self._map: Map | None = None
         with torch.no_grad(), serial_blas():
             if self.solver in _STOCHASTIC:

@@ -14,6 +14,7 @@ unit length. That cancels `D^-1/2`, so a new row needs no degree.
 """
 
 from collections.abc import Iterable
+from dataclasses import KW_ONLY, dataclass
 from functools import reduce
 from typing import Any, Self
 
@@ -71,6 +72,7 @@ def leading_eigenpairs(gram: Tensor, count: int, argument: str) -> tuple[Tensor,
     return values.clamp_min(0), vectors * signs
 
 
+@dataclass(eq=False, repr=False)
 class KernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     """Principal components in a kernel's feature space.
 
@@ -85,18 +87,11 @@ class KernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         features_: The fitted feature map.
     """
 
-    def __init__(
-        self,
-        kernel: Any = None,
-        n_components: int = 2,
-        *,
-        features: Any = "auto",
-        random_state: Any = 0,
-    ) -> None:
-        self.kernel = kernel
-        self.n_components = n_components
-        self.features = features
-        self.random_state = random_state
+    kernel: Any = None
+    n_components: int = 2
+    _: KW_ONLY
+    features: Any = "auto"
+    random_state: Any = 0
 
     def fit(self, X: ArrayLike, y: ArrayLike | None = None) -> Self:
         """Find the components of inputs (n, d), in one pass."""
@@ -139,6 +134,7 @@ def _normalised_gram(features: Map, X: np.ndarray) -> Tensor:
     return lower_gram(normalised(values) for _, values in features._chunks(X))
 
 
+@dataclass(eq=False, repr=False)
 class SpectralClustering(ClusterMixin, BaseEstimator):
     """K-means on the leading eigenvectors of the normalised affinities (Ng and others, 2002).
 
@@ -153,18 +149,11 @@ class SpectralClustering(ClusterMixin, BaseEstimator):
         features_: The fitted feature map.
     """
 
-    def __init__(
-        self,
-        kernel: Any = None,
-        n_clusters: int = 8,
-        *,
-        features: Any = "auto",
-        random_state: Any = 0,
-    ) -> None:
-        self.kernel = kernel
-        self.n_clusters = n_clusters
-        self.features = features
-        self.random_state = random_state
+    kernel: Any = None
+    n_clusters: int = 8
+    _: KW_ONLY
+    features: Any = "auto"
+    random_state: Any = 0
 
     def fit(self, X: ArrayLike, y: ArrayLike | None = None) -> Self:
         """Cluster inputs (n, d), in three passes."""

@@ -9,7 +9,7 @@ gives the variances, the trend and the evidence as for VFE, and preconditions th
 """
 
 import warnings
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 import torch
@@ -231,6 +231,7 @@ class _SampleLearner(VecchiaLearner):
         return replace(super().learn(prior), backend=self._settings._for(self._whole, prior))
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class KISS(Backend):
     """Cubic interpolation from a grid, for a stationary kernel on up to four columns.
 
@@ -250,20 +251,9 @@ class KISS(Backend):
     _takes_gpu = False
     _size = "grid_size"
 
-    def __init__(
-        self,
-        *,
-        grid_size: int | None = None,
-        max_rank: int = 2048,
-        max_iter: int = 200,
-        error_bars: str | None = None,
-        stretch: float = 1.0,
-    ) -> None:
-        self.grid_size = grid_size
-        self.max_rank = max_rank
-        self.max_iter = max_iter
-        self.error_bars = error_bars
-        self.stretch = stretch
+    grid_size: int | None = None
+    max_rank: int = 2048
+    max_iter: int = 200
 
     def _refusal(self, problem: Problem) -> str | None:
         axes = _axes(problem.bind(problem.given_kernel).covariance)

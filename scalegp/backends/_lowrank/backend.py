@@ -1,7 +1,7 @@
 """What RFF, FITC, VFE and SVGP share: learn a basis, then sum over the rows in one pass."""
 
 from abc import abstractmethod
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar
 
@@ -31,6 +31,7 @@ def _count_quieter(least: float, batch: Batch) -> Sums:
     return ((batch.noise_var < least).sum(),)
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class LowRank(Backend):
     """A backend whose posterior is over the weights of a finite basis."""
 
@@ -39,8 +40,8 @@ class LowRank(Backend):
     # Whether a learned rotation must leave the scaled axes in place, as random frequencies are
     # drawn in those axes once.
     _rigid: ClassVar[bool] = False
-    max_iter: int | None
-    precision: str
+    max_iter: int | None = None
+    precision: str = "auto"
 
     @abstractmethod
     def _basis_size(self, problem: Problem) -> int: ...

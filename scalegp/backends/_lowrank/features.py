@@ -5,7 +5,7 @@ features of the linear model in `weights.py`.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ from scalegp.kernels._dot_product import FeatureCovariance, FeatureKernel, as_gi
 _FITTED_ROWS = 100_000
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class RFF(LowRank):
     """Bayesian linear regression on random Fourier features. O(n D^2) time, O(D^2) memory.
 
@@ -40,22 +41,8 @@ class RFF(LowRank):
     _rigid = True
     _size = "n_features"
 
-    def __init__(
-        self,
-        *,
-        n_features: int = 1024,
-        method: str = "iid",
-        max_iter: int | None = None,
-        precision: str = "auto",
-        error_bars: str | None = None,
-        stretch: float = 1.0,
-    ) -> None:
-        self.n_features = n_features
-        self.method = method
-        self.max_iter = max_iter
-        self.precision = precision
-        self.error_bars = error_bars
-        self.stretch = stretch
+    n_features: int = 1024
+    method: str = "iid"
 
     def _refusal(self, problem: Problem) -> str | None:
         if problem.bind(problem.given_kernel).covariance.spectrum() is None:
@@ -109,6 +96,7 @@ class _MappedBasis(Basis):
         return {}
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class Features(LowRank):
     """Bayesian linear regression on the features of any scikit-learn transformer.
 
@@ -123,20 +111,7 @@ class Features(LowRank):
 
     name = "features"
 
-    def __init__(
-        self,
-        transformer: Any,
-        *,
-        max_iter: int | None = None,
-        precision: str = "auto",
-        error_bars: str | None = None,
-        stretch: float = 1.0,
-    ) -> None:
-        self.transformer = transformer
-        self.max_iter = max_iter
-        self.precision = precision
-        self.error_bars = error_bars
-        self.stretch = stretch
+    transformer: Any = field(kw_only=False)
 
     def _with_own_kernel(self, problem: Problem) -> Problem:
         if isinstance(problem.kernel, FeatureKernel):

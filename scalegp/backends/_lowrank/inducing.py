@@ -4,7 +4,7 @@ The features `phi(x) = L^-1 k(Z, x)`, with `L L' = k(Z, Z)`, turn the GP into th
 `weights.py`. `minibatch.py` trains SVGP, and `variational.py` has what other likelihoods need.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -32,27 +32,14 @@ _STEP_IN_SPACINGS = 3.0
 _ROWS_A_COORDINATE = 5
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class Inducing(LowRank):
     """The settings and the basis that VFE, FITC and SVGP share."""
 
     _size = "n_inducing"
 
-    def __init__(
-        self,
-        *,
-        n_inducing: int = 512,
-        inducing: str | ArrayLike = "kmeans",
-        max_iter: int | None = None,
-        precision: str = "auto",
-        error_bars: str | None = None,
-        stretch: float = 1.0,
-    ) -> None:
-        self.n_inducing = n_inducing
-        self.inducing = inducing
-        self.max_iter = max_iter
-        self.precision = precision
-        self.error_bars = error_bars
-        self.stretch = stretch
+    n_inducing: int = 512
+    inducing: str | ArrayLike = "kmeans"
 
     def _basis_size(self, problem: Problem) -> int:
         self._require_counts("n_inducing")
@@ -150,6 +137,7 @@ class FITC(Inducing):
     _absorbs = True
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class SVGP(Inducing):
     """The bound of `VFE`, learned on minibatches, then one closed-form pass over all rows.
 
@@ -167,30 +155,10 @@ class SVGP(Inducing):
 
     name = "svgp"
 
-    def __init__(
-        self,
-        *,
-        n_inducing: int = 512,
-        inducing: str | ArrayLike = "kmeans",
-        batch_size: int | None = None,
-        max_iter: int = Schedule.max_iter,
-        learning_rate: float = Schedule.learning_rate,
-        natural_rate: float = Schedule.natural_rate,
-        precision: str = "auto",
-        error_bars: str | None = None,
-        stretch: float = 1.0,
-    ) -> None:
-        super().__init__(
-            n_inducing=n_inducing,
-            inducing=inducing,
-            max_iter=max_iter,
-            precision=precision,
-            error_bars=error_bars,
-            stretch=stretch,
-        )
-        self.batch_size = batch_size
-        self.learning_rate = learning_rate
-        self.natural_rate = natural_rate
+    batch_size: int | None = None
+    max_iter: int = Schedule.max_iter
+    learning_rate: float = Schedule.learning_rate
+    natural_rate: float = Schedule.natural_rate
 
     def _check(self, problem: Problem) -> None:
         self._require_counts("batch_size", optional=True)

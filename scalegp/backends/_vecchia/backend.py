@@ -189,6 +189,7 @@ class VecchiaLearner(Learner):
         return Learned(prior, self._backend, trace)
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class Vecchia(Backend):
     """The nearest-neighbour GP, which keeps fine detail. O(n log n) time and O(n) memory.
 
@@ -216,28 +217,13 @@ class Vecchia(Backend):
     _keeps_rows = True
     _size = "n_predict_neighbors"
 
-    def __init__(
-        self,
-        *,
-        n_neighbors: int = 30,
-        n_predict_neighbors: int | None = None,
-        n_gap_neighbors: int | None = None,
-        multiscale: bool | None = None,
-        blend: bool | None = None,
-        pooling: str | float = "auto",
-        max_iter: int = 200,
-        error_bars: str | None = None,
-        stretch: float = 1.0,
-    ) -> None:
-        self.n_neighbors = n_neighbors
-        self.n_predict_neighbors = n_predict_neighbors
-        self.n_gap_neighbors = n_gap_neighbors
-        self.multiscale = multiscale
-        self.blend = blend
-        self.pooling = pooling
-        self.max_iter = max_iter
-        self.error_bars = error_bars
-        self.stretch = stretch
+    n_neighbors: int = 30
+    n_predict_neighbors: int | None = None
+    n_gap_neighbors: int | None = None
+    multiscale: bool | None = None
+    blend: bool | None = None
+    pooling: str | float = "auto"
+    max_iter: int = 200
 
     @property
     def _pooling(self) -> str | float:
