@@ -41,17 +41,17 @@ class Basis(ABC):
         """(..., n, size) at standardised inputs (..., n, d)."""
 
     @property
-    @abstractmethod
     def target(self) -> Covariance | None:
         """The prior covariance, if it is more than the features span."""
+        return None
 
-    @abstractmethod
     def shares(self, summands: list[Covariance], X: Tensor) -> Iterator[Share]:
         """At X (n, d), for each summand of the kernel that the basis was made from."""
+        yield Share(self.features(X), X.new_zeros(len(X)))
 
-    @abstractmethod
     def state(self) -> dict[str, Tensor]:
         """The tensors to save."""
+        return {}
 
     def residual_variance(self, X: Tensor, features: Tensor) -> Tensor:
         """`k(x, x) - |phi(x)|^2` (..., n) in float64: the prior variance that is left out."""

@@ -65,10 +65,6 @@ class FourierBasis(Basis):
     def size(self) -> int:
         return 2 * len(self.frequencies)
 
-    @property
-    def target(self) -> None:
-        return None
-
     def features(self, X: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
         phase = X.to(dtype) @ self.frequencies.to(X.device, dtype).T
         return _Waves.apply(phase, self.amplitudes.to(phase)).flatten(-2)
@@ -86,13 +82,6 @@ class FourierBasis(Basis):
 
     def state(self) -> dict[str, Tensor]:
         return {"frequencies": self.frequencies, "amplitudes": self.amplitudes}
-
-
-class _DrawnFactor(NamedTuple):
-    """One factor of a product of kernels, and its frequencies before any length scale."""
-
-    kernel: Spectral
-    draws: Tensor
 
 
 def _shares(spectrum: list[list[Spectral]], n_pairs: int) -> list[int]:
@@ -131,13 +120,11 @@ class FourierDraw:
                 f"{2 * len(spectrum)}, not {n_features}."
             )
         rng = np.random.default_rng(seed)
-        self._terms: list[list[_DrawnFactor]] = []
-        for term, count in zip(spectrum, _shares(spectrum, n_pairs), strict=True):
-            drawn = []
-            for factor in term:
-                randomness = source(count, len(factor.inputs), rng)
-                drawn.append(_DrawnFactor(factor, factor.draw(randomness)))
-            self._terms.append(drawn)
+        # Each factor of each term, with its frequencies before any length scale.
+        self._terms = [
+            [(factor, factor.draw(source(count, len(factor.inputs), rng))) for factor in term]
+            for term, count in zip(spectrum, _shares(spectrum, n_pairs), strict=True)
+        ]
 
     def basis(self) -> FourierBasis:
         """The features at the kernel's current parameters."""
@@ -179,20 +166,10 @@ class PositiveBasis(Basis):
     def size(self) -> int:
         return len(self.draws)
 
-    @property
-    def target(self) -> None:
-        return None
-
     def features(self, X: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
         u = self.factor.embed(X)
         exponents = u @ self.draws.T - u.square().sum(-1, keepdim=True)
         return ((self.factor.variance() / self.size).sqrt() * exponents.exp()).to(dtype)
-
-    def shares(self, summands: list[Covariance], X: Tensor) -> Iterator[Share]:
-        yield Share(self.features(X), X.new_zeros(len(X)))
-
-    def state(self) -> dict[str, Tensor]:
-        return {"draws": self.draws}
 
 
 def normal_like(other: Tensor, shape: tuple[int, ...], rng: np.random.Generator) -> Tensor:

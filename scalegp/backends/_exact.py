@@ -200,14 +200,6 @@ def require_dense(n_rows: int, device: torch.device, copies: int) -> None:
     )
 
 
-class _Parts(NamedTuple):
-    """The mean (..., q), and `explained` (..., q, n) and `added` (..., q, p) at each point."""
-
-    mean: Tensor
-    explained: Tensor
-    added: Tensor
-
-
 def _diagonal(inverse: Tensor, of_trend: Tensor) -> Tensor:
     """Of the precision, from its roots."""
     parts = spans(len(inverse), _BAND_ROWS[torch])
@@ -250,7 +242,8 @@ class DensePosterior(Posterior):
     def _mean(self, X: Tensor, cross: Tensor) -> Tensor:
         return cross @ self.weights + self.prior.trend(X) @ self.coefficients
 
-    def _parts(self, X: Tensor) -> _Parts:
+    def _parts(self, X: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The mean (..., q), and `explained` (..., q, n) and `added` (..., q, p) at each point."""
         shape = X.shape[:-1]
         flat = X.reshape(-1, X.shape[-1])
         cross = self.prior.covariance.matrix(flat, self.data.X)
@@ -258,7 +251,7 @@ class DensePosterior(Posterior):
         trend = solve_lower(self._trend_factor, self.prior.trend(flat).T).T
         added = trend - explained @ self._basis
         mean = self._mean(flat, cross)
-        return _Parts(mean.reshape(shape), explained.unflatten(0, shape), added.unflatten(0, shape))
+        return mean.reshape(shape), explained.unflatten(0, shape), added.unflatten(0, shape)
 
     def marginals(self, X: Tensor) -> tuple[Tensor, Tensor]:
         mean, explained, added = self._parts(X)

@@ -165,16 +165,6 @@ class Prior:
         bounded = [p for p in parameters if isinstance(p, Positive)]
         return [bound for parameter in bounded for bound in parameter.bounds_reached()]
 
-    def start_from(self, other: "Prior") -> "Prior":
-        """Take the values of a prior that differs at most in smoothness and in its metric."""
-        theirs = {p.role: p.value for p in other.vector(1).parameters}
-        with torch.no_grad():
-            for parameter in self.vector(1).parameters:
-                value = theirs.get(parameter.role, parameter.value)
-                # One length scale for all columns starts from the mean of their logs.
-                parameter.value.copy_(value if parameter.value.ndim else value.mean())
-        return self
-
     def log_hyperprior(self, vector: ParameterVector) -> tuple[float, np.ndarray]:
         """The log density of the weak priors on `vector` and of the user's, and its gradient."""
         value, gradient = vector.log_prior()

@@ -44,21 +44,13 @@ from scalegp.kernels._kernel import bind
 _EXACT_UP_TO = 2000
 
 
-@dataclass(frozen=True)
-class BoundKernel:
-    """`covariance` acts on inputs that `scaling` has standardised, such as `rows`."""
-
-    covariance: Covariance
-    scaling: Scaling
-    rows: Rows
-
-
 def bind_to_rows(
     owner: BaseEstimator, kernel: Any, X: np.ndarray, y: np.ndarray | None, seed: int
-) -> BoundKernel:
+) -> tuple[Covariance, Scaling, Rows]:
     """`kernel`, or else an RBF, with its missing hyperparameters taken from X (n, d).
 
-    `owner` is the estimator that knows the names of the columns.
+    It acts on inputs that the scaling has standardised, such as the rows. `owner` is the estimator
+    that knows the names of the columns.
     """
     if kernel is None:
         kernel = RBF()
@@ -72,7 +64,7 @@ def bind_to_rows(
     rows = raw.mapped(scaling)
     sample = rows.sample(SAMPLE_ROWS, seed)
     context = Context(scaling, (sample.X, sample.y), unit_variances=True)
-    return BoundKernel(bind(kernel, context), scaling, rows)
+    return bind(kernel, context), scaling, rows
 
 
 class FeatureMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
@@ -102,10 +94,9 @@ class FeatureMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
         X = arrays.check_inputs(self, X, reset=True, geographic=False)
         with torch.no_grad(), serial_blas():
             strata = self._strata(y, len(X))
-            bound = bind_to_rows(self, self.kernel, X, strata, seed)
-            self._scaling = bound.scaling
-            self._basis = self._make_basis(bound.covariance, bound.rows, seed)
-        self.kernel_ = bound.covariance.describe()
+            covariance, self._scaling, rows = bind_to_rows(self, self.kernel, X, strata, seed)
+            self._basis = self._make_basis(covariance, rows, seed)
+        self.kernel_ = covariance.describe()
         self._n_features_out = min(self._basis.size, self._most_features())
         return self
 

@@ -118,9 +118,9 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, BaseEstimator):
         return _solve_penalised(matrix, self.alpha, targets)
 
     def _expand_at(self, X: np.ndarray) -> None:
-        bound = bind_to_rows(self, self.kernel, X, y=None, seed=0)
-        self._expansion = KernelExpansion(bound.covariance, bound.scaling, bound.rows.load().X)
-        self.kernel_ = bound.covariance.describe()
+        covariance, scaling, rows = bind_to_rows(self, self.kernel, X, y=None, seed=0)
+        self._expansion = KernelExpansion(covariance, scaling, rows.load().X)
+        self.kernel_ = covariance.describe()
 
     def _solve_stochastically(self, X: np.ndarray, targets: Tensor) -> Tensor:
         if not (isinstance(self.features, str) and self.features in ("auto", "exact")):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,13 +13,7 @@ from sklearn.utils.validation import check_array
 from torch import Tensor
 
 from scalegp._bases.fourier import FourierBasis, FourierDraw
-from scalegp._numerics.linalg import (
-    add_diagonal,
-    cholesky,
-    lower_product,
-    solve_lower,
-    solve_lower_transposed,
-)
+from scalegp._numerics.linalg import add_diagonal, cholesky, lower_product, solve_lower
 from scalegp._numerics.parameters import as_tensor
 from scalegp._runtime.devices import on_host
 from scalegp._runtime.memory import chunk_rows, spans
@@ -128,8 +123,7 @@ def _preconditioner(whitener: Tensor, row_counts: Tensor, alpha: float) -> Linea
     factor, _ = cholesky(add_diagonal(lower_product(features, features), alpha))
 
     def solve(vector: np.ndarray) -> np.ndarray:
-        halfway = solve_lower(factor, as_tensor(vector)[:, None])
-        return solve_lower_transposed(factor, halfway)[:, 0].numpy()
+        return torch.cholesky_solve(as_tensor(vector)[:, None], factor)[:, 0].numpy()
 
     return LinearOperator((size, size), solve, dtype=float)
 
@@ -159,17 +153,12 @@ def solve_falkon(
     preconditioner = _preconditioner(whitener, _rows_near_landmarks(expansion, X), alpha)
     right_sides = whitener @ sum(tile.T @ targets[part] for part, tile in expansion.tiles(X))
 
-    solutions = []
-    converged = True
-    for right in right_sides.T:
-        solution, status = cg(system, right.numpy(), rtol=tol, maxiter=max_iter, M=preconditioner)
-        solutions.append(solution)
-        if status != 0:
-            converged = False
+    solve = partial(cg, system, rtol=tol, maxiter=max_iter, M=preconditioner)
+    solutions, statuses = zip(*map(solve, right_sides.T.numpy()), strict=True)
     return Solution(
         weights=whitener.T @ as_tensor(solutions).T,
         n_iterations=max(n_passes // len(solutions), 1),
-        converged=converged,
+        converged=not any(statuses),
     )
 
 

@@ -43,14 +43,9 @@ _KMEANS_ROWS = 50_000
 _LEAST_DEGREE = 1e-4
 
 
-def sum_in_place(parts: Iterable[Tensor]) -> Tensor:
-    """The sum, which overwrites the first part."""
-    return reduce(Tensor.add_, parts)
-
-
 def lower_gram(chunks: Iterable[Tensor]) -> Tensor:
     """The lower triangle (M, M) of `Phi' Phi`, from Phi a few rows at a time."""
-    return sum_in_place(lower_product(chunk, chunk) for chunk in chunks)
+    return reduce(Tensor.add_, (lower_product(chunk, chunk) for chunk in chunks))
 
 
 def leading_eigenpairs(gram: Tensor, count: int, argument: str) -> tuple[Tensor, Tensor]:
@@ -123,7 +118,7 @@ class KernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
 
 def _normalised_gram(features: Map, X: np.ndarray) -> Tensor:
     """The lower triangle (M, M) of `Phi' D^-1 Phi`, from two passes over X (n, d)."""
-    column_sums = sum_in_place(values.sum(0) for _, values in features._chunks(X))
+    column_sums = reduce(Tensor.add_, (values.sum(0) for _, values in features._chunks(X)))
     total_degree = float(column_sums @ column_sums)
     least_degree = _LEAST_DEGREE * total_degree / len(X)
 

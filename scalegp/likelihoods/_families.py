@@ -7,7 +7,6 @@ from typing import ClassVar, Self
 import numpy as np
 from scipy import special
 
-from scalegp._table.rows import Batch, Sums
 from scalegp._table.scaling import TargetTransform
 from scalegp.likelihoods._base import LinkPrior, ObservationModel, Outcomes, Range, TrainingTargets
 from scalegp.likelihoods._mixture import Linked, is_count
@@ -97,10 +96,6 @@ class Family(Linked):
     def _rough_latent(self, outcomes: Outcomes) -> np.ndarray:
         self._free_parameters(learn=False)
         return self._started(outcomes)._rough(outcomes.y, outcomes.exposure).mean
-
-    def _checked_totals(self, rows: Batch) -> Sums:
-        self._check_targets(rows)
-        return rows.y.sum(), rows.filled("exposure").sum()
 
     def _typical_latent(self, total: float, exposure: float) -> float:
         padded = total + 0.5 if self._is_count or not total else total

@@ -8,7 +8,7 @@ from typing import ClassVar
 import numpy as np
 
 from scalegp._runtime.memory import spans
-from scalegp._table.rows import Batch
+from scalegp._table.rows import Batch, Sums
 from scalegp.likelihoods._base import Likelihood, Outcomes
 from scalegp.likelihoods._predictive import (
     Cdf,
@@ -74,6 +74,10 @@ class Linked(Likelihood):
             raise ValueError(
                 f'likelihood="{self.name}" has a spread of its own. Leave out noise and noise_var.'
             )
+
+    def _checked_totals(self, rows: Batch) -> Sums:
+        self._check_targets(rows)
+        return rows.y.sum(), rows.filled("exposure").sum()
 
     def _check_targets(self, rows: Batch) -> None:
         y, _, exposure, _ = Outcomes.of(rows)

@@ -14,7 +14,6 @@ from scipy.optimize import minimize
 
 from scalegp._runtime.arguments import Declared, Numbers
 from scalegp._runtime.memory import spans
-from scalegp._table.rows import Batch, Sums
 from scalegp._table.scaling import TargetTransform
 from scalegp.likelihoods._base import LinkPrior, ObservationModel, Outcomes, Range, TrainingTargets
 from scalegp.likelihoods._mixture import Linked, is_count
@@ -238,10 +237,6 @@ class Likelihood(Declared, Linked):
 
         return cdf
 
-    def _checked(self, rows: Batch) -> Sums:
-        self._check_targets(rows)
-        return (rows.y.sum(),)
-
     def _best_constant(self, y: np.ndarray) -> tuple[float, float]:
         """The one latent value that suits all of y (n,), and their mean log density there."""
 
@@ -253,7 +248,7 @@ class Likelihood(Declared, Linked):
 
     def _bind(self, targets: TrainingTargets) -> ObservationModel:
         self._free_parameters(targets.learn)
-        targets.rows.map_add(self._checked, 2**15)
+        targets.rows.map_add(self._checked_totals, 2**15)
         y = targets.sample.y.numpy()[:_STARTING_ROWS]
         centre, height = self._best_constant(y)
         if height < 1e-10 * _IMPOSSIBLE:

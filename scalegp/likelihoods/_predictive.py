@@ -68,9 +68,9 @@ class Predictive(ABC):
         return self.latent_mean
 
     @property
-    @abstractmethod
     def noise_variance(self) -> PerRow:
         """The variance that observing adds."""
+        return self.noise
 
     @property
     def std(self) -> np.ndarray:
@@ -192,10 +192,6 @@ def search_quantile(
 
 class GaussianPredictive(Predictive):
     """`N(mean, variance + noise)`."""
-
-    @property
-    def noise_variance(self) -> PerRow:
-        return self.noise
 
     def cdf(self, y: np.ndarray) -> np.ndarray:
         return special.ndtr((y - self.mean) / self.scale)

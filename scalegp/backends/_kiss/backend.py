@@ -85,6 +85,9 @@ def _pivots(covariance: Covariance, points: Tensor, precisions: Tensor, most: in
 class KISSPosterior(WeightPosterior):
     """Its size depends on the grid, and not on the number of rows."""
 
+    # Its features are not quite the interpolated ones, with which a row came in.
+    _most_leverage = 0.999
+
     @torch.no_grad()
     def __init__(self, prior: Prior, grid: Grid, grid_sums: GridSums, max_rank: int) -> None:
         self.grid = grid
@@ -187,10 +190,6 @@ class KISSPosterior(WeightPosterior):
         # What interpolation changes goes to the last term, so that all add up to the mean.
         means[:, -1] += self.mean(X) - means.sum(1)
         return means, variances
-
-    def _leverage(self, of_weights: Tensor, noise: Tensor) -> Tensor:
-        """Its features are not quite the interpolated ones, with which a row came in."""
-        return super()._leverage(of_weights, noise).clamp_max(0.999)
 
     def given(self, data: Batch) -> "KISSPosterior":
         sums = GridSums.of(self.grid, self.prior, ArrayRows.of(data))

@@ -50,9 +50,9 @@ class LowRank(Backend):
     def _learnable(self, problem: Problem, prior: Prior) -> Learnable:
         """`prior` with a basis at its start, held unless `problem.optimize`."""
 
-    @abstractmethod
     def _settled(self, learnable: Learnable) -> "LowRank":
         """The settings that give the current basis."""
+        return self
 
     @abstractmethod
     def _restore_basis(self, prior: Prior, state: State) -> Basis: ...

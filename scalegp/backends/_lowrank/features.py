@@ -4,7 +4,6 @@ Sines and cosines at frequencies drawn from the kernel's spectrum, from `_bases/
 features of the linear model in `weights.py`.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,13 +11,12 @@ import torch
 from sklearn.base import clone
 from torch import Tensor
 
-from scalegp._bases.basis import Basis, Share
+from scalegp._bases.basis import Basis
 from scalegp._bases.fourier import FourierBasis, FourierDraw
 from scalegp.backends._base import State
 from scalegp.backends._lowrank.backend import LowRank
 from scalegp.backends._lowrank.weights import Learnable
 from scalegp.backends._problem import Prior, Problem
-from scalegp.kernels._covariance import Covariance
 from scalegp.kernels._dot_product import FeatureCovariance, FeatureKernel, as_given, transformed
 
 _FITTED_ROWS = 100_000
@@ -82,18 +80,8 @@ class _MappedBasis(Basis):
     def size(self) -> int:
         return self.covariance.size
 
-    @property
-    def target(self) -> None:
-        return None
-
     def features(self, X: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
         return self.covariance.features(X).to(dtype)
-
-    def shares(self, summands: list[Covariance], X: Tensor) -> Iterator[Share]:
-        yield Share(self.features(X), X.new_zeros(len(X)))
-
-    def state(self) -> dict[str, Tensor]:
-        return {}
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -147,9 +135,6 @@ class Features(LowRank):
     def _learnable(self, problem: Problem, prior: Prior) -> Learnable:
         basis = self._restore_basis(prior, {})
         return Learnable(prior, lambda dtype: basis, self._absorbs)
-
-    def _settled(self, learnable: Learnable) -> "Features":
-        return self
 
     def _restore_basis(self, prior: Prior, state: State) -> Basis:
         assert isinstance(prior.covariance, FeatureCovariance)

@@ -119,6 +119,8 @@ class HeldOutWeights:
 class WeightPosterior(Posterior):
     """Its size does not depend on the number of rows."""
 
+    _most_leverage = np.inf
+
     def __init__(self, linear: LinearModel, sums: RowSums) -> None:
         self.linear = linear
         self.sums = sums
@@ -151,12 +153,14 @@ class WeightPosterior(Posterior):
         variance = times_lower_transposed(columns, self._root).square().sum(-1)
         return columns @ self._mean, variance
 
-    def marginals(self, X: Tensor) -> tuple[Tensor, Tensor]:
+    def _parts(self, X: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         features, columns = self._features_and_columns(X)
         _, variance = self._moments(columns)
-        return self._mean_at(X, columns), variance + self.linear.basis.residual_variance(
-            X, features
-        )
+        return self._mean_at(X, columns), variance, self.linear.basis.residual_variance(X, features)
+
+    def marginals(self, X: Tensor) -> tuple[Tensor, Tensor]:
+        mean, of_weights, residual_variance = self._parts(X)
+        return mean, of_weights + residual_variance
 
     def _has_basis_of(self, other: "WeightPosterior") -> bool:
         ours, theirs = self.linear.basis.state(), other.linear.basis.state()
@@ -175,10 +179,7 @@ class WeightPosterior(Posterior):
         """(3, n) at many points (n, d): the mean, the weights' variance, and the residual one."""
         found = X.new_empty(3, len(X))
         for part in spans(len(X), self.linear.chunk):
-            features, columns = self._features_and_columns(X[part])
-            found[0, part] = self._mean_at(X[part], columns)
-            _, found[1, part] = self._moments(columns)
-            found[2, part] = self.linear.basis.residual_variance(X[part], features)
+            found[:, part] = torch.stack(self._parts(X[part]))
         return found
 
     @cached_property
@@ -240,15 +241,12 @@ class WeightPosterior(Posterior):
 
         return draw
 
-    def _leverage(self, of_weights: Tensor, noise: Tensor) -> Tensor:
-        return of_weights / noise
-
     def leave_one_out(self, rows: Batch | None) -> tuple[Tensor, Tensor]:
         """From each row's leverage, as in linear regression."""
         assert rows is not None
         mean, of_weights, residual_variance = self.parts(rows.X)
         noise, charged = self.linear.noise_terms(rows, residual_variance)
-        leverage = self._leverage(of_weights, noise)
+        leverage = (of_weights / noise).clamp_max(self._most_leverage)
         if leverage.max() > 1.01 or len(rows.y) > self.count:
             raise ValueError(NOT_TRAINING_ROWS)
         shrinkage = (1 - leverage).clamp_min(1e-12)

@@ -8,8 +8,7 @@ too. Each of the C latent functions has its own, and they share the kernel.
 """
 
 import math
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -211,21 +210,13 @@ class SiteBound:
         # The likelihood's own parameters are few, so each takes a forward difference.
         for parameter in (*self._observations.parameters(), self._noise):
             if parameter.free:
-                with _nudged(parameter):
-                    moved = self._observations.expectation(self._batch, *self._latent, self._noise)
+                start = parameter.value.data
+                parameter.value.data = start + _NUDGE
+                moved = self._observations.expectation(self._batch, *self._latent, self._noise)
+                parameter.value.data = start
                 outputs.append(parameter.value)
                 cotangents.append((moved.value.sum() - total) / _NUDGE)
         return vector.gradient(outputs, cotangents)
-
-
-@contextmanager
-def _nudged(parameter: Parameter) -> Iterator[None]:
-    start = parameter.value.data
-    parameter.value.data = start + _NUDGE
-    try:
-        yield
-    finally:
-        parameter.value.data = start
 
 
 class SiteTraining(MinibatchTraining):
@@ -240,7 +231,7 @@ class SiteTraining(MinibatchTraining):
     @torch.no_grad()
     def _first_weights(self, sample: Batch, dtype: torch.dtype) -> NaturalGradient:
         linear = self._learnable.at(dtype)
-        bound = SiteBound(self._problem.observations, linear, sample, dtype)
+        bound = self._bound(linear, sample, dtype)
         gram = bound.first_gram() * (self._trusted_rows / len(sample.y))
         return NaturalGradient(gram, linear.n_with_prior, dtype)
 

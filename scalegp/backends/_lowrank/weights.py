@@ -33,6 +33,7 @@ from scalegp._numerics.parameters import Parameter, ParameterVector
 from scalegp._runtime.memory import chunk_rows
 from scalegp._runtime.progress import UNRECORDED, Entry, Tick, no_tick
 from scalegp._table.rows import Batch, Rows, Sums
+from scalegp.backends._base import trend_and_target
 from scalegp.backends._problem import Prior, Problem
 
 # As a share of y's variance. Below it the sums would lose their digits.
@@ -95,8 +96,7 @@ class LinearModel:
 
     def columns(self, batch: Batch, features: Tensor) -> Tensor:
         """`[phi, h, y]`, in the precision of the features."""
-        rest = torch.cat([self.prior.trend(batch.X), batch.y[:, None]], 1)
-        return torch.cat([features, rest.to(features.dtype)], 1)
+        return torch.cat([features, trend_and_target(self.prior, batch).to(features.dtype)], 1)
 
     @torch.no_grad()
     def chunk_sums(self, dtype: torch.dtype, batch: Batch) -> Sums:

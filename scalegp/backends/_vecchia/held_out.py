@@ -123,24 +123,22 @@ def kriged_outside(
     A point has at most `width` neighbours.
     """
     searches: dict[View, FoldSearch] = {}
-    means = []
-    variances = []
-    trend_roots = []
+    parts = []
     # A search is quickest when it has all the rows of a fold at once.
     by_fold = slots[folds.number[slots].argsort(kind="stable")]
     for part in spans(len(slots), chunk_rows(2 * width)):
         some = by_fold[part]
         estimate = estimator(kriging.data.X[some], _FoldExclusions(folds, some, searches))
-        means.append(estimate.mean)
-        variances.append(estimate.variance - estimate.trend_root.square().sum(1))
-        trend_roots.append(estimate.trend_root)
+        given_trend = estimate.variance - estimate.trend_root.square().sum(1)
+        parts.append((estimate.mean, given_trend, estimate.trend_root))
     order = by_fold.argsort()
-    mean = torch.cat(means)[order]
-    variance_given_trend = torch.cat(variances)[order]
+    mean, variance_given_trend, trend_root = (
+        torch.cat(each)[order] for each in zip(*parts, strict=True)
+    )
     if kriging.prior.trend.size == 0:
         return mean, variance_given_trend
 
-    missed = torch.cat(trend_roots)[order] @ kriging.evidence.trend_factor.T
+    missed = trend_root @ kriging.evidence.trend_factor.T
     trend = HeldOutTrend(kriging.prior, kriging.evidence, kriging.data, folds)
     shift, of_trend = gathered(trend.changes(slots, missed))
     return mean + shift, variance_given_trend + of_trend

@@ -20,7 +20,8 @@ with the distance from the rows, in powers of two, between which the result is b
 that share a corner share its factorisation.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -91,45 +92,39 @@ class Kriging:
         if likelihood.is_compiled(prior, data):
             self._quickest = likelihood.CompiledSolver(prior, data)
 
-    def _solve(self, X: Tensor, neighbours: np.ndarray) -> likelihood.Solution:
-        """Simple kriging. Only the points that need more jitter than the evidence's get it."""
+    def _with_jitter(self, solve: Callable[[Any, float], Sequence[Tensor]]) -> Sequence[Tensor]:
+        """The results of `solve(points, jitter)`, of which the last is each point's `min_pivot`.
+
+        Only the points that need more jitter than the evidence's get it.
+        """
+        found = solve(slice(None), self.evidence.jitter)
+
+        def attempt(more_jitter: float) -> Sequence[Tensor] | None:
+            nonlocal found
+            if more_jitter:
+                (singular,) = torch.where(found[-1] <= SMALLEST_PIVOT)
+                again = solve(singular.cpu().numpy(), self.evidence.jitter + more_jitter)
+                pairs = zip(found, again, strict=True)
+                found = [old.index_copy(0, singular, new) for old, new in pairs]
+            return found if (found[-1] > SMALLEST_PIVOT).all() else None
+
+        return with_jitter(attempt, self._typical_variance)[0]
+
+    def _solve(self, X: Tensor, neighbours: np.ndarray) -> Sequence[Tensor]:
+        """The `Solution` of simple kriging."""
         needs_gradient = X.requires_grad and torch.is_grad_enabled()
         solver = self._in_torch if needs_gradient else self._quickest
-        solution: likelihood.Solution | None = None
+        return self._with_jitter(lambda at, jitter: solver.solve(X[at], neighbours[at], jitter))
 
-        def attempt(more_jitter: float) -> likelihood.Solution | None:
-            nonlocal solution
-            jitter = self.evidence.jitter + more_jitter
-            if solution is None:
-                solution = solver.solve(X, neighbours, jitter)
-            else:
-                (singular,) = torch.where(solution.min_pivot <= SMALLEST_PIVOT)
-                again = solver.solve(X[singular], neighbours[singular.cpu().numpy()], jitter)
-                pairs = zip(solution, again, strict=True)
-                solution = likelihood.Solution(
-                    *(old.index_copy(0, singular, new) for old, new in pairs)
-                )
-            return solution if (solution.min_pivot > SMALLEST_PIVOT).all() else None
+    def whitened(self, neighbours: np.ndarray) -> tuple[Tensor, Tensor]:
+        """The factor L (q, k, k) of each point's C, and `L^-1 [H, y]` (q, k, p + 1).
 
-        return with_jitter(attempt, self._typical_variance)[0]
-
-    def factors(self, neighbours: np.ndarray) -> Tensor:
-        """Of each point's C, (q, k, k), with the jitter that its whole prediction gets."""
+        C has the jitter that the point's whole prediction gets.
+        """
         is_large = neighbours.shape[1] >= _COMPILED_FACTORS_FROM
         solver = self._quickest if is_large else self._in_torch
-        factors, min_pivot = solver.factors(neighbours, self.evidence.jitter)
-
-        def attempt(more_jitter: float) -> Tensor | None:
-            (singular,) = torch.where(min_pivot <= SMALLEST_PIVOT)
-            if more_jitter and len(singular):
-                rows, jitter = (
-                    neighbours[singular.cpu().numpy()],
-                    self.evidence.jitter + more_jitter,
-                )
-                factors[singular], min_pivot[singular] = solver.factors(rows, jitter)
-            return factors if (min_pivot > SMALLEST_PIVOT).all() else None
-
-        return with_jitter(attempt, self._typical_variance)[0]
+        factors, _ = self._with_jitter(lambda at, jitter: solver.factors(neighbours[at], jitter))
+        return factors, solve_lower(factors, self._columns[neighbours])
 
     def at(self, X: Tensor, neighbours: np.ndarray) -> Estimate:
         """At points X (q, d), from the rows `neighbours` (q, k)."""
@@ -202,11 +197,10 @@ def _of_summands(kriging: Kriging, X: Tensor, neighbours: np.ndarray) -> tuple[T
     """The means and variances (q, t)."""
     near = kriging.data.take(neighbours)
     summands = kriging.prior.covariance.summands()
-    factors = kriging.factors(neighbours)
+    factors, whitened = kriging.whitened(neighbours)
     cross = torch.cat([summand.matrix(near.X, X[:, None]) for summand in summands], -1)
     explained = solve_lower(factors, cross)
-    columns = trend_and_target(kriging.prior, kriging.data.take(neighbours.ravel()))
-    kriged = explained.mT @ solve_lower(factors, columns.unflatten(0, neighbours.shape))
+    kriged = explained.mT @ whitened
     kriged_trend = kriged[..., :-1]
     means = kriged[..., -1] - kriged_trend @ kriging.evidence.coefficients
     of_trend = solve_lower(kriging.evidence.trend_factor, kriged_trend.mT).square().sum(1)
@@ -258,9 +252,7 @@ def _from_shared(kriging: Kriging, X: Tensor, neighbours: np.ndarray) -> Tensor:
     """The mean and the variance (b, p, 2) at points X (b, p, d), from neighbours (b, k)."""
     prior, evidence = kriging.prior, kriging.evidence
     with torch.no_grad():
-        factors = kriging.factors(neighbours)
-        columns = trend_and_target(prior, kriging.data.take(neighbours.ravel()))
-        whitened = solve_lower(factors, columns.unflatten(0, neighbours.shape))
+        factors, whitened = kriging.whitened(neighbours)
     moments = []
     for part in spans(X.shape[1], _POINTS_AT_ONCE):
         points = X[:, part]
@@ -290,7 +282,7 @@ def blended(
     uses = labels.argsort(kind="stable")
     counts = np.bincount(labels)
     starts = counts.cumsum() - counts
-    neighbours = rows.around(places[uses[starts]], k, multiscale)
+    neighbours = rows.nearest(places[uses[starts]], k, multiscale=multiscale)
 
     results, done = [], []
     # Corners with as many uses go together, so that little is padded.

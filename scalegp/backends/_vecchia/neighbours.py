@@ -262,7 +262,7 @@ class Neighbourhood:
 
     def nearest(
         self,
-        X: Tensor,
+        X: Tensor | np.ndarray,
         k: int,
         *,
         multiscale: bool = False,
@@ -273,27 +273,17 @@ class Neighbourhood:
         """The slots (q, k) of the neighbours of X (q, d), with -1 for none.
 
         Args:
+            X: Inputs; or as an array, the coordinates of a kernel that has just one metric.
             multiscale: Whether the thinned views choose some of them.
             before: For each point, the rank from which rows are passed over.
             skip: For each point, the start and the stop of a run of slots to pass over.
             excluded: Marks the slots (n,) that every point passes over. Or else it holds the
                 exclusions of each point, and takes the place of `before` and `skip`.
         """
-        return self._chosen(lambda view: view.locate(X), k, multiscale, before, skip, excluded)
 
-    def around(self, points: np.ndarray, k: int, multiscale: bool) -> np.ndarray:
-        """As `nearest`, for points in the coordinates of a kernel that has just one metric."""
-        return self._chosen(lambda view: view.tree.snap(points), k, multiscale, NEVER, (0, 0), None)
+        def points_in(view: View) -> np.ndarray:
+            return view.locate(X) if isinstance(X, Tensor) else view.tree.snap(X)
 
-    def _chosen(
-        self,
-        points_in: Callable[[View], np.ndarray],
-        k: int,
-        multiscale: bool,
-        before: np.ndarray | int,
-        skip: tuple[np.ndarray | int, np.ndarray | int],
-        excluded: np.ndarray | OwnExclusions | None,
-    ) -> np.ndarray:
         points = points_in(self._main)
         closest = self.closest(points, k, before, excluded, skip)
         others = self._other_views(multiscale)
@@ -311,12 +301,9 @@ class Neighbourhood:
         candidates.append(self._nearest_first(points, closest))
         return first_distinct(np.concatenate(candidates, 1), k)
 
-    def outside(
-        self, slots: np.ndarray, k: int, gap: int = 1, *, multiscale: bool = False
-    ) -> np.ndarray:
-        """The k neighbours of each of `slots`, leaving out the run of `gap` slots that holds it."""
-        start = slots - slots % gap
-        return self.nearest(self.data.X[slots], k, multiscale=multiscale, skip=(start, start + gap))
+    def outside(self, slots: np.ndarray, k: int, *, multiscale: bool = False) -> np.ndarray:
+        """The k neighbours of each of `slots`, other than itself."""
+        return self.nearest(self.data.X[slots], k, multiscale=multiscale, skip=(slots, slots + 1))
 
     def conditionals_at(self, slots: np.ndarray, weights: np.ndarray, k: int) -> Conditionals:
         """Those rows, each with k earlier neighbours."""

@@ -6,7 +6,7 @@ The trend's coefficients beta come from the likelihood, and so from all over the
 """
 
 import copy
-from dataclasses import replace
+from dataclasses import InitVar, dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -84,6 +84,7 @@ def whole_evidence(prior: Prior, rows: Neighbourhood, k: int) -> Evidence:
     return replace(evidence, trend_factor=trend.trend_factor, coefficients=trend.coefficients)
 
 
+@dataclass(eq=False, repr=False)
 class VecchiaPosterior(Posterior):
     """It keeps the training rows and search trees.
 
@@ -91,27 +92,20 @@ class VecchiaPosterior(Posterior):
     lies in a gap.
     """
 
-    def __init__(
-        self,
-        prior: Prior,
-        rows: Neighbourhood,
-        evidence: Evidence,
-        counts: NeighbourCounts,
-        multiscale: bool,
-        blend: bool,
-        gap_ratio: float,
-    ) -> None:
-        self.prior = prior
-        self.rows = rows
-        self.counts = counts
-        self.multiscale = multiscale
-        self.blend = blend
-        self.gap_ratio = gap_ratio
-        self.count = rows.count
+    prior: Prior
+    rows: Neighbourhood
+    evidence: InitVar[Evidence]
+    counts: NeighbourCounts
+    multiscale: bool
+    blend: bool
+    gap_ratio: float
+
+    def __post_init__(self, evidence: Evidence) -> None:
+        self.count = self.rows.count
         self.coefficients = evidence.coefficients
-        self.log_evidence = evidence.reported(prior.trend)
+        self.log_evidence = evidence.reported(self.prior.trend)
         self.jitter = evidence.jitter
-        self.kriging = Kriging(prior, rows.data, evidence)
+        self.kriging = Kriging(self.prior, self.rows.data, evidence)
 
     @classmethod
     def condition(
