@@ -16,7 +16,7 @@ from scalegp._persistence.container import FORMAT_VERSION
 from scalegp._registry import BACKENDS
 from scalegp.backends import SVGP, Vecchia
 from scalegp.bo import Categorical, Constraint, Integer, Optimizer, Real
-from scalegp.kernels import Matern, Periodic
+from scalegp.kernels import Anova, Clusters, Linear, Matern, Periodic
 from scalegp.sources import Parquet
 from tests.extending.acme.acme_gp import Laplace, Stable
 from tests.helpers import wavy
@@ -77,6 +77,10 @@ def models():
     yield "calibrated", GPRegressor(backend=few, geographic=True).fit(X, y).calibrate()
     for likelihood in ("student_t", "poisson"):
         yield likelihood, GPRegressor(backend=few, likelihood=likelihood).fit(X, np.exp(y).round())
+    yield "unasked", GPRegressor().fit(X[:40], np.exp(2 * y[:40]))
+    mixed = Matern(projection=[[1.0, 0.5]]) + Linear(standardize=True)
+    found = Anova(ranks=True) + mixed + Clusters(X[:3].to_numpy(), radius=0.1)
+    yield "ranked", GPRegressor(found).fit(X[:30], y[:30])
     counts = GPRegressor(likelihood="negative_binomial", mean=["east"], backend="vecchia")
     yield "sites", counts.fit(X[:30], np.exp(y[:30] + 1).round(), exposure=2.0)
     local = GPRegressor(transform="log", error_bars="local", backend=few)
