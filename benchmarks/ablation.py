@@ -28,7 +28,7 @@ _CONSTANTS = {
     "no least gain": ("scalegp._search.loop.LEAST_GAIN", 0.0),
     "no price for hyperparameters": ("scalegp._search.loop._Search._flattery", lambda *_: 1e-9),
     "no budget": ("scalegp._search.loop.BUDGET", math.inf),
-    "no blocks": ("scalegp._search.folds._BLOCK_ROWS", ()),
+    "no blocks": ("scalegp._search.folds._blocks", lambda _: []),
     "no tie between length scales": ("scalegp.backends._problem._TIE", math.inf),
 }
 
@@ -83,7 +83,7 @@ def measure(chosen: dict[str, Entry], n_rows: int) -> pd.DataFrame:
         complete([(_WHOLE, name) for name in chosen])
         used = {row["name"]: row["used"].split() for row in rows if row["switch"] == _WHOLE}
         complete([(switch, name) for name in chosen for switch in (*used[name], *_CONSTANTS)])
-    return pd.DataFrame(rows).set_index(["switch", "name"])
+    return pd.DataFrame(rows).set_index(["switch", "name"]).sort_index()
 
 
 def losses(results: pd.DataFrame) -> pd.DataFrame:
