@@ -166,9 +166,11 @@ def search(
     # A basis sees about as much detail as the exact GP on a few rows.
     haste = min(problem.rows.count / PATIENT_ROWS, 10) / effort
     sample = problem.rows.sample(MOST_ROWS if keeps_rows else 2 * PILOT_ROWS, problem.seed)
+    is_sampled = len(sample.y) < problem.rows.count
     problem = replace(problem.within("search"), rows=ArrayRows.of(sample), is_chosen=True)
     with problem.progress.stage("Searching for a model") as tick:
         course = _Search(Judge(problem, simplest, tick), backend, effort * BUDGET, haste)
         for move in steps:
             course.climb(move)
-    return Found(course.best.model, course.judge.design.in_words(), tuple(course.tried))
+    model = moves.with_longer_scale_held(course.best.model) if is_sampled else course.best.model
+    return Found(model, course.judge.design.in_words(), tuple(course.tried))

@@ -11,6 +11,7 @@ import torch
 from scipy.spatial import KDTree
 from scipy.special import ive
 from scipy.stats import skew
+from sklearn.base import clone
 
 from scalegp._numerics.linalg import FactorisationError
 from scalegp._numerics.parameters import as_tensor
@@ -28,6 +29,7 @@ from scalegp.kernels._ranks import quantiles_of
 EFFECT = "an effect of each"
 SITES = f"{EFFECT} site"
 CLUSTERS = f"{EFFECT} cluster of similar rows"
+_SECOND_SCALE = "a second scale"
 SMOOTHNESSES = (0.5, 1.5, 2.5, math.inf)
 # A column may be idle if it adds under this share of what the main one adds to a distance.
 _IDLE = (0.1, 0.01)
@@ -245,8 +247,10 @@ def _unlabelled(best: Trial, columns: Any) -> tuple[int, ...]:
 
 
 def linear_term(best: Trial, judge: Judge) -> Iterator[Proposal]:
+    """Beside a plane across a map, the kernel would give up the long range that fills gaps."""
     problem = best.problem
-    columns = _unlabelled(best, problem.columns[2 * problem.scaling.geographic :])
+    starts_with_place = problem.scaling.geographic or len(problem.columns) == 2
+    columns = _unlabelled(best, problem.columns[2 * starts_with_place :])
     if columns and problem.trend.size <= 1:
         variance = _variance(best) / len(columns) / 10
         kernel = Linear(variance, standardize=True, columns=problem.named(columns))
@@ -256,7 +260,16 @@ def linear_term(best: Trial, judge: Judge) -> Iterator[Proposal]:
 def second_scale(best: Trial, judge: Judge) -> Iterator[Proposal]:
     if columns := _unlabelled(best, best.problem.columns):
         kernel = Matern(1.5, variance=_variance(best) / 3, columns=best.problem.named(columns))
-        yield from _adding(best, "a second scale", kernel)
+        yield from _adding(best, _SECOND_SCALE, kernel)
+
+
+def with_longer_scale_held(model: Model) -> Model:
+    """For a fit to denser rows, whose likelihood would spend both scales on the finest detail."""
+    if _SECOND_SCALE not in model.terms or not isinstance(model.terms.get(MAIN), Matern):
+        return model
+    longer = max(MAIN, _SECOND_SCALE, key=lambda name: np.log(model.terms[name].lengthscale).mean())
+    held = clone(model.terms[longer]).set_params(fixed=("lengthscale", "variance"))
+    return model.with_term(longer, held)
 
 
 def level_effects(best: Trial, judge: Judge) -> Iterator[Proposal]:

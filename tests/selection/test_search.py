@@ -9,7 +9,8 @@ from sklearn.linear_model import RidgeCV
 from scalegp import GPRegressor, load
 from scalegp._numerics.parameters import Parameter, ParameterVector, as_tensor
 from scalegp._numerics.scores import gaussian_crps
-from scalegp._search.trials import _LEVELS, _crps
+from scalegp._search.moves import with_longer_scale_held
+from scalegp._search.trials import _LEVELS, MAIN, Model, _crps
 from scalegp.kernels import Anova, Matern
 from tests.helpers import assert_agree, wave, wavy
 
@@ -50,6 +51,22 @@ def test_it_beats_one_plain_kernel_and_its_model_is_an_ordinary_one(make, rng, t
     gp.save(tmp_path / "model.sgp")
     for other in again, load(tmp_path / "model.sgp"):
         assert_agree(other.predict(new, True), gp.predict(new, True), 1e-6)
+
+
+def test_a_linear_term_is_for_covariates_and_not_for_a_maps_coordinates(rng):
+    X = rng.uniform(size=(150, 3))
+    y = np.sin(25 * X[:, 0]) + 8 * X[:, 1] + rng.normal(0, 0.1, 150)
+    assert "a linear term" in GPRegressor().fit(X, y + 8 * X[:, 2]).summary()
+    assert "a linear term" not in GPRegressor().fit(X[:, :2], y).summary()
+
+
+@pytest.mark.parametrize("names", [(MAIN, "a second scale"), ("a second scale", MAIN)])
+def test_a_fit_to_all_the_rows_learns_only_the_shorter_of_two_scales(names):
+    terms = dict(zip(names, [Matern(1.5, 2.0, 3.0), Matern(1.5, 0.02, 3.0)], strict=True))
+    kernel = with_longer_scale_held(Model(terms, (0, 1))).kernel
+    found = GPRegressor(kernel).fit(*wavy(100)).kernel_
+    assert (found.k1.lengthscale, found.k1.variance) == pytest.approx((2.0, 3.0))
+    assert found.k2.lengthscale > 0.1
 
 
 def test_matern_chooses_only_the_smoothness_and_the_rotation(rng):
