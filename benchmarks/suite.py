@@ -70,7 +70,9 @@ def _warm_up() -> None:
 
 def _over_splits(task: Task, n_splits: int) -> Row:
     """The mean scores over random test sets of the task's own size."""
-    shuffled = (np.random.default_rng(seed).permutation(task.is_test) for seed in range(n_splits))
+    # The seed that drew the task's own mask would undo its shuffle, and hold out the first rows.
+    streams = np.random.default_rng(0).spawn(n_splits)
+    shuffled = (rng.permutation(task.is_test) for rng in streams)
     each = [scores(replace(task, is_test=pd.Series(mask, task.y.index))) for mask in shuffled]
     return pd.DataFrame(each).mean().to_dict()
 
