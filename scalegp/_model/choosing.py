@@ -73,8 +73,8 @@ def choose_warp(schema: Schema, raw: Rows, settings: Settings) -> Found:
     if low < 0 or low == high or (low == 0 and not has_pile):
         return Found()
     # With a pile of zeros there must be one, which gives 0 a chance of its own.
-    warps = [Warp(1.0) if has_pile else None, Warp("sqrt"), Warp(0.25)]
-    warps += [Warp("log")] * int(low > 0)
+    mildest, strongest = (Warp(1.0), Warp(0.25)) if has_pile else (None, Warp("log"))
+    warps = [mildest, Warp("sqrt"), strongest]
     if low > 0 and high < 1:
         warps.insert(0, Warp("logit"))
     # A given kernel, noise or mean is in the units of a transform that is not yet known.
@@ -84,7 +84,7 @@ def choose_warp(schema: Schema, raw: Rows, settings: Settings) -> Found:
     plain = replace(ArrayRows.of(raw.sample(SAMPLE_ROWS, settings.seed)), noise_var=None)
     problem = pose_problem(schema, plain, pilot, Checkpoint())
     steps = moves.smoothness, partial(moves.transforms, warps)
-    return search(problem, steps, Warp(1.0) if has_pile else None)
+    return search(problem, steps, mildest)
 
 
 def _unasked_warps(raw: Rows, settings: Settings) -> list[Warp | None]:

@@ -1,5 +1,6 @@
 """How the rows were sampled: in time, and at any fixed sites."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,13 +14,17 @@ from scalegp.backends._problem import Problem
 _MOST_CYCLES = 3  # a day, a week and a year
 
 
+def is_lattice(places: np.ndarray) -> bool:
+    """Whether places (n, k) combine a few values of each column, as in a designed experiment."""
+    n_combinations = math.prod(len(np.unique(column)) for column in places.T)
+    return places.shape[1] > 1 and 2 * int(label_rows(places).max() + 1) > n_combinations
+
+
 def _sites(places: np.ndarray) -> np.ndarray | None:
-    """Labels (n,), if places (n, k) repeat and are not just a lattice of a few values each."""
+    """Labels (n,), if places (n, k) repeat and are no lattice."""
     labels = label_rows(places)
-    n_sites = labels.max() + 1
-    n_combinations = np.prod([len(np.unique(column)) for column in places.T])
-    is_lattice = places.shape[1] > 1 and n_sites > n_combinations / 2
-    return labels if 1 < n_sites <= len(labels) / ROWS_A_GROUP and not is_lattice else None
+    do_repeat = 1 < labels.max() + 1 <= len(labels) / ROWS_A_GROUP
+    return labels if do_repeat and not is_lattice(places) else None
 
 
 @dataclass(frozen=True)

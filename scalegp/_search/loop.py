@@ -101,7 +101,8 @@ class _Search:
         clusters = self.judge.clusters if moves.CLUSTERS in best.terms else None
         n_rows = len(clusters.centres) if clusters else self.judge.problem.rows.count
         # At a hot spot a few rows decide the fit, and even a choice of smoothness flatters it.
-        of_tails = (self.best.overdispersion - 1) / n_rows if n_more >= 0 else 0.0
+        n_choices = 0 if n_more < 0 else 1 + min(n_more, 1)
+        of_tails = n_choices * (self.best.overdispersion - 1) / n_rows
         return n_more / max(n_rows - n_more, 1) + of_tails
 
     def _attempt(self, proposal: Proposal) -> bool:
@@ -157,11 +158,12 @@ def search(
     The kernel must suit any `backend`. `effort` multiplies the budget.
     """
     keeps_rows = backend is None or backend._keeps_rows
-    # A kernel that is wrongly smooth overshoots far more than a wrongly rough one loses.
-    is_judged = problem.rows.count >= FEWEST_ROWS
-    nu = moves.SMOOTHNESSES[0 if keeps_rows else 1] if is_judged else 2.5
+    # A kernel that is wrongly smooth overshoots far more than a wrongly rough one loses. But a few
+    # rows could not clearly show it to be too rough, so they start from the usual one.
+    are_few = problem.rows.count < 2 * FEWEST_ROWS
+    nu = 2.5 if are_few else moves.SMOOTHNESSES[0 if keeps_rows else 1]
     simplest = Model({MAIN: problem.matern(nu)}, problem.columns, warp=warp)
-    if not is_judged:
+    if problem.rows.count < FEWEST_ROWS:
         return Found(simplest)
     # A basis sees about as much detail as the exact GP on a few rows.
     haste = min(problem.rows.count / PATIENT_ROWS, 10) / effort

@@ -17,6 +17,7 @@ from scalegp._numerics.linalg import FactorisationError
 from scalegp._numerics.parameters import as_tensor
 from scalegp._search.clusters import FEWEST_CLUSTERS, ROWS_A_GROUP
 from scalegp._search.cycles import FEWEST_TIMES
+from scalegp._search.layout import is_lattice
 from scalegp._search.starts import PILOT_ROWS
 from scalegp._search.trials import MAIN, Judge, Model, Trial
 from scalegp._table.scaling import Warp, embed
@@ -125,6 +126,8 @@ def smoothness(best: Trial, judge: Judge) -> Iterator[Proposal]:
 
 def transforms(warps: list[Warp | None], best: Trial, judge: Judge) -> Iterator[Proposal]:
     """The next stronger and the next milder of `warps`."""
+    if len(warps) == 1:
+        return
     model = best.model
     here = warps.index(model.warp)
     # Plain error bars may reach below zero among the rows, or far from them.
@@ -358,7 +361,7 @@ def group_effects(best: Trial, judge: Judge) -> Iterator[Proposal]:
         names = problem.named(tuple(problem.columns[i] for i in clusters.columns))
         effect = Clusters(clusters.centres, clusters.radius, variance / 3, columns=names)
         n_groups = len(clusters.centres)
-    elif FEWEST_CLUSTERS <= n_groups <= n_equal / ROWS_A_GROUP:
+    elif FEWEST_CLUSTERS <= n_groups <= n_equal / ROWS_A_GROUP and not is_lattice(layout.X):
         effect = of_each(problem.columns, variance / 3)
     else:
         return
