@@ -8,7 +8,7 @@ harmonics before the next is sought.
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.ndimage import median_filter
+from numpy.lib.stride_tricks import sliding_window_view
 from scipy.optimize import minimize_scalar
 
 FEWEST_TIMES = 20
@@ -82,7 +82,9 @@ class _Series:
         filled = np.zeros(_OVERSAMPLING * self.n_steps)
         filled[self.steps] = values
         power = np.abs(np.fft.rfft(filled)) ** 2
-        background = median_filter(power[::_OVERSAMPLING], _BACKGROUND_WIDTH, mode="mirror")
+        # SciPy 1.15's median filter can corrupt memory on a short array.
+        mirrored = np.pad(power[::_OVERSAMPLING], _BACKGROUND_WIDTH // 2, mode="reflect")
+        background = np.median(sliding_window_view(mirrored, _BACKGROUND_WIDTH), axis=1)
         return power, background.repeat(_OVERSAMPLING)[: len(power)] + 1e-12 * power.max()
 
 
