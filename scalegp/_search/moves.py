@@ -124,11 +124,22 @@ def smoothness(best: Trial, judge: Judge) -> Iterator[Proposal]:
             yield Proposal(f"smoothness nu={nu:g}", model.with_main(model.changed_main(nu=nu)))
 
 
+def _within_reach(best: Trial) -> Model:
+    """With no column all but idle, as no gradient would bring it back from there."""
+    model = best.model
+    if not _is_by_column(model):
+        return model
+    in_stds = model.main.lengthscale / _stds(best)
+    lengthscale = in_stds.clip(max=in_stds.min() / _IDLE[0]) * _stds(best)
+    return model.with_main(model.changed_main(lengthscale=lengthscale))
+
+
 def transforms(warps: list[Warp | None], best: Trial, judge: Judge) -> Iterator[Proposal]:
     """The next stronger and the next milder of `warps`."""
     if len(warps) == 1:
         return
-    model = best.model
+    # A hot spot can decide the length scales of y, and not those of its logarithm.
+    model = _within_reach(best)
     here = warps.index(model.warp)
     # Plain error bars may reach below zero among the rows, or far from them.
     plain = judge.problem.scaling.target
