@@ -5,7 +5,7 @@ put through the conformance tests.
 """
 
 from scalegp import kernels
-from scalegp.backends import FITC, KISS, RFF, SVGP, VFE, Exact, Vecchia
+from scalegp.backends import FITC, KISS, RFF, SVGP, VFE, Exact, StateSpace, Vecchia
 from scalegp.backends._base import Backend
 from scalegp.likelihoods import (
     Binomial,
@@ -19,7 +19,7 @@ from scalegp.likelihoods import (
 from scalegp.likelihoods._base import Likelihood
 from scalegp.likelihoods._classes import Classes
 
-_BACKENDS: list[type[Backend]] = [Exact, RFF, FITC, VFE, SVGP, Vecchia, KISS]
+_BACKENDS: list[type[Backend]] = [Exact, RFF, FITC, VFE, SVGP, Vecchia, KISS, StateSpace]
 _LIKELIHOODS: list[type[Likelihood]] = [
     Gaussian,
     StudentT,

@@ -93,7 +93,10 @@ def share_columns(
 
 
 def with_features(scaling: Scaling, schema: Schema) -> Scaling:
-    """With what kernels need to know of any encoding."""
+    """With what kernels need to know of the times, and of any encoding."""
+    styles = {place: schema.column(place).dates for place in schema.of_kind("time", "duration")}
+    zones = {place: style and style.one_zone for place, style in styles.items()}
+    scaling = replace(scaling, time_column=schema.time_column, zones=zones)
     if schema.encoding is None:
         return scaling
     return replace(scaling, names=tuple(schema.labels), features=schema.features)

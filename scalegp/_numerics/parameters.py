@@ -204,6 +204,11 @@ class ParameterVector:
         parts = [np.full(p.value.shape, getattr(p, attribute)).ravel() for p in self.parameters]
         return np.concatenate(parts) if parts else np.empty(0)
 
+    def entries_of(self, parameters: Iterable[Parameter]) -> list[int]:
+        """The places of those of these parameters that are free."""
+        places = [self._places[one.value] for one in parameters if one.free]
+        return [entry for place in places for entry in range(place.start, place.stop)]
+
     def get(self) -> np.ndarray:
         """A copy (p,) of the present values."""
         return _flatten(self.tensors)

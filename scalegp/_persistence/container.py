@@ -8,12 +8,14 @@ import hashlib
 import json
 import math
 from dataclasses import asdict, dataclass
+from datetime import date
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 import safetensors
 import safetensors.torch
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -22,6 +24,7 @@ from scalegp._persistence.migrations import FORMAT_VERSION, migrated
 from scalegp._registry import SAVED_CLASSES, SAVED_NAMES
 from scalegp._runtime.files import PathLike, check_writable, replacing
 from scalegp._runtime.progress import Checkpoint
+from scalegp._table.dates import is_duration
 from scalegp._table.rows import Batch, Rows, Sums
 from scalegp._table.scaling import UnaskedWarp, WarpName
 from scalegp.kernels._inspection import module_structure, torch_modules
@@ -33,6 +36,10 @@ _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 def encode(value: Any, tensors: dict[str, Tensor]) -> Any:
     """JSON for `value`. Its arrays go into `tensors`."""
+    if is_duration(value):
+        return {"duration": pd.Timedelta(value).isoformat()}
+    if isinstance(value, date | np.datetime64):
+        return pd.Timestamp(value).isoformat(" ")
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, float) and not math.isfinite(value):
@@ -55,7 +62,7 @@ def encode(value: Any, tensors: dict[str, Tensor]) -> Any:
         array = np.array(value, order="C")
         is_numeric = array.dtype.kind in "iuf"
         if not is_numeric:
-            return encode(array.tolist(), tensors)
+            return encode(list(array) if array.dtype.kind in "mM" else array.tolist(), tensors)
         return {"array": encode(torch.from_numpy(array), tensors)}
     if isinstance(value, torch.nn.Module):
         return {
@@ -89,6 +96,8 @@ class Decoder:
                 return [self(item) for item in value]
             case {"float": text}:
                 return float(text)
+            case {"duration": text}:
+                return pd.Timedelta(text)
             case {"unasked": numbers}:
                 return UnaskedWarp(**numbers).name
             case {"tuple": items}:

@@ -1,4 +1,4 @@
-"""`backend="auto"`: the exact GP while it is quick, and then Vecchia if its neighbours suffice.
+"""`backend="auto"`: the filter for a series; else the dense GP while it is quick; then Vecchia.
 
 If the most neighbours are not enough, the exact GP is conditioned at Vecchia's hyperparameters
 while that is affordable. Beyond that, inducing points are tried on held-out rows.
@@ -13,21 +13,21 @@ from torch import Tensor
 from scalegp._numerics.grid import label_rows
 from scalegp._runtime.memory import TooLargeError, chunk_rows, spans
 from scalegp._runtime.progress import Progress
-from scalegp._search.fitting import Fit, because, condition, fit_backend, fit_pooled
+from scalegp._search.fitting import Fit, because, condition, fit_backend, fit_pooled, suits_filter
 from scalegp._search.loop import search
 from scalegp._search.moves import SHAPE_MOVES
 from scalegp._search.neighbour_counts import COUNTS
 from scalegp._search.pooling import EXACT_GIVEN_UP_TO, choose_pools, on_pools, streamed_pools
 from scalegp._table.pools import POOLED_SHARE, CellSums, Pools
 from scalegp._table.rows import ArrayRows, Batch
-from scalegp.backends import SVGP, Exact, Vecchia
+from scalegp.backends import SVGP, Exact, StateSpace, Vecchia
 from scalegp.backends._base import Learned, Posterior
 from scalegp.backends._exact import require_dense
 from scalegp.backends._pooled import Pooled
 from scalegp.backends._problem import Problem
 from scalegp.backends._pseudo_observations import PseudoObservations
 from scalegp.backends._vecchia.posterior import VecchiaPosterior
-from scalegp.kernels import Periodic
+from scalegp.kernels import Oscillator, Periodic
 from scalegp.kernels._inspection import holds_network, summands
 
 # A whole exact fit takes 5 s on 2,000 rows, and the time grows as the cube.
@@ -169,6 +169,8 @@ def _has_few_distinct_rows(problem: Problem) -> bool:
 def fit_automatically(problem: Problem) -> Fit:
     if holds_network(problem.kernel):
         return because(fit_backend(problem, SVGP()), "the kernel holds a network")
+    if suits_filter(problem):
+        return because(fit_backend(problem, StateSpace()), "the kernel is one of a time alone")
     if _has_few_distinct_rows(problem):
         reason = f"there are at most {EXACT_UP_TO:,} distinct rows"
         return because(fit_backend(problem, Exact()), reason)
@@ -182,7 +184,7 @@ def fit_automatically(problem: Problem) -> Fit:
         reason = f"the rows {limit}, and pooling cannot shrink them enough"
         return because(fit_backend(problem, SVGP()), reason)
     # A season is there to forecast, which takes the neighbours of a gap.
-    has_season = any(isinstance(term, Periodic) for term in summands(problem.kernel))
+    has_season = any(isinstance(term, Oscillator | Periodic) for term in summands(problem.kernel))
     settings = vecchia.posterior.settings()
     wanted = settings["n_gap_neighbors" if has_season else "n_predict_neighbors"]
     if wanted < COUNTS[-1]:

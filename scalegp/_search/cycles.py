@@ -1,166 +1,210 @@
-"""The periods of a series.
+"""The outline of y along one column: a level, a slope, passing swings and any cycles.
 
-Periods are peaks of the periodogram. Weather and drift put much power at long periods, so a peak
-counts by how far it stands above the periodogram beside it. Each cycle is removed with its
-harmonics before the next is sought.
+It is fitted by the filter's exact evidence, which sees a season as no likelihood of neighbours can.
+What it has yet to explain shows in its innovations, whose periodogram is otherwise flat. So each
+cycle is sought there, after those of the calendar, and stays if it clearly raises the evidence.
 """
 
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+from operator import add
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
-from scipy.optimize import minimize_scalar
+from sklearn.base import clone
 
-FEWEST_TIMES = 20
-_FEWEST_CYCLES = 1.75
-# A peak must stand this many times above the running median. For noise, the chance of that is
-# 2^-20 at each frequency.
-_PROMINENCE = 20.0
-# With fewer cycles, and not of the calendar, it must stand higher, as smooth GPs swell like that.
-_FEW_CYCLES = 5
-_SLOW_PROMINENCE = 50.0
-# A period of the calendar is taken if it slips by under this share of a cycle over the whole
-# series, and leaves at most this share more variance.
-_CALENDAR_SLIP = 0.05
-_MOST_BINS = 2**15
-_OVERSAMPLING = 4
-# The background is the median over so many independent frequencies.
-_BACKGROUND_WIDTH = 31
-_CLOSE_FREQUENCIES = 5
-_HARMONICS = 4
-_LEAST_STEPS_A_CYCLE = 2.5
-# A day in seconds, minutes and hours; a week and a year in hours and days; a year in weeks, months
-# and years.
-_CALENDAR_PERIODS = np.array([86_400, 1440, 24, 168, 8766, 7, 365.25, 365.25 / 7, 12, 1])
+from scalegp._numerics.periodogram import FEWEST_CYCLES, Periodogram
+from scalegp._search.starts import filter_roughly
+from scalegp.backends._problem import Prior, Problem
+from scalegp.backends._state_space.backend import evidence_for
+from scalegp.kernels import Matern, Oscillator, RandomWalk
+from scalegp.kernels._inspection import summands
+
+FEWEST_TIMES = 12
+_MOST_CYCLES = 4
+_OF_DATES = (1, 7, 365.25)
+# Numbers may be dates too: a day in seconds, minutes and hours; a week and a year in hours and
+# days; a year in weeks, months, quarters and years.
+_OF_NUMBERS = (86_400, 1440, 24, 168, 8766, 7, 365.25, 365.25 / 7, 12, 4, 1)
+# In nats of evidence. A period that was sought among m frequencies pays `log(m)` on top.
+_PRICE = 5.0
+# In nats of Whittle's likelihood. Noise alone gains 0.15 for each harmonic.
+_PRICE_OF_HARMONIC = 0.5
+# Harmonics too faint for the periodogram still add up, so a cycle has at least so many.
+_FEWEST_HARMONICS = 6
+# The most rows times squared states, which is about a 20th of a second for each gradient; but many
+# rows may still have so many states. A cycle may take this share of those that are left.
+_STATE_WORK = 3e7
+_LEAST_STATES = 64
+_SHARE_OF_STATES = 0.6
+# Beside a slower cycle, another must explain this share of the innovations.
+_LEAST_SHARE = 0.01
+# A peak may be an overtone, up to this one.
+_HIGHEST_OVERTONE = 4
+_ROWS_BESIDE_JUMP = 3
+_JUMPS_TRIED = 16
+
+
+class Candidate(NamedTuple):
+    """A period, and whether it was sought among all frequencies, and so is to be learned."""
+
+    period: float
+    is_free: bool
 
 
 @dataclass(frozen=True)
-class Cycle:
-    """A shape that repeats.
+class Outline:
+    """`terms` are the swings, the level, the slope and then the cycles, at fitted values."""
 
-    Attributes:
-        period: In the units of the times.
-        share: Of y's variance.
-        overtones: The share of its own variance that a single sine leaves.
-    """
+    problem: Problem
+    column: int
+    prior: Prior
+    evidence: float
 
-    period: float
-    share: float
-    overtones: float
+    @classmethod
+    def fitted(cls, problem: Problem, column: int, terms: list[Any]) -> "Outline":
+        prior = problem.bind(reduce(add, terms))
+        evidence = filter_roughly(prior, problem)
+        return cls(problem, column, prior.frozen(), evidence)
+
+    @property
+    def terms(self) -> list[Any]:
+        return summands(self.prior.kernel)
+
+    @property
+    def cycles(self) -> list[Oscillator]:
+        return self.terms[3:]
+
+    @property
+    def noise(self) -> float:
+        return float(self.prior.noise.in_user_units())
+
+    @cached_property
+    def _spectrum(self) -> Periodogram:
+        evidence = evidence_for(self.prior, self.problem)
+        times = self.prior.scaling.decode(evidence.rows.X)[:, self.column].numpy()
+        return Periodogram(times, evidence.whitened().residuals)
+
+    def _gains(self, period: float) -> np.ndarray:
+        """About the nats that each harmonic would add, if the times can show it."""
+        spectrum = self._spectrum
+        # A strong cycle takes up most of the variance, and leaves a low floor beside it.
+        ratios = spectrum.power / spectrum.background.clip(max=1)
+        frequency = spectrum.extent / period
+        n_states = max(math.sqrt(_STATE_WORK / self.problem.rows.count), _LEAST_STATES)
+        most = _SHARE_OF_STATES * (n_states / 2 - sum(cycle.harmonics for cycle in self.cycles))
+        count = int(min(spectrum.highest / frequency + 0.01, most))
+        heights = spectrum.at(ratios, frequency * np.arange(1, count + 1)).clip(1)
+        return heights - 1 - np.log(heights)
+
+    def _of_calendar(self) -> Iterator[Candidate]:
+        is_dated = self.column in self.problem.scaling.zones
+        for period in _OF_DATES if is_dated else ():
+            if self._spectrum.extent > FEWEST_CYCLES * period:
+                yield Candidate(period, False)
+
+    def _at_peak(self) -> Candidate | None:
+        """The period whose harmonics best explain the highest peak, and those like it."""
+        spectrum = self._spectrum
+        peak = spectrum.peak(spectrum.power, FEWEST_CYCLES)
+        is_minor = any(cycle.period > spectrum.extent / peak for cycle in self.cycles)
+        least = math.log(spectrum.highest) + 1 + is_minor * _LEAST_SHARE * spectrum.count
+        if spectrum.at(spectrum.power, np.array(peak)) < least:
+            return None
+        multiples = peak * np.array(_OF_NUMBERS) / spectrum.extent
+        is_near = np.abs(multiples - multiples.round()) < multiples / peak / 4
+        overtones = {*range(1, _HIGHEST_OVERTONE + 1), *multiples[is_near].round().tolist()}
+        periods = [k * spectrum.extent / peak for k in sorted(overtones) if k * FEWEST_CYCLES < peak]
+        price = max(_PRICE / 2, self._gains(spectrum.extent / peak).max(initial=0) / 20)
+
+        def worth(period: float) -> float:
+            return float((self._gains(period) - price).cumsum().max(initial=0))
+
+        return Candidate(max(periods, key=worth), True) if periods else None
+
+    def _with(self, candidate: Candidate) -> "Outline | None":
+        """With that cycle, if it is worth its price."""
+        spectrum, period = self._spectrum, candidate.period
+        gains = (self._gains(period) - _PRICE_OF_HARMONIC).cumsum()
+        if not len(gains) or (gains.max() < _PRICE / 2 and not candidate.is_free):
+            return None
+        swings, *others = self.terms
+        variance = swings.variance + sum(cycle.variance for cycle in self.cycles) / 10
+        variance = min(variance, self.prior.scaling.target.variance_unit)
+        cycle = Oscillator(
+            period,
+            3 * math.sqrt(spectrum.extent * period),
+            variance / 2,
+            min(max(int(gains.argmax()) + 1, _FEWEST_HARMONICS), len(gains)),
+            zone=self.problem.scaling.zones.get(self.column),
+            fixed=() if candidate.is_free else ("period",),
+            columns=swings.columns,
+            # One that is forgotten sooner is no cycle.
+            bounds={"lengthscale": (period / 2, None)},
+        )
+        if not self.cycles:
+            # They have had to stand in for it.
+            swings, *others = _plain_terms(swings.nu, swings.columns)
+        noise = self.noise if self.cycles else None
+        problem = self.problem.changed(warm_noise=noise)
+        richer = self.fitted(problem, self.column, [swings, *others, cycle])
+        price = _PRICE + candidate.is_free * math.log(spectrum.highest)
+        if richer.evidence < self.evidence + price:
+            return None
+        return richer._on_calendar() if candidate.is_free else richer
+
+    def _on_calendar(self) -> "Outline":
+        """A few years of weather fix a year's length to some days, and the calendar does better."""
+        *others, cycle = self.terms
+        period = min(_OF_NUMBERS, key=lambda period: abs(math.log(period / cycle.period)))
+        held = clone(cycle).set_params(period=period, fixed=("period",))
+        prior = self.prior
+        exact = Prior.held(reduce(add, [*others, held]), self.noise, prior.trend, prior.scaling)
+        own, of_calendar = (evidence_for(one, self.problem).value() for one in (prior, exact))
+        return replace(self, prior=exact) if of_calendar > own - _PRICE / 2 else self
+
+    def with_cycles(self) -> "Outline":
+        outline = self
+        for candidate in self._of_calendar():
+            outline = outline._with(candidate) or outline
+        while len(outline.cycles) < _MOST_CYCLES and (peak := outline._at_peak()):
+            if (richer := outline._with(peak)) is None:
+                break
+            outline = richer
+        return outline
 
 
-class _Series:
-    """The means of y in equal steps of time, which runs from 0 to 1. Empty steps are dropped."""
-
-    def __init__(self, times: np.ndarray, y: np.ndarray) -> None:
-        distinct = np.unique(times)
-        self.extent = float(distinct[-1] - distinct[0])
-        usual_step = np.median(np.diff(distinct))
-        self.n_steps = int(min(round(self.extent / usual_step), _MOST_BINS))
-        steps = np.rint((times - distinct[0]) / self.extent * self.n_steps).astype(int)
-        sizes = np.bincount(steps)
-        self.steps = np.flatnonzero(sizes)
-        self.times = self.steps / self.n_steps
-        self.values = np.bincount(steps, y)[self.steps] / sizes[self.steps]
-
-    def columns(self, frequencies: list[float], n_harmonics: int) -> np.ndarray:
-        """A parabola, and the harmonics of each frequency that the steps can resolve."""
-        columns = [self.times**power for power in range(3)]
-        for frequency in frequencies:
-            for harmonic in frequency * np.arange(1, n_harmonics + 1):
-                if harmonic <= self.n_steps / 2:
-                    phases = 2 * np.pi * harmonic * self.times
-                    columns += [np.cos(phases), np.sin(phases)]
-        return np.column_stack(columns)
-
-    def residuals(self, frequencies: list[float], n_harmonics: int = _HARMONICS) -> np.ndarray:
-        columns = self.columns(frequencies, n_harmonics)
-        return self.values - columns @ np.linalg.lstsq(columns, self.values, rcond=1e-8)[0]
-
-    def periodogram(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The power, and its background, at `j / _OVERSAMPLING` cycles for each j."""
-        filled = np.zeros(_OVERSAMPLING * self.n_steps)
-        filled[self.steps] = values
-        power = np.abs(np.fft.rfft(filled)) ** 2
-        # SciPy 1.15's median filter can corrupt memory on a short array.
-        mirrored = np.pad(power[::_OVERSAMPLING], _BACKGROUND_WIDTH // 2, mode="reflect")
-        background = np.median(sliding_window_view(mirrored, _BACKGROUND_WIDTH), axis=1)
-        return power, background.repeat(_OVERSAMPLING)[: len(power)] + 1e-12 * power.max()
+def _plain_terms(nu: float, columns: Any) -> list[Any]:
+    walks = [RandomWalk(order, columns=columns) for order in (1, 2)]
+    return [Matern(nu, columns=columns), *walks]
 
 
-def _strongest_frequency(series: _Series, residuals: np.ndarray) -> float | None:
-    """In cycles over the series: of the highest peak that stands out, or of its fundamental."""
-    power, background = series.periodogram(residuals)
-    frequencies = np.arange(len(power)) / _OVERSAMPLING
-    in_range = (frequencies >= _FEWEST_CYCLES) & (
-        frequencies <= series.n_steps / _LEAST_STEPS_A_CYCLE
-    )
-    is_peak = (power >= np.roll(power, 1)) & (power >= np.roll(power, -1))
-    stands_out = in_range & is_peak & (power > _PROMINENCE * background)
-    if not stands_out.any():
-        return None
-    peak = frequencies[np.where(stands_out, power, 0).argmax()]
-    for multiple in range(_HARMONICS, 1, -1):
-        fundamental = peak / multiple
-        is_apart = peak - fundamental > 3  # from the side lobes of the peak itself
-        if is_apart and (stands_out & (np.abs(frequencies - fundamental) < 0.3)).any():
-            return fundamental
-    return peak
+def outline_of(problem: Problem, column: int, nu: float) -> Outline:
+    """Of Gaussian rows on the CPU, whose passing swings have the smoothness `nu`."""
+    plain = _plain_terms(nu, problem.named((column,)))
+    return Outline.fitted(problem.changed(warm_noise=None), column, plain).with_cycles()
 
 
-def _prominence(series: _Series, before: np.ndarray, after: np.ndarray, frequency: float) -> float:
-    """The most that a harmonic towers over what is left right beside it, once the cycle is removed.
-
-    Where the power falls steeply, the running median is far too low for slow cycles.
-    """
-    power, _ = series.periodogram(before)
-    left, _ = series.periodogram(after)
-    frequencies = np.arange(len(power)) / _OVERSAMPLING
-    ratios = []
-    for harmonic in frequency * np.arange(1, _HARMONICS + 1):
-        if harmonic <= frequencies[-1]:
-            offsets = np.abs(frequencies - harmonic)
-            is_beside = (offsets >= 1) & (offsets <= _CLOSE_FREQUENCIES) & (frequencies >= 1)
-            ratios.append(power[offsets.argmin()] / (left[is_beside].mean() + 1e-300))
-    return float(max(ratios))
+def shows_cycle(values: np.ndarray, y: np.ndarray) -> bool:
+    """A quick look along a column (n,) that is no time. A few swings are just its effect."""
+    if len(np.unique(values)) < FEWEST_TIMES:
+        return False
+    spectrum = Periodogram(values, y, most=len(y))
+    return bool(spectrum.stands_out[spectrum.frequencies > 2 * FEWEST_CYCLES].any())
 
 
-def find_cycles(times: np.ndarray, y: np.ndarray, most: int) -> list[Cycle]:
-    """At most `most` cycles of y (n,) in the `times` (n,), from the strongest down."""
-    if len(np.unique(times)) < FEWEST_TIMES or not y.var():
-        return []
-    series = _Series(times, y)
-    frequencies: list[float] = []
-    cycles: list[Cycle] = []
-    residuals = series.residuals([])
-    while len(cycles) < most:
-        rough = _strongest_frequency(series, residuals)
-        if rough is None:
-            break
-
-        def misfit(frequency: float) -> float:
-            return float(series.residuals([*frequencies, frequency]).var())
-
-        window = rough - 1 / _OVERSAMPLING, rough + 1 / _OVERSAMPLING
-        found = minimize_scalar(misfit, bounds=window, options={"xatol": 1e-3}).x
-        # A few years of weather fix a year's length to some days, and the calendar does better.
-        of_calendar = series.extent / _CALENDAR_PERIODS
-        nearest = of_calendar[np.abs(of_calendar - found).argmin()]
-        is_close = abs(nearest - found) < _CALENDAR_SLIP
-        fits_as_well = misfit(nearest) < (1 + _CALENDAR_SLIP) * misfit(found)
-        is_calendar = is_close and fits_as_well
-        frequencies.append(float(nearest if is_calendar else found))
-
-        phases = 2 * np.pi * frequencies[-1] * series.times
-        of_one_sine = 2 * abs(np.mean(residuals * np.exp(1j * phases))) ** 2
-        before, residuals = residuals, series.residuals(frequencies)
-        if found < _FEWEST_CYCLES:
-            break
-        may_be_a_swell = found < _FEW_CYCLES and not is_calendar
-        needed = _SLOW_PROMINENCE if may_be_a_swell else _PROMINENCE
-        if _prominence(series, before, residuals, frequencies[-1]) < needed:
-            break
-        explained = max(float(before.var() - residuals.var()), 1e-300)
-        overtones = float(np.clip(1 - of_one_sine / explained, 0, 1))
-        cycles.append(Cycle(series.extent / frequencies[-1], explained / y.var(), overtones))
-    return cycles
+def clearest_jump(prior: Prior, problem: Problem, column: int) -> float | None:
+    """The time from which on a step would clearly raise the evidence of a series, if any."""
+    evidence = evidence_for(prior, problem)
+    whitened = evidence.whitened()
+    times = prior.scaling.exactly_decoded(evidence.rows.X)[:, column].numpy()
+    # The evidence's slope in a step's height. A few rows at either end may just be outliers.
+    slopes = whitened.weights[::-1].cumsum()[::-1]
+    starts = np.flatnonzero(np.diff(times) > 0)[_ROWS_BESIDE_JUMP - 1 : 1 - _ROWS_BESIDE_JUMP] + 1
+    starts = starts[np.abs(slopes[starts]).argsort()[-_JUMPS_TRIED:]]
+    steps = (np.arange(len(times))[:, None] >= starts).astype(float)
+    gains = slopes[starts] ** 2 / whitened.gram(steps).diagonal() / 2
+    is_clear = gains.max(initial=0) > _PRICE / 2 + math.log(len(times))
+    return float(times[starts[gains.argmax()]]) if is_clear else None

@@ -15,6 +15,7 @@ from scalegp.backends._lowrank.variational import VariationalModel
 from scalegp.backends._pooled import Pooled
 from scalegp.backends._problem import Prior, Problem
 from scalegp.backends._pseudo_observations import PseudoObservations
+from scalegp.backends._state_space.backend import time_axis
 from scalegp.backends._vecchia.posterior import VecchiaPosterior
 from scalegp.kernels import Matern
 from scalegp.kernels._leaf import Leaf
@@ -60,6 +61,18 @@ def require_able(backend: Backend, problem: Problem) -> None:
             f'The "{backend.name}" backend {refusal}. For this model, use '
             f'backend={", ".join(able)} or "auto".'
         )
+
+
+def may_filter(problem: Problem) -> bool:
+    """Whether the rows suit the state-space backend. A GPU that was asked for is put to use."""
+    is_at_hand = problem.scaling.device.type == "cpu" and not problem.rows.remote
+    return is_at_hand and pooling.has_room(problem)
+
+
+def suits_filter(problem: Problem) -> bool:
+    """Whether the kernel does too."""
+    covariance = problem.bind(problem.given_kernel).covariance
+    return time_axis(covariance) is not None and may_filter(problem)
 
 
 def start(learner: Learner) -> tuple[Prior, list[str]]:

@@ -2,16 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
 from scalegp._numerics.grid import label_rows
 from scalegp._search.clusters import ROWS_A_GROUP
-from scalegp._search.cycles import Cycle, find_cycles
 from scalegp.backends._problem import Problem
-
-_MOST_CYCLES = 3  # a day, a week and a year
 
 
 def is_lattice(places: np.ndarray) -> bool:
@@ -86,17 +82,12 @@ class Layout:
         readings = label_rows(np.column_stack([self.sites, self.X[:, self.time]]))
         return bool(readings.max() > 0.9 * len(readings))
 
-    @cached_property
-    def cycles(self) -> list[tuple[int, Cycle]]:
-        """Each with its column, from the strongest down."""
-        y = self.y
+    def along(self, column: int) -> np.ndarray:
+        """y (n,) less the means of any sites, or else less the slopes in the other columns."""
         if self.sites is not None:
-            y = y - (np.bincount(self.sites, y) / np.bincount(self.sites))[self.sites]
-        found = [
-            (column, cycle)
-            for column in self.cyclic
-            for cycle in find_cycles(self.X[:, column], y, _MOST_CYCLES)
-            # Along any other column, a few swings are just the shape of its effect.
-            if column == self.time or self.X[:, column].std() > cycle.period
-        ]
-        return sorted(found, key=lambda pair: -pair[1].share)[:_MOST_CYCLES]
+            return self.y - (np.bincount(self.sites, self.y) / np.bincount(self.sites))[self.sites]
+        others = np.delete(self.X - self.X.mean(0), column, axis=1)
+        # Between adjacent rows, the column's own effect all but cancels.
+        order = self.X[:, column].argsort(kind="stable")
+        steps = np.diff(others[order], axis=0), np.diff(self.y[order])
+        return self.y - others @ np.linalg.lstsq(*steps)[0]

@@ -13,11 +13,13 @@ import numpy as np
 
 from scalegp._numerics.linalg import FactorisationError
 from scalegp._search import moves
+from scalegp._search.fitting import may_filter
 from scalegp._search.moves import Move, Proposal
 from scalegp._search.starts import PILOT_ROWS
 from scalegp._search.trials import MAIN, Judge, Model
 from scalegp._table.rows import ArrayRows
 from scalegp._table.scaling import Warp
+from scalegp.backends import Exact, StateSpace
 from scalegp.backends._base import Backend
 from scalegp.backends._problem import Problem
 from scalegp.kernels import Matern
@@ -86,6 +88,8 @@ class _Search:
     def _suits_backend(self, model: Model) -> bool:
         """A basis of a few hundred functions can follow neither rough detail nor one site."""
         backend = self._backend
+        if isinstance(backend, StateSpace):
+            return self.judge.is_filtered(model)
         if backend is None or backend._keeps_rows:
             return True
         is_fine = isinstance(model.main, Matern) and model.main.nu < 1
@@ -128,7 +132,7 @@ class _Search:
             self.judge.n_parameters(model) <= self.judge.n_parameters(best)
             and model.warp == best.warp
         )
-        slowdown = cost / self.judge.cost(best) - 1
+        slowdown = 0 if self.judge.is_filtered(model) else cost / self.judge.cost(best) - 1
         needed = {
             "rival": max(Z * error, LEAST_GAIN * max(not is_free, self._haste * slowdown)),
             "simpler": -LEAST_GAIN / 4,
@@ -163,6 +167,9 @@ def search(
     are_few = problem.rows.count < 2 * FEWEST_ROWS
     nu = 2.5 if are_few else moves.SMOOTHNESSES[0 if keeps_rows else 1]
     simplest = Model({MAIN: problem.matern(nu)}, problem.columns, warp=warp)
+    if isinstance(backend, StateSpace) and problem.time_column is not None:
+        simplest = moves.as_series(problem, Matern(nu), warp)
+    filters = may_filter(problem) and isinstance(backend, StateSpace | Exact | None)
     if problem.rows.count < FEWEST_ROWS:
         return Found(simplest)
     # A basis sees about as much detail as the exact GP on a few rows.
@@ -171,8 +178,10 @@ def search(
     is_sampled = len(sample.y) < problem.rows.count
     problem = replace(problem.within("search"), rows=ArrayRows.of(sample), is_chosen=True)
     with problem.progress.stage("Searching for a model") as tick:
-        course = _Search(Judge(problem, simplest, tick), backend, effort * BUDGET, haste)
+        course = _Search(Judge(problem, simplest, filters, tick), backend, effort * BUDGET, haste)
         for move in steps:
             course.climb(move)
-    model = moves.with_longer_scale_held(course.best.model) if is_sampled else course.best.model
+    model = course.best.model
+    if is_sampled and not course.judge.is_filtered(model):
+        model = moves.with_longer_scale_held(model)
     return Found(model, course.judge.design.in_words(), tuple(course.tried))

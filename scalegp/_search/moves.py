@@ -9,20 +9,21 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 from scipy.spatial import KDTree
-from scipy.special import ive
 from scipy.stats import skew
 from sklearn.base import clone
 
 from scalegp._numerics.linalg import FactorisationError
 from scalegp._numerics.parameters import as_tensor
 from scalegp._search.clusters import FEWEST_CLUSTERS, ROWS_A_GROUP
-from scalegp._search.cycles import FEWEST_TIMES
+from scalegp._search.cycles import FEWEST_TIMES, clearest_jump, shows_cycle
 from scalegp._search.layout import is_lattice
 from scalegp._search.starts import PILOT_ROWS
 from scalegp._search.trials import MAIN, Judge, Model, Trial
+from scalegp._table.dates import clock_offsets, in_words
 from scalegp._table.scaling import Warp, embed
 from scalegp.backends._exact import DensePosterior
-from scalegp.kernels import RBF, Anova, Categorical, Clusters, Linear, Matern, Periodic, Product
+from scalegp.backends._problem import Problem
+from scalegp.kernels import RBF, Anova, Categorical, Clusters, Constant, Linear, Matern, Oscillator, Product, RandomWalk
 from scalegp.kernels._inspection import scaled
 from scalegp.kernels._metric import Metric
 from scalegp.kernels._ranks import quantiles_of
@@ -31,6 +32,9 @@ EFFECT = "an effect of each"
 SITES = f"{EFFECT} site"
 CLUSTERS = f"{EFFECT} cluster of similar rows"
 _SECOND_SCALE = "a second scale"
+_LINEAR = "a linear term"
+_LEVEL = "a level"
+_SLOPE = "a slope"
 SMOOTHNESSES = (0.5, 1.5, 2.5, math.inf)
 # A column may be idle if it adds under this share of what the main one adds to a distance.
 _IDLE = (0.1, 0.01)
@@ -42,8 +46,9 @@ _LEAST_VARIANCE = 1e-8
 # A length scale at which levels have no correlation.
 _UNRELATED = 0.02
 _LEVEL_EFFECTS = 3
-# From a spike with some ten harmonics, to what is all but a sine.
-_SEASON_LENGTHSCALES = np.geomspace(0.3, 2.0, 20)
+# In spans of the times: a cycle that keeps its shape for so long has hardly changed, or not at all.
+_LASTING = 30
+_ENDLESS = 1e4
 
 
 class Proposal(NamedTuple):
@@ -121,7 +126,10 @@ def smoothness(best: Trial, judge: Judge) -> Iterator[Proposal]:
     if isinstance(model.main, Matern):
         here = SMOOTHNESSES.index(model.main.nu)
         for nu in (*SMOOTHNESSES[here + 1 : here + 2], *SMOOTHNESSES[:here][-1:]):
-            yield Proposal(f"smoothness nu={nu:g}", model.with_main(model.changed_main(nu=nu)))
+            # The filter lacks the smoothest, and neighbours could not learn the rest of a series.
+            if nu < math.inf or judge.is_exact or _LEVEL not in model.terms:
+                changed = model.with_main(model.changed_main(nu=nu))
+                yield Proposal(f"smoothness nu={nu:g}", changed)
 
 
 def _within_reach(best: Trial) -> Model:
@@ -265,14 +273,15 @@ def linear_term(best: Trial, judge: Judge) -> Iterator[Proposal]:
     problem = best.problem
     starts_with_place = problem.scaling.geographic or len(problem.columns) == 2
     columns = _unlabelled(best, problem.columns[2 * starts_with_place :])
-    if columns and problem.trend.size <= 1:
+    if columns and problem.trend.size <= 1 and _SLOPE not in best.model.terms:
         variance = _variance(best) / len(columns) / 10
         kernel = Linear(variance, standardize=True, columns=problem.named(columns))
-        yield from _adding(best, "a linear term", kernel)
+        yield from _adding(best, _LINEAR, kernel)
 
 
 def second_scale(best: Trial, judge: Judge) -> Iterator[Proposal]:
-    if columns := _unlabelled(best, best.problem.columns):
+    columns = _unlabelled(best, best.problem.columns)
+    if columns and not (_is_series(judge) and _LEVEL in best.model.terms):
         kernel = Matern(1.5, variance=_variance(best) / 3, columns=best.problem.named(columns))
         yield from _adding(best, _SECOND_SCALE, kernel)
 
@@ -320,27 +329,114 @@ def _afresh(model: Model) -> Model:
     return model.with_main(model.changed_main(lengthscale=None, variance=None))
 
 
+def _is_series(judge: Judge) -> bool:
+    """Whether the filter takes the rows, and they have nothing but a time."""
+    return judge.filters and judge.layout.time is not None and len(judge.problem.columns) == 1
+
+
+def _cycle_name(best: Trial, column: int, cycle: Oscillator) -> str:
+    unit = " days" if column in best.prior.scaling.zones else ""
+    return f"a cycle of {cycle.period:.5g}{unit} in {_names(best, [column])}"
+
+
+def as_series(problem: Problem, swings: Matern, warp: Warp | None) -> Model:
+    """With the main kernel on the time alone, and a slope in each of the other columns."""
+    time = problem.time_column or 0 if len(problem.columns) > 1 else problem.columns[0]
+    terms = {MAIN: clone(swings).set_params(columns=problem.named((time,)))}
+    if others := tuple(column for column in problem.columns if column != time):
+        terms[_LINEAR] = Linear(standardize=True, columns=problem.named(others))
+    return Model(terms, (time,), warp=warp)
+
+
+def _as_outline(best: Trial, judge: Judge) -> Iterator[Proposal]:
+    time = judge.layout.time
+    if time is None or len(np.unique(judge.layout.X[:, time])) < FEWEST_TIMES:
+        return
+    outline = judge.outline(time, best)
+    swings, level, slope, *cycles = outline.terms
+    terms = {_LEVEL: level, _SLOPE: slope} | {_cycle_name(best, time, one): one for one in cycles}
+    plain = as_series(best.problem, swings, best.model.warp)
+    model = replace(plain, terms=plain.terms | terms, noise=outline.noise)
+    yield Proposal(", ".join([*plain.terms, *terms][1:]), model)
+
+
+def series_terms(warps: list[Warp | None], best: Trial, judge: Judge) -> Iterator[Proposal]:
+    """All at once, as a season hides a slope, and a trend a season."""
+    if _is_series(judge) and _LEVEL not in best.model.terms:
+        # Any smooth curve would pass for a cycle beside a kernel that is too rough.
+        yield from (one for one in smoothness(best, judge) if judge.is_filtered(one.model))
+        yield from transforms(warps, best, judge)
+        yield from _as_outline(best, judge)
+
+
+def covariates(best: Trial, judge: Judge) -> Iterator[Proposal]:
+    """A table with a time may be a series in which a price or a holiday has a slope."""
+    is_dated = judge.problem.time_column is not None and not judge.layout.is_network
+    if judge.filters and is_dated and not (_is_series(judge) or _LEVEL in best.model.terms):
+        yield from _as_outline(best, judge)
+
+
+def changing_cycles(best: Trial, judge: Judge) -> Iterator[Proposal]:
+    """Other ways for the cycles of a series to drift; and by the sun's time, not by the clock's."""
+    model, time = best.model, judge.layout.time
+    if _LEVEL not in model.terms:
+        return
+    times = judge.layout.X[:, time]
+    for meaning, cycle in model.terms.items():
+        if not isinstance(cycle, Oscillator):
+            continue
+        if cycle.zone and np.ptp(clock_offsets(times, cycle.zone)):
+            by_sun = clone(cycle).set_params(zone=None)
+            yield Proposal(f"{meaning}, without summer time", model.with_term(meaning, by_sun))
+        others = {name: term for name, term in model.terms.items() if name != meaning}
+        factor: Any = None
+        if cycle.lengthscale < np.ptp(times):
+            name = f"{meaning} that changes smoothly"
+            scale = math.sqrt(cycle.lengthscale * cycle.period)
+            factor = Matern(1.5, scale, 1.0, fixed="variance", columns=cycle.columns)
+            fixed = (*cycle.fixed, "lengthscale")
+            cycle = clone(cycle).set_params(lengthscale=_ENDLESS * np.ptp(times), fixed=fixed)
+        elif cycle.lengthscale < _LASTING * np.ptp(times):
+            name = f"{meaning} that grows"
+            growth = Linear(0.1, standardize=True, columns=cycle.columns)
+            factor = Constant(1.0, fixed="variance") + growth
+        if factor is not None:
+            yield Proposal(name, replace(model, terms=others | {name: cycle * factor}))
+
+
+def lasting_jump(best: Trial, judge: Judge) -> Iterator[Proposal]:
+    model, time = best.model, judge.layout.time
+    if time is None or not judge.is_filtered(model):
+        return
+    if (day := clearest_jump(best.prior, best.problem, time)) is None:
+        return
+    zones = best.prior.scaling.zones
+    jump = in_words(day, zones[time], exactly=True) if time in zones else day
+    level = model.terms.get(_LEVEL, RandomWalk(columns=best.problem.named((time,))))
+    level = clone(level).set_params(jumps=(*level.jumps, jump), variance=None)
+    change = f"a lasting jump at {jump if time in zones else format(day, '.6g')}"
+    yield Proposal(change, _afresh(model).with_term(_LEVEL, level))
+
+
 def seasons(best: Trial, judge: Judge) -> Iterator[Proposal]:
-    """Their hyperparameters are held, as a likelihood of near neighbours hardly sees a season."""
-    # Harmonic j has the share `ive(j, 1 / lengthscale^2)` of the variance, twice from j = 1.
-    varying = 1 - ive(0, _SEASON_LENGTHSCALES**-2)
-    overtones = 1 - 2 * ive(1, _SEASON_LENGTHSCALES**-2) / varying
-    place = judge.layout.place
-    for column, cycle in judge.layout.cycles:
-        meaning = f"a cycle of {cycle.period:.5g} in {_names(best, [column])}"
-        if meaning not in best.model.terms:
-            shape = np.abs(overtones - cycle.overtones).argmin()
-            season = Periodic(
-                cycle.period,
-                lengthscale=float(_SEASON_LENGTHSCALES[shape]),
-                variance=cycle.share * _variance(best) / float(varying[shape]),
-                fixed=("period", "lengthscale", "variance"),
-                columns=[column],
-            )
-            yield Proposal(meaning, _afresh(best.model).with_term(meaning, season))
-        elif place:
-            share = Matern(1.5, variance=0.05, fixed=("lengthscale", "variance"), columns=place)
-            yield from _adding(best, f"{meaning}, by place", best.model.terms[meaning] * share)
+    """Beside other columns. Each is learned along its own, and held: neighbours hardly see it."""
+    layout, plain = judge.layout, judge.first
+    if _is_series(judge):
+        return
+    for column in layout.cyclic:
+        values = layout.X[:, column]
+        has_times = column == layout.time and len(np.unique(values)) >= FEWEST_TIMES
+        if not (has_times or shows_cycle(values, layout.y)):
+            continue
+        for cycle in judge.outline(column, plain).cycles:
+            meaning = _cycle_name(best, column, cycle)
+            if meaning not in best.model.terms:
+                season = scaled(cycle, _variance(best) / _variance(plain))
+                season.set_params(fixed=("period", "lengthscale", "variance", "falloff"))
+                yield Proposal(meaning, _afresh(best.model).with_term(meaning, season))
+            elif place := layout.place:
+                share = Matern(1.5, variance=0.05, fixed=("lengthscale", "variance"), columns=place)
+                yield from _adding(best, f"{meaning}, by place", best.model.terms[meaning] * share)
 
 
 def _spacings(places: np.ndarray, geographic: bool) -> np.ndarray:
@@ -390,7 +486,7 @@ def group_effects(best: Trial, judge: Judge) -> Iterator[Proposal]:
 
 def terms_in_time(best: Trial, judge: Judge) -> Iterator[Proposal]:
     layout, variance = judge.layout, _variance(best)
-    if layout.time is None:
+    if layout.time is None or _is_series(judge):
         return
     time, name = [layout.time], _names(best, [layout.time])
     steps = np.diff(np.unique(layout.X[:, time]))
@@ -438,6 +534,10 @@ def needless_terms(best: Trial, judge: Judge) -> Iterator[Proposal]:
     for meaning in list(model.terms)[-2::-1]:
         if meaning == CLUSTERS:
             continue  # no fold predicts a row from its repeats, which is where the effect helps
+        if _LEVEL in model.terms and "period" in getattr(model.terms[meaning], "fixed", ()):
+            continue  # the evidence has vouched for a cycle of the calendar
+        if _LEVEL in model.terms and meaning in (MAIN, _LEVEL, _SLOPE):
+            continue  # they guard far forecasts, of which the folds see too little
         terms = {name: term for name, term in model.terms.items() if name != meaning}
         # The main kernel is what leaves room for the unforeseen, so it goes only if it harms.
         is_main = meaning == MAIN
@@ -452,6 +552,7 @@ SHAPE_MOVES: tuple[Move, ...] = (smoothness, rotation, smoothness)
 def all_moves(warps: list[Warp | None]) -> tuple[Move, ...]:
     """Cheap and valuable ones come first."""
     return (
+        partial(series_terms, warps),
         seasons,
         group_effects,
         smoothness,
@@ -469,6 +570,9 @@ def all_moves(warps: list[Warp | None]) -> tuple[Move, ...]:
         anova,
         linear_term,
         space_and_time,
+        covariates,
+        changing_cycles,
+        lasting_jump,
         second_scale,
         smoothness,
         needless_terms,

@@ -18,11 +18,13 @@ from scalegp.backends import Vecchia
 from scalegp.backends._base import Learned, Learner
 from scalegp.backends._exact import ExactEvidence, maximise_exact
 from scalegp.backends._problem import Prior, Problem
+from scalegp.backends._state_space.backend import evidence_for, maximise
 
 # An exact fit to this many rows takes a small part of a second.
 PILOT_ROWS = 400
 _PILOT_ITERATIONS = 30
 _PILOT_TOLERANCE = 0.5  # nats
+_ROUGH_NATS_A_ROW = 2e-4
 _MOST_ITERATIONS = 500
 # Starts range in steps from the median distance down to a few times the spacing of adjacent rows,
 # and at least to a tenth. These two are on the log scale.
@@ -36,6 +38,8 @@ _NOISE_SHIFTS = (0.0, 2.8)
 # tried as a sine and as a spikier shape.
 _PERIOD_FACTORS = (1, 2, 3, 4, 1 / 2, 1 / 3)
 _SHAPE_SHIFTS = (0.0, -0.9)
+# A multiple would win if only its fainter overtone had the right size.
+_VARIANCE_SHIFTS = (0.0, -1.2)
 # Half the mean squared difference of adjacent rows is at least the noise. A fit whose noise is
 # this many times larger has taken signal for noise, and starts again.
 _TOO_MUCH_NOISE = 1.5
@@ -95,8 +99,8 @@ def try_starts(
     # The peak of a periodogram may be a harmonic of the period, or a multiple of it.
     for place in np.flatnonzero(guessed & (vector.roles == "period")):
         starts = []
-        for factor, sharper in product(_PERIOD_FACTORS, _SHAPE_SHIFTS):
-            starts.append(shifted(best, "shape", sharper))
+        for factor, sharper, fainter in product(_PERIOD_FACTORS, _SHAPE_SHIFTS, _VARIANCE_SHIFTS):
+            starts.append(shifted(shifted(best, "shape", sharper), "variance", fainter))
             starts[-1][place] += math.log(factor)
         best = max(starts, key=score)
     vector.set(best)
@@ -180,8 +184,17 @@ def fit_roughly(prior: Prior, problem: Problem, *, warm: bool = False) -> float:
         return second_try(prior, learn(), rows, evidence, learn).history[-1]
 
 
+def filter_roughly(prior: Prior, problem: Problem) -> float:
+    """The same for a series, on all its rows."""
+    evidence = evidence_for(prior, problem)
+    try_starts(prior, evidence.rows.X, evidence.value)
+    tolerance = max(_PILOT_TOLERANCE / 4, _ROUGH_NATS_A_ROW * len(evidence.rows.y))
+    trace = maximise(prior, evidence, problem.checkpoint, _PILOT_ITERATIONS, tolerance)
+    return trace.history[-1] if trace.history else evidence.value()
+
+
 def fit_pilot(prior: Prior, problem: Problem, *, warm: bool = False) -> float:
-    """The same, as the start of a fit to more rows."""
+    """`fit_roughly`, as the start of a fit to more rows."""
     objective = fit_roughly(prior, problem, warm=warm)
     _keep_within_reach(prior)
     return objective

@@ -1,7 +1,7 @@
 """A candidate model, its rough fit, and its score on held-out rows.
 
-Few rows are solved exactly, and many by their nearest neighbours. Hyperparameters are not refitted
-for each fold. Equal rows are pooled, so none is ever predicted from its own repeats.
+A series is filtered. Otherwise few rows are solved exactly, and many by their nearest neighbours.
+Hyperparameters are not refitted for each fold. Equal rows are pooled, so none is ever predicted from its own repeats.
 """
 
 import math
@@ -15,19 +15,24 @@ import torch
 from scipy.special import ndtri
 from sklearn.base import clone
 
-from scalegp._runtime.devices import on_host
+from scalegp._runtime.devices import CPU, on_host
 from scalegp._runtime.progress import Tick
 from scalegp._search import pooling
 from scalegp._search.clusters import find_clusters
+from scalegp._search.cycles import Outline, outline_of
 from scalegp._search.folds import Design
 from scalegp._search.layout import Layout
-from scalegp._search.starts import PILOT_ROWS, fit_roughly, try_starts_of
+from scalegp._search.starts import PILOT_ROWS, filter_roughly, fit_roughly, try_starts_of
 from scalegp._table.pools import Pools
-from scalegp._table.rows import ArrayRows
+from scalegp._table.rows import ArrayRows, Batch
 from scalegp._table.scaling import TargetTransform, Warp
+from scalegp._table.trend import Trend
 from scalegp.backends import Vecchia
 from scalegp.backends._exact import DensePosterior
 from scalegp.backends._problem import Prior, Problem
+from scalegp.backends._state_space.backend import time_axis
+from scalegp.backends._state_space.form import StateForm
+from scalegp.backends._state_space.passes import StateEvidence
 from scalegp.backends._vecchia.backend import Search
 from scalegp.backends._vecchia.kriging import Kriging
 from scalegp.backends._vecchia.likelihood import evidence_of
@@ -39,6 +44,8 @@ _WORTH_EXACT = 2.0
 # A trial by neighbours learns from this many conditionals, and predicts a row from this many rows.
 _CONDITIONALS = 2000
 _NEIGHBOURS = 60
+# A longer series is worth trials that take longer in proportion.
+_PATIENT_TIMES = 6000
 # As a share of a held-out row's variance. From next to none, no gradient could bring it back.
 _LEAST_STARTING_NOISE = 0.05
 # Of the rows of a pool, this many are scored. Their mean would depend on the transform.
@@ -82,6 +89,7 @@ class Model:
             getattr(main, name, None) is not None for name in ("ranks", "rotation", "projection")
         ]
         kinds = type(self.terms.get(MAIN)), type(main), getattr(main, "nu", None)
+        has += [getattr(t, name, None) for t in self.terms.values() for name in ("jumps", "zone")]
         return *self.terms, *has, *kinds, self.columns, bool(has[2] and self.n_hidden), self.warp
 
     def posed(self, problem: Problem) -> Problem:
@@ -108,7 +116,7 @@ class Trial:
 
     Attributes:
         problem: The rows under its transform, pooled.
-        search: Its neighbours, unless it was solved exactly.
+        search: Its neighbours, unless it was solved exactly or filtered.
         scores: The CRPS of each row of the design, once it has been scored.
         lowest: The least of their lower quantiles, in the user's units.
         overdispersion: How many rows tell as much as one would if their errors were normal.
@@ -129,15 +137,32 @@ def _crps(y: np.ndarray, quantiles: np.ndarray) -> np.ndarray:
     return 2 * (errors @ _LEVELS - errors.clip(max=0).sum(-1)) / len(_LEVELS)
 
 
+def _by_time(problem: Problem, times: np.ndarray, y: np.ndarray) -> Problem:
+    """A series on the CPU, of the means of y (n,) at each of the times (n,)."""
+    _, firsts, labels = np.unique(times, return_index=True, return_inverse=True)
+    means = torch.from_numpy(np.bincount(labels, y) / np.bincount(labels))
+    rows = ArrayRows.of(Batch(problem.data.X[firsts].cpu(), means, torch.zeros_like(means)))
+    return replace(
+        problem,
+        rows=rows,
+        scaling=replace(problem.scaling, device=CPU),
+        trend=Trend.of("constant", rows, ()),
+        variance_scale=math.inf,
+        noise=None,
+        pools=None,
+    )
+
+
 class Judge:
     """Fits and scores candidates on the Gaussian rows of `problem`, whose y is not transformed.
 
     Attributes:
         under: Gives the problem under a transform, pooled.
+        filters: Whether the full fit can take a series as exactly as the filter does.
         first: The trial of the `simplest` model, in whose metric the folds are drawn.
     """
 
-    def __init__(self, problem: Problem, simplest: Model, tick: Tick) -> None:
+    def __init__(self, problem: Problem, simplest: Model, filters: bool, tick: Tick) -> None:
         rough = replace(
             problem.tuning.vecchia,
             rough_conditionals=_CONDITIONALS,
@@ -146,6 +171,8 @@ class Judge:
         )
         self._problem = problem.changed(tuning=replace(problem.tuning, vecchia=rough))
         self._tick = tick
+        self.filters = filters
+        self._outlines: dict[tuple[int, Warp | None], Outline] = {}
         self.under = cache(self._transformed)
         self._y = problem.scaling.target.inverse(problem.data.y.cpu().numpy())
         self._pools = None if problem.pools else pooling.choose_pools(problem, Vecchia())
@@ -160,8 +187,10 @@ class Judge:
             first = self._fit(first.model)
         points = first.prior.covariance.coordinates(first.problem.data.X).detach().cpu().numpy()
         table = self.layout.X[:, simplest.columns], self.layout.y
-        self.clusters = find_clusters(*table, points) if self.layout.sites is None else None
-        self.design = Design(self.layout, points, self.clusters, self.is_exact, problem.seed)
+        may_cluster = self.layout.sites is None and not self.is_filtered(simplest)
+        self.clusters = find_clusters(*table, points) if may_cluster else None
+        is_dense = self.is_exact and not self.is_filtered(simplest)
+        self.design = Design(self.layout, points, self.clusters, is_dense, problem.seed)
         self._scored = self._members(self.design.rows)
         self.first = self._score(first)
 
@@ -184,6 +213,22 @@ class Judge:
         pools = self._pools and Pools(problem.data, self._pools.cell_width)
         return pooling.on_pools(problem, pools)
 
+    def _axis(self, model: Model) -> int | None:
+        return time_axis(self.problem.bind(model.kernel).covariance) if self.filters else None
+
+    def is_filtered(self, model: Model) -> bool:
+        return self._axis(model) is not None
+
+    def outline(self, column: int, best: Trial) -> Outline:
+        """Of y along a column, under the best model's transform."""
+        if (column, best.model.warp) not in self._outlines:
+            problem, nu = best.problem, getattr(best.model.main, "nu", 0.5)
+            if problem.scaling.n_columns > 1 or not self.filters:
+                layout = replace(self.layout, y=problem.data.y.cpu().numpy())
+                problem, nu = _by_time(problem, layout.X[:, column], layout.along(column)), 0.5
+            self._outlines[column, best.model.warp] = outline_of(problem, column, min(nu, 2.5))
+        return self._outlines[column, best.model.warp]
+
     def _capped(self, model: Model) -> Model:
         """Near rows fix only the ratio of the roughest kernel's variance to its length scale.
 
@@ -201,10 +246,13 @@ class Judge:
         return model.with_main(capped)
 
     def _fit(self, model: Model) -> Trial:
-        model = self._capped(model)
+        is_filtered = self.is_filtered(model)
+        model = model if is_filtered else self._capped(model)
         problem = self.under(model.warp).changed(warm_noise=model.noise)
         prior, search = problem.bind(model.kernel), None
-        if self.is_exact:
+        if is_filtered:
+            filter_roughly(prior, problem)
+        elif self.is_exact:
             fit_roughly(prior, problem)
         else:
             learner = Vecchia()._learner(problem, self._tick)
@@ -241,6 +289,12 @@ class Judge:
         noise = trial.prior.noise_of(held_out).cpu().numpy()
         return held_out.y.cpu().numpy() - np.concatenate(errors), np.concatenate(variances) - noise
 
+    def _filtered(self, trial: Trial, axis: int) -> tuple[np.ndarray, np.ndarray]:
+        folds, evidence = self.design.folds, StateEvidence(trial.prior, trial.problem.data, axis)
+        pairs = zip(evidence.from_others([fold.excluded for fold in folds]), folds, strict=True)
+        mean, variance = np.hstack([moments[:, fold.rows] for moments, fold in pairs])
+        return mean, variance
+
     def _by_neighbours(self, trial: Trial, search: Search) -> tuple[np.ndarray, np.ndarray]:
         near = search.rows
         kriging = Kriging(trial.prior, near.data, evidence_of(trial.prior, search.conditionals))
@@ -262,8 +316,12 @@ class Judge:
 
     @torch.no_grad()
     def _score(self, trial: Trial) -> Trial:
-        search = trial.search
-        mean, variance = self._by_neighbours(trial, search) if search else self._exactly(trial)
+        if trial.search is not None:
+            mean, variance = self._by_neighbours(trial, trial.search)
+        elif (axis := self._axis(trial.model)) is not None:
+            mean, variance = self._filtered(trial, axis)
+        else:
+            mean, variance = self._exactly(trial)
         rows = self._problem.data.take(self._scored)
         std = np.sqrt(variance.clip(0)[:, None] + trial.prior.noise_of(rows).cpu().numpy())
         target, warp = trial.prior.scaling.target, trial.model.warp
@@ -300,7 +358,10 @@ class Judge:
         return exactly, 3 + n_factors + prior.vector(1).size / 8
 
     def cost(self, model: Model) -> float:
-        return self._costs(model)[not self.is_exact]
+        if (axis := self._axis(model)) is None:
+            return self._costs(model)[not self.is_exact]
+        size = StateForm(self.problem.bind(model.kernel).covariance, axis).size
+        return 1 + min(self.problem.rows.count, _PATIENT_TIMES) * size * (size + 20) / 2e6
 
     def trial(self, model: Model) -> Trial:
         return self._score(self._fit(model))

@@ -7,6 +7,7 @@ zone. A fit settles them from its whole column and remembers them. What stays op
 import re
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -36,6 +37,8 @@ _AGREED_YEARS = (1969, 2029)
 # A two-digit year in a later table may lie this many years outside those of the fit.
 _YEARS_BEYOND = 20
 _SEVERAL_ZONES = "several"
+# pandas knows the clocks only within some 290 years of 1970.
+_FARTHEST_DAY = 100_000
 
 
 def _typed_if_iso(cells: Dates) -> Dates:
@@ -92,6 +95,32 @@ def clues_in(cells: Dates) -> Clues:
     return {(topic, value) for topic, values in found.items() for value in values}
 
 
+def dates_of(days: np.ndarray, zone: str | None) -> pd.DatetimeIndex:
+    """The opposite of `DateStyle.days` for days (n,), to the millisecond."""
+    times = pd.DatetimeIndex(np.rint(days * 86_400_000).astype("int64").view("datetime64[ms]"))
+    return times if zone is None else times.tz_localize("UTC").tz_convert(zone)
+
+
+def in_words(day: float, zone: str | None, exactly: bool = False) -> str:
+    """Such as "2024-03-31" or "2024-03-31 14:30"; or `exactly`, with any zone's offset."""
+    time = dates_of(np.array([day]), zone)[0]
+    if exactly and (zone or time.microsecond):
+        return time.isoformat(" ")
+    text = time.tz_localize(None).round("s").isoformat(" ")
+    return text.removesuffix(":00").removesuffix(" 00:00")
+
+
+def clock_offsets(days: np.ndarray, zone: str) -> np.ndarray:
+    """How far a zone's clock is ahead of UTC at these times, in days."""
+    times = dates_of(days.ravel().clip(-_FARTHEST_DAY, _FARTHEST_DAY), zone)
+    ahead = (times.tz_localize(None) - times.tz_convert(None)) / pd.Timedelta(days=1)
+    return ahead.to_numpy(copy=True).reshape(days.shape)
+
+
+def is_duration(value: Any) -> bool:
+    return isinstance(value, timedelta | np.timedelta64)
+
+
 @dataclass(frozen=True)
 class DateStyle:
     """How a column wrote its dates in the fit.
@@ -122,6 +151,11 @@ class DateStyle:
             next(iter(orders), None),
             (min(years) - _YEARS_BEYOND, max(years) + _YEARS_BEYOND) if years else _AGREED_YEARS,
         )
+
+    @property
+    def one_zone(self) -> str | None:
+        """The zone in which to show its times."""
+        return "UTC" if self.zone == _SEVERAL_ZONES else self.zone
 
     def days(self, cells: Dates) -> np.ndarray:
         """Days since 1970 (n,), in UTC if the fit had a zone. NaN where a cell holds no date."""

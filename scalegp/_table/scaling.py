@@ -1,6 +1,7 @@
 """What one pass finds of the rows, and the maps from the user's X and y to standardised values."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple, Self, TypeVar
@@ -358,7 +359,8 @@ class Scaling:
 
     With `geographic`, the user's first two columns become three internal ones. Internal rows lie
     on `device`, while this and the kernels' numbers stay on the CPU. If a table was encoded, its
-    `features` are the inputs here, and `names` are theirs.
+    `features` are the inputs here, and `names` are theirs. `zones` has an entry for each column of
+    dates or durations, which are in days: its time zone, or None.
     """
 
     centre: Tensor
@@ -368,6 +370,8 @@ class Scaling:
     names: tuple[str, ...] | None = None
     device: torch.device = CPU
     features: tuple[Feature, ...] = ()
+    time_column: int | None = None
+    zones: Mapping[int, str | None] = field(default_factory=dict)
 
     @classmethod
     def of(

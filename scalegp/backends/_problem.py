@@ -17,7 +17,7 @@ from scalegp._table.rows import Batch, Rows, Sums
 from scalegp._table.scaling import Scaling
 from scalegp._table.trend import Trend
 from scalegp.kernels import Matern
-from scalegp.kernels._covariance import Context, Covariance
+from scalegp.kernels._covariance import Context, Covariance, Start
 from scalegp.kernels._kernel import bind
 from scalegp.likelihoods import Gaussian
 from scalegp.likelihoods._base import Likelihood, ObservationModel
@@ -30,7 +30,6 @@ LEAST_LEARNED_NOISE = 1e-8
 # With so many degrees of freedom, the scatter within pools is a good start for the noise.
 _TELLING_SCATTER = 10
 # The scale of the hyperprior that ties the logs of a chosen kernel's length scales together.
-
 _TIE = 0.7
 # In more dimensions every point is far from the rows, and gaps are no separate matter.
 _MAP_AXES = 3
@@ -133,7 +132,7 @@ class Prior:
         """The prior with this kernel and noise, in the user's units, and nothing to learn."""
         unit = scaling.target.variance_unit
         held_noise = Positive(noise, lambda: 1.0, role="noise", free=False, unit=unit)
-        covariance = bind(kernel, Context(scaling, unit=unit))
+        covariance = bind(kernel, Context(scaling, unit=unit, start=Start.beside(trend)))
         return cls(kernel, covariance, held_noise, trend, scaling)
 
     def frozen(self) -> "Prior":
@@ -348,6 +347,7 @@ class Problem:
             rigid=rigid,
             unit=unit,
             target=to_explain,
+            start=Start.beside(self.trend),
         )
         learns_noise = self.noise is None
         start = (self.warm_noise or None) if learns_noise else self.noise

@@ -6,6 +6,7 @@ from scalegp.kernels._clusters import Clusters
 from scalegp.kernels._dot_product import ArcCosine, Linear, Polynomial, Tanimoto
 from scalegp.kernels._kernel import GPyTorch, Kernel, Product, Sum
 from scalegp.kernels._outside import Deep
+from scalegp.kernels._series import Oscillator, RandomWalk
 from scalegp.kernels._stationary import (
     RBF,
     Cauchy,
@@ -31,9 +32,11 @@ __all__ = [
     "Laplacian",
     "Linear",
     "Matern",
+    "Oscillator",
     "Periodic",
     "Polynomial",
     "Product",
+    "RandomWalk",
     "RationalQuadratic",
     "Spherical",
     "Sum",

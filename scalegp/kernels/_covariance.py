@@ -5,7 +5,8 @@ Compiled code and Fourier features read it as a flat sum of products:
     k(x, z) = sum_t prod_f variance_f * profile_f(distance_f(embed_f(x), embed_f(z)))
 
 t runs over the terms, and f over the factors of a term. `embed` is the factor's metric: it takes
-standardised inputs to coordinates without units.
+standardised inputs to coordinates without units. A factor of one column may also have `n_loadings`
+`loadings` for the Kalman filter, as `backends/_state_space/form.py` describes.
 """
 
 from abc import ABC, abstractmethod
@@ -21,8 +22,11 @@ from scalegp._numerics.linalg import Array
 from scalegp._numerics.parameters import Parameter
 from scalegp._numerics.randomness import Independent
 from scalegp._table.scaling import Scaling
+from scalegp._table.trend import Trend
 from scalegp.kernels._profiles import Profile
 
+# A larger variance would cost the dense GP too many digits.
+_DIFFUSE = 1e3
 # From a gradient in some array to pairs of a tensor and the gradient in it. The tensors are
 # parameters, or depend on them through autograd.
 Pullback = Callable[[Array], list[tuple[Tensor, Array]]]
@@ -110,7 +114,7 @@ class Finite(Protocol):
 
 
 class FiniteFactor(Factor, Finite, Protocol):
-    """A factor that is exactly the dot product of its features, such as a linear kernel."""
+    """A factor that is the dot product of its features, such as a linear kernel."""
 
 
 @dataclass(frozen=True)
@@ -151,6 +155,18 @@ class Term:
         return Term(self.stationary + other.stationary, self.finite + other.finite)
 
 
+class Start(NamedTuple):
+    """The internal variances of a random walk's first level, and of its slope or any jump."""
+
+    level: float = 1.0
+    change: float = 1.0
+
+    @classmethod
+    def beside(cls, trend: Trend) -> "Start":
+        """Diffuse. An estimated mean is already such a level, and a link needs proper priors."""
+        return cls(0.0 if trend.size else _DIFFUSE, 1.0 if trend.has_prior else _DIFFUSE)
+
+
 @dataclass(frozen=True)
 class Context:
     """What a kernel needs to know in order to bind itself.
@@ -175,6 +191,7 @@ class Context:
     unit_variances: bool = False
     labelled: frozenset[int] = frozenset()
     input_map: InputMap | None = None
+    start: Start = Start()  # noqa: RUF009
 
 
 class Covariance(ABC):

@@ -92,6 +92,7 @@ def missing_hyperparameters(kernel: Any) -> set[str]:
     of_parts = map(missing_hyperparameters, vars(kernel).values())
     # An outside kernel says where its own numbers start.
     optional = {"rotation", "projection", "ranks", "columns", "bounds", "fixed"}
+    optional |= {"falloff", "zone"}
     return missing.union(*of_parts) - optional.union(getattr(kernel, "numbers", ()))
 
 

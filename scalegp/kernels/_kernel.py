@@ -17,7 +17,7 @@ from torch import Tensor
 from scalegp._numerics.parameters import Parameter, as_tensor
 from scalegp._runtime.memory import require_matrix
 from scalegp._table.scaling import Scaling
-from scalegp.kernels._covariance import Combined, Context, Covariance, InputMap
+from scalegp.kernels._covariance import Combined, Context, Covariance, InputMap, Start
 
 # Evaluating a GPyTorch kernel briefly changes both the kernel and process-wide settings.
 _lock = threading.RLock()
@@ -170,6 +170,7 @@ class Product(_Pair):
             other_variance = float(other.diagonal(X).detach().mean()) or 1.0
             return context.target / other_variance
 
+        context = replace(context, start=Start())
         # Whichever factor has no variance given makes up what the other leaves.
         unitless = replace(context, unit=1.0, target=1.0)
         second_alone = bind(self.k2, unitless)

@@ -8,6 +8,7 @@ from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 from numpy.typing import ArrayLike
 from sklearn.base import clone
@@ -17,6 +18,7 @@ from scalegp._numerics.linalg import Array, like
 from scalegp._numerics.parameters import BoundReached, Parameter, Positive, Role
 from scalegp._numerics.randomness import Independent
 from scalegp._runtime.devices import on_host
+from scalegp._table.dates import is_duration
 from scalegp._table.scaling import Scaling
 from scalegp.kernels._covariance import (
     Context,
@@ -45,13 +47,20 @@ class Range(NamedTuple):
         return np.clip(np.asarray(values, dtype=float), self.low, self.high)
 
 
+def _in_days(value: Any) -> Any:
+    """Durations as numbers, and all else as it is."""
+    if isinstance(value, list | tuple):
+        return [_in_days(item) for item in value]
+    return pd.Timedelta(value) / pd.Timedelta(days=1) if is_duration(value) else value
+
+
 def _checked_range(pair: Any, what: str) -> Range:
     problem = ValueError(
         f"{what} must be (low, high) with 0 <= low < high, not {pair!r}. None leaves an end open. "
         "To hold a number, name it in fixed=."
     )
     try:
-        given_low, given_high = pair
+        given_low, given_high = map(_in_days, pair)
         low = np.asarray(0.0 if given_low is None else on_host(given_low))
         high = np.asarray(math.inf if given_high is None else on_host(given_high))
         are_numbers = low.dtype.kind in "iuf" and high.dtype.kind in "iuf"
@@ -265,6 +274,13 @@ class Leaf(Covariance):
         unlabelled = [column for column in own if column not in context.labelled]
         return resolve_columns(self.kernel, context.scaling, unlabelled or own)
 
+    def require_dates(self, name: str, context: Context) -> None:
+        if not context.scaling.zones.keys() >= set(self.columns):
+            raise ValueError(
+                f"{self.name} has {name}={getattr(self.kernel, name)!r}, but reads a column that "
+                "holds no dates. Pass the times as dates, and name their column with columns=."
+            )
+
     def is_free(self, name: str, context: Context) -> bool:
         return context.learn and name not in self._fixed
 
@@ -291,6 +307,8 @@ class Leaf(Covariance):
         """
         allowed = self.range_of(name, per_column)
         given = getattr(self.kernel, name)
+        if is_duration(given) and context.sample is not None:
+            self.require_dates(name, context)
         if given is not None:
             given = self._checked(name, given, per_column)
         elif context.sample is None or (role == "variance" and context.unit_variances):
@@ -308,7 +326,7 @@ class Leaf(Covariance):
         return number
 
     def _checked(self, name: str, given: Any, per_column: bool) -> np.ndarray:
-        values = np.asarray(on_host(given))
+        values = np.asarray(on_host(_in_days(given)))
         if values.dtype.kind not in "iuf" or not (np.isfinite(values) & (values > 0)).all():
             raise ValueError(f"{self.name}'s {name} must be positive and finite, not {given!r}.")
         return self._shaped(name, values, per_column)

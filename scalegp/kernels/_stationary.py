@@ -16,8 +16,8 @@ from torch import Tensor
 
 from scalegp._numerics.linalg import Array, namespace
 from scalegp._numerics.parameters import as_tensor
+from scalegp._numerics.periodogram import strongest_period
 from scalegp._numerics.randomness import Independent
-from scalegp._runtime.memory import spans
 from scalegp.kernels._covariance import Context, Covariance, Direction, Pullback
 from scalegp.kernels._kernel import Kernel
 from scalegp.kernels._leaf import Bounds, Columns, Names, Radial
@@ -37,9 +37,9 @@ _SMOOTHEST = 20.0
 _DIMENSIONS = 3  # the most in which the spherical kernel is valid
 # Its correlation is a half at a third of the range, and the other kernels' near one length scale.
 _RANGE_IN_LENGTHSCALES = 3.0
-# The periodogram is searched in steps of this many cycles over the extent of the data.
-_CYCLE_STEP = 0.125
-_CYCLES_AT_ONCE = 512
+# The harmonics of a periodic kernel end where the rest have this share of its variance.
+_LEAST_HARMONIC = 1e-13
+_MOST_HARMONICS = 400
 
 
 @dataclass(eq=False, repr=False)
@@ -113,7 +113,7 @@ class Matern(Stationary):
                 f"Matern's nu must be between {_ROUGHEST} and {_SMOOTHEST:g}, not {self.nu!r}. "
                 "The usual values are 0.5, 1.5 and 2.5; for a smoother kernel use RBF."
             )
-        return _MaternCovariance(self, context, float(self.nu))
+        return MaternCovariance(self, context, float(self.nu))
 
 
 @dataclass(eq=False, repr=False)
@@ -151,9 +151,11 @@ class GaussianCovariance(MetricCovariance):
         return as_tensor(source.normal())
 
 
-class _MaternCovariance(MetricCovariance):
-    def __init__(self, kernel: Kernel, context: Context, nu: float) -> None:
-        super().__init__(kernel, context, others=("nu",))
+class MaternCovariance(MetricCovariance):
+    def __init__(
+        self, kernel: Kernel, context: Context, nu: float, learnable: tuple[str, ...] = ()
+    ) -> None:
+        super().__init__(kernel, context, learnable=learnable, others=("nu",))
         self._nu = nu
 
     @property
@@ -272,8 +274,8 @@ class Periodic(Kernel):
     """`variance * exp(-2 sum_j sin^2(pi (x_j - z_j) / period_j) / lengthscale_j^2)`.
 
     Args:
-        period: In the units of the inputs: one number, or one per column. `None` starts at the
-            peak of each column's periodogram.
+        period: In the units of the inputs, or a `Timedelta`: one, or one per column. `None` starts
+            at the peak of each column's periodogram.
         lengthscale: Without units; smaller values allow more detail within a period.
 
     The other arguments are those of `RBF`.
@@ -289,27 +291,6 @@ class Periodic(Kernel):
 
     def _bind(self, context: Context) -> Covariance:
         return _PeriodicCovariance(self, context)
-
-
-def _strongest_period(x: Tensor, y: Tensor, shortest: float, longest: float) -> float:
-    """The peak within a range of the periodogram of `y` against centred `x`, less a line."""
-    extent = float(x.max() - x.min())
-    if extent == 0:
-        return 1.0
-    centred = y - y.mean()
-    residual = centred - x * (x @ centred) / (x @ x)
-    fewest_cycles = max(1.0, extent / longest)
-    most_cycles = max(len(x.unique()) / 2, 2)
-    if shortest > 0:
-        most_cycles = min(most_cycles, extent / shortest)
-    if most_cycles <= fewest_cycles:
-        return extent / fewest_cycles
-    cycles = as_tensor(np.arange(fewest_cycles, most_cycles, _CYCLE_STEP))
-    amplitudes = []
-    for part in spans(len(cycles), _CYCLES_AT_ONCE):
-        phase = 2 * math.pi / extent * cycles[part, None] * x
-        amplitudes.append(torch.hypot(phase.cos() @ residual, phase.sin() @ residual))
-    return extent / float(cycles[torch.cat(amplitudes).argmax()])
 
 
 class _PeriodicCovariance(Radial):
@@ -337,7 +318,7 @@ class _PeriodicCovariance(Radial):
             allowed = self.range_of("period", per_column=True)
             lows, highs = (np.broadcast_to(end, len(self.inputs)) for end in allowed)
             return [
-                _strongest_period(x - x.mean(), y, low, high)
+                strongest_period(x.numpy(), y.numpy(), low, high)
                 for x, low, high in zip(self.centred(X).T, lows, highs, strict=True)
             ]
 
@@ -373,6 +354,23 @@ class _PeriodicCovariance(Radial):
             ]
 
         return U, pull_back
+
+    @property
+    def n_loadings(self) -> int:
+        """On one column. Harmonic k has the share `2 ive(k, 1 / lengthscale^2)` of the variance."""
+        shares = special.ive(np.arange(_MOST_HARMONICS), self._lengthscale().item() ** -2)
+        return 2 * int(np.sum(~(shares < _LEAST_HARMONIC))) - 1
+
+    def loadings(self, A: Tensor) -> tuple[Tensor, Tensor]:
+        """Its cosines and sines (n, r), and the same times their variances."""
+        multiples = torch.arange(self.n_loadings // 2 + 1.0, dtype=A.dtype)
+        # The shares as a Fourier series, since SciPy's have no gradient.
+        grid = A.new_tensor(np.linspace(0, 2 * math.pi, 4 * len(multiples), endpoint=False))
+        profile = torch.exp((grid.cos() - 1) / self._lengthscale() ** 2)
+        shares = (multiples[:, None] * grid).cos() @ profile / len(grid)
+        angles = self._angles(A) * multiples
+        waves = torch.cat([angles.cos(), angles[:, 1:].sin()], 1)
+        return waves, waves * self.variance() * torch.cat([shares[:1], *[2 * shares[1:]] * 2])
 
     def tangents(self, A: Tensor) -> Tensor:
         """The derivative of each coordinate by the logarithm of its frequency."""

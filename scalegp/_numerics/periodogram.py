@@ -1,0 +1,108 @@
+"""The periodogram of values at any times, by a Fourier transform of their sums in fine bins."""
+
+from functools import cached_property
+
+import numpy as np
+from scipy import fft
+
+FEWEST_CYCLES = 1.75
+_MOST_CYCLES = 2**16
+_OVERSAMPLING = 4
+# Uneven times can show a cycle that is shorter than their usual step, down to this share of it.
+_SHORTEST_PERIOD = 0.25
+_BINS_A_CYCLE = 4
+# Times lie on a lattice if nearly all their steps are this near to a multiple of the usual one.
+_SLACK = 0.15
+# The background is the median in bands, each this much higher than the last, and at least so wide.
+_BAND_RATIO = 1.5
+_BAND_CYCLES = 8
+
+
+def _lattice(distinct: np.ndarray) -> int | None:
+    """How many even steps the sorted times span, if they keep to such, as months nearly do."""
+    steps = np.diff(distinct)
+    multiples = steps / np.quantile(steps, 0.5, method="lower")
+    whole = multiples.round().clip(1)
+    if np.mean(np.abs(multiples - whole) < _SLACK) < 0.95:
+        return None
+    return round((distinct[-1] - distinct[0]) / steps[whole == 1].mean())
+
+
+class Periodogram:
+    """Of values (n,) less their best line, at times (n,) of which at least two differ.
+
+    Frequencies are in cycles over the `extent` of the times.
+
+    Attributes:
+        highest: The highest frequency that it shows, at most `most`.
+        power: At each of the `frequencies`, in units in which white noise has a mean of 1.
+    """
+
+    def __init__(self, times: np.ndarray, values: np.ndarray, most: int = _MOST_CYCLES) -> None:
+        distinct, self.count = np.unique(times), len(times)
+        self.extent = float(distinct[-1] - distinct[0])
+        n_bins = _lattice(distinct)
+        if n_bins is None or n_bins > 2 * _MOST_CYCLES:
+            usual = float(np.median(np.diff(distinct)))
+            self.highest = min(self.extent / usual / _SHORTEST_PERIOD, most)
+            n_bins = int(_BINS_A_CYCLE * self.highest)
+        else:
+            self.highest = n_bins / 2
+        places = (times - distinct[0]) / self.extent
+        residuals = values - np.polyval(np.polyfit(places, values, 1), places)
+        sums = np.bincount(np.rint(places * n_bins).astype(int), residuals)
+        length = 2 * fft.next_fast_len(_OVERSAMPLING * n_bins // 2, real=True)
+        frequencies = np.arange(length // 2 + 1) * n_bins / length
+        self.frequencies = frequencies[frequencies <= self.highest]
+        power = np.abs(fft.rfft(sums, length)[: len(self.frequencies)]) ** 2
+        self.power = power / (residuals @ residuals + 1e-300) + 1e-12
+
+    @cached_property
+    def background(self) -> np.ndarray:
+        """The power that a spectrum without peaks would have: a power law in each band."""
+        edges = [1.0]
+        while edges[-1] < self.highest:
+            edges.append(max(edges[-1] * _BAND_RATIO, edges[-1] + _BAND_CYCLES))
+        cuts = self.frequencies.searchsorted(edges[: max(len(edges) - 2, 1)])
+        cuts = cuts.clip(max=len(self.power) - 1)
+        logs = np.log(self.frequencies.clip(1))
+        centres, levels = (
+            np.array([np.median(band) for band in np.split(values, cuts)[1:]])
+            for values in (logs, np.log(self.power / np.log(2)))
+        )
+        if len(centres) > 1:
+            # A drift's power goes on rising towards the lowest frequencies.
+            fall = max((levels[0] - levels[1]) / (centres[1] - centres[0]), 0)
+            centres, levels = np.r_[0, centres], np.r_[levels[0] + fall * centres[0], levels]
+        return np.exp(np.interp(logs, centres, levels))
+
+    @cached_property
+    def stands_out(self) -> np.ndarray:
+        """Where the power clearly exceeds that. Noise reaches the log of the frequencies' count."""
+        return self.power > (2 * np.log(self.highest + 1) + 4) * self.background
+
+    def at(self, heights: np.ndarray, frequencies: np.ndarray) -> np.ndarray:
+        """`heights`, such as the power, at other frequencies."""
+        return np.interp(frequencies, self.frequencies, heights)
+
+    def peak(self, heights: np.ndarray, lowest: float, highest: float = np.inf) -> float:
+        """The frequency within a range at which `heights` is greatest, to a share of a bin."""
+        frequencies = self.frequencies
+        is_allowed = (frequencies >= lowest) & (frequencies <= highest)
+        if not is_allowed.any():
+            return min(lowest, highest)
+        place = int(np.where(is_allowed, heights, -np.inf).argmax())
+        before, here, after = np.pad(self.power, 1, mode="reflect")[place : place + 3]
+        bend = before - 2 * here + after
+        offset = np.clip((before - after) / (2 * bend), -1, 1) if bend < 0 else 0.0
+        return float(np.clip(frequencies[place] + offset * frequencies[1], lowest, highest))
+
+
+def strongest_period(times: np.ndarray, y: np.ndarray, shortest: float, longest: float) -> float:
+    """Within a range: that of the highest peak that stands out, or else of the highest."""
+    if not np.ptp(times):
+        return 1.0
+    spectrum = Periodogram(times, y)
+    heights = spectrum.power * (spectrum.stands_out if spectrum.stands_out.any() else 1)
+    highest = spectrum.extent / shortest if shortest else np.inf
+    return spectrum.extent / spectrum.peak(heights, max(1.0, spectrum.extent / longest), highest)

@@ -1,0 +1,229 @@
+"""The compiled passes over n rows in the order of time, for a `System` with s states.
+
+The filter tracks S, the part of the states' covariance that the earlier rows explain, so it needs
+no process noise (Foreman-Mackey and others, 2017). The smoother tracks N, the precision that the
+later rows lend to the states (de Jong, 1989). At a row with the loadings h and g:
+
+    filter:      w = g - S h,      D = h'w + noise,            S += w w' / D
+    smoother:    z = N w / D,      d = (1 + w'z) / D,          N += d h h' - h z' - z h'
+
+D is the variance of the row's innovation, and d the diagonal entry of the rows' precision. Each
+change of rank two waits until the next row, so that a row reads the matrix only once.
+
+Where `slots[i]` is not negative, the state after row i is written to `kept[slots[i]]`. The
+final S or N goes to the last of `kept`.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from scalegp._numerics.compiled import simd
+from scalegp._numerics.compiled.simd import SIMD_WIDTH, at, broadcast, compiled, inlined, subroutine
+
+_U, _V, _X, _DECAY, _PRODUCT = range(5)
+
+
+class Work(NamedTuple):
+    """S or N in strips of eight columns (strips, s, 8), and the vectors (5, 8 strips) of a step."""
+
+    matrix: np.ndarray
+    vectors: np.ndarray
+
+    @classmethod
+    def of(cls, matrix: np.ndarray) -> "Work":
+        size, n_strips = len(matrix), -(-len(matrix) // SIMD_WIDTH)
+        strips = simd.zeros(n_strips, size)
+        for strip, start in zip(strips, range(0, size, SIMD_WIDTH), strict=True):
+            strip[:, : size - start] = matrix[:, start : start + SIMD_WIDTH]
+        return cls(strips, simd.zeros(5, n_strips).reshape(5, -1))
+
+
+@inlined
+def _shift(states: Any, row: int, tails: Any, step: float, backwards: bool) -> None:
+    """Apply `exp(step J)` to `states[row]`, where J hands each state of a chain its successor."""
+    size = len(tails)
+    for turn in range(size):
+        state = size - 1 - turn if backwards else turn
+        factor = 1.0
+        for power in range(1, tails[state] + 1):
+            factor *= step / power
+            if backwards:
+                states[row, state + power] += factor * states[row, state]
+            else:
+                states[row, state] += factor * states[row, state + power]
+
+
+@inlined
+def _advance(work: Any, system: Any, gap: int, backwards: bool) -> None:
+    """Add `u v' + v u'` to the matrix, move it over a gap, and multiply it by x.
+
+    Few states lie in chains, so those are shifted one by one. All the rest is one sweep.
+    """
+    matrix, vectors, tails, step = work.matrix, work.vectors, system.tails, system.steps[gap]
+    size, n_strips = len(tails), len(matrix)
+    for turn in range(size):
+        state = size - 1 - turn if backwards else turn
+        vectors[_DECAY, state] = system.decays[gap, system.blocks[state]]
+        factor = 1.0
+        for power in range(1, tails[state] + 1):
+            factor *= step / power
+            source, target = (state, state + power) if backwards else (state + power, state)
+            vectors[_U, target] += factor * vectors[_U, source]
+            vectors[_V, target] += factor * vectors[_V, source]
+            for strip in range(n_strips):
+                rows = at(matrix, strip)
+                rows[target] = rows[target] + factor * rows[source]
+            to_strip, to_lane = target >> 3, target & 7
+            from_strip, from_lane = source >> 3, source & 7
+            for i in range(size):
+                matrix[to_strip, i, to_lane] += factor * matrix[from_strip, i, from_lane]
+    for strip in range(n_strips):
+        rows, product = at(matrix, strip), broadcast(0.0)
+        u, v, decays = at(vectors, _U)[strip], at(vectors, _V)[strip], at(vectors, _DECAY)[strip]
+        for i in range(size):
+            entries = rows[i] + vectors[_U, i] * v + vectors[_V, i] * u
+            entries = entries * (vectors[_DECAY, i] * decays)
+            rows[i] = entries
+            product = product + vectors[_X, i] * entries
+        at(vectors, _PRODUCT)[strip] = product
+
+
+@subroutine
+def _settle(work: Any, out: Any) -> None:
+    """Write the matrix (s, s) with its waiting change."""
+    vectors = work.vectors
+    for i in range(len(out)):
+        for j in range(len(out)):
+            change = vectors[_U, i] * vectors[_V, j] + vectors[_V, i] * vectors[_U, j]
+            out[i, j] = work.matrix[j >> 3, i, j & 7] + change
+
+
+@compiled
+def run_filter(
+    system: Any, work: Any, gains: Any, variances: Any, probes: Any, slots: Any, kept: Any
+) -> None:
+    """Move S past the rows. Each row's w goes to `gains` (n, s), and its h'w to `variances`.
+
+    A second run may bring `probes` (n, s), each of which is then replaced by S times it.
+    """
+    left, right, noise, vectors = system.left, system.right, system.noise, work.vectors
+    n_rows, size = left.shape
+    is_probing = len(probes) > 0
+    for row in range(n_rows):
+        for j in range(size):
+            vectors[_X, j] = probes[row, j] if is_probing else left[row, j]
+        _advance(work, system, row, False)
+        if is_probing:
+            for j in range(size):
+                probes[row, j] = vectors[_PRODUCT, j]
+        else:
+            variance = 0.0
+            for j in range(size):
+                gains[row, j] = right[row, j] - vectors[_PRODUCT, j]
+                variance += left[row, j] * gains[row, j]
+            variances[row] = variance
+        half = 0.5 / (variances[row] + noise[row])
+        for j in range(size):
+            vectors[_U, j] = gains[row, j]
+            vectors[_V, j] = half * gains[row, j]
+        if slots[row] >= 0:
+            _settle(work, kept[slots[row]])
+    _settle(work, kept[-1])
+
+
+@compiled
+def run_smoother(
+    system: Any, work: Any, gains: Any, weights: Any, echoes: Any, slots: Any, kept: Any
+) -> None:
+    """Move N back past the rows, whose `weights` (n,) are 1 / D. Each `N w` goes to `echoes`."""
+    left, vectors = system.left, work.vectors
+    n_rows, size = left.shape
+    for row in range(n_rows - 1, -1, -1):
+        for j in range(size):
+            vectors[_X, j] = gains[row, j]
+        _advance(work, system, row + 1, True)
+        told = 0.0
+        for j in range(size):
+            echoes[row, j] = vectors[_PRODUCT, j]
+            told += gains[row, j] * vectors[_PRODUCT, j]
+        weight = weights[row]
+        half = 0.5 * weight * (1 + weight * told)
+        for j in range(size):
+            vectors[_U, j] = left[row, j]
+            vectors[_V, j] = half * left[row, j] - weight * vectors[_PRODUCT, j]
+        if slots[row] >= 0:
+            _settle(work, kept[slots[row]])
+    _settle(work, kept[-1])
+
+
+@compiled
+def run_means(
+    system: Any,
+    read: Any,
+    write: Any,
+    weights: Any,
+    columns: Any,
+    states: Any,
+    backwards: bool,
+    feeds_back: bool,
+    slots: Any,
+    kept: Any,
+) -> None:
+    """Move `states` (c, s) past the rows, and take their predictions off the `columns` (n, c).
+
+    A row's prediction is `read[row]' state`. The state then gains `write[row]` times the row's
+    weight, times its error if it `feeds_back`, and else times its value.
+    """
+    steps, decays, tails, blocks = system.steps, system.decays, system.tails, system.blocks
+    n_rows, size = read.shape
+    for turn in range(n_rows):
+        row = n_rows - 1 - turn if backwards else turn
+        gap = row + 1 if backwards else row
+        for column in range(len(states)):
+            _shift(states, column, tails, steps[gap], backwards)
+            error = value = columns[row, column]
+            for j in range(size):
+                states[column, j] *= decays[gap, blocks[j]]
+                error -= read[row, j] * states[column, j]
+            columns[row, column] = error
+            amount = weights[row] * (error if feeds_back else value)
+            for j in range(size):
+                states[column, j] += amount * write[row, j]
+            if slots[row] >= 0:
+                for j in range(size):
+                    kept[slots[row], column, j] = states[column, j]
+
+
+@compiled
+def sum_residual_products(
+    system: Any,
+    weights: Any,
+    precisions: Any,
+    solved: Any,
+    earlier: Any,
+    later: Any,
+    echoes: Any,
+    probes: Any,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The evidence's gradients in h and in g (n, s). The first lacks S times the `probes`.
+
+    `earlier` and `later` (n, c, s) are the sums of the loadings times the columns `solved` (n, c).
+    They include the row itself, whose own entry counts only half.
+    """
+    left, right = system.left, system.right
+    by_left, by_right = np.empty_like(left), np.empty_like(left)
+    for row in range(len(left)):
+        own = precisions[row] / 2
+        for column in range(solved.shape[1]):
+            own += solved[row, column] ** 2 / 2
+        for j in range(left.shape[1]):
+            echo = weights[row] * echoes[row, j]
+            probes[row, j] = precisions[row] * left[row, j] - echo
+            by_left[row, j] = -own * right[row, j]
+            by_right[row, j] = echo - own * left[row, j]
+        for column in range(solved.shape[1]):
+            for j in range(left.shape[1]):
+                by_left[row, j] += solved[row, column] * earlier[row, column, j]
+                by_right[row, j] += solved[row, column] * later[row, column, j]
+    return by_left, by_right
