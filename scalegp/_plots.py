@@ -1,4 +1,4 @@
-"""Plots of reports, diagnoses, maps and variograms, from plain arrays. Sizes are in inches."""
+"""Plots of reports, diagnoses, maps, variograms and series, from plain arrays. Sizes are in inches."""
 
 import math
 import textwrap
@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, cast
 import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.dates import ConciseDateFormatter
 from matplotlib.figure import Figure
 from scipy.stats import binom
 
@@ -331,3 +332,63 @@ def triangle(names: list[Any], pairs: list[tuple[int, int]]) -> tuple[Figure, li
         title = " and ".join(literal(names[place]) for place in sorted({first, second}))
         axes.append(figure.add_subplot(size, size, second * size + first + 1, title=title))
     return figure, axes
+
+
+class Curve(NamedTuple):
+    """A mean and its band (n,) at some times, which are a pandas index."""
+
+    times: Any
+    mean: np.ndarray
+    lower: np.ndarray
+    upper: np.ndarray
+
+
+class TermPanel(NamedTuple):
+    """One that `is_whole` spans the same times as the rows."""
+
+    title: str
+    curve: Curve
+    is_whole: bool
+
+
+def _on_axis(times: Any) -> np.ndarray:
+    """Dates by their local clock, and durations in days."""
+    if times.dtype.kind == "m":
+        return times.to_numpy() / np.timedelta64(1, "D")
+    return (times.tz_localize(None) if times.dtype.kind == "M" else times).to_numpy()
+
+
+def _draw_curve(ax: Axes, curve: Curve, colour: str, label: str | None = None) -> None:
+    times = _on_axis(curve.times)
+    ax.fill_between(times, curve.lower, curve.upper, color=colour, alpha=0.22, linewidth=0)
+    ax.plot(times, curve.mean, color=colour, linewidth=0.9, label=label)
+    if times.dtype.kind == "M":
+        ax.xaxis.set_major_formatter(ConciseDateFormatter(ax.xaxis.get_major_locator()))
+
+
+def plot_series(
+    times: Any,
+    y: np.ndarray,
+    fit: Curve,
+    ahead: Curve | None,
+    terms: list[TermPanel],
+    target: str | None,
+) -> Figure:
+    """The rows (n,) with the fit and any forecast, above a panel for each term."""
+    heights = [3.2, *[1.5] * len(terms)]
+    figure = plt.figure(figsize=(10, sum(heights)), layout="constrained")
+    top, *others = figure.subplots(len(heights), height_ratios=heights, squeeze=False)[:, 0]
+    size = float(np.clip(3000 / len(y), 1, 10))
+    top.scatter(_on_axis(times), y, s=size, c="0.2", linewidths=0, label="Rows", zorder=3)
+    _draw_curve(top, fit, "C0", "Fit, with its 95% band")
+    if ahead is not None:
+        _draw_curve(top, ahead, "C1", "Forecast")
+    top.set_ylabel(literal(target or "y"))
+    top.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=3, frameon=False)
+    for ax, (title, curve, is_whole) in zip(others, terms, strict=True):
+        _draw_curve(ax, curve, "C0")
+        ax.set_title(literal(title if is_whole else f"{title}: its last turns"), fontsize=10)
+        if is_whole:
+            ax.set_xlim(top.get_xlim())
+    figure.axes[-1].set_xlabel(literal(times.name) + ", in days" * (times.dtype.kind == "m"))
+    return figure

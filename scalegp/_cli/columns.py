@@ -1,6 +1,6 @@
 """Which of a table's columns are the inputs and the targets, in the form that a model takes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -143,13 +143,19 @@ def uses_in_a_fit(table: Table, inputs: list[int], labelled: list[int]) -> list[
     return [Use(i, found[i], takes_gaps, on_gaps=_ON_GAPS, on_text=_ON_LABELS) for i in inputs]
 
 
-def uses_by(gp: Model, table: Table, names: list[str]) -> list[Use]:
-    """How to read the columns that stand for a model's inputs. One that had gaps takes them."""
+def uses_by(gp: Model, table: Table, names: Sequence[str | None]) -> list[Use]:
+    """How to read the columns that stand for a model's inputs. One that had gaps takes them.
+
+    An input whose name is None is passed over.
+    """
     schema = schema_of(gp)
     has_empty_level = any(NO_LABEL in column.levels for column in schema.readers)
     takes_gaps = table.dialect.keep_gaps or any(schema.n_gaps) or has_empty_level
     uses = []
-    for position, column in zip(map(table.find, names), schema.readers, strict=True):
+    for name, column in zip(names, schema.readers, strict=True):
+        if name is None:
+            continue
+        position = table.find(name)
         # If the fit did not show which field is the day, this table must, and as a whole.
         if column.dates and column.dates.day_first is None and is_text(table.schema[position].type):
             found = columns.described(table.each_part, table.header, {position: "time"})

@@ -216,6 +216,27 @@ def predict(
 
 
 @app.command()
+def forecast(
+    model: Model,
+    horizon: Annotated[
+        str, Option(metavar="H", help='A number of steps, or a duration such as 36h or "6 months".')
+    ],
+    at: Annotated[
+        list[str] | None,
+        Option(metavar="TABLE", help="The other inputs at each step; or COL=VALUE for each."),
+    ] = None,
+    output: Annotated[
+        Path | None, _output("A .csv, .xlsx or .parquet table, or a .png. Default: stdout.")
+    ] = None,
+    level: Annotated[float, Option(metavar="P", help="The level of the interval.")] = 0.95,
+    decimal_comma: Comma = False,
+    encoding: Encoding = "utf-8",
+) -> None:
+    """Predict the steps after the last row: their mean, std, lower and upper."""
+    _run("forecasting.forecast", locals())
+
+
+@app.command()
 def evaluate(
     model: Model,
     table: Table,

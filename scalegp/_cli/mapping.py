@@ -26,7 +26,7 @@ def _one_or_all(values: list[Any] | None) -> Any:
     return values[0] if values and len(values) == 1 else values
 
 
-def _held_input(setting: str, schema: Schema) -> tuple[int | str, Any]:
+def held_input(setting: str, schema: Schema) -> tuple[int | str, Any]:
     """The input's position and its value, in a setting such as `depth=3` or `depth=depth.tif`."""
     names = schema.names or ()
     # Both a name and a file's path may hold an equals sign.
@@ -63,7 +63,7 @@ def draw_map(
     check_output(output, model, settings["like"], settings["mask"])
     _writing.check_output(output, [model])
     gp = columns.load_model(model)
-    held = dict(_held_input(setting, columns.schema_of(gp)) for setting in at or [])
+    held = dict(held_input(setting, columns.schema_of(gp)) for setting in at or [])
     if len(held) < len(at or []):
         raise ValueError("--at names an input twice. For a map of each value, give COLUMN=A,B.")
     check_output(output, *(value for value in held.values() if isinstance(value, Path)))

@@ -154,7 +154,7 @@ def _groupings(model: FittedModel, X: np.ndarray, scored: Scored, groups: Any) -
     if groups != "region":
         groupings.append(by_spread(scored.width))
     if groups != "spread":
-        groupings.append(by_region(X, model.schema.labels, _relevance(model, X)))
+        groupings.append(by_region(X, model.schema, _relevance(model, X)))
     return groupings
 
 

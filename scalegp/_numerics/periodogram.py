@@ -11,7 +11,7 @@ _OVERSAMPLING = 4
 # Uneven times can show a cycle that is shorter than their usual step, down to this share of it.
 _SHORTEST_PERIOD = 0.25
 _BINS_A_CYCLE = 4
-# Times lie on a lattice if nearly all their steps are this near to a multiple of the usual one.
+# Times lie on a lattice if nearly all their steps are this near to a multiple of a short one.
 _SLACK = 0.15
 # The background is the median in bands, each this much higher than the last, and at least so wide.
 _BAND_RATIO = 1.5
@@ -21,7 +21,7 @@ _BAND_CYCLES = 8
 def _lattice(distinct: np.ndarray) -> int | None:
     """How many even steps the sorted times span, if they keep to such, as months nearly do."""
     steps = np.diff(distinct)
-    multiples = steps / np.quantile(steps, 0.5, method="lower")
+    multiples = steps / np.quantile(steps, 0.1, method="lower")
     whole = multiples.round().clip(1)
     if np.mean(np.abs(multiples - whole) < _SLACK) < 0.95:
         return None

@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+import pandas as pd
 import safetensors
 import safetensors.torch
-import pandas as pd
 import torch
 from torch import Tensor
 

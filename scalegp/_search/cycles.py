@@ -20,7 +20,7 @@ from scalegp._search.starts import filter_roughly
 from scalegp.backends._problem import Prior, Problem
 from scalegp.backends._state_space.backend import evidence_for
 from scalegp.kernels import Matern, Oscillator, RandomWalk
-from scalegp.kernels._inspection import summands
+from scalegp.kernels._inspection import scaled, summands
 
 FEWEST_TIMES = 12
 _MOST_CYCLES = 4
@@ -69,6 +69,12 @@ class Outline:
         evidence = filter_roughly(prior, problem)
         return cls(problem, column, prior.frozen(), evidence)
 
+    def refitted(self, problem: Problem) -> "Outline":
+        """To the same rows under another transform."""
+        factor = problem.scaling.target.variance_unit / self.prior.scaling.target.variance_unit
+        terms = [scaled(term, factor) for term in self.terms]
+        return self.fitted(problem.changed(warm_noise=factor * self.noise), self.column, terms)
+
     @property
     def terms(self) -> list[Any]:
         return summands(self.prior.kernel)
@@ -116,7 +122,9 @@ class Outline:
         multiples = peak * np.array(_OF_NUMBERS) / spectrum.extent
         is_near = np.abs(multiples - multiples.round()) < multiples / peak / 4
         overtones = {*range(1, _HIGHEST_OVERTONE + 1), *multiples[is_near].round().tolist()}
-        periods = [k * spectrum.extent / peak for k in sorted(overtones) if k * FEWEST_CYCLES < peak]
+        periods = [
+            k * spectrum.extent / peak for k in sorted(overtones) if k * FEWEST_CYCLES < peak
+        ]
         price = max(_PRICE / 2, self._gains(spectrum.extent / peak).max(initial=0) / 20)
 
         def worth(period: float) -> float:

@@ -22,6 +22,7 @@ from scalegp._table.scaling import Warp
 from scalegp.backends import Exact, StateSpace
 from scalegp.backends._base import Backend
 from scalegp.backends._problem import Problem
+from scalegp.backends._state_space.backend import FILTERED_ROWS
 from scalegp.kernels import Matern
 
 # A change must gain this many standard errors.
@@ -174,7 +175,8 @@ def search(
         return Found(simplest)
     # A basis sees about as much detail as the exact GP on a few rows.
     haste = min(problem.rows.count / PATIENT_ROWS, 10) / effort
-    sample = problem.rows.sample(MOST_ROWS if keeps_rows else 2 * PILOT_ROWS, problem.seed)
+    most = FILTERED_ROWS if len(problem.columns) == 1 else MOST_ROWS
+    sample = problem.rows.sample(most if keeps_rows else 2 * PILOT_ROWS, problem.seed)
     is_sampled = len(sample.y) < problem.rows.count
     problem = replace(problem.within("search"), rows=ArrayRows.of(sample), is_chosen=True)
     with problem.progress.stage("Searching for a model") as tick:

@@ -15,7 +15,7 @@ from sklearn.base import clone
 from scalegp._numerics.linalg import FactorisationError
 from scalegp._numerics.parameters import as_tensor
 from scalegp._search.clusters import FEWEST_CLUSTERS, ROWS_A_GROUP
-from scalegp._search.cycles import FEWEST_TIMES, clearest_jump, shows_cycle
+from scalegp._search.cycles import FEWEST_TIMES, Outline, clearest_jump, shows_cycle
 from scalegp._search.layout import is_lattice
 from scalegp._search.starts import PILOT_ROWS
 from scalegp._search.trials import MAIN, Judge, Model, Trial
@@ -23,7 +23,18 @@ from scalegp._table.dates import clock_offsets, in_words
 from scalegp._table.scaling import Warp, embed
 from scalegp.backends._exact import DensePosterior
 from scalegp.backends._problem import Problem
-from scalegp.kernels import RBF, Anova, Categorical, Clusters, Constant, Linear, Matern, Oscillator, Product, RandomWalk
+from scalegp.kernels import (
+    RBF,
+    Anova,
+    Categorical,
+    Clusters,
+    Constant,
+    Linear,
+    Matern,
+    Oscillator,
+    Product,
+    RandomWalk,
+)
 from scalegp.kernels._inspection import scaled
 from scalegp.kernels._metric import Metric
 from scalegp.kernels._ranks import quantiles_of
@@ -142,9 +153,13 @@ def _within_reach(best: Trial) -> Model:
     return model.with_main(model.changed_main(lengthscale=lengthscale))
 
 
+def _transform_name(warp: Warp | None) -> str:
+    return "y as it is" if warp is None else f"the transform {warp.kind!r}"
+
+
 def transforms(warps: list[Warp | None], best: Trial, judge: Judge) -> Iterator[Proposal]:
     """The next stronger and the next milder of `warps`."""
-    if len(warps) == 1:
+    if len(warps) == 1 or (_is_series(judge) and _LEVEL in best.model.terms and best.lowest > 0):
         return
     # A hot spot can decide the length scales of y, and not those of its logarithm.
     model = _within_reach(best)
@@ -157,8 +172,7 @@ def transforms(warps: list[Warp | None], best: Trial, judge: Judge) -> Iterator[
         factor = judge.under(warp).scaling.target.variance_unit / _variance(best)
         terms = {meaning: scaled(kernel, factor) for meaning, kernel in model.terms.items()}
         changed = replace(model, terms=terms, noise=model.noise and factor * model.noise, warp=warp)
-        change = "y as it is" if warp is None else f"the transform {warp.kind!r}"
-        yield Proposal(change, changed, "safer" if reaches_below_zero else "rival")
+        yield Proposal(_transform_name(warp), changed, "safer" if reaches_below_zero else "rival")
 
 
 def _quantiles(best: Trial, judge: Judge) -> np.ndarray | None:
@@ -348,16 +362,34 @@ def as_series(problem: Problem, swings: Matern, warp: Warp | None) -> Model:
     return Model(terms, (time,), warp=warp)
 
 
-def _as_outline(best: Trial, judge: Judge) -> Iterator[Proposal]:
+def _with_growth(best: Trial, judge: Judge, warps: list[Warp | None]) -> tuple[Outline, Any]:
+    """The outline of a series under the transform with most evidence, and that transform.
+
+    The CRPS hardly tells a season that grows with the level from one that drifts.
+    """
+    assert judge.layout.time is not None
+    outline, warp = judge.outline(judge.layout.time, best), best.model.warp
+    for other in warps[warps.index(warp) + 1 :] if _is_series(judge) else ():
+        changed = outline.refitted(judge.under(other))
+        if changed.evidence + judge.log_jacobian(other) < outline.evidence + judge.log_jacobian(
+            warp
+        ):
+            break
+        outline, warp = changed, other
+    return outline, warp
+
+
+def _as_outline(warps: list[Warp | None], best: Trial, judge: Judge) -> Iterator[Proposal]:
     time = judge.layout.time
     if time is None or len(np.unique(judge.layout.X[:, time])) < FEWEST_TIMES:
         return
-    outline = judge.outline(time, best)
+    outline, warp = _with_growth(best, judge, warps)
     swings, level, slope, *cycles = outline.terms
     terms = {_LEVEL: level, _SLOPE: slope} | {_cycle_name(best, time, one): one for one in cycles}
-    plain = as_series(best.problem, swings, best.model.warp)
+    plain = as_series(best.problem, swings, warp)
     model = replace(plain, terms=plain.terms | terms, noise=outline.noise)
-    yield Proposal(", ".join([*plain.terms, *terms][1:]), model)
+    changes = [*model.terms][1:] + [_transform_name(warp)] * (warp != best.model.warp)
+    yield Proposal(", ".join(changes), model)
 
 
 def series_terms(warps: list[Warp | None], best: Trial, judge: Judge) -> Iterator[Proposal]:
@@ -365,15 +397,15 @@ def series_terms(warps: list[Warp | None], best: Trial, judge: Judge) -> Iterato
     if _is_series(judge) and _LEVEL not in best.model.terms:
         # Any smooth curve would pass for a cycle beside a kernel that is too rough.
         yield from (one for one in smoothness(best, judge) if judge.is_filtered(one.model))
-        yield from transforms(warps, best, judge)
-        yield from _as_outline(best, judge)
+        yield from _as_outline(warps, best, judge)
 
 
-def covariates(best: Trial, judge: Judge) -> Iterator[Proposal]:
+def covariates(warps: list[Warp | None], best: Trial, judge: Judge) -> Iterator[Proposal]:
     """A table with a time may be a series in which a price or a holiday has a slope."""
     is_dated = judge.problem.time_column is not None and not judge.layout.is_network
-    if judge.filters and is_dated and not (_is_series(judge) or _LEVEL in best.model.terms):
-        yield from _as_outline(best, judge)
+    if judge.filters and is_dated and not _is_series(judge):
+        move = transforms if _LEVEL in best.model.terms else _as_outline
+        yield from move(warps, best, judge)
 
 
 def changing_cycles(best: Trial, judge: Judge) -> Iterator[Proposal]:
@@ -396,7 +428,7 @@ def changing_cycles(best: Trial, judge: Judge) -> Iterator[Proposal]:
             factor = Matern(1.5, scale, 1.0, fixed="variance", columns=cycle.columns)
             fixed = (*cycle.fixed, "lengthscale")
             cycle = clone(cycle).set_params(lengthscale=_ENDLESS * np.ptp(times), fixed=fixed)
-        elif cycle.lengthscale < _LASTING * np.ptp(times):
+        elif model.warp is None and cycle.lengthscale < _LASTING * np.ptp(times):
             name = f"{meaning} that grows"
             growth = Linear(0.1, standardize=True, columns=cycle.columns)
             factor = Constant(1.0, fixed="variance") + growth
@@ -570,7 +602,7 @@ def all_moves(warps: list[Warp | None]) -> tuple[Move, ...]:
         anova,
         linear_term,
         space_and_time,
-        covariates,
+        partial(covariates, warps),
         changing_cycles,
         lasting_jump,
         second_scale,

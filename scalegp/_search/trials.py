@@ -30,7 +30,7 @@ from scalegp._table.trend import Trend
 from scalegp.backends import Vecchia
 from scalegp.backends._exact import DensePosterior
 from scalegp.backends._problem import Prior, Problem
-from scalegp.backends._state_space.backend import time_axis
+from scalegp.backends._state_space.backend import FILTERED_ROWS, time_axis
 from scalegp.backends._state_space.form import StateForm
 from scalegp.backends._state_space.passes import StateEvidence
 from scalegp.backends._vecchia.backend import Search
@@ -142,6 +142,7 @@ def _by_time(problem: Problem, times: np.ndarray, y: np.ndarray) -> Problem:
     _, firsts, labels = np.unique(times, return_index=True, return_inverse=True)
     means = torch.from_numpy(np.bincount(labels, y) / np.bincount(labels))
     rows = ArrayRows.of(Batch(problem.data.X[firsts].cpu(), means, torch.zeros_like(means)))
+    rows = ArrayRows.of(rows.sample(FILTERED_ROWS, problem.seed))
     return replace(
         problem,
         rows=rows,
@@ -212,6 +213,11 @@ class Judge:
             problem = replace(problem, rows=ArrayRows.of(rows), scaling=scaling)
         pools = self._pools and Pools(problem.data, self._pools.cell_width)
         return pooling.on_pools(problem, pools)
+
+    def log_jacobian(self, warp: Warp | None) -> float:
+        """What takes the log evidence under a transform to y's own units."""
+        of_warp = 0.0 if warp is None else float(warp.log_slope(self._y).sum())
+        return of_warp + self.under(warp).scaling.target.log_jacobian(len(self._y))
 
     def _axis(self, model: Model) -> int | None:
         return time_axis(self.problem.bind(model.kernel).covariance) if self.filters else None

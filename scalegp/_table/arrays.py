@@ -120,7 +120,7 @@ def as_numbers(values: Any, name: str, remedy: str) -> Any:
 
 def require_same_order(X: Any, values: Any, name: str) -> None:
     """Rows are paired by position, as in scikit-learn, where pandas would pair them by label."""
-    if not (isinstance(X, pd.DataFrame) and isinstance(values, pd.Series | pd.DataFrame)):
+    if not all(isinstance(one, pd.Series | pd.DataFrame) for one in (X, values)):
         return
     if not X.index.equals(values.index) and Counter(X.index) == Counter(values.index):
         raise ValueError(

@@ -258,8 +258,19 @@ def from_arrow(table: pa.Table | pa.RecordBatch) -> pd.DataFrame:
     return pd.concat(map(as_series, table.columns, table.schema.names), axis=1)
 
 
+def are_times(X: Any) -> bool:
+    """Whether it is a single column of dates or durations, such as a `DatetimeIndex`."""
+    if nw.dependencies.is_polars_series(X):
+        return X.dtype.is_temporal()
+    if getattr(X, "ndim", 2) != 1 or not isinstance(X, pd.Series | pd.Index | np.ndarray):
+        return False
+    return X.dtype.kind in "mMO" and kind_of(count_kinds(pd.Series(X))) in ("time", "duration")
+
+
 def as_frame(X: Any) -> pd.DataFrame:
     """A pandas, Polars or Arrow table, or any array with rows and columns, in pandas's types."""
+    if are_times(X):
+        X = pd.Series(X).to_frame() if isinstance(X, np.ndarray) else X.to_frame()
     if isinstance(X, pd.DataFrame):
         in_arrow = [i for i, dtype in enumerate(X.dtypes) if isinstance(dtype, pd.ArrowDtype)]
         frame = X.copy(deep=False) if in_arrow else X

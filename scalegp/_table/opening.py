@@ -45,6 +45,7 @@ def training_cells(
         is_numeric = not columns.not_numeric(X)
     else:
         is_numeric = getattr(getattr(X, "dtype", None), "kind", "f") not in "mM"
+        is_numeric &= not columns.are_times(X)
     if is_numeric and not categorical:
         return Schema.of_numbers(owner, X, geographic)
     arrays.require_in_memory(X)

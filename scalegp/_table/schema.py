@@ -13,7 +13,8 @@ from sklearn.base import BaseEstimator
 from torch import Tensor
 
 from scalegp._table import arrays
-from scalegp._table.columns import Column, Columns, Kind, as_frame, read_frame
+from scalegp._table.columns import Column, Columns, Kind, are_times, as_frame, read_frame
+from scalegp._table.dates import in_words
 from scalegp._table.encoding import Encoding, Feature
 from scalegp._table.fill_values import refuse_codes
 from scalegp._table.rows import Batch
@@ -133,6 +134,13 @@ class Schema:
         """The input's name, or one made up from its position."""
         return self.names[column] if self.names else f"x{column}"
 
+    def in_words(self, feature: int, value: float) -> str:
+        """One of a feature's values, as a date if it is one."""
+        column = self.column(feature) if feature < self.n_columns else _NUMBER
+        if column.kind == "time":
+            return in_words(value, column.dates and column.dates.one_zone)
+        return f"{value:.6g}"
+
     def axes(self, features: Sequence[int]) -> tuple[int, ...]:
         """The internal inputs that stand for these. On the globe, the position has three."""
         if not self.geographic:
@@ -201,6 +209,8 @@ class Schema:
             return self._check_numbers(X)
         arrays.require_in_memory(X)
         frame = as_frame(X)
+        if are_times(X) and self.n_columns == 1:
+            frame.columns = pd.Index(self.names or [0])
         self.check_titles(frame.columns)
         cells = read_frame(self.columns, frame)
         arrays.check_cells(cells, geographic=self.geographic, gaps=True)

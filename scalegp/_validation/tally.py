@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from scalegp._numerics.scores import interval_score
+from scalegp._table.schema import Schema
 from scalegp._validation.hold_out import ANY_ROWS, Scope
 from scalegp._validation.report import LEVEL, Group, Report
 from scalegp.likelihoods._predictive import Predictive
@@ -69,20 +70,19 @@ class _Box(NamedTuple):
         above.low[column] = value
         return below, above
 
-    def label(self, names: list[str]) -> str:
+    def label(self, schema: Schema) -> str:
         limits = []
-        for name, low, high in zip(names, self.low, self.high, strict=True):
-            if np.isfinite(low) and np.isfinite(high):
-                limits.append(f"{low:.6g} < {name} <= {high:.6g}")
-            elif np.isfinite(low):
-                limits.append(f"{name} > {low:.6g}")
-            elif np.isfinite(high):
-                limits.append(f"{name} <= {high:.6g}")
+        for place, (name, *ends) in enumerate(zip(schema.labels, self.low, self.high, strict=True)):
+            low, high = (np.isfinite(end) and schema.in_words(place, end) for end in ends)
+            if low and high:
+                limits.append(f"{low} < {name} <= {high}")
+            elif low or high:
+                limits.append(f"{name} > {low}" if low else f"{name} <= {high}")
         return ", ".join(limits) or "everywhere"
 
 
-def by_region(X: np.ndarray, names: list[str], relevance: np.ndarray) -> Grouping:
-    """Up to eight boxes, made by halving the rows. `names` are those of the columns.
+def by_region(X: np.ndarray, schema: Schema, relevance: np.ndarray) -> Grouping:
+    """Up to eight boxes, made by halving the rows.
 
     Cuts go across the column of X (n, d) whose std times its `relevance` (d,) is largest.
     """
@@ -104,7 +104,7 @@ def by_region(X: np.ndarray, names: list[str], relevance: np.ndarray) -> Groupin
 
     unbounded = np.full(X.shape[1], np.inf)
     boxes = halve(X, _Box(-unbounded, unbounded), _HALVINGS)
-    labels = [box.label(names) for box in boxes]
+    labels = [box.label(schema) for box in boxes]
     return Grouping("region", labels, lambda X, width: np.argmax([b.holds(X) for b in boxes], 0))
 
 

@@ -60,7 +60,9 @@ class Oscillator(Kernel):
 
     def _bind(self, context: Context) -> Covariance:
         if not isinstance(self.harmonics, Integral) or self.harmonics < 1:
-            raise ValueError(f"Oscillator's harmonics must be 1, 2, 3, ..., not {self.harmonics!r}.")
+            raise ValueError(
+                f"Oscillator's harmonics must be 1, 2, 3, ..., not {self.harmonics!r}."
+            )
         drift = _Drift(self, context, 0.5, learnable=("period", "falloff"))
         return Combined(drift, _Harmonics(self, context), multiply=True, rebuild=_joined)
 
@@ -238,7 +240,9 @@ class _Walk(_OfTime):
         else:
             self.require_dates("jumps", context)
             style = DateStyle(context.scaling.zones[self.columns[0]])
-            times, _ = Column("duration" if cells.dtype.kind == "m" else "time", (), style).parse(cells)
+            times, _ = Column("duration" if cells.dtype.kind == "m" else "time", (), style).parse(
+                cells
+            )
         if not np.isfinite(times).all():
             raise ValueError(f"RandomWalk's jumps must be numbers or dates, not {jumps!r}.")
         return times

@@ -20,7 +20,8 @@ from scalegp.kernels._covariance import Covariance
 # learning takes runs of adjacent rows from all over, which show the finest scale and the longest.
 _LEARNING_NUMBERS = 2**20
 _RUN_ROWS = 32
-_FEWEST_LEARNING_ROWS = 20_000
+# Up to so many rows, it always takes them all.
+FILTERED_ROWS = 20_000
 # In nats: the least, and that for each row.
 _TOLERANCES = (1e-3, 1e-5)
 _SCORING_STEPS = 30
@@ -43,7 +44,7 @@ def _axis_of(prior: Prior) -> int:
 def evidence_for(prior: Prior, problem: Problem) -> StateEvidence:
     """Of the rows to learn from."""
     data, axis = problem.data, _axis_of(prior)
-    most = max(_LEARNING_NUMBERS // StateForm(prior.covariance, axis).size, _FEWEST_LEARNING_ROWS)
+    most = max(_LEARNING_NUMBERS // StateForm(prior.covariance, axis).size, FILTERED_ROWS)
     if len(data.y) > most:
         n_runs = len(data.y) // _RUN_ROWS
         runs = np.random.default_rng([problem.seed, 12]).choice(n_runs, most // _RUN_ROWS, False)

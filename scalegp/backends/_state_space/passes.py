@@ -93,7 +93,11 @@ class Filter:
             self.weights = 1 / (self.variances + system.noise)
 
     def _run(
-        self, name: str, first: np.ndarray | None, arrays: tuple[np.ndarray, ...], wanted: np.ndarray
+        self,
+        name: str,
+        first: np.ndarray | None,
+        arrays: tuple[np.ndarray, ...],
+        wanted: np.ndarray,
     ) -> tuple[np.ndarray, np.ndarray]:
         """The last matrix of a recursion from the `first`, and those after the rows `wanted`."""
         recursions, (n_rows, size) = _recursions(), self.gains.shape
@@ -209,7 +213,9 @@ class Whitened:
         everyone, ends = np.arange(len(run.weights)), (system.left, system.right)
         later = run.backwards(self.innovations, wanted=everyone)
         solved = later.errors * run.weights[:, None]
-        earlier = _means(system, ends, np.ones(len(solved)), solved, None, everyone, feeds_back=False)
+        earlier = _means(
+            system, ends, np.ones(len(solved)), solved, None, everyone, feeds_back=False
+        )
         echoes, probes = run.smoothed()[0], np.empty_like(run.gains)
         precisions = run.weights * (1 + run.weights * np.vecdot(run.gains, echoes))
         by_left, by_right = _recursions().sum_residual_products(
@@ -278,7 +284,9 @@ class StateEvidence:
         """
         system, places = self._system(self._prior.covariance)[0], self._order.argsort()
         for mask in masks:
-            noise = system.noise if mask is None else np.where(mask[self._order], np.inf, system.noise)
+            noise = (
+                system.noise if mask is None else np.where(mask[self._order], np.inf, system.noise)
+            )
             whitened = Whitened(self._prior, system._replace(noise=noise), self._columns)
             run = whitened.run
             left_out = run.left_out(run.smoothed()[0], run.backwards(whitened.innovations).errors)

@@ -240,9 +240,7 @@ class StatePosterior(Posterior):
             later_means = run.backwards(innovations, later.states, gaps).kept
         return [times[gaps], explained, means, times[gaps + 1], precisions, later_means, grams]
 
-    def _near(
-        self, X: Tensor, summand: int | None = None, causal: bool = False
-    ) -> Iterator[_Near]:
+    def _near(self, X: Tensor, summand: int | None = None, causal: bool = False) -> Iterator[_Near]:
         """At X (q, d), in parts. If `causal`, only the rows before each point's time count."""
         form = self._form
         times = X[:, form.axis].detach().numpy()
@@ -416,7 +414,9 @@ class StatePosterior(Posterior):
         variance = self.prior.covariance.diagonal(X) - explained + (solved * missed).sum(1)
         return columns[:, -1] + (solved * grams[:, :-1, -1]).sum(1), variance
 
-    def _in_folds(self, branch: Branch, dropped: np.ndarray, noise: Tensor) -> Iterator[Predictions]:
+    def _in_folds(
+        self, branch: Branch, dropped: np.ndarray, noise: Tensor
+    ) -> Iterator[Predictions]:
         """Of the observations. Few rows take a block of the precision, and many a run without."""
         data, dropped = self.training_rows, np.union1d(dropped, branch.dropped)
         rows = np.union1d(dropped, branch.pending)
