@@ -16,6 +16,10 @@ _SLACK = 0.15
 # The background is the median in bands, each this much higher than the last, and at least so wide.
 _BAND_RATIO = 1.5
 _BAND_CYCLES = 8
+# Times come in bursts if the mean of their phases is this long at some frequency.
+_BURSTS = 0.5
+# A peak may be an overtone, up to this one.
+HIGHEST_OVERTONE = 4
 
 
 def _lattice(distinct: np.ndarray) -> int | None:
@@ -50,12 +54,23 @@ class Periodogram:
             self.highest = n_bins / 2
         places = (times - distinct[0]) / self.extent
         residuals = values - np.polyval(np.polyfit(places, values, 1), places)
-        sums = np.bincount(np.rint(places * n_bins).astype(int), residuals)
-        length = 2 * fft.next_fast_len(_OVERSAMPLING * n_bins // 2, real=True)
-        frequencies = np.arange(length // 2 + 1) * n_bins / length
+        self._bins = np.rint(places * n_bins).astype(int)
+        self._length = 2 * fft.next_fast_len(_OVERSAMPLING * n_bins // 2, real=True)
+        frequencies = np.arange(self._length // 2 + 1) * n_bins / self._length
         self.frequencies = frequencies[frequencies <= self.highest]
-        power = np.abs(fft.rfft(sums, length)[: len(self.frequencies)]) ** 2
-        self.power = power / (residuals @ residuals + 1e-300) + 1e-12
+        self.power = self._amplitudes(residuals) ** 2 / (residuals @ residuals + 1e-300) + 1e-12
+
+    def _amplitudes(self, values: np.ndarray) -> np.ndarray:
+        sums = np.bincount(self._bins, values)
+        return np.abs(fft.rfft(sums, self._length)[: len(self.frequencies)])
+
+    def folded(self, frequency: float) -> float:
+        """Its slowest alias, if the times come in bursts, such as one each night."""
+        window = self._amplitudes(np.ones(self.count)) * (self.frequencies > _BAND_CYCLES)
+        if window.max() < _BURSTS * self.count:
+            return frequency
+        of_bursts = self.frequencies[window.argmax()]
+        return float(abs(frequency - round(frequency / of_bursts) * of_bursts))
 
     @cached_property
     def background(self) -> np.ndarray:
@@ -99,10 +114,16 @@ class Periodogram:
 
 
 def strongest_period(times: np.ndarray, y: np.ndarray, shortest: float, longest: float) -> float:
-    """Within a range: that of the highest peak that stands out, or else of the highest."""
+    """Within a range: that of the highest peak, or of its fundamental. Those that stand out go first."""
     if not np.ptp(times):
         return 1.0
     spectrum = Periodogram(times, y)
     heights = spectrum.power * (spectrum.stands_out if spectrum.stands_out.any() else 1)
     highest = spectrum.extent / shortest if shortest else np.inf
-    return spectrum.extent / spectrum.peak(heights, max(1.0, spectrum.extent / longest), highest)
+    lowest = max(1.0, spectrum.extent / longest)
+    peak = spectrum.peak(heights, lowest, highest)
+    lower = peak / np.arange(1, HIGHEST_OVERTONE + 1)
+    is_there = spectrum.at(spectrum.stands_out, lower) > 0
+    # Too near the peak, it would be one of its side lobes.
+    is_fundamental = is_there & (lower >= lowest) & (peak - lower > 2 * FEWEST_CYCLES)
+    return spectrum.extent / float(lower[is_fundamental].min(initial=peak))

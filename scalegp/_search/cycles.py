@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from sklearn.base import clone
 
-from scalegp._numerics.periodogram import FEWEST_CYCLES, Periodogram
+from scalegp._numerics.periodogram import FEWEST_CYCLES, HIGHEST_OVERTONE, Periodogram
 from scalegp._search.starts import filter_roughly
 from scalegp.backends._problem import Prior, Problem
 from scalegp.backends._state_space.backend import evidence_for
@@ -32,8 +32,9 @@ _OF_NUMBERS = (86_400, 1440, 24, 168, 8766, 7, 365.25, 365.25 / 7, 12, 4, 1)
 _PRICE = 5.0
 # In nats of Whittle's likelihood. Noise alone gains 0.15 for each harmonic.
 _PRICE_OF_HARMONIC = 0.5
-# Harmonics too faint for the periodogram still add up, so a cycle has at least so many.
-_FEWEST_HARMONICS = 6
+# Harmonics too faint for the periodogram still add up, so a cycle has at least so many: one
+# of the calendar, and one that was sought.
+_FEWEST_HARMONICS = (6, 3)
 # The most rows times squared states, which is about a 20th of a second for each gradient; but many
 # rows may still have so many states. A cycle may take this share of those that are left.
 _STATE_WORK = 3e7
@@ -41,8 +42,8 @@ _LEAST_STATES = 64
 _SHARE_OF_STATES = 0.6
 # Beside a slower cycle, another must explain this share of the innovations.
 _LEAST_SHARE = 0.01
-# A peak may be an overtone, up to this one.
-_HIGHEST_OVERTONE = 4
+# A drift spreads a harmonic over this many cycles for each of its length scales.
+_LINE_WIDTH = 3
 _ROWS_BESIDE_JUMP = 3
 _JUMPS_TRIED = 16
 
@@ -111,26 +112,31 @@ class Outline:
             if self._spectrum.extent > FEWEST_CYCLES * period:
                 yield Candidate(period, False)
 
-    def _at_peak(self) -> Candidate | None:
-        """The period whose harmonics best explain the highest peak, and those like it."""
+    def _peaks(self) -> list[float]:
+        """The frequency of the highest, and any alias of it; or none, if it is hardly a cycle."""
         spectrum = self._spectrum
         peak = spectrum.peak(spectrum.power, FEWEST_CYCLES)
         is_minor = any(cycle.period > spectrum.extent / peak for cycle in self.cycles)
         least = math.log(spectrum.highest) + 1 + is_minor * _LEAST_SHARE * spectrum.count
-        if spectrum.at(spectrum.power, np.array(peak)) < least:
-            return None
+        is_known = any(_is_near(cycle, peak / spectrum.extent) for cycle in self.cycles)
+        if is_known or spectrum.at(spectrum.power, np.array(peak)) < least:
+            return []
+        return [one for one in dict.fromkeys([spectrum.folded(peak), peak]) if one >= FEWEST_CYCLES]
+
+    def _at_peak(self, peak: float) -> Candidate:
+        """The period whose harmonics best explain a peak, and those like it."""
+        spectrum = self._spectrum
         multiples = peak * np.array(_OF_NUMBERS) / spectrum.extent
         is_near = np.abs(multiples - multiples.round()) < multiples / peak / 4
-        overtones = {*range(1, _HIGHEST_OVERTONE + 1), *multiples[is_near].round().tolist()}
-        periods = [
-            k * spectrum.extent / peak for k in sorted(overtones) if k * FEWEST_CYCLES < peak
-        ]
+        overtones = {*range(1, HIGHEST_OVERTONE + 1), *multiples[is_near].round().tolist()}
+        allowed = [k for k in sorted(overtones) if 0 < k <= max(peak / FEWEST_CYCLES, 1)]
+        periods = [k * spectrum.extent / peak for k in allowed]
         price = max(_PRICE / 2, self._gains(spectrum.extent / peak).max(initial=0) / 20)
 
         def worth(period: float) -> float:
             return float((self._gains(period) - price).cumsum().max(initial=0))
 
-        return Candidate(max(periods, key=worth), True) if periods else None
+        return Candidate(max(periods, key=worth), True)
 
     def _with(self, candidate: Candidate) -> "Outline | None":
         """With that cycle, if it is worth its price."""
@@ -145,7 +151,7 @@ class Outline:
             period,
             3 * math.sqrt(spectrum.extent * period),
             variance / 2,
-            min(max(int(gains.argmax()) + 1, _FEWEST_HARMONICS), len(gains)),
+            min(max(int(gains.argmax()) + 1, _FEWEST_HARMONICS[candidate.is_free]), len(gains)),
             zone=self.problem.scaling.zones.get(self.column),
             fixed=() if candidate.is_free else ("period",),
             columns=swings.columns,
@@ -177,11 +183,18 @@ class Outline:
         outline = self
         for candidate in self._of_calendar():
             outline = outline._with(candidate) or outline
-        while len(outline.cycles) < _MOST_CYCLES and (peak := outline._at_peak()):
-            if (richer := outline._with(peak)) is None:
+        while len(outline.cycles) < _MOST_CYCLES :
+            tried = (outline._with(outline._at_peak(peak)) for peak in outline._peaks())
+            if not (richer := list(filter(None, tried))):
                 break
-            outline = richer
+            outline = max(richer, key=lambda one: one.evidence)
         return outline
+
+
+def _is_near(cycle: Oscillator, frequency: float) -> bool:
+    """Whether the drift of a cycle spreads one of its harmonics as far as this frequency."""
+    harmonics = np.arange(1, cycle.harmonics + 1) / cycle.period
+    return bool(np.abs(harmonics - frequency).min() < _LINE_WIDTH / cycle.lengthscale)
 
 
 def _plain_terms(nu: float, columns: Any) -> list[Any]:

@@ -38,8 +38,6 @@ _NOISE_SHIFTS = (0.0, 2.8)
 # tried as a sine and as a spikier shape.
 _PERIOD_FACTORS = (1, 2, 3, 4, 1 / 2, 1 / 3)
 _SHAPE_SHIFTS = (0.0, -0.9)
-# A multiple would win if only its fainter overtone had the right size.
-_VARIANCE_SHIFTS = (0.0, -1.2)
 # Half the mean squared difference of adjacent rows is at least the noise. A fit whose noise is
 # this many times larger has taken signal for noise, and starts again.
 _TOO_MUCH_NOISE = 1.5
@@ -99,8 +97,8 @@ def try_starts(
     # The peak of a periodogram may be a harmonic of the period, or a multiple of it.
     for place in np.flatnonzero(guessed & (vector.roles == "period")):
         starts = []
-        for factor, sharper, fainter in product(_PERIOD_FACTORS, _SHAPE_SHIFTS, _VARIANCE_SHIFTS):
-            starts.append(shifted(shifted(best, "shape", sharper), "variance", fainter))
+        for factor, sharper in product(_PERIOD_FACTORS, _SHAPE_SHIFTS):
+            starts.append(shifted(best, "shape", sharper))
             starts[-1][place] += math.log(factor)
         best = max(starts, key=score)
     vector.set(best)

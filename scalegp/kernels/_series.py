@@ -115,6 +115,8 @@ class _Harmonics(_OfTime):
             return strongest_period(self.centred(X)[:, 0].numpy(), y.numpy(), low, high)
 
         self._period = self.number("period", "period", context, typical_period)
+        # Its multiples are no starts to try: one with a drift would pass for any slow term.
+        self._period.guessed = False
         if kernel.harmonics > 1:
             self.number("falloff", "shape", context, lambda: _USUAL_FALLOFF, alone=_USUAL_FALLOFF)
         self._multiples = torch.arange(1.0, kernel.harmonics + 1, dtype=torch.float64)
