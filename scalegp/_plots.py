@@ -1,4 +1,4 @@
-"""Plots of reports, diagnoses, maps, variograms and series, from plain arrays. Sizes are in inches."""
+"""Plots of reports, diagnoses, maps, variograms and series, from arrays. Sizes are in inches."""
 
 import math
 import textwrap

@@ -26,7 +26,7 @@ def _one_or_all(values: list[Any] | None) -> Any:
     return values[0] if values and len(values) == 1 else values
 
 
-def held_input(setting: str, schema: Schema) -> tuple[int | str, Any]:
+def held_input(setting: str, schema: Schema) -> tuple[int, Any]:
     """The input's position and its value, in a setting such as `depth=3` or `depth=depth.tif`."""
     names = schema.names or ()
     # Both a name and a file's path may hold an equals sign.

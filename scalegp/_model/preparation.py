@@ -94,8 +94,7 @@ def share_columns(
 
 def with_features(scaling: Scaling, schema: Schema) -> Scaling:
     """With what kernels need to know of the times, and of any encoding."""
-    styles = {place: schema.column(place).dates for place in schema.of_kind("time", "duration")}
-    zones = {place: style and style.one_zone for place, style in styles.items()}
+    zones = {place: schema.column(place).zone for place in schema.of_kind("time", "duration")}
     scaling = replace(scaling, time_column=schema.time_column, zones=zones)
     if schema.encoding is None:
         return scaling

@@ -114,7 +114,10 @@ class Periodogram:
 
 
 def strongest_period(times: np.ndarray, y: np.ndarray, shortest: float, longest: float) -> float:
-    """Within a range: that of the highest peak, or of its fundamental. Those that stand out go first."""
+    """Within a range: that of the highest peak, or of its fundamental.
+
+    Peaks that stand out go first, as a drift has more power than many a cycle.
+    """
     if not np.ptp(times):
         return 1.0
     spectrum = Periodogram(times, y)

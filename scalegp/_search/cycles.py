@@ -36,14 +36,16 @@ _PRICE_OF_HARMONIC = 0.5
 # of the calendar, and one that was sought.
 _FEWEST_HARMONICS = (6, 3)
 # The most rows times squared states, which is about a 20th of a second for each gradient; but many
-# rows may still have so many states. A cycle may take this share of those that are left.
+# rows may still have so many states.
 _STATE_WORK = 3e7
 _LEAST_STATES = 64
-_SHARE_OF_STATES = 0.6
 # Beside a slower cycle, another must explain this share of the innovations.
 _LEAST_SHARE = 0.01
 # A drift spreads a harmonic over this many cycles for each of its length scales.
 _LINE_WIDTH = 3
+_FEW_TURNS = 12
+# A period of the calendar may slip by this share of a turn over all the rows.
+_SLIP = 0.25
 _ROWS_BESIDE_JUMP = 3
 _JUMPS_TRIED = 16
 
@@ -89,10 +91,16 @@ class Outline:
         return float(self.prior.noise.in_user_units())
 
     @cached_property
-    def _spectrum(self) -> Periodogram:
+    def _spectra(self) -> list[Periodogram]:
+        """Of the innovations, and of y."""
         evidence = evidence_for(self.prior, self.problem)
         times = self.prior.scaling.decode(evidence.rows.X)[:, self.column].numpy()
-        return Periodogram(times, evidence.whitened().residuals)
+        columns = evidence.whitened().residuals, evidence.rows.y.numpy()
+        return [Periodogram(times, values) for values in columns]
+
+    @property
+    def _spectrum(self) -> Periodogram:
+        return self._spectra[0]
 
     def _gains(self, period: float) -> np.ndarray:
         """About the nats that each harmonic would add, if the times can show it."""
@@ -101,7 +109,9 @@ class Outline:
         ratios = spectrum.power / spectrum.background.clip(max=1)
         frequency = spectrum.extent / period
         n_states = max(math.sqrt(_STATE_WORK / self.problem.rows.count), _LEAST_STATES)
-        most = _SHARE_OF_STATES * (n_states / 2 - sum(cycle.harmonics for cycle in self.cycles))
+        n_left = n_states / 2 - sum(cycle.harmonics for cycle in self.cycles)
+        # Each slower cycle of the calendar may want as many, and any other some.
+        most = n_left / (4 / 3 + sum(one.period > period for one in self._of_calendar()))
         count = int(min(spectrum.highest / frequency + 0.01, most))
         heights = spectrum.at(ratios, frequency * np.arange(1, count + 1)).clip(1)
         return heights - 1 - np.log(heights)
@@ -112,14 +122,31 @@ class Outline:
             if self._spectrum.extent > FEWEST_CYCLES * period:
                 yield Candidate(period, False)
 
-    def _peaks(self) -> list[float]:
-        """The frequency of the highest, and any alias of it; or none, if it is hardly a cycle."""
+    def _are_known(self, frequencies: np.ndarray) -> np.ndarray:
+        """Whether they are overtones of its cycles, as far as a drift spreads those."""
+        extent, are_known = self._spectrum.extent, np.zeros(len(frequencies), bool)
+        for cycle in self.cycles:
+            own = extent / cycle.period
+            nearest = own * (frequencies / own).round().clip(1, _LEAST_STATES)
+            width = min(max(_LINE_WIDTH * extent / cycle.lengthscale, 2), own / 4)
+            are_known |= np.abs(frequencies - nearest) < width
+        return are_known
+
+    def _slow_peak(self) -> list[float]:
+        """In y itself. A cycle that turns only a few times passes for a slope in innovations."""
+        spectrum = self._spectra[1]
+        frequencies = spectrum.frequencies
+        is_slow = (frequencies >= FEWEST_CYCLES) & (frequencies < _FEW_TURNS)
+        heights = spectrum.power * (spectrum.stands_out & is_slow & ~self._are_known(frequencies))
+        return [spectrum.peak(heights, FEWEST_CYCLES)] if heights.any() else []
+
+    def _highest_peak(self) -> list[float]:
+        """The frequency of that in the innovations, and any alias of it, if it is high enough."""
         spectrum = self._spectrum
-        peak = spectrum.peak(spectrum.power, FEWEST_CYCLES)
+        peak = spectrum.peak(spectrum.power * ~self._are_known(spectrum.frequencies), FEWEST_CYCLES)
         is_minor = any(cycle.period > spectrum.extent / peak for cycle in self.cycles)
         least = math.log(spectrum.highest) + 1 + is_minor * _LEAST_SHARE * spectrum.count
-        is_known = any(_is_near(cycle, peak / spectrum.extent) for cycle in self.cycles)
-        if is_known or spectrum.at(spectrum.power, np.array(peak)) < least:
+        if spectrum.at(spectrum.power, np.array(peak)) < least:
             return []
         return [one for one in dict.fromkeys([spectrum.folded(peak), peak]) if one >= FEWEST_CYCLES]
 
@@ -127,7 +154,7 @@ class Outline:
         """The period whose harmonics best explain a peak, and those like it."""
         spectrum = self._spectrum
         multiples = peak * np.array(_OF_NUMBERS) / spectrum.extent
-        is_near = np.abs(multiples - multiples.round()) < multiples / peak / 4
+        is_near = np.abs(multiples - multiples.round()) < _SLIP * multiples / peak
         overtones = {*range(1, HIGHEST_OVERTONE + 1), *multiples[is_near].round().tolist()}
         allowed = [k for k in sorted(overtones) if 0 < k <= max(peak / FEWEST_CYCLES, 1)]
         periods = [k * spectrum.extent / peak for k in allowed]
@@ -145,8 +172,8 @@ class Outline:
         if not len(gains) or (gains.max() < _PRICE / 2 and not candidate.is_free):
             return None
         swings, *others = self.terms
-        variance = swings.variance + sum(cycle.variance for cycle in self.cycles) / 10
-        variance = min(variance, self.prior.scaling.target.variance_unit)
+        variance = min(swings.variance, self.prior.scaling.target.variance_unit)
+        variance += sum(cycle.variance or 0.0 for cycle in self.cycles) / 10
         cycle = Oscillator(
             period,
             3 * math.sqrt(spectrum.extent * period),
@@ -155,8 +182,6 @@ class Outline:
             zone=self.problem.scaling.zones.get(self.column),
             fixed=() if candidate.is_free else ("period",),
             columns=swings.columns,
-            # One that is forgotten sooner is no cycle.
-            bounds={"lengthscale": (period / 2, None)},
         )
         if not self.cycles:
             # They have had to stand in for it.
@@ -165,7 +190,9 @@ class Outline:
         problem = self.problem.changed(warm_noise=noise)
         richer = self.fitted(problem, self.column, [swings, *others, cycle])
         price = _PRICE + candidate.is_free * math.log(spectrum.highest)
-        if richer.evidence < self.evidence + price:
+        # What is forgotten within a turn is no cycle.
+        is_fleeting = richer.cycles[-1].lengthscale < richer.cycles[-1].period
+        if is_fleeting or richer.evidence < self.evidence + price:
             return None
         return richer._on_calendar() if candidate.is_free else richer
 
@@ -173,6 +200,8 @@ class Outline:
         """A few years of weather fix a year's length to some days, and the calendar does better."""
         *others, cycle = self.terms
         period = min(_OF_NUMBERS, key=lambda period: abs(math.log(period / cycle.period)))
+        if self._spectrum.extent * abs(1 / period - 1 / cycle.period) > _SLIP:
+            return self
         held = clone(cycle).set_params(period=period, fixed=("period",))
         prior = self.prior
         exact = Prior.held(reduce(add, [*others, held]), self.noise, prior.trend, prior.scaling)
@@ -183,18 +212,13 @@ class Outline:
         outline = self
         for candidate in self._of_calendar():
             outline = outline._with(candidate) or outline
-        while len(outline.cycles) < _MOST_CYCLES :
-            tried = (outline._with(outline._at_peak(peak)) for peak in outline._peaks())
-            if not (richer := list(filter(None, tried))):
-                break
-            outline = max(richer, key=lambda one: one.evidence)
+        for find_peaks in (Outline._highest_peak, Outline._slow_peak):
+            while len(outline.cycles) < _MOST_CYCLES:
+                tried = (outline._with(outline._at_peak(peak)) for peak in find_peaks(outline))
+                if not (richer := list(filter(None, tried))):
+                    break
+                outline = max(richer, key=lambda one: one.evidence)
         return outline
-
-
-def _is_near(cycle: Oscillator, frequency: float) -> bool:
-    """Whether the drift of a cycle spreads one of its harmonics as far as this frequency."""
-    harmonics = np.arange(1, cycle.harmonics + 1) / cycle.period
-    return bool(np.abs(harmonics - frequency).min() < _LINE_WIDTH / cycle.lengthscale)
 
 
 def _plain_terms(nu: float, columns: Any) -> list[Any]:
@@ -227,5 +251,7 @@ def clearest_jump(prior: Prior, problem: Problem, column: int) -> float | None:
     starts = starts[np.abs(slopes[starts]).argsort()[-_JUMPS_TRIED:]]
     steps = (np.arange(len(times))[:, None] >= starts).astype(float)
     gains = slopes[starts] ** 2 / whitened.gram(steps).diagonal() / 2
-    is_clear = gains.max(initial=0) > _PRICE / 2 + math.log(len(times))
+    # Where single rows stray further, as on holidays, so large a gain is no surprise.
+    least = max(_PRICE / 2 + math.log(len(times)), 0.45 * np.square(whitened.residuals).max())
+    is_clear = gains.max(initial=0) > least
     return float(times[starts[gains.argmax()]]) if is_clear else None

@@ -57,6 +57,7 @@ _LEAST_VARIANCE = 1e-8
 # A length scale at which levels have no correlation.
 _UNRELATED = 0.02
 _LEVEL_EFFECTS = 3
+_SEASON_TURNS = 3
 # In spans of the times: a cycle that keeps its shape for so long has hardly changed, or not at all.
 _LASTING = 30
 _ENDLESS = 1e4
@@ -349,7 +350,7 @@ def _is_series(judge: Judge) -> bool:
 
 
 def _cycle_name(best: Trial, column: int, cycle: Oscillator) -> str:
-    unit = " days" if column in best.prior.scaling.zones else ""
+    unit = (" day" + "s" * (cycle.period != 1)) * (column in best.prior.scaling.zones)
     return f"a cycle of {cycle.period:.5g}{unit} in {_names(best, [column])}"
 
 
@@ -396,7 +397,8 @@ def series_terms(warps: list[Warp | None], best: Trial, judge: Judge) -> Iterato
     """All at once, as a season hides a slope, and a trend a season."""
     if _is_series(judge) and _LEVEL not in best.model.terms:
         # Any smooth curve would pass for a cycle beside a kernel that is too rough.
-        yield from (one for one in smoothness(best, judge) if judge.is_filtered(one.model))
+        others = smoothness(best, judge)
+        yield from (one for one in others if judge.is_exact or judge.is_filtered(one.model))
         yield from _as_outline(warps, best, judge)
 
 
@@ -406,6 +408,16 @@ def covariates(warps: list[Warp | None], best: Trial, judge: Judge) -> Iterator[
     if judge.filters and is_dated and not _is_series(judge):
         move = transforms if _LEVEL in best.model.terms else _as_outline
         yield from move(warps, best, judge)
+
+
+def steadier_slope(best: Trial, judge: Judge) -> Iterator[Proposal]:
+    """The evidence looks one step ahead, and lets a slope follow swings that will not last."""
+    slope = best.model.terms.get(_SLOPE)
+    if isinstance(slope, RandomWalk):
+        steady = Linear(standardize=True, columns=slope.columns)
+        level = clone(best.model.terms[_LEVEL]).set_params(variance=None)
+        model = best.model.with_term(_SLOPE, steady).with_term(_LEVEL, level)
+        yield Proposal("a steady slope", model)
 
 
 def changing_cycles(best: Trial, judge: Judge) -> Iterator[Proposal]:
@@ -444,10 +456,12 @@ def lasting_jump(best: Trial, judge: Judge) -> Iterator[Proposal]:
         return
     zones = best.prior.scaling.zones
     jump = in_words(day, zones[time], exactly=True) if time in zones else day
-    level = model.terms.get(_LEVEL, RandomWalk(columns=best.problem.named((time,))))
-    level = clone(level).set_params(jumps=(*level.jumps, jump), variance=None)
+    level = model.terms.get(_LEVEL)
+    if level is None:
+        model, level = _afresh(model), RandomWalk(columns=best.problem.named((time,)))
+    level = clone(level).set_params(jumps=(*level.jumps, jump))
     change = f"a lasting jump at {jump if time in zones else format(day, '.6g')}"
-    yield Proposal(change, _afresh(model).with_term(_LEVEL, level))
+    yield Proposal(change, model.with_term(_LEVEL, level))
 
 
 def seasons(best: Trial, judge: Judge) -> Iterator[Proposal]:
@@ -460,7 +474,9 @@ def seasons(best: Trial, judge: Judge) -> Iterator[Proposal]:
         has_times = column == layout.time and len(np.unique(values)) >= FEWEST_TIMES
         if not (has_times or shows_cycle(values, layout.y)):
             continue
-        for cycle in judge.outline(column, plain).cycles:
+        cycles = judge.outline(column, plain).cycles
+        # One that is soon forgotten is weather, which the main kernel follows better.
+        for cycle in (one for one in cycles if one.lengthscale > _SEASON_TURNS * one.period):
             meaning = _cycle_name(best, column, cycle)
             if meaning not in best.model.terms:
                 season = scaled(cycle, _variance(best) / _variance(plain))
@@ -603,6 +619,7 @@ def all_moves(warps: list[Warp | None]) -> tuple[Move, ...]:
         linear_term,
         space_and_time,
         partial(covariates, warps),
+        steadier_slope,
         changing_cycles,
         lasting_jump,
         second_scale,

@@ -1,7 +1,8 @@
 """A candidate model, its rough fit, and its score on held-out rows.
 
 A series is filtered. Otherwise few rows are solved exactly, and many by their nearest neighbours.
-Hyperparameters are not refitted for each fold. Equal rows are pooled, so none is ever predicted from its own repeats.
+Hyperparameters are not refitted for each fold. Equal rows are pooled, so none is ever predicted
+from its own repeats.
 """
 
 import math
@@ -88,9 +89,12 @@ class Model:
         has = [
             getattr(main, name, None) is not None for name in ("ranks", "rotation", "projection")
         ]
-        kinds = type(self.terms.get(MAIN)), type(main), getattr(main, "nu", None)
-        has += [getattr(t, name, None) for t in self.terms.values() for name in ("jumps", "zone")]
-        return *self.terms, *has, *kinds, self.columns, bool(has[2] and self.n_hidden), self.warp
+        kinds = type(main), getattr(main, "nu", None)
+        terms = [
+            (meaning, type(term), getattr(term, "jumps", None), getattr(term, "zone", None))
+            for meaning, term in self.terms.items()
+        ]
+        return *terms, *has, *kinds, self.columns, bool(has[2] and self.n_hidden), self.warp
 
     def posed(self, problem: Problem) -> Problem:
         """For the full fit. That goes on learning a rotation with no more angles than columns."""

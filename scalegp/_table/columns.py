@@ -161,6 +161,11 @@ class Column:
     def restore(cls, state: dict[str, Any]) -> "Column":
         return cls(state["kind"], state["levels"], state["dates"] and DateStyle(**state["dates"]))
 
+    @property
+    def zone(self) -> str | None:
+        """That in which to show its times."""
+        return None if self.dates is None else self.dates.one_zone
+
     @cached_property
     def _places(self) -> dict[str, int]:
         own = {label: place for place, label in enumerate(self.levels)}

@@ -138,7 +138,7 @@ class Schema:
         """One of a feature's values, as a date if it is one."""
         column = self.column(feature) if feature < self.n_columns else _NUMBER
         if column.kind == "time":
-            return in_words(value, column.dates and column.dates.one_zone)
+            return in_words(value, column.zone)
         return f"{value:.6g}"
 
     def axes(self, features: Sequence[int]) -> tuple[int, ...]:

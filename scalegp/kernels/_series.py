@@ -147,7 +147,7 @@ class _Harmonics(_OfTime):
         return 2 * math.pi / self._period.like(A) * times
 
     def _waves(self, A: Tensor) -> Tensor:
-        """The cosines and the sines (..., n, 2 K). While the period is held, learning reuses them."""
+        """The cosines and sines (..., n, 2 K). While the period is held, learning reuses them."""
         inputs, waves = self._last
         if A is not inputs:
             angles = self._angles(A) * self._multiples.to(A)

@@ -20,7 +20,7 @@ from scalegp._table.schema import Encoded
 from scalegp._validation.folds import Blocks
 from scalegp._validation.hold_out import HoldOut, Scope
 from scalegp._validation.report import Report
-from scalegp.kernels import Oscillator, Periodic, Product
+from scalegp.kernels import Product
 from scalegp.kernels._inspection import summands
 from scalegp.series._timeline import Timeline
 
@@ -47,7 +47,7 @@ def _at_times(timeline: Timeline, times: pd.Index, table: pd.DataFrame, key: Any
                 f"step, or add the column {key!r}."
             )
         return table.iloc[np.arange(len(times)) % len(table)]
-    own = pd.Index(timeline.numbers(table[key] if key in table else table.index))
+    own = pd.Index(timeline.numbers(table.get(key, table.index)))
     if own.has_duplicates:
         raise ValueError("at has a time twice. Forecast one site or scenario at a time.")
     slack = timeline.reach(1) / 1000
@@ -150,7 +150,7 @@ def backtest(gp: GPRegressor, horizon: Any, *, origins: int = 5) -> Report:
         wanted = np.flatnonzero((times > origin) & (times <= origin + reach))
         if len(wanted):
             folds = Blocks((times > origin).astype(np.int64))
-            hold_out = HoldOut(lambda *_, folds=folds: folds, "", "", "")  # type: ignore[misc]
+            hold_out = HoldOut(lambda *_, folds=folds: folds, "", "", "")
             with torch.no_grad(), serial_blas():
                 parts.append(_in_folds(model, ArrayRows.of(data.take(wanted)), hold_out).rows)
             steps.append(np.rint((times[wanted] - origin) / step).astype(int).clip(1))
@@ -174,7 +174,7 @@ def backtest(gp: GPRegressor, horizon: Any, *, origins: int = 5) -> Report:
 def _period(term: Any) -> float:
     if isinstance(term, Product):
         return min(_period(term.k1), _period(term.k2))
-    return float(np.max(term.period)) if isinstance(term, Oscillator | Periodic) else np.inf
+    return float(np.asarray(term.period).max()) if hasattr(term, "period") else np.inf
 
 
 def plot(gp: GPRegressor, horizon: Any = None, *, at: Any = None) -> "Figure":
@@ -224,7 +224,8 @@ def plot(gp: GPRegressor, horizon: Any = None, *, at: Any = None) -> "Figure":
     ):
         period, end = _period(term), X[-1, place]
         title = name if period == np.inf else f"{name}, with a period of {period:.5g}"
-        title += " days" * (period < np.inf and timeline.column.kind != "number")
+        if period < np.inf and timeline.column.kind != "number":
+            title += " day" if period == 1 else " days"
         if period * _MOST_TURNS < end - X[0, place]:
             start = timeline.last - _LAST_TURNS * period
             times = (

@@ -102,7 +102,7 @@ class Timeline:
         numbers, column = np.atleast_1d(numbers), self.column
         name = self.model.schema.label(self.place) if self.model.schema.names else "time"
         if column.kind == "time":
-            return dates_of(numbers, column.dates and column.dates.one_zone).rename(name)
+            return dates_of(numbers, column.zone).rename(name)
         if column.kind == "duration":
             return pd.to_timedelta(numbers, unit="D").round("us").rename(name)
         return pd.Index(numbers, name=name)

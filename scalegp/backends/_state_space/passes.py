@@ -115,7 +115,7 @@ class Filter:
 
     @property
     def log_determinant(self) -> float:
-        return -float(np.log(self.weights[self.weights > 0]).sum())
+        return -float(np.log(np.where(self.weights > 0, self.weights, 1)).sum())
 
     def forwards(
         self, columns: np.ndarray, first: np.ndarray | None = None, wanted: np.ndarray = _NO_ROWS

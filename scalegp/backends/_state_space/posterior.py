@@ -14,6 +14,7 @@ m and r are the states of `run_means`, forwards and backwards. They are kept for
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -22,18 +23,20 @@ from torch import Tensor
 
 from scalegp._bases.fourier import PriorPaths, normal_like
 from scalegp._numerics.linalg import solve_lower, with_jitter
+from scalegp._runtime.devices import one_ahead
 from scalegp._runtime.memory import chunk_rows, spans
 from scalegp._table.rows import Batch, Rows, places_of
 from scalegp._validation.folds import Branch, Folds
 from scalegp.backends._base import Means, Paths, Posterior, State, from_gram
 from scalegp.backends._elimination import Precision, Predictions, gathered
 from scalegp.backends._problem import Prior
-from scalegp.backends._state_space.form import StateForm
+from scalegp.backends._state_space.form import StateForm, System
 from scalegp.backends._state_space.passes import Filter, orthonormalising, with_trend_left_out
 
 # A segment has at most so many rows, and the states' covariances at them so many numbers.
 _SEGMENT_ROWS = 2**14
 _SEGMENT_NUMBERS = 2**22
+_SAMPLED_SEGMENTS = 16
 # Folds that exclude at most so many rows share one block of the precision. It is found from their
 # posterior covariance, which loses its digits below this noise.
 _BLOCK_ROWS = 512
@@ -178,14 +181,17 @@ class StatePosterior(Posterior):
         return ordered
 
     @cached_property
-    def training_rows(self) -> Batch:  # type: ignore[override]
+    def training_rows(self) -> Batch:
         rows = Batch.join(*(segment.rows for segment in self._segments))
         return rows.take(self._as_given([np.arange(self.count)]))
 
     def some_rows(self, count: int) -> Batch:
-        if count == 1:
-            return self._segments[0].rows.take(slice(1))  # without joining them all
-        return self.training_rows.spread(count)
+        if 2 * count > self.count:
+            return self.training_rows
+        # A bounded number of segments, or each added row would cost a look at them all.
+        segments = self._segments[:: -(-len(self._segments) // min(count, _SAMPLED_SEGMENTS))]
+        stride = max(sum(len(one.numbers) for one in segments) // count, 1)
+        return Batch.join(*(one.rows.take(slice(None, None, stride)) for one in segments))
 
     # Points between the rows.
 
@@ -196,9 +202,13 @@ class StatePosterior(Posterior):
 
     def _run(self, place: int, wanted: np.ndarray) -> tuple[Filter, np.ndarray, np.ndarray]:
         """A segment's filter, its innovations, and m after the rows `wanted`."""
-        segment, is_last = self._segments[place], place + 1 == len(self._segments)
-        following = None if is_last else self._segments[place + 1].rows
-        return self._filtering.run(segment.before.edge, segment.rows, following, wanted)
+        segment, following = self._segments[place], self._segments[place + 1 : place + 2]
+        earlier, axis = segment.before.edge, self._form.axis
+        later = float(following[0].rows.X[0, axis]) if following else segment.after.edge.time
+        system, columns = self._filtering.posed(segment.rows, earlier.time, later)
+        run = Filter(system, earlier.matrix, wanted)
+        innovations, _, means = run.forwards(columns, earlier.states, wanted)
+        return run, innovations, means
 
     def _after(self, place: int) -> _Edge:
         for later in range(min(self._later), place, -1):
@@ -314,7 +324,7 @@ class StatePosterior(Posterior):
     def _carriers(self, gaps: list[list[int]]) -> Iterator[Tensor]:
         """For each of these sorted gaps, the map (s, s) of an error from its end to the next."""
         form, runs = self._form, {}
-        for (first, start), (last, stop) in zip(gaps, gaps[1:], strict=False):
+        for (first, start), (last, stop) in pairwise(gaps):
             carrier = torch.eye(form.size, dtype=torch.float64)
             for place in range(first, last + (stop > 0)):
                 if place not in runs:
@@ -455,34 +465,34 @@ class _Filtering(NamedTuple):
         """The most rows in a segment."""
         return min(_SEGMENT_ROWS, max(_SEGMENT_NUMBERS // self.form.size**2, 64))
 
-    def run(
-        self, earlier: _Edge, rows: Batch, following: Batch | None, wanted: np.ndarray
-    ) -> tuple[Filter, np.ndarray, np.ndarray]:
-        """The filter, the innovations (n, c), and m after the rows `wanted`."""
-        form, times = self.form, rows.X[:, self.form.axis].numpy()
-        end = times[-1] if following is None else float(following.X[0, form.axis])
+    def posed(self, rows: Batch, earlier: float, later: float) -> tuple[System, np.ndarray]:
+        """The system of sorted rows that lie between two times, and their columns `[H, y]`."""
+        form = self.form
+        times = np.concatenate([[earlier], rows.X[:, form.axis].numpy(), [later]])
         noise = (self.prior.noise_of(rows) + self.jitter).numpy()
-        system = form.system(np.r_[earlier.time, times, end], form.loadings(rows.X), noise)
-        run = Filter(system, earlier.matrix, wanted)
-        columns = torch.column_stack([self.prior.trend(rows.X), rows.y]).numpy()
-        innovations, _, means = run.forwards(columns, earlier.states, wanted)
-        return run, innovations, means
+        columns = np.column_stack([self.prior.trend(rows.X.numpy()), rows.y.numpy()])
+        return form.system(times, form.loadings(rows.X), noise), columns
 
     def segments(self, past: _Past, data: Batch, numbers: np.ndarray) -> list[_Segment] | None:
         """Of rows in any order, that come after the `past`. None if they need more jitter."""
         times = data.X[:, self.form.axis].numpy()
         if (times[1:] < times[:-1]).any():
             order = times.argsort(kind="stable")
-            data, numbers = data.take(order), numbers[order]
+            data, numbers, times = data.take(order), numbers[order], times[order]
+        parts = spans(len(numbers), self.length)
+        ends = [past.edge.time, *(float(times[part.stop - 1]) for part in parts)]
+        posed = map(self.posed, map(data.take, parts), ends, ends[1:])
+        # The filter cannot be shared among threads, but another can prepare its next segment.
+        ready = one_ahead(posed) if len(parts) > 1 else posed
         segments = []
-        for part in spans(len(numbers), self.length):
-            rows = data.take(part)
-            run, errors, means = self.run(past.edge, rows, None, np.array([len(rows.y) - 1]))
+        for (system, columns), part, end in zip(ready, parts, ends[1:], strict=True):
+            run = Filter(system, past.edge.matrix)
             if not run.is_sound:
                 return None
-            edge = _Edge(float(rows.X[-1, self.form.axis]), run.explained, means[0])
+            errors, means, _ = run.forwards(columns, past.edge.states)
             gram = past.gram + errors.T * run.weights @ errors
-            after = _Past(edge, gram, past.log_determinant + run.log_determinant)
-            segments.append(_Segment(rows, numbers[part], past, after))
+            log_determinant = past.log_determinant + run.log_determinant
+            after = _Past(_Edge(end, run.explained, means), gram, log_determinant)
+            segments.append(_Segment(data.take(part), numbers[part], past, after))
             past = after
         return segments
