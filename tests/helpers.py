@@ -9,7 +9,9 @@ from scalegp._registry import BACKENDS
 
 ROOT = Path(__file__).parent.parent
 # KISS takes only stationary kernels on a few columns, so the tests of other things leave it out.
-NAMES = [name for name in BACKENDS if name != "kiss"]
+# The filter takes only one column, and has tests of its own.
+FOR_TABLES = [name for name in BACKENDS if name != "state_space"]
+NAMES = [name for name in FOR_TABLES if name != "kiss"]
 WEIGHT_SPACE = ["rff", "fitc", "vfe", "svgp"]
 LAYOUTS = ["uniform", "clustered", "repeated"]
 _SMALL = {

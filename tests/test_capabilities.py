@@ -14,16 +14,16 @@ from sklearn.preprocessing import SplineTransformer
 
 from benchmarks.output import table, write_block
 from scalegp import GPClassifier, GPRegressor, backends, load
-from scalegp._registry import BACKENDS, LIKELIHOODS
+from scalegp._registry import LIKELIHOODS
 from scalegp.kernels import RBF, Categorical, Linear
 from scalegp.sources import Parquet
 from tests.extending.acme.acme_gp import Laplace, Stable
-from tests.helpers import ROOT, small, wavy
+from tests.helpers import FOR_TABLES, ROOT, small, wavy
 
 PAGE = ROOT / "docs" / "backends.md"
 X, y = wavy(30)
 COUNTS = 1 + np.exp(y).round()
-SETTINGS = {name: small(name) for name in BACKENDS} | {
+SETTINGS = {name: small(name) for name in FOR_TABLES} | {
     "kiss": backends.KISS(grid_size=8),
     "Features": backends.Features(SplineTransformer()),
 }

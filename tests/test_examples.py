@@ -65,7 +65,10 @@ CLAIMS = {
         v["after"].crps < 0.85 * v["before"].crps and v["distribution"].mean().min() >= 0
     ),
     "species_survey": lambda v: abs(v["gp"].trend_[2] + 1.5) < 3 * v["gp"].trend_std_[2] < 1,
-    "seasonal_forecast": lambda v: (
+    "light_curve": lambda v: (
+        abs(v["period"] - 6.3) < 0.1 and v["report"].rmse < 0.3 * v["line_rmse"]
+    ),
+    "daily_sales": lambda v: (
         v["report"].rmse < 0.5 * v["simple_rmse"] and v["report"].coverage > 0.85
     ),
     "trust_the_error_bars": lambda v: v["after"].interval_score < 0.8 * v["before"].interval_score,

@@ -32,6 +32,12 @@ def _lattice(distinct: np.ndarray) -> int | None:
     return round((distinct[-1] - distinct[0]) / steps[whole == 1].mean())
 
 
+def is_one_series(times: np.ndarray) -> bool:
+    """Whether there is one row at each of some even times, though some may be missing."""
+    distinct = np.unique(times)
+    return len(distinct) == len(times) > 2 and _lattice(distinct) is not None
+
+
 class Periodogram:
     """Of values (n,) less their best line, at times (n,) of which at least two differ.
 
@@ -106,8 +112,11 @@ class Periodogram:
         is_allowed = (frequencies >= lowest) & (frequencies <= highest)
         if not is_allowed.any():
             return min(lowest, highest)
-        place = int(np.where(is_allowed, heights, -np.inf).argmax())
-        before, here, after = np.pad(self.power, 1, mode="reflect")[place : place + 3]
+        # The shoulder of a higher one beyond the range is no peak.
+        padded = np.pad(self.power, 1, mode="reflect")
+        is_top = (self.power >= padded[:-2]) & (self.power >= padded[2:])
+        place = int(np.where(is_allowed, heights * (is_top + 1e-9), -np.inf).argmax())
+        before, here, after = padded[place : place + 3]
         bend = before - 2 * here + after
         offset = np.clip((before - after) / (2 * bend), -1, 1) if bend < 0 else 0.0
         return float(np.clip(frequencies[place] + offset * frequencies[1], lowest, highest))
@@ -121,12 +130,21 @@ def strongest_period(times: np.ndarray, y: np.ndarray, shortest: float, longest:
     if not np.ptp(times):
         return 1.0
     spectrum = Periodogram(times, y)
-    heights = spectrum.power * (spectrum.stands_out if spectrum.stands_out.any() else 1)
-    highest = spectrum.extent / shortest if shortest else np.inf
     lowest = max(1.0, spectrum.extent / longest)
-    peak = spectrum.peak(heights, lowest, highest)
+    highest = spectrum.extent / shortest if shortest else np.inf
+    frequencies = spectrum.frequencies
+    in_range = (frequencies >= max(lowest, FEWEST_CYCLES)) & (frequencies <= highest)
+    if not spectrum.stands_out[in_range].any():
+        # At uneven times, a drift leaks into every frequency.
+        powers = np.polynomial.chebyshev.chebvander(
+            (times - times.min()) * 2 / np.ptp(times) - 1, 8
+        )
+        of_rest = Periodogram(times, y - powers @ np.linalg.lstsq(powers, y)[0])
+        spectrum = of_rest if of_rest.stands_out[in_range].any() else spectrum
+    stands_out = spectrum.stands_out & in_range
+    peak = spectrum.peak(spectrum.power * (stands_out if stands_out.any() else 1), lowest, highest)
     lower = peak / np.arange(1, HIGHEST_OVERTONE + 1)
-    is_there = spectrum.at(spectrum.stands_out, lower) > 0
+    is_there = spectrum.at(stands_out, lower) > 0
     # Too near the peak, it would be one of its side lobes.
     is_fundamental = is_there & (lower >= lowest) & (peak - lower > 2 * FEWEST_CYCLES)
     return spectrum.extent / float(lower[is_fundamental].min(initial=peak))

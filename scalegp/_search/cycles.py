@@ -120,7 +120,7 @@ class Outline:
         is_dated = self.column in self.problem.scaling.zones
         for period in _OF_DATES if is_dated else ():
             if self._spectrum.extent > FEWEST_CYCLES * period:
-                yield Candidate(period, False)
+                yield Candidate(float(period), False)
 
     def _are_known(self, frequencies: np.ndarray) -> np.ndarray:
         """Whether they are overtones of its cycles, as far as a drift spreads those."""
@@ -171,7 +171,7 @@ class Outline:
         gains = (self._gains(period) - _PRICE_OF_HARMONIC).cumsum()
         if not len(gains) or (gains.max() < _PRICE / 2 and not candidate.is_free):
             return None
-        swings, *others = self.terms
+        swings = self.terms[0]
         variance = min(swings.variance, self.prior.scaling.target.variance_unit)
         variance += sum(cycle.variance or 0.0 for cycle in self.cycles) / 10
         cycle = Oscillator(
@@ -183,30 +183,47 @@ class Outline:
             fixed=() if candidate.is_free else ("period",),
             columns=swings.columns,
         )
+        starts = [self.terms]
         if not self.cycles:
-            # They have had to stand in for it.
-            swings, *others = _plain_terms(swings.nu, swings.columns)
-        noise = self.noise if self.cycles else None
-        problem = self.problem.changed(warm_noise=noise)
-        richer = self.fitted(problem, self.column, [swings, *others, cycle])
+            # The other terms have had to stand in for it, and were the smoother for that.
+            starts = [_plain_terms(nu, swings.columns) for nu in sorted({0.5, swings.nu})]
+        problem = self.problem.changed(warm_noise=self.noise if self.cycles else None)
+        fits = (self.fitted(problem, self.column, [*terms, cycle]) for terms in starts)
+        richer = max(fits, key=lambda one: one.evidence)
         price = _PRICE + candidate.is_free * math.log(spectrum.highest)
         # What is forgotten within a turn is no cycle.
         is_fleeting = richer.cycles[-1].lengthscale < richer.cycles[-1].period
         if is_fleeting or richer.evidence < self.evidence + price:
             return None
-        return richer._on_calendar() if candidate.is_free else richer
+        return richer
 
-    def _on_calendar(self) -> "Outline":
+    def _with_peak(self, peak: float) -> "Outline | None":
+        """With its cycle, or with one twice as long whose two halves differ, as a binary star's."""
+        richer = self._with(self._at_peak(peak))
+        if richer is None:
+            return None
+        *others, cycle = richer.terms
+        if self._spectrum.extent > 2 * FEWEST_CYCLES * cycle.period:
+            count = cycle.harmonics + min(cycle.harmonics, _FEWEST_HARMONICS[True])
+            doubled = clone(cycle).set_params(
+                period=2 * cycle.period, harmonics=count, falloff=None
+            )
+            problem = self.problem.changed(warm_noise=richer.noise)
+            longer = self.fitted(problem, self.column, [*others, doubled])
+            richer = longer if longer.evidence > richer.evidence + 2 * _PRICE else richer
+        period = richer._on_calendar()
+        return richer if period is None else self._with(Candidate(period, False)) or richer
+
+    def _on_calendar(self) -> float | None:
         """A few years of weather fix a year's length to some days, and the calendar does better."""
         *others, cycle = self.terms
         period = min(_OF_NUMBERS, key=lambda period: abs(math.log(period / cycle.period)))
         if self._spectrum.extent * abs(1 / period - 1 / cycle.period) > _SLIP:
-            return self
-        held = clone(cycle).set_params(period=period, fixed=("period",))
-        prior = self.prior
-        exact = Prior.held(reduce(add, [*others, held]), self.noise, prior.trend, prior.scaling)
+            return None
+        kernel, prior = reduce(add, [*others, clone(cycle).set_params(period=period)]), self.prior
+        exact = Prior.held(kernel, self.noise, prior.trend, prior.scaling)
         own, of_calendar = (evidence_for(one, self.problem).value() for one in (prior, exact))
-        return replace(self, prior=exact) if of_calendar > own - _PRICE / 2 else self
+        return float(period) if of_calendar > own - _PRICE / 2 else None
 
     def with_cycles(self) -> "Outline":
         outline = self
@@ -214,7 +231,7 @@ class Outline:
             outline = outline._with(candidate) or outline
         for find_peaks in (Outline._highest_peak, Outline._slow_peak):
             while len(outline.cycles) < _MOST_CYCLES:
-                tried = (outline._with(outline._at_peak(peak)) for peak in find_peaks(outline))
+                tried = map(outline._with_peak, find_peaks(outline))
                 if not (richer := list(filter(None, tried))):
                     break
                 outline = max(richer, key=lambda one: one.evidence)

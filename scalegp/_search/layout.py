@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from scalegp._numerics.grid import label_rows
+from scalegp._numerics.periodogram import is_one_series
 from scalegp._search.clusters import ROWS_A_GROUP
 from scalegp.backends._problem import Problem
 
@@ -51,6 +52,8 @@ class Layout:
         free = [column for column in numbers if column > 1 or not scaling.geographic]
 
         def with_time(time: int) -> Layout:
+            if is_one_series(X[:, time]) and not scaling.geographic:
+                return cls(X, y, [time], time)  # the others are such as a price
             place = tuple(column for column in numbers if column != time)[:2]
             layout = cls(X, y, [time], time, place, _sites(X[:, place]) if place else None)
             # The first two of many columns need not be a place at all.

@@ -390,7 +390,8 @@ def _as_outline(warps: list[Warp | None], best: Trial, judge: Judge) -> Iterator
     plain = as_series(best.problem, swings, warp)
     model = replace(plain, terms=plain.terms | terms, noise=outline.noise)
     changes = [*model.terms][1:] + [_transform_name(warp)] * (warp != best.model.warp)
-    yield Proposal(", ".join(changes), model)
+    # In place of a kernel of many columns, it is the simpler model and the quicker.
+    yield Proposal(", ".join(changes), model, "rival" if _is_series(judge) else "simpler")
 
 
 def series_terms(warps: list[Warp | None], best: Trial, judge: Judge) -> Iterator[Proposal]:

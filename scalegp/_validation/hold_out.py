@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from scalegp._numerics.parameters import as_tensor
+from scalegp._numerics.periodogram import is_one_series
 from scalegp._runtime.devices import on_host
 from scalegp._table.scaling import EARTH_RADIUS_KM, embed
 from scalegp._table.schema import Schema
@@ -67,8 +68,11 @@ def _places_repeat(places: np.ndarray) -> bool:
 def scope_of_single_rows(schema: Schema, X: np.ndarray, has_groups: bool = False) -> Scope:
     """For leave-one-out, on a model whose training inputs are like X (n, d)."""
     has_time = schema.time_column is not None
-    has_sites = bool(schema.place_columns) and _places_repeat(X[:, schema.place_columns])
-    is_map = schema.geographic or schema.n_columns - has_time == 2
+    # Beside one series, other columns are such as a price.
+    has_place = schema.geographic or not (has_time and is_one_series(X[:, schema.time_column]))
+    places = X[:, schema.place_columns]
+    has_sites = has_place and bool(schema.place_columns) and _places_repeat(places)
+    is_map = schema.geographic or (has_place and schema.n_columns - has_time == 2)
 
     limits = []
     calls = []

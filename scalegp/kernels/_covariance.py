@@ -156,10 +156,10 @@ class Term:
 
 
 class Start(NamedTuple):
-    """The internal variances of a random walk's first level, and of its slope or any jump."""
+    """The internal variances of a random walk's first level and slope."""
 
     level: float = 1.0
-    change: float = 1.0
+    slope: float = 1.0
 
     @classmethod
     def beside(cls, trend: Trend) -> "Start":

@@ -27,6 +27,8 @@ _USUAL_FALLOFF = 2.0
 _WALK_FREQUENCIES = np.geomspace(1e-3, 1e7, 768)
 # A slope that wanders quickly has a vast variance, beside y's.
 _MORE_FOR_A_SLOPE = 1e4
+# In stds of y. A diffuse one would give endless error bars beyond a jump that no row has seen.
+_JUMP_STD = 2.0
 
 
 @dataclass(eq=False, repr=False)
@@ -187,7 +189,7 @@ class RandomWalk(Kernel):
     Args:
         order: 1 for Brownian motion, and 2 for its integral, whose mean is a cubic spline.
         variance: What the variance of the level, or of the slope, gains in a unit of time.
-        jumps: Times from which on the level is higher or lower by any amount.
+        jumps: Times from which on the level is higher or lower. The rows say by how much.
         columns: The one input to read. By default it is the model's time.
 
     The other arguments are those of `RBF`.
@@ -214,7 +216,7 @@ class _Walk(_OfTime):
 
         s+ + t-        and        s+^2 (3 t - s+) / 6 + t-^2 (-3 s - t-) / 6
 
-    Its start and its jumps are weights with the variances of `Context.start`.
+    Its start and its jumps are weights on further features.
     """
 
     profile = _UncompiledProfile()
@@ -251,10 +253,10 @@ class _Walk(_OfTime):
 
     def _of_weights(self, t: Tensor) -> Tensor:
         """The features (..., n, k) of the start and the jumps, at times (..., n, 1)."""
-        level, change = (math.sqrt(variance) for variance in self._start)
+        level, slope = (math.sqrt(variance) for variance in self._start)
         is_after = (t >= self._jumps.to(t)).to(t)
-        columns = [level + 0 * t] * bool(level) + [change * t] * (self._order - 1)
-        return torch.cat([*columns, change * (is_after - (self._jumps <= 0).to(t))], -1)
+        columns = [level + 0 * t] * bool(level) + [slope * t] * (self._order - 1)
+        return torch.cat([*columns, _JUMP_STD * (is_after - (self._jumps <= 0).to(t))], -1)
 
     def loadings(self, A: Tensor) -> tuple[Tensor, Tensor]:
         """(..., n, r) each: the covariance is the first at the later time, dot the second."""

@@ -11,7 +11,6 @@ import torch
 from scipy.stats import norm
 
 from scalegp import GPRegressor, load
-from scalegp._registry import BACKENDS
 from scalegp.kernels import (
     RBF,
     Cauchy,
@@ -23,7 +22,7 @@ from scalegp.kernels import (
     RationalQuadratic,
 )
 from tests import oracles
-from tests.helpers import assert_agree, held, laid_out, small, wavy
+from tests.helpers import FOR_TABLES, assert_agree, held, laid_out, small, wavy
 
 X, y = wavy(120)
 QUERIES, ANSWERS = wavy(400, seed=1)
@@ -33,7 +32,7 @@ QUERIES, ANSWERS = wavy(400, seed=1)
 TOLERANCES = {"rff": 0.12, "kiss": 0.02}
 
 
-@pytest.fixture(params=BACKENDS)
+@pytest.fixture(params=FOR_TABLES)
 def name(request):
     return request.param
 

@@ -16,10 +16,10 @@ from scalegp._persistence.container import FORMAT_VERSION
 from scalegp._registry import BACKENDS
 from scalegp.backends import SVGP, Vecchia
 from scalegp.bo import Categorical, Constraint, Integer, Optimizer, Real
-from scalegp.kernels import Anova, Clusters, Linear, Matern, Periodic
+from scalegp.kernels import Anova, Clusters, Linear, Matern, Oscillator, Periodic, RandomWalk
 from scalegp.sources import Parquet
 from tests.extending.acme.acme_gp import Laplace, Stable
-from tests.helpers import wavy
+from tests.helpers import FOR_TABLES, wavy
 
 FOLDER = Path(__file__).parent
 QUERIES = pd.DataFrame([[0.2, 0.9], [0.7, 0.4], [1.5, -0.5]], columns=["east", "north"])
@@ -64,12 +64,15 @@ def models():
     """One for each backend, and for each other kind of content."""
     X, y = wavy(200)
     X, few = pd.DataFrame(X, columns=QUERIES.columns), SVGP(n_inducing=8)
-    for name, settings in BACKENDS.items():
+    for name in FOR_TABLES:
+        settings = BACKENDS[name]
         sizes = {key: 12 for key in settings().get_params() if key.startswith("n_")}
         sizes |= {"grid_size": 12} if name == "kiss" else {}
         kernel = Matern(1.5, rotation="learn") + Periodic(2.0, columns="north")
         gp = GPRegressor(kernel, backend=settings(**sizes), mean="linear")
         yield name, gp.fit(X[:40], y[:40], noise_var=np.linspace(0, 0.01, 40))
+    cycle = Oscillator(0.4, harmonics=2) + RandomWalk(jumps=[0.5]) + RandomWalk(2)
+    yield "state_space", GPRegressor(cycle, mean=["north"], time="east").fit(X[:40], y[:40])
     sites = pd.concat([X[:10]] * 4)
     yield "pooled", GPRegressor(Matern(), backend="vecchia").fit(sites, y[:40] / 5 + sites.east)
     yield "cells", streamed()

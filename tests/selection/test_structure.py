@@ -7,7 +7,6 @@ from sklearn.base import clone
 
 from benchmarks import surveys
 from scalegp import GPClassifier, GPRegressor, load
-from scalegp._search.cycles import find_cycles
 from scalegp.kernels import RBF, Periodic
 from tests.helpers import assert_agree, held, wavy
 
@@ -80,14 +79,13 @@ def test_any_other_word_for_a_kernel_is_refused():
 
 
 @pytest.mark.parametrize(("nu", "lengthscale"), [(0.5, 0.1), (0.5, 5.0), (1.5, 4.0), (2.5, 10.0)])
-def test_weather_alone_seldom_shows_a_cycle(nu, lengthscale, rng):
-    times = np.arange(400.0)
-    covariance = surveys.matern(nu, lengthscale)(times[:, None], times[:, None])
-    draws = rng.multivariate_normal(np.zeros(400), covariance + 1e-3 * np.eye(400), 20)
-    assert sum(bool(find_cycles(times, y, 3)) for y in draws) <= 1
-    for y in draws:
-        cycles = find_cycles(times, y + 2 * np.sin(2 * np.pi * times / 17.3), 3)
-        assert cycles[0].period == pytest.approx(17.3, rel=0.01)
+def test_weather_shows_a_cycle_only_if_it_has_one(nu, lengthscale, rng):
+    times = np.arange(400.0)[:, None]
+    covariance = surveys.matern(nu, lengthscale)(times, times)
+    y = rng.multivariate_normal(np.zeros(400), covariance + 1e-3 * np.eye(400))
+    assert "a cycle of" not in words(GPRegressor().fit(times, y))
+    gp = GPRegressor().fit(times, y + 2 * np.sin(2 * np.pi * times[:, 0] / 17.3))
+    assert gp.kernel_.k2.period == pytest.approx(17.3, rel=0.01)
 
 
 def test_a_period_is_found_where_an_overtone_is_the_highest_peak(rng):

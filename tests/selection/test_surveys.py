@@ -110,3 +110,13 @@ def test_caution_does_not_take_a_smooth_noisy_map_for_a_rough_one(seed):
     gp = GPRegressor().fit(X, np.sin(X[:, 0]) + np.cos(X[:, 1]) + rng.normal(0, 0.05, 300))
     assert gp.kernel_.nu >= 2.5
     assert gp.noise_ == pytest.approx(0.05**2, rel=0.3)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_hot_spot_is_not_drawn_into_a_stripe(seed):
+    """Two of the stations lie in a plume, nearly in line with an axis."""
+    rng = np.random.default_rng(seed)
+    X = np.vstack([[[0.3, 0.5], [0.4, 0.505]], rng.uniform(size=(200, 2))])
+    background = 100 + 10 * np.sin(4 * X.sum(1)) + rng.normal(0, 8, len(X))
+    gp = GPRegressor().fit(X, background + np.r_[1400, 1000, np.zeros(200)])
+    assert gp.predict([[0.95, 0.502], [1.0, 0.5]]).max() < 200
