@@ -482,7 +482,7 @@ class GPRegressor(RegressorMixin, GPModel):
     def log_evidence(self, kernel: Any = None, noise: float | None = None) -> float:
         """What `log_evidence_` would be at another kernel or noise. `None` is the fitted one.
 
-        The model stays as it is. It needs a backend that keeps the rows: exact or Vecchia.
+        The model stays as it is. It needs a backend that keeps the rows, as the exact one does.
         """
         if kernel is None and noise is None:
             return self._record().log_evidence

@@ -7,7 +7,7 @@ cycle is sought there, after those of the calendar, and stays if it clearly rais
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, reduce
 from operator import add
 from typing import Any, NamedTuple

@@ -37,7 +37,7 @@ from scalegp.backends._state_space.passes import StateEvidence
 from scalegp.backends._vecchia.backend import Search
 from scalegp.backends._vecchia.kriging import Kriging
 from scalegp.backends._vecchia.likelihood import evidence_of
-from scalegp.kernels import Matern, Product
+from scalegp.kernels import Matern, Oscillator, Product
 from scalegp.kernels._inspection import restarted, summands
 
 # An exact trial is the truer one, and is worth this many times the work of one by neighbours.
@@ -250,7 +250,10 @@ class Judge:
             return model
         if main.nu > 1:
             return model.with_main(model.changed_main(bounds=None))
-        most = _MOST_VARIANCE * self.under(model.warp).scaling.target.variance_unit
+        # A season that stands beside it must not be outweighed by what is only weather.
+        total = self.under(model.warp).scaling.target.variance_unit
+        of_cycles = sum(one.variance for one in model.terms.values() if isinstance(one, Oscillator))
+        most = _MOST_VARIANCE * max(total - of_cycles, total / 10)
         variance = main.variance and min(main.variance, most)
         capped = model.changed_main(variance=variance, bounds={"variance": (None, most)})
         return model.with_main(capped)
