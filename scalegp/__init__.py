@@ -16,6 +16,7 @@ if TYPE_CHECKING:
         spatial,
         testing,
     )
+    from scalegp._design import next_points
     from scalegp._diagnostics import Diagnosis, compare, diagnose
     from scalegp._estimator.classifier import GPClassifier
     from scalegp._estimator.distribution import Distribution
@@ -40,6 +41,7 @@ __all__ = [
     "kernels",
     "likelihoods",
     "load",
+    "next_points",
     "series",
     "sources",
     "spatial",
@@ -57,6 +59,7 @@ _HOMES = {
     "compare": "scalegp._diagnostics",
     "diagnose": "scalegp._diagnostics",
     "load": "scalegp._estimator.loading",
+    "next_points": "scalegp._design",
 }
 
 

@@ -59,6 +59,29 @@ KeepGaps = Annotated[
 Comma = Annotated[bool, Option("--decimal-comma", help="Numbers in the CSV are written as 1,5.")]
 Encoding = Annotated[str, Option(metavar="NAME", help="The CSV's encoding, such as cp1252.")]
 
+Bounds = Annotated[
+    str | None, Option(metavar="W,S,E,N", help="The map's edges. Default: the data's.")
+]
+Resolution = Annotated[
+    str | None, Option(metavar="SIZE", help="A cell's size, or WIDTH,HEIGHT. Default: 400 cells.")
+]
+Like = Annotated[
+    Path | None, Option(metavar="RASTER", help="Take the cells and the CRS from this file.")
+]
+Mask = Annotated[Path | None, Option(metavar="FILE", help="Map only within this GeoJSON or raster.")]
+Crs = Annotated[
+    str | None,
+    Option("--crs", metavar="CODE", help="The system of the model's coordinates, as in EPSG:28992."),
+]
+At = Annotated[
+    list[str] | None,
+    Option(
+        metavar="COL=VALUE",
+        help="Another input: one value, a raster file, or a list for a map of each. "
+        "May be repeated.",
+    ),
+]
+
 
 def _output(what: str) -> Any:
     return Option("--output", "-o", metavar="FILE", help=what)
@@ -303,19 +326,10 @@ def calibrate(
 def draw_map(
     model: Model,
     output: Annotated[Path, _output("A .tif (GeoTIFF), .nc (NetCDF) or .png file.")],
-    bounds: Annotated[
-        str | None, Option(metavar="W,S,E,N", help="The map's edges. Default: the data's.")
-    ] = None,
-    resolution: Annotated[
-        str | None,
-        Option(metavar="SIZE", help="A cell's size, or WIDTH,HEIGHT. Default: 400 cells."),
-    ] = None,
-    like: Annotated[
-        Path | None, Option(metavar="RASTER", help="Take the cells and the CRS from this file.")
-    ] = None,
-    mask: Annotated[
-        Path | None, Option(metavar="FILE", help="Map only within this GeoJSON or raster.")
-    ] = None,
+    bounds: Bounds = None,
+    resolution: Resolution = None,
+    like: Like = None,
+    mask: Mask = None,
     exceed: Annotated[
         str | None, Option(metavar="Y", help="Add the chance of a value above this.")
     ] = None,
@@ -325,23 +339,41 @@ def draw_map(
     exposure: Annotated[
         float | None, Option(metavar="N", help="For counts, the exposure in each cell. Default: 1.")
     ] = None,
-    crs: Annotated[
-        str | None,
-        Option(
-            "--crs", metavar="CODE", help="The system of the model's coordinates, as in EPSG:28992."
-        ),
-    ] = None,
-    at: Annotated[
-        list[str] | None,
-        Option(
-            metavar="COL=VALUE",
-            help="Another input: one value, a raster file, or a list for a map of each. "
-            "May be repeated.",
-        ),
-    ] = None,
+    crs: Crs = None,
+    at: At = None,
 ) -> None:
     """Predict on a grid, and write its mean and std."""
     _run("mapping.draw_map", locals())
+
+
+@app.command("next")
+def next_points(
+    model: Model,
+    count: Annotated[int, Option("-n", metavar="N", help="How many points to choose.")] = 10,
+    candidates: Annotated[
+        Path | None, Option(metavar="TABLE", help="The points to choose from. Default: a grid.")
+    ] = None,
+    cost: Annotated[
+        str | None, Option(metavar="COL", help="The candidates' column of costs.")
+    ] = None,
+    threshold: Annotated[
+        float | None, Option(metavar="Y", help="Seek where the target crosses this value.")
+    ] = None,
+    output: Annotated[
+        Path | None, _output("A .csv, .xlsx or .parquet file. Default: stdout.")
+    ] = None,
+    plot: Annotated[Path | None, Option(metavar="PNG", help="Draw them on the std map.")] = None,
+    bounds: Bounds = None,
+    resolution: Resolution = None,
+    like: Like = None,
+    mask: Mask = None,
+    crs: Crs = None,
+    at: At = None,
+    decimal_comma: Comma = False,
+    encoding: Encoding = "utf-8",
+) -> None:
+    """Print where to measure next, and the share of the variance that is removed so far."""
+    _run("designing.next_points", locals())
 
 
 @app.command()
@@ -352,6 +384,9 @@ def suggest(
         Argument(metavar="RESULTS", help="The runs so far. An outcome may be empty or failed."),
     ],
     count: Annotated[int, Option("-n", metavar="N", help="How many runs to propose.")] = 1,
+    fixed: Annotated[
+        list[str] | None, Option(metavar="NAME=VALUE", help="Hold a setting. May be repeated.")
+    ] = None,
     decimal_comma: Comma = False,
     encoding: Encoding = "utf-8",
 ) -> None:

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from scalegp import series
 from scalegp._cli import columns
-from scalegp._cli.mapping import held_input
+from scalegp._cli.mapping import held_inputs
 from scalegp._cli.outputs import check_output, check_table_name, write_table
 from scalegp._cli.reading import open_table
 from scalegp._cli.table import Dialect, folded
@@ -70,7 +70,7 @@ def forecast(
     if tables:
         others = _other_columns(gp, tables[0], dialect)
     elif at:
-        held = dict(held_input(setting, schema) for setting in at)
+        held = held_inputs(at, schema)
         others = {schema.names[i] if schema.names else i: value for i, value in held.items()}
     table = series.forecast(gp, _as_horizon(horizon), at=others, level=level)
     if output is not None and is_picture:

@@ -13,7 +13,7 @@ from scalegp._table.schema import Schema
 from scalegp.spatial import _writing
 
 
-def _numbers(option: str, text: str | None) -> list[float] | None:
+def numbers_in(option: str, text: str | None) -> list[float] | None:
     if text is None:
         return None
     try:
@@ -26,7 +26,7 @@ def _one_or_all(values: list[Any] | None) -> Any:
     return values[0] if values and len(values) == 1 else values
 
 
-def held_input(setting: str, schema: Schema) -> tuple[int, Any]:
+def _held_input(setting: str, schema: Schema) -> tuple[int, Any]:
     """The input's position and its value, in a setting such as `depth=3` or `depth=depth.tif`."""
     names = schema.names or ()
     # Both a name and a file's path may hold an equals sign.
@@ -44,10 +44,18 @@ def held_input(setting: str, schema: Schema) -> tuple[int, Any]:
         return place, Path(text)
     if column.kind != "number":
         return place, _one_or_all(columns.split_names(text))
-    values = _numbers("--at", text) or []
+    values = numbers_in("--at", text) or []
     if not np.isfinite(values).all():
         raise ValueError(f"--at takes COLUMN=NUMBER or COLUMN=FILE, not {setting!r}.")
     return place, _one_or_all(values)
+
+
+def held_inputs(at: list[str] | None, schema: Schema) -> dict[Any, Any]:
+    """The values of `--at`, by the inputs' positions."""
+    held = dict(_held_input(setting, schema) for setting in at or [])
+    if len(held) < len(at or []):
+        raise ValueError("--at names an input twice. For a map of each value, give COLUMN=A,B.")
+    return held
 
 
 def draw_map(
@@ -63,18 +71,16 @@ def draw_map(
     check_output(output, model, settings["like"], settings["mask"])
     _writing.check_output(output, [model])
     gp = columns.load_model(model)
-    held = dict(held_input(setting, columns.schema_of(gp)) for setting in at or [])
-    if len(held) < len(at or []):
-        raise ValueError("--at names an input twice. For a map of each value, give COLUMN=A,B.")
+    held = held_inputs(at, columns.schema_of(gp))
     check_output(output, *(value for value in held.values() if isinstance(value, Path)))
     if columns.schema_of(gp).exposure_name and settings["exposure"] is None:
         note("Mapping for an exposure of 1. For another, add --exposure.")
     spatial.predict_grid(
         gp,
-        _numbers("--bounds", bounds),
-        _numbers("--resolution", resolution),
+        numbers_in("--bounds", bounds),
+        numbers_in("--resolution", resolution),
         at=held,
-        exceed=_one_or_all(_numbers("--exceed", exceed)),
+        exceed=_one_or_all(numbers_in("--exceed", exceed)),
         out=output,
         **settings,
     )

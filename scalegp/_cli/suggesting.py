@@ -10,16 +10,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from scalegp._cli.columns import in_own_spelling
 from scalegp._cli.reading import open_table
-from scalegp._cli.table import Dialect, Table, Use, note
+from scalegp._cli.table import Dialect, Table, Use, folded, note
 from scalegp._table.columns import Column, as_series, labels_of
 from scalegp.bo._optimizer import Optimizer
-from scalegp.bo._parameters import Categorical, Constraint, Integer, Parameter, Real
-from scalegp.bo._problem import Problem
+from scalegp.bo._parameters import Categorical, Constraint, Parameter, Real
+from scalegp.bo._problem import KINDS, Problem
 
-_KINDS: dict[str, Any] = {"real": Real, "integer": Integer, "categorical": Categorical}
 _SETTINGS = ("parameters", "objectives", "constraints", "candidates", "n_initial", "random_state")
 _FAILED = "failed"
+_CAMPAIGN = "campaign"
 # A proposal is rounded to the fewest of these digits of its range that keep it allowed.
 _DIGITS = range(4, 13)
 
@@ -61,16 +62,22 @@ def _descriptors(path: Path, name: str, levels: list[Any], dialect: Dialect) -> 
 
 def _parameter(name: str, given: dict[str, Any], folder: Path, dialect: Dialect) -> Parameter:
     settings = dict(given)
-    kind = settings.pop("type", "categorical" if "levels" in settings else "real").casefold()
-    if kind not in _KINDS:
-        raise ValueError(f"the type of {name!r} must be one of {list(_KINDS)}, not {kind!r}")
+    usual = "fidelity" if "costs" in settings else "categorical" if "levels" in settings else "real"
+    kind = settings.pop("type", usual).casefold()
+    if isinstance(settings.get("costs"), list) and "levels" in settings:
+        if len(settings["costs"]) != len(settings["levels"]):
+            raise ValueError(f"{name!r} needs one of its costs for each of its levels")
+        settings["costs"] = dict(zip(settings.pop("levels"), settings["costs"], strict=True))
+    if kind not in KINDS:
+        raise ValueError(f"the type of {name!r} must be one of {list(KINDS)}, not {kind!r}")
     if isinstance(file := settings.get("descriptors"), str):
         settings["descriptors"] = _descriptors(folder / file, name, settings["levels"], dialect)
     try:
-        return _KINDS[kind](**settings)
+        return KINDS[kind](**settings)
     except TypeError:
         raise ValueError(
-            f"[parameters.{name}] has {list(given)}, but needs levels, and may have descriptors; "
+            f"[parameters.{name}] has {list(given)}, but needs levels, and may have descriptors or "
+            "costs; "
             "or needs low and high, and may have step, log and type"
         ) from None
 
@@ -85,7 +92,14 @@ def _constraint(given: dict[str, Any]) -> Constraint:
 
 def _optimizer(path: Path, dialect: Dialect) -> Optimizer:
     try:
-        settings = tomllib.loads(path.read_text("utf-8-sig"))
+        text = path.read_text("utf-8-sig")
+    except UnicodeDecodeError:
+        raise ValueError(
+            f"{path} is no SPACE.toml in UTF-8. If it is a model, `scalegp next {path}` gives the "
+            "points that would teach it most."
+        ) from None
+    try:
+        settings = tomllib.loads(text)
         if unknown := [key for key in settings if key not in _SETTINGS]:
             raise ValueError(f"{unknown[0]!r} is none of {list(_SETTINGS)}")
         given = settings.pop("parameters", None)
@@ -120,7 +134,9 @@ def _values(texts: pd.Series, table: Table) -> np.ndarray:
 def _tell(optimizer: Optimizer, table: Table) -> None:
     """Each row is a run of its own, so none may settle another."""
     problem = optimizer._problem
-    runs = _read_runs(table, problem.parameters, problem.outcomes)
+    is_own = _CAMPAIGN in folded([*problem.parameters, *problem.outcomes])
+    labels = [_CAMPAIGN] * (_CAMPAIGN in folded(table.header) and not is_own)
+    runs = _read_runs(table, problem.parameters, problem.outcomes + labels)
     X = problem.numbers(runs, str(table.path))
     Y = np.column_stack([_values(runs[name], table) for name in problem.outcomes])
     if (is_outside := ~problem.are_within(X)).any():
@@ -132,7 +148,28 @@ def _tell(optimizer: Optimizer, table: Table) -> None:
             "Such runs teach the model, but cannot be the best.",
             stacklevel=2,
         )
-    optimizer._restart_from(X, Y, awaited=(runs[problem.outcomes] == "").to_numpy())
+    awaited = (runs[problem.outcomes] == "").to_numpy()
+    campaigns = runs[_CAMPAIGN].to_numpy(str) if labels else np.full(len(X), "")
+    for name in dict.fromkeys(campaigns.tolist()):
+        rows = campaigns == name
+        optimizer._restart_from(X[rows], Y[rows], awaited[rows], name)
+    if (campaigns != "").all():
+        note("Every run names a campaign, and so counts as past. Leave it empty for this one's.")
+
+
+def _fixed(settings: list[str], problem: Problem, mark: str) -> dict[str, Any]:
+    fixed = {}
+    for setting in settings:
+        given, equals, text = (part.strip() for part in setting.partition("="))
+        (name,) = in_own_spelling([given], list(problem.parameters))
+        if not equals or name not in problem.parameters or name in fixed:
+            raise ValueError(
+                f"--fixed takes NAME=VALUE, once for any of {list(problem.parameters)}, not "
+                f"{setting!r}."
+            )
+        one = problem.parameters[name]
+        fixed[name] = _level(text, one, mark) if isinstance(one, Categorical) else text.replace(mark, ".")
+    return fixed
 
 
 def _rounded(problem: Problem, run: np.ndarray) -> np.ndarray:
@@ -161,7 +198,9 @@ def _as_texts(problem: Problem, runs: pd.DataFrame, mark: str) -> dict[str, list
     return texts
 
 
-def suggest(space: Path, results: Path, count: int, dialect: Dialect) -> None:
+def suggest(
+    space: Path, results: Path, count: int, fixed: list[str] | None, dialect: Dialect
+) -> None:
     optimizer = _optimizer(space, dialect)
     problem = optimizer._problem
     header = [*problem.parameters, *problem.outcomes]
@@ -175,7 +214,8 @@ def suggest(space: Path, results: Path, count: int, dialect: Dialect) -> None:
         positions = list(map(table.find, problem.parameters))
         if table.first_rows() is not None:
             _tell(optimizer, table)
-    texts = _as_texts(problem, optimizer.ask(count), dialect.decimal_mark)
+    runs = optimizer.ask(count, fixed=_fixed(fixed or [], problem, dialect.decimal_mark))
+    texts = _as_texts(problem, runs, dialect.decimal_mark)
     # In the file's own layout, the rows can be pasted under the results as they are.
     rows = pd.DataFrame(dict(zip(positions, texts.values(), strict=True)))
     rows = rows.reindex(columns=range(len(header)))

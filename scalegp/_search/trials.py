@@ -252,7 +252,8 @@ class Judge:
             return model.with_main(model.changed_main(bounds=None))
         # A season that stands beside it must not be outweighed by what is only weather.
         total = self.under(model.warp).scaling.target.variance_unit
-        of_cycles = sum(one.variance for one in model.terms.values() if isinstance(one, Oscillator))
+        cycles = [one for one in model.terms.values() if isinstance(one, Oscillator)]
+        of_cycles = sum(cycle.variance or 0.0 for cycle in cycles)
         most = _MOST_VARIANCE * max(total - of_cycles, total / 10)
         variance = main.variance and min(main.variance, most)
         capped = model.changed_main(variance=variance, bounds={"variance": (None, most)})

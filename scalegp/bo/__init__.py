@@ -10,11 +10,12 @@ if TYPE_CHECKING:
     from scalegp.bo._adapter import as_botorch
     from scalegp.bo._optimizer import Optimizer
     from scalegp.bo._optuna import OptunaSampler
-    from scalegp.bo._parameters import Categorical, Constraint, Integer, Real
+    from scalegp.bo._parameters import Categorical, Constraint, Fidelity, Integer, Real
 
 __all__ = [
     "Categorical",
     "Constraint",
+    "Fidelity",
     "Integer",
     "Optimizer",
     "OptunaSampler",
@@ -27,6 +28,7 @@ __all__ = [
 _HOMES = {
     "Categorical": "_parameters",
     "Constraint": "_parameters",
+    "Fidelity": "_parameters",
     "Integer": "_parameters",
     "Optimizer": "_optimizer",
     "OptunaSampler": "_optuna",

@@ -6,6 +6,9 @@ The boxes, from l to u, make up what the front does not dominate (Yang and other
 objective that is expected improvement, whose logarithm is taken as by Ament and others (2023). The
 front is that of the posterior means. Points in flight are believed to give their means too.
 
+A cheaper run cannot be the best, and is worth what it may move the means by. So its g varies only
+that much, and its front is that of the runs at all fidelities. Every gain is divided by its cost.
+
 `thompson` (1933) instead takes the lowest point of each pathwise draw (Wilson and others, 2020).
 """
 
@@ -105,6 +108,26 @@ def _means(outcomes: list[Outcome], U: np.ndarray) -> np.ndarray:
     return np.column_stack([outcome.surrogate.moments(U)[0] for outcome in outcomes])
 
 
+def _values(history: History, place: int, is_objective: bool) -> np.ndarray:
+    """Of one outcome (n,), with NaN for a penalty."""
+    if not is_objective:
+        return history.measures[:, place]
+    return np.where(are_penalties(history.losses[:, place]), np.nan, history.losses[:, place])
+
+
+def fit_outcome(space: Space, history: History, place: int, is_objective: bool) -> Outcome | None:
+    """Of an objective or a constrained outcome, from every source; or None if it has no value."""
+    campaigns = [history, *history.related]
+    U = np.vstack([one.points for one in campaigns])
+    values = np.concatenate([_values(one, place, is_objective) for one in campaigns])
+    if np.isnan(values).all():
+        return None
+    firsts = space.n_fidelities * np.arange(len(campaigns))
+    sources = space.sources(U) + firsts.repeat([len(one.points) for one in campaigns])
+    are_several = space.n_fidelities > 1 or sources[~np.isnan(values)].any()
+    return Outcome.fit(space, U, values, sources if are_several else None, may_warp=is_objective)
+
+
 @dataclass(frozen=True)
 class Acquisition:
     """Called with points (q, d), it gives a (q,).
@@ -112,12 +135,14 @@ class Acquisition:
     Attributes:
         constraints: Each with the least and the greatest gain that is feasible.
         working: Its loss is -1 where runs work, and 1 where they fail. It is None if all have.
-        feasible: The tried and believed points that count as such.
+        feasible: The tried and believed points that count as such, at the real fidelity.
+        scouted: Those at the others.
         feasible_gains: The posterior means there, which believing does not change.
         probes: Points all over the space.
         reference: The least gain (m,) of each objective that is of use. It is NaN if none is set.
     """
 
+    space: Space
     objectives: list[Outcome]
     constraints: list[tuple[Outcome, np.ndarray]]
     working: Outcome | None
@@ -125,24 +150,25 @@ class Acquisition:
     feasible_gains: np.ndarray
     probes: np.ndarray
     reference: np.ndarray
+    scouted: np.ndarray
+    is_scouting: bool = False
 
     @classmethod
     def of(cls, space: Space, history: History) -> "Acquisition":
         """Every objective must have a value."""
         U = history.points
         is_penalty = np.column_stack([are_penalties(losses) for losses in history.losses.T])
-        losses = np.where(is_penalty, np.nan, history.losses)
-        objectives = [Outcome.fit(space, U, column, may_warp=True) for column in losses.T]
+        fits = (fit_outcome(space, history, place, True) for place in range(is_penalty.shape[1]))
+        objectives = list(filter(None, fits))
 
         has_worked = ~is_penalty.any(axis=1)
         is_feasible = history.counts & has_worked
         constraints = []
-        for values, (low, high) in zip(history.measures.T, history.limits, strict=True):
-            is_known = ~np.isnan(values)
-            if is_known.any():
-                outcome = Outcome.fit(space, U, values, may_warp=False)
+        for place, (low, high) in enumerate(history.limits):
+            values = history.measures[:, place]
+            if (outcome := fit_outcome(space, history, place, False)) is not None:
                 constraints.append((outcome, outcome.scale.gains(np.array([high, low]))))
-                values = np.where(is_known, values, outcome.predicted(U))
+                values = np.where(np.isnan(values), outcome.predicted(U), values)
                 is_feasible &= (low <= values) & (values <= high)
 
         failures = np.vstack([history.valueless, U[~has_worked]])
@@ -157,20 +183,44 @@ class Acquisition:
         probes = space.spread(_PROBES, 0) if len(objectives) > 1 else U[:0]
         worst = np.broadcast_to(history.worst, len(objectives))
         reference = np.array(list(map(_least_gain, objectives, worst)))
+        models, none = (space, objectives, constraints, working), U[:0]
+        empty = cls(*models, none, _means(objectives, none), probes, reference, none)
         feasible = U[is_feasible]
-        gains = _means(objectives, feasible)
-        return cls(objectives, constraints, working, feasible, gains, probes, reference)
+        if places := list(space.held.keys() - {space.fidelity}):
+            # The runs to beat are the known ones as they would do with these settings.
+            moved = np.where(np.isin(range(space.width), places), space.spread(1, 0)[0], feasible)
+            feasible = moved[space.holds(space.unrounded(moved)) & empty.is_likely(moved)]
+        return empty._counting(feasible)
+
+    def _counting(self, U: np.ndarray) -> "Acquisition":
+        """With more feasible points."""
+        is_real = self.space.sources(U) == 0
+        return replace(
+            self,
+            feasible=np.vstack([self.feasible, U[is_real]]),
+            feasible_gains=np.vstack([self.feasible_gains, self.gains(U[is_real])]),
+            scouted=np.vstack([self.scouted, U[~is_real]]),
+        )
+
+    def is_likely(self, U: np.ndarray) -> np.ndarray:
+        return self.log_chance(U) > math.log(0.5)
+
+    @cached_property
+    def _scouts(self) -> "Acquisition":
+        """For the cheaper runs."""
+        scouts = replace(self, scouted=self.scouted[:0], is_scouting=True)
+        return scouts._counting(self.space.as_real(self.scouted))
+
+    def _moments(self, outcome: Outcome, U: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return outcome.surrogate.revisions(U) if self.is_scouting else outcome.surrogate.moments(U)
 
     def believing(self, U: np.ndarray) -> "Acquisition":
         if not len(U):
             return self
-        likely = U[self.log_chance(U) > math.log(0.5)]
         return replace(
-            self,
+            self._counting(U[self.is_likely(U)]),
             objectives=[outcome.believing(U) for outcome in self.objectives],
             constraints=[(outcome.believing(U), gains) for outcome, gains in self.constraints],
-            feasible=np.vstack([self.feasible, likely]),
-            feasible_gains=np.vstack([self.feasible_gains, self.gains(likely)]),
         )
 
     def gains(self, U: np.ndarray) -> np.ndarray:
@@ -179,6 +229,8 @@ class Acquisition:
 
     def leaders(self, count: int) -> np.ndarray:
         """The feasible points on the front; or for one objective, the best `count` of them."""
+        if len(self.scouted):
+            return self._scouts.leaders(count)
         gains = self.feasible_gains
         if len(self.objectives) > 1:
             return self.feasible[are_undominated(gains)]
@@ -190,7 +242,7 @@ class Acquisition:
         gains = self.feasible_gains
         front = gains[are_undominated(gains)]
         # The runs so far may cover only a part of the front that the model expects.
-        is_likely = self.log_chance(self.probes) > math.log(0.5)
+        is_likely = self.is_likely(self.probes)
         expected = np.vstack([front, self.gains(self.probes)[is_likely]])
         expected = expected[are_undominated(expected)]
         margin = np.maximum(_MARGIN * np.ptp(expected, axis=0), _LEAST_MARGIN)
@@ -208,11 +260,11 @@ class Acquisition:
         if not len(self.feasible):
             return np.zeros(len(U))
         if len(self.objectives) == 1:
-            mean, std = self.objectives[0].surrogate.moments(U)
+            mean, std = self._moments(self.objectives[0], U)
             return np.log(std) + log_improvement((mean - self.feasible_gains.max()) / std)
         of_boxes: np.ndarray = np.zeros(1)
         for outcome, (ends, lower, upper) in zip(self.objectives, self._boxes, strict=True):
-            mean, std = (part[:, None] for part in outcome.surrogate.moments(U))
+            mean, std = (part[:, None] for part in self._moments(outcome, U))
             beyond = np.log(std) + log_improvement((mean - ends) / std)
             beyond = np.hstack([beyond, np.full((len(U), 1), -np.inf)])
             of_boxes = of_boxes + _log_difference(beyond[:, lower], beyond[:, upper])
@@ -236,9 +288,13 @@ class Acquisition:
 
     def __call__(self, U: np.ndarray) -> np.ndarray:
         values = np.empty(len(U))
-        for part in spans(len(U), chunk_rows(200 * len(self.objectives))):
-            values[part] = self.log_improvement(U[part]) + self.log_chance(U[part])
-        return values
+        is_real = self.space.sources(U) == 0
+        for rows in filter(len, map(np.flatnonzero, (is_real, ~is_real))):
+            judge = self if is_real[rows[0]] else self._scouts
+            for part in spans(len(rows), chunk_rows(200 * len(self.objectives))):
+                points = U[rows[part]]
+                values[rows[part]] = judge.log_improvement(points) + self.log_chance(points)
+        return values if self.space.fidelity is None else values - self.space.log_costs(U)
 
 
 def thompson(

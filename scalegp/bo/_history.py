@@ -1,6 +1,6 @@
 """What a search has tried: the ledger of its runs, and the same in units, as its model sees it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -30,6 +30,7 @@ class History(NamedTuple):
         pending: Those that are still running.
         counts: Marks the `points` (rows,) that meet the constraints on the parameters.
         worst: The greatest loss (m,) of each objective that is of any use, or infinity.
+        related: The histories of other campaigns.
     """
 
     points: np.ndarray
@@ -41,6 +42,7 @@ class History(NamedTuple):
     pending: np.ndarray
     counts: np.ndarray
     worst: np.ndarray | float = np.inf
+    related: tuple["History", ...] = ()
 
     @property
     def taken(self) -> np.ndarray:
@@ -132,6 +134,13 @@ class Ledger:
         points, results = np.empty((0, len(problem.parameters))), (0, len(problem.outcomes))
         return cls(points, np.empty(results), np.empty(results, bool), points)
 
+    def state(self) -> dict[str, np.ndarray]:
+        return asdict(self) | {"awaited": self.awaited.astype(np.int8)}
+
+    @classmethod
+    def restore(cls, state: dict[str, np.ndarray]) -> "Ledger":
+        return cls(**state | {"awaited": state["awaited"].astype(bool)})
+
     @property
     def has_failed(self) -> np.ndarray:
         return (~np.isfinite(self.Y) & ~self.awaited).any(axis=1)
@@ -160,11 +169,12 @@ class Ledger:
         return replace(self, pending=np.vstack([self.pending, X]))
 
     def are_feasible(self, problem: Problem) -> np.ndarray:
-        """The runs (n,) that have every outcome, and meet every constraint."""
+        """The real runs (n,) that have every outcome, and meet every constraint."""
         low, high = np.reshape(list(problem.limits.values()), (-1, 2)).T
         measures = problem.measures(self.Y)
         is_within = ((low <= measures) & (measures <= high)).all(axis=1)
-        return np.isfinite(self.Y).all(axis=1) & is_within & problem.are_allowed(self.X)
+        is_allowed = problem.are_allowed(self.X) & (problem.space.sources(self.X) == 0)
+        return np.isfinite(self.Y).all(axis=1) & is_within & is_allowed
 
     def history(self, problem: Problem) -> History:
         """A run that failed in one outcome is left out of all, as its others are suspect."""

@@ -1,6 +1,6 @@
 """Ask-and-tell optimisation."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -10,8 +10,8 @@ from scalegp._persistence.container import read_file, write_file
 from scalegp._runtime.arguments import check_count, draw_seed
 from scalegp._runtime.devices import own_settings
 from scalegp._runtime.files import PathLike
-from scalegp.bo._acquisition import Acquisition, are_undominated
-from scalegp.bo._history import Ledger, matches
+from scalegp.bo._acquisition import Acquisition, are_undominated, fit_outcome
+from scalegp.bo._history import History, Ledger, matches
 from scalegp.bo._problem import Names, Problem, checked_points, checked_told
 from scalegp.bo._proposals import propose
 from scalegp.bo._space import Pool, visits, without
@@ -25,9 +25,9 @@ class Optimizer:
     """Finds the best settings of an expensive, perhaps noisy, experiment.
 
     Args:
-        bounds: A mapping from names to a `Real`, an `Integer`, a `Categorical` or `(low, high)`;
-            points are then DataFrames. Or a list of ranges, for points that are arrays. With
-            `candidates` it may be left out.
+        bounds: A mapping from names to a `Real`, an `Integer`, a `Categorical`, a `Fidelity` or
+            `(low, high)`; points are then DataFrames. Or a list of ranges, for points that are
+            arrays. With `candidates` it may be left out.
         objectives: A mapping from names to `"min"` or `"max"`. By default `{"value": "min"}`.
         constraints: A list of `Constraint`.
         candidates: A table of the only points allowed. None is proposed twice.
@@ -53,6 +53,7 @@ class Optimizer:
         self._n_initial = check_count("n_initial", n_initial)
         self._seed = draw_seed(random_state)
         self._ledger = Ledger.empty(problem)
+        self._campaigns: dict[str, Ledger] = {}
         # Of an unnamed search's inputs, from the first table told.
         self._names: Names | None = None
 
@@ -85,10 +86,17 @@ class Optimizer:
         results = pd.DataFrame(self._ledger.Y, columns=self._problem.outcomes, copy=True)
         return self._problem.table(self._ledger.X).join(results)
 
-    def ask(self, n: int = 1) -> Any:
-        """Points (n, d) to evaluate. Later proposals allow for them until they are told."""
+    def _history(self) -> History:
+        related = tuple(ledger.history(self._problem) for ledger in self._campaigns.values())
+        return self._ledger.history(self._problem)._replace(related=related)
+
+    def ask(self, n: int = 1, *, fixed: Any = None) -> Any:
+        """Points (n, d) to evaluate. Later proposals allow for them until they are told.
+
+        `fixed` maps some parameters to the values at which these runs must hold them.
+        """
         n = check_count("n", n)
-        space, history = self._problem.space, self._ledger.history(self._problem)
+        space, history = self._problem.space_with(fixed), self._history()
         if isinstance(space, Pool) and len(space.X) < len(history.taken) + n:
             n_left = len(without(space.encode(space.X), history.taken))
             if n_left < n:
@@ -103,7 +111,7 @@ class Optimizer:
         self._ledger = self._ledger.with_pending(X)
         return self._shown(X)
 
-    def tell(self, X: Any, y: Any = None) -> Self:
+    def tell(self, X: Any, y: Any = None, *, campaign: Any = None) -> Self:
         """Record results at points, asked for or not. NaN records a failure.
 
         A point settles the pending one that it is close to, so settings may be rounded.
@@ -113,16 +121,31 @@ class Optimizer:
                 bounds; a first table is then in that order, and later ones are matched to it.
             y: A table or a mapping of outcomes, or the values (n,) of the only one. An outcome
                 that is left out is still to come. Without y, the outcomes are columns of X.
+            campaign: The name of a related campaign that these runs belong to. They teach the
+                model as far as they prove to be related, and are no part of `history` or `best`.
         """
         told = checked_told(self._problem, X, y, self._names)
-        self._ledger = self._ledger.told(self._problem.space, told.X, told.Y, told.is_given)
+        results = self._problem.space, told.X, told.Y, told.is_given
+        if campaign is None:
+            self._ledger = self._ledger.told(*results)
+        elif np.ndim(campaign):
+            raise TypeError("campaign is one name for all these runs. Tell each in its own call.")
+        else:
+            earlier = self._campaigns.get(str(campaign), Ledger.empty(self._problem))
+            self._campaigns[str(campaign)] = earlier.told(*results)
         self._names = told.names
         return self
 
-    def _restart_from(self, X: np.ndarray, Y: np.ndarray, awaited: np.ndarray) -> None:
-        """Hold these runs alone. Those that await every outcome are pending."""
+    def _restart_from(
+        self, X: np.ndarray, Y: np.ndarray, awaited: np.ndarray, campaign: str = ""
+    ) -> None:
+        """Hold these runs alone as a campaign's. Those that await every outcome are pending."""
         is_told = ~awaited.all(axis=1)
-        self._ledger = Ledger(X[is_told], Y[is_told], awaited[is_told], X[~is_told])
+        ledger = Ledger(X[is_told], Y[is_told], awaited[is_told], X[~is_told])
+        if campaign:
+            self._campaigns[campaign] = ledger
+        else:
+            self._ledger = ledger
 
     def cancel(self, points: Any) -> Self:
         """Drop pending points that will not be run. They may then be proposed again."""
@@ -139,6 +162,8 @@ class Optimizer:
         if not np.isfinite(self._ledger.Y).all(axis=1).any():
             raise ValueError("No evaluation has succeeded yet. Call tell with finite values.")
         rows = np.flatnonzero(self._ledger.are_feasible(self._problem))
+        if self._problem.space.sources(self._ledger.X).all():
+            raise ValueError("No run has been made at the real fidelity, which is the last, yet.")
         if not len(rows):
             raise ValueError("No run is feasible yet: each breaks a constraint. See history.")
         return rows
@@ -165,7 +190,28 @@ class Optimizer:
 
     def _model(self) -> Acquisition:
         with own_settings():
-            return Acquisition.of(self._problem.space, self._ledger.history(self._problem))
+            return Acquisition.of(self._problem.space, self._history())
+
+    def predict(self, points: Any) -> pd.DataFrame:
+        """What the model expects at points like those of `tell`, without any noise.
+
+        The columns are `mean_A` and `std_A` for each outcome A.
+        """
+        problem, history = self._problem, self._history()
+        U = problem.space.encode(checked_points(problem, points, self._names)[0])
+        columns = {}
+        for place, name in enumerate(problem.outcomes):
+            is_objective = place < len(problem.objectives)
+            place = place if is_objective else list(problem.limits).index(name)
+            with own_settings():
+                outcome = fit_outcome(problem.space, history, place, is_objective)
+            if outcome is None:
+                raise ValueError(f"No run has a value of {name!r} yet. Call tell first.")
+            mean, columns[f"std_{name}"] = outcome.moments(U)
+            columns[f"mean_{name}"] = mean * (problem.signs[place] if is_objective else 1)
+        order = [f"{kind}_{name}" for name in problem.outcomes for kind in ("mean", "std")]
+        index = points.index if isinstance(points, pd.DataFrame) else None
+        return pd.DataFrame(columns, index)[order]
 
     def recommend(self) -> Any:
         """The feasible run with the best posterior mean. Under noise, prefer it to `best`."""
@@ -205,7 +251,8 @@ class Optimizer:
         """Write the whole state to one file, atomically."""
         state = {
             "problem": self._problem.state(),
-            "ledger": asdict(self._ledger) | {"awaited": self._ledger.awaited.astype(np.int8)},
+            "ledger": self._ledger.state(),
+            "campaigns": {name: ledger.state() for name, ledger in self._campaigns.items()},
             "n_initial": self._n_initial,
             "seed": self._seed,
             "names": self._names,
@@ -220,7 +267,8 @@ class Optimizer:
             raise ValueError(f"{path} is not a saved Optimizer. Open a model with scalegp.load.")
         optimizer = cls([(0, 1)], n_initial=state["n_initial"], random_state=state["seed"])
         optimizer._problem = Problem.restore(state["problem"])
-        ledger = Ledger(**state["ledger"])
-        optimizer._ledger = replace(ledger, awaited=ledger.awaited.astype(bool))
+        optimizer._ledger = Ledger.restore(state["ledger"])
+        campaigns = state.get("campaigns", {}).items()
+        optimizer._campaigns = {name: Ledger.restore(ledger) for name, ledger in campaigns}
         optimizer._names = state["names"]
         return optimizer

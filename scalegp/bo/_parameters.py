@@ -200,6 +200,33 @@ class Categorical:
         return (self._raw_distances(distinct, second) / mean)[places]
 
 
+@dataclass(frozen=True, eq=False)
+class Fidelity(Categorical):
+    """Ways to make a run, each with its cost, such as `{"coarse": 1, "fine": 10}`.
+
+    The last is the real one, and alone can be `best` or recommended. The others teach the model as
+    far as they prove to agree with it.
+    """
+
+    costs: Any
+    levels: Sequence[Any] = field(init=False, repr=False)
+    descriptors: None = field(default=None, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        try:
+            costs = dict(self.costs)
+        except (TypeError, ValueError):
+            costs = {}
+        if len(costs) < 2 or not all(_is_finite(cost) and cost > 0 for cost in costs.values()):
+            raise ValueError(
+                "A Fidelity needs two levels or more, each with a positive cost, as in "
+                f'{{"coarse": 1, "fine": 10}}, not {self.costs!r}.'
+            )
+        object.__setattr__(self, "costs", costs)
+        object.__setattr__(self, "levels", list(costs))
+        super().__post_init__()
+
+
 Parameter = Real | Categorical
 
 

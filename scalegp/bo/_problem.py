@@ -3,7 +3,7 @@
 import warnings
 from collections import Counter
 from collections.abc import Hashable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -11,12 +11,17 @@ import numpy as np
 import pandas as pd
 
 from scalegp._table.columns import as_frame, is_table
-from scalegp.bo._parameters import Categorical, Constraint, Integer, Parameter, Real, as_parameter
+from scalegp.bo._parameters import Categorical, Constraint, Fidelity, Integer, Parameter, Real, as_parameter
 from scalegp.bo._space import Linear, Polytope, Pool, Space
 
 _SIGNS = {"min": 1, "minimize": 1, "minimise": 1, "max": -1, "maximize": -1, "maximise": -1}
 # By the names that saved searches use.
-_KINDS: dict[str, Any] = {"real": Real, "integer": Integer, "categorical": Categorical}
+KINDS: dict[str, Any] = {
+    "real": Real,
+    "integer": Integer,
+    "categorical": Categorical,
+    "fidelity": Fidelity,
+}
 _FLOAT32_ROUNDING = 1e-7
 Names = list[Hashable]
 
@@ -39,11 +44,19 @@ def _checked_parameters(bounds: Any) -> dict[Any, Parameter]:
     if isinstance(bounds, Mapping):
         if not all(isinstance(name, str) for name in bounds):
             raise ValueError(f"The names of the parameters must be text, not {list(bounds)}.")
+        if sum(isinstance(one, Fidelity) for one in bounds.values()) > 1:
+            raise ValueError("A search takes one Fidelity. Give it a level for each combination.")
         return {name: as_parameter(given, name) for name, given in bounds.items()}
     found = {f"x{place}": as_parameter(given, place) for place, given in enumerate(bounds)}
     if any(isinstance(parameter, Categorical) for parameter in found.values()):
         raise ValueError("A Categorical needs a name. Give a mapping, as in {'soil': ...}.")
     return found
+
+
+def _settings(parameter: Parameter) -> dict[str, Any]:
+    """A file's keys are text, so costs go as pairs."""
+    is_fidelity = isinstance(parameter, Fidelity)
+    return {"costs": list(vars(parameter)["costs"].items())} if is_fidelity else asdict(parameter)
 
 
 def _checked_objectives(objectives: Any) -> dict[str, str]:
@@ -198,6 +211,27 @@ class Problem:
                 )
         return np.column_stack(columns)
 
+    def space_with(self, fixed: Any) -> Space:
+        """With the parameters held that the user's mapping names."""
+        if fixed is None:
+            return self.space
+        if not isinstance(fixed, Mapping | pd.Series):
+            raise TypeError(f"fixed must map parameters to values, not {fixed!r}.")
+        names = list(self.parameters)
+        given = {f"x{key}" if isinstance(key, int) else key: value for key, value in fixed.items()}
+        table = pd.DataFrame([given])
+        _refuse_unknown(table, names, "fixed")
+        if not given:
+            return self.space
+        some = replace(self, parameters={name: self.parameters[name] for name in given})
+        numbers = some.numbers(table, "fixed")
+        for (name, one), number, inside in zip(
+            some.parameters.items(), numbers[0], some.are_within(numbers)[0], strict=True
+        ):
+            if not inside or (isinstance(one, Integer) and number % 1):
+                raise ValueError(f"fixed has {number:g} for {name!r}, which is not within {one}.")
+        return self.space.holding(dict(zip(map(names.index, given), numbers[0], strict=True)))
+
     def table(self, X: np.ndarray) -> pd.DataFrame:
         """The user's values, from numbers (n, d)."""
         columns = {}
@@ -212,10 +246,10 @@ class Problem:
         return pd.DataFrame(columns)
 
     def state(self) -> dict[str, Any]:
-        kinds = {kind: name for name, kind in _KINDS.items()}
+        kinds = {kind: name for name, kind in KINDS.items()}
         parameters = self.parameters.items()
         return {
-            "parameters": [(name, kinds[type(one)], asdict(one)) for name, one in parameters],
+            "parameters": [(name, kinds[type(one)], _settings(one)) for name, one in parameters],
             "objectives": list(self.objectives.items()),
             "constraints": [
                 (self._coefficients(one) or one.on, one.low, one.high) for one in self.constraints
@@ -227,7 +261,7 @@ class Problem:
     @classmethod
     def restore(cls, state: dict[str, Any]) -> "Problem":
         return cls(
-            {name: _KINDS[kind](**settings) for name, kind, settings in state["parameters"]},
+            {name: KINDS[kind](**settings) for name, kind, settings in state["parameters"]},
             dict(state["objectives"]),
             [Constraint(*settings) for settings in state["constraints"]],
             state["is_named"],

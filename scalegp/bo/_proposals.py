@@ -119,6 +119,8 @@ def _candidates(
     """`count` points spread over the space, and as many round the leaders; the best first."""
     leaders = acquisition.leaders(_LEADERS)
     leaders = leaders if len(leaders) else history.points
+    for related in (one.points for one in history.related if len(one.points)):
+        leaders = np.vstack([leaders, related[acquisition.gains(related).argmax(0)]])
     points = np.vstack([space.spread(count, rng), space.around(leaders, count, rng)])
     return _best_first(acquisition, points)
 
@@ -223,14 +225,18 @@ def _can_be_modelled(history: History) -> bool:
     def varies(values: np.ndarray) -> bool:
         return len(np.unique(values[~np.isnan(values)])) > 1
 
+    campaigns = [history, *history.related]
+    values = np.vstack([np.hstack([one.losses, one.measures]) for one in campaigns])
     has_each_objective = (~np.isnan(history.losses)).any(axis=0).all()
-    return bool(has_each_objective) and any(map(varies, [*history.losses.T, *history.measures.T]))
+    return bool(has_each_objective) and any(map(varies, values.T))
 
 
 def propose(space: Space, history: History, count: int, n_initial: int, seed: int) -> np.ndarray:
     """`count` points (count, d). They are new ones for as long as the space has any."""
     n_taken = len(history.taken)
-    if n_taken < n_initial or not _can_be_modelled(history):
+    # Other campaigns stand in for most of the first runs. The rest show whether they are related.
+    n_related = min(sum(len(one.points) for one in history.related), n_initial * 2 // 3)
+    if n_taken + n_related < n_initial or not _can_be_modelled(history):
         return _spread_evenly(space, history, count, seed)
 
     rng = np.random.default_rng([seed, n_taken])

@@ -1,9 +1,10 @@
 """The points that a search may propose. Each is a row of units, one for each parameter."""
 
+import copy
 import math
 from collections.abc import Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from scipy.optimize import Bounds, LinearConstraint, milp
@@ -11,7 +12,7 @@ from scipy.spatial import KDTree
 from scipy.stats import qmc
 
 from scalegp._numerics.grid import label_rows
-from scalegp.bo._parameters import Categorical, Parameter, Real
+from scalegp.bo._parameters import Categorical, Fidelity, Parameter, Real
 
 _SAME_POINT = 1e-9
 _MOST_LISTED = 20_000
@@ -61,6 +62,8 @@ class Space:
         is_category: Marks the categories (d,).
         is_continuous: Marks the parameters (d,) that take any value in a range.
         is_fine: Marks those and the ranges of many steps, along which a gradient can be followed.
+        fidelity: The place of any such parameter.
+        held: The numbers of those that are held, by their places.
     """
 
     def __init__(self, parameters: Sequence[Parameter]) -> None:
@@ -70,6 +73,34 @@ class Space:
         self._counts = np.array([one._count for one in parameters], float)
         self.is_continuous = np.isinf(self._counts)
         self.is_fine = ~self.is_category & (self._counts > _FEW_STEPS)
+        places = [place for place, one in enumerate(parameters) if isinstance(one, Fidelity)]
+        self.fidelity = places[0] if places else None
+        self.n_fidelities = int(self._counts[places[0]]) if places else 1
+        self.held: dict[int, float] = {}
+
+    def holding(self, held: dict[int, float]) -> Self:
+        """The part of it in which some parameters, by their places, have these numbers."""
+        part = copy.copy(self)
+        vars(part).pop("listed", None)
+        part.held = held
+        part.is_fine = self.is_fine & ~np.isin(range(self.width), list(held))
+        return part
+
+    def sources(self, U: np.ndarray) -> np.ndarray:
+        """(n,): 0 for a real run, and from 1 up for the other fidelities."""
+        if self.fidelity is None:
+            return np.zeros(len(U))
+        return self.n_fidelities - 1 - U[:, self.fidelity]
+
+    def log_costs(self, U: np.ndarray) -> np.ndarray:
+        """(n,), over that of a real run."""
+        fidelity: Any = self.parameters[self.fidelity or 0]
+        costs = [1.0] if self.fidelity is None else list(fidelity.costs.values())[::-1]
+        return np.log(np.divide(costs, costs[0]))[self.sources(U).astype(int)]
+
+    def as_real(self, U: np.ndarray) -> np.ndarray:
+        """The same points (n, d), at the real fidelity."""
+        return U + np.outer(self.sources(U), np.arange(self.width) == self.fidelity)
 
     @property
     def n_initial(self) -> int:
@@ -86,14 +117,16 @@ class Space:
         pairs = zip(self.parameters, X.T, strict=True)
         return np.column_stack([parameter._to_unit(values) for parameter, values in pairs])
 
-    def _unrounded(self, U: np.ndarray) -> np.ndarray:
+    def unrounded(self, U: np.ndarray) -> np.ndarray:
         pairs = zip(self.parameters, U.T, strict=True)
         return np.column_stack([parameter._from_unit(shares) for parameter, shares in pairs])
 
     def decode(self, U: np.ndarray) -> np.ndarray:
         """The numbers (n, d) that are allowed, and nearest to U (n, d)."""
-        pairs = zip(self.parameters, self._unrounded(U).T, strict=True)
-        return np.column_stack([parameter._rounded(values) for parameter, values in pairs])
+        pairs = zip(self.parameters, self.unrounded(U).T, strict=True)
+        X = np.column_stack([parameter._rounded(values) for parameter, values in pairs])
+        X[:, list(self.held)] = list(self.held.values())
+        return X
 
     def snap(self, U: np.ndarray) -> np.ndarray:
         """A point of the space near each of U (n, d). Those that have none are dropped."""
@@ -126,9 +159,13 @@ class Space:
 
     def _combinations(self) -> np.ndarray | None:
         """As numbers, if they are few."""
-        if math.prod(self._counts.tolist()) > _MOST_LISTED:
+        counts = [1 if place in self.held else count for place, count in enumerate(self._counts)]
+        if math.prod(map(float, counts)) > _MOST_LISTED:
             return None
-        values = [one._values(np.arange(one._count)) for one in self.parameters]
+        values = [
+            [self.held[place]] if place in self.held else one._values(np.arange(one._count))
+            for place, one in enumerate(self.parameters)
+        ]
         return np.stack(np.meshgrid(*values, indexing="ij"), -1).reshape(-1, self.width)
 
     @cached_property
@@ -166,11 +203,23 @@ class Polytope(Space):
         self._A = linear.A / reach[:, None]
         self._low, self._high = linear.low / reach, linear.high / reach
         self._is_involved = np.asarray(linear.A.any(axis=0))
+        self._names = " and ".join(linear.names)
         if self._corner(np.zeros(self.width)) is None:
             raise ValueError(
                 f"The feasible set is empty: no point within the bounds and on the steps meets "
-                f"{' and '.join(linear.names)}. Loosen a constraint, or widen a range."
+                f"{self._names}. Loosen a constraint, or widen a range."
             )
+
+    def holding(self, held: dict[int, float]) -> Self:
+        part = super().holding(held)
+        is_held, numbers = np.isin(range(self.width), list(held)), np.zeros(self.width)
+        numbers[list(held)] = list(held.values())
+        part._lowest = np.where(is_held, numbers, self._lowest)
+        part._highest = np.where(is_held, numbers, self._highest)
+        part._spans, part._spacings = self._spans * ~is_held, self._spacings * ~is_held
+        if part._corner(np.zeros(self.width)) is None:
+            raise ValueError(f"With these settings fixed, no point meets {self._names}.")
+        return part
 
     def _corner(self, direction: np.ndarray) -> np.ndarray | None:
         """The numbers (d,) that lie farthest in a direction, if there are any."""
@@ -216,7 +265,7 @@ class Polytope(Space):
     def snap(self, U: np.ndarray) -> np.ndarray:
         """Steps are rounded one parameter at a time, and the others make up for each."""
         X = self.decode(U)
-        X[:, self._is_involved] = self._unrounded(U)[:, self._is_involved]
+        X[:, self._is_involved] = self.unrounded(U)[:, self._is_involved]
         X = X.clip(self._lowest, self._highest)
         is_free = self._is_involved.copy()
         self._project(X, is_free)
@@ -243,7 +292,7 @@ class Polytope(Space):
         return None if X is None else self.encode(X[self.meets_exactly(X)])
 
     def slacks(self, U: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        sums = self._unrounded(U) @ self._A.T
+        sums = self.unrounded(U) @ self._A.T
         moves = self._A[:, self.is_fine].any(axis=1)
         is_equality = self._low == self._high
         above = (sums - self._low)[:, moves & ~is_equality & np.isfinite(self._low)]
@@ -266,6 +315,14 @@ class Pool(Space):
             )
         self.X = distinct(X)
         self.listed = self.encode(self.X)
+
+    def holding(self, held: dict[int, float]) -> Self:
+        part = super().holding(held)
+        part.X = self.X[np.isclose(self.X[:, list(held)], list(held.values()), 1e-9, 0).all(1)]
+        if not len(part.X):
+            raise ValueError("None of the candidates has these fixed settings.")
+        part.listed = self.encode(part.X)
+        return part
 
     def rows_of(self, U: np.ndarray) -> np.ndarray:
         """The position (n,) of each of some points among the candidates, or else -1."""

@@ -4,6 +4,10 @@
 
 The last factor stands once for each category with descriptors, whose levels are D apart. The
 hyperpriors are those of a search, in which the rows are few and every range is likely to matter.
+
+A cheaper fidelity or a related campaign is one more output, or *source*, whose number follows the
+point as a last input. The real one is 0, and source s is `weight_s f + own_s + offset_s`, where
+`own_s` has a second kernel of the form above (after Kennedy and O'Hagan, 2000).
 """
 
 import math
@@ -11,16 +15,18 @@ import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial, reduce
+from itertools import cycle
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from scalegp import kernels
 from scalegp._bases.nystrom import NystromBasis
 from scalegp._numerics.linalg import Array, namespace
 from scalegp._numerics.optimize import lbfgs
-from scalegp._numerics.parameters import Positive, as_tensor
+from scalegp._numerics.parameters import Parameter, Positive, Role, as_tensor
 from scalegp._runtime.devices import on_host
 from scalegp._runtime.memory import spans
 from scalegp._table.rows import ArrayRows
@@ -33,7 +39,7 @@ from scalegp.backends._problem import Prior
 from scalegp.bo._parameters import Categorical
 from scalegp.bo._space import Space
 from scalegp.kernels._categorical import CategoricalCovariance
-from scalegp.kernels._covariance import Combined, Context, Covariance
+from scalegp.kernels._covariance import Combined, Context, Covariance, Pullback
 from scalegp.kernels._kernel import bind
 
 _MOST_LEARNED_ROWS = 600  # with more, the hyperparameters come from a sample of this size
@@ -71,6 +77,12 @@ _LEVEL_LENGTHSCALE_BESIDE_DESCRIPTORS = _Hyperprior(10.0, 1.5, 0.1, 1e4)
 _DESCRIPTOR_LENGTHSCALE = _Hyperprior(2.0, 1.2, 0.01, 1e3)
 _VARIANCE = _Hyperprior(1.0, 1.5, 1e-3, 1e5)
 _NOISE = _Hyperprior(3e-3, 3.0, 1e-10, 2.0)
+# Of a source: its weight, and the variance of its own part. Learning starts from each of two pairs.
+_WEIGHT = _Hyperprior(1.0, 0.7, 1e-3, 30.0)
+_OWN_VARIANCE = _Hyperprior(0.1, 1.5, 1e-6, 100.0)
+_RELATED_OR_NOT = ((1.0, 0.1), (0.05, 1.0))
+# A source whose values are this many times as spread out or as far off is in other units.
+_OTHER_UNITS = 20.0
 
 
 class _Described(kernels.Categorical):
@@ -93,20 +105,62 @@ class _DescribedCovariance(CategoricalCovariance):
         return None
 
 
-def _factors(space: Space) -> tuple[list[kernels.Kernel], list[_Hyperprior]]:
+class _BySource(Covariance):
+    """A factor on the last input: the product of two sources' `numbers`, if they are weights.
+
+    If they are variances, it is that of the source where both are the same, and otherwise 0.
+    """
+
+    takes_arrays = True
+
+    def __init__(self, numbers: Positive, are_weights: bool) -> None:
+        self._numbers, self._are_weights = numbers, are_weights
+
+    def _table(self) -> Tensor:
+        """Between all the sources."""
+        values = torch.cat([as_tensor([float(self._are_weights)]), self._numbers()])
+        return values.outer(values) if self._are_weights else values.diag()
+
+    def matrix(self, A: Array, B: Array, dtype: torch.dtype = torch.float64) -> Array:
+        first, second = (on_host(points[..., -1]).astype(int) for points in (A, B))
+        table = self._table().detach().numpy()
+        return namespace(A).asarray(table[first[..., :, None], second[..., None, :]])
+
+    def diagonal(self, A: Array) -> Array:
+        return self.matrix(A[..., None, :], A[..., None, :])[..., 0, 0]
+
+    def band(self, X: Array, start: int) -> tuple[Array, Pullback]:
+        table = self._table()
+        members = np.eye(len(table))[on_host(X[:, -1]).astype(int)]
+        matrix = self.matrix(X[start:], X)
+        return matrix, lambda by: [(table, members[start:].T @ on_host(by) @ members)]
+
+    def parameters(self) -> list[Parameter]:
+        return [self._numbers]
+
+    def describe(self) -> None:
+        """A search's model is never shown as a kernel."""
+
+    def coordinates(self, A: Tensor) -> Tensor:
+        return A[..., -1:]
+
+
+def _factors(space: Space, fixed: tuple[str, ...] = ()) -> tuple[list[kernels.Kernel], list[_Hyperprior]]:
     """The kernel's factors, and the hyperpriors of all their length scales, in order."""
     ranges = np.flatnonzero(~space.is_category).tolist()
     categories = {
-        column: one for column, one in enumerate(space.parameters) if isinstance(one, Categorical)
+        column: one
+        for column, one in enumerate(space.parameters)
+        if isinstance(one, Categorical) and column != space.fidelity
     }
     factors: list[kernels.Kernel] = []
     hyperpriors = []
     if ranges:
-        factors.append(kernels.Matern(2.5, np.ones(len(ranges)), 1.0, columns=ranges))
+        factors.append(kernels.Matern(2.5, np.ones(len(ranges)), 1.0, fixed=fixed, columns=ranges))
         median = _RANGE_LENGTHSCALE.median * len(ranges) ** 0.5
         hyperpriors += [_RANGE_LENGTHSCALE._replace(median=median)] * len(ranges)
     if categories:
-        fixed = ("variance",) if ranges else ()
+        fixed = ("variance",) if ranges else fixed
         lengthscale = np.ones(len(categories))
         factors.append(kernels.Categorical(lengthscale, 1.0, fixed=fixed, columns=[*categories]))
         hyperpriors += [
@@ -120,23 +174,48 @@ def _factors(space: Space) -> tuple[list[kernels.Kernel], list[_Hyperprior]]:
     return factors, hyperpriors
 
 
-def _learn(space: Space, rows: ArrayRows) -> tuple[Prior, float]:
-    """The most probable prior for standardised values, and the log of its probability."""
+def _learn(space: Space, rows: ArrayRows, n_others: int) -> tuple[Prior, float]:
+    """The most probable prior for standardised values, and the log of its probability.
+
+    With `n_others` sources beside the real one, the rows end in their source.
+    """
     data = rows.load()
-    factors, of_lengthscales = _factors(space)
-    scaling = Scaling(data.X.new_zeros(space.width), data.X.new_ones(space.width))
+    scaling = Scaling(data.X.new_zeros(data.X.shape[1]), data.X.new_ones(data.X.shape[1]))
     context = Context(scaling, (data.X, data.y), learn=True)
     # One by one, as a product would bind them twice to share out a variance.
     times = partial(Combined, multiply=True, rebuild=kernels.Product)
-    covariance = reduce(times, [bind(factor, context) for factor in factors])
+    plus = partial(Combined, multiply=False, rebuild=kernels.Sum)
+
+    def of_points(*fixed: str) -> Covariance:
+        return reduce(times, [bind(factor, context) for factor in _factors(space, fixed)[0]])
+
+    def by_source(role: Role, is_learned: bool = True) -> Covariance:
+        ones = np.ones(n_others)
+        return _BySource(Positive(ones, lambda: ones, role=role, free=is_learned), role == "shape")
+
+    factors, of_lengthscales = _factors(space)
+    covariance, of_sources = of_points(), []
+    if n_others:
+        weights, variances = by_source("shape"), by_source("variance")
+        own = plus(times(of_points("variance"), variances), by_source("variance", False))
+        covariance, of_sources = plus(times(covariance, weights), own), [weights, variances]
     noise = Positive(None, lambda: _NOISE.median, role="noise", free=True)
     trend = Trend.of("constant", rows, ())
     prior = Prior(reduce(operator.mul, factors), covariance, noise, trend, scaling)
 
     vector = prior.vector(rows.count)
-    in_order = iter(of_lengthscales)
+    places = [vector.entries_of(one.parameters()) for one in of_sources]
+    known = {
+        entry: hyperprior
+        for entries, hyperprior in zip(places, (_WEIGHT, _OWN_VARIANCE), strict=False)
+        for entry in entries
+    }
+    in_order = cycle(of_lengthscales)
     by_role = {"variance": _VARIANCE, "noise": _NOISE}
-    hyperpriors = [by_role.get(role) or next(in_order) for role in vector.roles]
+    hyperpriors = [
+        known.get(entry) or by_role.get(role) or next(in_order)
+        for entry, role in enumerate(vector.roles)
+    ]
     medians, log_stds, lowest, highest = np.transpose(hyperpriors)
     centre, vector.lower, vector.upper = np.log([medians, lowest, highest])
     evidence = ExactEvidence(prior, data)
@@ -154,13 +233,22 @@ def _learn(space: Space, rows: ArrayRows) -> tuple[Prior, float]:
         vector.set(start)
         return evidence.value() + log_hyperprior()[0]
 
-    starts = [np.where(vector.roles == "noise", math.log(one), centre) for one in _FIRST_NOISES]
-    vector.set(max(starts, key=score))
-    trace = lbfgs(objective, vector, max_iter=_MOST_ITERATIONS, tolerance=_TOLERANCE)
+    def learned_from(relation: tuple[float, float]) -> tuple[float, np.ndarray]:
+        first = centre.copy()
+        for entries, value in zip(places, relation, strict=False):
+            first[entries] = math.log(value)
+        starts = [np.where(vector.roles == "noise", math.log(one), first) for one in _FIRST_NOISES]
+        vector.set(max(starts, key=score))
+        trace = lbfgs(objective, vector, max_iter=_MOST_ITERATIONS, tolerance=_TOLERANCE)
+        return trace.history[-1], vector.get()
+
+    ends = map(learned_from, _RELATED_OR_NOT if n_others else _RELATED_OR_NOT[:1])
+    best, point = max(ends, key=lambda end: end[0])
+    vector.set(point)
     for parameter in vector.parameters:
         assert isinstance(parameter, Positive)
         parameter.hold()
-    return prior, trace.history[-1]
+    return prior, best
 
 
 def _best_and_random(y: np.ndarray, size: int) -> np.ndarray:
@@ -189,31 +277,48 @@ class Surrogate:
 
     Attributes:
         score: The log probability of the hyperparameters, scaled to all the rows.
+        space: None unless there are several sources.
     """
 
     posterior: DensePosterior | WeightPosterior
     score: float
+    space: Space | None = None
 
     @classmethod
-    def fit(cls, space: Space, U: np.ndarray, y: np.ndarray) -> "Surrogate":
-        """To standardised values (n,) at points (n, d). High ones matter most."""
+    def fit(
+        cls, space: Space, U: np.ndarray, y: np.ndarray, sources: np.ndarray | None = None
+    ) -> "Surrogate":
+        """To standardised values (n,) at points (n, d), from any sources (n,).
+
+        High values matter most.
+        """
+        n_others, kept = 0, None
+        if sources is not None:
+            U, kept = np.column_stack([U, sources]), space
+            n_others = int(max(sources.max(), space.n_fidelities - 1))
         few = _best_and_random(y, _MOST_LEARNED_ROWS)
-        prior, score = _learn(space, ArrayRows(U[few], y[few]))
+        prior, score = _learn(space, ArrayRows(U[few], y[few]), n_others)
         score *= len(y) / len(few)
         rows = ArrayRows(U, y, noise_share=np.ones(len(y)))
         if len(y) <= _MOST_EXACT_ROWS:
-            return cls(DensePosterior.condition(prior, rows.load()), score)
+            return cls(DensePosterior.condition(prior, rows.load()), score, kept)
         points = as_tensor(np.unique(U[_best_and_random(y, _INDUCING_POINTS)], axis=0))
         basis = NystromBasis.at(prior.covariance, points, torch.float64)
         fitc = LinearModel(prior, basis, absorbs=True)
-        return cls(WeightPosterior(fitc, fitc.sums(rows, torch.float64)), score)
+        return cls(WeightPosterior(fitc, fitc.sums(rows, torch.float64)), score, kept)
 
     @property
     def noise(self) -> float:
         return float(self.posterior.prior.noise())
 
-    def moments(self, U: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The function's mean and std (q,)."""
+    def _inputs(self, U: np.ndarray, is_real: bool) -> np.ndarray:
+        if self.space is None:
+            return U
+        return np.column_stack([U, self.space.sources(U) * (not is_real)])
+
+    def moments(self, U: np.ndarray, is_real: bool = True) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and std (q,) of the real function, or else of that at U's own fidelities."""
+        U = self._inputs(U, is_real)
         mean, variance = np.empty((2, len(U)))
         for part in spans(len(U), _NUMBERS_AT_ONCE // self.posterior.width):
             moments = self.posterior.quick_marginals(U[part])
@@ -221,15 +326,23 @@ class Surrogate:
             mean[part], variance[part] = moments
         return mean, np.sqrt(np.maximum(variance, 1e-16))
 
+    @torch.no_grad()
+    def revisions(self, U: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The real function's mean (q,), and the std by which a run at U would move it."""
+        pairs = np.stack([self._inputs(U, True), self._inputs(U, False)], 1)
+        mean, covariance = map(on_host, self.posterior.joint(as_tensor(pairs)))
+        std = np.abs(covariance[:, 0, 1]) / np.sqrt(covariance[:, 1, 1].clip(0) + self.noise)
+        return mean[:, 0], std.clip(1e-8)
+
     def believing(self, U: np.ndarray) -> "Surrogate":
         """As if its mean had been seen at U (m, d), which changes only the variance."""
         if not len(U):
             return self
-        posterior = self.posterior
+        posterior, (mean, _) = self.posterior, self.moments(U, is_real=False)
+        U = self._inputs(U, is_real=False)
         if isinstance(posterior, WeightPosterior):
             # Or else the variance that the inducing points miss would stay.
             posterior = _with_inducing(posterior, U)
-        mean, _ = self.moments(U)
         rows = ArrayRows(U, mean, np.full(len(U), _BELIEVED_NOISE), noise_share=np.zeros(len(U)))
         return replace(self, posterior=posterior.update(rows))
 
@@ -281,6 +394,17 @@ def _origins(losses: np.ndarray) -> list[float | None]:
     return [None, 0.0 if 0 < best < quartile / 2 else best - (quartile - best)]
 
 
+def _in_real_units(losses: np.ndarray, sources: np.ndarray) -> np.ndarray:
+    """The losses (n,), with those of any source in quite other units moved to the real ones'."""
+    real, losses = losses[sources == 0], losses.copy()
+    for source in np.unique(sources[sources > 0]) if len(np.unique(real)) >= _FEWEST_VALID else ():
+        own = losses[sources == source]
+        ratio, offset = (own.std() or real.std()) / real.std(), abs(own.mean() - real.mean())
+        if max(ratio, 1 / ratio, offset / max(own.std(), real.std())) > _OTHER_UNITS:
+            losses[sources == source] = real.mean() + (own - own.mean()) / ratio
+    return losses
+
+
 @dataclass(frozen=True)
 class Outcome:
     """A surrogate of its gains."""
@@ -289,12 +413,23 @@ class Outcome:
     scale: Scale
 
     @classmethod
-    def fit(cls, space: Space, U: np.ndarray, losses: np.ndarray, *, may_warp: bool) -> "Outcome":
+    def fit(
+        cls,
+        space: Space,
+        U: np.ndarray,
+        losses: np.ndarray,
+        sources: np.ndarray | None = None,
+        *,
+        may_warp: bool,
+    ) -> "Outcome":
         """To the losses (n,) that are not NaN, on whichever scale makes them most probable."""
         is_known = ~np.isnan(losses)
         U, losses = U[is_known], losses[is_known]
+        if sources is not None:
+            sources = sources[is_known]
+            losses = _in_real_units(losses, sources)
         scales = [Scale.of(losses, origin) for origin in (_origins(losses) if may_warp else [None])]
-        fits = [cls(Surrogate.fit(space, U, scale.gains(losses)), scale) for scale in scales]
+        fits = [cls(Surrogate.fit(space, U, one.gains(losses), sources), one) for one in scales]
         return max(fits, key=lambda fit: fit.surrogate.score + fit.scale.log_jacobian(losses))
 
     def believing(self, U: np.ndarray) -> "Outcome":
@@ -303,3 +438,12 @@ class Outcome:
     def predicted(self, U: np.ndarray) -> np.ndarray:
         """The median loss (q,)."""
         return self.scale.losses(self.surrogate.moments(U)[0])
+
+    def moments(self, U: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and std (q,) of the loss, at U's own fidelities."""
+        (mean, std), scale = self.surrogate.moments(U, is_real=False), self.scale
+        median, std = scale.losses(mean), std * scale.unit
+        if scale.origin is None:
+            return median, std
+        above = (median - scale.origin) * np.exp(std**2 / 2)
+        return scale.origin + above, above * np.sqrt(np.expm1(std**2))
