@@ -48,7 +48,7 @@ def _shortened(entry: Entry, n_rows: int) -> Task:
 
 def _run(switch: str, name: str, entry: Entry, n_rows: int) -> Row:
     """The scores, and the moves that changed the model."""
-    from scalegp._search import loop, moves
+    from scalegp._search import loop, moves, time_moves
 
     climb, used = loop._Search.climb, set()
 
@@ -63,7 +63,8 @@ def _run(switch: str, name: str, entry: Entry, n_rows: int) -> Row:
         if switch in _CONSTANTS:
             stack.enter_context(patch(*_CONSTANTS[switch]))
         elif switch != _WHOLE:
-            stack.enter_context(patch.object(moves, switch, _no_proposals))
+            module = moves if hasattr(moves, switch) else time_moves
+            stack.enter_context(patch.object(module, switch, _no_proposals))
         found = scores(_shortened(entry, n_rows))
     return {"switch": switch, "name": name, "used": " ".join(sorted(used))} | found
 

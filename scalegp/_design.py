@@ -319,7 +319,9 @@ def choose_points(
         rings = _Rings(model, targets, of_targets, dense if n_points <= dense else dense // 2)
         listed = np.arange(len(X))
         if n_points > dense and len(X) > max(_SHORT_LIST, 4 * count):
-            listed = _short_list(points, at, rings, costs, max(_SHORT_LIST, 4 * count), over is None)
+            listed = _short_list(
+                points, at, rings, costs, max(_SHORT_LIST, 4 * count), over is None
+            )
         is_shared = over is None and len(listed) == len(X) == len(rings.far)
         gains = _Gains(points.take(listed), at[listed], rings, is_shared)
         chosen, removed = [], []

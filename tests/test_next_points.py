@@ -43,7 +43,9 @@ def latent(gp, points):
 
 @pytest.mark.parametrize("name", [*FOR_TABLES, "state_space"])
 def test_chooses_as_the_dense_greedy_rule_does(name):
-    rows, points = (X[:, :1], np.linspace(0, 1.5, 90)[:, None]) if name == "state_space" else (X, GRID)
+    rows, points = (
+        (X[:, :1], np.linspace(0, 1.5, 90)[:, None]) if name == "state_space" else (X, GRID)
+    )
     gp = held(KERNEL, 0.02, small(name), "constant").fit(rows, y)
     covariance = latent(gp, points)
     best = removed(covariance, 0.02, greedy(covariance, 0.02, 8))
@@ -77,7 +79,9 @@ def test_a_default_model_goes_by_the_error_bars_of_predict():
 
 
 def test_a_count_tells_more_where_it_is_high(rng):
-    gp = GPRegressor(KERNEL, likelihood="poisson", optimize=False).fit(X, rng.poisson(np.exp(1.5 * y)))
+    gp = GPRegressor(KERNEL, likelihood="poisson", optimize=False).fit(
+        X, rng.poisson(np.exp(1.5 * y))
+    )
     covariance, noise = latent(gp, GRID), 1 / gp.predict(GRID)
     best = removed(covariance, noise, greedy(covariance, noise, 8))
     assert removed(covariance, noise, next_points(gp, GRID, 8)) > 0.95 * best

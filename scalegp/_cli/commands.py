@@ -68,10 +68,14 @@ Resolution = Annotated[
 Like = Annotated[
     Path | None, Option(metavar="RASTER", help="Take the cells and the CRS from this file.")
 ]
-Mask = Annotated[Path | None, Option(metavar="FILE", help="Map only within this GeoJSON or raster.")]
+Mask = Annotated[
+    Path | None, Option(metavar="FILE", help="Map only within this GeoJSON or raster.")
+]
 Crs = Annotated[
     str | None,
-    Option("--crs", metavar="CODE", help="The system of the model's coordinates, as in EPSG:28992."),
+    Option(
+        "--crs", metavar="CODE", help="The system of the model's coordinates, as in EPSG:28992."
+    ),
 ]
 At = Annotated[
     list[str] | None,

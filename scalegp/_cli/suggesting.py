@@ -168,7 +168,9 @@ def _fixed(settings: list[str], problem: Problem, mark: str) -> dict[str, Any]:
                 f"{setting!r}."
             )
         one = problem.parameters[name]
-        fixed[name] = _level(text, one, mark) if isinstance(one, Categorical) else text.replace(mark, ".")
+        fixed[name] = (
+            _level(text, one, mark) if isinstance(one, Categorical) else text.replace(mark, ".")
+        )
     return fixed
 
 

@@ -7,9 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-import torch
 from numpy.typing import ArrayLike
-from scipy import special
 from sklearn.base import ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, column_or_1d
@@ -17,10 +15,10 @@ from sklearn.utils.validation import check_array, column_or_1d
 from scalegp._estimator.answers import SEEM_FITTED
 from scalegp._estimator.base import GPModel
 from scalegp._model import assessment, cross_validation
-from scalegp._model.fitted import FittedModel, imputation_variance
+from scalegp._model.fitted import FittedModel
 from scalegp._model.preparation import Settings
+from scalegp._model.probabilities import averaged, calibrated, uncalibrated
 from scalegp._model.training import add_rows
-from scalegp._numerics.parameters import as_tensor
 from scalegp._runtime.devices import on_host, own_settings
 from scalegp._runtime.files import PathLike
 from scalegp._runtime.memory import require_matrix
@@ -28,10 +26,12 @@ from scalegp._table import arrays
 from scalegp._table.opening import name_of, training_cells
 from scalegp._table.rows import ArrayRows, Rows
 from scalegp._table.schema import Schema
-from scalegp._validation.calibration import Calibration, best_stretch
+from scalegp._validation.calibration import Calibration
+from scalegp._validation.hold_out import Scope
 from scalegp._validation.report import ClassReport, score_classes
+from scalegp._validation.temperature import best_temperature
 from scalegp.backends._base import Backend
-from scalegp.likelihoods._classes import Classes, class_probabilities
+from scalegp.likelihoods._classes import Classes
 
 _FEW_CLASSES = 20
 
@@ -75,45 +75,6 @@ def _codes(labels: np.ndarray, classes: np.ndarray) -> np.ndarray:
     if unknown := set(labels.tolist()) - set(places):
         raise ValueError(f"y has {unknown.pop()!r}, but the classes are {list(places)}.")
     return np.array([places[label] for label in labels.tolist()])
-
-
-def _averaged(mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
-    return class_probabilities(as_tensor(mean), as_tensor(variance)).numpy()
-
-
-def _plain_probabilities(model: FittedModel, X: np.ndarray, verbose: bool | str) -> np.ndarray:
-    """(q, classes) at features (q, D), before any calibration."""
-    latent = model.pseudo.latent_marginals
-    if not model.has_gaps(X):
-        return model.in_chunks(lambda points: class_probabilities(*latent(points)), X, verbose)
-
-    def moments(X: np.ndarray) -> np.ndarray:
-        return model.in_chunks(lambda points: torch.stack(latent(points), 1), X)
-
-    mean, variance = moments(X).transpose(1, 0, 2)
-    added = imputation_variance(model.imputer, X, mean, lambda filled: moments(filled)[:, 0])
-    return _averaged(mean, variance + added)
-
-
-def _log_tempered(probabilities: np.ndarray, temperature: float) -> np.ndarray:
-    """Temperature scaling (Guo and others, 2017), which keeps the order of the classes."""
-    return special.log_softmax(np.log(probabilities.clip(1e-300)) / temperature, axis=1)
-
-
-def _calibrated(model: FittedModel, probabilities: np.ndarray) -> np.ndarray:
-    if model.calibration is None:
-        return probabilities
-    return np.exp(_log_tempered(probabilities, model.calibration.stretch))
-
-
-def _best_temperature(truth: np.ndarray, probabilities: np.ndarray) -> float:
-    """Rows that are all right would send it to 0, so its log has a standard normal prior."""
-
-    def log_posterior(temperature: float) -> float:
-        logs = _log_tempered(probabilities, temperature)[np.arange(len(truth)), truth]
-        return float(logs.sum() - np.log(temperature) ** 2 / 2)
-
-    return best_stretch(log_posterior)
 
 
 class GPClassifier(ClassifierMixin, GPModel):
@@ -231,28 +192,29 @@ class GPClassifier(ClassifierMixin, GPModel):
     def predict_proba(self, X: ArrayLike) -> np.ndarray:
         """The probabilities (q, classes) at inputs (q, d), in the order of `classes_`."""
         model = self._fitted()
-        return _calibrated(model, _plain_probabilities(model, model.schema.inputs(X), self.verbose))
+        return calibrated(model, uncalibrated(model, model.schema.inputs(X), self.verbose))
 
     def predict(self, X: ArrayLike) -> np.ndarray:
         """The most probable labels (q,)."""
         best = self.predict_proba(X).argmax(1)
         return self.classes_[best]
 
-    def _left_out(self, X: Any, y: Any, hold_out: Any) -> tuple[np.ndarray, np.ndarray, str | None]:
-        """The true classes and plain probabilities of training rows, and what was held out."""
+    def _left_out(self, X: Any, y: Any, hold_out: Any) -> tuple[np.ndarray, np.ndarray, Scope]:
+        """The true classes and uncalibrated probabilities of training rows, and their scope."""
         model = self._fitted()
         truth = None if X is None and y is None else self._truth(X, y)
         left_out = cross_validation.leave_out(model, X, truth, {}, hold_out)
         rows = left_out.rows
-        return rows.y.astype(int), _averaged(rows.mean, rows.variance), left_out.scope.held_out
+        probabilities = averaged(rows.mean, rows.variance, model.backend.stretch)
+        return rows.y.astype(int), probabilities, left_out.scope
 
     def loo(self, X: Any = None, y: Any = None, *, hold_out: Any = None) -> ClassReport:
         """The report on training rows, each predicted from all the others, without a refit.
 
         The arguments are those of `GPRegressor.loo`.
         """
-        truth, probabilities, _ = self._left_out(X, y, hold_out)
-        return score_classes(truth, _calibrated(self._fitted(), probabilities))
+        truth, probabilities, scope = self._left_out(X, y, hold_out)
+        return score_classes(truth, calibrated(self._fitted(), probabilities), scope)
 
     def evaluate(self, X: ArrayLike, y: ArrayLike) -> ClassReport:
         """Accuracy, and whether the probabilities can be trusted, on rows the fit has not seen."""
@@ -267,13 +229,14 @@ class GPClassifier(ClassifierMixin, GPModel):
         model = self._fitted()
         are_unseen, excluded = hold_out is None and not (X is None and y is None), None
         if are_unseen:
-            probabilities = _plain_probabilities(model, model.schema.inputs(X), self.verbose)
+            probabilities = uncalibrated(model, model.schema.inputs(X), self.verbose)
             truth = self._truth(X, y)
             if assessment.seem_fitted(model, model.rows(X, truth, {}).load()):
                 warnings.warn(SEEM_FITTED, stacklevel=2)
         else:
-            truth, probabilities, excluded = self._left_out(X, y, hold_out)
-        temperature, n_rows = _best_temperature(truth, probabilities), len(truth)
+            truth, probabilities, scope = self._left_out(X, y, hold_out)
+            excluded = scope.held_out
+        temperature, n_rows = best_temperature(truth, probabilities), len(truth)
         calibration = Calibration(temperature, np.empty(0), n_rows, n_rows, are_unseen, excluded)
         self._hold(replace(model, calibration=calibration))
         return self

@@ -15,9 +15,10 @@ from scalegp._model.preparation import (
     with_noise_of_gaps,
 )
 from scalegp._runtime.progress import Checkpoint
-from scalegp._search import moves
+from scalegp._search import moves, time_moves
+from scalegp._search.classes import search_for_classes
 from scalegp._search.fitting import require_able
-from scalegp._search.loop import MOST_ROWS, Found, search
+from scalegp._search.loop import MOST_ROWS, SHAPE_MOVES, Found, all_moves, search
 from scalegp._search.pooling import in_cells_if_any
 from scalegp._search.routes import as_gaussian
 from scalegp._table.encoding import Gaps
@@ -83,7 +84,9 @@ def choose_warp(schema: Schema, raw: Rows, settings: Settings) -> Found:
     pilot = replace(settings, trend=trend, optimize=True, **unknown)
     plain = replace(ArrayRows.of(raw.sample(SAMPLE_ROWS, settings.seed)), noise_var=None)
     problem = pose_problem(schema, plain, pilot, Checkpoint())
-    steps = moves.smoothness, partial(moves.transforms, warps)
+    # A season that grows with the level shows only beside the terms of a series.
+    of_series = () if has_pile else (partial(time_moves.series_terms, warps),)
+    steps = *of_series, moves.smoothness, partial(moves.transforms, warps)
     return search(problem, steps, mildest)
 
 
@@ -138,9 +141,12 @@ def pose_best(
         # Under heavy noise, the means of cells show detail that no sample of the rows could.
         rough = in_cells_if_any(rough)
     warps: list[Warp | None] = [None] if rough.pools else _unasked_warps(raw, settings)
-    steps = moves.SHAPE_MOVES if problem.kernel == "matern" else moves.all_moves(warps)
+    steps = SHAPE_MOVES if problem.kernel == "matern" else all_moves(warps)
     effort = _EFFORT_OF_AUTO if problem.kernel == "auto" else 1.0
-    found = search(rough, steps, None, settings.backend, effort)
+    if schema.classes is None:
+        found = search(rough, steps, None, settings.backend, effort)
+    else:
+        found = search_for_classes(rough, steps, settings.backend, effort)
     model = found.model
     assert model is not None
     if model.warp is not None:

@@ -110,7 +110,7 @@ def _loaded(model: FittedModel, given: Rows) -> Batch:
     return given.load()
 
 
-def _training_rows(model: FittedModel, given: Batch | None) -> Batch:
+def rows_to_hold_out(model: FittedModel, given: Batch | None) -> Batch:
     """All of them. Any that were missing could not be excluded, and would flatter the result."""
     count = model.count
     kept = model.pseudo.kept_rows
@@ -125,9 +125,9 @@ def _training_rows(model: FittedModel, given: Batch | None) -> Batch:
     )
 
 
-def _in_folds(model: FittedModel, given: Rows | None, hold_out: HoldOut) -> LeftOut:
+def in_folds(model: FittedModel, given: Rows | None, hold_out: HoldOut) -> LeftOut:
     asked_for = None if given is None else _loaded(model, given)
-    data = _training_rows(model, asked_for)
+    data = rows_to_hold_out(model, asked_for)
     wanted = np.arange(len(data.y))
     if asked_for is not None and asked_for is not data:
         wanted = distinct_places_of(asked_for, data)
@@ -156,7 +156,7 @@ def leave_out(model: FittedModel, X: Any, y: Any, extras: Extras, hold_out: Any)
         given = model.rows(X, y, extras, as_fitted=True).mapped(model.to_internal)
         assessment.require_order_for_labels(given, hold_out)
     with serial_blas():
-        return _singly(model, given) if checked is None else _in_folds(model, given, checked)
+        return _singly(model, given) if checked is None else in_folds(model, given, checked)
 
 
 def report_on(model: FittedModel, left_out: LeftOut, groups: Any) -> Report:

@@ -14,6 +14,7 @@ from scalegp._model.cross_validation import n_covered
 from scalegp._model.fit_warnings import advice_on
 from scalegp._model.fitted import FitRecord, FittedModel
 from scalegp._model.preparation import Settings, fit_imputer, warped
+from scalegp._model.probabilities import temperature_of_fit
 from scalegp._model.staleness import Watch
 from scalegp._runtime.progress import Checkpoint
 from scalegp._search.error_bars import (
@@ -33,6 +34,7 @@ from scalegp._table.scaling import Extent, Summary
 from scalegp._table.schema import Schema
 from scalegp.backends._problem import SAMPLE_ROWS, Problem
 from scalegp.backends._pseudo_observations import KEPT_ROWS
+from scalegp.likelihoods._classes import Classes
 
 
 def _error_bars(asked: ErrorBars, settings: Settings, is_gaussian: bool) -> ErrorBars:
@@ -49,8 +51,15 @@ def _error_bars(asked: ErrorBars, settings: Settings, is_gaussian: bool) -> Erro
 def _stretched(
     asked: ErrorBars, settings: Settings, fit: Fit, problem: Problem
 ) -> tuple[Fit, float]:
-    """Allowing for a chosen kernel's uncertainty; and the factor that its stds now include."""
+    """Allowing for a chosen kernel's uncertainty; and the factor that its stds now include.
+
+    For classes, that factor is the temperature of their probabilities.
+    """
     given = settings.backend
+    if isinstance(settings.likelihood, Classes):
+        if settings.kernel_is_chosen:
+            return fit, temperature_of_fit(fit.pseudo, problem.seed)
+        return fit, 1.0 if given is None else given.stretch
     if asked != "auto" or not fit.pseudo.is_gaussian:
         return fit, 1.0
     if not settings.kernel_is_chosen or (given is not None and given.error_bars == "uniform"):

@@ -239,8 +239,14 @@ class ParameterVector:
                 live_cotangents.append(torch.as_tensor(cotangent, device=output.device))
         if not live_outputs or not self.size:
             return direct
+        given: list[Tensor] | None = live_cotangents
+        if not any(output.ndim for output in live_outputs):
+            # The first call with cotangents takes half a second, as torch then imports SymPy.
+            with torch.enable_grad():
+                live_outputs = list(map(torch.mul, live_outputs, live_cotangents))
+            given = None
         gradients = torch.autograd.grad(
-            live_outputs, self.tensors, live_cotangents, retain_graph=True, materialize_grads=True
+            live_outputs, self.tensors, given, retain_graph=True, materialize_grads=True
         )
         return direct + _flatten(gradients)
 

@@ -14,8 +14,7 @@ from scalegp._numerics.grid import label_rows
 from scalegp._runtime.memory import TooLargeError, chunk_rows, spans
 from scalegp._runtime.progress import Progress
 from scalegp._search.fitting import Fit, because, condition, fit_backend, fit_pooled, suits_filter
-from scalegp._search.loop import search
-from scalegp._search.moves import SHAPE_MOVES
+from scalegp._search.loop import SHAPE_MOVES, search
 from scalegp._search.neighbour_counts import COUNTS
 from scalegp._search.pooling import EXACT_GIVEN_UP_TO, choose_pools, on_pools, streamed_pools
 from scalegp._table.pools import POOLED_SHARE, CellSums, Pools
@@ -38,6 +37,7 @@ _HELD_OUT = 10_000
 # is then within this many times Vecchia's.
 _TRIAL_ROWS = 30_000
 _WITHIN_REACH = 1.05
+ONE_OF_TIME = "the kernel is one of a time alone"
 
 
 class _Split:
@@ -170,7 +170,7 @@ def fit_automatically(problem: Problem) -> Fit:
     if holds_network(problem.kernel):
         return because(fit_backend(problem, SVGP()), "the kernel holds a network")
     if suits_filter(problem):
-        return because(fit_backend(problem, StateSpace()), "the kernel is one of a time alone")
+        return because(fit_backend(problem, StateSpace()), ONE_OF_TIME)
     if _has_few_distinct_rows(problem):
         reason = f"there are at most {EXACT_UP_TO:,} distinct rows"
         return because(fit_backend(problem, Exact()), reason)

@@ -7,12 +7,13 @@ off its gain. `benchmarks/ablation.py` measures what each move and each constant
 """
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from scalegp._numerics.linalg import FactorisationError
-from scalegp._search import moves
+from scalegp._search import moves, time_moves
 from scalegp._search.fitting import may_filter
 from scalegp._search.moves import Move, Proposal
 from scalegp._search.starts import PILOT_ROWS
@@ -39,6 +40,41 @@ PATIENT_ROWS = 20_000
 FEWEST_ROWS = 15
 
 
+# For `kernel="matern"`.
+SHAPE_MOVES: tuple[Move, ...] = (moves.smoothness, moves.rotation, moves.smoothness)
+
+
+def all_moves(warps: list[Warp | None]) -> tuple[Move, ...]:
+    """Cheap and valuable ones come first."""
+    return (
+        partial(time_moves.series_terms, warps),
+        time_moves.seasons,
+        moves.group_effects,
+        moves.smoothness,
+        partial(moves.transforms, warps),
+        moves.idle_columns,
+        time_moves.terms_in_time,
+        time_moves.seasons,
+        time_moves.terms_in_time,
+        moves.ranked_columns,
+        moves.smoothness,
+        moves.level_effects,
+        moves.rotation,
+        moves.whitening,
+        moves.learned_metric,
+        moves.anova,
+        moves.linear_term,
+        time_moves.space_and_time,
+        partial(time_moves.covariates, warps),
+        time_moves.steadier_slope,
+        time_moves.changing_cycles,
+        time_moves.lasting_jump,
+        moves.second_scale,
+        moves.smoothness,
+        moves.needless_terms,
+    )
+
+
 class Tried(NamedTuple):
     """`gain` and its standard `error` are shares of the held-out score."""
 
@@ -59,6 +95,7 @@ class Found:
     model: Model | None = None
     held_out: str = ""
     tried: tuple[Tried, ...] = ()
+    score: str = Judge.score_name
 
     @property
     def warp(self) -> Warp | None:
@@ -70,7 +107,7 @@ class Found:
             f"{one.gain:+7.1%} ± {one.error:5.1%}  {'kept' if one.is_kept else '':4}  {one.change}"
             for one in self.tried
         ]
-        return (f"Gains in CRPS, holding out {self.held_out}:", *lines) if lines else ()
+        return (f"Gains in {self.score}, holding out {self.held_out}:", *lines) if lines else ()
 
 
 class _Search:
@@ -157,6 +194,7 @@ def search(
     warp: Warp | None = None,
     backend: Backend | None = None,
     effort: float = 1.0,
+    judge: type[Judge] = Judge,
 ) -> Found:
     """For Gaussian rows, from one Matérn kernel under the transform `warp`.
 
@@ -169,7 +207,7 @@ def search(
     nu = 2.5 if are_few else moves.SMOOTHNESSES[0 if keeps_rows else 1]
     simplest = Model({MAIN: problem.matern(nu)}, problem.columns, warp=warp)
     if isinstance(backend, StateSpace) and problem.time_column is not None:
-        simplest = moves.as_series(problem, Matern(nu), warp)
+        simplest = time_moves.as_series(problem, Matern(nu), warp)
     filters = may_filter(problem) and isinstance(backend, StateSpace | Exact | None)
     if problem.rows.count < FEWEST_ROWS:
         return Found(simplest)
@@ -180,10 +218,10 @@ def search(
     is_sampled = len(sample.y) < problem.rows.count
     problem = replace(problem.within("search"), rows=ArrayRows.of(sample), is_chosen=True)
     with problem.progress.stage("Searching for a model") as tick:
-        course = _Search(Judge(problem, simplest, filters, tick), backend, effort * BUDGET, haste)
+        course = _Search(judge(problem, simplest, filters, tick), backend, effort * BUDGET, haste)
         for move in steps:
             course.climb(move)
     model = course.best.model
     if is_sampled and not course.judge.is_filtered(model):
         model = moves.with_longer_scale_held(model)
-    return Found(model, course.judge.design.in_words(), tuple(course.tried))
+    return Found(model, course.judge.design.in_words(), tuple(course.tried), judge.score_name)

@@ -167,6 +167,8 @@ class Judge:
         first: The trial of the `simplest` model, in whose metric the folds are drawn.
     """
 
+    score_name = "CRPS"
+
     def __init__(self, problem: Problem, simplest: Model, filters: bool, tick: Tick) -> None:
         rough = replace(
             problem.tuning.vecchia,

@@ -242,6 +242,7 @@ class ClassReport:
             classes it is that of the second, and with more that of the predicted one.
         observed: How often that class was right.
         counts: The rows in each bin.
+        scope: What the rows were, and so what the verdict can speak for.
     """
 
     n_rows: int
@@ -253,10 +254,14 @@ class ClassReport:
     predicted: np.ndarray
     observed: np.ndarray
     counts: np.ndarray
+    scope: Scope = ANY_ROWS
 
     @property
     def verdict(self) -> str:
         """Whether the probabilities can be trusted, and what to do next, in plain words."""
+        return " ".join([self._finding(), *self.scope.limits])
+
+    def _finding(self) -> str:
         if self.n_rows < _FEWEST_ROWS:
             return f"Too few rows to judge the probabilities: use at least {_FEWEST_ROWS}."
         facts = f"it is {self.confidence:.1%} sure, and right {self.accuracy:.1%} of the time"
@@ -287,7 +292,9 @@ class ClassReport:
         return "\n".join(lines)
 
 
-def score_classes(truth: np.ndarray, probabilities: np.ndarray) -> ClassReport:
+def score_classes(
+    truth: np.ndarray, probabilities: np.ndarray, scope: Scope = ANY_ROWS
+) -> ClassReport:
     """From the numbers (n,) of the right classes, and probabilities (n, classes)."""
     n_rows, n_classes = probabilities.shape
     of_truth = probabilities[np.arange(n_rows), truth]
@@ -317,5 +324,6 @@ def score_classes(truth: np.ndarray, probabilities: np.ndarray) -> ClassReport:
         predicted=np.bincount(bins, stated) / counts,
         observed=np.bincount(bins, happened) / counts,
         counts=counts,
+        scope=scope,
         **scores,
     )

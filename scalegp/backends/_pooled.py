@@ -61,23 +61,30 @@ class Pooled:
         pools = self.pools
         if isinstance(pools, Pools):
             places = slice(None) if rows is None else places_of(rows, pools.rows)
-            return self._given_the_rest(pools.rows.take(places), pools.labels[places])
+            return self.given_the_rest(pools.rows.take(places), pools.labels[places])
         if isinstance(pools, CellSums):
             assert rows is not None
             labels = pools.labels_of(rows.X.cpu().numpy())
             if labels.max() >= pools.count:
                 raise ValueError(NOT_TRAINING_ROWS)
-            return self._given_the_rest(rows, labels)
+            return self.given_the_rest(rows, labels)
         return self.posterior.leave_one_out(rows)
 
-    def _given_the_rest(self, own: Batch, own_pools: np.ndarray) -> tuple[Tensor, Tensor]:
-        """What the other pools say of a row's latent value, updated by the rest of its own pool."""
+    def given_the_rest(
+        self, own: Batch, own_pools: np.ndarray, left_out: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """What the other pools say of a row's latent value, updated by the rest of its own pool.
+
+        `left_out` (2, m) is the posterior's own `leave_one_out`, if that is at hand.
+        """
         prior, means = self.posterior.prior, self.posterior.training_rows
         assert means is not None
         labels = torch.from_numpy(own_pools).to(own.y.device)
         noise_of_means = prior.noise_of(means)
         if len(means.y) > prior.trend.size:
-            elsewhere, variance = self.posterior.leave_one_out(None)
+            elsewhere, variance = (
+                self.posterior.leave_one_out(None) if left_out is None else left_out
+            )
             precision = 1 / (variance - noise_of_means).clamp_min(1e-12 * variance)
         else:
             # The other pools cannot even fix the trend.

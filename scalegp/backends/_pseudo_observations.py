@@ -22,7 +22,7 @@ from scalegp.backends._base import NOT_TRAINING_ROWS, Backend, Posterior, State
 from scalegp.backends._lowrank.posterior import WeightPosterior
 from scalegp.backends._pooled import Pooled
 from scalegp.backends._problem import Prior
-from scalegp.backends._sites import Propagation, Sites
+from scalegp.backends._sites import Conditioner, Propagation, Sites
 from scalegp.likelihoods import Gaussian
 from scalegp.likelihoods._base import Likelihood
 from scalegp.likelihoods._quadrature import Normal
@@ -140,13 +140,12 @@ class PseudoObservations:
         assert left_out is not None
         if self.sites is None:
             sites, cavities = self._recovered(left_out)
-            places: slice | np.ndarray = slice(None)
         else:
             assert self.rows is not None
-            sites, cavities = self.sites, self.sites.cavities(self.functions)
             places = distinct_places_of(left_out, self.rows)
+            sites, cavities = self.sites.take(places), self.sites.cavities(self.functions, places)
         noise = float(self.posterior.prior.noise()) + sites.known_noise[:, None]
-        return Normal(cavities.mean, cavities.variance - noise).take(places)
+        return Normal(cavities.mean, cavities.variance - noise)
 
     @torch.no_grad()
     def held_out(self, data: Batch, folds: Folds, predicted: np.ndarray) -> Normal:
@@ -201,13 +200,10 @@ class PseudoObservations:
         ep = self._propagation(rows)
         if self.sites is not None:
             ep.sites = self.sites.join(self._propagation(new).sites)
-
-        def condition(sites: Sites) -> list[Pooled]:
-            return [self.functions[0].given(gaussian) for gaussian in sites.rows()]
-
+        condition = Conditioner(self.functions[0].given(ep.sites.rows()[0]))
         log_evidence = ep.settle(condition).history[-1]
         settled = replace(self, rows=rows, sites=ep.sites, log_evidence=log_evidence)
-        return replace(settled, functions=condition(ep.sites))
+        return replace(settled, functions=condition(ep.sites, is_final=True))
 
     def _with_sites_of(self, new: Batch) -> "PseudoObservations":
         """Only the new sites settle, as the earlier ones have gone into sums."""

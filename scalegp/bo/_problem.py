@@ -11,7 +11,15 @@ import numpy as np
 import pandas as pd
 
 from scalegp._table.columns import as_frame, is_table
-from scalegp.bo._parameters import Categorical, Constraint, Fidelity, Integer, Parameter, Real, as_parameter
+from scalegp.bo._parameters import (
+    Categorical,
+    Constraint,
+    Fidelity,
+    Integer,
+    Parameter,
+    Real,
+    as_parameter,
+)
 from scalegp.bo._space import Linear, Polytope, Pool, Space
 
 _SIGNS = {"min": 1, "minimize": 1, "minimise": 1, "max": -1, "maximize": -1, "maximise": -1}

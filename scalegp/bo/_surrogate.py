@@ -145,7 +145,9 @@ class _BySource(Covariance):
         return A[..., -1:]
 
 
-def _factors(space: Space, fixed: tuple[str, ...] = ()) -> tuple[list[kernels.Kernel], list[_Hyperprior]]:
+def _factors(
+    space: Space, fixed: tuple[str, ...] = ()
+) -> tuple[list[kernels.Kernel], list[_Hyperprior]]:
     """The kernel's factors, and the hyperpriors of all their length scales, in order."""
     ranges = np.flatnonzero(~space.is_category).tolist()
     categories = {

@@ -110,7 +110,7 @@ class Likelihood(BaseEstimator, ABC):
     _identity_link: ClassVar[bool] = True
     # Whether outliers are expected. The log density is then not concave in f.
     _heavy_tailed: ClassVar[bool] = False
-    # Whether backend="auto" takes SVGP's own solver for many rows in many columns, in memory.
+    # Whether backend="svgp" takes its own solver even for rows that make just one batch.
     _prefers_minibatches: ClassVar[bool] = False
     # Whether each row has an exposure.
     _takes_exposure: ClassVar[bool] = False
@@ -118,6 +118,11 @@ class Likelihood(BaseEstimator, ABC):
     _parameters: ClassVar[dict[str, Range]] = {}
     # Those that keep their given values.
     fixed: str | tuple[str, ...] = ()
+
+    @property
+    def _n_functions(self) -> int:
+        """How many latent functions it has."""
+        return 1
 
     @abstractmethod
     def _log_density(self, y: np.ndarray, f: np.ndarray, size: np.ndarray) -> np.ndarray:

@@ -41,6 +41,10 @@ class Classes(Likelihood):
     def __init__(self, n_classes: int) -> None:
         self.n_classes = n_classes
 
+    @property
+    def _n_functions(self) -> int:
+        return 1 if self.n_classes == 2 else self.n_classes
+
     def _log_density(self, y: np.ndarray, f: np.ndarray, size: np.ndarray) -> np.ndarray:
         """The probit's. The softmax has C latent values a row, and is averaged over draws."""
         return special.log_ndtr((2 * y - 1) * f)
@@ -50,16 +54,7 @@ class Classes(Likelihood):
             # The class says on which side of 0 the latent value lies, after a noise of 1.
             side = 2 * outcomes.y - 1
             return normal_tilt(0 * side, side, cavity.mean, cavity.variance + 1)
-        own = torch.nn.functional.one_hot(as_tensor(outcomes.y).long(), self.n_classes)
-        logs = _log_softmax_draws(
-            as_tensor(cavity.mean), as_tensor(cavity.variance), _PREDICTION_PAIRS
-        )
-        log_of_own = (logs * own).sum(2, keepdim=True)
-        weights, chances = log_of_own.softmax(0), logs.exp()
-        expected = (weights * chances).sum(0)
-        curvature = expected - 2 * (weights * chances**2).sum(0) + expected**2
-        value = log_of_own.logsumexp(0)[:, 0] - math.log(len(logs))
-        return Average(value.numpy(), (own - expected).numpy(), curvature.numpy())
+        return _softmax_tilt(outcomes.y.astype(int), cavity)
 
     def _pseudo_observations(self, outcomes: Outcomes, target: TargetTransform) -> Normal:
         """The sites of cavities of variance 1, at about the classes' overall shares."""
@@ -80,6 +75,23 @@ class Classes(Likelihood):
 
     def _in_words(self, noise: float) -> str:
         return "probit" if self.n_classes == 2 else "softmax"
+
+
+def _softmax_tilt(labels: np.ndarray, cavity: Normal) -> Average:
+    """The softmax is `1 / sum_c exp(f_c - f_y)`, and each difference is averaged as a logistic is.
+
+    That shrinks it by `sqrt(1 + pi / 8 * its variance)` (MacKay, 1992). Unlike draws, this keeps
+    the small chances of far classes, and costs one exponential for each class.
+    """
+    own = np.arange(len(labels)), labels
+    shrinkage = (1 + math.pi / 8 * (cavity.variance + cavity.variance[own][:, None])) ** -0.5
+    logs = special.log_softmax(shrinkage * (cavity.mean - cavity.mean[own][:, None]), 1)
+    shrinkage[own] = 0
+    pulls = np.exp(logs) * shrinkage
+    slope, curvature = -pulls, pulls * (shrinkage - pulls)
+    slope[own] = pulls.sum(1)
+    curvature[own] = np.vecdot(pulls, shrinkage) - slope[own] ** 2
+    return Average(logs[own], slope, curvature)
 
 
 def _chunks(mean: Tensor, n_pairs: int) -> list[slice]:

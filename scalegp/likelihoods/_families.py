@@ -13,6 +13,7 @@ from scalegp.likelihoods._mixture import Linked, is_count
 from scalegp.likelihoods._predictive import Cdf
 from scalegp.likelihoods._quadrature import (
     Average,
+    LogLikelihood,
     Normal,
     normal_density,
     normal_rule,
@@ -329,15 +330,37 @@ class Tweedie(Family):
         return mean ** (2 - p) / (d * (2 - p)), (2 - p) / (p - 1), d * (p - 1) * mean ** (p - 1)
 
     def _log_density(self, y: np.ndarray, f: np.ndarray, exposure: np.ndarray) -> np.ndarray:
-        # The series does not depend on the mean, so it is summed once, with the mean at y.
-        positive = np.where(y > 0, y, 1.0)
+        return self._log_series(y) + self._exponent(y, f, exposure)
+
+    def _log_series(self, y: np.ndarray) -> np.ndarray:
+        """It does not depend on the mean, so it is summed with the mean at y."""
+        log_series, positive = np.zeros(y.shape), y[y > 0]
         peak, shape, own_scale = self._lumps(positive)
         j, step = _counts_near(peak, _TWEEDIE_DENSITY_TERMS, 9)
         log_base = np.log(peak) + shape * np.log(positive / own_scale)
-        logs = j * log_base[..., None] - special.gammaln(j + 1) - special.gammaln(j * shape)
-        log_series = special.logsumexp(logs, -1) + np.log(step / positive)
-        n_lumps, _, scale = self._lumps(self._mean(f, exposure))
-        return np.where(y > 0, log_series, 0.0) - n_lumps - y / scale
+        # Most rows have the same numbers of lumps.
+        _, firsts, places = np.unique(j[:, 0] + 1j * step, return_index=True, return_inverse=True)
+        log_divisors = special.gammaln(j[firsts] + 1) + special.gammaln(j[firsts] * shape)
+        logs = j * log_base[:, None] - log_divisors[places]
+        highest = logs.max(1)
+        total = np.exp((logs - highest[:, None]).clip(-60)).sum(1)
+        log_series[y > 0] = highest + np.log(total * step / positive)
+        return log_series
+
+    def _exponent(self, y: np.ndarray, f: np.ndarray, exposure: np.ndarray) -> np.ndarray:
+        """The rest of the log density: minus the number of lumps, and y over their scale."""
+        p, d = self._value("power"), self._value("dispersion")
+        log_mean = f.clip(-150, 150) + np.log(exposure)
+        of_lumps, of_y = np.exp((2 - p) * log_mean), np.exp((1 - p) * log_mean)
+        return of_lumps / (d * (p - 2)) - y / (d * (p - 1)) * of_y
+
+    def _log_likelihood(self, outcomes: Outcomes, noise: float) -> LogLikelihood:
+        """With the series summed once, however often the quadrature moves its nodes."""
+        if outcomes.censored.any():
+            return super()._log_likelihood(outcomes, noise)
+        y, exposure = outcomes.y[:, None], outcomes.exposure[:, None]
+        log_series = self._log_series(y)
+        return lambda f: log_series + self._exponent(y, f, exposure)
 
     def _tail(self, y: np.ndarray, f: np.ndarray, exposure: np.ndarray, upper: bool) -> np.ndarray:
         n_lumps, shape, scale = self._lumps(self._mean(f, exposure))

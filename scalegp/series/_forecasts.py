@@ -10,7 +10,7 @@ import torch
 from scalegp._estimator.regressor import GPRegressor, fitted_model
 from scalegp._model import assessment
 from scalegp._model.assessment import Predicted
-from scalegp._model.cross_validation import _in_folds, _training_rows
+from scalegp._model.cross_validation import in_folds, rows_to_hold_out
 from scalegp._runtime.arguments import check_count, check_level
 from scalegp._runtime.devices import serial_blas
 from scalegp._search.local_scale import Shape
@@ -145,14 +145,14 @@ def backtest(gp: GPRegressor, horizon: Any, *, origins: int = 5) -> Report:
     starts = np.unique(
         distinct[distinct.searchsorted(distinct[-1] - leads).clip(max=len(distinct) - 2)]
     )
-    data, parts, steps = _training_rows(model, None), [], []
+    data, parts, steps = rows_to_hold_out(model, None), [], []
     for origin in starts:
         wanted = np.flatnonzero((times > origin) & (times <= origin + reach))
         if len(wanted):
             folds = Blocks((times > origin).astype(np.int64))
             hold_out = HoldOut(lambda *_, folds=folds: folds, "", "", "")
             with torch.no_grad(), serial_blas():
-                parts.append(_in_folds(model, ArrayRows.of(data.take(wanted)), hold_out).rows)
+                parts.append(in_folds(model, ArrayRows.of(data.take(wanted)), hold_out).rows)
             steps.append(np.rint((times[wanted] - origin) / step).astype(int).clip(1))
     if not parts:
         raise ValueError(f"No rows lie within {horizon!r} of an origin. Look further.")

@@ -145,11 +145,16 @@ class StatePosterior(Posterior):
         return posterior
 
     @property
+    def axis(self) -> int:
+        """The input that is the time."""
+        return self._form.axis
+
+    @property
     def _filtering(self) -> "_Filtering":
         return _Filtering(self.prior, self._form, self.jitter)
 
     def given(self, data: Batch) -> "StatePosterior":
-        return self.condition(self.prior, self._form.axis, data)
+        return self.condition(self.prior, self.axis, data)
 
     @torch.no_grad()
     def update(self, rows: Rows) -> "StatePosterior":

@@ -94,10 +94,13 @@ class VecchiaLearner(Learner):
         self._search = Search(rows, conditionals, self._watched_distances(prior))
         return self._search
 
+    def sample_size(self, prior: Prior, size: int) -> int:
+        """How many conditionals take as long as `size` do on the compiled route."""
+        is_slow = self.problem.data.X.is_cpu and self.is_slow(prior)
+        return size // self._tuning.torch_thinning if is_slow else size
+
     def _sample(self, prior: Prior, rows: Neighbourhood, size: int) -> Conditionals:
-        if rows.data.X.is_cpu and not likelihood.is_compiled(prior, rows.data):
-            size //= self._tuning.torch_thinning
-        return rows.conditionals(self._n_neighbours, size)
+        return rows.conditionals(self._n_neighbours, self.sample_size(prior, size))
 
     @torch.no_grad()
     def _watched_distances(self, prior: Prior) -> list[np.ndarray]:
@@ -112,9 +115,10 @@ class VecchiaLearner(Learner):
         pairs = zip(self._watched_distances(prior), self.search(prior).distances, strict=True)
         return any(_distortion(now, then) >= self._tuning.distortion for now, then in pairs)
 
-    def _maximise(
+    def maximise(
         self, prior: Prior, conditionals: Conditionals, max_iter: int, nats_a_row: float
     ) -> Trace:
+        """The likelihood of these conditionals, until less than `nats_a_row` is left to gain."""
         n_rows = round(conditionals.weights.sum())
         vector = prior.vector(n_rows)
         # A sample of m conditionals misplaces p numbers by p / 2m nats a row in any case.
@@ -155,7 +159,7 @@ class VecchiaLearner(Learner):
         """Fit with the neighbours as they stand, and return the objective."""
         conditionals = self.search(prior).conditionals
         tolerance = self._tuning.rough_tolerance
-        return self._maximise(prior, conditionals, _ROUGH_ITERATIONS, tolerance).history[-1]
+        return self.maximise(prior, conditionals, _ROUGH_ITERATIONS, tolerance).history[-1]
 
     def settle(self, prior: Prior) -> None:
         """Alternate between rough fits and searches until the neighbours stay."""
@@ -183,7 +187,7 @@ class VecchiaLearner(Learner):
         if prior.is_held:
             return Learned(prior, self._backend)
         self.settle(prior)
-        trace = self._maximise(
+        trace = self.maximise(
             prior, self._final_sample(prior), self._backend.max_iter, _FINAL_TOLERANCE
         )
         return Learned(prior, self._backend, trace)

@@ -185,6 +185,21 @@ def fill(formula: Formula, blocks: Blocks, lower: Any) -> None:
         row[i] += at(blocks.noise, 0)[i]
 
 
+@subroutine
+def _record(factors: Factors, first: int, results: Kriged) -> None:
+    """Write what the factors say of eight points, from `first` on."""
+    u = factors.last_row
+    last = len(u) - 1
+    n_points, n_neighbours = results.weights.shape
+    for lane in range(min(SIMD_WIDTH, n_points - first)):
+        query = first + lane
+        pivot = 1 / u[last, lane]
+        results.variance[query] = pivot * pivot
+        results.min_pivot[query] = factors.min_pivot[0, lane]
+        for i in range(n_neighbours):
+            results.weights[query, i] = -pivot * u[last - n_neighbours + i, lane]
+
+
 @compiled
 def _krige(
     formula: Formula,
@@ -195,20 +210,11 @@ def _krige(
     factors: Factors,
     results: Kriged,
 ) -> None:
-    u = factors.last_row
-    last = len(u) - 1
-    n_points, n_neighbours = neighbours.shape
-    for first in range(0, n_points, SIMD_WIDTH):
+    for first in range(0, len(neighbours), SIMD_WIDTH):
         gather(table, own, neighbours, first, blocks)
         fill(formula, blocks, factors.lower)
         factorise(factors)
-        for lane in range(min(SIMD_WIDTH, n_points - first)):
-            query = first + lane
-            pivot = 1 / u[last, lane]
-            results.variance[query] = pivot * pivot
-            results.min_pivot[query] = factors.min_pivot[0, lane]
-            for i in range(n_neighbours):
-                results.weights[query, i] = -pivot * u[last - n_neighbours + i, lane]
+        _record(factors, first, results)
 
 
 def krige(formula: Formula, table: Points, own: Points, neighbours: np.ndarray) -> Kriged:
@@ -226,6 +232,61 @@ def krige(formula: Formula, table: Points, own: Points, neighbours: np.ndarray) 
 
     in_parallel(solve, n_points, blocks_a_task(n_neighbours))
     return results
+
+
+@compiled
+def _krige_each(
+    formula: Formula,
+    table: Points,
+    noises: Any,
+    own: Points,
+    neighbours: Any,
+    blocks: Blocks,
+    filled: Any,
+    factors: Factors,
+    results: Kriged,
+) -> None:
+    lower = factors.lower
+    n_points, n_neighbours = neighbours.shape
+    n_padding = len(lower) - 1 - n_neighbours
+    for first in range(0, n_points, SIMD_WIDTH):
+        gather(table, own, neighbours, first, blocks)
+        fill(formula, blocks, filled)
+        for c in range(noises.shape[1]):
+            for i in range(len(lower)):
+                source, target = at(filled, i), at(lower, i)
+                for j in range(i + 1):
+                    target[j] = source[j]
+            for lane in range(min(SIMD_WIDTH, n_points - first)):
+                for i in range(n_neighbours):
+                    place = n_padding + i
+                    lower[place, place, lane] += noises[neighbours[first + lane, i], c]
+            factorise(factors)
+            of_one = Kriged(results.weights[c], results.variance[c], results.min_pivot[c])
+            _record(factors, first, of_one)
+
+
+def krige_each(
+    formula: Formula, table: Points, noises: np.ndarray, own: Points, neighbours: np.ndarray
+) -> Kriged:
+    """`krige` with each column of `noises` (n, C) added to the table's.
+
+    The results are (C, q, ...). The kernel's values, which are most of the work, are found once.
+    """
+    n_points, n_neighbours = neighbours.shape
+    neighbours = np.ascontiguousarray(neighbours)
+
+    def solve(part: slice) -> Kriged:
+        factors = Factors.of_at_least(n_neighbours + 1)
+        blocks, filled = Blocks.of(factors, table), simd.zeros(*factors.lower.shape[:2])
+        shape = noises.shape[1], part.stop - part.start
+        found = Kriged(np.empty((*shape, n_neighbours)), np.empty(shape), np.empty(shape))
+        some = own.take(part)
+        _krige_each(formula, table, noises, some, neighbours[part], blocks, filled, factors, found)
+        return found
+
+    parts = in_parallel(solve, n_points, blocks_a_task(n_neighbours))
+    return Kriged(*(np.concatenate(each, 1) for each in zip(*parts, strict=True)))
 
 
 def factors_of(formula: Formula, table: Points, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -128,7 +128,31 @@ class Kriging:
 
     def at(self, X: Tensor, neighbours: np.ndarray) -> Estimate:
         """At points X (q, d), from the rows `neighbours` (q, k)."""
-        weights, variance, _ = self._solve(X, neighbours)
+        return self._estimate(X, neighbours, *self._solve(X, neighbours)[:2])
+
+    def beside(self, others: Sequence["Kriging"]) -> Callable[[Tensor, np.ndarray], list[Estimate]]:
+        """`at`, for itself and for others that differ only in their rows' targets and noises."""
+        every, solver = [self, *others], self._quickest
+        if not (others and isinstance(solver, likelihood.CompiledSolver)):
+            return lambda X, neighbours: [one.at(X, neighbours) for one in every]
+        noises = torch.stack(
+            [one.prior.noise_of(one.data) + one.evidence.jitter for one in every], 1
+        )
+
+        def at_each(X: Tensor, neighbours: np.ndarray) -> list[Estimate]:
+            solved = zip(every, *solver.solve_each(X, neighbours, noises.numpy()), strict=True)
+            return [
+                one._estimate(X, neighbours, weights, variance)
+                if (min_pivot > SMALLEST_PIVOT).all()
+                else one.at(X, neighbours)
+                for one, weights, variance, min_pivot in solved
+            ]
+
+        return at_each
+
+    def _estimate(
+        self, X: Tensor, neighbours: np.ndarray, weights: Tensor, variance: Tensor
+    ) -> Estimate:
         kriged = weighted_sums(self._columns, neighbours, weights)
         missed = self.prior.trend(X) - kriged[:, :-1]
         mean = kriged[:, -1] + missed @ self.evidence.coefficients

@@ -288,6 +288,15 @@ class CompiledSolver:
         weights, variance, min_pivot = krige(self._layout.formula, table, own, neighbours)
         return Solution(*map(torch.from_numpy, (weights, variance - own.noise, min_pivot)))
 
+    def solve_each(self, X: Tensor, neighbours: np.ndarray, noises: np.ndarray) -> Solution:
+        """The same, (C, q, ...), with each column of `noises` (n, C) as the rows' whole noise."""
+        from scalegp.backends._vecchia.conditionals import Points, krige_each
+
+        table = Points(self._coordinates, np.zeros(len(noises)))
+        own = Points(self._layout.table(X), np.full(len(X), self._own_noise))
+        found = krige_each(self._layout.formula, table, noises, own, neighbours)
+        return Solution(*map(torch.from_numpy, found._replace(variance=found.variance - own.noise)))
+
     def factors(self, rows: np.ndarray, jitter: float) -> tuple[Tensor, Tensor]:
         from scalegp.backends._vecchia.conditionals import Points, factors_of
 

@@ -8,6 +8,7 @@ also needs rows that lie well apart, as does a point between clusters; thinned v
 to a cell, supply those.
 """
 
+import copy
 from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple, Protocol
@@ -32,6 +33,8 @@ _WIDEST_CELL = 3.0
 # Where several views choose the neighbours, the main one has at least this share of them.
 _MAIN_SHARE = 0.45
 _PROBED_ROWS = 200
+# This many neighbours take 0.5 GB.
+_MOST_REMEMBERED = 2**26
 
 
 def metrics_of(covariance: Covariance, by_term: bool) -> list[tuple[Metric, float]]:
@@ -122,6 +125,27 @@ class Conditionals(NamedTuple):
     blocks: np.ndarray
     weights: np.ndarray
 
+    def trimmed(self) -> "Conditionals":
+        """With only the rows in use."""
+        # The spare last entry takes -1 to itself.
+        is_used = np.zeros(len(self.data.y) + 1, bool)
+        is_used[self.blocks] = True
+        new_place = is_used.cumsum() - 1
+        new_place[-1] = -1
+        used_rows = self.data.take(np.flatnonzero(is_used[:-1]))
+        return Conditionals(used_rows, new_place[self.blocks], self.weights)
+
+    def join(self, *others: "Conditionals") -> "Conditionals":
+        """The factors of independent functions, as one likelihood."""
+        every = self, *others
+        starts = np.cumsum([0, *(len(one.data.y) for one in every[:-1])])
+        blocks = [
+            np.where(one.blocks < 0, -1, one.blocks + start)
+            for one, start in zip(every, starts, strict=True)
+        ]
+        data = self.data.join(*(one.data for one in others))
+        return Conditionals(data, np.vstack(blocks), np.hstack([one.weights for one in every]))
+
 
 def sample_ranks(n_rows: int, size: int) -> tuple[np.ndarray, np.ndarray]:
     """About `size` places in the order, and how many places each stands for.
@@ -180,6 +204,8 @@ class Neighbourhood:
         order: The place of each among the rows as they were given.
     """
 
+    _remembered: dict[tuple[str, int, bytes], np.ndarray] | None = None
+
     @torch.no_grad()
     def __init__(
         self, covariance: Covariance, data: Batch, seed: int, by_term: bool = True
@@ -204,6 +230,31 @@ class Neighbourhood:
         slots = self.in_given_order()
         for view, _ in self._views:
             view.rows = slots[view.rows]
+
+    def with_targets(self, data: Batch) -> "Neighbourhood":
+        """For rows with the same inputs, in the order given. It shares the trees."""
+        changed = copy.copy(self)
+        changed.data = data._replace(X=data.X[:, :0]).take(self.order)._replace(X=self.data.X)
+        return changed
+
+    def remembering(self) -> "Neighbourhood":
+        """A copy that searches just once for the neighbours of its own rows, as do its copies."""
+        changed = copy.copy(self)
+        changed._remembered = {} if self._remembered is None else self._remembered
+        return changed
+
+    def forget(self) -> None:
+        self._remembered = None
+
+    def _once(
+        self, kind: str, slots: np.ndarray, k: int, search: Callable[[], np.ndarray]
+    ) -> np.ndarray:
+        if self._remembered is None or self.count * k > _MOST_REMEMBERED:
+            return search()
+        key = kind, k, slots.tobytes()
+        if key not in self._remembered:
+            self._remembered[key] = search()
+        return self._remembered[key]
 
     @property
     def is_shared(self) -> bool:
@@ -303,19 +354,21 @@ class Neighbourhood:
 
     def outside(self, slots: np.ndarray, k: int, *, multiscale: bool = False) -> np.ndarray:
         """The k neighbours of each of `slots`, other than itself."""
-        return self.nearest(self.data.X[slots], k, multiscale=multiscale, skip=(slots, slots + 1))
+
+        def search() -> np.ndarray:
+            X = self.data.X[slots]
+            return self.nearest(X, k, multiscale=multiscale, skip=(slots, slots + 1))
+
+        return self._once(f"outside {multiscale}", slots, k, search)
 
     def conditionals_at(self, slots: np.ndarray, weights: np.ndarray, k: int) -> Conditionals:
         """Those rows, each with k earlier neighbours."""
-        neighbours = self.nearest(self.data.X[slots], k, before=self.tree.ranks[slots])
-        blocks = np.column_stack([neighbours, slots])
-        # Keep only the rows in use. The spare last entry takes -1 to itself.
-        is_used = np.zeros(self.count + 1, bool)
-        is_used[blocks] = True
-        new_place = is_used.cumsum() - 1
-        new_place[-1] = -1
-        used_rows = self.data.take(np.flatnonzero(is_used[:-1]))
-        return Conditionals(used_rows, new_place[blocks], weights)
+
+        def search() -> np.ndarray:
+            return self.nearest(self.data.X[slots], k, before=self.tree.ranks[slots])
+
+        blocks = np.column_stack([self._once("earlier", slots, k, search), slots])
+        return Conditionals(self.data, blocks, weights).trimmed()
 
     def conditionals(self, k: int, size: int) -> Conditionals:
         """A weighted sample of about `size` of them."""

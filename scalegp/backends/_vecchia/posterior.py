@@ -6,8 +6,9 @@ The trend's coefficients beta come from the likelihood, and so from all over the
 """
 
 import copy
+from collections.abc import Sequence
 from dataclasses import InitVar, dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -67,10 +68,10 @@ def _trend_from_every_row(prior: Prior, rows: Neighbourhood, k: int) -> TrendEst
     return from_gram(prior.trend, torch.stack(grams).sum(0), 0.0, rows.count)
 
 
-def whole_evidence(prior: Prior, rows: Neighbourhood, k: int) -> Evidence:
-    """The evidence of all the rows, and the trend."""
+def whole_evidence(prior: Prior, rows: Neighbourhood, k: int, size: int | None = None) -> Evidence:
+    """The evidence of all the rows, and the trend, from about `size` conditionals."""
     k = min(k, rows.count - 1)
-    conditionals = rows.conditionals(k, EVIDENCE_CONDITIONALS)
+    conditionals = rows.conditionals(k, size or EVIDENCE_CONDITIONALS)
     evidence = evidence_of(prior, conditionals)
     if len(conditionals.weights) == rows.count or not prior.trend.size:
         return evidence
@@ -135,6 +136,21 @@ class VecchiaPosterior(Posterior):
         changed.blend = blend
         return changed
 
+    def with_targets(self, prior: Prior, data: Batch, size: int) -> Self:
+        """Given rows with the same inputs, which keep their neighbours under this `prior`.
+
+        `size` is as for `whole_evidence`.
+        """
+        rows = self.rows.with_targets(data)
+        evidence = whole_evidence(prior, rows, self.counts.likelihood, size)
+        return replace(self, prior=prior, rows=rows, evidence=evidence)
+
+    def remembering(self) -> Self:
+        """A copy that searches just once for its rows' neighbours, whatever their targets."""
+        changed = copy.copy(self)
+        changed.rows = self.rows.remembering()
+        return changed
+
     @property
     def width(self) -> int:
         return min(self.counts.in_gaps, self.count)
@@ -142,6 +158,10 @@ class VecchiaPosterior(Posterior):
     @property
     def _n_neighbours(self) -> int:
         return min(self.counts.prediction, self.count)
+
+    @property
+    def _has_more_for_gaps(self) -> bool:
+        return self.width > self._n_neighbours or (self.multiscale and not self.rows.is_shared)
 
     def settings(self) -> dict[str, int]:
         return {
@@ -170,10 +190,7 @@ class VecchiaPosterior(Posterior):
             near = rows.nearest(
                 X, self._n_neighbours, multiscale=rows.is_shared, before=before, excluded=excluded
             )
-        has_more_for_gaps = self.width > self._n_neighbours or (
-            self.multiscale and not rows.is_shared
-        )
-        if not has_more_for_gaps:
+        if not self._has_more_for_gaps:
             return self.kriging.at(X, near), near
         if ratios is None:
             points = rows.locate(X)
@@ -229,28 +246,36 @@ class VecchiaPosterior(Posterior):
 
     def leave_one_out(self, rows: Batch | None) -> tuple[Tensor, Tensor]:
         if rows is not None:
-            return self._without_own(places_of(rows, self.rows.data))
+            mean, variance = self.without_own([], places_of(rows, self.rows.data))[..., 0]
+            return mean, variance
         # By slot, one row's neighbours are mostly the last one's, and so are still in the cache.
-        mean, variance = self._without_own(np.arange(self.count))
+        mean, variance = self.without_own([], np.arange(self.count))[..., 0]
         slots = self.rows.in_given_order()
         return mean[slots], variance[slots]
 
-    def _without_own(self, slots: np.ndarray) -> tuple[Tensor, Tensor]:
-        """Each row from its nearest others, with its share taken out of the trend's estimate."""
+    def without_own(self, others: Sequence[Self], slots: np.ndarray) -> Tensor:
+        """`leave_one_out` at some slots (q,), beside others as in `marginals_beside`: (2, q, C).
+
+        A row is predicted from its nearest others, with its share taken out of the trend.
+        """
         k = min(self._n_neighbours, self.count - 1)
-        means, variances = [], []
-        for part in spans(len(slots), chunk_rows(k, self.prior.scaling.device)):
-            held = self.rows.data.take(slots[part])
-            neighbours = self.rows.outside(slots[part], k, multiscale=self.rows.is_shared)
-            estimate = self.kriging.at(held.X, neighbours)
-            of_trend = estimate.trend_root.square().sum(1)
-            given_trend = (estimate.variance - of_trend).clamp_min(0)
-            variance = given_trend + self.prior.noise_of(held) + self.jitter
-            # As in regression, where `of_trend / variance` is the row's leverage.
-            shrinkage = (1 - of_trend / variance).nan_to_num(1).clamp_min(1e-9)
-            means.append(held.y - (held.y - estimate.mean) / shrinkage)
-            variances.append(variance / shrinkage)
-        return torch.cat(means), torch.cat(variances)
+        at_each, every = self.kriging.beside([one.kriging for one in others]), [self, *others]
+        moments = []
+        for part in spans(len(slots), chunk_rows(k * len(every), self.prior.scaling.device)):
+            some = slots[part]
+            neighbours = self.rows.outside(some, k, multiscale=self.rows.is_shared)
+            each = zip(every, at_each(self.rows.data.X[some], neighbours), strict=True)
+            moments.append(torch.stack([one._observed(some, found) for one, found in each], -1))
+        return torch.cat(moments, 1)
+
+    def _observed(self, slots: np.ndarray, estimate: Estimate) -> Tensor:
+        held = self.rows.data.take(slots)
+        of_trend = estimate.trend_root.square().sum(1)
+        given_trend = (estimate.variance - of_trend).clamp_min(0)
+        variance = given_trend + self.prior.noise_of(held) + self.jitter
+        # As in regression, where `of_trend / variance` is the row's leverage.
+        shrinkage = (1 - of_trend / variance).nan_to_num(1).clamp_min(1e-9)
+        return torch.stack([held.y - (held.y - estimate.mean) / shrinkage, variance / shrinkage])
 
     def held_out(self, data: Batch, folds: Folds, predicted: np.ndarray) -> tuple[Tensor, Tensor]:
         def estimator(X: Tensor, excluded: OwnExclusions) -> Estimate:
@@ -336,6 +361,19 @@ class VecchiaPosterior(Posterior):
     def marginals(self, X: Tensor) -> tuple[Tensor, Tensor]:
         mean, variance = self._moments(X.reshape(-1, X.shape[-1]))
         return mean.reshape(X.shape[:-1]), variance.reshape(X.shape[:-1])
+
+    def marginals_beside(self, others: Sequence[Self], X: Tensor) -> tuple[Tensor, Tensor]:
+        """They have the same inputs, and so share the neighbours and the kernel's values."""
+        if not others or self._has_more_for_gaps or self._blends or X.requires_grad:
+            return super().marginals_beside(others, X)
+        at_each, k = self.kriging.beside([one.kriging for one in others]), self._n_neighbours
+        moments = []
+        for part in spans(len(X), chunk_rows(k * len(others), X.device)):
+            neighbours = self.rows.nearest(X[part], k, multiscale=self.rows.is_shared)
+            each = at_each(X[part], neighbours)
+            moments.append(torch.stack([torch.stack(one[:2]) for one in each], -1))
+        mean, variance = torch.cat(moments, 1)
+        return mean, variance.clamp_min(0)
 
     def joint(self, X: Tensor) -> tuple[Tensor, Tensor]:
         points = X.reshape(-1, X.shape[-1])
