@@ -324,7 +324,8 @@ def choose_points(
             )
         is_shared = over is None and len(listed) == len(X) == len(rings.far)
         gains = _Gains(points.take(listed), at[listed], rings, is_shared)
-        chosen, removed = [], []
+        chosen: list[int] = []
+        removed = []
         for _ in range(count):
             each = gains()
             merits = each / costs[listed]

@@ -31,7 +31,7 @@ def _std_map(gp: columns.Model, grid: Grid) -> tuple[Any, np.ndarray]:
         places = sum(map(len, parts)) + np.arange(len(cells.X))
         parts.append(cells.X)
         if isinstance(gp, GPClassifier):
-            return [1 - gp.predict_proba(cells).max(1), places]
+            return [1 - gp.predict_proba(cells).max(1), places]  # type: ignore[arg-type]
         return [gp.predict(cells, True, latent=True)[1], places]  # type: ignore[arg-type]
 
     target = columns.schema_of(gp).target_name or "y"

@@ -39,6 +39,7 @@ from scalegp.backends._problem import Problem
 from scalegp.backends._vecchia.kriging import Kriging, weighted_sums
 from scalegp.backends._vecchia.likelihood import evidence_of
 from scalegp.kernels import Matern
+from scalegp.kernels._inspection import scaled
 
 # With no more columns, the rows are dense enough for the evidence, and the usual search serves.
 _FEW_COLUMNS = 3
@@ -302,5 +303,7 @@ def search_for_classes(
     found = search(problem, _for_classes(steps), None, backend, effort, ClassJudge)
     if not isinstance(model := found.model, _Held):
         return found
-    main = model.changed_main(nu=max(model.main.nu, _LATENT_SMOOTHNESS), variance=_LATENT_VARIANCE)
+    factor = _LATENT_VARIANCE / model.main.variance
+    model = replace(model, terms={name: scaled(term, factor) for name, term in model.terms.items()})
+    main = model.changed_main(nu=max(model.main.nu, _LATENT_SMOOTHNESS))
     return replace(found, model=model.with_main(main))

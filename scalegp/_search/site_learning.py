@@ -6,11 +6,13 @@ and otherwise takes a few neighbours, whatever the model's backend.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any, cast
 
 import numpy as np
+from sklearn.base import clone
 
 from scalegp._numerics.optimize import Trace, lbfgs
 from scalegp._numerics.parameters import BoundReached, ParameterVector, as_tensor
@@ -258,13 +260,25 @@ def _alternate(problem: Problem, observed: Batch, quick: Backend, tick: Tick) ->
     return Hyperparameters(held.kernel, noise, ep.likelihood, choices, bounds, converged)
 
 
+def _descend(loss: Callable[[int], float], best: int) -> tuple[int, float]:
+    """The best whole number downhill of a start, and the lowest point of a parabola round it."""
+    way = 1 if loss(best + 1) < loss(best) else -1
+    while abs(best) < _MOST_STEPS and loss(best + way) < _CLEARLY_LOWER * loss(best):
+        best += way
+    if abs(best) >= _MOST_STEPS:
+        return best, best
+    below, here, above = (loss(best + step) for step in (-1, 0, 1))
+    shift = (below - above) / max(below + above - 2 * here, 1e-12)
+    return best, best + float(np.clip(shift, -1, 1)) / 2
+
+
 def _for_several_classes(
     problem: Problem, observed: Batch, quick: Backend, tick: Tick
 ) -> Hyperparameters:
-    """A chosen kernel, with its variance set by the leave-one-out log loss at its best temperature.
+    """A chosen kernel, with its variance and smoothness set by the leave-one-out log loss.
 
-    The sites ignore how the functions depend on each other, and their evidence falls far short of
-    the variance that best tells apart classes that hardly overlap.
+    That is taken at its best temperature. The sites ignore how the functions depend on each other,
+    and their evidence falls far short of the variance that best tells apart distinct classes.
     """
     labels = observed.y.cpu().numpy().astype(int)
     fresh = partial(Propagation, observed, problem.scaling.target, problem.likelihood, 0.0)
@@ -272,9 +286,13 @@ def _for_several_classes(
     prior = with_every_column(problem.bind(problem.kernel), problem).with_noise(0.0)
     like = Conditioner(_first_function(problem, prior, fresh().sites, quick)).like
 
+    settings = prior.kernel.get_params()
+    smooth = [name for name in settings if name.endswith("nu") and settings[name] > 0.5]
+    rough = clone(prior.kernel).set_params(**dict.fromkeys(smooth, 0.5))
+
     @cache
-    def loss(power: int) -> float:
-        ep, kernel = fresh(), scaled(prior.kernel, _FACTOR**power)
+    def loss(is_rough: bool, power: int) -> float:
+        ep, kernel = fresh(), scaled(rough if is_rough else prior.kernel, _FACTOR**power)
         condition = Conditioner(like, Prior.held(kernel, 0.0, prior.trend, prior.scaling))
         for _ in range(_SWEEPS_A_TRIAL):
             ep.sweep(cavity := ep.sites.cavities(condition(ep.sites)))
@@ -283,16 +301,13 @@ def _for_several_classes(
         logs = log_tempered(probabilities, best_temperature(labels, probabilities))
         return -float(logs[np.arange(len(labels)), labels].clip(_LEAST_LOG).mean())
 
-    best = 0
-    way = 1 if loss(1) < loss(0) else -1
-    while abs(best) < _MOST_STEPS and loss(best + way) < _CLEARLY_LOWER * loss(best):
-        best += way
-    power = float(best)
-    if abs(best) < _MOST_STEPS:
-        # The lowest point of a parabola, within half a step.
-        below, here, above = (loss(best + step) for step in (-1, 0, 1))
-        power += float(np.clip((below - above) / max(below + above - 2 * here, 1e-12), -1, 1)) / 2
-    kernel = scaled(prior.kernel, _FACTOR**power)
+    best, power = _descend(partial(loss, False), 0)
+    kernel = prior.kernel
+    # Indicators are rough whatever their latent functions are, so the search could not tell. A
+    # rough function changes as fast between near rows with less variance.
+    if smooth and min(loss(True, best - 1), loss(True, best)) < loss(False, best):
+        kernel, (_, power) = rough, _descend(partial(loss, True), best - 1)
+    kernel = scaled(kernel, _FACTOR**power)
     return Hyperparameters(kernel, 0.0, problem.likelihood, [], [], converged=True)
 
 
