@@ -280,11 +280,14 @@ class Acquisition:
             total += _log_chance_within(
                 (least - slack - mean) / std, (greatest + slack - mean) / std
             )
-        if self.working is not None:
-            mean, std = self.working.surrogate.moments(U)
-            spread = np.sqrt(std**2 + self.working.surrogate.noise)
-            total += _AVERSION * log_ndtr((mean - self.working.scale.gains(np.zeros(1))) / spread)
-        return total
+        return total + _AVERSION * self.log_working(U)
+
+    def log_working(self, U: np.ndarray) -> np.ndarray:
+        if self.working is None:
+            return np.zeros(len(U))
+        mean, std = self.working.surrogate.moments(U)
+        spread = np.sqrt(std**2 + self.working.surrogate.noise)
+        return log_ndtr((mean - self.working.scale.gains(np.zeros(1))) / spread)
 
     def __call__(self, U: np.ndarray) -> np.ndarray:
         values = np.empty(len(U))

@@ -30,6 +30,8 @@ _ALL_BUT_TRIED = 1e-5
 _LEAST_PROMISE = 1e-3
 _NEAR = 0.02
 _CROWD = 2
+# The least chance of working at which a run is made for the sake of next to nothing.
+_WORTH_THE_RISK = 0.6
 # Judgement. After so many runs, one more far from the others is unlikely to find anything. On
 # 100,000 noisy rows of Hartmann-6, exploring raised a batch's mean value from -3.15 to -2.25.
 _WELL_EXPLORED = 1000
@@ -159,7 +161,9 @@ def _has_converged(
     promise = float(acquisition(point)[0]) / len(acquisition.objectives)
     if promise > math.log(_LEAST_PROMISE) or not len(acquisition.feasible):
         return False
-    if (acquisition.gains(point) > acquisition.gains(acquisition.leaders(1))).any(1).all():
+    is_ahead = (acquisition.gains(point) > acquisition.gains(acquisition.leaders(1))).any(1).all()
+    # At the edge of a region that fails, there is always a better point just beyond.
+    if is_ahead and acquisition.log_working(point)[0] > math.log(_WORTH_THE_RISK):
         return False
     is_crowded = int(np.count_nonzero(distances < _NEAR)) >= _CROWD
     return is_crowded or promise < 3 * math.log(_LEAST_PROMISE)
