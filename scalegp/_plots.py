@@ -392,3 +392,27 @@ def plot_series(
             ax.set_xlim(top.get_xlim())
     figure.axes[-1].set_xlabel(literal(times.name) + ", in days" * (times.dtype.kind == "m"))
     return figure
+
+
+def plot_effects(effects: list[Any], shares: np.ndarray, target: str) -> Figure:
+    """A panel for each DataFrame of a `mean` and a `std`, with its 95% band, all on one scale."""
+    figure, axes = panels(len(effects), (3.8, 3.0))
+    for ax, effect, share in zip(axes, effects, shares, strict=True):
+        x, mean, reach = effect.index, effect["mean"], 1.96 * effect["std"]
+        if x.dtype.kind in "fmM":
+            x = x / np.timedelta64(1, "D") if x.dtype.kind == "m" else x
+            ax.fill_between(x, mean - reach, mean + reach, alpha=0.25, linewidth=0)
+            ax.plot(x, mean)
+            if x.dtype.kind == "M":
+                ax.xaxis.set_major_formatter(ConciseDateFormatter(ax.xaxis.get_major_locator()))
+        else:
+            order = np.argsort(mean.to_numpy())
+            ax.errorbar(range(len(x)), mean.iloc[order], reach.iloc[order], fmt="o", markersize=4)
+            labels = [literal(level or "(missing)") for level in x[order]]
+            step = math.ceil(len(x) / 20)
+            ax.set_xticks(range(0, len(x), step), labels[::step], rotation=60, ha="right")
+        ax.set(title=f"{literal(effect.index.name)}: {share:.0%}", ylabel=literal(target))
+        if ax is not axes[0]:
+            ax.sharey(axes[0])
+    axes[0].autoscale(axis="y")
+    return figure

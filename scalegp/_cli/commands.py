@@ -171,6 +171,7 @@ def fit(
             help="gaussian, student_t, poisson, negative_binomial, binomial, gamma or tweedie.",
         ),
     ] = "gaussian",
+    error_bars: Annotated[str, Option(metavar="KIND", help="auto, local or uniform.")] = "auto",
     noise_var: NoiseVar = None,
     exposure: Exposure = None,
     censored: Censored = None,
@@ -202,6 +203,9 @@ def predict(
     exceed: Annotated[
         float | None, Option(metavar="Y", help="Add the chance of a value above this.")
     ] = None,
+    latent: Annotated[
+        bool, Option("--latent", help="Describe the function itself, without the noise.")
+    ] = False,
     prefix: Annotated[str, Option(metavar="TEXT", help="Starts the new columns' names.")] = "",
     inputs: Inputs = None,
     noise_var: NoiseVar = None,
@@ -213,6 +217,18 @@ def predict(
 ) -> None:
     """Copy a table, adding mean, std, lower and upper; or the class and its probabilities."""
     _run("predicting.predict", locals())
+
+
+@app.command()
+def summary(model: Model) -> None:
+    """Say what a model found, and how much each input matters."""
+    _run("models.summary", locals())
+
+
+@app.command()
+def export(model: Model, output: Annotated[Path, _output("A .onnx file.")]) -> None:
+    """Write a model as ONNX, to predict without scalegp."""
+    _run("models.export", locals())
 
 
 @app.command()

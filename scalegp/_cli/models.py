@@ -1,4 +1,4 @@
-"""`scalegp fit`, `evaluate`, `validate` and `calibrate`, whose arguments are in `commands`."""
+"""The commands that make, score and export a model. Their arguments are in `commands`."""
 
 import json
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ from scalegp._cli.columns import (
 from scalegp._cli.outputs import check_model_name, check_output
 from scalegp._cli.reading import open_table
 from scalegp._cli.table import Dialect, note
-from scalegp._estimator.arguments import check_mean, check_transform
+from scalegp._estimator.arguments import check_error_bars, check_mean, check_transform
 from scalegp._estimator.classifier import GPClassifier
 from scalegp._estimator.regressor import GPRegressor
 from scalegp._model.fitted import FittedModel
@@ -58,8 +58,11 @@ def _transform(text: str) -> str | float:
     return text.casefold()
 
 
-def _regressor(observed: Observed, likelihood_name: str, transform: str | None) -> GPRegressor:
+def _regressor(
+    observed: Observed, likelihood_name: str, transform: str | None, error_bars: str
+) -> GPRegressor:
     likelihood = resolve_likelihood(likelihood_name)
+    check_error_bars(error_bars, None, likelihood)
     likelihood._check_noise(None, "noise_var" in observed.extras)
     transforms = (
         [_transform(text) for text in columns.split_names(transform)] if transform else [None]
@@ -67,14 +70,14 @@ def _regressor(observed: Observed, likelihood_name: str, transform: str | None) 
     for one in transforms:
         check_transform(one, likelihood)
     chosen = transforms[0] if len(transforms) == 1 else transforms
-    return GPRegressor(likelihood=likelihood_name, transform=chosen)
+    return GPRegressor(likelihood=likelihood_name, transform=chosen, error_bars=error_bars)
 
 
 def _classifier(observed: Observed, *for_amounts: Any) -> GPClassifier:
     if any(for_amounts) or len(observed.names) > 1:
         raise ValueError(
             "--classify takes one target, and no --likelihood, --transform, --noise-var, "
-            "--exposure or --censored."
+            "--exposure, --censored or --error-bars."
         )
     return GPClassifier()
 
@@ -87,6 +90,7 @@ def fit(
     kernel: str | None,
     likelihood: str,
     transform: str | None,
+    error_bars: str,
     trend: str | None,
     categorical: str | None,
     time: str | None,
@@ -114,9 +118,9 @@ def fit(
     observed = Observed(columns.targets(opened, target), extras, classify)
     gp: GPRegressor | GPClassifier
     if classify:
-        gp = _classifier(observed, likelihood != "gaussian", transform)
+        gp = _classifier(observed, likelihood != "gaussian", transform, error_bars != "auto")
     else:
-        gp = _regressor(observed, likelihood, transform)
+        gp = _regressor(observed, likelihood, transform, error_bars)
     output_columns = [opened.find(name) for name in observed.names]
     named = [opened.find(name) for name in [*sloped, *labelled, *filter(None, [time])]]
     found = list(map(opened.find, asked)) or columns.default_inputs(opened, output_columns, named)
@@ -142,6 +146,19 @@ def fit(
         gp.calibrate()
     gp.save(output)
     print(gp.summary())
+    note(f"Wrote {output}.")
+
+
+def summary(model: Path) -> None:
+    print(load_model(model).summary())
+
+
+def export(model: Path, output: Path) -> None:
+    check_output(output, model)
+    gp = load_model(model)
+    if isinstance(gp, GPClassifier):
+        raise ValueError("Only a regressor can be exported. Serve a classifier's own file.")
+    gp.export(output)
     note(f"Wrote {output}.")
 
 

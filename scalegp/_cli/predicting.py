@@ -26,8 +26,8 @@ _PLAIN_NUMBER = r"^(-?(0|[1-9]\d{{0,10}})([{mark}]\d+)?)?$"
 Answer = Callable[..., list[np.ndarray]]
 
 
-def _of_amounts(gp: GPRegressor, level: float, exceed: float | None) -> tuple[pa.Schema, Answer]:
-    statistics = Statistics(gp, level=level, exceed=exceed)
+def _of_amounts(gp: GPRegressor, **asked: Any) -> tuple[pa.Schema, Answer]:
+    statistics = Statistics(gp, **asked)
     names = statistics.names
     if outputs := gp._output_names():
         names = [f"{name}_{output}" for output in outputs for name in names]
@@ -39,9 +39,9 @@ def _of_amounts(gp: GPRegressor, level: float, exceed: float | None) -> tuple[pa
     return pa.schema((name, pa.float64()) for name in names), answer
 
 
-def _of_classes(gp: GPClassifier, exceed: float | None) -> tuple[pa.Schema, Answer]:
-    if exceed is not None:
-        raise ValueError("A classifier gives probabilities, so takes no --exceed.")
+def _of_classes(gp: GPClassifier, exceed: float | None, latent: bool) -> tuple[pa.Schema, Answer]:
+    if exceed is not None or latent:
+        raise ValueError("A classifier gives probabilities, so takes no --exceed or --latent.")
 
     def answer(X: Any, **extras: np.ndarray) -> list[np.ndarray]:
         if extras:
@@ -66,6 +66,7 @@ def predict(
     output: Path | None,
     level: float,
     exceed: float | None,
+    latent: bool,
     prefix: str,
     inputs: str | None,
     dialect: Dialect,
@@ -75,13 +76,13 @@ def predict(
     check_table_name(output)
     gp = columns.load_model(model)
     extras = columns.take_extras(named)
-    if columns.schema_of(gp).exposure_name and "exposure" not in extras:
+    if columns.schema_of(gp).exposure_name and "exposure" not in extras and not latent:
         note("Predicting for an exposure of 1. For each row's own, add --exposure.")
     input_names = columns.inputs_for(gp, inputs)
     if isinstance(gp, GPClassifier):
-        new, answer = _of_classes(gp, exceed)
+        new, answer = _of_classes(gp, exceed, latent)
     else:
-        new, answer = _of_amounts(gp, level, exceed)
+        new, answer = _of_amounts(gp, level=level, exceed=exceed, latent=latent)
     added = [field.with_name(prefix + field.name) for field in new]
     ending = output and output.suffix.lower()
 

@@ -18,6 +18,7 @@ from scalegp._estimator.arguments import (
     check_mean,
     check_restarts,
 )
+from scalegp._model.explaining import importances
 from scalegp._model.fitted import FittedModel
 from scalegp._model.preparation import Settings, encoded
 from scalegp._model.state import state_of
@@ -193,6 +194,17 @@ class GPModel(BaseEstimator, ABC):
             model, more = fit_model(schema, raw, settings, self._open_checkpoint(settings, raw))
         self._hold_new_fit(model)
         return found + more
+
+    @property
+    def feature_importances_(self) -> np.ndarray:
+        """Each column's share (d,) of the variance of the predictions, computed on first use.
+
+        These are Shapley effects. They add up to 1, and correlated columns share their credit.
+        """
+        model = self._record()
+        if isinstance(model, SeveralOutputs):
+            raise AttributeError(*several.refusal("feature_importances_").args)
+        return importances(model)
 
     def summary(self) -> str:
         """What the fit found, what it chose and why, as text."""

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 import torch
 from numpy.typing import ArrayLike
 from sklearn.base import RegressorMixin, clone
@@ -26,7 +27,9 @@ from scalegp._estimator.arguments import (
 )
 from scalegp._estimator.base import GPModel
 from scalegp._estimator.distribution import Distribution
-from scalegp._model import assessment, sampling
+from scalegp._model import assessment, explaining, sampling
+from scalegp._model.export import export
+from scalegp._model.fit_warnings import copies_warnings
 from scalegp._model.fitted import FittedModel
 from scalegp._model.preparation import Settings
 from scalegp._outputs.training import encoded_table, fit_outputs
@@ -40,6 +43,7 @@ from scalegp._table.dask_rows import PERSIST, as_dask_array, is_dask, unordered_
 from scalegp._table.opening import are_several, dask_cells, name_of, training_rows
 from scalegp._table.rows import Extras, Rows
 from scalegp._table.schema import Schema
+from scalegp._table.weights import WHOLE_WEIGHTS, weighted
 from scalegp.backends._base import Backend
 from scalegp.likelihoods._base import Likelihood
 from scalegp.sources import Parquet
@@ -215,6 +219,7 @@ class GPRegressor(RegressorMixin, GPModel):
         noise_var: Any = None,
         exposure: Any = None,
         censored: Any = None,
+        sample_weight: Any = None,
     ) -> Self:
         """Learn from inputs (n, d) and targets (n,). A failed fit leaves the model as it was.
 
@@ -228,10 +233,19 @@ class GPRegressor(RegressorMixin, GPModel):
             exposure: For each row, what multiplies its rate, or a binomial's number of trials.
             censored: For each row, -1 if its true value is at most y, 0 if it is y, and 1 if it is
                 at least y.
+            sample_weight: For each row (n,), how many times it counts; 0 leaves it out. Whole
+                weights repeat rows. If any is not whole, they divide the rows' noise instead.
         """
         fit = self._fit_outputs if are_several(y) else self._fit_quietly
         extras = given_extras(noise_var=noise_var, exposure=exposure, censored=censored)
-        for warning in fit(X, y, extras):
+        found = fit(*weighted(X, y, extras, sample_weight))
+        if (
+            sample_weight is not None
+            and self.noise is None
+            and isinstance(self._model, FittedModel)
+        ):
+            found += map(UserWarning, copies_warnings(self._model, on_host(sample_weight)))
+        for warning in found:
             warnings.warn(warning, stacklevel=2)
         return self
 
@@ -276,6 +290,8 @@ class GPRegressor(RegressorMixin, GPModel):
     def _fit_outputs(self, *data: Any) -> list[Warning]:
         """`_fit_quietly`, for a y of several columns."""
         X, y, extras = data
+        if "noise_share" in extras:
+            raise ValueError(WHOLE_WEIGHTS)
         resolve_likelihood(self.likelihood)._check_extras(extras)
         with own_settings():
             shared = self._settings(None)
@@ -409,6 +425,33 @@ class GPRegressor(RegressorMixin, GPModel):
         (q, t, d).
         """
         return self._answers().gradient(X, given_extras(exposure=exposure), latent)
+
+    def effects(self, column: int | str) -> pd.DataFrame:
+        """The mean prediction as one column, given by name or position, runs over its values.
+
+        The result is indexed by those. `mean` is the average over training rows that are all given
+        that value, and `std` is the uncertainty of that average. Both are in y's units.
+        """
+        return explaining.effects(self._fitted("effects"), column)
+
+    def plot_effects(self, columns: Sequence[int | str] | None = None) -> Any:
+        """A figure of the `effects` of these columns; by default, of the nine that matter most."""
+        from scalegp._plots import plot_effects
+
+        schema, shares = self._fitted("effects").schema, self.feature_importances_
+        listed = np.argsort(-shares, kind="stable")[:9] if columns is None else columns
+        listed = [listed] if isinstance(listed, int | str) else listed
+        places = [schema.position(column, "columns") for column in listed]
+        return plot_effects([*map(self.effects, places)], shares[places], schema.target_name or "y")
+
+    def export(self, path: PathLike) -> None:
+        """Write an ONNX file that gives `predict(X, return_std=True)`. It needs the extra `onnx`.
+
+        Its input is `X` (q, d) in float64, and its outputs are `mean` and `std` (q,). A category
+        goes in as its level's position and a date as days since 1970, as its metadata says. The
+        backend must be the exact one, one with inducing points, or RFF.
+        """
+        export(self._fitted("export"), path)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, *, exposure: Any = None) -> float:
         """The coefficient of determination, R^2, of the mean; averaged over several outputs.

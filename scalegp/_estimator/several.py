@@ -60,6 +60,9 @@ _REASONS = {
     "diagnose": "it compares refits of one kernel, which do not say how the outputs mix",
     "thompson": "a draw of several outputs has no lowest point",
     "fill": "a raster holds one",
+    "feature_importances_": "each has shares of its own",
+    "effects": "each has effects of its own",
+    "export": "the file has one mean and one std",
 }
 
 

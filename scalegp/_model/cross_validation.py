@@ -54,11 +54,15 @@ def _in_user_units(model: FittedModel, rows: Batch, latent: Normal) -> Predicted
     if model.warp is not None and model.unasked is None:
         # For the user, a 0 is an exact value.
         censored = censored * (y > 0)
+    variance = latent.variance.clip(0) * model.target.variance_unit
+    if rows.noise_share is not None:
+        # A weighted row is scored with its own noise, while a prediction adds the model's.
+        variance = variance + (rows.noise_share.cpu().numpy() - 1) * model.noise
     return Predicted(
         model.scaling.decode(rows.X).cpu().numpy(),
         *outcomes._replace(y=y, censored=censored),
         mean=model.target.inverse(latent.mean),
-        variance=latent.variance.clip(0) * model.target.variance_unit,
+        variance=variance,
     ).of_training(model)
 
 

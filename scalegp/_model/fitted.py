@@ -16,6 +16,7 @@ from scalegp._runtime.devices import serial_blas
 from scalegp._runtime.memory import chunk_rows, require_matrix, spans
 from scalegp._runtime.progress import Progress
 from scalegp._search.local_scale import LocalScale, Shape, Usable
+from scalegp._table.copula import Copula
 from scalegp._table.encoding import N_STAND_INS, Gaps
 from scalegp._table.opening import new_rows, rows_as_fitted
 from scalegp._table.rows import Batch, Extras, Rows
@@ -37,6 +38,8 @@ from scalegp.likelihoods._unasked import FunctionPredictive, with_known_noise
 
 # Up to this many points, torch's overhead would be most of a prediction's time.
 _FEW_POINTS = 4
+_BACKGROUND_ROWS = 2000
+_MADE_UP_ROWS = 400
 
 
 def require_finite(*results: np.ndarray) -> None:
@@ -123,7 +126,7 @@ class FitRecord:
         history: The objective after each iteration, on the scale of the log evidence of y.
         choices: What it chose and why, in sentences.
         advice: A transform or a likelihood that would suit y better.
-        importance: Of each column, in a saved model that has no rows to measure it on.
+        background: That of a saved model that holds no rows.
         search: The lines of a table of what the search tried.
     """
 
@@ -131,8 +134,13 @@ class FitRecord:
     history: np.ndarray
     choices: list[str]
     advice: str | None = None
-    importance: np.ndarray | None = None
+    background: np.ndarray | None = None
     search: tuple[str, ...] = ()
+
+    @classmethod
+    def restore(cls, state: dict[str, Any]) -> "FitRecord":
+        """From `asdict`. Earlier files also hold importances of another kind."""
+        return cls(**{name: value for name, value in state.items() if name != "importance"})
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -171,7 +179,7 @@ class FittedModel:
         """Like a model file, a pickle holds rows only if the backend needs them."""
         pseudo = self.pseudo if self.pseudo.keeps_rows else replace(self.pseudo, rows=None)
         watch = self.watch and replace(self.watch, recent=None)
-        return vars(self) | {"pseudo": pseudo, "watch": watch}
+        return vars(self) | {"pseudo": pseudo, "watch": watch, "record": self.saved_record}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "FittedModel":
         return self
@@ -281,6 +289,22 @@ class FittedModel:
         """The features (n, D) of about `count` training rows from all over, if any are kept."""
         rows = self.pseudo.some_rows(count)
         return None if rows is None else self.scaling.decode(rows.X).cpu().numpy()
+
+    @property
+    def background(self) -> np.ndarray | None:
+        """Features (n, D) to explain it by: training rows, or made-up ones if it saves none."""
+        rows, rng = self.pseudo.kept_rows, np.random.default_rng(0)
+        if rows is None:
+            return self.record.background
+        chosen = rng.choice(len(rows.y), min(len(rows.y), _BACKGROUND_ROWS), replace=False)
+        X = self.scaling.exactly_decoded(rows.X[chosen]).cpu().numpy()
+        if self.pseudo.keeps_rows:
+            return X
+        return Copula(X, self.schema.owners, rng).draws(_MADE_UP_ROWS, rng)
+
+    @property
+    def saved_record(self) -> FitRecord:
+        return replace(self.record, background=None if self.pseudo.keeps_rows else self.background)
 
     def has_gaps(self, X: np.ndarray) -> bool:
         return self.schema.takes_gaps and bool(np.isnan(X).any())

@@ -1,6 +1,6 @@
 """A `FittedModel` as the named contents of a model file. `docs/file-format.md` lists them."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -9,7 +9,6 @@ from torch import Tensor
 from scalegp._model.fitted import FitRecord, FittedModel
 from scalegp._model.preparation import with_features
 from scalegp._model.staleness import Watch
-from scalegp._model.summary import importance
 from scalegp._runtime.devices import CPU
 from scalegp._search.local_scale import LocalScale
 from scalegp._table.encoding import Gaps
@@ -23,10 +22,6 @@ from scalegp.backends._pseudo_observations import PseudoObservations
 
 def state_of(model: FittedModel) -> dict[str, Any]:
     prior = model.prior
-    record = model.record
-    if model.pseudo.sample is not None:
-        # The file will hold no rows on which to measure it.
-        record = replace(record, importance=importance(model))
     return {
         "schema": asdict(model.schema),
         "inputs": {"centre": model.scaling.centre, "scale": model.scaling.scale},
@@ -38,7 +33,7 @@ def state_of(model: FittedModel) -> dict[str, Any]:
         "backend": model.backend,
         "pseudo": model.pseudo.state(),
         "extent": asdict(model.extent),
-        "record": asdict(record),
+        "record": asdict(model.saved_record),
         "mean_noise_var": model.mean_noise_var,
         "has_exposure": model.has_exposure,
         "calibration": None if model.calibration is None else asdict(model.calibration),
@@ -76,7 +71,7 @@ def model_from(state: dict[str, Any], device: torch.device) -> FittedModel:
         ),
         backend=backend,
         extent=Extent(**state["extent"]),
-        record=FitRecord(**state["record"]),
+        record=FitRecord.restore(state["record"]),
         mean_noise_var=state["mean_noise_var"],
         has_exposure=state["has_exposure"],
         calibration=None if calibration is None else Calibration(**calibration),

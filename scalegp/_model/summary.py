@@ -4,6 +4,7 @@ import textwrap
 
 import numpy as np
 
+from scalegp._model.explaining import importances
 from scalegp._model.fitted import FittedModel
 from scalegp._table.columns import NO_LABEL
 from scalegp._table.schema import Schema
@@ -11,45 +12,9 @@ from scalegp._validation.calibration import Calibration
 from scalegp.backends._base import Backend
 from scalegp.kernels._inspection import in_one_line, short
 
-# So many predictions are made in all, from at least and at most so many rows.
-_PREDICTIONS = 6000
-_ROWS = (100, 500)
 _KINDS = {"number": "a number", "duration": "a duration, in days", "time": "a time, in days"}
 _LABEL_WIDTH = 14
 _MOST_LISTED = 12
-
-
-def importance(model: FittedModel) -> np.ndarray | None:
-    """For each column (d,), the share of the latent mean's variance that it takes part in.
-
-    This is Sobol's total index, by Jansen's (1999) estimate on shuffled training rows. With
-    interactions or correlated columns, the shares need not add up to 1. It is None for a plain
-    array, and for a model that has neither rows nor a record of it.
-    """
-    schema, rows = model.schema, model.pseudo.kept_rows
-    if rows is None or not (schema.names or schema.encoding):
-        return model.record.importance
-    n_rows = int(np.clip(_PREDICTIONS // schema.n_columns, *_ROWS))
-    chosen = np.random.default_rng(0).permutation(len(rows.y))[:n_rows]
-    X = model.scaling.exactly_decoded(rows.X[chosen]).cpu().numpy()
-    others = np.roll(X, 1, axis=0)
-    owners = np.array([feature.column for feature in schema.features])
-
-    def means(X: np.ndarray) -> np.ndarray:
-        if schema.classes is None:
-            return model.latent_mean(X)
-        return model.in_chunks(lambda points: model.pseudo.latent_marginals(points)[0], X)
-
-    unshuffled = means(X)
-    # Shuffling every column at once moves the means by this much, which is twice their variance.
-    total = np.square(unshuffled - np.roll(unshuffled, 1, axis=0)).sum()
-    moves = [
-        np.square(means(np.where(owners == column, others, X)) - unshuffled).sum()
-        for column in range(schema.n_columns)
-    ]
-    # Shuffling one of two related columns leads away from the rows, where the mean may vary more.
-    total = max(total, *moves)
-    return np.array(moves) / total if total > 0 else np.zeros(len(moves))
 
 
 def _reading(schema: Schema, place: int) -> str:
@@ -127,9 +92,11 @@ def _observations(model: FittedModel, mean: object) -> list[tuple[str, str]]:
 
 def summarise(model: FittedModel, mean: object) -> str:
     """`mean` is the estimator's argument."""
+    is_table = model.schema.names or model.schema.encoding
+    shares = importances(model) if is_table and model.background is not None else None
     lines = [
         ("Data", _data(model)),
-        *(("Column", line) for line in describe_columns(model.schema, importance(model))),
+        *(("Column", line) for line in describe_columns(model.schema, shares)),
         ("Backend", describe_backend(model.backend)),
         ("Kernel", in_one_line(model.kernel)),
         *_observations(model, mean),

@@ -31,6 +31,7 @@ from scalegp._table.encoding import Gaps
 from scalegp._table.rows import Rows, kept_sample
 from scalegp._table.scaling import Extent, Summary
 from scalegp._table.schema import Schema
+from scalegp._table.weights import WHOLE_WEIGHTS
 from scalegp.backends._problem import SAMPLE_ROWS, Problem
 from scalegp.backends._pseudo_observations import KEPT_ROWS
 
@@ -132,6 +133,9 @@ def fit_up_to_error_bars(
             'error_bars="local" cannot be learned from censored rows, which the zeros under a '
             "transform are too. Leave error_bars out."
         )
+    is_weighted = raw.reservoir.noise_share is not None
+    if is_weighted and (settings.error_bars == "local" or not is_gaussian):
+        raise ValueError(WHOLE_WEIGHTS)
 
     fit = fit_problem(problem, raw, settings.backend)
     checkpoint.flush()
@@ -146,7 +150,7 @@ def fit_up_to_error_bars(
     learned_any = settings.optimize or settings.noise is None
 
     def finish(asked: ErrorBars) -> tuple[FittedModel, list[Warning]]:
-        wanted = _error_bars(asked, settings, is_gaussian)
+        wanted = _error_bars(asked, settings, is_gaussian and not is_weighted)
         final, stretch = _stretched(asked, settings, fit, problem)
         # After a transform, Student's tails would leave y no mean.
         final, local = _with_error_bars(final, problem, wanted, stretch, has_tails=warp is None)

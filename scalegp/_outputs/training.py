@@ -415,6 +415,6 @@ def outputs_from(state: dict[str, Any], device: torch.device) -> SeveralOutputs:
         "calibrations": [one and Calibration(**one) for one in state["calibrations"]],
         "gaps": Gaps(**state["gaps"]),
         "extent": Extent(**state["extent"]),
-        "record": FitRecord(**state["record"]),
+        "record": FitRecord.restore(state["record"]),
     }
     return SeveralOutputs(**state | parts)

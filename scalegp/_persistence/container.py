@@ -200,7 +200,7 @@ def read_file(path: PathLike, kernel: Any = None) -> tuple[Kind, dict[str, Any]]
 def _row_hashes(batch: Batch) -> Sums:
     """Whole numbers whose sum is exact, so it depends on every value but not on the chunks."""
     hashes = np.zeros(len(batch.y), np.uint64)
-    extras = batch.filled("exposure"), batch.filled("censored")
+    extras = map(batch.filled, ("exposure", "censored", "noise_share"))
     for column in (*batch.X.T, batch.y, batch.noise_var, *extras):
         hashes = (hashes ^ column.numpy().view(np.uint64)) * _ODD
         hashes ^= hashes >> np.uint64(31)

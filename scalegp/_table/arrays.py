@@ -61,6 +61,7 @@ def find_marked(values: np.ndarray, test: Callable[[np.ndarray], np.ndarray]) ->
 # Which finite values each extra cannot take.
 _IS_IMPOSSIBLE: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "noise_var": lambda variances: variances < 0,
+    **dict.fromkeys(("sample_weight", "noise_share"), lambda weights: weights < 0),
     "exposure": lambda exposures: exposures <= 0,
     "censored": lambda marks: ~np.isin(marks, (-1, 0, 1)),
 }
@@ -300,6 +301,12 @@ def _check_extra(name: str, given: Any, n_rows: int) -> np.ndarray | None:
                 "np.where(mask, -1, 0)."
             )
         return values.astype(float) if values.any() else None
+    if name == "sample_weight":
+        if where:
+            raise _refusal(
+                "sample_weight is negative or not finite", values, where, "Give weights from 0."
+            )
+        return values.astype(float)
     if values.dtype == bool:
         raise ValueError("noise_var has the type bool. Give a variance for each row.")
     if where:

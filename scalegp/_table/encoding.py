@@ -76,8 +76,10 @@ class Feature:
         """Its values (n,), which are NaN at a gap or a new level. Rows in no fold have -1."""
         if self.table is not None:
             is_known = cells >= 0
-            levels = np.where(is_known, cells, 0).astype(int)
-            return np.where(is_known, self.table[folds if self.is_learned else 0, levels], np.nan)
+            levels = np.where(is_known, cells, 0.0)
+            places = levels + self.n_levels * (folds % len(self.table))
+            values = np.take_along_axis(self.table.ravel(), places.astype(int), 0)
+            return np.where(is_known, values, np.nan)
         if self.role == "level":
             return np.nan_to_num(cells, nan=-1.0)
         if self.role == "gap":
@@ -122,10 +124,8 @@ class Encoding:
 
     def __call__(self, cells: np.ndarray, folds: np.ndarray | int = -1) -> np.ndarray:
         """The features (n, D) of rows that were read as numbers (n, d)."""
-        features = np.empty((len(self.features), len(cells)))
-        for values, feature in zip(features, self.features, strict=True):
-            values[:] = feature.of(cells[:, feature.column], folds)
-        return features.T
+        features = [feature.of(cells[:, feature.column], folds) for feature in self.features]
+        return np.stack([values.astype(float, copy=False) for values in features]).T
 
     def of_training_rows(self, rows: Batch) -> Batch:
         """For rows that end in their row number, if the table has categories."""
@@ -147,7 +147,7 @@ class Encoding:
         return torch.stack(columns, 1)
 
 
-def _normal_design(width: int) -> np.ndarray:
+def normal_design(width: int) -> np.ndarray:
     """(N_STAND_INS, width): evenly spread normal values, in another fixed order for each column."""
     values = ndtri((np.arange(N_STAND_INS) + 0.5) / N_STAND_INS)
     columns = np.tile(values / values.std(), (width, 1))
@@ -228,7 +228,7 @@ class Gaps:
     def sigma_points(self, X: np.ndarray) -> np.ndarray:
         """Copies (N_STAND_INS, n, D) of X (n, D), whose gaps hold values that they might have."""
         copies = np.tile(X.astype(float), (N_STAND_INS, 1, 1))
-        design = _normal_design(X.shape[1])
+        design = normal_design(X.shape[1])
         for rows, columns, mean, covariance in self._distributions(X):
             offsets = np.linalg.cholesky(covariance) @ design[:, columns, None]
             z = mean + self.spread[columns] * offsets[..., 0]

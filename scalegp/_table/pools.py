@@ -116,7 +116,8 @@ class Pools(EvenPools):
         self._y = rows.y.cpu().numpy()
         self._known_noise = rows.noise_var.cpu().numpy()
         self._shared_noise = float(self._known_noise[0])
-        self._is_even = bool(self._known_noise.min() == self._known_noise.max())
+        self._shares = rows.filled("noise_share").cpu().numpy()
+        self._is_even = rows.noise_share is None and not np.ptp(self._known_noise)
         if cell_width is not None:
             self.labels = label_rows(np.floor(self._X / cell_width).astype(np.int64))
         elif may_repeat(self._X):
@@ -155,33 +156,36 @@ class Pools(EvenPools):
     def rough_noise(self) -> float:
         in_company = self.sizes[self.labels] > 1
         scatter = self.sum_of_squares / self.degrees_of_freedom
-        return scatter - float(self._known_noise[in_company].mean())
+        known, share = self._known_noise[in_company].mean(), self._shares[in_company].mean()
+        return float((scatter - known) / share)
 
     def means(self, noise: float) -> Batch:
         if self._is_even:
             return super().means(noise)
-        weights = 1 / (noise + self._known_noise)
+        weights = 1 / (noise * self._shares + self._known_noise)
         weights /= self.total(weights)[self.labels]
         known_noise = self.total(weights**2 * self._known_noise)
-        return self._batch(self.total(weights * self._y), known_noise, self.total(weights**2))
+        shares = self.total(weights**2 * self._shares)
+        return self._batch(self.total(weights * self._y), known_noise, shares)
 
     def log_scatter(self, noise: float) -> tuple[float, float]:
         if self._is_even:
             return super().log_scatter(noise)
         freedom = self.degrees_of_freedom
-        weights = 1 / (noise + self._known_noise)
+        weights = 1 / (noise * self._shares + self._known_noise)
         precisions = self.total(weights)
         residuals = self._y - (self.total(weights * self._y) / precisions)[self.labels]
         misfit = weights @ residuals**2
         logs = freedom * math.log(2 * math.pi) - np.log(weights).sum() + np.log(precisions).sum()
-        slope_of_logs = weights.sum() - (self.total(weights**2) / precisions).sum()
-        slope_of_misfit = -np.square(weights * residuals).sum()
+        falls = weights**2 * self._shares
+        slope_of_logs = weights @ self._shares - (self.total(falls) / precisions).sum()
+        slope_of_misfit = -falls @ residuals**2
         return -float(misfit + logs) / 2, -float(slope_of_misfit + slope_of_logs) / 2
 
     def information(self, noise: float) -> float:
         if self._is_even:
             return super().information(noise)
-        shares = noise / (noise + self._known_noise)
+        shares = noise / (noise + self._known_noise / self._shares)
         return self.degrees_of_freedom / 2 * float(np.mean(shares**2))
 
 

@@ -34,7 +34,7 @@ _MERGING_STREAM = 5
 class Batch(NamedTuple):
     """Float64 rows: inputs (n, d), targets (n,) and known noise variances (n,), zero if none.
 
-    Rows that are means of several have only a `noise_share` (n,) of the model's noise variance.
+    A mean of several rows, or a weighted row, has a `noise_share` (n,) of the model's noise.
     `censored` (n,) is -1 where the true value is at most y, 1 where it is at least y, and else 0.
     `exposure` (n,) multiplies a rate. Behind a link, `noise_var` is on the latent scale.
     """
@@ -45,6 +45,11 @@ class Batch(NamedTuple):
     noise_share: Tensor | None = None
     censored: Tensor | None = None
     exposure: Tensor | None = None
+
+    @property
+    def has_own_noise(self) -> bool:
+        """Whether any row's noise may differ from the model's."""
+        return self.noise_share is not None or bool(self.noise_var.any())
 
     def tensors(self) -> dict[str, Tensor]:
         """The fields that it has, by name."""

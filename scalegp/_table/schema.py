@@ -126,6 +126,11 @@ class Schema:
         return tuple(Feature(self.label(i), i, "number") for i in range(self.n_columns))
 
     @property
+    def owners(self) -> np.ndarray:
+        """The column (D,) of each feature."""
+        return np.array([feature.column for feature in self.features])
+
+    @property
     def labels(self) -> list[str]:
         """The names of the features."""
         return [feature.name for feature in self.features]
@@ -271,6 +276,10 @@ class Schema:
                     "training rows. Those predictions have a wider std.",
                     stacklevel=2,
                 )
+        return self.features_of(cells)
+
+    def features_of(self, cells: Any) -> Any:
+        """The same, unchecked."""
         if self.encoding is None:
             return cells
         # Nothing is known of what a value does in a column that never had one.

@@ -299,7 +299,7 @@ class Problem:
     @cached_property
     def has_known_noise(self) -> bool:
         """Whether any row has a noise of its own."""
-        if self.sample.noise_var.any():
+        if self.sample.has_own_noise:
             return True
         if self.rows.reservoir.noise_var is None and not self.rows.has_gaps:
             return False

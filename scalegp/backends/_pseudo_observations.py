@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from scalegp._table.rows import ArrayRows, Batch, Rows, distinct_places_of, merged_sample
+from scalegp._table.weights import WHOLE_WEIGHTS
 from scalegp._validation.folds import Folds
 from scalegp.backends._base import NOT_TRAINING_ROWS, Backend, Posterior, State
 from scalegp.backends._lowrank.posterior import WeightPosterior
@@ -177,6 +178,8 @@ class PseudoObservations:
 
     def _as_censored(self) -> "PseudoObservations":
         rows = self.kept_rows
+        if rows is not None and rows.noise_share is not None:
+            raise ValueError(WHOLE_WEIGHTS)
         return replace(self, is_gaussian=False, rows=rows and self.observed(rows), sites=None)
 
     def _with_function(self, grown: Pooled) -> "PseudoObservations":

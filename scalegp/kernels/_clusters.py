@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from scipy.spatial import KDTree
 from torch import Tensor
 
 from scalegp._numerics.linalg import Array
 from scalegp._numerics.parameters import as_tensor
+from scalegp._numerics.tracing import Tree
 from scalegp.kernels._covariance import Context, Covariance, InputMap
 from scalegp.kernels._kernel import Kernel
 from scalegp.kernels._leaf import Bounds, Columns, Names
@@ -63,8 +63,8 @@ class _ToCentres:
     radii: Tensor
 
     @cached_property
-    def _tree(self) -> KDTree:
-        return KDTree((self.centres / self.radii.amin(0)).numpy())
+    def _tree(self) -> Tree:
+        return Tree((self.centres / self.radii.amin(0)).numpy())
 
     def __call__(self, A: Array) -> Array:
         if isinstance(A, np.ndarray):

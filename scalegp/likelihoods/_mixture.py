@@ -117,12 +117,13 @@ class MixturePredictive(Predictive):
     def _moments(self) -> np.ndarray:
         """(3, n): the mean of y, and the variances that the latent value and observing add."""
         _, weights = normal_rule(self.likelihood._moment_nodes)
-        moments = np.empty((3, len(self.exposure)))
+        moments = []
         for part in spans(len(self.exposure), _ROWS_AT_ONCE):
             means, variances = self._at_nodes(part)
             mean = means @ weights
-            moments[:, part] = mean, (means - mean[:, None]) ** 2 @ weights, variances @ weights
-        return moments
+            of_latent = (means - mean[:, None]) ** 2 @ weights
+            moments.append(np.stack([mean, of_latent, variances @ weights]))
+        return np.concatenate(moments, 1)
 
     @property
     def mean(self) -> np.ndarray:

@@ -182,8 +182,7 @@ class _ChunkGradient:
         return self.learnable.at(self.covariance.dtype)
 
     def __call__(self, batch: Batch) -> Sums:
-        has_known_noise = bool(batch.noise_var.any())
-        bound = gaussian_bound(self._linear, batch, self.covariance.dtype, has_known_noise)
+        bound = gaussian_bound(self._linear, batch, self.covariance.dtype, batch.has_own_noise)
         return (torch.from_numpy(bound.gradient(self.mean, self.covariance, self.vector)),)
 
 
@@ -304,7 +303,7 @@ class MinibatchTraining:
         with torch.no_grad():
             linear = self._learnable.at(dtype)
         sums = linear.sums(ArrayRows.of(sample), dtype)
-        if prior.noise.free and not (linear.absorbs or sample.noise_var.any()):
+        if prior.noise.free and not (linear.absorbs or sample.has_own_noise):
             sums = fit_noise(prior, sums, linear.n_with_prior)
         gram = sums.gram * (self._trusted_rows / len(sample.y))
         return NaturalGradient(gram, linear.n_with_prior, dtype)

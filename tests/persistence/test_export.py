@@ -1,0 +1,100 @@
+"""An ONNX file gives what `predict` gives, in onnxruntime."""
+
+import json
+import sys
+
+import numpy as np
+import onnx
+import onnxruntime
+import pandas as pd
+import pytest
+from typer.testing import CliRunner
+
+from scalegp import GPRegressor, kernels
+from scalegp._cli.commands import app
+from tests.helpers import ROOT, held, small, wavy
+from tests.tables.shops import shops
+
+X, y = wavy(80, d=3)
+NEW = 1.4 * wavy(37, d=3, seed=1)[0] - 0.2
+
+
+def assert_serves(gp, path, table, cells=None):
+    gp.export(path)
+    session = onnxruntime.InferenceSession(path)
+    cells = np.asarray(table) if cells is None else cells(session.get_modelmeta())
+    expected = np.array(gp.predict(table, return_std=True))
+    for count in (0, 1, 8, len(cells)):
+        found = session.run(["mean", "std"], {"X": cells[:count]})
+        np.testing.assert_allclose(found, expected[:, :count], rtol=1e-7, atol=1e-7)
+
+
+@pytest.mark.filterwarnings("ignore:The column 'town' has 1 new level")
+@pytest.mark.parametrize("backend", ["exact", "svgp", "rff"])
+def test_a_default_fit_to_a_table(backend, tmp_path):
+    table, sales = shops(200)
+    gp = GPRegressor(backend=small(backend)).fit(table, np.exp(sales))
+    assert gp.transform_ is not None
+    new, _ = shops(301, seed=1, gaps=0.3)
+    new.loc[::5, "town"] = "elsewhere"
+
+    def cells(metadata):
+        _, town, day = json.loads(metadata.custom_metadata_map["columns"])
+        assert day["value"].startswith("days since 1970")
+        days = (new.day - pd.Timestamp("1970-01-01")).dt.days
+        return np.c_[new["size"], pd.Index(town["levels"]).get_indexer(new.town), days]
+
+    assert_serves(gp, tmp_path / "model.onnx", new, cells)
+    onnx.checker.check_model(tmp_path / "model.onnx", full_check=True)
+    assert str(ROOT).encode() not in (tmp_path / "model.onnx").read_bytes()
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        kernels.Anova(ranks=True) + kernels.Linear() + kernels.Clusters(X[:5], 0.3),
+        kernels.Periodic(columns=0) * kernels.RationalQuadratic() + kernels.Laplacian(),
+        kernels.Oscillator(0.3, 1.0, harmonics=2, columns=0) + kernels.RandomWalk(2, columns=1),
+        kernels.ArcCosine(depth=2, tangent=True) + kernels.Spherical() + kernels.Constant(),
+    ],
+    ids=["tables", "products", "series", "networks"],
+)
+def test_kernels(kernel, tmp_path):
+    assert_serves(held(kernel, 0.1, mean="linear").fit(X, y), tmp_path / "model.onnx", NEW)
+
+
+def test_local_and_calibrated_error_bars(rng, tmp_path):
+    X, y = wavy(400, d=3)
+    y += (X[:, 0] > 0.5) * rng.standard_t(4, 400)
+    gp = GPRegressor(kernels.Matern(), error_bars="local").fit(X, y).calibrate()
+    assert_serves(gp, tmp_path / "model.onnx", NEW)
+
+
+def test_counts_on_the_globe_with_many_columns_and_gaps(rng, tmp_path):
+    table = pd.DataFrame(wavy(90, d=21)[0] + X[0, 0] * rng.normal(size=(90, 1))).add_prefix("x")
+    table.iloc[::3, 4:7] = np.nan
+    kernel = kernels.Matern(1.5, 9.0, 1.0, columns=list(range(2, 21))) + kernels.RBF(columns=[0, 1])
+    gp = GPRegressor(kernel, backend=small("fitc"), likelihood="poisson", geographic=True)
+    gp.set_params(optimize=False).fit(table[:60], rng.poisson(3, 60))
+    assert_serves(gp, tmp_path / "model.onnx", table[60:])
+
+
+@pytest.mark.parametrize(
+    ("gp", "target", "words"),
+    [
+        (held(kernels.RBF(), 0.1, "vecchia"), y, 'backend="vecchia".*backend="exact".*"svgp"'),
+        (held(kernels.Matern(0.8), 0.1), y, "Matern of unusual nu"),
+        (held(kernels.RBF(), 0.1), np.c_[y, -y], "a model of one output"),
+    ],
+)
+def test_refusals_leave_no_file(gp, target, words, tmp_path):
+    with pytest.raises(ValueError, match=words):
+        gp.fit(X, target).export(tmp_path / "model.onnx")
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_command_names_a_missing_extra(tmp_path, monkeypatch):
+    held(kernels.RBF(), 0.1).fit(X, y).save(tmp_path / "model.sgp")
+    command = ["export", str(tmp_path / "model.sgp"), "-o", str(tmp_path / "model.onnx")]
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    assert 'pip install "scalegp[onnx]"' in CliRunner().invoke(app, command).output
