@@ -20,7 +20,7 @@ oldest: .venv-oldest/ready
 		--override-ini filterwarnings= tests/test_examples.py::test_page tests/test_capabilities.py \
 		tests/backends/test_gradients.py tests/backends/test_vecchia.py tests/bo/test_botorch.py \
 		tests/bo/test_optuna.py tests/persistence/test_model_files.py tests/cli tests/data \
-		tests/spatial tests/tables
+		tests/spatial tests/tables -k "not deployment"
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -52,10 +52,10 @@ gpu: .venv/ready
 	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
-# Every lower bound in pyproject.toml, as the exact version to install.
+# Every lower bound in pyproject.toml, as the exact version to install. The extra onnx needs a new torch.
 .venv-oldest/ready: pyproject.toml
 	$(PYTHON) -m venv --clear .venv-oldest
-	grep -oE '"[a-z-]+(\[[a-z,]+\])?>=[0-9.]+' pyproject.toml \
+	grep -v '^onnx' pyproject.toml | grep -oE '"[a-z-]+(\[[a-z,]+\])?>=[0-9.]+' \
 		| sed -E 's/"//; s/\[.*\]//; s/>=/==/' > .venv-oldest/lowest.txt
 	.venv-oldest/bin/python -m pip install --quiet --no-compile --constraint .venv-oldest/lowest.txt \
 		--editable '.[bo,dask,geo]' polars pykrige pytest pytest-xdist

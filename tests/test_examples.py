@@ -64,6 +64,9 @@ CLAIMS = {
     "rainfall": lambda v: (
         v["after"].crps < 0.85 * v["before"].crps and v["distribution"].mean().min() >= 0
     ),
+    "rivers_and_strings": lambda v: (
+        v["water_rmse"] < 0.8 * v["line_rmse"] and v["report"].r2 > 0.85
+    ),
     "species_survey": lambda v: abs(v["gp"].trend_[2] + 1.5) < 3 * v["gp"].trend_std_[2] < 1,
     "light_curve": lambda v: (
         abs(v["period"] - 6.3) < 0.1 and v["report"].rmse < 0.3 * v["line_rmse"]

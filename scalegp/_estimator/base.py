@@ -32,10 +32,12 @@ from scalegp._runtime.devices import check_device, own_settings
 from scalegp._runtime.files import PathLike
 from scalegp._runtime.progress import Checkpoint
 from scalegp._search.features import identifier_warnings
+from scalegp._table.columns import Column
 from scalegp._table.rows import Rows
 from scalegp._table.schema import Schema
 from scalegp.backends._base import Backend
 from scalegp.kernels._inspection import restarted
+from scalegp.kernels._precomputed import tables_in
 from scalegp.likelihoods import Gaussian
 
 
@@ -131,6 +133,8 @@ class GPModel(BaseEstimator, ABC):
         if self.checkpoint is not None and not isinstance(self.random_state, Integral):
             raise ValueError("checkpoint= needs a whole number as random_state, to resume alike.")
         kernel = check_kernel_argument(kernel, bool(self.optimize))
+        listed = (table.columns for table in tables_in(self.kernel) if table.columns is not None)
+        labelled = [column for columns in listed for column in check_categorical(columns)]
         return Settings(
             kernel=kernel,
             kernel_is_chosen=bool(self.optimize) and (kernel is None or isinstance(kernel, str)),
@@ -140,7 +144,7 @@ class GPModel(BaseEstimator, ABC):
             trend=mean.kind,
             known_mean=mean.value,
             trend_columns=mean.columns,
-            categorical=check_categorical(self.categorical),
+            categorical=(*check_categorical(self.categorical), *labelled),
             optimize=bool(self.optimize),
             n_restarts=check_restarts(self.n_restarts),
             warm_noise=None,
@@ -183,12 +187,20 @@ class GPModel(BaseEstimator, ABC):
     def _read(self, settings: Settings, *data: Any) -> tuple[Settings, Schema, Rows]:
         """Check the arguments of `fit`, and complete the settings."""
 
+    def _completed(self, schema: Schema, raw: Rows) -> tuple[Schema, list[str]]:
+        """With the time, and the levels that the kernel knows; and what to warn about."""
+        schema = schema.with_time(self.time)
+        for table in tables_in(self.kernel):
+            schema = table._closing(schema)
+        unknown = tuple(Column("category") if one.is_closed else one for one in schema.readers)
+        return schema, identifier_warnings(replace(schema, columns=unknown), raw)
+
     def _fit_quietly(self, *data: Any) -> list[Warning]:
         """`fit`, with its warnings returned. Filtering them would silence other threads too."""
         with own_settings():
             settings, schema, raw = self._read(self._settings(self.kernel), *data)
-            schema = schema.with_time(self.time)
-            found: list[Warning] = list(map(UserWarning, identifier_warnings(schema, raw)))
+            schema, texts = self._completed(schema, raw)
+            found: list[Warning] = list(map(UserWarning, texts))
             schema, raw = encoded(schema, raw, settings)
             settings = self._warmed(settings, schema)
             model, more = fit_model(schema, raw, settings, self._open_checkpoint(settings, raw))

@@ -37,7 +37,6 @@ from scalegp._registry import resolve_likelihood
 from scalegp._runtime.arguments import check_count, check_level, draw_seed
 from scalegp._runtime.devices import on_host, own_settings
 from scalegp._runtime.files import PathLike
-from scalegp._search.features import identifier_warnings
 from scalegp._table.arrays import given_extras, require_same_order
 from scalegp._table.dask_rows import PERSIST, as_dask_array, is_dask, unordered_steps
 from scalegp._table.opening import are_several, dask_cells, name_of, training_rows
@@ -297,9 +296,8 @@ class GPRegressor(RegressorMixin, GPModel):
             shared = self._settings(None)
             schema, table = several.read_table(X, y, extras, shared, bool(self.geographic))
             schema = replace(schema, exposure_name=name_of(extras.get("exposure")))
-            schema = schema.with_time(self.time)
+            schema, found = self._completed(schema, table.rows_of(0))
             each = self._settings_of_outputs(shared, len(table.names))
-            found = identifier_warnings(schema, table.rows_of(0))
             schema, table = encoded_table(schema, table, each[0])
             checkpoint = self._open_checkpoint(each[0], table.as_rows())
             model, more = fit_outputs(schema, table, each, checkpoint)

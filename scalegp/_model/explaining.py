@@ -76,7 +76,8 @@ def _values(model: FittedModel, X: np.ndarray, place: int) -> tuple[np.ndarray, 
     column = model.schema.column(place)
     if column.kind == "category":
         return np.arange(len(column.levels), dtype=float), pd.Index(column.levels)
-    cells = np.linspace(*model.extent.ranges(model.schema.n_columns)[place], _VALUES)
+    low, high = model.extent.ranges(model.schema.n_columns)[place]
+    cells = np.linspace(low, high, _VALUES)
     if (X[:, place] % 1 == 0).all():
         cells = cells.round()
     cells = np.unique(cells)

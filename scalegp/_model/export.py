@@ -113,7 +113,8 @@ def _moments(model: FittedModel, cells: Tensor) -> tuple[Any, Any]:
     block = _Block(**{field.name: getattr(model, field.name) for field in fields(model)})
     vars(block)["imputer"] = model.imputer
     if model.local is not None:
-        errors = replace(model.local.errors, sizes=Traced(model.local.errors.sizes))
+        sizes: Any = Traced(model.local.errors.sizes)
+        errors = replace(model.local.errors, sizes=sizes)
         vars(errors)["_tree"] = Tree(errors.points)
         vars(block)["local"] = replace(model.local, errors=errors)
     vars(block)["X"] = model.schema.features_of(Traced(cells))

@@ -98,7 +98,8 @@ def with_features(scaling: Scaling, schema: Schema) -> Scaling:
     scaling = replace(scaling, time_column=schema.time_column, zones=zones)
     if schema.encoding is None:
         return scaling
-    return replace(scaling, names=tuple(schema.labels), features=schema.features)
+    levels = {place: schema.column(place).levels for place in schema.of_kind("category")}
+    return replace(scaling, names=tuple(schema.labels), features=schema.features, levels=levels)
 
 
 def problem_like(prior: Prior, rows: Batch, likelihood: Likelihood, **settings: Any) -> Problem:

@@ -90,7 +90,7 @@ class Tree(KDTree):
 
 def _smooth(function: Callable[[np.ndarray], np.ndarray], x: Tensor) -> Tensor:
     """A function at x in [0, 1], by Chebyshev interpolation."""
-    chebyshev = np.polynomial.chebyshev
+    chebyshev: Any = np.polynomial.chebyshev
     powers = chebyshev.cheb2poly(
         chebyshev.chebinterpolate(lambda t: function(t / 2 + 0.5), _DEGREE)
     )
@@ -111,8 +111,9 @@ def _t_quantile(df: Tensor, level: Tensor) -> Tensor:
 
 
 def _asin(x: Tensor) -> Tensor:
-    """For x in [0, 1]."""
-    return math.pi / 2 - (1 - x).sqrt() * _smooth(lambda t: np.arccos(t) / np.sqrt(1 - t), x)
+    """For x in [0, 1]. The sine of half the angle stays clear of the singular end."""
+    half = x / (2 + 2 * (1 - x * x).sqrt()).sqrt()
+    return 2 * half * _smooth(lambda t: np.arcsin(np.sqrt(t / 2)) / np.sqrt(t / 2), 2 * half * half)
 
 
 def _distances(left: Tensor, right: Tensor, p: float = 2, **_: Any) -> Tensor:

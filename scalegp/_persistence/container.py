@@ -24,6 +24,7 @@ from scalegp._persistence.migrations import FORMAT_VERSION, migrated
 from scalegp._registry import SAVED_CLASSES, SAVED_NAMES
 from scalegp._runtime.files import PathLike, check_writable, replacing
 from scalegp._runtime.progress import Checkpoint
+from scalegp._table.columns import label_of
 from scalegp._table.dates import is_duration
 from scalegp._table.rows import Batch, Rows, Sums
 from scalegp._table.scaling import UnaskedWarp, WarpName
@@ -58,6 +59,9 @@ def encode(value: Any, tensors: dict[str, Tensor]) -> Any:
         name = str(len(tensors))
         tensors[name] = value.detach().cpu().clone(memory_format=torch.contiguous_format)
         return {"tensor": name}
+    if isinstance(value, pd.DataFrame) and len(value) == value.shape[1]:
+        labels = [list(map(label_of, axis)) for axis in value.axes]
+        return {"table": encode([value.to_numpy(), *labels], tensors)}
     if hasattr(value, "__array__"):
         array = np.array(value, order="C")
         is_numeric = array.dtype.kind in "iuf"
@@ -108,6 +112,8 @@ class Decoder:
                 return self.tensors[name]
             case {"array": tensor}:
                 return self(tensor).numpy()
+            case {"table": parts}:
+                return pd.DataFrame(*self(parts))
             case {"class": name, "settings": settings}:
                 return self._instance(name, self(settings))
             case {"module": structure, "weights": weights}:

@@ -10,7 +10,7 @@ import warnings
 import zlib
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, Literal
 
@@ -119,7 +119,7 @@ def kind_of(counts: Counter[str]) -> Kind:
     return "number" if are_numbers else "category"
 
 
-def _label(value: Any) -> str:
+def label_of(value: Any) -> str:
     if isinstance(value, float | np.floating) and float(value).is_integer():
         return str(int(value))
     return unicodedata.normalize("NFC", str(value)).strip()
@@ -138,7 +138,7 @@ def loosely(label: str) -> str:
 def labels_of(cells: pd.Series) -> tuple[np.ndarray, list[str]]:
     """Each cell's place (n,) in a list of labels, which may name one twice."""
     places, distinct = pd.factorize(cells)
-    labels = list(map(_label, distinct))
+    labels = list(map(label_of, distinct))
     is_empty = places < 0
     return np.where(is_empty, len(labels), places), labels + [NO_LABEL] * bool(is_empty.any())
 
@@ -151,15 +151,19 @@ def _numbers(texts: pa.Array, decimal_mark: str) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Column:
-    """How one input is read. A category has its sorted `levels`, and a time its `dates`."""
+    """How one input is read. A category has its `levels`, and a time its `dates`.
+
+    If it `is_closed`, as a `kernels.Precomputed` reads it, any other level is refused.
+    """
 
     kind: Kind = "number"
     levels: tuple[str, ...] = ()
     dates: DateStyle | None = None
+    is_closed: bool = False
 
     @classmethod
     def restore(cls, state: dict[str, Any]) -> "Column":
-        return cls(state["kind"], state["levels"], state["dates"] and DateStyle(**state["dates"]))
+        return replace(cls(**state), dates=state["dates"] and DateStyle(**state["dates"]))
 
     @property
     def zone(self) -> str | None:
@@ -182,6 +186,8 @@ class Column:
             label = NO_LABEL if label in _GAP_LABELS else as_whole(label)
         if label in self._places:
             return self._places[label]
+        if self.is_closed:
+            raise ValueError(f"Precomputed's matrix lacks the level {label!r}. Add it there.")
         if label == NO_LABEL:
             return np.nan
         return -2 - zlib.crc32(label.encode(errors="replace")) % _NEW_LEVELS

@@ -360,7 +360,7 @@ class Scaling:
     With `geographic`, the user's first two columns become three internal ones. Internal rows lie
     on `device`, while this and the kernels' numbers stay on the CPU. If a table was encoded, its
     `features` are the inputs here, and `names` are theirs. `zones` has an entry for each column of
-    dates or durations, which are in days: its time zone, or None.
+    dates or durations, which are in days: its time zone, or None. `levels` has each category's.
     """
 
     centre: Tensor
@@ -372,6 +372,7 @@ class Scaling:
     features: tuple[Feature, ...] = ()
     time_column: int | None = None
     zones: Mapping[int, str | None] = field(default_factory=dict)
+    levels: Mapping[int, tuple[str, ...]] = field(default_factory=dict)
 
     @classmethod
     def of(

@@ -175,6 +175,16 @@ class Schema:
             )
         return replace(self, time_column=column)
 
+    def with_levels(self, place: int, labels: tuple[str, ...]) -> "Schema":
+        """A category that takes just these labels. Those that it has keep their numbers."""
+        column = self.column(place)
+        closed = Column("category", labels, is_closed=True)
+        seen = set(closed.read(pd.Series(column.levels, name=self.label(place))).tolist())
+        more = tuple(label for number, label in enumerate(labels) if number not in seen)
+        columns = list(self.readers)
+        columns[place] = replace(closed, levels=column.levels + more)
+        return replace(self, columns=tuple(columns))
+
     @property
     def place_columns(self) -> list[int]:
         """The inputs that say where a row lies: the first two of numbers that are not the time."""

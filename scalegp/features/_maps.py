@@ -27,6 +27,7 @@ from scalegp._bases.basis import Basis
 from scalegp._bases.fourier import FourierBasis, FourierDraw, PositiveBasis
 from scalegp._bases.landmarks import check_method, choose_landmarks, given_landmarks
 from scalegp._bases.nystrom import NystromBasis
+from scalegp._numerics.linalg import solve_lower
 from scalegp._numerics.parameters import as_tensor
 from scalegp._runtime import arguments
 from scalegp._runtime.arguments import check_count
@@ -36,12 +37,13 @@ from scalegp._table import arrays
 from scalegp._table.rows import ArrayRows, Rows
 from scalegp._table.scaling import Scaling
 from scalegp.backends._problem import SAMPLE_ROWS
-from scalegp.kernels import RBF
+from scalegp.kernels import RBF, Kernel
 from scalegp.kernels._covariance import Context, Covariance
 from scalegp.kernels._dot_product import transformed
 from scalegp.kernels._kernel import bind
 
 _EXACT_UP_TO = 2000
+_CANDIDATES_A_LANDMARK = 4
 
 
 def bind_to_rows(
@@ -115,13 +117,17 @@ class FeatureMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
                 features = self._features(standardised)
             yield part, features
 
+    def _checked(self, X: Any) -> np.ndarray:
+        return arrays.check_inputs(self, X, reset=False, geographic=False)
+
     def transform(self, X: ArrayLike) -> np.ndarray:
         """The features (n, size) of inputs (n, d)."""
         check_is_fitted(self, "kernel_")
-        X = arrays.check_inputs(self, X, reset=False, geographic=False)
+        X = self._checked(X)
         remedy = "Transform fewer rows at a time."
         require_matrix(len(X), self._n_features_out, copies=1, what="The features", remedy=remedy)
-        result = np.empty((len(X), self._n_features_out), np.result_type(X, np.float32))
+        dtype = float if X.dtype == object else np.result_type(X, np.float32)
+        result = np.empty((len(X), self._n_features_out), dtype)
         for part, features in self._chunks(X):
             torch.from_numpy(result[part]).copy_(features)
         return result
@@ -225,22 +231,57 @@ class FourierLayer(torch.nn.Module):
         return FourierBasis(self.frequencies, self.amplitudes).features(X, X.dtype)
 
 
+def _objects(X: Any) -> np.ndarray:
+    """(n,). Those of a table are its rows."""
+    if isinstance(X, str) or not len(X):
+        raise ValueError("With a function as the kernel, pass a list of at least one object.")
+    return np.fromiter(X.to_numpy() if isinstance(X, pd.DataFrame) else X, object, len(X))
+
+
+def _values(function: Any, objects: np.ndarray, other: Any) -> np.ndarray:
+    values = np.array([function(one, other) for one in objects], float)
+    if values.ndim != 1 or not np.isfinite(values).all():
+        raise ValueError("The kernel function must give one finite number for two objects.")
+    return values
+
+
+def _pivoted(function: Any, objects: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """At most `size` objects, each the least explained by those before; and their factor L."""
+    left = np.concatenate([_values(function, objects[i : i + 1], x) for i, x in enumerate(objects)])
+    largest = abs(left).max()
+    chosen: list[int] = []
+    factor = np.zeros((len(objects), min(size, len(objects))))
+    while len(chosen) < factor.shape[1] and left.max() > 1e-10 * largest:
+        pivot = int(left.argmax())
+        column = _values(function, objects, objects[pivot]) - factor @ factor[pivot]
+        factor[:, len(chosen)] = column / np.sqrt(left[pivot])
+        left = left - factor[:, len(chosen)] ** 2
+        chosen.append(pivot)
+    if not chosen or left.min() < -1e-4 * largest:
+        raise ValueError(
+            "The kernel function is not positive semi-definite on these objects. It must give "
+            "similarities, not distances."
+        )
+    return objects[chosen], np.tril(factor[chosen, : len(chosen)])
+
+
 @dataclass(eq=False, repr=False)
 class Nystrom(FeatureMap):
     """Nyström features of any kernel: exact at the landmarks, and too small far from them.
 
     Args:
-        kernel: As for `RandomFourier`, or any other kernel.
+        kernel: As for `RandomFourier`, or any other kernel; or a function of two objects, such as
+            strings or graphs. X is then a list of them.
         n_features: How many landmarks, at most.
         landmarks: `"kmeans"`; `"uniform"`; `"stratified"` by the classes or quantiles of y;
             `"mixed"`, four fifths k-means and the rest uniform; `"leverage"`, by ridge leverage
             scores; `"greedy"`, by pivoted Cholesky; `"grid"`, for up to three inputs; or points
-            (M, d).
+            (M, d). With a function they are `"uniform"`, a list of objects, or else greedy.
         random_state: Seeds the choice, which looks at a sample of the rows.
 
     Attributes:
         kernel_: The kernel, with every number filled in.
-        landmarks_: The points (M, d).
+        landmarks_: The points (M, d), or the objects.
     """
 
     kernel: Any = None
@@ -248,6 +289,39 @@ class Nystrom(FeatureMap):
     _: KW_ONLY
     landmarks: str | ArrayLike = "kmeans"
     random_state: Any = 0
+
+    @property
+    def _takes_objects(self) -> bool:
+        return callable(self.kernel) and not isinstance(
+            self.kernel, Kernel | torch.nn.Module | type
+        )
+
+    def fit(self, X: Any, y: ArrayLike | None = None) -> Self:
+        """Choose the landmarks among inputs (n, d), or among n objects. Nothing is optimised."""
+        if not self._takes_objects:
+            return super().fit(X, y)
+        size = check_count("n_features", self.n_features)
+        rng = np.random.default_rng(arguments.draw_seed(self.random_state))
+        if isinstance(self.landmarks, str):
+            check_method("landmarks", self.landmarks)
+            pool = size if self.landmarks == "uniform" else _CANDIDATES_A_LANDMARK * size
+            candidates = rng.permutation(_objects(X))[:pool]
+        else:
+            candidates = _objects(self.landmarks)
+        self.landmarks_, self._factor = _pivoted(self.kernel, candidates, size)
+        self.kernel_, self._n_features_out = self.kernel, len(self._factor)
+        return self
+
+    def _checked(self, X: Any) -> np.ndarray:
+        return _objects(X) if self._takes_objects else super()._checked(X)
+
+    def _chunks(self, X: np.ndarray) -> Iterator[tuple[slice, Tensor]]:
+        if not self._takes_objects:
+            yield from super()._chunks(X)
+            return
+        for part in spans(len(X), chunk_rows(len(self._factor))):
+            cross = np.array([_values(self.kernel_, X[part], one) for one in self.landmarks_])
+            yield part, as_tensor(solve_lower(self._factor, cross).T)
 
     def _strata(self, y: Any, n_rows: int) -> np.ndarray | None:
         stratified = isinstance(self.landmarks, str) and self.landmarks == "stratified"

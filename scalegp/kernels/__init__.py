@@ -6,6 +6,7 @@ from scalegp.kernels._clusters import Clusters
 from scalegp.kernels._dot_product import ArcCosine, Linear, Polynomial, Tanimoto
 from scalegp.kernels._kernel import GPyTorch, Kernel, Product, Sum
 from scalegp.kernels._outside import Deep
+from scalegp.kernels._precomputed import Precomputed
 from scalegp.kernels._series import Oscillator, RandomWalk
 from scalegp.kernels._stationary import (
     RBF,
@@ -35,6 +36,7 @@ __all__ = [
     "Oscillator",
     "Periodic",
     "Polynomial",
+    "Precomputed",
     "Product",
     "RandomWalk",
     "RationalQuadratic",

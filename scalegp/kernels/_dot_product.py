@@ -14,6 +14,7 @@ from scipy import sparse
 from torch import Tensor
 
 from scalegp._numerics.parameters import Positive, as_tensor
+from scalegp._runtime.arguments import check_count, check_flag
 from scalegp._table.scaling import Scaling
 from scalegp.kernels._covariance import Context, Covariance, Term
 from scalegp.kernels._kernel import Kernel
@@ -134,13 +135,17 @@ class ArcCosine(Kernel):
 
     It reads the inputs in their own units, as angles from the origin, so centre any that lie far
     from it. `offset` is the variance of each unit's bias, beside that of its weights: `None` starts
-    from the data, and 0 is none and stays so. The other arguments are those of `RBF`.
+    from the data, and 0 is none and stays so. `depth` counts the layers, of which only the first
+    has biases. With `tangent` it is the network's neural tangent kernel, which describes training
+    by gradient descent. The other arguments are those of `RBF`.
     """
 
     order: int = 1
     offset: float | None = None
     variance: float | None = None
     _: KW_ONLY
+    depth: int = 1
+    tangent: bool = False
     fixed: Names = ()
     columns: Columns = None
     bounds: Bounds = None
@@ -148,24 +153,40 @@ class ArcCosine(Kernel):
     def _bind(self, context: Context) -> Covariance:
         if self.order not in (0, 1, 2):
             raise ValueError(f"ArcCosine's order must be 0, 1 or 2, not {self.order!r}.")
+        check_count("ArcCosine's depth", self.depth)
+        check_flag("ArcCosine's tangent", self.tangent)
+        if self.tangent and self.order == 0:
+            raise ValueError("Steps have no gradient, so tangent=True needs order 1 or 2.")
         return _ArcCosineCovariance(self, context)
 
 
+def _lost(order: int, theta: Tensor) -> Tensor:
+    """`1 - J(theta) / J(0)`, in forms that keep their digits near 0."""
+    if order == 0:
+        return theta / math.pi
+    sin, cos = theta.sin(), theta.cos()
+    if order == 1:
+        return 2 * (theta / 2).sin().square() - (sin - theta * cos) / math.pi
+    return 2 / 3 * sin.square() - (sin * cos - theta * (1 + 2 * cos.square()) / 3) / math.pi
+
+
 class _ArcCosineCovariance(Leaf):
-    """That of an infinitely wide layer of units `max(w'x, 0)^order` (Cho and Saul, 2009):
+    """That of infinitely wide layers of units `max(w'x, 0)^order` (Cho and Saul, 2009). Of one:
 
     k(x, z) = variance * |x|^order |z|^order J(theta) / pi,      theta the angle between x and z
+
+    The next layer takes its lengths and its angle from k. The tangent kernel of a layer is k, plus
+    the one before times the same kernel of the units' slopes (Jacot, Gabriel and Hongler, 2018).
     """
 
     def __init__(self, kernel: ArcCosine, context: Context) -> None:
         super().__init__(kernel, context, ("offset", "variance"), ("order",))
-        self._order = int(kernel.order)
-        square = float((self.centre.square() + self.scale.square()).sum())
+        square = (self.centre.square() + self.scale.square()).sum()
         self._offset = None
         if kernel.offset != 0:
-            self._offset = self.number("offset", "shape", context, lambda: square)
-        bias = 0.0 if self._offset is None else float(self._offset().detach())
-        typical = context.target / (_AT_NO_ANGLE[self._order] * (square + bias) ** self._order)
+            self._offset = self.number("offset", "shape", context, lambda: float(square))
+            square = square + self._offset().detach()
+        typical = context.target / float(self._of_layers(square, 0 * square))
         self._variance = self.number("variance", "variance", context, lambda: typical)
 
     def embed(self, A: Tensor) -> Tensor:
@@ -173,23 +194,29 @@ class _ArcCosineCovariance(Leaf):
         root = A.new_tensor(_TINY) if self._offset is None else self._offset().sqrt().to(A)
         return torch.cat([self.raw(A), root.expand(*A.shape[:-1], 1)], -1)
 
+    def _of_layers(self, lengths: Tensor, half_chord: Tensor) -> Tensor:
+        """From the product of two lengths, and half the distance between their directions."""
+        order = int(self.kernel.order)
+        found = lengths * (1 - 2 * half_chord.square())
+        for _ in range(self.kernel.depth):
+            # From the chord, as the arc cosine of a dot product loses half its digits near 0.
+            theta = 2 * torch.asin(half_chord.clamp_max(1 - 1e-15))
+            earlier: Any = 0.0
+            if self.kernel.tangent:
+                earlier = found * order**2 * lengths ** (order - 1) * (1 - _lost(order - 1, theta))
+            lengths, lost = _AT_NO_ANGLE[order] * lengths**order, _lost(order, theta)
+            found = lengths * (1 - lost) + earlier
+            half_chord = (lost / 2).clamp_min(1e-200).sqrt()
+        return found
+
     def _between(self, U: Tensor, V: Tensor, dtype: torch.dtype) -> Tensor:
-        left_lengths, right_lengths = U.norm(dim=-1, keepdim=True), V.norm(dim=-1, keepdim=True)
-        left, right = U / left_lengths, V / right_lengths
-        # From the chord, as the arc cosine of a dot product loses half its digits near 0.
-        chord = torch.cdist(left, right, compute_mode="donot_use_mm_for_euclid_dist")
-        theta = 2 * torch.asin((chord / 2).clamp_max(1 - 1e-15))
-        J = math.pi - theta
-        if self._order == 1:
-            J = theta.sin() + J * theta.cos()
-        elif self._order == 2:
-            J = 3 * theta.sin() * theta.cos() + J * (1 + 2 * theta.cos().square())
-        lengths = left_lengths * right_lengths.mT
-        return (self.variance() * lengths**self._order * J / math.pi).to(dtype)
+        left, right = U.norm(dim=-1, keepdim=True), V.norm(dim=-1, keepdim=True)
+        chord = torch.cdist(U / left, V / right, compute_mode="donot_use_mm_for_euclid_dist")
+        return (self.variance() * self._of_layers(left * right.mT, chord / 2)).to(dtype)
 
     def diagonal(self, A: Tensor) -> Tensor:
-        lengths = self.embed(A).norm(dim=-1)
-        return self.variance() * _AT_NO_ANGLE[self._order] * lengths ** (2 * self._order)
+        squares = self.embed(A).square().sum(-1)
+        return self.variance() * self._of_layers(squares, torch.zeros_like(squares))
 
 
 @dataclass(eq=False, repr=False)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 
 from scalegp.kernels._kernel import GPyTorch, Kernel, Product, Sum, is_gpytorch_kernel
@@ -18,7 +19,8 @@ _MOST_PRINTED_ENTRIES = 9
 
 def short(value: Any) -> str:
     """A setting as text, with its numbers to four digits."""
-    if isinstance(value, np.ndarray) and value.ndim == 2 and value.size > _MOST_PRINTED_ENTRIES:
+    is_matrix = isinstance(value, np.ndarray) and value.ndim == 2
+    if isinstance(value, pd.DataFrame) or (is_matrix and value.size > _MOST_PRINTED_ENTRIES):
         return f"<{len(value)} x {value.shape[1]}>"
     if isinstance(value, np.ndarray | list):
         return "[" + ", ".join(short(item) for item in value) + "]"

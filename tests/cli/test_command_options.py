@@ -56,6 +56,7 @@ def folder(tmp_path, monkeypatch):
         ("--transform log --trend DIST", {"transform": "log", "mean": ["dist"]}, {}),
         ("--kernel auto --time dist", {"kernel": "auto", "time": "dist"}, {}),
         ("--kernel spherical", {"kernel": Spherical()}, {}),
+        ("--error-bars uniform", {"error_bars": "uniform"}, {}),
         ("--censored below", {}, {"censored": TABLE.below}),
     ],
 )
@@ -177,3 +178,13 @@ def test_a_bad_cell_of_a_workbook_is_placed():
     write_workbook("survey.xlsx", TABLE.assign(zinc=TABLE.zinc.mask(TABLE.index == 20, "n.d.")))
     stderr = run("fit survey.xlsx --target zinc --inputs x,y -o m.sgp", 1).stderr
     assert "column 'zinc', row 21 under the header (line 25): 'n.d.' is not" in stderr
+
+
+def test_summary_and_latent():
+    gp = fit("--target zinc --kernel rbf")
+    assert run("summary model.sgp").stdout == gp.summary() + "\n"
+    assert_agree(predicted("--latent")[["mean", "std"]].T, gp.predict(X, True, latent=True), 1e-8)
+    assert "local" in run("fit survey.csv --target zinc --error-bars wide -o m.sgp", 1).output
+    fit("--target cover --classify --kernel rbf")
+    assert "--latent" in run("predict model.sgp survey.csv --latent", 1).output
+    assert "regressor" in run("export model.sgp -o model.onnx", 1).output

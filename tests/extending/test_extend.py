@@ -66,11 +66,12 @@ class Coin(extend.Likelihood):
         Stable(),
         Fractional(),
         Stable(columns=0) * kernels.RBF() + Fractional(),
+        *(kernels.ArcCosine(order, depth=2, tangent=order > 0) for order in range(3)),
         *(kernels.ArcCosine(order, offset) for order in range(3) for offset in (0, None)),
         *(
             getattr(kernels, name)()
             for name in sorted(set(kernels.__all__) - {"Kernel", "Sum", "Product"})
-            if name not in ("Categorical", "Clusters", "Deep", "GPyTorch")
+            if name not in ("Categorical", "Clusters", "Deep", "GPyTorch", "Precomputed")
         ),
     ],
     ids=repr,

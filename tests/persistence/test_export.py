@@ -93,8 +93,10 @@ def test_refusals_leave_no_file(gp, target, words, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_the_command_names_a_missing_extra(tmp_path, monkeypatch):
+def test_the_command_exports_or_names_a_missing_extra(tmp_path, monkeypatch):
     held(kernels.RBF(), 0.1).fit(X, y).save(tmp_path / "model.sgp")
     command = ["export", str(tmp_path / "model.sgp"), "-o", str(tmp_path / "model.onnx")]
+    assert CliRunner().invoke(app, command).exit_code == 0
+    onnx.checker.check_model(tmp_path / "model.onnx")
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     assert 'pip install "scalegp[onnx]"' in CliRunner().invoke(app, command).output
