@@ -30,7 +30,7 @@ streams = csgraph.minimum_spanning_tree(are_neighbours * rng.uniform(1, 2, (300,
 upstream, next_down = csgraph.breadth_first_order(streams, 0, directed=False)
 reaches, below = upstream[1:], next_down[upstream[1:]]
 lengths = np.linalg.norm(places[reaches] - places[below], axis=1)
-nitrate = np.full(300, 10.0)
+nitrate = np.full(300, 15.0)
 for reach, lower, length in zip(reaches, below, lengths, strict=True):
     nitrate[reach] = nitrate[lower] + 0.6 * np.sqrt(length) * rng.normal()
 sampled = rng.choice(300, 60, replace=False)

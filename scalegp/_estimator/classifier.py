@@ -28,7 +28,6 @@ from scalegp._table import arrays
 from scalegp._table.opening import name_of, training_cells
 from scalegp._table.rows import ArrayRows, Rows
 from scalegp._table.schema import Schema
-from scalegp._table.weights import WHOLE_WEIGHTS, weighted
 from scalegp._validation.calibration import Calibration, best_stretch
 from scalegp._validation.report import ClassReport, score_classes
 from scalegp.backends._base import Backend
@@ -167,14 +166,8 @@ class GPClassifier(ClassifierMixin, GPModel):
         self.random_state = random_state
         self.verbose = verbose
 
-    def fit(self, X: ArrayLike, y: ArrayLike, *, sample_weight: Any = None) -> Self:
-        """Learn from inputs (n, d) and labels (n,). A failed fit leaves the model as it was.
-
-        `sample_weight` (n,) is how many times each row counts, in whole numbers.
-        """
-        X, y, extras = weighted(X, y, {}, sample_weight)
-        if extras:
-            raise ValueError(WHOLE_WEIGHTS)
+    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
+        """Learn from inputs (n, d) and labels (n,). A failed fit leaves the model as it was."""
         for warning in self._fit_quietly(X, y, None):
             warnings.warn(warning, stacklevel=2)
         return self

@@ -195,7 +195,8 @@ def advice_on(y: np.ndarray) -> str | None:
 def copies_warnings(model: FittedModel, sample_weight: ArrayLike) -> list[str]:
     """For a learned noise that has vanished, as the copies of a row agree exactly."""
     weights = np.asarray(sample_weight)
-    are_copies = weights.max() > 1 and not (weights % 1).any()
+    # Equal weights cannot have been meant as precisions.
+    are_copies = weights.max() > max(weights.min(), 1) and not (weights % 1).any()
     is_exact = model.likelihood._has_noise and model.noise < 1e-6 * model.target.variance_unit
     # A few rows may well be interpolated without any copies.
     if not (are_copies and is_exact and np.count_nonzero(weights) >= 20):

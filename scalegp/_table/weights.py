@@ -14,9 +14,9 @@ from scalegp.sources import Parquet
 
 AS_PRECISIONS = "If the weights say how precise the rows are, divide them by the largest."
 WHOLE_WEIGHTS = (
-    "A sample_weight that is not whole divides a row's noise, so it needs a regressor of one "
-    'output with likelihood="gaussian", no censored rows and uniform error bars. Give whole '
-    "weights, which repeat rows."
+    "A sample_weight that is not whole divides a row's noise, so it needs one output with "
+    'likelihood="gaussian", no censored rows and uniform error bars. Give whole weights, which '
+    "repeat rows."
 )
 
 

@@ -4,7 +4,7 @@ import pandas as pd
 import polars as pl
 import pytest
 
-from scalegp import GPClassifier, GPRegressor, load
+from scalegp import GPRegressor, load
 from scalegp.kernels import RBF, Matern
 from tests.helpers import assert_agree, held, laid_out, small, wave, wavy
 from tests.tables.shops import shops
@@ -83,7 +83,6 @@ def test_score_counts_rows_alike():
         (GPRegressor(), (X, np.c_[y, y]), SHARES, "Give whole weights"),
         (GPRegressor(RBF(), likelihood="poisson"), (X, WHOLE), SHARES, "Give whole weights"),
         (GPRegressor(RBF(), error_bars="local"), (X, y), SHARES, "Give whole weights"),
-        (GPClassifier(), (X, y > 0), SHARES, "Give whole weights"),
     ],
 )
 def test_refusals(gp, data, weights, words):
