@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, cast
 import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.dates import ConciseDateFormatter
+from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.figure import Figure
 from scipy.stats import binom
 
@@ -404,7 +404,8 @@ def plot_effects(effects: list[Any], shares: np.ndarray, target: str) -> Figure:
             ax.fill_between(x, mean - reach, mean + reach, alpha=0.25, linewidth=0)
             ax.plot(x, mean)
             if x.dtype.kind == "M":
-                ax.xaxis.set_major_formatter(ConciseDateFormatter(ax.xaxis.get_major_locator()))
+                ax.xaxis.set_major_locator(locator := AutoDateLocator(minticks=2, maxticks=6))
+                ax.xaxis.set_major_formatter(ConciseDateFormatter(locator))
         else:
             order = np.argsort(mean.to_numpy())
             ax.errorbar(range(len(x)), mean.iloc[order], reach.iloc[order], fmt="o", markersize=4)

@@ -201,7 +201,8 @@ def export(model: FittedModel, path: PathLike) -> None:
     except Exception as error:  # the runtime's errors have no narrower base
         raise ValueError(
             "ONNX cannot express a part of this model, such as a cycle that follows a time zone, a "
-            "Matern of unusual nu, or outside code. Fit without it, or serve the file from save()."
+            "Matern of unusual nu, a calibration of counts, or outside code. Fit without it, or "
+            "serve the file from save()."
         ) from error
     allowed = _TOLERANCE * (abs(expected.mean) + expected.std + expected.mean.std())
     if not (abs(np.array(found) - [expected.mean, expected.std]) <= allowed).all():
