@@ -126,6 +126,11 @@ class Schema:
         return tuple(Feature(self.label(i), i, "number") for i in range(self.n_columns))
 
     @property
+    def owners(self) -> np.ndarray:
+        """The column (D,) of each feature."""
+        return np.array([feature.column for feature in self.features])
+
+    @property
     def labels(self) -> list[str]:
         """The names of the features."""
         return [feature.name for feature in self.features]
@@ -169,6 +174,16 @@ class Schema:
                 f"time={time!r} holds labels. Convert it to numbers, or with pandas.to_datetime."
             )
         return replace(self, time_column=column)
+
+    def with_levels(self, place: int, labels: tuple[str, ...]) -> "Schema":
+        """A category that takes just these labels. Those that it has keep their numbers."""
+        column = self.column(place)
+        closed = Column("category", labels, is_closed=True)
+        seen = set(closed.read(pd.Series(column.levels, name=self.label(place))).tolist())
+        more = tuple(label for number, label in enumerate(labels) if number not in seen)
+        columns = list(self.readers)
+        columns[place] = replace(closed, levels=column.levels + more)
+        return replace(self, columns=tuple(columns))
 
     @property
     def place_columns(self) -> list[int]:
@@ -271,6 +286,10 @@ class Schema:
                     "training rows. Those predictions have a wider std.",
                     stacklevel=2,
                 )
+        return self.features_of(cells)
+
+    def features_of(self, cells: Any) -> Any:
+        """The same, unchecked."""
         if self.encoding is None:
             return cells
         # Nothing is known of what a value does in a column that never had one.
