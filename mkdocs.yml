@@ -3,8 +3,8 @@ site_description: Gaussian processes that scale
 theme: readthedocs
 nav:
   - Start: index.md
-  - Jobs: [spatial.md, tables.md, series.md, optimisation.md, scaling.md, deployment.md, command-line.md]
-  - The model: [search.md, kernels.md, likelihoods.md, uncertainty.md, explaining.md, backends.md, extending.md]
+  - Jobs: [spatial.md, tables.md, series.md, simulators.md, optimisation.md, scaling.md, uncertainty.md, explaining.md, deployment.md, command-line.md]
+  - The model: [search.md, kernels.md, likelihoods.md, backends.md, extending.md]
   - Reference: [migrating.md, benchmarks.md, file-format.md, architecture.md, api.md]
 exclude_docs: "*.py"
 validation:

@@ -34,6 +34,11 @@ def share_of_the_best_front(names):
 
 CLAIMS = {
     "botorch_loop": lambda v: v["regret"] < 0.5,
+    "cheap_runs_and_a_past": lambda v: all(
+        v["courses"][name].min() - 20 < (v["courses"]["fine runs alone"].min() - 20) / 2
+        for name in ("with coarse runs", "with last year's wing")
+    ),
+    "where_to_sample_next": lambda v: v["planned_rmse"] < 0.8 * v["highest_rmse"],
     "classes_counts_outliers": lambda v: v["report"].accuracy > 0.94,
     "co_kriging": lambda v: v["rmse_together"] < 0.5 * v["rmse_alone"],
     "emulate_a_simulator": lambda v: (

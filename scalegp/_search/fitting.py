@@ -9,7 +9,7 @@ from scalegp._search import pooling
 from scalegp._search.neighbour_counts import choose_neighbours
 from scalegp._search.starts import best_of_restarts, find_start, learn_from
 from scalegp._table.pools import EvenPools
-from scalegp.backends import SVGP, Vecchia
+from scalegp.backends import SVGP, StateSpace, Vecchia
 from scalegp.backends._base import Backend, Learned, Learner, Posterior
 from scalegp.backends._lowrank.variational import VariationalModel
 from scalegp.backends._pooled import Pooled
@@ -70,8 +70,11 @@ def may_filter(problem: Problem) -> bool:
 
 
 def suits_filter(problem: Problem) -> bool:
-    """Whether the kernel does too."""
-    covariance = problem.bind(problem.given_kernel).covariance
+    """Whether the kernel does too, also as `with_every_column` will leave it."""
+    kernel = problem.given_kernel
+    if problem.is_chosen and isinstance(kernel, Matern) and len(problem.columns) > 1:
+        return False
+    covariance = problem.bind(kernel).covariance
     return time_axis(covariance) is not None and may_filter(problem)
 
 
@@ -146,7 +149,7 @@ def fit_pooled(problem: Problem, backend: Backend, pools: EvenPools | None) -> F
     del learner  # its search tree may be as large as the posterior's
 
     unfrozen = learned.prior  # conditioning may yet move its noise
-    if problem.is_chosen:
+    if problem.is_chosen and not isinstance(backend, StateSpace):
         learned = replace(learned, prior=with_every_column(learned.prior, problem))
     pseudo, conditioning = condition(problem, learned)
     settings = learned.backend

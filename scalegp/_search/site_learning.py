@@ -253,7 +253,8 @@ def _alternate(problem: Problem, observed: Batch, quick: Backend, tick: Tick) ->
             step /= max(np.abs(step).max() / longest, 1)
             vector.set(here + _lengthened(step, last))
 
-    held = with_every_column(prior, first) if first.is_chosen else prior.frozen()
+    may_widen = first.is_chosen and not isinstance(quick, StateSpace)
+    held = with_every_column(prior, first) if may_widen else prior.frozen()
     if noise is None:
         noise = float(held.noise.in_user_units()) if given._conjugate else ep.own_noise
     bounds = prior.bounds_reached()

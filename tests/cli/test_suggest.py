@@ -140,3 +140,25 @@ def test_no_option_of_another_command_is_advised(results):
         message = suggest("bad.csv", 1)
         assert "column 'heat', row 9" in message
         assert "--" not in message
+
+
+def test_costs_a_past_and_held_settings_reach_the_search():
+    Path("space.toml").write_text(
+        "[parameters.a]\nlow = 0\nhigh = 1\n[parameters.b]\nlow = 0\nhigh = 1\n"
+        '[parameters.mesh]\nlevels = ["coarse", "fine"]\ncosts = [1, 10]\n'
+        '[objectives]\nloss = "min"\n'
+    )
+    runs = pd.DataFrame(np.random.default_rng(0).random((33, 2)), columns=["a", "b"])
+    runs = runs.assign(mesh="fine", loss=(runs.a - runs.b) ** 2, Campaign=["2025"] * 30 + [""] * 3)
+    runs.to_csv("results.csv", index=False)
+    found = pd.read_csv(io.StringIO(suggest("results.csv -n 1 --fixed B=0.4 --fixed mesh=fine")))
+    assert (found.b.item(), found.mesh.item()) == (0.4, "fine")
+    assert found.a.item() == pytest.approx(0.4, abs=0.1)
+    assert "NAME=VALUE" in suggest("results.csv --fixed c=1", status=1)
+
+
+def test_a_model_is_pointed_to_next():
+    from scalegp import GPRegressor
+
+    GPRegressor().fit([[0.0], [1], [2]], [0, 1, 0.5]).save("space.toml")
+    assert "scalegp next" in suggest(status=1)

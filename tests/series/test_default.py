@@ -115,3 +115,11 @@ def test_a_series_without_a_cycle_gets_none(rng):
             y = lfilter([1], [1, -memory], rng.normal(size=n_rows))
             gp = GPRegressor().fit(pd.date_range("2015-01-01", periods=n_rows, freq="MS"), y)
             assert "Oscillator" not in str(gp.kernel_)
+
+
+@pytest.mark.parametrize("likelihood", ["gaussian", "poisson"])
+def test_a_table_with_one_useful_column_is_fitted_along_that_one(likelihood, rng):
+    X = rng.uniform(size=(160, 3))
+    mean = 30 + 20 * np.abs(np.sin(7 * X[:, 2]))
+    gp = GPRegressor(likelihood=likelihood).fit(X[:120], rng.poisson(mean[:120]))
+    assert gp.score(X[120:], mean[120:]) > 0.7

@@ -37,7 +37,9 @@ def time_axis(covariance: Covariance) -> int | None:
 
 
 def _axis_of(prior: Prior) -> int:
-    (axis,) = time_axes(prior.covariance) or {0}
+    axes = time_axes(prior.covariance)
+    assert axes is not None
+    (axis,) = axes or {0}
     return axis
 
 
