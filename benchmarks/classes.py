@@ -63,7 +63,6 @@ def class_tables(effort: Effort) -> Iterator[Row]:
                 {"data": name} | _classify(entry.load(), who) for who in ("CatBoost", "scalegp")
             )
             yield from with_speed([peer], [ours])
-    yield {"data": "300 rows of 20 classes"} | _classify(_made_up(effort.size(300, 60), 20), "scalegp")
 
 
 def _counts(n_rows: int) -> Iterator[Row]:

@@ -1,7 +1,7 @@
 # %% [markdown]
 # # How do I use a cheaper simulation, or last year's results?
-# The drag of a made-up wing has several valleys. A coarse mesh costs a tenth of a fine one, and is a
-# little wrong. So are the results for last year's wing.
+# The drag of a made-up wing has several valleys. A coarse mesh costs a tenth of a fine one, and is
+# a little wrong. So are the results for last year's wing.
 
 # %%
 from pathlib import Path
@@ -36,8 +36,8 @@ def course(search, budget=14):
 
 
 # %% [markdown]
-# A `Fidelity` is one more parameter, and the search chooses its level. A past campaign is told under
-# its own name. In both cases the model learns how far to trust the other source.
+# A `Fidelity` is one more parameter, and the search chooses its level. A past campaign is told
+# under its own name. In both cases the model learns how far to trust the other source.
 
 # %%
 past = pd.DataFrame(np.random.default_rng(0).random((80, 3)), columns=list(SHAPE))

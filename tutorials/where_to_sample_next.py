@@ -56,7 +56,7 @@ figure, axes = plt.subplots(1, 3, figsize=(11, 3.8), layout="constrained", share
 for ax, (title, chosen) in zip(axes, plans.items(), strict=True):
     shades = ax.pcolormesh(metres, metres, std.reshape(41, 41), cmap="Blues")
     ax.plot(survey.x, survey.y, "k.", markersize=4)
-    ax.plot(grid.x[chosen], grid.y[chosen], "o", color="red", markeredgecolor="white", clip_on=False)
+    ax.plot(grid.x[chosen], grid.y[chosen], "ro", markeredgecolor="white", clip_on=False)
     ax.set(title=title, xlabel="metres", aspect="equal")
 axes[2].contour(metres, metres, gp.predict(grid).reshape(41, 41), [200], colors="darkorange")
 figure.colorbar(shades, label="std of lead (ppm)")

@@ -29,7 +29,6 @@ from scalegp._estimator.base import GPModel
 from scalegp._estimator.distribution import Distribution
 from scalegp._model import assessment, explaining, sampling
 from scalegp._model.export import export
-from scalegp._model.fit_warnings import copies_warnings
 from scalegp._model.fitted import FittedModel
 from scalegp._model.preparation import Settings
 from scalegp._outputs.training import encoded_table, fit_outputs
@@ -237,14 +236,7 @@ class GPRegressor(RegressorMixin, GPModel):
         """
         fit = self._fit_outputs if are_several(y) else self._fit_quietly
         extras = given_extras(noise_var=noise_var, exposure=exposure, censored=censored)
-        found = fit(*weighted(X, y, extras, sample_weight))
-        if (
-            sample_weight is not None
-            and self.noise is None
-            and isinstance(self._model, FittedModel)
-        ):
-            found += map(UserWarning, copies_warnings(self._model, on_host(sample_weight)))
-        for warning in found:
+        for warning in fit(*weighted(X, y, extras, sample_weight)):
             warnings.warn(warning, stacklevel=2)
         return self
 

@@ -2,7 +2,6 @@
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
 from scipy import stats
 
 from scalegp._model.fitted import FittedModel
@@ -12,7 +11,6 @@ from scalegp._table.fill_values import find_fill_values
 from scalegp._table.rows import Batch, Rows
 from scalegp._table.scaling import Extent
 from scalegp._table.schema import Schema
-from scalegp._table.weights import AS_PRECISIONS
 from scalegp.backends._problem import SAMPLE_ROWS
 
 _CHECKED_ROWS = 200
@@ -190,18 +188,3 @@ def advice_on(y: np.ndarray) -> str | None:
         names = '"log" or "auto"' if y.min() > 0 else '"sqrt"'
         return f"y is skewed and never negative, unlike its error bars. Try transform={names}."
     return None
-
-
-def copies_warnings(model: FittedModel, sample_weight: ArrayLike) -> list[str]:
-    """For a learned noise that has vanished, as the copies of a row agree exactly."""
-    weights = np.asarray(sample_weight)
-    # Equal weights cannot have been meant as precisions.
-    are_copies = weights.max() > max(weights.min(), 1) and not (weights % 1).any()
-    is_exact = model.likelihood._has_noise and model.noise < 1e-6 * model.target.variance_unit
-    # A few rows may well be interpolated without any copies.
-    if not (are_copies and is_exact and np.count_nonzero(weights) >= 20):
-        return []
-    return [
-        "Whole weights repeat rows, and the fit took those exact copies to show that y has no "
-        f"noise. Give noise=. {AS_PRECISIONS}"
-    ]

@@ -300,7 +300,9 @@ class FittedModel:
         X = self.scaling.exactly_decoded(rows.X[chosen]).cpu().numpy()
         if self.pseudo.keeps_rows:
             return X
-        return Copula(X, self.schema.owners, rng).draws(_MADE_UP_ROWS, rng)
+        schema = self.schema
+        amounts = [i for i in range(schema.n_columns) if schema.column(i).kind != "category"]
+        return Copula(X, schema.owners, rng).draws(_MADE_UP_ROWS, amounts, rng)
 
     @property
     def saved_record(self) -> FitRecord:

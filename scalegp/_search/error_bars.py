@@ -97,13 +97,13 @@ def _axis_weights(covariance: Covariance, X: Tensor) -> tuple[np.ndarray | float
         return 1.0, 0.0
     some = X[:: max(len(X) // _SPACING_ROWS, 1)]
     weights, of_effects = [], 0.0
-    for summand in summands:
+    stds = [float(summand.diagonal(some).mean()) ** 0.5 for summand in summands]
+    for summand, std in zip(summands, stds, strict=True):
         points = np.unique(summand.coordinates(some).cpu().numpy(), axis=0)
         spacing = np.median(KDTree(points).query(points, [2])[0])
-        std = float(summand.diagonal(some).mean()) ** 0.5
-        # A term that is all but flat must still part the rows that a cycle folds together.
-        extent = min(float(np.ptp(points, axis=0).max()), 1.0) or 1.0
-        weights += [std / extent * (spacing < _UNCORRELATED)] * points.shape[1]
+        # A term that is faint or all but flat must still part the rows that a cycle folds together.
+        extent = float(np.ptp(points, axis=0).max()) or 1.0
+        weights += [max(std, max(stds) / extent) * (spacing < _UNCORRELATED)] * points.shape[1]
         of_effects += std**2 * (spacing >= _UNCORRELATED and 1 < len(points) <= len(some) / 2)
     return np.array(weights) / max(weights) if any(weights) else 1.0, of_effects
 

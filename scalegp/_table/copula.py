@@ -6,6 +6,7 @@ from scipy.special import ndtr, ndtri
 # In standard errors. A smaller correlation is taken for chance.
 _CLEAR = 3.0
 _LEAST_VARIANCE = 1e-4
+_GROUP_ROWS = 8
 
 
 class Copula:
@@ -34,8 +35,19 @@ class Copula:
         ranks = (count * ndtr(scores)).astype(int).clip(max=count - 1)
         return np.take_along_axis(self._sorted, ranks[:, self._owners], 0)
 
-    def draws(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        """Made-up rows (count, D), whose values are evenly spread over each column's own."""
+    def draws(self, count: int, amounts: list[int], rng: np.random.Generator) -> np.ndarray:
+        """Made-up rows (count, D), whose values are evenly spread over each column's own.
+
+        Among the features `amounts`, a value that few rows share is the mean of several.
+        """
         root = np.linalg.cholesky(self.correlation)
         ranks = (rng.standard_normal((count, len(root))) @ root.T).argsort(0).argsort(0)
-        return self.features(ndtri((ranks + 0.5) / count))
+        rows = self.features(ndtri((ranks + 0.5) / count))
+        for feature in amounts:
+            own = np.sort(self._sorted[:, feature])
+            first, last = (own.searchsorted(rows[:, feature], side) for side in ("left", "right"))
+            groups = np.arange(len(own)) * max(len(own) // _GROUP_ROWS, 1) // len(own)
+            means = np.bincount(groups, own) / np.bincount(groups)
+            is_rare = last - first < _GROUP_ROWS
+            rows[is_rare, feature] = means[groups[first[is_rare]]]
+        return rows

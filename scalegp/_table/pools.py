@@ -75,6 +75,11 @@ class EvenPools(ABC):
     def places(self) -> np.ndarray:
         """The inputs (m, d) of each pool: those of its rows, or the centroid of its cell's."""
 
+    @property
+    def has_scatter(self) -> bool:
+        """Exact copies of rows are weights, and no evidence that the readings have no noise."""
+        return self.sum_of_squares > 1e-24 * self.n_rows
+
     def _batch(self, y: np.ndarray, known_noise: np.ndarray, noise_share: np.ndarray) -> Batch:
         columns = self.places, y, known_noise, noise_share
         return Batch(*(torch.from_numpy(values).to(self.device) for values in columns))

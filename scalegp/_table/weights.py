@@ -12,7 +12,7 @@ from scalegp._table.dask_rows import is_dask
 from scalegp._table.rows import Extras
 from scalegp.sources import Parquet
 
-AS_PRECISIONS = "If the weights say how precise the rows are, divide them by the largest."
+_AS_PRECISIONS = "If the weights say how precise the rows are, divide them by the largest."
 WHOLE_WEIGHTS = (
     "A sample_weight that is not whole divides a row's noise, so it needs one output with "
     'likelihood="gaussian", no censored rows and uniform error bars. Give whole weights, which '
@@ -46,7 +46,7 @@ def weighted(X: Any, y: Any, extras: Extras, sample_weight: Any) -> tuple[Any, A
     are_whole = not (weights % 1).any()
     if are_whole:
         size = int(weights.sum()), np.shape(X)[-1]
-        require_matrix(*size, copies=4, what="Repeating the rows", remedy=AS_PRECISIONS)
+        require_matrix(*size, copies=4, what="Repeating the rows", remedy=_AS_PRECISIONS)
     rows = np.arange(n_rows).repeat(weights.astype(int) if are_whole else weights > 0)
 
     def taken(name: str, values: Any) -> Any:

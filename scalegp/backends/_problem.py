@@ -174,7 +174,7 @@ class Prior:
             z, slope = self.on_variance.standardised(self.covariance, vector)
             value -= z**2 / 2
             gradient = gradient - z * slope
-        if self.pools is not None:
+        if self.pools is not None and self.pools.has_scatter:
             noise = float(self.noise().detach())
             log_scatter, by_noise = self.pools.log_scatter(noise)
             value += log_scatter
@@ -187,7 +187,7 @@ class Prior:
         if self.on_variance is not None:
             _, slope = self.on_variance.standardised(self.covariance, vector)
             information += 2 * np.outer(slope, slope)  # exact in a log variance
-        if self.pools is not None:
+        if self.pools is not None and self.pools.has_scatter:
             of_scatter = self.pools.information(float(self.noise().detach()))
             information += np.diag((vector.roles == "noise") * of_scatter)
         return information
@@ -363,6 +363,7 @@ class Problem:
         return Prior(kernel, covariance, noise, self.trend, self.scaling, self.pools, on_variance)
 
     def _typical_noise(self) -> float:
-        if self.pools is None or self.pools.degrees_of_freedom < _TELLING_SCATTER:
+        pools = self.pools
+        if pools is None or pools.degrees_of_freedom < _TELLING_SCATTER or not pools.has_scatter:
             return _TYPICAL_NOISE
-        return max(self.pools.rough_noise(), 100 * LEAST_LEARNED_NOISE)
+        return max(pools.rough_noise(), 100 * LEAST_LEARNED_NOISE)

@@ -186,6 +186,9 @@ class _Harmonics(_OfTime):
 class RandomWalk(Kernel):
     """A level that wanders, or with `order=2` a slope. Where it starts is left open.
 
+    So only differences have a covariance. Called by itself, it walks from the mean of the first
+    argument's times; for matrices that fit together, call it once on all the points.
+
     Args:
         order: 1 for Brownian motion, and 2 for its integral, whose mean is a cubic spline.
         variance: What the variance of the level, or of the slope, gains in a unit of time.

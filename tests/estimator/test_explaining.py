@@ -81,3 +81,11 @@ def test_effects_of_a_table_go_by_its_levels_and_dates():
     plt.close(figure)
     with pytest.raises(ValueError, match="'price' is not a column"):
         gp.effects("price")
+
+
+def test_the_made_up_rows_of_a_file_hold_no_value_of_a_real_one(rng):
+    X = rng.uniform(size=(200, 2))
+    gp = GPRegressor("matern", backend="rff").fit(X, X.sum(1) + rng.normal(0, 0.1, 200))
+    background = gp._model.saved_record.background
+    assert not np.isclose(background[:, None], X, rtol=0, atol=1e-10).any()
+    assert background.std(0) == pytest.approx(X.std(0), rel=0.05)

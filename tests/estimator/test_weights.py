@@ -61,9 +61,14 @@ def test_the_default_fit_gains_from_weights(rng):
     assert 0.9 < weighted.calibrate().loo().coverage < 0.99
 
 
-def test_exact_copies_that_hide_the_noise_draw_a_warning():
-    with pytest.warns(UserWarning, match="exact copies"):
-        GPRegressor(Matern(1.5)).fit(X, y, sample_weight=WHOLE)
+@pytest.mark.parametrize("backend", ["exact", "vecchia"])
+def test_exact_copies_do_not_hide_the_noise(backend):
+    copies, precisions = (
+        GPRegressor(Matern(1.5), backend=backend).fit(X, y, sample_weight=weights)
+        for weights in (WHOLE, WHOLE / 4)
+    )
+    assert copies.noise_ == pytest.approx(4 * precisions.noise_, rel=0.05)
+    assert copies.predict(X) == pytest.approx(precisions.predict(X), abs=0.02)
 
 
 def test_score_counts_rows_alike():

@@ -72,7 +72,10 @@ class Coin(extend.Likelihood):
             getattr(kernels, name)()
             for name in sorted(set(kernels.__all__) - {"Kernel", "Sum", "Product"})
             if name not in ("Categorical", "Clusters", "Deep", "GPyTorch", "Precomputed")
+            # These need their column named; and a walk has no covariance apart from its start.
+            and name not in ("Oscillator", "RandomWalk")
         ),
+        kernels.Oscillator(columns=0),
     ],
     ids=repr,
 )

@@ -192,7 +192,7 @@ def test_all_zero_counts_stay_finite_and_can_be_extended():
 def test_separable_classes_and_a_single_class():
     x = np.linspace(-1, 1, 100)[:, None]
     gp = GPClassifier().fit(x, np.where(x[:, 0] > 0, "yes", "no"))
-    assert np.isfinite([*gp.kernel_.lengthscale, gp.kernel_.variance]).all()
+    assert np.isfinite(gp.kernel_(x)).all()
     assert list(gp.predict([[-0.5], [0.5]])) == list(gp.classes_) == ["no", "yes"]
     assert_agree(gp.predict_proba([[-0.5], [0.5]]), np.eye(2), 0.03)
     with pytest.raises(ValueError, match="one class, 'yes', but at least two"):

@@ -120,6 +120,6 @@ def test_a_series_without_a_cycle_gets_none(rng):
 @pytest.mark.parametrize("likelihood", ["gaussian", "poisson"])
 def test_a_table_with_one_useful_column_is_fitted_along_that_one(likelihood, rng):
     X = rng.uniform(size=(160, 3))
-    mean = 30 + 20 * np.abs(np.sin(7 * X[:, 2]))
+    mean = 100 + 200 * np.abs(np.sin(7 * X[:, 2]))
     gp = GPRegressor(likelihood=likelihood).fit(X[:120], rng.poisson(mean[:120]))
-    assert gp.score(X[120:], mean[120:]) > 0.7
+    assert gp.score(X[120:], mean[120:]) > 0.9

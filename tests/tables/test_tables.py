@@ -268,19 +268,22 @@ def test_a_column_that_was_always_empty_has_no_effect():
     ("likelihood", "backend"), [("poisson", "exact"), ("poisson", "svgp"), ("gamma", "exact")]
 )
 def test_rows_with_gaps_do_not_spoil_a_fit_behind_a_link(likelihood, backend, rng):
-    rows = rng.standard_normal((450, 2))
-    log_mean = 3 + rows @ [1.0, -0.6]
-    mean = np.exp(log_mean[:150])
-    amounts = rng.poisson(mean) if likelihood == "poisson" else rng.gamma(50, mean / 50)
     has_gap = np.arange(150) % 8 == 0
-    gappy = np.where(np.c_[has_gap, np.zeros(150, bool)], np.nan, rows[:150])
 
-    def error(kept):
-        gp = GPRegressor(likelihood=likelihood, backend=small(backend))
-        found = gp.fit(gappy[kept], amounts[kept]).predict(rows[150:], latent=True)
-        return np.median(np.abs(found - log_mean[150:]))
+    def errors():
+        """With the rows that have gaps, and without. One draw's ratio varies by a third."""
+        rows = rng.standard_normal((450, 2))
+        log_mean = 3 + rows @ [1.0, -0.6]
+        mean = np.exp(log_mean[:150])
+        amounts = rng.poisson(mean) if likelihood == "poisson" else rng.gamma(50, mean / 50)
+        gappy = np.where(np.c_[has_gap, np.zeros(150, bool)], np.nan, rows[:150])
+        for kept in slice(None), ~has_gap:
+            gp = GPRegressor(likelihood=likelihood, backend=small(backend))
+            found = gp.fit(gappy[kept], amounts[kept]).predict(rows[150:], latent=True)
+            yield np.median(np.abs(found - log_mean[150:]))
 
-    assert error(slice(None)) < 1.5 * error(~has_gap)
+    with_gaps, without = np.mean([list(errors()) for _ in range(3)], axis=0)
+    assert with_gaps < 1.5 * without
 
 
 def test_the_rows_of_one_new_level_share_its_uncertainty(rng):

@@ -24,6 +24,8 @@ from scalegp.backends._lowrank.posterior import WeightPosterior
 from scalegp.backends._lowrank.variational import SiteTraining, VariationalModel, settle_sites
 from scalegp.backends._lowrank.weights import Learnable, LinearModel, RowSums
 from scalegp.backends._problem import Prior, Problem
+from scalegp.kernels import Oscillator
+from scalegp.kernels._inspection import summands
 
 # A move of this many spacings of the inducing points counts like a factor e in a length scale.
 _STEP_IN_SPACINGS = 3.0
@@ -68,6 +70,9 @@ class Inducing(LowRank):
         # Points at every distinct row make the model exact, so moving them gains nothing.
         moves = problem.optimize and not is_exact
         if self._absorbs and problem.rows.count < _ROWS_A_COORDINATE * start.numel():
+            moves = False
+        # Under a drifting cycle the objective has a kink wherever a point passes a row or another.
+        if any(isinstance(term, Oscillator) for term in summands(prior.kernel)):
             moves = False
         points = Parameter(start.clone().requires_grad_(moves), "points")
         if points.free:
