@@ -3,6 +3,8 @@
 Each raises an `AssertionError` that names the fault, and needs no test framework.
 """
 
+from __future__ import annotations
+
 import pickle
 import warnings
 from pathlib import Path

@@ -1,5 +1,7 @@
 """`GPClassifier`."""
 
+from __future__ import annotations
+
 import warnings
 from collections.abc import Sized
 from dataclasses import replace

@@ -1,5 +1,7 @@
 """What `predict_distribution` returns."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 
 import numpy as np

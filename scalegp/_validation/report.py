@@ -5,6 +5,8 @@ For a classifier's row with probabilities p and true class t,
     log loss = -log p_t,      Brier score = sum_c (p_c - [c = t])^2      (Brier, 1950)
 """
 
+from __future__ import annotations
+
 import textwrap
 from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -172,7 +174,7 @@ class Report:
         del values["residuals"], values["scope"]
         return values
 
-    def plot(self, ax: "Axes | None" = None) -> "Figure":
+    def plot(self, ax: Axes | None = None) -> Figure:
         """Draw the calibration curve, the PIT histogram and the groups, and return the figure.
 
         Given `ax`, it draws only the curve there.
@@ -276,7 +278,7 @@ class ClassReport:
         """Every score and the verdict, as plain values that JSON can hold."""
         return plain_values(self)
 
-    def plot(self, ax: "Axes | None" = None) -> "Figure":
+    def plot(self, ax: Axes | None = None) -> Figure:
         """Draw the reliability curve, on `ax` or a new figure, and return the figure."""
         from scalegp._plots import plot_reliability
 

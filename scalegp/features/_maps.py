@@ -10,6 +10,8 @@ Nyström features (Williams and Seeger, 2001), with landmarks Z and `L L' = k(Z,
     phi(x) = L^-1 k(Z, x),   so that   phi(x)' phi(z) = k(x, Z) k(Z, Z)^-1 k(Z, z)
 """
 
+from __future__ import annotations
+
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass

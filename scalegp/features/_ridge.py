@@ -6,6 +6,8 @@
 where K (n, n) is the kernel matrix of the training rows, and Phi (n, M) holds their features.
 """
 
+from __future__ import annotations
+
 import warnings
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self

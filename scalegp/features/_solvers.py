@@ -1,5 +1,7 @@
 """Products `k(X, Z) V` that never hold the whole matrix, and iterative solvers of kernel ridge."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial

@@ -13,6 +13,8 @@ holds the eigenvectors of `D^-1/2 A D^-1/2`. K-means runs on the rows of the lea
 unit length. That cancels `D^-1/2`, so a new row needs no degree.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
 from functools import reduce

@@ -9,6 +9,8 @@ u and v are x and z in length scales. With the log-odds t_j of w_j, and `q_j = s
 The gaps are made a few rows at a time, and again for a gradient, so no column keeps a matrix.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass

@@ -3,6 +3,8 @@
 k(x, z) = variance * prod_j exp(-[x_j != z_j] / lengthscale_j)
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass

@@ -5,6 +5,8 @@ cluster, and no others. Unlike any kernel of the distance alone, it is flat with
 other terms see the moved points too, or the jitter within clusters would flatten their slopes.
 """
 
+from __future__ import annotations
+
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any

@@ -1,5 +1,7 @@
 """Kernels of dot products, of the user's uncentred inputs or of features. They have no spectrum."""
 
+from __future__ import annotations
+
 import copy
 import math
 from collections import Counter
@@ -283,7 +285,7 @@ class FeatureKernel(Kernel):
         self.n_features = n_features
         self.variance = variance
 
-    def __sklearn_clone__(self) -> "FeatureKernel":
+    def __sklearn_clone__(self) -> FeatureKernel:
         """The usual clone would forget what the transformer has learned."""
         return copy.copy(self)
 

@@ -1,5 +1,7 @@
 """Kernels that run a user's own torch code: a formula that is written out, or a network."""
 
+from __future__ import annotations
+
 import copy
 from dataclasses import replace
 from typing import Any, ClassVar

@@ -1,5 +1,7 @@
 """A kernel that is looked up in a table of labels."""
 
+from __future__ import annotations
+
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any

@@ -1,5 +1,7 @@
 """Kernels of a time alone: a cycle that drifts, and a level or a slope that wanders."""
 
+from __future__ import annotations
+
 import math
 from dataclasses import KW_ONLY, dataclass
 from numbers import Integral

@@ -3,6 +3,8 @@
 All but `Periodic` and `Constant` read it as `u = R (x - z) / lengthscale`, with `r = |u|`.
 """
 
+from __future__ import annotations
+
 import math
 from dataclasses import KW_ONLY, dataclass
 from functools import cache

@@ -6,6 +6,8 @@ C is the covariance of what y is expected to be at each point, given the latent 
 nugget averages out over a region, and so is no part of it (Chilès and Delfiner, 2012, 3.5).
 """
 
+from __future__ import annotations
+
 import warnings
 from collections.abc import Iterator, Mapping
 from itertools import product

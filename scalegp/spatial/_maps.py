@@ -1,5 +1,7 @@
 """Predictions and simulations on a grid of cells, which is worked through a window at a time."""
 
+from __future__ import annotations
+
 import copy
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -158,7 +160,7 @@ class Grid:
                 np.moveaxis(array, 0, -3)[..., cells] = np.moveaxis(values, 0, -1)
         return arrays
 
-    def _dataset(self, product: Product, rows: slice, arrays: list[np.ndarray]) -> "Dataset":
+    def _dataset(self, product: Product, rows: slice, arrays: list[np.ndarray]) -> Dataset:
         series = self._inputs.series
         if series is None:
             pairs = [(layer, array[0]) for layer, array in zip(product.layers, arrays, strict=True)]
@@ -169,7 +171,7 @@ class Grid:
         held = (f"{label(column)} = {label_of(one)}" for column, one in self._inputs.held.items())
         return as_dataset(self.lattice.rows(rows), pairs, ", ".join(held))
 
-    def _finished(self, product: Product, arrays: list[np.ndarray]) -> "Dataset":
+    def _finished(self, product: Product, arrays: list[np.ndarray]) -> Dataset:
         """The whole map in the template's order, with the samples' places for its picture."""
         grid = self.lattice.as_stored(self._dataset(product, slice(None), arrays))
         samples = self._inputs.model.training_inputs(_DRAWN_SAMPLES)
@@ -188,7 +190,7 @@ class Grid:
                 yield rows
                 tick((rows.stop - rows.start) * width)
 
-    def strips(self, product: Product, verbose: bool | str) -> Iterator["Dataset"]:
+    def strips(self, product: Product, verbose: bool | str) -> Iterator[Dataset]:
         """The map, a few rows at a time from the north."""
         for rows in self._windows(product, verbose):
             yield self._dataset(product, rows, self._values(product, rows))
@@ -197,7 +199,7 @@ class Grid:
         remedy = f"{_LARGER_CELLS}; or write a .tif file, which predict_grid does by windows."
         require_matrix(*self.lattice.shape, copies=copies, what="The grid", remedy=remedy)
 
-    def whole(self, product: Product, verbose: bool | str) -> "Dataset":
+    def whole(self, product: Product, verbose: bool | str) -> Dataset:
         self._require_room(3 * self.depth(product))
         arrays = self._blank(product, slice(None))
         for rows in self._windows(product, verbose):
@@ -205,7 +207,7 @@ class Grid:
                 array[..., rows, :] = values
         return self._finished(product, arrays)
 
-    def at_once(self, product: Product) -> "Dataset":
+    def at_once(self, product: Product) -> Dataset:
         """For values that must be drawn jointly, over the cells and any series."""
         n_columns = self._inputs.schema.n_columns * len(self._covariates)
         self._require_room(2 * n_columns + 4 * self.depth(product))
@@ -288,7 +290,7 @@ def simulate_grid(
     crs: Any = None,
     latent: bool = False,
     random_state: Any = 0,
-) -> "Dataset":
+) -> Dataset:
     """Conditional simulation: a Dataset with a layer `simulation` over `(sample, y, x)`.
 
     Each sample is a surface that the data allow, with the noise (the nugget) unless `latent`. The
@@ -320,7 +322,7 @@ def _fitted_to(values: np.ndarray, lattice: Lattice, model: GPRegressor | None) 
     return model.fit(X, values[rows, columns])
 
 
-def fill(raster: Any, model: GPRegressor | None = None) -> "Dataset":
+def fill(raster: Any, model: GPRegressor | None = None) -> Dataset:
     """A Dataset on the raster's cells. `mean` is the raster with its holes predicted.
 
     Known cells stay as they were, and their `std` is 0.

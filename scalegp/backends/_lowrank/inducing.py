@@ -4,6 +4,8 @@ The features `phi(x) = L^-1 k(Z, x)`, with `L L' = k(Z, Z)`, turn the GP into th
 `weights.py`. `minibatch.py` trains SVGP, and `variational.py` has what other likelihoods need.
 """
 
+from __future__ import annotations
+
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -50,7 +52,7 @@ class Inducing(LowRank):
         check_method("inducing", self.inducing)
         return min(self.n_inducing, problem.rows.count)
 
-    def _for_sites(self) -> "FITC":
+    def _for_sites(self) -> FITC:
         """A sharp site would be overtrusted, unless what the points miss counts as its noise."""
         return FITC(**{name: getattr(self, name) for name in FITC().get_params()})
 
@@ -102,7 +104,7 @@ class Inducing(LowRank):
         method = self.inducing if isinstance(self.inducing, str) else "kmeans"
         return self._changed(n_inducing=size, inducing=method)
 
-    def _settled(self, learnable: Learnable) -> "Inducing":
+    def _settled(self, learnable: Learnable) -> Inducing:
         (points,) = learnable.basis_parameters
         if points.free or isinstance(self.inducing, str):
             inducing = learnable.prior.scaling.decode(points.value.detach()).numpy()
