@@ -1,5 +1,6 @@
 """Gaussian processes that scale, behind one scikit-learn style model."""
 
+import gc
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -63,11 +64,22 @@ _HOMES = {
 }
 
 
+def _imported(module: str) -> Any:
+    """Collecting garbage finds none while torch loads, and would take a fifth of that time."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return import_module(module)
+    finally:
+        if was_collecting:
+            gc.enable()
+
+
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
-        return getattr(import_module(_HOMES[name]), name)
+        return getattr(_imported(_HOMES[name]), name)
     if name in __all__:
-        return import_module(f"scalegp.{name}")
+        return _imported(f"scalegp.{name}")
     raise AttributeError(f"module 'scalegp' has no attribute {name!r}")
 
 

@@ -180,6 +180,7 @@ class Judge:
         self._tick = tick
         self.filters = filters
         self._outlines: dict[tuple[int, Warp | None], Outline] = {}
+        self._priors: dict[int, tuple[Model, Prior]] = {}
         self.under = cache(self._transformed)
         self._y = problem.scaling.target.inverse(problem.data.y.cpu().numpy())
         self._pools = None if problem.pools else pooling.choose_pools(problem, Vecchia())
@@ -225,8 +226,15 @@ class Judge:
         of_warp = 0.0 if warp is None else float(warp.log_slope(self._y).sum())
         return of_warp + self.under(warp).scaling.target.log_jacobian(len(self._y))
 
+    def _bound(self, model: Model) -> Prior:
+        """To read its form from. The search asks many times, and binding measures the rows."""
+        if id(model) not in self._priors:
+            # The model is kept too, so that no other can come to have its id.
+            self._priors[id(model)] = model, self.problem.bind(model.kernel)
+        return self._priors[id(model)][1]
+
     def _axis(self, model: Model) -> int | None:
-        return time_axis(self.problem.bind(model.kernel).covariance) if self.filters else None
+        return time_axis(self._bound(model).covariance) if self.filters else None
 
     def is_filtered(self, model: Model) -> bool:
         return self._axis(model) is not None
@@ -363,11 +371,11 @@ class Judge:
 
     def n_parameters(self, model: Model) -> int:
         """How many hyperparameters a trial learns."""
-        return self.problem.bind(model.kernel).vector(1).size
+        return self._bound(model).vector(1).size
 
     def _costs(self, model: Model) -> tuple[float, float]:
         """About the work of a trial, exactly and by neighbours, in gigaflops."""
-        prior, n_rows = self.problem.bind(model.kernel), self.problem.rows.count
+        prior, n_rows = self._bound(model), self.problem.rows.count
         n_factors = sum(len(term.varying_factors) for term in prior.covariance.terms() or [])
         exactly = (3 + n_factors) * min(n_rows / PILOT_ROWS, 1) ** 2 + (n_rows / 1000) ** 3
         # Fisher scoring takes a matrix for each hyperparameter too.
@@ -376,7 +384,7 @@ class Judge:
     def cost(self, model: Model) -> float:
         if (axis := self._axis(model)) is None:
             return self._costs(model)[not self.is_exact]
-        size = StateForm(self.problem.bind(model.kernel).covariance, axis).size
+        size = StateForm(self._bound(model).covariance, axis).size
         return 1 + min(self.problem.rows.count, _PATIENT_TIMES) * size * (size + 20) / 2e6
 
     def trial(self, model: Model) -> Trial:
