@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import matplotlib
@@ -29,6 +30,13 @@ def data_folder():
     if not folder:
         pytest.skip("needs the public data sets; set SCALEGP_DATA to their folder")
     return Path(folder)
+
+
+@pytest.fixture(autouse=True)
+def botorch_without_a_compiler(monkeypatch):
+    """Its hypervolume gains would spend a minute on building a quicker twin in C++."""
+    if module := sys.modules.get("botorch.acquisition.multi_objective.logei"):
+        monkeypatch.setattr(module, "_try_load_fused_kernel", lambda: None, raising=False)
 
 
 def pytest_addoption(parser):

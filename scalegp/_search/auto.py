@@ -37,6 +37,7 @@ _HELD_OUT = 10_000
 # is then within this many times Vecchia's.
 _TRIAL_ROWS = 30_000
 _WITHIN_REACH = 1.05
+WANTS_MORE = "the rows fit it, and Vecchia would want more neighbours"
 ONE_OF_TIME = "the kernel is one of a time alone"
 
 
@@ -130,13 +131,13 @@ def contest(problem: Problem, vecchia: Fit) -> Fit:
     return because(winner, f"it had {ratio:.3f} times Vecchia's error {where}")
 
 
-def _has_room_for_exact(problem: Problem) -> bool:
+def fits_exact(problem: Problem, n_rows: int) -> bool:
     """Once a fit has gone without room, it resumes that way even if there is room by then."""
     no_room = problem.checkpoint.entry("no room for the exact GP")
-    if no_room.saved:
+    if n_rows > EXACT_GIVEN_UP_TO or no_room.saved:
         return False
     try:
-        require_dense(problem.rows.count, problem.scaling.device, copies=4)
+        require_dense(n_rows, problem.scaling.device, copies=4)
     except TooLargeError:
         no_room.keep(True)
         return False
@@ -148,7 +149,7 @@ def _exact_after(vecchia: Fit, problem: Problem) -> Fit | None:
     if vecchia.posterior.count > EXACT_GIVEN_UP_TO or not vecchia.pseudo.keeps_rows:
         return None
     problem = on_pools(problem, choose_pools(problem, Exact())).within("exact")
-    if problem.rows.count > EXACT_GIVEN_UP_TO or not _has_room_for_exact(problem):
+    if not fits_exact(problem, problem.rows.count):
         return None
     pseudo, conditioning = condition(problem, Learned(vecchia.posterior.prior, Exact()))
     return replace(vecchia, pseudo=pseudo, backend=Exact(), conditioning=conditioning)
@@ -191,7 +192,7 @@ def fit_automatically(problem: Problem) -> Fit:
         return because(vecchia, "more neighbours would hardly move its predictions")
     # On a map, the most neighbours screen off nearly all the other rows.
     if (has_season or not problem.is_map) and (exact := _exact_after(vecchia, problem)):
-        return because(exact, "the rows fit it, and Vecchia would want more neighbours")
+        return because(exact, WANTS_MORE)
     if problem.noise == 0 and not problem.sample.noise_var.any():
         return because(vecchia, "inducing points cannot interpolate")
     return contest(problem, vecchia)

@@ -11,7 +11,7 @@ import numpy as np
 
 from scalegp._numerics.optimize import Trace
 from scalegp._runtime.progress import Progress, Tick
-from scalegp._search.auto import ONE_OF_TIME, fit_automatically
+from scalegp._search.auto import ONE_OF_TIME, WANTS_MORE, fit_automatically, fits_exact
 from scalegp._search.fitting import Fit, because, fit_backend, require_able, suits_filter
 from scalegp._search.neighbour_counts import COUNTS
 from scalegp._search.pooling import has_room
@@ -98,6 +98,11 @@ class _Conditioning:
         if self._work <= (_QUICKLY_EXACT if is_map else _AFFORDABLY_EXACT):
             return because(self.on(Exact()), "the rows are few enough for it")
         vecchia = self.on(Vecchia()._for_sites())
+        # Sharp sites are as good as Gaussian rows, and so take the same tolerance.
+        are_sharp = np.median(self.ep.sites.variances) < _SHARP_VARIANCE
+        wants_more = vecchia.posterior.settings()["n_predict_neighbors"] >= COUNTS[-1]
+        if are_sharp and wants_more and fits_exact(self._held, vecchia.posterior.count):
+            return because(self.on(Exact()), WANTS_MORE)
         if is_map:
             return because(vecchia, "near rows tell most on a map")
         inducing = self._first_function(FITC())

@@ -23,9 +23,10 @@ X, y = wavy(60)
 @pytest.mark.filterwarnings("ignore:The fit is flat", "ignore:.*reached max_iter")
 @pytest.mark.parametrize("backend", ["auto", *NAMES])
 def test_check_estimator(backend):
-    gp = GPRegressor(
-        backend=backend if backend == "auto" else small(backend).set_params(max_iter=30)
-    )
+    # The search is the same on every backend, and is checked once.
+    gp = GPRegressor()
+    if backend != "auto":
+        gp.set_params(kernel=Matern(), backend=small(backend).set_params(max_iter=30))
     results = check_estimator(gp, on_skip=None)
     assert sum(result["status"] == "passed" for result in results) > 45
     check_dataframe_column_names_consistency("GPRegressor", gp)

@@ -6,6 +6,8 @@ import pytest
 from scipy import integrate, optimize, stats
 from sklearn import metrics
 from sklearn.datasets import load_iris, make_moons
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import log_loss
 
 from scalegp import GPClassifier, GPRegressor, load
 from scalegp.backends import SVGP
@@ -214,3 +216,38 @@ def test_classifier_is_accurate_and_its_report_equals_scikit_learns(X, y, tmp_pa
     assert "match the outcomes" in report.to_dict()["verdict"]
     assert (report.plot().axes[0].lines[-1].get_ydata() == report.observed).all()
     plt.close("all")
+
+
+def test_large_counts_are_fitted_as_well_as_their_logs(rng):
+    X = rng.random((1800, 2))
+    log_rate = np.log(1e5) + np.sin(5 * X[:, 0]) * np.cos(4 * X[:, 1])
+    counts = rng.poisson(np.exp(log_rate[500:]))
+    of_counts = GPRegressor(RBF(), likelihood="poisson").fit(X[500:], counts)
+    of_logs = GPRegressor(RBF(), backend="exact").fit(X[500:], np.log(counts))
+    errors = [
+        (gp.predict(X[:500], latent=True) - log_rate[:500]).std() for gp in (of_counts, of_logs)
+    ]
+    assert errors[0] < 1.1 * errors[1]
+
+
+def test_many_classes_of_few_rows_are_as_sure_as_they_are_right(rng):
+    centres, labels = 1.8 * rng.standard_normal((24, 8)), np.arange(24 * 40) % 24
+    X = centres[labels] + rng.standard_normal((len(labels), 8))
+    train, test = slice(24 * 8), slice(24 * 8, None)
+    chances = GPClassifier().fit(X[train], labels[train]).predict_proba(X[test])
+    linear = LogisticRegression(max_iter=1000).fit(X[train], labels[train]).predict_proba(X[test])
+    assert chances.max(1).mean() == pytest.approx(
+        np.mean(chances.argmax(1) == labels[test]), abs=0.05
+    )
+    assert log_loss(labels[test], chances) < log_loss(labels[test], linear)
+
+
+def test_a_default_classifier_is_reproduced_and_says_when_rows_come_in_groups(rng):
+    subjects = rng.standard_normal((40, 5))
+    labels = (subjects[:, 0] + rng.standard_normal(40) > 0).repeat(6)
+    X = subjects.repeat(6, 0) + rng.normal(0, 0.02, (240, 5))
+    gp = GPClassifier().fit(X, labels)
+    again = GPClassifier(gp.kernel_, backend=gp.backend_, optimize=False).fit(X, labels)
+    assert_agree(again.predict_proba(subjects + 0.3), gp.predict_proba(subjects + 0.3), 1e-3)
+    assert "group" in gp.loo().verdict
+    assert gp.loo(hold_out=np.arange(40).repeat(6)).accuracy < gp.loo().accuracy - 0.1

@@ -20,8 +20,8 @@ def answers(gp, X, y):
 def assert_matches_the_cpu(device, name, path):
     (X, y), (points, values) = wavy(600), wavy(20, seed=1)
     mixed = Periodic(2.0, columns=0) * RBF() + (RBF() if name == "rff" else Linear())
-    # The other backends choose their kernel by the same code as one of these two.
-    plain = None if name in ("svgp", "vecchia") else Matern()
+    # The other backends choose their kernel by the same code.
+    plain = None if name == "vecchia" else Matern()
     for kernel, rows, mean in ((plain, 600, "constant"), (mixed, 60, "linear")):
         backend = small(name).set_params(max_iter=8)
         gp = GPRegressor(kernel, backend=backend, mean=mean, device=device)
