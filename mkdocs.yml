@@ -3,8 +3,15 @@ site_description: Gaussian processes that scale
 theme: readthedocs
 nav:
   - Start: index.md
-  - Jobs: [spatial.md, tables.md, series.md, simulators.md, optimisation.md, scaling.md, uncertainty.md, explaining.md, deployment.md, command-line.md]
-  - The model: [search.md, kernels.md, likelihoods.md, backends.md, extending.md]
+  - Maps: [spatial.md]
+  - Tables: [tables.md, likelihoods.md, outputs.md]
+  - Series: [series.md]
+  - Simulators: [simulators.md]
+  - Campaigns: [optimisation.md]
+  - Scale: [scaling.md, backends.md, features.md]
+  - Trusting and explaining: [uncertainty.md, explaining.md]
+  - Deployment: [deployment.md, command-line.md]
+  - The model: [search.md, kernels.md, extending.md]
   - Reference: [migrating.md, benchmarks.md, file-format.md, architecture.md, api.md]
 exclude_docs: "*.py"
 validation:
