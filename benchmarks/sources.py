@@ -11,7 +11,7 @@ from scipy.stats import qmc
 
 from benchmarks.measure import Effort, Row
 from benchmarks.optimisation import over_seeds, with_error
-from benchmarks.optimisers import TASKS, ackley, botorch_proposals, fitted_botorch
+from benchmarks.optimisers import TASKS, ackley
 
 _N_SEEDS = 10
 _CHEAP = 0.1
@@ -152,20 +152,15 @@ def beside_failures(n_runs: int, seed: int) -> tuple[float, float]:
     return np.isnan(search.y[5:]).mean(), 1.4 - search.best[1]
 
 
-def ackley_best(who: str, n_runs: int, seed: int) -> tuple[float, float]:
+def ackley_best(n_runs: int, seed: int) -> tuple[float, float]:
     """In 20 columns, from 40 runs on in batches of 4. And the seconds."""
     from scalegp.bo import Optimizer
 
-    warnings.simplefilter("ignore")
-    start, X = time.process_time(), qmc.Sobol(20, seed=seed).random(40)
+    start, X = time.process_time(), qmc.Sobol(20, seed=seed).random(64)[:40]
     search = Optimizer([(0, 1)] * 20, random_state=seed).tell(X, ackley(X))
-    while len(X) < n_runs:
-        if who == "scalegp":
-            search.tell(new := search.ask(4), ackley(new))
-        else:
-            new = botorch_proposals(fitted_botorch(X, -ackley(X)), -ackley(X).min(), 20, 4)
-        X = np.r_[X, new]
-    return ackley(X).min(), time.process_time() - start
+    for _ in range((n_runs - 40) // 4):
+        search.tell(runs := search.ask(4), ackley(runs))
+    return search.best[1], time.process_time() - start
 
 
 def hard_searches(effort: Effort) -> Iterator[Row]:
@@ -173,7 +168,7 @@ def hard_searches(effort: Effort) -> Iterator[Row]:
     shares, regrets = np.transpose(found)
     row = {"data": "An optimum beside failures, 40 runs", "model": "scalegp"}
     yield row | {"Regret": with_error(regrets, 3), "Failed runs": f"{shares.mean():.0%}"}
-    found = over_seeds(effort, partial(ackley_best, "scalegp", effort.size(464, 44)), _N_SEEDS)
+    found = over_seeds(effort, partial(ackley_best, effort.size(464, 44)), _N_SEEDS)
     regrets, seconds = np.transpose(found)
     row = {"data": "Ackley-20, 464 runs", "model": "scalegp", "seconds": np.median(seconds)}
     yield row | {"Regret": with_error(regrets, 3)}

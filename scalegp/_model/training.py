@@ -197,7 +197,7 @@ def add_rows(
     found = fit_warnings.new_level_warnings(model.schema, raw)
     raw = raw.mapped(model.completed)
     extent = Extent.of(raw, model.schema.geographic)
-    may_pool = model.backend._size is not None and model.backend._pooling != "none"
+    may_pool = model.backend._size is not None and model.backend._pooling not in ("none", "copies")
     pseudo = model.pseudo.with_rows(raw, is_censored, may_pool)
     new_share = raw.count / pseudo.count
     updated = replace(

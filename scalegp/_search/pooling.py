@@ -301,6 +301,11 @@ def choose_pools(problem: Problem, backend: Backend) -> EvenPools | None:
     pooling = backend._pooling
     if pooling == "none":
         return None
+    if pooling == "copies":
+        may_copy = problem.noise is None and may_repeat(problem.sample.X.cpu().numpy())
+        copies = Pools(problem.data, None) if may_copy else None
+        is_wanted = copies and copies.are_worth_it and copies.count > problem.trend.size
+        return copies if copies and is_wanted and not copies.has_scatter else None
     # Rows that stay far too many for the exact GP are refused without being read.
     is_hopeless = backend._size is None and problem.rows.count > EXACT_GIVEN_UP_TO
     if is_hopeless and not may_repeat(problem.sample.X.cpu().numpy()):

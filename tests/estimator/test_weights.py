@@ -4,7 +4,7 @@ import pandas as pd
 import polars as pl
 import pytest
 
-from scalegp import GPRegressor, load
+from scalegp import GPRegressor, load, series
 from scalegp.kernels import RBF, Matern
 from tests.helpers import assert_agree, held, laid_out, small, wave, wavy
 from tests.tables.shops import shops
@@ -69,6 +69,17 @@ def test_exact_copies_do_not_hide_the_noise(backend):
     )
     assert copies.noise_ == pytest.approx(4 * precisions.noise_, rel=0.05)
     assert copies.predict(X) == pytest.approx(precisions.predict(X), abs=0.02)
+
+
+def test_exact_copies_do_not_hide_the_noise_of_a_series(rng):
+    t = rng.uniform(0, 10, (80, 1))
+    values = np.sin(t[:, 0]) + rng.normal(0, 0.3, 80)
+    once, thrice = (
+        GPRegressor(Matern(1.5)).fit(t, values, sample_weight=np.full(80, n)) for n in (1, 3)
+    )
+    assert thrice.backend_.name == "state_space"
+    assert thrice.noise_ == pytest.approx(3 * once.noise_, rel=0.05)
+    assert len(series.forecast(GPRegressor().fit(t.repeat(2, 0), values.repeat(2)), 3)) == 3
 
 
 def test_score_counts_rows_alike():

@@ -134,6 +134,11 @@ class StateSpace(Backend):
 
     max_iter: int = 200
 
+    @property
+    def _pooling(self) -> str:
+        """Repeated times cost the filter nothing, but exact copies would hide the noise."""
+        return "copies"
+
     def _refusal(self, problem: Problem) -> str | None:
         if problem.rows.remote:
             return "needs the rows in memory"
