@@ -21,6 +21,7 @@ X, y = wavy(60)
 
 # Many of the checks fit targets that are pure noise, where these warnings are right.
 @pytest.mark.filterwarnings("ignore:The fit is flat", "ignore:.*reached max_iter")
+@pytest.mark.filterwarnings("ignore:Learning left")
 @pytest.mark.parametrize("backend", ["auto", *NAMES])
 def test_check_estimator(backend):
     # The search is the same on every backend, and is checked once.
