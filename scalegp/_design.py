@@ -39,6 +39,7 @@ _THINNING = 4
 # Rings end where the rest hold this share of the gain, as so many candidates show.
 _NEGLIGIBLE = 0.02
 _PROBES = 24
+_ROUNDING = 1e-12
 # The outcomes over which a reading's information is averaged.
 _LEVELS = (np.arange(16) + 0.5) / 16
 
@@ -215,7 +216,10 @@ class _Gains:
         self._model, self._points, self._tree = model, points, KDTree(at)
         n_rings, reaches_far = rings.needed(points, at)
         near, reach = rings.sums(points, at, n_rings)
-        self._noise = _noise(model, points).T
+        # A simulator's posterior variances can be as small as the rounding of the prior's.
+        of_prior = model.prior.covariance.diagonal(model.scaling.encode(as_tensor(points.X)))
+        rounding = _ROUNDING * on_host(of_prior) * (model.target.scale * points.ratio) ** 2
+        self._noise = _noise(model, points).T + rounding + 1e-300
         self._variance = points.variance.T + 1e-300
         self._near = near.sum(-1) / self._variance**2
         self._roots = np.empty((0, *self._variance.shape))
@@ -238,8 +242,7 @@ class _Gains:
 
     def __call__(self) -> np.ndarray:
         far = np.einsum("tm,ctm,ctm->cm", self._weights, self._to_far, self._to_far)
-        totals = self._variance + self._noise + 1e-10 * self._points.variance.T + 1e-300
-        return ((far + self._near * self._variance**2) / totals).sum(0)
+        return ((far + self._near * self._variance**2) / (self._variance + self._noise)).sum(0)
 
     def _column(self, chosen: int) -> np.ndarray:
         """Its covariances (C, m) before any reading. Without far targets, few are not 0."""
@@ -254,9 +257,8 @@ class _Gains:
 
     def add(self, chosen: int) -> None:
         column = self._column(chosen) - (self._roots * self._roots[..., [chosen]]).sum(0)
-        steadier = 1e-10 * self._points.variance[chosen] + 1e-300
-        std = np.sqrt(self._variance[:, chosen] + self._noise[:, chosen] + steadier)[:, None]
-        root = column / std
+        std = np.sqrt(self._variance[:, chosen] + self._noise[:, chosen])[:, None]
+        root = (column / std).clip(-np.sqrt(self._variance), np.sqrt(self._variance))
         self._to_far -= (self._to_far[..., chosen] / std)[..., None] * root[:, None]
         self._variance = (self._variance - root**2).clip(0)
         self._roots = np.concatenate([self._roots, root[None]])

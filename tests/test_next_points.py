@@ -1,6 +1,7 @@
 """`next_points`, against a greedy choice from the dense covariance."""
 
 import io
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -10,7 +11,7 @@ from typer.testing import CliRunner
 
 from scalegp import GPClassifier, GPRegressor, _design, next_points
 from scalegp._cli.commands import app
-from scalegp.kernels import Matern
+from scalegp.kernels import RBF, Matern
 from tests.helpers import FOR_TABLES, held, small, wavy
 
 X, y = wavy(60)
@@ -168,3 +169,13 @@ def test_the_command_takes_a_table_or_a_grid(tmp_path):
     expected = centres[next_points(gp, pd.DataFrame(centres, columns=list(table)), 4)]
     np.testing.assert_allclose(printed[["east", "north"]], expected)
     assert (tmp_path / "next.png").exists()
+
+
+def test_a_simulator_that_is_known_to_the_last_digits_still_gets_spread_out_points(rng):
+    X, candidates = rng.random((60, 2)), rng.random((500, 2))
+    gp = GPRegressor(RBF(3.0, 1e4), noise=1e-12, optimize=False)
+    with warnings.catch_warnings(action="ignore"):
+        gp.fit(X, X[:, 0] * X[:, 1])
+    chosen = candidates[next_points(gp, candidates, 30)]
+    assert len(np.unique(chosen, axis=0)) == 30
+    assert (np.ptp(chosen, axis=0) > 0.8).all()
