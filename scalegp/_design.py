@@ -20,6 +20,7 @@ from scipy.special import ndtr
 
 from scalegp._estimator.base import GPModel
 from scalegp._model.fitted import FittedModel
+from scalegp._model.probabilities import averaged, calibrated
 from scalegp._numerics.grid import label_rows
 from scalegp._numerics.optimize import bisect
 from scalegp._numerics.parameters import as_tensor
@@ -89,10 +90,13 @@ def _latent_threshold(model: FittedModel, threshold: float) -> float:
     def mean_at(latent: np.ndarray) -> np.ndarray:
         if model.schema.classes is None:
             return model.with_shape(latent, 0 * latent, {}, None).mean
-        return ndtr(latent)
+        chances = averaged(latent[:, None], 0 * latent[:, None], model.backend.stretch)
+        return calibrated(model, chances)[:, 1]
 
     if len(model.pseudo.functions) > 1:
         raise ValueError("A threshold is for amounts, or for the chance of one of two classes.")
+    if model.schema.classes is not None and not 0 < threshold < 1:
+        raise ValueError(f"A classifier's threshold is a chance between 0 and 1, not {threshold}.")
     return float(bisect(mean_at, np.array([threshold]), LARGEST_LOG)[0])
 
 

@@ -179,3 +179,13 @@ def test_a_simulator_that_is_known_to_the_last_digits_still_gets_spread_out_poin
     chosen = candidates[next_points(gp, candidates, 30)]
     assert len(np.unique(chosen, axis=0)) == 30
     assert (np.ptp(chosen, axis=0) > 0.8).all()
+
+
+def test_a_classifiers_threshold_is_a_chance_as_predict_proba_gives_it(rng):
+    x = rng.uniform(-1, 1, (400, 1))
+    gp = GPClassifier("matern").fit(x, x[:, 0] + rng.normal(0, 0.3, 400) > 0)
+    grid = np.linspace(-1, 1, 201)[:, None]
+    chosen = grid[next_points(gp, grid, 1, threshold=0.8)]
+    assert gp.predict_proba(chosen)[0, 1] == pytest.approx(0.8, abs=0.1)
+    with pytest.raises(ValueError, match="between 0 and 1"):
+        next_points(gp, grid, 1, threshold=50)

@@ -71,7 +71,7 @@ class Band:
     pulls: Tensor | None
 
     def means(self, X: np.ndarray) -> Means:
-        """Of the components. X are the features of the rows that the group holds."""
+        """A function that gives the components' means. X are the features of the group's rows."""
         posterior = self.model.posterior
         if self.pulls is not None and isinstance(posterior, WeightPosterior):
             return posterior.means_of(self.pulls.to(self.model.scaling.device))

@@ -117,9 +117,11 @@ class ClassJudge(Judge):
     score_name = "log loss"
 
     def __init__(self, problem: Problem, simplest: Model, filters: bool, tick: Tick) -> None:
+        """`filters` is ignored, as the indicators are solved exactly or by neighbours."""
         equal = _lengthscales(problem, simplest, np.ones(len(simplest.columns)))
         super().__init__(problem, _held(simplest, (0, 0), lengthscale=equal), False, tick)
-        # Blocks stand for the gaps of a map, and would favour the metrics of the fewest axes.
+        # Drop the blocks, and score the first trial again. They stand for the gaps of a map, and
+        # would favour the metrics of the fewest axes.
         design = self.design
         names = np.concatenate([[kind.name] * len(kind.rows) for kind in design.kinds])
         design.kinds = [kind for kind in design.kinds if kind.name != "blocks"]
@@ -294,7 +296,7 @@ def _without_known_noise(rows: Batch) -> Batch:
 def search_for_classes(
     problem: Problem, steps: tuple[Move, ...], backend: Backend | None, effort: float
 ) -> Found:
-    """As `search`, for rows whose y has one value for each class."""
+    """As `search`, for the rows of `VariationalModel.as_gaussian`: a y for each class."""
     problem = _with_alike_classes_adjacent(problem)
     if len(problem.columns) <= _FEW_COLUMNS or problem.scaling.geographic:
         return search(problem, steps, None, backend, effort)

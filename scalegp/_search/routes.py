@@ -65,12 +65,12 @@ class _Conditioning:
         return of_first_sites(self._held, self.ep.sites, self._learned.gaussian_noise)
 
     def _first_function(self, backend: Backend) -> Fit:
-        """Its fit settles what the settings leave open, such as inducing points."""
+        """The fit to one function's sites. All share what it settles, such as inducing points."""
         problem, n_functions = self._first_problem(), self._learned.likelihood._n_functions
         is_open = isinstance(backend, Vecchia) and backend.n_predict_neighbors is None
         if is_open and n_functions > 1 and not problem.is_map:
-            # Vague sites make the tolerance a poor guide, so cost decides: all the functions may
-            # take what one does with the most neighbours.
+            # Vague sites mislead the tolerance of `neighbour_counts.py`, so cost decides: all the
+            # functions together may take what one does with the most neighbours.
             affordable = [k for k in COUNTS if n_functions * k**3 <= COUNTS[-1] ** 3]
             backend = backend._changed(n_predict_neighbors=max(affordable, default=COUNTS[0]))
         return fit_backend(problem, backend)

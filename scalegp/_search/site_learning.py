@@ -87,6 +87,7 @@ class Hyperparameters:
 
     @property
     def gaussian_noise(self) -> float:
+        """What the backend adds to the sites' variances. Other likelihoods hold their own noise."""
         return self.noise if self.likelihood._conjugate else 0.0
 
 
@@ -230,7 +231,7 @@ def _alternate(problem: Problem, observed: Batch, quick: Backend, tick: Tick) ->
     for sweep in range(_MOST_SWEEPS):
         held = prior.frozen()
         if sweep.bit_count() <= 1:
-            # The neighbours follow the length scales, ever more rarely as those settle.
+            # At sweeps 0, 1, 2, 4, 8 and so on, the neighbours follow the length scales.
             like = _first_function(problem, held, ep.sites, quick)
         condition = Conditioner(like, held)
         functions = condition(ep.sites)
@@ -245,7 +246,8 @@ def _alternate(problem: Problem, observed: Batch, quick: Backend, tick: Tick) ->
             break
         if ep.score < max(scores) - tolerance and not are_several:
             ep.calm()
-        if not prior.is_held and sweep >= are_several:
+        # Several classes take no step on the first sweep.
+        if not prior.is_held and (sweep > 0 or not are_several):
             here = vector.get()
             history = _maximise(prior, learner, condition, functions, ep.sites, cavity).history
             gains.append(history[-1] - history[0])
@@ -306,8 +308,10 @@ def _for_several_classes(
     kernel = prior.kernel
     # Indicators are rough whatever their latent functions are, so the search could not tell. A
     # rough function changes as fast between near rows with less variance.
-    if smooth and min(loss(True, best - 1), loss(True, best)) < loss(False, best):
-        kernel, (_, power) = rough, _descend(partial(loss, True), best - 1)
+    if smooth:
+        first = min(max(best - 1, -_MOST_STEPS), best, key=partial(loss, True))
+        if loss(True, first) < loss(False, best):
+            kernel, (_, power) = rough, _descend(partial(loss, True), first)
     kernel = scaled(kernel, _FACTOR**power)
     return Hyperparameters(kernel, 0.0, problem.likelihood, [], [], converged=True)
 

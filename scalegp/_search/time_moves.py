@@ -77,6 +77,7 @@ def _with_growth(best: Trial, judge: Judge, warps: list[Warp | None]) -> tuple[O
 
 
 def _as_outline(warps: list[Warp | None], best: Trial, judge: Judge) -> Iterator[Proposal]:
+    """Proposes a whole series: swings, a level, a slope and the cycles found along the time."""
     time = judge.layout.time
     if time is None or len(np.unique(judge.layout.X[:, time])) < FEWEST_TIMES:
         return
@@ -100,7 +101,10 @@ def series_terms(warps: list[Warp | None], best: Trial, judge: Judge) -> Iterato
 
 
 def covariates(warps: list[Warp | None], best: Trial, judge: Judge) -> Iterator[Proposal]:
-    """A table with a time may be a series in which a price or a holiday has a slope."""
+    """Try a dated table as a series, with a slope in each other column, such as a price.
+
+    Once such a model is the best, try the other transforms on it.
+    """
     is_dated = judge.problem.time_column is not None and not judge.layout.is_network
     if judge.filters and is_dated and not is_series(judge):
         move = transforms if LEVEL in best.model.terms else _as_outline

@@ -121,7 +121,7 @@ class Trial:
     Attributes:
         problem: The rows under its transform, pooled.
         search: Its neighbours, unless it was solved exactly or filtered.
-        scores: The CRPS of each row of the design, once it has been scored.
+        scores: The CRPS, or for classes the log loss, of each row of the design.
         lowest: The least of their lower quantiles, in the user's units.
         overdispersion: How many rows tell as much as one would if their errors were normal.
     """
@@ -197,6 +197,8 @@ class Judge:
         table = self.layout.X[:, simplest.columns], self.layout.y
         may_cluster = self.layout.sites is None and not self.is_filtered(simplest)
         self.clusters = find_clusters(*table, points) if may_cluster else None
+        if self.clusters and self.layout.time in np.take(simplest.columns, self.clusters.columns):
+            self.clusters = None  # they are stretches of time, which the terms in time follow
         is_dense = self.is_exact and not self.is_filtered(simplest)
         self.design = Design(self.layout, points, self.clusters, is_dense, problem.seed)
         self._scored = self._members(self.design.rows)

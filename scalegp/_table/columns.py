@@ -353,6 +353,7 @@ def described(each_part: EachPart, titles: Sequence[Any], kinds: dict[int, Kind]
         if kinds[place] == "time":
             columns[place] = Column("time", dates=DateStyle.of(titles[place], details))
         else:
+            # "3.0" is no level of its own if "3" is one.
             levels = [
                 one for one in details if as_whole(one) == one or as_whole(one) not in details
             ]
