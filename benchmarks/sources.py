@@ -105,12 +105,15 @@ def fidelity_regret(name: str, who: str, budget: float, seed: int) -> tuple[floa
 
 
 def fidelities(effort: Effort) -> Iterator[Row]:
-    for name in effort.size(_BUDGETS, ["Branin"]):
-        for who in effort.size(_FIDELITIES, ["a cheap one too"]):
-            run = partial(fidelity_regret, name, who, effort.size(_BUDGETS[name], 4))
-            regrets, seconds = np.transpose(over_seeds(effort, run, _N_SEEDS))
-            row = {"data": f"{name}, the cost of {_BUDGETS[name]} runs", "model": who}
-            yield row | {"seconds": np.median(seconds), "Regret": with_error(regrets, 3)}
+    *ours, peer = _FIDELITIES
+    cases = [(name, budget, who) for name, budget in _BUDGETS.items() for who in ours]
+    # The peer takes seconds for each cheap run, and so has only a short search.
+    cases += [("Branin", 8, who) for who in (ours[1], peer)]
+    for name, budget, who in effort.size(cases, [("Branin", 4, ours[1])]):
+        run = partial(fidelity_regret, name, who, budget)
+        regrets, seconds = np.transpose(over_seeds(effort, run, _N_SEEDS))
+        row = {"data": f"{name}, the cost of {budget} runs", "model": who}
+        yield row | {"seconds": np.median(seconds), "Regret": with_error(regrets, 3)}
 
 
 def past_regret(name: str, past: str, n_runs: int, seed: int) -> float:
