@@ -29,21 +29,19 @@ from scalegp._search import moves
 from scalegp._search.loop import SHAPE_MOVES, Found, search
 from scalegp._search.moves import Move, Proposal
 from scalegp._search.starts import PILOT_ROWS
-from scalegp._search.trials import Judge, Model, Trial
+from scalegp._search.trials import NEIGHBOURS, Judge, Model, Trial
 from scalegp._table.pools import Pools
 from scalegp._table.rows import Batch
 from scalegp.backends import Vecchia
 from scalegp.backends._base import Backend
 from scalegp.backends._exact import DensePosterior
 from scalegp.backends._problem import Problem
-from scalegp.backends._vecchia.kriging import Kriging, weighted_sums
-from scalegp.backends._vecchia.likelihood import evidence_of
+from scalegp.backends._vecchia.kriging import weighted_sums
 from scalegp.kernels import Matern
 from scalegp.kernels._inspection import scaled
 
 # With no more columns, the rows are dense enough for the evidence, and the usual search serves.
 _FEW_COLUMNS = 3
-_NEIGHBOURS = 60
 # As a share of the target's variance. From next to none, no gradient could bring it back.
 _LEAST_STARTING_NOISE = 0.01
 # The gradients are those of a GP on the first of these many rows, at the second.
@@ -159,19 +157,8 @@ class ClassJudge(Judge):
 
     def _indicators_by_neighbours(self, trial: Trial) -> np.ndarray:
         found = trial.search or Vecchia()._learner(trial.problem, self._tick).search(trial.prior)
-        near = found.rows
-        kriging = Kriging(trial.prior, near.data, evidence_of(trial.prior, found.conditionals))
-        slot_of_row, Y = near.in_given_order(), self.indicators[near.order]
-        means = []
-        for rows, excluded in self.design.folds:
-            slots = slot_of_row[rows]
-            X = near.data.X[slots]
-            if excluded is None:
-                neighbours = near.outside(slots, _NEIGHBOURS, multiscale=near.is_shared)
-            else:
-                excluded = excluded[near.order]
-                neighbours = near.nearest(X, _NEIGHBOURS, multiscale=True, excluded=excluded)
-            means.append(weighted_sums(Y, neighbours, kriging.at(X, neighbours).weights))
+        Y, by_fold = self.indicators[found.rows.order], self._kriged(trial, found, NEIGHBOURS)
+        means = [weighted_sums(Y, neighbours, estimate.weights) for neighbours, estimate in by_fold]
         return on_host(torch.cat(means))
 
     @torch.no_grad()

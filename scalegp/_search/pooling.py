@@ -296,16 +296,22 @@ def has_room(problem: Problem) -> bool:
     return True
 
 
+def _exact_copies(problem: Problem) -> Pools | None:
+    """The pools of equal inputs, if their y agree too and would so hide a noise to be learned."""
+    if problem.noise is not None or not may_repeat(problem.sample.X.cpu().numpy()):
+        return None
+    pools = Pools(problem.data, None)
+    is_wanted = pools.are_worth_it and pools.count > problem.trend.size
+    return pools if is_wanted and not pools.has_scatter else None
+
+
 def choose_pools(problem: Problem, backend: Backend) -> EvenPools | None:
     """The pools to fit in place of the rows, if any."""
     pooling = backend._pooling
     if pooling == "none":
         return None
     if pooling == "copies":
-        may_copy = problem.noise is None and may_repeat(problem.sample.X.cpu().numpy())
-        copies = Pools(problem.data, None) if may_copy else None
-        is_wanted = copies and copies.are_worth_it and copies.count > problem.trend.size
-        return copies if copies and is_wanted and not copies.has_scatter else None
+        return _exact_copies(problem)
     # Rows that stay far too many for the exact GP are refused without being read.
     is_hopeless = backend._size is None and problem.rows.count > EXACT_GIVEN_UP_TO
     if is_hopeless and not may_repeat(problem.sample.X.cpu().numpy()):

@@ -6,6 +6,7 @@ from its own repeats.
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache, reduce
 from operator import add
@@ -35,7 +36,7 @@ from scalegp.backends._state_space.backend import FILTERED_ROWS, time_axis
 from scalegp.backends._state_space.form import StateForm
 from scalegp.backends._state_space.passes import StateEvidence
 from scalegp.backends._vecchia.backend import Search
-from scalegp.backends._vecchia.kriging import Kriging
+from scalegp.backends._vecchia.kriging import Estimate, Kriging
 from scalegp.backends._vecchia.likelihood import evidence_of
 from scalegp.kernels import Matern, Oscillator, Product
 from scalegp.kernels._inspection import restarted, summands
@@ -44,7 +45,7 @@ from scalegp.kernels._inspection import restarted, summands
 _WORTH_EXACT = 2.0
 # A trial by neighbours learns from this many conditionals, and predicts a row from this many rows.
 _CONDITIONALS = 2000
-_NEIGHBOURS = 60
+NEIGHBOURS = 60
 # A longer series is worth trials that take longer in proportion.
 _PATIENT_TIMES = 6000
 # As a share of a held-out row's variance. From next to none, no gradient could bring it back.
@@ -321,22 +322,26 @@ class Judge:
         mean, variance = np.hstack([moments[:, fold.rows] for moments, fold in pairs])
         return mean, variance
 
-    def _by_neighbours(self, trial: Trial, search: Search) -> tuple[np.ndarray, np.ndarray]:
+    def _kriged(
+        self, trial: Trial, search: Search, n_in_gaps: int
+    ) -> Iterator[tuple[np.ndarray, Estimate]]:
+        """For each fold, the slots (q, k) of its rows' neighbours, and what those predict."""
         near = search.rows
         kriging = Kriging(trial.prior, near.data, evidence_of(trial.prior, search.conditionals))
         slot_of_row = near.in_given_order()
-        moments = []
         for rows, excluded in self.design.folds:
             slots = slot_of_row[rows]
             X = near.data.X[slots]
             if excluded is None:
-                neighbours = near.outside(slots, _NEIGHBOURS, multiscale=near.is_shared)
+                neighbours = near.outside(slots, NEIGHBOURS, multiscale=near.is_shared)
             else:
                 excluded = excluded[near.order]
-                neighbours = near.nearest(
-                    X, _NEIGHBOURS * 3 // 2, multiscale=True, excluded=excluded
-                )
-            moments.append(torch.stack(kriging.at(X, neighbours)[:2]))
+                neighbours = near.nearest(X, n_in_gaps, multiscale=True, excluded=excluded)
+            yield neighbours, kriging.at(X, neighbours)
+
+    def _by_neighbours(self, trial: Trial, search: Search) -> tuple[np.ndarray, np.ndarray]:
+        by_fold = self._kriged(trial, search, NEIGHBOURS * 3 // 2)
+        moments = [torch.stack(estimate[:2]) for _, estimate in by_fold]
         mean, variance = torch.cat(moments, 1).cpu().numpy()
         return mean, variance
 
