@@ -33,8 +33,8 @@ Objective = Callable[[], tuple[float, np.ndarray]]
 _REMEMBERED_STEPS = 20
 _TRIALS_PER_LINE_SEARCH = 8
 _FLAT_GRADIENT = 1e-5
-# The value, the gradient (p,) and the information (p, p) at the parameters' present values.
-CurvedObjective = Callable[[], tuple[float, np.ndarray, np.ndarray]]
+# A `Quadratic` at the parameters' present values, or at better ones that came for free.
+CurvedObjective = Callable[[], tuple[np.ndarray, float, np.ndarray, np.ndarray]]
 
 _LARGEST_RADIUS = 1.5
 _MEAN_DECAY = 0.9  # beta_1
@@ -165,9 +165,10 @@ def lbfgs(
     return Trace(history, converged=not stalled, stalled=stalled)
 
 
-class _Quadratic(NamedTuple):
-    """The model of the objective around one point. `curvature` is minus its Hessian."""
+class Quadratic(NamedTuple):
+    """The model of the objective around one point (p,). `curvature` is minus its Hessian."""
 
+    point: np.ndarray
     value: float
     gradient: np.ndarray
     curvature: np.ndarray
@@ -189,13 +190,14 @@ class _Quadratic(NamedTuple):
         upper = np.maximum(upper, lower + 1e-12)
         return lsq_linear(A, b, bounds=(lower, upper), method="bvls").x
 
-    def corrected(self, step: np.ndarray, old_gradient: np.ndarray) -> "_Quadratic":
-        """With the curvature along `step` set to what the gradients showed, as in BFGS.
+    def corrected(self, old: "Quadratic") -> "Quadratic":
+        """With the curvature along the step from `old` set to what the gradients show, as in BFGS.
 
         The information is the curvature only for data from the model, which real data are not.
         """
+        step = self.point - old.point
         expected_fall = self.curvature @ step
-        observed_fall = old_gradient - self.gradient
+        observed_fall = old.gradient - self.gradient
         expected = step @ expected_fall
         observed = step @ observed_fall
         is_plausible = 0.1 * expected < observed < 10 * expected
@@ -220,26 +222,25 @@ def fisher_scoring(
     Stops once the next step promises less than `tolerance` nats. If the information `is_guess`,
     only the first counts, and the gradients correct that from then on.
     """
-    point = vector.get()
-    model = _Quadratic(*objective())
+    model = Quadratic(*objective())
     history = [model.value]
     radius = _LARGEST_RADIUS
     for _ in range(max_iter):
-        lower = (vector.lower - point).clip(min=-radius)
-        upper = (vector.upper - point).clip(max=radius)
+        lower = (vector.lower - model.point).clip(min=-radius)
+        upper = (vector.upper - model.point).clip(max=radius)
         step = model.best_step(lower, upper)
         promised = model.gain(step)
         is_worth_taking = promised > tolerance  # False for NaN too
         if not is_worth_taking:
-            vector.set(point)
+            vector.set(model.point)
             has_collapsed = bool(radius < SMALL_STEP)
             stalled = has_collapsed and promises_gain(model.gradient, vector, tolerance)
             return Trace(history, converged=not stalled, stalled=stalled)
 
-        vector.set(point + step)
+        vector.set(model.point + step)
         tick(1)
         try:
-            trial = _Quadratic(*objective())
+            trial = Quadratic(*objective())
         except FactorisationError:
             trial = model._replace(value=-np.inf)
         if is_guess:
@@ -248,10 +249,9 @@ def fisher_scoring(
         kept_promise = gain > promised / 4
         radius = min(2 * radius, _LARGEST_RADIUS) if kept_promise else np.abs(step).max() / 3
         if gain > 0:
-            point = vector.get()
-            model = trial.corrected(step, model.gradient)
+            model = trial.corrected(model)
             history.append(model.value)
-    vector.set(point)
+    vector.set(model.point)
     return Trace(history, converged=False)
 
 

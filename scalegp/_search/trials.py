@@ -175,7 +175,7 @@ class Judge:
             problem.tuning.vecchia,
             rough_conditionals=_CONDITIONALS,
             most_searches=2,
-            rough_tolerance=1e-3,
+            rough_tolerance=3e-3,
         )
         self._problem = problem.changed(tuning=replace(problem.tuning, vecchia=rough))
         self._tick = tick
@@ -237,7 +237,8 @@ class Judge:
         return self._priors[id(model)][1]
 
     def _axis(self, model: Model) -> int | None:
-        return time_axis(self._bound(model).covariance) if self.filters else None
+        may_filter = self.filters and self.layout.time is not None
+        return time_axis(self._bound(model).covariance) if may_filter else None
 
     def is_filtered(self, model: Model) -> bool:
         return self._axis(model) is not None

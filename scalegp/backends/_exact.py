@@ -495,7 +495,7 @@ class ExactLearner(Learner):
         curvature = _guessed_curvature(prior, few, vector, n_rows)
         objective = _objective(prior, problem.data, vector, problem.checkpoint)
         trace = fisher_scoring(
-            lambda: (*objective(), curvature),
+            lambda: (vector.get(), *objective(), curvature),
             vector,
             max_iter=min(self._max_iter, _MOST_NEWTON_STEPS),
             tolerance=_tolerance(n_rows) / 2,

@@ -10,7 +10,7 @@ from scalegp._search.pooling import on_pools
 from scalegp._table.pools import Pools
 from scalegp.backends import Vecchia
 from scalegp.backends._exact import ExactEvidence
-from scalegp.backends._vecchia.likelihood import scored_objective
+from scalegp.backends._vecchia.likelihood import Scored
 from scalegp.backends._vecchia.neighbours import Neighbourhood
 from scalegp.kernels import Matern, Periodic
 from tests import oracles
@@ -98,7 +98,7 @@ def test_the_objective_and_its_gradient_are_those_of_all_rows(has_known_noise):
 
     conditionals = Neighbourhood(prior.frozen().covariance, pooled.data, 0).conditionals(5, 100)
     vecchia = prior.with_hyperprior(
-        vector, lambda: scored_objective(prior, conditionals, vector)[:2]
+        vector, lambda: Scored(prior, conditionals, vector).at(0.0)[1:]
     )
     assert_gradient(vecchia, vector)
 

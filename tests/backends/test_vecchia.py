@@ -109,12 +109,28 @@ def test_compiled_likelihood_equals_the_torch_one(kernel):
     prior, vector, conditionals = sampled_conditionals(kernel)
     assert likelihood.is_compiled(prior, conditionals.data)
     assert_gradient(lambda: likelihood.torch_objective(prior, conditionals, vector), vector)
-    value, gradient, information = likelihood.scored_objective(prior, conditionals, vector)
+    scored = likelihood.Scored(prior, conditionals, vector)
+    _, value, gradient = scored.at(0.0)
     expected, slope = likelihood.torch_objective(prior, conditionals, vector)
     assert value == pytest.approx(expected, abs=1e-7)
     assert likelihood.evidence_of(prior, conditionals).restricted == pytest.approx(value, abs=1e-9)
     np.testing.assert_allclose(gradient, slope, rtol=1e-6, atol=1e-7)
-    assert np.linalg.eigvalsh(information).min() > -1e-8
+    assert np.linalg.eigvalsh(scored.information).min() > -1e-8
+
+
+def test_the_best_overall_scale_needs_no_second_pass():
+    prior, vector, conditionals = sampled_conditionals(Matern(0.5) + Matern(2.5))
+    known = conditionals.data._replace(noise_var=conditionals.data.noise_var + 0.1)
+    assert likelihood.Scored(prior, conditionals._replace(data=known), vector).log_scales == [0]
+
+    conditionals = conditionals._replace(data=known._replace(noise_var=0 * known.noise_var))
+    scored = likelihood.Scored(prior, conditionals, vector)
+    point, value, gradient = scored.at(scored.log_scales[1])
+    vector.set(point)
+    expected, slope = likelihood.torch_objective(prior, conditionals, vector)
+    assert value == pytest.approx(expected, abs=1e-7)
+    np.testing.assert_allclose(gradient, slope, rtol=1e-6, atol=1e-7)
+    assert slope[vector.roles != "lengthscale"].sum() == pytest.approx(0, abs=1e-7)
 
 
 @pytest.mark.parametrize("kernel", [*COMPILED, ON_THE_GLOBE], ids=repr)
@@ -131,7 +147,7 @@ def test_with_every_earlier_row_the_information_is_the_dense_formula(kernel):
     slopes = oracles.central_differences(covariance_at, point, 1e-6)
     relative = np.linalg.solve(covariance_at(point), slopes)
     expected = np.einsum("aij,bji->ab", relative, relative) / 2
-    _, _, information = likelihood.scored_objective(prior, conditionals, vector)
+    information = likelihood.Scored(prior, conditionals, vector).information
     np.testing.assert_allclose(information, expected, rtol=1e-4, atol=1e-5)
 
 

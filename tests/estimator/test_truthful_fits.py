@@ -18,7 +18,7 @@ def test_a_search_that_cannot_follow_its_gradient_has_not_converged(optimiser, s
     def objective():
         (x,) = vector.get()
         results = -500 * x**2, np.array([-1000 * x * sign]), np.array([[1000.0]])
-        return results[:2] if optimiser is lbfgs else results
+        return results[:2] if optimiser is lbfgs else (vector.get(), *results)
 
     trace = optimiser(objective, vector, max_iter=50, tolerance=1e-4)
     assert (trace.converged, trace.stalled) == (sign > 0, sign < 0)

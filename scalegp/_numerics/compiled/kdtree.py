@@ -202,16 +202,17 @@ def _box_distance(boxes: Any, node: int, point: Any) -> float:
 
 @inlined
 def _scan(leaf: Any, point: Any, distances: Any) -> None:
-    """From `point` to each slot of a leaf. Its four vectors are written out, to use registers."""
-    a = b = c = d = broadcast(0.0)
-    for axis in range(len(point)):
-        x = point[axis]
-        i = _VECTORS_PER_LEAF * axis
-        a += (leaf[i] - x) * (leaf[i] - x)
-        b += (leaf[i + 1] - x) * (leaf[i + 1] - x)
-        c += (leaf[i + 2] - x) * (leaf[i + 2] - x)
-        d += (leaf[i + 3] - x) * (leaf[i + 3] - x)
-    distances[0], distances[1], distances[2], distances[3] = a, b, c, d
+    """From `point` to each slot of a leaf. Four vectors at a time stay in registers."""
+    for j in range(0, _VECTORS_PER_LEAF, 4):
+        a = b = c = d = broadcast(0.0)
+        for axis in range(len(point)):
+            x = point[axis]
+            i = _VECTORS_PER_LEAF * axis + j
+            a += (leaf[i] - x) * (leaf[i] - x)
+            b += (leaf[i + 1] - x) * (leaf[i + 1] - x)
+            c += (leaf[i + 2] - x) * (leaf[i + 2] - x)
+            d += (leaf[i + 3] - x) * (leaf[i + 3] - x)
+        distances[j], distances[j + 1], distances[j + 2], distances[j + 3] = a, b, c, d
 
 
 @inlined

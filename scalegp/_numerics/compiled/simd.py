@@ -1,7 +1,7 @@
-"""A numba number type that holds eight floats, for solving eight small problems at once.
+"""A numba number type that holds a few floats, for solving as many small problems at once.
 
-Loops written with it read as scalar code, and every statement is a vector instruction. Processors
-with shorter vectors use several. Its Cholesky factors have one small matrix in each lane:
+Loops written with it read as scalar code, and every statement is a vector instruction. Its
+Cholesky factors have one small matrix in each lane:
 
     L L' = B,      L_ij = (B_ij - sum_{t < j} L_it L_jt) / L_jj
 
@@ -17,24 +17,26 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
-from numba import njit, types
+from numba import config, njit, types
 from numba.core import cgutils
 from numba.core.caching import FunctionCache
+from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, models, overload, register_model
 
-SIMD_WIDTH = 8
+# The lanes of one register, or a tile's sums would spill. Numba's cache goes by these features too.
+_FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+SIMD_WIDTH = 8 if "+avx512f" in _FEATURES else 4
 _VECTOR = ir.VectorType(ir.DoubleType(), SIMD_WIDTH)
 _BITS = ir.VectorType(ir.IntType(64), SIMD_WIDTH)
-# The coefficients of exp, from the highest power down.
-_TAYLOR = tuple(1 / math.factorial(power) for power in range(12, -1, -1))
+_TAYLOR = tuple(1 / math.factorial(power) for power in range(13))  # of exp
 # Those of `atanh(z) / z` in the powers of z^2.
 _ATANH = tuple(1 / (2 * power + 1) for power in range(10, -1, -1))
 
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True}
 
 # Only compiled code may call these two kinds of function. They have no wrapper for Python, which
-# would take longer to compile than they do.
-_INNER_OPTIONS: dict[str, Any] = _OPTIONS | {"no_cpython_wrapper": True}
+# would take longer to compile than they do, and count no references, as they allocate nothing.
+_INNER_OPTIONS: dict[str, Any] = _OPTIONS | {"no_cpython_wrapper": True, "_nrt": False}
 subroutine: Any = njit(**_INNER_OPTIONS)
 inlined: Any = njit(**_INNER_OPTIONS, forceinline=True)
 _TILE_HEIGHT = 4
@@ -167,7 +169,7 @@ copysign = _library("copysign", 2)
 minimum = _instruction(lambda b, x, y: b.select(b.fcmp_ordered("<", x, y), x, y), 2)
 maximum = _instruction(lambda b, x, y: b.select(b.fcmp_ordered(">", x, y), x, y), 2)
 _mask_below = _instruction(
-    lambda b, x, y: b.bitcast(b.fcmp_ordered("<", x, y), ir.IntType(SIMD_WIDTH)), 2, types.uint8
+    lambda b, x, y: b.zext(b.bitcast(b.fcmp_ordered("<", x, y), ir.IntType(SIMD_WIDTH)), ir.IntType(64)), 2, types.int64
 )
 _into_exponent = _instruction(
     lambda b, x: b.bitcast(b.shl(b.bitcast(x, _BITS), _BITS([52] * SIMD_WIDTH)), _VECTOR), 1
@@ -195,9 +197,13 @@ def exp_neg(x: Any) -> Any:
     # exp(x) = 2^power exp(rest), where the rest is small enough for Taylor's series.
     power = _nearest(x * (1 / math.log(2)))
     rest = x - power * math.log(2)
-    value = broadcast(0.0)
-    for coefficient in _TAYLOR:
-        value = value * rest + coefficient
+    # By Estrin's scheme, as each step of Horner's would wait for the one before.
+    c, square = _TAYLOR, rest * rest
+    fourth = square * square
+    low = (c[0] + c[1] * rest) + (c[2] + c[3] * rest) * square
+    middle = (c[4] + c[5] * rest) + (c[6] + c[7] * rest) * square
+    high = (c[8] + c[9] * rest) + (c[10] + c[11] * rest) * square + c[12] * fourth
+    value = low + (middle + high * fourth) * fourth
     # Adding 2^52 leaves the biased exponent in the lowest bits.
     return value * _into_exponent(power + (2.0**52 + 1023))
 
@@ -219,7 +225,7 @@ def log_from_one(x: Any) -> Any:
 
 
 class Factors(NamedTuple):
-    """The memory for eight factorisations. Each array has a last axis for the lanes.
+    """The memory for one factorisation in each lane. Each array has a last axis for the lanes.
 
     Attributes:
         lower: (size, size + 1). The caller fills its lower triangle with B, and L replaces that.
@@ -242,12 +248,21 @@ class Factors(NamedTuple):
 
 
 @inlined
-def dot(x: Any, z: Any, count: int) -> Any:
-    """The dot product of the first `count` entries of two runs of vectors."""
-    total = broadcast(0.0)
+def dots(x: Any, vectors: Any, first: int, count: int) -> tuple[Any, Any, Any, Any]:
+    """Of the first `count` entries of x with four `vectors`, from `first` on. The last one repeats.
+
+    A single sum would wait for each of its additions.
+    """
+    last = len(vectors) - 1
+    p, q = at(vectors, first), at(vectors, min(first + 1, last))
+    r, s = at(vectors, min(first + 2, last)), at(vectors, min(first + 3, last))
+    a = b = c = d = broadcast(0.0)
     for i in range(count):
-        total += x[i] * z[i]
-    return total
+        a += x[i] * p[i]
+        b += x[i] * q[i]
+        c += x[i] * r[i]
+        d += x[i] * s[i]
+    return a, b, c, d
 
 
 @inlined
@@ -321,6 +336,8 @@ def solve_lower(factors: Factors, vectors: Any) -> None:
     lower = factors.lower
     inverse_pivots = at(factors.inverse_pivots, 0)
     for i in range(len(lower)):
-        for index in range(len(vectors)):
-            vector = at(vectors, index)
-            vector[i] = (vector[i] - dot(at(lower, i), vector, i)) * inverse_pivots[i]
+        for first in range(0, len(vectors), 4):
+            sums = dots(at(lower, i), vectors, first, i)
+            for index in range(first, min(first + 4, len(vectors))):
+                vector = at(vectors, index)
+                vector[i] = (vector[i] - sums[index - first]) * inverse_pivots[i]

@@ -12,7 +12,8 @@ from functools import partial
 import numpy as np
 import torch
 
-from scalegp._numerics.optimize import Trace, fisher_scoring, lbfgs
+from scalegp._numerics.optimize import Quadratic, Trace, fisher_scoring, lbfgs
+from scalegp._numerics.parameters import ParameterVector
 from scalegp._runtime.arguments import check_flag, is_number
 from scalegp._runtime.devices import CPU
 from scalegp._runtime.memory import require_matrix
@@ -21,7 +22,7 @@ from scalegp.backends._base import Backend, Learned, Learner, Posterior, State
 from scalegp.backends._problem import Prior, Problem
 from scalegp.backends._vecchia import likelihood
 from scalegp.backends._vecchia.kriging import Kriging
-from scalegp.backends._vecchia.likelihood import evidence_of, scored_objective, torch_objective
+from scalegp.backends._vecchia.likelihood import Scored, evidence_of, torch_objective
 from scalegp.backends._vecchia.neighbours import Conditionals, Neighbourhood, metrics_of
 from scalegp.backends._vecchia.posterior import (
     NeighbourCounts,
@@ -49,6 +50,17 @@ def _kurtosis(prior: Prior, conditionals: Conditionals) -> float:
     variance = (estimate.variance + prior.noise_of(own)).clamp_min(1e-12)
     squares = (own.y - estimate.mean).square() / variance
     return float((squares.square().mean() / squares.mean().square()).nan_to_num(3.0))
+
+
+def _scored(prior: Prior, conditionals: Conditionals, vector: ParameterVector) -> Quadratic:
+    """The objective at the best overall scale, which is free to find and saves a step in five."""
+    scored, found = Scored(prior, conditionals, vector), []
+    for point, value, gradient in map(scored.at, scored.log_scales):
+        vector.set(point)
+        penalty, slope = prior.log_hyperprior(vector)
+        information = scored.information + prior.hyperprior_information(vector)
+        found.append(Quadratic(vector.get(), value + penalty, gradient + slope, information))
+    return max(found, key=lambda one: one.value)
 
 
 def _distortion(now: np.ndarray, then: np.ndarray) -> float:
@@ -134,16 +146,7 @@ class VecchiaLearner(Learner):
                 objective, vector, max_iter=max_iter, tolerance=10 * tolerance, tick=self.tick
             )
 
-        def with_information() -> tuple[float, np.ndarray, np.ndarray]:
-            value, gradient, information = scored_objective(prior, conditionals, vector)
-            penalty, slope = prior.log_hyperprior(vector)
-            return (
-                value + penalty,
-                gradient + slope,
-                information + prior.hyperprior_information(vector),
-            )
-
-        scored = checkpoint.remembering("evidence and information", with_information)
+        scored = checkpoint.remembering("scores", partial(_scored, prior, conditionals, vector))
         return fisher_scoring(
             scored, vector, max_iter=max_iter, tolerance=tolerance, tick=self.tick
         )

@@ -7,7 +7,7 @@ A block B is ordered (neighbours, point). With `L L' = B` and u the last row of 
     1 / u_last^2   is the variance that they leave
 
 (Vecchia, 1988; Katzfuss and Guinness, 2021). A neighbour of -1 is absent, which is the same as
-having an enormous noise. Eight blocks are solved at once, one in each lane of a SIMD vector.
+having an enormous noise. A round of blocks is solved at once, one in each lane of a SIMD vector.
 """
 
 from typing import Any, NamedTuple
@@ -30,7 +30,7 @@ from scalegp.backends._vecchia.likelihood import Formula
 from scalegp.kernels._compiled_profiles import axis_share, correlation
 from scalegp.kernels._profiles import Family
 
-# A thread's task has about this many entries in its blocks, but at least these rounds of eight.
+# A thread's task has about this many entries in its blocks, but at least these rounds.
 _NUMBERS_A_TASK = 2**19
 _LEAST_ROUNDS_A_TASK = 8
 
@@ -46,7 +46,7 @@ class Points(NamedTuple):
 
 
 class Blocks(NamedTuple):
-    """The memory for eight blocks. Each array has a last axis for the lanes.
+    """The memory for a round of blocks. Each array has a last axis for the lanes.
 
     Attributes:
         points: (width, size). Absent neighbours at the front make up the size.
@@ -93,7 +93,7 @@ def blocks_a_task(block_size: int) -> int:
 
 @subroutine
 def gather(table: Points, own: Points, neighbours: Any, first: int, blocks: Blocks) -> None:
-    """Load eight of the points `own`, from `first` on, with their `neighbours` in `table`."""
+    """Load a round of the points `own`, from `first` on, with their `neighbours` in `table`."""
     points = blocks.points
     noise = blocks.noise
     width = len(points)
@@ -187,7 +187,7 @@ def fill(formula: Formula, blocks: Blocks, lower: Any) -> None:
 
 @subroutine
 def _record(factors: Factors, first: int, results: Kriged) -> None:
-    """Write what the factors say of eight points, from `first` on."""
+    """Write what the factors say of a round of points, from `first` on."""
     u = factors.last_row
     last = len(u) - 1
     n_points, n_neighbours = results.weights.shape

@@ -38,7 +38,7 @@ from scalegp.backends._vecchia import likelihood
 from scalegp.backends._vecchia.likelihood import Evidence
 from scalegp.backends._vecchia.neighbours import Neighbourhood
 
-# The compiled route hands over eight factors at a time, which pays only if they are this large.
+# The compiled route hands over a few factors at a time, which pays only if they are this large.
 _COMPILED_FACTORS_FROM = 64
 # Up to this many rows, sets of points have much the same neighbours and can share their work.
 _FEW_ROWS = 2000

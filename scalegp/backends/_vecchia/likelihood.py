@@ -371,21 +371,46 @@ def _solve_compiled(
     return Evidence.of(prior, gram, float(scores.log_pivots), conditionals, jitter), scores
 
 
-def scored_objective(
-    prior: Prior, conditionals: Conditionals, vector: ParameterVector
-) -> tuple[float, np.ndarray, np.ndarray]:
-    """The restricted evidence, and its gradient and Fisher's information in `vector`'s entries.
+class Scored:
+    """The restricted evidence and its slopes in `vector`'s entries, if the prior `is_compiled`.
 
-    It takes the compiled route, so the prior must be one that `solvers.is_compiled`.
+    They are also known with the kernel and the noise times any `exp(t)`. That divides the misfit Q
+    of n degrees of freedom by `exp(t)`, and is best at `t = log(Q / n)`.
     """
-    layout = FormulaLayout(prior.covariance.terms() or [], conditionals.data.X, with_tangents=True)
-    directions, amounts = layout.directions(prior.noise())
-    evidence, scores = _solve_compiled(prior, conditionals, layout, directions)
-    gradient = -scores.pivot_slopes - np.tensordot(scores.gram_slopes, evidence.by_gram().numpy())
-    information = scores.information + np.tril(scores.information, -1).T
-    # The chain rule, from the directions to the parameters.
-    jacobian = vector.jacobian(amounts)
-    return evidence.restricted, gradient @ jacobian, jacobian.T @ information @ jacobian
+
+    def __init__(self, prior: Prior, conditionals: Conditionals, vector: ParameterVector) -> None:
+        data = conditionals.data
+        layout = FormulaLayout(prior.covariance.terms() or [], data.X, with_tangents=True)
+        directions, amounts = layout.directions(prior.noise())
+        self._evidence, self._scores = _solve_compiled(prior, conditionals, layout, directions)
+        # For the chain rule, from the directions to the parameters.
+        self._jacobian = vector.jacobian(amounts)
+        lower = self._scores.information
+        self.information = self._jacobian.T @ (lower + np.tril(lower, -1).T) @ self._jacobian
+
+        self._to_residual = np.r_[-self._evidence.coefficients.numpy(), 1]
+        self._misfit = float(self._to_residual @ self._scores.gram @ self._to_residual)
+        self._n_free = conditionals.weights.sum() - prior.trend.size
+        self._point = vector.get()
+        self._scaled = np.isin(vector.roles, ["variance", "noise"])
+        # Those entries scale it all, unless a part of the covariance is held.
+        as_one = np.r_[np.zeros(len(amounts) - 2), 1, amounts[-1].item()]
+        is_one_scale = np.allclose(self._jacobian @ self._scaled, as_one, rtol=1e-9, atol=1e-14)
+        has_held_part = prior.trend.has_prior or data.noise_var.any()
+        self.log_scales = [0.0]
+        if is_one_scale and not has_held_part and min(self._misfit, self._n_free) > 0:
+            lowest = (vector.lower - self._point)[self._scaled].max()
+            highest = (vector.upper - self._point)[self._scaled].min()
+            self.log_scales.append(np.log(self._misfit / self._n_free).clip(lowest, highest))
+
+    def at(self, t: float) -> tuple[np.ndarray, float, np.ndarray]:
+        """The point (p,), the value and the gradient (p,) at one of `log_scales`."""
+        growth, scores = np.expm1(-t), self._scores
+        value = self._evidence.restricted - (growth * self._misfit + t * self._n_free) / 2
+        of_misfit = np.outer(self._to_residual, self._to_residual)
+        by_gram = self._evidence.by_gram().numpy() + growth * of_misfit
+        gradient = -scores.pivot_slopes - np.tensordot(scores.gram_slopes, by_gram)
+        return self._point + t * self._scaled, value, gradient @ self._jacobian
 
 
 class _Solved(NamedTuple):

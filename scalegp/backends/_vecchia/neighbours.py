@@ -33,6 +33,7 @@ _WIDEST_CELL = 3.0
 # Where several views choose the neighbours, the main one has at least this share of them.
 _MAIN_SHARE = 0.45
 _PROBED_ROWS = 200
+_ROW_BITS = 40
 # This many neighbours take 0.5 GB.
 _MOST_REMEMBERED = 2**26
 
@@ -182,13 +183,13 @@ def _shares(total: int, weights: list[float]) -> np.ndarray:
 
 def first_distinct(candidates: np.ndarray, k: int) -> np.ndarray:
     """The first k different rows among each point's `candidates` (q, m), and then -1."""
-    order = candidates.argsort(axis=1, kind="stable")
-    in_order = np.take_along_axis(candidates, order, 1)
-    in_order[:, 1:][in_order[:, 1:] == in_order[:, :-1]] = -1
-    distinct = np.empty_like(candidates)
-    np.put_along_axis(distinct, order, in_order, 1)
-    found_first = (distinct < 0).argsort(axis=1, kind="stable")[:, :k]
-    return np.take_along_axis(distinct, found_first, 1)
+    # A row and its place share one integer, as sorting values is far quicker than an argsort.
+    bits = candidates.shape[1].bit_length()
+    by_row = np.sort(candidates << bits | np.arange(candidates.shape[1]))
+    rows, places = by_row >> bits, by_row & (2**bits - 1)
+    is_new = np.diff(rows, prepend=-1) > 0
+    by_place = np.sort(np.where(is_new, places << _ROW_BITS | rows, NEVER))[:, :k]
+    return np.where(by_place == NEVER, -1, by_place & (2**_ROW_BITS - 1))
 
 
 class Neighbourhood:

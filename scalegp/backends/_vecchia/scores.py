@@ -17,7 +17,7 @@ from scalegp._numerics.compiled.simd import (
     at,
     broadcast,
     compiled,
-    dot,
+    dots,
     factorise,
     solve_lower,
     subroutine,
@@ -79,7 +79,7 @@ class _Task(NamedTuple):
 
 
 class _Vectors(NamedTuple):
-    """For eight blocks: Z as (c, size), each direction's g as (P, size), and the weight (1,)."""
+    """For a round: Z as (c, size), each direction's g as (P, size), and the weight (1,)."""
 
     columns: np.ndarray
     changes: np.ndarray
@@ -102,20 +102,20 @@ def _find_changes(directions: Directions, blocks: Blocks, factors: Factors, chan
         top = summand.matrix * size
         is_whole_matrix = summand.source == NO_COLUMN
         is_cityblock = summand.is_cityblock != 0
-        source = at(blocks.points, summand.source)
-        target = at(blocks.points, summand.target)
+        source = at(blocks.points, max(summand.source, 0))
+        target = at(blocks.points, max(summand.target, 0))
         # dB is symmetric, so each entry below the diagonal acts in its row and in its column.
         for i in range(size):
             row = at(derivatives, top + i)
             u_i = u[i]
+            source_i, target_i = source[i], target[i]
             total = row[i] * u_i if is_whole_matrix else broadcast(0.0)
             for j in range(i):
                 entry = row[j]
-                if not is_whole_matrix:
-                    gap = target[i] - target[j]
-                    if is_cityblock:
-                        gap = simd.copysign(1.0, gap)
-                    entry = entry * (source[i] - source[j]) * gap
+                if is_cityblock:
+                    entry *= (source_i - source[j]) * simd.copysign(1.0, target_i - target[j])
+                elif not is_whole_matrix:
+                    entry *= (source_i - source[j]) * (target_i - target[j])
                 total += entry * u[j]
                 change[j] += entry * u_i
             change[i] += total
@@ -134,9 +134,9 @@ def _find_changes(directions: Directions, blocks: Blocks, factors: Factors, chan
 
 @subroutine
 def _accumulate(last_row: Any, vectors: _Vectors, sums: Scores) -> None:
-    """Add eight blocks to the sums.
+    """Add a round of blocks to the sums.
 
-    Entry `last` is the block's own row, and `dot(..., last)` runs over the neighbours before it.
+    Entry `last` is the block's own row, and `dots(..., last)` run over the neighbours before it.
     """
     columns = vectors.columns
     changes = vectors.changes
@@ -152,16 +152,18 @@ def _accumulate(last_row: Any, vectors: _Vectors, sums: Scores) -> None:
         change = at(changes, p)
         half_last = 0.5 * change[last]
         at(sums.pivot_slopes, 0)[p] += weight * half_last
-        for a in range(n_columns):
-            column = at(columns, a)
-            # Minus the weighted change of z_a. `at` flattens each slope's matrix, row by row.
-            fall = weight * (dot(change, column, last) + half_last * column[last])
-            for b in range(n_columns):
-                at(sums.gram_slopes, p)[a * n_columns + b] -= fall * at(columns, b)[last]
-        for q in range(p + 1):
-            other = at(changes, q)
-            shared = dot(change, other, last) + half_last * other[last]
-            at(sums.information, p)[q] += weight * shared
+        for first in range(0, n_columns, 4):
+            products = dots(change, columns, first, last)
+            for a in range(first, min(first + 4, n_columns)):
+                # Minus the weighted change of z_a. `at` flattens each slope's matrix, row by row.
+                fall = weight * (products[a - first] + half_last * at(columns, a)[last])
+                for b in range(n_columns):
+                    at(sums.gram_slopes, p)[a * n_columns + b] -= fall * at(columns, b)[last]
+        for first in range(0, p + 1, 4):
+            products = dots(change, changes, first, last)
+            for q in range(first, min(first + 4, p + 1)):
+                shared = products[q - first] + half_last * at(changes, q)[last]
+                at(sums.information, p)[q] += weight * shared
 
 
 @compiled
