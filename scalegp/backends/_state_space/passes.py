@@ -87,23 +87,23 @@ class Filter:
         self.system = system
         n_rows, size = system.left.shape
         self.gains, self.variances = np.empty((n_rows, size)), np.empty(n_rows)
-        arrays = self.gains, self.variances, self.gains[:0]
-        self.explained, self.kept = self._run("run_filter", explained, arrays, wanted)
+        self.explained, self.kept = self._run(self.gains[:0], explained, wanted)
         with np.errstate(divide="ignore"):
             self.weights = 1 / (self.variances + system.noise)
 
     def _run(
         self,
-        name: str,
-        first: np.ndarray | None,
-        arrays: tuple[np.ndarray, ...],
-        wanted: np.ndarray,
+        products: np.ndarray,
+        first: np.ndarray | None = None,
+        wanted: np.ndarray = _NO_ROWS,
+        backwards: bool = False,
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The last matrix of a recursion from the `first`, and those after the rows `wanted`."""
+        """The last matrix of `run_matrices` from the `first`, and those after the rows `wanted`."""
         recursions, (n_rows, size) = _recursions(), self.gains.shape
         work = recursions.Work.of(np.zeros((size, size)) if first is None else first)
         kept = np.empty((len(wanted) + 1, size, size))
-        getattr(recursions, name)(self.system, work, *arrays, _slots(n_rows, wanted), kept)
+        arrays = self.gains, self.variances, products
+        recursions.run_matrices(self.system, work, *arrays, backwards, _slots(n_rows, wanted), kept)
         return kept[-1], kept[:-1]
 
     @property
@@ -135,9 +135,8 @@ class Filter:
         self, precision: np.ndarray | None = None, wanted: np.ndarray = _NO_ROWS
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """From the later rows' N: each row's `N w` (n, s), the new N, and that at the `wanted`."""
-        echoes = np.empty_like(self.gains)
-        arrays = self.gains, self.weights, echoes
-        return echoes, *self._run("run_smoother", precision, arrays, wanted)
+        echoes = self.gains.copy()
+        return echoes, *self._run(echoes, precision, wanted, backwards=True)
 
     def left_out(self, echoes: np.ndarray, errors: np.ndarray) -> np.ndarray:
         """For each row, (n, 2 + c): its precision given the others, their latent variance there,
@@ -159,7 +158,7 @@ class Filter:
 
     def probed(self, probes: np.ndarray) -> np.ndarray:
         """S before each row, times that row's probe (n, s), in place. For a filter begun afresh."""
-        self._run("run_filter", None, (self.gains, self.variances, probes), _NO_ROWS)
+        self._run(probes)
         return probes
 
 
@@ -216,12 +215,13 @@ class Whitened:
         earlier = _means(
             system, ends, np.ones(len(solved)), solved, None, everyone, feeds_back=False
         )
-        echoes, probes = run.smoothed()[0], np.empty_like(run.gains)
+        echoes, by_left, by_right = run.smoothed()[0], *np.empty((2, *run.gains.shape))
         precisions = run.weights * (1 + run.weights * np.vecdot(run.gains, echoes))
-        by_left, by_right = _recursions().sum_residual_products(
-            system, run.weights, precisions, solved, earlier.kept, later.kept, echoes, probes
+        sums = earlier.kept, later.kept
+        _recursions().sum_residual_products(
+            system, run.weights, precisions, solved, *sums, echoes, by_left, by_right
         )
-        by_left += run.probed(probes)
+        by_left += run.probed(echoes)
         return by_left, by_right, (np.square(solved).sum(1) - precisions) / 2
 
 

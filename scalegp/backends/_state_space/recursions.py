@@ -100,58 +100,51 @@ def _settle(work: Any, out: Any) -> None:
 
 
 @compiled
-def run_filter(
-    system: Any, work: Any, gains: Any, variances: Any, probes: Any, slots: Any, kept: Any
+def run_matrices(
+    system: Any,
+    work: Any,
+    gains: Any,
+    variances: Any,
+    products: Any,
+    backwards: bool,
+    slots: Any,
+    kept: Any,
 ) -> None:
-    """Move S past the rows. Each row's w goes to `gains` (n, s), and its h'w to `variances`.
+    """Move S forwards past the rows, or N backwards. One loop for both is compiled the sooner.
 
-    A second run may bring `probes` (n, s), each of which is then replaced by S times it.
+    The first run has no `products`. It writes each row's w to `gains` (n, s), and its h'w to
+    `variances` (n,). A later run replaces each row of `products` (n, s) by the matrix times that
+    row. Going backwards, those must be the gains.
     """
     left, right, noise, vectors = system.left, system.right, system.noise, work.vectors
     n_rows, size = left.shape
-    is_probing = len(probes) > 0
-    for row in range(n_rows):
+    is_first = len(products) == 0
+    for turn in range(n_rows):
+        row = n_rows - 1 - turn if backwards else turn
         for j in range(size):
-            vectors[_X, j] = probes[row, j] if is_probing else left[row, j]
-        _advance(work, system, row, False)
-        if is_probing:
-            for j in range(size):
-                probes[row, j] = vectors[_PRODUCT, j]
-        else:
-            variance = 0.0
+            vectors[_X, j] = left[row, j] if is_first else products[row, j]
+        _advance(work, system, row + 1 if backwards else row, backwards)
+        total = 0.0
+        if is_first:
             for j in range(size):
                 gains[row, j] = right[row, j] - vectors[_PRODUCT, j]
-                variance += left[row, j] * gains[row, j]
-            variances[row] = variance
-        half = 0.5 / (variances[row] + noise[row])
-        for j in range(size):
-            vectors[_U, j] = gains[row, j]
-            vectors[_V, j] = half * gains[row, j]
-        if slots[row] >= 0:
-            _settle(work, kept[slots[row]])
-    _settle(work, kept[-1])
-
-
-@compiled
-def run_smoother(
-    system: Any, work: Any, gains: Any, weights: Any, echoes: Any, slots: Any, kept: Any
-) -> None:
-    """Move N back past the rows, whose `weights` (n,) are 1 / D. Each `N w` goes to `echoes`."""
-    left, vectors = system.left, work.vectors
-    n_rows, size = left.shape
-    for row in range(n_rows - 1, -1, -1):
-        for j in range(size):
-            vectors[_X, j] = gains[row, j]
-        _advance(work, system, row + 1, True)
-        told = 0.0
-        for j in range(size):
-            echoes[row, j] = vectors[_PRODUCT, j]
-            told += gains[row, j] * vectors[_PRODUCT, j]
-        weight = weights[row]
-        half = 0.5 * weight * (1 + weight * told)
-        for j in range(size):
-            vectors[_U, j] = left[row, j]
-            vectors[_V, j] = half * left[row, j] - weight * vectors[_PRODUCT, j]
+                total += left[row, j] * gains[row, j]
+            variances[row] = total
+        else:
+            for j in range(size):
+                products[row, j] = vectors[_PRODUCT, j]
+        weight = 1 / (variances[row] + noise[row])
+        if backwards:
+            for j in range(size):
+                total += gains[row, j] * vectors[_PRODUCT, j]
+            half = 0.5 * weight * (1 + weight * total)
+            for j in range(size):
+                vectors[_U, j] = left[row, j]
+                vectors[_V, j] = half * left[row, j] - weight * vectors[_PRODUCT, j]
+        else:
+            for j in range(size):
+                vectors[_U, j] = gains[row, j]
+                vectors[_V, j] = 0.5 * weight * gains[row, j]
         if slots[row] >= 0:
             _settle(work, kept[slots[row]])
     _settle(work, kept[-1])
@@ -204,26 +197,26 @@ def sum_residual_products(
     earlier: Any,
     later: Any,
     echoes: Any,
-    probes: Any,
-) -> tuple[np.ndarray, np.ndarray]:
-    """The evidence's gradients in h and in g (n, s). The first lacks S times the `probes`.
+    by_left: Any,
+    by_right: Any,
+) -> None:
+    """Write the evidence's gradients in h and in g (n, s).
 
+    The `echoes` (n, s) are replaced by probes. The first gradient lacks S times those.
     `earlier` and `later` (n, c, s) are the sums of the loadings times the columns `solved` (n, c).
     They include the row itself, whose own entry counts only half.
     """
     left, right = system.left, system.right
-    by_left, by_right = np.empty_like(left), np.empty_like(left)
     for row in range(len(left)):
         own = precisions[row] / 2
         for column in range(solved.shape[1]):
             own += solved[row, column] ** 2 / 2
         for j in range(left.shape[1]):
             echo = weights[row] * echoes[row, j]
-            probes[row, j] = precisions[row] * left[row, j] - echo
+            echoes[row, j] = precisions[row] * left[row, j] - echo
             by_left[row, j] = -own * right[row, j]
             by_right[row, j] = echo - own * left[row, j]
         for column in range(solved.shape[1]):
             for j in range(left.shape[1]):
                 by_left[row, j] += solved[row, column] * earlier[row, column, j]
                 by_right[row, j] += solved[row, column] * later[row, column, j]
-    return by_left, by_right
