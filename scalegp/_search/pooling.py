@@ -11,13 +11,16 @@ be uncorrelated along every set of axes.
 
 Rows that are not in memory take the same tests. One pass sums them in cells as fine as memory
 allows, from which the analysis starts. A second pass sums them in the cells that it chose.
+
+Repeats may be copies, as after a join or a bootstrap. Those are weights, and their agreement is no
+evidence that the readings have no noise.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import combinations
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -65,6 +68,11 @@ _SCATTER_LAGS = (1, 2)
 # sines in 1 to 4 columns reach 0.25, and faint short cycles 0.9 or more.
 _HIDDEN_SIGNAL = 0.5
 _CLEAR_CORRELATION = 4.5
+# Repeats are copies if over this share of them lie in pools whose y all agree. Fewer can at worst
+# halve the noise.
+_COPIED_SHARE = 0.5
+# Times the root of the rows. If 2% of them are copies, a sample of that size has some 18 pairs.
+_COPY_SAMPLE = 30
 # The exact GP on this many rows takes 1.2 GB, and a few seconds to condition.
 EXACT_GIVEN_UP_TO = 12_000
 
@@ -100,31 +108,13 @@ def _share_of_width(scatters: list[_Scatter], n_merged: int, n_axes: int) -> flo
     return min(by_excess, by_inflation)
 
 
-def widest_cells(X: np.ndarray, y: np.ndarray) -> float | None:
-    """The width of the widest cells within which y (n,) looks like noise, if there are any."""
-    cells = NestedCells(X)
-    levels = cells.levels(len(y) - _SCATTER_FOR_CELLS)
-    return _widest(levels, y[cells.order], np.ones(len(y)), float(y @ y), X.shape[1])
-
-
-def widest_from(finest: CellSums) -> float | None:
-    """The same, from the sums of the finest cells to consider. They count from 0 on every axis."""
-    indices = finest.indices.numpy().T
-    cells = NestedCells(indices, step=1.0)
-    levels = (
-        Level(level.width * finest.cell_width, level.starts)
-        for level in cells.levels(finest.n_rows - _SCATTER_FOR_CELLS)
-    )
-    sizes, sums, squares = finest.totals[:3, cells.order].numpy()
-    width = _widest(levels, sums, sizes, float(squares.sum()), indices.shape[1])
-    # Nothing finer has vouched for the finest cells themselves.
-    return width if width is not None and width > finest.cell_width else None
-
-
 def _widest(
     levels: Iterator[Level], sums: np.ndarray, sizes: np.ndarray, all_squares: float, n_axes: int
 ) -> float | None:
-    """`sums` of y and `sizes` are those of what the first level joins."""
+    """The width of the widest cells within which y looks like noise, if there are any.
+
+    `sums` of y and `sizes` are those of what the first level joins.
+    """
     n_rows = round(sizes.sum())
     scatters: list[_Scatter] = []
     width = None
@@ -171,7 +161,7 @@ def _paths(X: np.ndarray) -> Iterator[np.ndarray]:
                 yield rows[NestedCells(X[rows] * factors).order]
 
 
-def hide_signal(cells: EvenPools, rows: Batch, cell_of_row: np.ndarray) -> bool:
+def _hide_signal(cells: EvenPools, rows: Batch, cell_of_row: np.ndarray) -> bool:
     """Whether the scatter of some `rows` about the `cells`' means is correlated along a path."""
     X, y = rows.X.cpu().numpy(), rows.y.cpu().numpy()
     means = cells.plain_means
@@ -197,14 +187,14 @@ def _occupied(X: np.ndarray, width: float) -> float:
     return len(sizes) + float(n_single * (n_single - 1)) / (2 * n_double + 2)
 
 
-def in_cells(problem: Problem, width: float, origin: np.ndarray | float = 0.0) -> CellSums:
+def _in_cells(problem: Problem, width: float, origin: np.ndarray | float = 0.0) -> CellSums:
     entry = problem.checkpoint.entry("cells")
     with problem.progress.stage("Pooling the rows", problem.rows.count, "row") as tick:
         return CellSums.of(problem.rows, width, origin, tick, entry)
 
 
-def widest_streamed_cells(problem: Problem) -> float | None:
-    """As `cells.widest_cells`."""
+def _finest_cells(problem: Problem) -> CellSums:
+    """The narrowest for which there is room. They count from 0 on every axis."""
     assert problem.box is not None
     lowest, highest = (corner.cpu().numpy() for corner in problem.box)
     sample = problem.rows.sample(_CELL_SAMPLE, problem.seed).X.cpu().numpy() - lowest
@@ -214,10 +204,38 @@ def widest_streamed_cells(problem: Problem) -> float | None:
     width = side
     while width > side / 2**_MOST_HALVINGS and _occupied(sample, width / 2) <= most:
         width /= 2
+    return _in_cells(problem, width, lowest)
+
+
+def _streamed_cells(problem: Problem) -> CellSums | None:
     try:
-        return widest_from(in_cells(problem, width, lowest))
+        finest = _finest_cells(problem)
     except TooLargeError:
         return None
+    indices = finest.indices.numpy().T
+    cells = NestedCells(indices, step=1.0)
+    levels = (
+        Level(level.width * finest.cell_width, level.starts)
+        for level in cells.levels(finest.n_rows - _SCATTER_FOR_CELLS)
+    )
+    sizes, sums, squares = finest.totals[:3, cells.order].numpy()
+    width = _widest(levels, sums, sizes, float(squares.sum()), indices.shape[1])
+    # Nothing finer has vouched for the finest cells themselves.
+    if width is None or width <= finest.cell_width:
+        return None
+    pools = _in_cells(problem, width)
+    sample = problem.rows.sample(problem.rows.reservoir.count, problem.seed)
+    return None if _hide_signal(pools, sample, pools.labels_of(sample.X.cpu().numpy())) else pools
+
+
+def _loaded_cells(problem: Problem) -> Pools | None:
+    data = problem.data
+    X, y = data.X.cpu().numpy(), data.y.cpu().numpy()
+    cells = NestedCells(X)
+    levels = cells.levels(len(y) - _SCATTER_FOR_CELLS)
+    width = _widest(levels, y[cells.order], np.ones(len(y)), float(y @ y), X.shape[1])
+    pools = None if width is None else Pools(data, width)
+    return None if pools is None or _hide_signal(pools, data, pools.labels) else pools
 
 
 @torch.no_grad()
@@ -242,41 +260,24 @@ def _may_have_cells(problem: Problem) -> bool:
     return problem.rows.count >= _CELLS_FROM and has_few_columns and has_no_slopes
 
 
-def _loaded_cells(problem: Problem) -> Pools | None:
-    data = problem.data
-    width = widest_cells(data.X.cpu().numpy(), data.y.cpu().numpy())
-    pools = None if width is None else Pools(data, width)
-    return None if pools is None or hide_signal(pools, data, pools.labels) else pools
-
-
-def _streamed_cells(problem: Problem) -> CellSums | None:
-    width = widest_streamed_cells(problem)
-    if width is None:
-        return None
-    pools = in_cells(problem, width)
-    sample = problem.rows.sample(problem.rows.reservoir.count, problem.seed)
-    labels = pools.labels_of(sample.X.cpu().numpy())
-    return None if hide_signal(pools, sample, labels) else pools
-
-
-def _cells_by_noise(problem: Problem, find: Callable[[Problem], Any]) -> Any:
-    """What `find` gives, if the kernel allows. The search and the fit share its passes."""
+def _cells_by_noise(problem: Problem, are_streamed: bool) -> EvenPools | None:
+    """If the kernel allows them. The search and the fit share the passes that find them."""
     if not _may_have_cells(problem):
         return None
-    found = problem.rows.summaries
+    find, found = _streamed_cells if are_streamed else _loaded_cells, problem.rows.summaries
     if find not in found:
         found[find] = find(problem)
     cells = found[find]
     return cells if cells is not None and _kernel_allows(problem, cells.cell_width) else None
 
 
-def streamed_pools(problem: Problem, pooling: str | float) -> CellSums | None:
+def streamed_pools(problem: Problem, pooling: str | float) -> EvenPools | None:
     """Cells that stand for the rows without loading them, if there are any such."""
     if problem.noise == 0 or problem.has_known_noise:
         return None
     if not isinstance(pooling, str):
-        return in_cells(problem, float(pooling))
-    return _cells_by_noise(problem, _streamed_cells) if pooling == "auto" else None
+        return _in_cells(problem, float(pooling))
+    return _cells_by_noise(problem, are_streamed=True) if pooling == "auto" else None
 
 
 def in_cells_if_any(problem: Problem) -> Problem:
@@ -296,13 +297,47 @@ def has_room(problem: Problem) -> bool:
     return True
 
 
-def _exact_copies(problem: Problem) -> Pools | None:
-    """The pools of equal inputs, if their y agree too and would so hide a noise to be learned."""
-    if problem.noise is not None or not may_repeat(problem.sample.X.cpu().numpy()):
+def _repeats(problem: Problem, data: Batch) -> Pools | None:
+    """The pools of equal inputs, if they are worth having."""
+    pools = Pools(data, None)
+    return pools if pools.are_worth_it and pools.count > problem.trend.size else None
+
+
+def _are_copies(pools: Pools) -> bool:
+    """Whether most repeats agree in y, and more of them than its common values would explain."""
+    y = pools.rows.y.cpu().numpy()
+    is_alike = pools.total(np.abs(y - pools.plain_means[pools.labels]) > 1e-12) == 0
+    share = (pools.sizes - 1) @ is_alike / max(pools.degrees_of_freedom, 1)
+    if share <= _COPIED_SHARE:
+        return False
+    # This norm is at least the share of the commonest value, such as the 0 of dry days.
+    _, counts = np.unique(y, return_counts=True)
+    return bool(share >= np.linalg.norm(counts / len(y)))
+
+
+class _Copies(Pools):
+    """The few rows that differ from their copies are no measure of the noise either."""
+
+    has_scatter = False
+
+
+def for_learning(pools: EvenPools) -> EvenPools:
+    """The same pools. If their rows are copies, the noise is learned from their means alone."""
+    if isinstance(pools, Pools) and pools.cell_width is None and _are_copies(pools):
+        return _Copies(pools.rows, None)
+    return pools
+
+
+def copies_in(problem: Problem) -> Pools | None:
+    """The pools of equal inputs, if they are copies. Rows that are not at hand are not read."""
+    rows = problem.rows
+    if rows.remote or rows.is_streamed:
         return None
-    pools = Pools(problem.data, None)
-    is_wanted = pools.are_worth_it and pools.count > problem.trend.size
-    return pools if is_wanted and not pools.has_scatter else None
+    sample = rows.sample(round(_COPY_SAMPLE * math.sqrt(rows.count)), problem.seed)
+    if not may_repeat(torch.column_stack([sample.X, sample.y]).cpu().numpy()):
+        return None
+    pools = _repeats(problem, rows.load()) if has_room(problem) else None
+    return pools if pools and _are_copies(pools) else None
 
 
 def choose_pools(problem: Problem, backend: Backend) -> EvenPools | None:
@@ -311,7 +346,7 @@ def choose_pools(problem: Problem, backend: Backend) -> EvenPools | None:
     if pooling == "none":
         return None
     if pooling == "copies":
-        return _exact_copies(problem)
+        return copies_in(problem) if problem.noise != 0 else None
     # Rows that stay far too many for the exact GP are refused without being read.
     is_hopeless = backend._size is None and problem.rows.count > EXACT_GIVEN_UP_TO
     if is_hopeless and not may_repeat(problem.sample.X.cpu().numpy()):
@@ -324,13 +359,11 @@ def choose_pools(problem: Problem, backend: Backend) -> EvenPools | None:
     if not is_roomy or not have_noise(problem.data, problem.noise):
         return None
 
-    pools = _cells_by_noise(problem, _loaded_cells) if pooling == "auto" else None
-    if pools is None:
-        pools = Pools(problem.data, None if isinstance(pooling, str) else float(pooling))
-    are_cells = pools.cell_width is not None
-    leaves_enough = pools.count > problem.trend.size
-    is_wanted = pools.are_worth_it or (are_cells and pools.degrees_of_freedom > 0)
-    return pools if leaves_enough and is_wanted else None
+    pools = _cells_by_noise(problem, are_streamed=False) if pooling == "auto" else None
+    if pools is None and isinstance(pooling, str):
+        return _repeats(problem, problem.data)
+    pools = pools or Pools(problem.data, float(pooling))
+    return pools if problem.trend.size < pools.count < pools.n_rows else None
 
 
 def on_pools(problem: Problem, pools: EvenPools | None) -> Problem:
@@ -338,7 +371,7 @@ def on_pools(problem: Problem, pools: EvenPools | None) -> Problem:
     if pools is None:
         return problem
     if problem.noise is None:
-        noise = max(pools.rough_noise(), LEAST_LEARNED_NOISE)
+        noise, pools = max(pools.rough_noise(), LEAST_LEARNED_NOISE), for_learning(pools)
     else:
         noise = problem.noise / problem.scaling.target.variance_unit
     return replace(problem, rows=ArrayRows.of(pools.means(noise)), pools=pools)

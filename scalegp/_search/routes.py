@@ -14,19 +14,22 @@ from scalegp._runtime.progress import Progress, Tick
 from scalegp._search.auto import ONE_OF_TIME, WANTS_MORE, fit_automatically, fits_exact
 from scalegp._search.fitting import Fit, because, fit_backend, require_able, suits_filter
 from scalegp._search.neighbour_counts import COUNTS
-from scalegp._search.pooling import has_room
+from scalegp._search.pooling import copies_in, has_room, on_pools
 from scalegp._search.site_learning import (
     Hyperparameters,
     exact_work,
+    free_spread,
     learn_by_sites,
     of_first_sites,
     pooled,
     with_few_neighbours,
 )
 from scalegp._search.starts import PILOT_ROWS
-from scalegp._table.rows import Batch, Rows
+from scalegp._table.pools import Pools
+from scalegp._table.rows import ArrayRows, Batch, Rows
 from scalegp.backends import FITC, SVGP, Exact, StateSpace, Vecchia
 from scalegp.backends._base import Backend
+from scalegp.backends._lowrank.backend import LowRank
 from scalegp.backends._lowrank.minibatch import Schedule
 from scalegp.backends._lowrank.variational import VariationalModel
 from scalegp.backends._problem import SAMPLE_ROWS, Problem
@@ -44,6 +47,8 @@ _AFFORDABLY_EXACT = 150.0
 _COMPARED_ROWS = 3000
 # A count of 100 fixes its log rate to a tenth, which is finer than inducing points follow a field.
 _SHARP_VARIANCE = 0.01
+# With this many distinct rows for each function, a basis cannot follow the noise of their copies.
+_ROWS_A_FUNCTION = 10
 
 
 class _Conditioning:
@@ -191,20 +196,23 @@ def for_minibatches(problem: Problem, raw: Rows) -> Problem:
     return replace(problem, rows=raw.mapped(problem.scaling.of_inputs), observations=observations)
 
 
+def _is_gaussian(problem: Problem) -> bool:
+    return problem.likelihood._conjugate and not problem.is_censored
+
+
 def as_gaussian(problem: Problem, raw: Rows) -> Problem:
     """The problem itself, or else that of rough latent values, on which a kernel can be chosen."""
-    likelihood = problem.likelihood
-    if likelihood._conjugate and not problem.is_censored:
+    if _is_gaussian(problem):
         return problem
+    likelihood = problem.likelihood
     # A noise stands in for any spread that the likelihood has yet to learn.
     has_spread = likelihood._has_noise or likelihood._free_parameters(problem.optimize)
     noise = problem.noise if likelihood._conjugate else None if has_spread else 0.0
     return replace(for_minibatches(problem, raw), noise=noise, is_censored=False).as_gaussian()
 
 
-def fit_problem(problem: Problem, raw: Rows, backend: Backend | None) -> Fit:
-    """Fit with these settings, or with None as "auto" does. `raw` are in the user's units."""
-    if problem.likelihood._conjugate and not problem.is_censored:
+def _fit(problem: Problem, raw: Rows, backend: Backend | None) -> Fit:
+    if _is_gaussian(problem):
         return fit_automatically(problem) if backend is None else fit_backend(problem, backend)
     reason = _suits_minibatches(problem, raw, backend)
     if reason is None:
@@ -215,3 +223,40 @@ def fit_problem(problem: Problem, raw: Rows, backend: Backend | None) -> Fit:
         return fit_by_propagation(problem, observed, backend)
     fit = fit_backend(for_minibatches(problem, raw), backend or SVGP())
     return fit if backend else because(fit, reason)
+
+
+def _misleading_copies(problem: Problem, backend: Backend | None) -> Pools | None:
+    """Copies of rows that would hide a spread which is to be learned."""
+    # A backend that pools has its own way to a Gaussian noise, in `pooling.for_learning`.
+    pools = backend._pooling != "none" if backend else not holds_network(problem.kernel)
+    if not free_spread(problem) or (pools and problem.likelihood._conjugate):
+        return None
+    copies = copies_in(problem)
+    if copies is not None and isinstance(backend, LowRank):
+        return copies if copies.count < _ROWS_A_FUNCTION * backend._basis_size(problem) else None
+    return copies
+
+
+def fit_problem(problem: Problem, raw: Rows, backend: Backend | None) -> Fit:
+    """Fit with these settings, or with None as "auto" does. `raw` are in the user's units.
+
+    If rows are copies, the hyperparameters are learned from one of each, and then held for all.
+    """
+    copies = _misleading_copies(problem, backend)
+    if copies is None:
+        return _fit(problem, raw, backend)
+    distinct = ArrayRows.of(raw.load().take(np.unique(copies.labels, return_index=True)[1]))
+    rows: Rows = distinct.mapped(problem.scaling)
+    if _is_gaussian(problem):
+        rows = on_pools(problem, copies).rows  # whose weights no other likelihood could take
+    learned = _fit(replace(problem.within("distinct rows"), rows=rows), distinct, backend)
+
+    prior, likelihood = learned.pseudo.prior, learned.pseudo.likelihood
+    held = problem.holding(
+        prior.kernel,
+        noise=float(prior.noise.in_user_units()) if likelihood._has_noise else None,
+        observations=replace(problem.observations, likelihood=likelihood),
+    )
+    choices = [*learned.choices, f"Learned from the {copies.count:,} rows that are no copies."]
+    fit = _fit(held, raw, learned.backend)
+    return replace(fit, trace=learned.trace, choices=choices, bounds=learned.bounds)

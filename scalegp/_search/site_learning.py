@@ -7,7 +7,7 @@ and otherwise takes a few neighbours, whatever the model's backend.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any, cast
 
@@ -81,14 +81,21 @@ class Hyperparameters:
     kernel: Any
     noise: float
     likelihood: Likelihood
-    choices: list[str]
-    bounds: list[BoundReached]
-    converged: bool
+    choices: list[str] = field(default_factory=list)
+    bounds: list[BoundReached] = field(default_factory=list)
+    converged: bool = True
 
     @property
     def gaussian_noise(self) -> float:
         """What the backend adds to the sites' variances. Other likelihoods hold their own noise."""
         return self.noise if self.likelihood._conjugate else 0.0
+
+
+def free_spread(problem: Problem) -> list[str]:
+    """The likelihood's parameters that are to be learned, and "noise" if that is."""
+    likelihood = problem.likelihood
+    learns_noise = likelihood._has_noise and problem.noise is None
+    return likelihood._free_parameters(problem.optimize) + ["noise"] * learns_noise
 
 
 def exact_work(n_rows: int, n_functions: int) -> float:
@@ -186,7 +193,7 @@ def _maximise(
 ) -> Trace:
     """Move `prior` towards the maximum of the evidence of `sites`, which the `cavity` gave."""
     rows, pools = zip(*condition.pooled(sites), strict=True)
-    prior = replace(prior, pools=pools[0])
+    prior = replace(prior, pools=pools[0] and pooling.for_learning(pools[0]))
     if not isinstance(learner, VecchiaLearner):
         return _maximise_exactly(prior, list(rows), learner, functions[0].posterior)
     std, variance = np.sqrt(cavity.variance), cavity.variance + sites.variances
@@ -207,10 +214,9 @@ def _lengthened(step: np.ndarray, last: np.ndarray) -> np.ndarray:
 def _alternate(problem: Problem, observed: Batch, quick: Backend, tick: Tick) -> Hyperparameters:
     """Between sweeps on the backend `quick`, and steps."""
     given = problem.likelihood
-    free = given._free_parameters(problem.optimize)
+    # The backend learns a Gaussian noise.
+    free = [] if given._conjugate else free_spread(problem)
     noise = problem.noise if given._has_noise else 0.0
-    if noise is None and not given._conjugate:
-        free.append("noise")
     target = problem.scaling.target
     own_noise = noise or problem.warm_noise or _FIRST_NOISE * target.variance_unit
     ep = Propagation(observed, target, given._started(Outcomes.of(observed)), own_noise)
@@ -313,7 +319,7 @@ def _for_several_classes(
         if loss(True, first) < loss(False, best):
             kernel, (_, power) = rough, _descend(partial(loss, True), first)
     kernel = scaled(kernel, _FACTOR**power)
-    return Hyperparameters(kernel, 0.0, problem.likelihood, [], [], converged=True)
+    return Hyperparameters(kernel, 0.0, problem.likelihood)
 
 
 def learn_by_sites(
@@ -321,11 +327,10 @@ def learn_by_sites(
 ) -> Hyperparameters:
     """For a model on `backend`, or on one yet to be chosen. `work` is its `exact_work`."""
     given = problem.likelihood
-    noise = problem.noise if given._has_noise else 0.0
-    if noise is not None and not (problem.optimize or given._free_parameters(False)):
+    if not (problem.optimize or free_spread(problem)):
         kernel = problem.bind(problem.given_kernel).frozen().kernel
         likelihood = given._started(Outcomes.of(observed))
-        return Hyperparameters(kernel, noise, likelihood, [], [], converged=True)
+        return Hyperparameters(kernel, problem.noise or 0.0, likelihood)
 
     size = min(_MOST_ROWS, _MOST_SITES // given._n_functions)
     if len(observed.y) > size:

@@ -8,14 +8,14 @@ from benchmarks import surveys
 from scalegp import GPRegressor, load
 from scalegp._search.pooling import on_pools
 from scalegp._table.pools import Pools
-from scalegp.backends import Vecchia
+from scalegp.backends import KISS, RFF, SVGP, VFE, Vecchia
 from scalegp.backends._exact import ExactEvidence
 from scalegp.backends._vecchia.likelihood import scored_objective
 from scalegp.backends._vecchia.neighbours import Neighbourhood
 from scalegp.kernels import Matern, Periodic
 from tests import oracles
 from tests.backends.test_gradients import assert_gradient
-from tests.helpers import assert_agree, held, wave
+from tests.helpers import assert_agree, held, wave, wavy
 from tests.problems import posed
 
 KERNEL = Matern(1.5, [0.3, 0.6], 1.3)
@@ -183,3 +183,61 @@ def test_a_field_that_is_rough_at_every_scale_is_not_put_in_cells(rng):
         signal += 0.2 * rng.standard_normal((n_tiles, n_tiles))[column, row]
     y = signal + rng.standard_normal(len(X))
     assert "cells" not in GPRegressor(Matern(0.5), backend="vecchia").fit(X, y).summary()
+
+
+def copied(X, y, change):
+    """Each row three times, with the y of one copy changed."""
+    return X.repeat(3, 0), y.repeat(3) + change * (np.arange(3 * len(y)) == 0)
+
+
+@pytest.mark.parametrize(
+    "backend",
+    [
+        "exact",
+        "state_space",
+        "vecchia",
+        Vecchia(pooling="none"),
+        VFE(n_inducing=40),
+        SVGP(n_inducing=40),
+        RFF(n_features=100),
+        KISS(grid_size=100),
+    ],
+    ids=str,
+)
+def test_copies_are_weights_and_no_evidence_against_noise(backend):
+    X, y = wavy(40, 1, noise=0.3)
+    gp = GPRegressor(Matern(1.5), backend=backend).fit(X, y)
+    noise, mean = gp.noise_, gp.predict(X)
+    for change in (0, 1e-3):
+        assert gp.fit(*copied(X, y, change)).noise_ == pytest.approx(3 * noise, rel=0.05)
+        assert_agree(gp.predict(X), mean, 0.02)
+        assert gp.loo().n_rows == 120
+
+
+@pytest.mark.parametrize("likelihood", ["student_t", "gamma"])
+def test_other_likelihoods_learn_their_spread_from_one_of_each_copy(likelihood):
+    X, y = wavy(40, 1, noise=0.3)
+    once, thrice = (
+        GPRegressor(Matern(1.5), likelihood=likelihood).fit(inputs, targets + 5)
+        for inputs, targets in ((X, y), copied(X[::-1], y[::-1], 1e-3))
+    )
+    spread = (lambda gp: gp.likelihood_.shape) if likelihood == "gamma" else (lambda gp: gp.noise_)
+    assert spread(thrice) == pytest.approx(spread(once), rel=0.05)
+
+
+def test_a_bootstrap_of_ratings_with_one_corrected_keeps_its_noise(rng):
+    X, y = wavy(80, noise=0.5)
+    weights = rng.poisson(1.5, 80)
+    expected = GPRegressor(Matern(1.5)).fit(X, y.round(), sample_weight=weights / 10).noise_ * 10
+    ratings = y.round().repeat(weights)
+    ratings[weights[: weights.argmax()].sum()] += 1
+    gp = GPRegressor(Matern(1.5)).fit(X.repeat(weights, 0), ratings)
+    assert gp.noise_ == pytest.approx(expected, rel=0.1)
+
+
+def test_repeats_that_agree_on_a_common_value_still_show_the_noise(rng):
+    X = np.linspace(0, 1, 20).repeat(30)[:, None]
+    rain = np.where(X[:, 0] > 0.7, rng.normal(3, 1, 600), 0)
+    within = rain.reshape(20, 30).var(1, ddof=1).mean()
+    gp = GPRegressor(Matern(0.5), backend="exact").fit(X, rain)
+    assert gp.noise_ == pytest.approx(within, rel=0.05)
