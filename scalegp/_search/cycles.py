@@ -6,11 +6,10 @@ cycle is sought there, after those of the calendar, and stays if it clearly rais
 """
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from operator import add
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from sklearn.base import clone
@@ -48,13 +47,6 @@ _FEW_TURNS = 12
 _SLIP = 0.25
 _ROWS_BESIDE_JUMP = 3
 _JUMPS_TRIED = 16
-
-
-class Candidate(NamedTuple):
-    """A period, and whether it was sought among all frequencies, and so is to be learned."""
-
-    period: float
-    is_free: bool
 
 
 @dataclass(frozen=True)
@@ -111,16 +103,16 @@ class Outline:
         n_states = max(math.sqrt(_STATE_WORK / self.problem.rows.count), _LEAST_STATES)
         n_left = n_states / 2 - sum(cycle.harmonics for cycle in self.cycles)
         # Each slower cycle of the calendar may want as many, and any other some.
-        most = n_left / (4 / 3 + sum(one.period > period for one in self._of_calendar()))
+        most = n_left / (4 / 3 + sum(one > period for one in self._calendar))
         count = int(min(spectrum.highest / frequency + 0.01, most))
         heights = spectrum.at(ratios, frequency * np.arange(1, count + 1)).clip(1)
         return heights - 1 - np.log(heights)
 
-    def _of_calendar(self) -> Iterator[Candidate]:
-        is_dated = self.column in self.problem.scaling.zones
-        for period in _OF_DATES if is_dated else ():
-            if self._spectrum.extent > FEWEST_CYCLES * period:
-                yield Candidate(float(period), False)
+    @property
+    def _calendar(self) -> list[float]:
+        """The periods of dates that turn often enough within the rows."""
+        periods = _OF_DATES if self.column in self.problem.scaling.zones else ()
+        return [float(one) for one in periods if self._spectrum.extent > FEWEST_CYCLES * one]
 
     def _are_known(self, frequencies: np.ndarray) -> np.ndarray:
         """Whether they are overtones of its cycles, as far as a drift spreads those."""
@@ -150,7 +142,7 @@ class Outline:
             return []
         return [one for one in dict.fromkeys([spectrum.folded(peak), peak]) if one >= FEWEST_CYCLES]
 
-    def _at_peak(self, peak: float) -> Candidate:
+    def _at_peak(self, peak: float) -> float:
         """The period whose harmonics best explain a peak, and those like it."""
         spectrum = self._spectrum
         multiples = peak * np.array(_OF_NUMBERS) / spectrum.extent
@@ -163,13 +155,13 @@ class Outline:
         def worth(period: float) -> float:
             return float((self._gains(period) - price).cumsum().max(initial=0))
 
-        return Candidate(max(periods, key=worth), True)
+        return max(periods, key=worth)
 
-    def _with(self, candidate: Candidate) -> "Outline | None":
-        """With that cycle, if it is worth its price."""
-        spectrum, period = self._spectrum, candidate.period
+    def _with(self, period: float, is_free: bool) -> "Outline | None":
+        """With that cycle, if it is worth its price. A free period was sought, and is learned."""
+        spectrum = self._spectrum
         gains = (self._gains(period) - _PRICE_OF_HARMONIC).cumsum()
-        if not len(gains) or (gains.max() < _PRICE / 2 and not candidate.is_free):
+        if not len(gains) or (gains.max() < _PRICE / 2 and not is_free):
             return None
         swings = self.terms[0]
         variance = min(swings.variance, self.prior.scaling.target.variance_unit)
@@ -178,9 +170,9 @@ class Outline:
             period,
             3 * math.sqrt(spectrum.extent * period),
             variance / 2,
-            min(max(int(gains.argmax()) + 1, _FEWEST_HARMONICS[candidate.is_free]), len(gains)),
+            min(max(int(gains.argmax()) + 1, _FEWEST_HARMONICS[is_free]), len(gains)),
             zone=self.problem.scaling.zones.get(self.column),
-            fixed=() if candidate.is_free else ("period",),
+            fixed=() if is_free else ("period",),
             columns=swings.columns,
         )
         starts = [self.terms]
@@ -190,7 +182,7 @@ class Outline:
         problem = self.problem.changed(warm_noise=self.noise if self.cycles else None)
         fits = (self.fitted(problem, self.column, [*terms, cycle]) for terms in starts)
         richer = max(fits, key=lambda one: one.evidence)
-        price = _PRICE + candidate.is_free * math.log(spectrum.highest)
+        price = _PRICE + is_free * math.log(spectrum.highest)
         # What is forgotten within a turn is no cycle.
         is_fleeting = richer.cycles[-1].lengthscale < richer.cycles[-1].period
         if is_fleeting or richer.evidence < self.evidence + price:
@@ -199,7 +191,7 @@ class Outline:
 
     def _with_peak(self, peak: float) -> "Outline | None":
         """With its cycle, or with one twice as long whose two halves differ, as a binary star's."""
-        richer = self._with(self._at_peak(peak))
+        richer = self._with(self._at_peak(peak), is_free=True)
         if richer is None:
             return None
         *others, cycle = richer.terms
@@ -212,7 +204,7 @@ class Outline:
             longer = self.fitted(problem, self.column, [*others, doubled])
             richer = longer if longer.evidence > richer.evidence + 2 * _PRICE else richer
         period = richer._on_calendar()
-        return richer if period is None else self._with(Candidate(period, False)) or richer
+        return richer if period is None else self._with(period, is_free=False) or richer
 
     def _on_calendar(self) -> float | None:
         """A few years of weather fix a year's length to some days, and the calendar does better."""
@@ -227,8 +219,8 @@ class Outline:
 
     def with_cycles(self) -> "Outline":
         outline = self
-        for candidate in self._of_calendar():
-            outline = outline._with(candidate) or outline
+        for period in self._calendar:
+            outline = outline._with(period, is_free=False) or outline
         for find_peaks in (Outline._highest_peak, Outline._slow_peak):
             while len(outline.cycles) < _MOST_CYCLES:
                 tried = map(outline._with_peak, find_peaks(outline))

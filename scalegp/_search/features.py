@@ -16,7 +16,7 @@ how y depends on another column, and each clear difference of that kind gives on
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -70,30 +70,28 @@ _CHUNK_ROWS = 2**15
 _IDENTIFIER = re.compile(r"(^|[ _.])(id|fid|index|row)$", re.IGNORECASE)
 
 
-class Pilot:
-    """Of complete rows X (n, k) and y (n,)."""
-
-    def __init__(self, X: np.ndarray, y: np.ndarray) -> None:
-        raw = ArrayRows(X[:PILOT_ROWS], y[:PILOT_ROWS])
-        scaling = Scaling.of(raw, None, geographic=False, names=None)
-        rows = raw.mapped(scaling)
-        self._problem = Problem(
-            rows=rows,
-            scaling=scaling,
-            trend=Trend.of("constant", rows, ()),
-            observations=ObservationModel(Gaussian(), scaling.target),
-            is_chosen=True,
-        )
-        self._prior = self._problem.bind(Matern(1.5))
-        fit_pilot(self._prior, self._problem)
+def _pilot(X: np.ndarray, y: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    """The mean at points (..., k), of a rough GP on complete rows X (n, k) and y (n,)."""
+    raw = ArrayRows(X[:PILOT_ROWS], y[:PILOT_ROWS])
+    scaling = Scaling.of(raw, None, geographic=False, names=None)
+    rows = raw.mapped(scaling)
+    problem = Problem(
+        rows=rows,
+        scaling=scaling,
+        trend=Trend.of("constant", rows, ()),
+        observations=ObservationModel(Gaussian(), scaling.target),
+        is_chosen=True,
+    )
+    prior = problem.bind(Matern(1.5))
+    fit_pilot(prior, problem)
+    posterior = DensePosterior.condition(prior.frozen(), problem.data)
 
     @torch.no_grad()
-    def mean(self, X: np.ndarray) -> np.ndarray:
-        """At points (..., k), in the units of y."""
-        scaling = self._problem.scaling
-        posterior = DensePosterior.condition(self._prior.frozen(), self._problem.data)
+    def mean(X: np.ndarray) -> np.ndarray:
         points = scaling.encode(as_tensor(X.reshape(-1, X.shape[-1])))
         return scaling.target.inverse(posterior.mean(points).numpy()).reshape(X.shape[:-1])
+
+    return mean
 
 
 def with_gap_noise(
@@ -110,7 +108,7 @@ def with_gap_noise(
     n_rows = max(np.count_nonzero(n_gaps == 0), _GAP_ROWS)
     fullest = n_gaps.argsort(kind="stable")[:n_rows]
     filled = gaps.filled(X)
-    pilot = Pilot(filled[fullest][:, used], y[fullest])
+    pilot = _pilot(filled[fullest][:, used], y[fullest])
 
     owners = np.array([feature.column for feature in features])
     noise = np.zeros(len(features))
@@ -119,7 +117,7 @@ def with_gap_noise(
         rows = np.flatnonzero(is_gap[:, column])[:_GAP_ROWS]
         lacking_it = np.where(owners == column, X[rows], filled[rows])
         points = np.concatenate([filled[rows][None], gaps.sigma_points(lacking_it)])
-        means = pilot.mean(points[..., used])
+        means = pilot(points[..., used])
         noise[column] = gaps.variance(lacking_it, means[1:], means[0]).mean()
         # A gap that means "has none" hides no value, and its rows then scatter less than that.
         scatter = np.var(y[rows] - means[0])
@@ -170,8 +168,7 @@ def several_scores(Y: np.ndarray) -> Scores:
     return lambda rows: scores[rows.y.numpy().astype(int)]
 
 
-@dataclass(frozen=True)
-class _Target:
+class _Target(NamedTuple):
     """What one code of the category in `column` is the mean of: `scores(rows) @ weights`."""
 
     column: int
@@ -421,11 +418,7 @@ def identifier_warnings(schema: Schema, raw: Rows) -> list[str]:
 
 
 def choose_features(
-    schema: Schema,
-    raw: Rows,
-    scores: Scores,
-    in_trend: tuple[int, ...],
-    seed: int,
+    schema: Schema, raw: Rows, scores: Scores, in_trend: tuple[int, ...], seed: int
 ) -> tuple[Schema, Rows]:
     """The schema with any encoding, and the rows of cells as rows of features, with NaN in gaps.
 

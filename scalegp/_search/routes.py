@@ -22,6 +22,7 @@ from scalegp._search.site_learning import (
     learn_by_sites,
     of_first_sites,
     pooled,
+    started,
     with_few_neighbours,
 )
 from scalegp._search.starts import PILOT_ROWS
@@ -67,7 +68,9 @@ class _Conditioning:
         self.trace = Trace()
 
     def _first_problem(self) -> Problem:
-        return of_first_sites(self._held, self.ep.sites, self._learned.gaussian_noise)
+        # Any other likelihood holds its own noise.
+        noise = self._learned.noise if self._learned.likelihood._conjugate else 0.0
+        return of_first_sites(self._held, self.ep.sites, noise)
 
     def _first_function(self, backend: Backend) -> Fit:
         """The fit to one function's sites. All share what it settles, such as inducing points."""
@@ -119,8 +122,8 @@ class _Conditioning:
 
 def fit_by_propagation(problem: Problem, observed: Batch, backend: Backend | None) -> Fit:
     """`observed` are the problem's rows with internal inputs, and all else in the user's units."""
-    inner, target = backend and backend._for_sites(), problem.scaling.target
-    first = Propagation(observed, target, problem.likelihood._started(Outcomes.of(observed)), 1.0)
+    inner = backend and backend._for_sites()
+    first = started(problem, observed, 1.0)
     as_gaussian = of_first_sites(problem, first.sites, 0.0)
     distinct = pooled(as_gaussian, inner or Vecchia()._for_sites())
     if inner is not None:
@@ -206,7 +209,7 @@ def as_gaussian(problem: Problem, raw: Rows) -> Problem:
         return problem
     likelihood = problem.likelihood
     # A noise stands in for any spread that the likelihood has yet to learn.
-    has_spread = likelihood._has_noise or likelihood._free_parameters(problem.optimize)
+    has_spread = likelihood._has_noise or free_spread(problem)
     noise = problem.noise if likelihood._conjugate else None if has_spread else 0.0
     return replace(for_minibatches(problem, raw), noise=noise, is_censored=False).as_gaussian()
 

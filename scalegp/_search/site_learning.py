@@ -85,11 +85,6 @@ class Hyperparameters:
     bounds: list[BoundReached] = field(default_factory=list)
     converged: bool = True
 
-    @property
-    def gaussian_noise(self) -> float:
-        """What the backend adds to the sites' variances. Other likelihoods hold their own noise."""
-        return self.noise if self.likelihood._conjugate else 0.0
-
 
 def free_spread(problem: Problem) -> list[str]:
     """The likelihood's parameters that are to be learned, and "noise" if that is."""
@@ -107,6 +102,12 @@ def with_few_neighbours(backend: Backend | None) -> Vecchia:
     """For sweeps, which need no number of prediction neighbours to be chosen."""
     vecchia = backend if isinstance(backend, Vecchia) else Vecchia()._for_sites()
     return vecchia._changed(n_predict_neighbors=COUNTS[0], n_gap_neighbors=COUNTS[0])
+
+
+def started(problem: Problem, observed: Batch, noise: float) -> Propagation:
+    """The first sites, with a starting value for each of the likelihood's parameters."""
+    likelihood = problem.likelihood._started(Outcomes.of(observed))
+    return Propagation(observed, problem.scaling.target, likelihood, noise)
 
 
 def of_first_sites(problem: Problem, sites: Sites, noise: float | None) -> Problem:
@@ -217,9 +218,8 @@ def _alternate(problem: Problem, observed: Batch, quick: Backend, tick: Tick) ->
     # The backend learns a Gaussian noise.
     free = [] if given._conjugate else free_spread(problem)
     noise = problem.noise if given._has_noise else 0.0
-    target = problem.scaling.target
-    own_noise = noise or problem.warm_noise or _FIRST_NOISE * target.variance_unit
-    ep = Propagation(observed, target, given._started(Outcomes.of(observed)), own_noise)
+    usual_noise = _FIRST_NOISE * problem.scaling.target.variance_unit
+    ep = started(problem, observed, noise or problem.warm_noise or usual_noise)
     # Until the likelihood has learned its spread, a noise stands in for what it lacks.
     first = of_first_sites(problem, ep.sites, None if free else noise if given._conjugate else 0.0)
     learner = quick._learner(pooled(first, quick), tick)
@@ -290,7 +290,7 @@ def _for_several_classes(
     and their evidence falls far short of the variance that best tells apart distinct classes.
     """
     labels = observed.y.cpu().numpy().astype(int)
-    fresh = partial(Propagation, observed, problem.scaling.target, problem.likelihood, 0.0)
+    fresh = partial(started, problem, observed, 0.0)
     # A kernel that was not searched for has yet to get its starting values.
     prior = with_every_column(problem.bind(problem.kernel), problem).with_noise(0.0)
     like = Conditioner(_first_function(problem, prior, fresh().sites, quick)).like

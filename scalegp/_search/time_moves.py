@@ -29,14 +29,7 @@ from scalegp._search.trials import MAIN, Judge, Model, Trial
 from scalegp._table.dates import clock_offsets, in_words
 from scalegp._table.scaling import Warp
 from scalegp.backends._problem import Problem
-from scalegp.kernels import (
-    RBF,
-    Constant,
-    Linear,
-    Matern,
-    Oscillator,
-    RandomWalk,
-)
+from scalegp.kernels import RBF, Constant, Linear, Matern, Oscillator, RandomWalk
 from scalegp.kernels._inspection import scaled
 
 _SEASON_TURNS = 3
@@ -68,9 +61,8 @@ def _with_growth(best: Trial, judge: Judge, warps: list[Warp | None]) -> tuple[O
     outline, warp = judge.outline(judge.layout.time, best), best.model.warp
     for other in warps[warps.index(warp) + 1 :] if is_series(judge) else ():
         changed = outline.refitted(judge.under(other))
-        if changed.evidence + judge.log_jacobian(other) < outline.evidence + judge.log_jacobian(
-            warp
-        ):
+        in_y_units = changed.evidence + judge.log_jacobian(other)
+        if in_y_units < outline.evidence + judge.log_jacobian(warp):
             break
         outline, warp = changed, other
     return outline, warp

@@ -132,13 +132,11 @@ class PseudoObservations:
 
         None stands for `kept_rows`. The other rows' sites stay as they are.
         """
+        left_out = rows or self.kept_rows
+        assert left_out is not None
         if self.sites is None and self.is_gaussian:
             mean, variance = self.functions[0].leave_one_out(rows or self.rows)
-            left_out = rows or self.kept_rows
-            assert left_out is not None
             return _stacked([(mean, variance - self.prior.noise_of(left_out))])
-        left_out = rows or self.rows
-        assert left_out is not None
         if self.sites is None:
             sites, cavities = self._recovered(left_out)
         else:
@@ -181,20 +179,18 @@ class PseudoObservations:
             raise ValueError(WHOLE_WEIGHTS)
         return replace(self, is_gaussian=False, rows=rows and self.observed(rows), sites=None)
 
-    def _with_function(self, grown: Pooled) -> "PseudoObservations":
-        gain = grown.log_evidence - self.functions[0].log_evidence
-        return replace(self, functions=[grown], log_evidence=self.log_evidence + gain)
-
     def _with_gaussian_rows(self, rows: Rows, may_pool: bool) -> "PseudoObservations":
-        (function,) = self.functions
-        if self.sites is None:
-            return self._with_function(function.update(rows, may_pool))
-        # Beside rows that count by their local noise, the new ones have the overall noise.
-        assert self.rows is not None
-        new = rows.load()
-        added = Sites.of_gaussian(new, np.full(len(new.y), float(self.prior.noise())))
-        grown = self._with_function(function.update(ArrayRows.of(*added.rows())))
-        return replace(grown, rows=self.rows.join(new), sites=self.sites.join(added))
+        (function,), pseudo = self.functions, self
+        if self.sites is not None:
+            # Beside rows that count by their local noise, the new ones have the overall noise.
+            assert self.rows is not None
+            new = rows.load()
+            added = Sites.of_gaussian(new, np.full(len(new.y), float(self.prior.noise())))
+            pseudo = replace(self, rows=self.rows.join(new), sites=self.sites.join(added))
+            rows, may_pool = ArrayRows.of(*added.rows()), False
+        grown = function.update(rows, may_pool)
+        gain = grown.log_evidence - function.log_evidence
+        return replace(pseudo, functions=[grown], log_evidence=self.log_evidence + gain)
 
     def _propagated_again(self, new: Batch) -> "PseudoObservations":
         """All the sites settle, as in a fit to all the rows."""

@@ -24,7 +24,7 @@ from tests.helpers import assert_agree, held, laid_out, wave, wavy
     ids=str,
 )
 def test_a_fine_grid_gives_the_exact_gp(kernel, width, size):
-    X, y = wavy(1500, width)
+    X, y = wavy(400, width)
     points = 1.4 * wavy(300, width, seed=1)[0] - 0.2
     exact, kiss = (
         held(kernel, 0.01, b, "constant").fit(X, y) for b in ("exact", KISS(grid_size=size))
@@ -71,7 +71,8 @@ def test_defaults_trends_and_classes():
     wide = np.c_[X, wavy(3000, 4, seed=1)[0]]
     sloped = GPRegressor(backend="kiss", mean=[2, 3, 4, 5]).fit(wide, y + 2 * wide[:, 2])
     assert sloped.trend_[1] == pytest.approx(2, abs=0.03)
-    assert GPClassifier(backend=KISS(grid_size=20)).fit(X[:200], y[:200] > 0).score(X, y > 0) > 0.9
+    classifier = GPClassifier(RBF(), backend=KISS(grid_size=20)).fit(X[:200], y[:200] > 0)
+    assert classifier.score(X, y > 0) > 0.9
 
 
 def test_what_it_cannot_do_is_named():

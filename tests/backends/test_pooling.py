@@ -135,12 +135,6 @@ def test_rows_with_little_noise_are_not_put_in_cells(rng):
     assert "pooled" not in held(Matern(2.5, 0.1), 1e-4, "vecchia").fit(X, y).summary()
 
 
-def shared_by_the_stations_of_a_day(rng):
-    stations = rng.uniform(size=(40, 2))
-    X = np.c_[np.repeat(stations, 500, axis=0), np.tile(np.arange(500), 40)]
-    return X, np.tile(rng.standard_normal(500), 40), Matern(1.5, [10, 10, 0.01], 1.0)
-
-
 def kept_by_each_site_over_time(rng):
     sites = rng.uniform(size=(4000, 2))
     X = np.c_[np.repeat(sites, 5, axis=0), np.tile(np.arange(5), 4000)]
@@ -154,9 +148,7 @@ def a_cycle_of_four_readings(rng):
     return times[:, None], signal, Matern(1.5, 1000.0) + Periodic(4.0)
 
 
-@pytest.mark.parametrize(
-    "make", [shared_by_the_stations_of_a_day, kept_by_each_site_over_time, a_cycle_of_four_readings]
-)
+@pytest.mark.parametrize("make", [kept_by_each_site_over_time, a_cycle_of_four_readings])
 def test_signal_that_passes_for_noise_along_one_input_is_not_put_in_cells(make, rng):
     X, signal, kernel = make(rng)
     y = signal + 0.5 * rng.standard_normal(len(X))
@@ -167,9 +159,12 @@ def test_signal_that_passes_for_noise_along_one_input_is_not_put_in_cells(make, 
 
 
 def test_the_default_predicts_a_new_station_from_the_others_of_that_day(rng):
-    X, signal, _ = shared_by_the_stations_of_a_day(rng)
+    stations = rng.uniform(size=(40, 2))
+    X = np.c_[np.repeat(stations, 500, axis=0), np.tile(np.arange(500), 40)]
+    signal = np.tile(rng.standard_normal(500), 40)
     y = signal + 0.5 * rng.standard_normal(len(X))
     gp = GPRegressor(backend="vecchia").fit(X[500:], y[500:])
+    assert "cells" not in gp.summary()
     # The mean of the day's 39 readings has an error of 0.08, and a constant one of 1.
     assert (gp.predict(X[:500]) - signal[:500]).std() < 0.15
 

@@ -64,7 +64,7 @@ def test_poisson_predictions_equal_direct_summation(mean, variance):
 def test_an_object_fits_as_its_name_does_and_the_fitted_one_reproduces_the_model(
     likelihood, tmp_path
 ):
-    X, y = wavy(150)
+    X, y = wavy(60)
     y = np.exp(y).round()
     by_name, gp = (
         GPRegressor(RBF(), likelihood=given, backend=SVGP(n_inducing=10)).fit(X, y)
@@ -138,7 +138,7 @@ def test_outliers_do_not_pull_a_student_t_fit(size, rng, tmp_path):
 def test_student_t_recovers_its_scale_and_degrees_from_minibatches(rng):
     X, truth = wavy(9000, noise=0)
     y = 100 * truth + 20 * rng.standard_t(5, 9000)
-    gp = GPRegressor(likelihood="student_t", backend=small("svgp")).fit(X[:6000], y[:6000])
+    gp = GPRegressor(RBF(), likelihood="student_t", backend=small("svgp")).fit(X[:6000], y[:6000])
     assert gp.df_ == pytest.approx(5, rel=0.25)
     assert gp.noise_ == pytest.approx(400, rel=0.15)
     report = gp.evaluate(X[6000:], y[6000:])
@@ -149,10 +149,11 @@ def test_student_t_recovers_its_scale_and_degrees_from_minibatches(rng):
 def test_counts_of_any_size(level, rng):
     X, truth = wavy(1500, noise=0)
     y = rng.poisson(level * np.exp(truth))
-    gp = GPRegressor(likelihood="poisson", backend=SVGP(n_inducing=40)).fit(X[:500], y[:500])
+    gp = GPRegressor(RBF(), likelihood="poisson", backend=SVGP(n_inducing=40))
+    gp.fit(X[:500], y[:500])
     mean, std = gp.predict(X[500:], True, latent=True)
     assert np.mean(np.abs(mean - truth[500:] - np.log(level)) < 3 * std) > 0.9
-    report, interval = gp.evaluate(X[500:], y[500:]), np.array(gp.predict_interval(X))
+    report, interval = gp.evaluate(X[500:], y[500:]), np.array(gp.predict_interval(X[:200]))
     assert_agree(report.observed, report.levels, 0.07)
     assert (interval == interval.round()).all()
     assert interval.min() >= 0

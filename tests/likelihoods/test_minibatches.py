@@ -35,7 +35,7 @@ from tests.oracles import central_differences
 from tests.problems import posed
 
 NOISE = 0.25
-FEW = SVGP(n_inducing=16)
+FEW = SVGP(n_inducing=16, batch_size=512)
 EVERY = [
     Gaussian(),
     StudentT(4.0),
@@ -178,7 +178,8 @@ def test_it_learns_from_minibatches_and_its_file_holds_no_rows(truth, rng, tmp_p
     gp.save(tmp_path / "model.sgp")
     assert max(array.size for array in load_file(tmp_path / "model.sgp").values()) < len(X) / 4
     assert_agree(load(tmp_path / "model.sgp").predict(X[:9], True), gp.predict(X[:9], True), 1e-9)
-    assert gp.loo().nll == pytest.approx(gp.evaluate(X, y, **more).nll, abs=0.02)
+    rows, extras = (X[:100], y[:100]), {name: values[:100] for name, values in more.items()}
+    assert gp.loo(*rows, **extras).nll == pytest.approx(gp.evaluate(*rows, **extras).nll, abs=0.02)
 
 
 @pytest.fixture

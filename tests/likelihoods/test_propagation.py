@@ -1,5 +1,7 @@
 """Every likelihood on every backend, against importance sampling from the prior."""
 
+from functools import cache
+
 import numpy as np
 import pytest
 from scipy import special, stats
@@ -21,6 +23,7 @@ COUNTS = np.array([0.0, 3, 1, 0, 2, 2])
 MARKS = np.array([0, 1, 0, 0, -1, 0])
 
 
+@cache
 def prior_draws(n_draws=200_000, seed=0):
     """At the rows and then the queries, (8, n_draws)."""
     both = np.r_[X, QUERIES]
@@ -125,7 +128,7 @@ def test_its_own_parameters_are_learned_saved_and_reproduce_the_fit(truth, backe
     X, f = field(1200 if backend == "vecchia" else 400, rng)
     exposure = rng.uniform(1, 8, len(X))
     y = truth._draw(f, exposure, rng)
-    gp = GPRegressor(likelihood=truth.name, backend=backend).fit(X, y, exposure=exposure)
+    gp = GPRegressor(Matern(), likelihood=truth.name, backend=backend).fit(X, y, exposure=exposure)
     for name in truth._parameters:
         assert getattr(gp.likelihood_, name) == pytest.approx(getattr(truth, name), rel=0.25)
     mean, std = gp.predict(X[:100], True, latent=True)
@@ -169,8 +172,8 @@ def test_values_below_a_limit_do_not_bias_the_fit(rng):
     y = np.exp(f + rng.normal(0, 0.3, 300))
     limit = np.quantile(y, 0.4)
     reported, marks = np.maximum(y, limit), np.where(y < limit, -1, 0)
-    gp = GPRegressor(transform="log").fit(X, reported, censored=marks)
-    naive = GPRegressor(transform="log").fit(X, reported)
+    gp = GPRegressor(Matern(), transform="log").fit(X, reported, censored=marks)
+    naive = GPRegressor(Matern(), transform="log").fit(X, reported)
     assert abs(np.mean(gp.predict(X, latent=True) - f)) < 0.05
     assert np.mean(naive.predict(X, latent=True) - f) > 0.1
     assert gp.noise_ == pytest.approx(0.09, rel=0.3)

@@ -33,8 +33,8 @@ CASES = [
         product(sparse_counts.RATES, sparse_counts.LIKELIHOODS)
     )
 ]
-# SVGP has a solver of its own, so it meets them all.
-CASES += [(*case[:2], "svgp", *case[3:]) for case in CASES if case[2] != "svgp"]
+# On so few rows SVGP takes its own solver only for Poisson counts, which meet every pattern.
+CASES += [(*one[:2], "svgp", *one[3:]) for one in CASES if one[1] == "poisson" and one[2] != "svgp"]
 
 
 @pytest.mark.filterwarnings("ignore:The fit is flat")
@@ -101,12 +101,12 @@ def test_rates_that_span_many_decades_are_still_followed(rng):
     assert np.std(gp.predict(X[100:], latent=True) - f[100:]) < 0.05
 
 
-@pytest.mark.parametrize("unit", [1e-4, 1.0, 1e4])
-def test_amounts_in_any_unit_give_the_same_fit_and_no_warning(unit, rng):
+def test_amounts_in_any_unit_give_the_same_fit_and_no_warning(rng):
     X, f = wavy(80, noise=0)
     y = np.exp(f) * rng.gamma(10, 0.1, 80)
-    plain, scaled = (GPRegressor(likelihood="gamma").fit(X, k * y).predict(X) for k in (1, unit))
-    np.testing.assert_allclose(scaled, unit * plain, rtol=0.02)
+    gp = GPRegressor(likelihood="gamma")
+    plain, *others = (gp.fit(X, unit * y).predict(X) / unit for unit in (1, 1e-4, 1e4))
+    np.testing.assert_allclose(others, [plain, plain], rtol=0.02)
 
 
 @pytest.mark.filterwarnings("ignore:The fit is flat")

@@ -25,7 +25,7 @@ from scalegp.kernels._covariance import Covariance
 
 # The step in a parameter by which `dC alpha` is taken. It steers the search, and moves no optimum.
 _PROBE = 1e-6
-_NO_ROWS = np.empty(0, np.int64)
+NO_ROWS = np.empty(0, np.int64)
 
 
 def _recursions() -> Any:
@@ -54,7 +54,7 @@ def _means(
     weights: np.ndarray,
     columns: np.ndarray,
     first: np.ndarray | None = None,
-    wanted: np.ndarray = _NO_ROWS,
+    wanted: np.ndarray = NO_ROWS,
     *,
     backwards: bool = False,
     feeds_back: bool = True,
@@ -82,23 +82,26 @@ class Filter:
     """
 
     def __init__(
-        self, system: System, explained: np.ndarray | None = None, wanted: np.ndarray = _NO_ROWS
+        self, system: System, explained: np.ndarray | None = None, wanted: np.ndarray = NO_ROWS
     ) -> None:
         self.system = system
         n_rows, size = system.left.shape
         self.gains, self.variances = np.empty((n_rows, size)), np.empty(n_rows)
-        self.explained, self.kept = self._run(self.gains[:0], explained, wanted)
+        self.explained, self.kept = self.multiply(self.gains[:0], explained, wanted)
         with np.errstate(divide="ignore"):
             self.weights = 1 / (self.variances + system.noise)
 
-    def _run(
+    def multiply(
         self,
         products: np.ndarray,
         first: np.ndarray | None = None,
-        wanted: np.ndarray = _NO_ROWS,
+        wanted: np.ndarray = NO_ROWS,
         backwards: bool = False,
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The last matrix of `run_matrices` from the `first`, and those after the rows `wanted`."""
+        """Run `run_matrices` on the `products` (n, s), from the matrix `first`.
+
+        Returns the last matrix, and those after the rows `wanted`.
+        """
         recursions, (n_rows, size) = _recursions(), self.gains.shape
         work = recursions.Work.of(np.zeros((size, size)) if first is None else first)
         kept = np.empty((len(wanted) + 1, size, size))
@@ -118,25 +121,25 @@ class Filter:
         return -float(np.log(np.where(self.weights > 0, self.weights, 1)).sum())
 
     def forwards(
-        self, columns: np.ndarray, first: np.ndarray | None = None, wanted: np.ndarray = _NO_ROWS
+        self, columns: np.ndarray, first: np.ndarray | None = None, wanted: np.ndarray = NO_ROWS
     ) -> Means:
         """The errors are the innovations of the columns (n, c)."""
         ends = self.system.left, self.gains
         return _means(self.system, ends, self.weights, columns, first, wanted)
 
     def backwards(
-        self, errors: np.ndarray, first: np.ndarray | None = None, wanted: np.ndarray = _NO_ROWS
+        self, errors: np.ndarray, first: np.ndarray | None = None, wanted: np.ndarray = NO_ROWS
     ) -> Means:
         """From innovations (n, c) to errors that, times `weights`, are `C^-1` times the columns."""
         ends = self.gains, self.system.left
         return _means(self.system, ends, self.weights, errors, first, wanted, backwards=True)
 
     def smoothed(
-        self, precision: np.ndarray | None = None, wanted: np.ndarray = _NO_ROWS
+        self, precision: np.ndarray | None = None, wanted: np.ndarray = NO_ROWS
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """From the later rows' N: each row's `N w` (n, s), the new N, and that at the `wanted`."""
         echoes = self.gains.copy()
-        return echoes, *self._run(echoes, precision, wanted, backwards=True)
+        return echoes, *self.multiply(echoes, precision, wanted, backwards=True)
 
     def left_out(self, echoes: np.ndarray, errors: np.ndarray) -> np.ndarray:
         """For each row, (n, 2 + c): its precision given the others, their latent variance there,
@@ -155,11 +158,6 @@ class Filter:
         ends, zeros = (system.left[part], self.gains[part]), np.zeros((stop - start, size))
         system = system._replace(steps=steps, decays=decays)
         return _means(system, ends, self.weights[part], zeros, np.eye(size)).last.T
-
-    def probed(self, probes: np.ndarray) -> np.ndarray:
-        """S before each row, times that row's probe (n, s), in place. For a filter begun afresh."""
-        self._run(probes)
-        return probes
 
 
 def _times_kernel(system: System, values: np.ndarray) -> np.ndarray:
@@ -221,7 +219,8 @@ class Whitened:
         _recursions().sum_residual_products(
             system, run.weights, precisions, solved, *sums, echoes, by_left, by_right
         )
-        by_left += run.probed(echoes)
+        run.multiply(echoes)
+        by_left += echoes
         return by_left, by_right, (np.square(solved).sum(1) - precisions) / 2
 
 

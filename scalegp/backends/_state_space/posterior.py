@@ -31,7 +31,12 @@ from scalegp.backends._base import Means, Paths, Posterior, State, from_gram
 from scalegp.backends._elimination import Precision, Predictions, gathered
 from scalegp.backends._problem import Prior
 from scalegp.backends._state_space.form import StateForm, System
-from scalegp.backends._state_space.passes import Filter, orthonormalising, with_trend_left_out
+from scalegp.backends._state_space.passes import (
+    NO_ROWS,
+    Filter,
+    orthonormalising,
+    with_trend_left_out,
+)
 
 # A segment has at most so many rows, and the states' covariances at them so many numbers.
 _SEGMENT_ROWS = 2**14
@@ -105,15 +110,60 @@ def _times(matrices: np.ndarray, vectors: Tensor) -> Tensor:
     return (torch.from_numpy(matrices) @ vectors[..., None])[..., 0]
 
 
+class _Filtering(NamedTuple):
+    """Runs the filter of a held prior."""
+
+    prior: Prior
+    form: StateForm
+    jitter: float
+
+    @property
+    def length(self) -> int:
+        """The most rows in a segment."""
+        return min(_SEGMENT_ROWS, max(_SEGMENT_NUMBERS // self.form.size**2, 64))
+
+    def posed(self, rows: Batch, earlier: float, later: float) -> tuple[System, np.ndarray]:
+        """The system of sorted rows that lie between two times, and their columns `[H, y]`."""
+        form = self.form
+        times = np.concatenate([[earlier], rows.X[:, form.axis].numpy(), [later]])
+        noise = (self.prior.noise_of(rows) + self.jitter).numpy()
+        columns = np.column_stack([self.prior.trend(rows.X.numpy()), rows.y.numpy()])
+        return form.system(times, form.loadings(rows.X), noise), columns
+
+    def segments(self, past: _Past, data: Batch, numbers: np.ndarray) -> list[_Segment] | None:
+        """Of rows in any order, that come after the `past`. None if they need more jitter."""
+        times = data.X[:, self.form.axis].numpy()
+        if (times[1:] < times[:-1]).any():
+            order = times.argsort(kind="stable")
+            data, numbers, times = data.take(order), numbers[order], times[order]
+        parts = spans(len(numbers), self.length)
+        ends = [past.edge.time, *(float(times[part.stop - 1]) for part in parts)]
+        posed = map(self.posed, map(data.take, parts), ends, ends[1:])
+        # The filter cannot be shared among threads, but another can prepare its next segment.
+        ready = one_ahead(posed) if len(parts) > 1 else posed
+        segments = []
+        for (system, columns), part, end in zip(ready, parts, ends[1:], strict=True):
+            run = Filter(system, past.edge.matrix)
+            if not run.is_sound:
+                return None
+            errors, means, _ = run.forwards(columns, past.edge.states)
+            gram = past.gram + errors.T * run.weights @ errors
+            log_determinant = past.log_determinant + run.log_determinant
+            after = _Past(_Edge(end, run.explained, means), gram, log_determinant)
+            segments.append(_Segment(data.take(part), numbers[part], past, after))
+            past = after
+        return segments
+
+
 class StatePosterior(Posterior):
     """The exact posterior. For paths, y may have several columns (n, k)."""
 
-    def __init__(
-        self, prior: Prior, form: StateForm, segments: tuple[_Segment, ...], jitter: float
-    ) -> None:
-        self.prior = prior
-        self.jitter = jitter
-        self._form = form
+    def __init__(self, filtering: _Filtering, segments: tuple[_Segment, ...]) -> None:
+        self._filtering = filtering
+        prior, form, self.jitter = filtering
+        self.prior, self._form = prior, form
+        # The input that is the time.
+        self.axis = form.axis
         self._segments = segments
         self.count = sum(len(segment.numbers) for segment in segments)
         self._ends = np.array([segment.after.edge.time for segment in segments])
@@ -140,18 +190,9 @@ class StatePosterior(Posterior):
             lambda jitter: _Filtering(prior, form, jitter).segments(start, data, numbers),
             float(prior.covariance.diagonal(data.spread(100).X).mean()),
         )
-        posterior = cls(prior, form, tuple(segments), jitter)
+        posterior = cls(_Filtering(prior, form, jitter), tuple(segments))
         vars(posterior)["training_rows"] = data
         return posterior
-
-    @property
-    def axis(self) -> int:
-        """The input that is the time."""
-        return self._form.axis
-
-    @property
-    def _filtering(self) -> "_Filtering":
-        return _Filtering(self.prior, self._form, self.jitter)
 
     def given(self, data: Batch) -> "StatePosterior":
         return self.condition(self.prior, self.axis, data)
@@ -160,7 +201,7 @@ class StatePosterior(Posterior):
     def update(self, rows: Rows) -> "StatePosterior":
         """Filters on from the last row; or for earlier ones, from the segment that they reach."""
         new, filtering = rows.load(), self._filtering
-        first = float(new.X[:, self._form.axis].min())
+        first = float(new.X[:, self.axis].min())
         n_kept = int(self._ends.searchsorted(first, "right"))
         kept, reached = self._segments[:n_kept], self._segments[n_kept:]
         start = kept[-1].after if kept else reached[0].before
@@ -174,7 +215,7 @@ class StatePosterior(Posterior):
             last, following = kept[-1], added[0]
             joined = last.rows.join(following.rows), np.r_[last.numbers, following.numbers]
             kept, added[0] = kept[:-1], _Segment(*joined, last.before, following.after)
-        return StatePosterior(self.prior, self._form, (*kept, *added), self.jitter)
+        return StatePosterior(filtering, (*kept, *added))
 
     def state(self) -> State:
         return self.training_rows.tensors()
@@ -205,29 +246,26 @@ class StatePosterior(Posterior):
         """Little, since it parts the points by their segments, which it must then run once."""
         return 8 + len(self._segments[0].after.gram)
 
-    def _run(self, place: int, wanted: np.ndarray) -> tuple[Filter, np.ndarray, np.ndarray]:
+    def _run(
+        self, place: int, wanted: np.ndarray = NO_ROWS
+    ) -> tuple[Filter, np.ndarray, np.ndarray]:
         """A segment's filter, its innovations, and m after the rows `wanted`."""
         segment, following = self._segments[place], self._segments[place + 1 : place + 2]
-        earlier, axis = segment.before.edge, self._form.axis
-        later = float(following[0].rows.X[0, axis]) if following else segment.after.edge.time
+        earlier = segment.before.edge
+        later = float(following[0].rows.X[0, self.axis]) if following else segment.after.edge.time
         system, columns = self._filtering.posed(segment.rows, earlier.time, later)
         run = Filter(system, earlier.matrix, wanted)
         innovations, _, means = run.forwards(columns, earlier.states, wanted)
         return run, innovations, means
 
-    def _after(self, place: int) -> _Edge:
-        for later in range(min(self._later), place, -1):
-            self._smooth(later)
-        return self._later[place]
-
     @torch.no_grad()
     def _smooth(self, place: int) -> np.ndarray:
         """A segment's `Filter.left_out`, for the columns `[H, y]`."""
-        run, innovations, _ = self._run(place, np.empty(0, int))
+        run, innovations, _ = self._run(place)
         later = self._later[place]
         echoes, precision, _ = run.smoothed(later.matrix)
         errors, states, _ = run.backwards(innovations, later.states)
-        time = float(self._segments[place].rows.X[0, self._form.axis])
+        time = float(self._segments[place].rows.X[0, self.axis])
         self._later[place - 1] = _Edge(time, precision, states)
         return run.left_out(echoes, errors)
 
@@ -243,14 +281,16 @@ class StatePosterior(Posterior):
         if gaps[0] == 0:
             explained = np.concatenate([earlier.matrix[None], explained])
             means = np.concatenate([earlier.states[None], means])
-        times = np.r_[earlier.time, segment.rows.X[:, self._form.axis].numpy()]
+        times = np.r_[earlier.time, segment.rows.X[:, self.axis].numpy()]
         grams = np.empty((len(gaps), 0, 0))
         if causal:
             each = np.einsum("i,ij,ik->ijk", run.weights, innovations, innovations)
             grams = np.concatenate([segment.before.gram[None], each]).cumsum(0)[gaps]
             precisions, later_means = np.zeros_like(explained), np.zeros_like(means)
         else:
-            later = self._after(place)
+            for following in range(min(self._later), place, -1):
+                self._smooth(following)
+            later = self._later[place]
             precisions = run.smoothed(later.matrix, gaps)[2]
             later_means = run.backwards(innovations, later.states, gaps).kept
         return [times[gaps], explained, means, times[gaps + 1], precisions, later_means, grams]
@@ -276,7 +316,7 @@ class StatePosterior(Posterior):
                 yield _Near(*map(torch.from_numpy, (places[part], labels)), *found)
 
     def _between(self, X: Tensor, edges: list[np.ndarray], summand: int | None) -> list[Tensor]:
-        form, times = self._form, X[:, self._form.axis]
+        form, times = self._form, X[:, self.axis]
         last, explained, means, following, precision, later_means, grams = edges
         h, g = form.loadings(X)
         if summand is not None:
@@ -333,7 +373,7 @@ class StatePosterior(Posterior):
             carrier = torch.eye(form.size, dtype=torch.float64)
             for place in range(first, last + (stop > 0)):
                 if place not in runs:
-                    runs = {place: self._run(place, np.empty(0, int))[0]}
+                    runs = {place: self._run(place)[0]}
                 run = runs[place]
                 if place > first:
                     carrier = form.moved(carrier.T, carrier.new_tensor(run.system.steps[:1])).T
@@ -369,8 +409,8 @@ class StatePosterior(Posterior):
         mean, root = self._with_trend(self.prior.trend(X), at.means[order])
         return mean, (lower + lower.T)[order][:, order] + root @ root.T
 
-    def _kriging(self, Y: Tensor, shifts: Tensor | float = 0.0) -> Means:
-        """The means if each column of Y (n, k) had been y. `shifts` add to `H' C^-1 Y`."""
+    def means_for(self, rows: Batch, Y: Tensor, shifts: Tensor | float = 0.0) -> Means:
+        """`shifts` add to `H' C^-1 Y`."""
         other, size = self.given(self.training_rows._replace(y=Y)), self.prior.trend.size
         sums = torch.from_numpy(other._segments[-1].after.gram[:size, size:]) + shifts
         coefficients = self.coefficient_covariance() @ sums
@@ -381,16 +421,13 @@ class StatePosterior(Posterior):
 
         return means
 
-    def means_for(self, rows: Batch, Y: Tensor) -> Means:
-        return self._kriging(Y)
-
     def paths(self, n_samples: int, rng: np.random.Generator) -> Paths:
         """A prior draw, plus the posterior mean given the rows less that draw (Matheron's rule)."""
         prior, data = self.prior, self.training_rows
         unconditioned = PriorPaths(prior.covariance, data.X, n_samples, rng)
         observed = unconditioned.observed(data.X, prior.noise_of(data) + self.jitter, rng)
         of_trend = normal_like(data.X, (prior.trend.size, n_samples), rng) * prior.trend.has_prior
-        update = self._kriging(data.y[:, None] - observed, of_trend)
+        update = self.means_for(data, data.y[:, None] - observed, of_trend)
         return lambda X: unconditioned(X) + update(X)
 
     # Rows that are left out.
@@ -450,54 +487,9 @@ class StatePosterior(Posterior):
 
     def held_out(self, data: Batch, folds: Folds, predicted: np.ndarray) -> tuple[Tensor, Tensor]:
         if folds.is_nested:
-            _, ranks = np.unique(data.X[:, self._form.axis].numpy(), return_inverse=True)
+            _, ranks = np.unique(data.X[:, self.axis].numpy(), return_inverse=True)
             if np.array_equal(folds.number, ranks):
                 return self._from_the_past(data.X[predicted])
         noise = self.prior.noise_of(data) + self.jitter
         mean, variance = gathered(self._in_folds(folds.trunk(predicted), predicted[:0], noise))
         return mean, variance - noise[predicted]
-
-
-class _Filtering(NamedTuple):
-    """Runs the filter of a held prior."""
-
-    prior: Prior
-    form: StateForm
-    jitter: float
-
-    @property
-    def length(self) -> int:
-        """The most rows in a segment."""
-        return min(_SEGMENT_ROWS, max(_SEGMENT_NUMBERS // self.form.size**2, 64))
-
-    def posed(self, rows: Batch, earlier: float, later: float) -> tuple[System, np.ndarray]:
-        """The system of sorted rows that lie between two times, and their columns `[H, y]`."""
-        form = self.form
-        times = np.concatenate([[earlier], rows.X[:, form.axis].numpy(), [later]])
-        noise = (self.prior.noise_of(rows) + self.jitter).numpy()
-        columns = np.column_stack([self.prior.trend(rows.X.numpy()), rows.y.numpy()])
-        return form.system(times, form.loadings(rows.X), noise), columns
-
-    def segments(self, past: _Past, data: Batch, numbers: np.ndarray) -> list[_Segment] | None:
-        """Of rows in any order, that come after the `past`. None if they need more jitter."""
-        times = data.X[:, self.form.axis].numpy()
-        if (times[1:] < times[:-1]).any():
-            order = times.argsort(kind="stable")
-            data, numbers, times = data.take(order), numbers[order], times[order]
-        parts = spans(len(numbers), self.length)
-        ends = [past.edge.time, *(float(times[part.stop - 1]) for part in parts)]
-        posed = map(self.posed, map(data.take, parts), ends, ends[1:])
-        # The filter cannot be shared among threads, but another can prepare its next segment.
-        ready = one_ahead(posed) if len(parts) > 1 else posed
-        segments = []
-        for (system, columns), part, end in zip(ready, parts, ends[1:], strict=True):
-            run = Filter(system, past.edge.matrix)
-            if not run.is_sound:
-                return None
-            errors, means, _ = run.forwards(columns, past.edge.states)
-            gram = past.gram + errors.T * run.weights @ errors
-            log_determinant = past.log_determinant + run.log_determinant
-            after = _Past(_Edge(end, run.explained, means), gram, log_determinant)
-            segments.append(_Segment(data.take(part), numbers[part], past, after))
-            past = after
-        return segments
