@@ -7,7 +7,7 @@ and otherwise takes a few neighbours, whatever the model's backend.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any, cast
 
@@ -81,14 +81,16 @@ class Hyperparameters:
     kernel: Any
     noise: float
     likelihood: Likelihood
-    choices: list[str]
-    bounds: list[BoundReached]
-    converged: bool
+    choices: list[str] = field(default_factory=list)
+    bounds: list[BoundReached] = field(default_factory=list)
+    converged: bool = True
 
-    @property
-    def gaussian_noise(self) -> float:
-        """What the backend adds to the sites' variances. Other likelihoods hold their own noise."""
-        return self.noise if self.likelihood._conjugate else 0.0
+
+def free_spread(problem: Problem) -> list[str]:
+    """The likelihood's parameters that are to be learned, and "noise" if that is."""
+    likelihood = problem.likelihood
+    learns_noise = likelihood._has_noise and problem.noise is None
+    return likelihood._free_parameters(problem.optimize) + ["noise"] * learns_noise
 
 
 def exact_work(n_rows: int, n_functions: int) -> float:
@@ -100,6 +102,12 @@ def with_few_neighbours(backend: Backend | None) -> Vecchia:
     """For sweeps, which need no number of prediction neighbours to be chosen."""
     vecchia = backend if isinstance(backend, Vecchia) else Vecchia()._for_sites()
     return vecchia._changed(n_predict_neighbors=COUNTS[0], n_gap_neighbors=COUNTS[0])
+
+
+def started(problem: Problem, observed: Batch, noise: float) -> Propagation:
+    """The first sites, with a starting value for each of the likelihood's parameters."""
+    likelihood = problem.likelihood._started(Outcomes.of(observed))
+    return Propagation(observed, problem.scaling.target, likelihood, noise)
 
 
 def of_first_sites(problem: Problem, sites: Sites, noise: float | None) -> Problem:
@@ -186,7 +194,7 @@ def _maximise(
 ) -> Trace:
     """Move `prior` towards the maximum of the evidence of `sites`, which the `cavity` gave."""
     rows, pools = zip(*condition.pooled(sites), strict=True)
-    prior = replace(prior, pools=pools[0])
+    prior = replace(prior, pools=pools[0] and pooling.for_learning(pools[0]))
     if not isinstance(learner, VecchiaLearner):
         return _maximise_exactly(prior, list(rows), learner, functions[0].posterior)
     std, variance = np.sqrt(cavity.variance), cavity.variance + sites.variances
@@ -207,13 +215,11 @@ def _lengthened(step: np.ndarray, last: np.ndarray) -> np.ndarray:
 def _alternate(problem: Problem, observed: Batch, quick: Backend, tick: Tick) -> Hyperparameters:
     """Between sweeps on the backend `quick`, and steps."""
     given = problem.likelihood
-    free = given._free_parameters(problem.optimize)
+    # The backend learns a Gaussian noise.
+    free = [] if given._conjugate else free_spread(problem)
     noise = problem.noise if given._has_noise else 0.0
-    if noise is None and not given._conjugate:
-        free.append("noise")
-    target = problem.scaling.target
-    own_noise = noise or problem.warm_noise or _FIRST_NOISE * target.variance_unit
-    ep = Propagation(observed, target, given._started(Outcomes.of(observed)), own_noise)
+    usual_noise = _FIRST_NOISE * problem.scaling.target.variance_unit
+    ep = started(problem, observed, noise or problem.warm_noise or usual_noise)
     # Until the likelihood has learned its spread, a noise stands in for what it lacks.
     first = of_first_sites(problem, ep.sites, None if free else noise if given._conjugate else 0.0)
     learner = quick._learner(pooled(first, quick), tick)
@@ -284,7 +290,7 @@ def _for_several_classes(
     and their evidence falls far short of the variance that best tells apart distinct classes.
     """
     labels = observed.y.cpu().numpy().astype(int)
-    fresh = partial(Propagation, observed, problem.scaling.target, problem.likelihood, 0.0)
+    fresh = partial(started, problem, observed, 0.0)
     # A kernel that was not searched for has yet to get its starting values.
     prior = with_every_column(problem.bind(problem.kernel), problem).with_noise(0.0)
     like = Conditioner(_first_function(problem, prior, fresh().sites, quick)).like
@@ -313,7 +319,7 @@ def _for_several_classes(
         if loss(True, first) < loss(False, best):
             kernel, (_, power) = rough, _descend(partial(loss, True), first)
     kernel = scaled(kernel, _FACTOR**power)
-    return Hyperparameters(kernel, 0.0, problem.likelihood, [], [], converged=True)
+    return Hyperparameters(kernel, 0.0, problem.likelihood)
 
 
 def learn_by_sites(
@@ -321,11 +327,10 @@ def learn_by_sites(
 ) -> Hyperparameters:
     """For a model on `backend`, or on one yet to be chosen. `work` is its `exact_work`."""
     given = problem.likelihood
-    noise = problem.noise if given._has_noise else 0.0
-    if noise is not None and not (problem.optimize or given._free_parameters(False)):
+    if not (problem.optimize or free_spread(problem)):
         kernel = problem.bind(problem.given_kernel).frozen().kernel
         likelihood = given._started(Outcomes.of(observed))
-        return Hyperparameters(kernel, noise, likelihood, [], [], converged=True)
+        return Hyperparameters(kernel, problem.noise or 0.0, likelihood)
 
     size = min(_MOST_ROWS, _MOST_SITES // given._n_functions)
     if len(observed.y) > size:

@@ -8,14 +8,14 @@ from benchmarks import surveys
 from scalegp import GPRegressor, load
 from scalegp._search.pooling import on_pools
 from scalegp._table.pools import Pools
-from scalegp.backends import Vecchia
+from scalegp.backends import KISS, RFF, SVGP, VFE, Vecchia
 from scalegp.backends._exact import ExactEvidence
 from scalegp.backends._vecchia.likelihood import Scored
 from scalegp.backends._vecchia.neighbours import Neighbourhood
 from scalegp.kernels import Matern, Periodic
 from tests import oracles
 from tests.backends.test_gradients import assert_gradient
-from tests.helpers import assert_agree, held, wave
+from tests.helpers import assert_agree, held, wave, wavy
 from tests.problems import posed
 
 KERNEL = Matern(1.5, [0.3, 0.6], 1.3)
@@ -135,12 +135,6 @@ def test_rows_with_little_noise_are_not_put_in_cells(rng):
     assert "pooled" not in held(Matern(2.5, 0.1), 1e-4, "vecchia").fit(X, y).summary()
 
 
-def shared_by_the_stations_of_a_day(rng):
-    stations = rng.uniform(size=(40, 2))
-    X = np.c_[np.repeat(stations, 500, axis=0), np.tile(np.arange(500), 40)]
-    return X, np.tile(rng.standard_normal(500), 40), Matern(1.5, [10, 10, 0.01], 1.0)
-
-
 def kept_by_each_site_over_time(rng):
     sites = rng.uniform(size=(4000, 2))
     X = np.c_[np.repeat(sites, 5, axis=0), np.tile(np.arange(5), 4000)]
@@ -154,9 +148,7 @@ def a_cycle_of_four_readings(rng):
     return times[:, None], signal, Matern(1.5, 1000.0) + Periodic(4.0)
 
 
-@pytest.mark.parametrize(
-    "make", [shared_by_the_stations_of_a_day, kept_by_each_site_over_time, a_cycle_of_four_readings]
-)
+@pytest.mark.parametrize("make", [kept_by_each_site_over_time, a_cycle_of_four_readings])
 def test_signal_that_passes_for_noise_along_one_input_is_not_put_in_cells(make, rng):
     X, signal, kernel = make(rng)
     y = signal + 0.5 * rng.standard_normal(len(X))
@@ -167,9 +159,12 @@ def test_signal_that_passes_for_noise_along_one_input_is_not_put_in_cells(make, 
 
 
 def test_the_default_predicts_a_new_station_from_the_others_of_that_day(rng):
-    X, signal, _ = shared_by_the_stations_of_a_day(rng)
+    stations = rng.uniform(size=(40, 2))
+    X = np.c_[np.repeat(stations, 500, axis=0), np.tile(np.arange(500), 40)]
+    signal = np.tile(rng.standard_normal(500), 40)
     y = signal + 0.5 * rng.standard_normal(len(X))
     gp = GPRegressor(backend="vecchia").fit(X[500:], y[500:])
+    assert "cells" not in gp.summary()
     # The mean of the day's 39 readings has an error of 0.08, and a constant one of 1.
     assert (gp.predict(X[:500]) - signal[:500]).std() < 0.15
 
@@ -183,3 +178,61 @@ def test_a_field_that_is_rough_at_every_scale_is_not_put_in_cells(rng):
         signal += 0.2 * rng.standard_normal((n_tiles, n_tiles))[column, row]
     y = signal + rng.standard_normal(len(X))
     assert "cells" not in GPRegressor(Matern(0.5), backend="vecchia").fit(X, y).summary()
+
+
+def copied(X, y, change):
+    """Each row three times, with the y of one copy changed."""
+    return X.repeat(3, 0), y.repeat(3) + change * (np.arange(3 * len(y)) == 0)
+
+
+@pytest.mark.parametrize(
+    "backend",
+    [
+        "exact",
+        "state_space",
+        "vecchia",
+        Vecchia(pooling="none"),
+        VFE(n_inducing=40),
+        SVGP(n_inducing=40),
+        RFF(n_features=100),
+        KISS(grid_size=100),
+    ],
+    ids=str,
+)
+def test_copies_are_weights_and_no_evidence_against_noise(backend):
+    X, y = wavy(40, 1, noise=0.3)
+    gp = GPRegressor(Matern(1.5), backend=backend).fit(X, y)
+    noise, mean = gp.noise_, gp.predict(X)
+    for change in (0, 1e-3):
+        assert gp.fit(*copied(X, y, change)).noise_ == pytest.approx(3 * noise, rel=0.05)
+        assert_agree(gp.predict(X), mean, 0.02)
+        assert gp.loo().n_rows == 120
+
+
+@pytest.mark.parametrize("likelihood", ["student_t", "gamma"])
+def test_other_likelihoods_learn_their_spread_from_one_of_each_copy(likelihood):
+    X, y = wavy(40, 1, noise=0.3)
+    once, thrice = (
+        GPRegressor(Matern(1.5), likelihood=likelihood).fit(inputs, targets + 5)
+        for inputs, targets in ((X, y), copied(X[::-1], y[::-1], 1e-3))
+    )
+    spread = (lambda gp: gp.likelihood_.shape) if likelihood == "gamma" else (lambda gp: gp.noise_)
+    assert spread(thrice) == pytest.approx(spread(once), rel=0.05)
+
+
+def test_a_bootstrap_of_ratings_with_one_corrected_keeps_its_noise(rng):
+    X, y = wavy(80, noise=0.5)
+    weights = rng.poisson(1.5, 80)
+    expected = GPRegressor(Matern(1.5)).fit(X, y.round(), sample_weight=weights / 10).noise_ * 10
+    ratings = y.round().repeat(weights)
+    ratings[weights[: weights.argmax()].sum()] += 1
+    gp = GPRegressor(Matern(1.5)).fit(X.repeat(weights, 0), ratings)
+    assert gp.noise_ == pytest.approx(expected, rel=0.1)
+
+
+def test_repeats_that_agree_on_a_common_value_still_show_the_noise(rng):
+    X = np.linspace(0, 1, 20).repeat(30)[:, None]
+    rain = np.where(X[:, 0] > 0.7, rng.normal(3, 1, 600), 0)
+    within = rain.reshape(20, 30).var(1, ddof=1).mean()
+    gp = GPRegressor(Matern(0.5), backend="exact").fit(X, rain)
+    assert gp.noise_ == pytest.approx(within, rel=0.05)
