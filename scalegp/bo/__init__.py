@@ -4,13 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from scalegp._runtime.arguments import needing
+from scalegp.bo._acquisition import thompson
+from scalegp.bo._optimizer import Optimizer
+from scalegp.bo._parameters import Categorical, Constraint, Fidelity, Integer, Real
 
 if TYPE_CHECKING:
-    from scalegp.bo._acquisition import thompson
     from scalegp.bo._adapter import as_botorch
-    from scalegp.bo._optimizer import Optimizer
     from scalegp.bo._optuna import OptunaSampler
-    from scalegp.bo._parameters import Categorical, Constraint, Fidelity, Integer, Real
 
 __all__ = [
     "Categorical",
@@ -25,17 +25,7 @@ __all__ = [
 ]
 
 # Importing BoTorch changes GPyTorch's settings for the whole process, so it waits until needed.
-_HOMES = {
-    "Categorical": "_parameters",
-    "Constraint": "_parameters",
-    "Fidelity": "_parameters",
-    "Integer": "_parameters",
-    "Optimizer": "_optimizer",
-    "OptunaSampler": "_optuna",
-    "Real": "_parameters",
-    "as_botorch": "_adapter",
-    "thompson": "_acquisition",
-}
+_HOMES = {"OptunaSampler": "_optuna", "as_botorch": "_adapter"}
 
 
 def __getattr__(name: str) -> Any:

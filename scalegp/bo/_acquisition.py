@@ -25,7 +25,7 @@ from scalegp._runtime.arguments import check_count, draw_seed
 from scalegp._runtime.memory import chunk_rows, spans
 from scalegp.bo._history import History
 from scalegp.bo._space import Space
-from scalegp.bo._surrogate import Outcome, are_penalties
+from scalegp.bo._surrogate import Surrogate, are_penalties
 
 # The boxes multiply with the objectives, so with many of those only some of the front counts.
 _MOST_BOXES = 2000
@@ -97,35 +97,27 @@ def _log_chance_within(low: np.ndarray, high: np.ndarray) -> np.ndarray:
     )
 
 
-def _least_gain(objective: Outcome, worst_loss: float) -> float:
+def _least_gain(objective: Surrogate, worst_loss: float) -> float:
     """NaN if there is no limit, or if it lies beyond the objective's scale."""
     with np.errstate(invalid="ignore", divide="ignore"):
         gain = float(objective.scale.gains(np.array(worst_loss)))
     return gain if math.isfinite(gain) else math.nan
 
 
-def _means(outcomes: list[Outcome], U: np.ndarray) -> np.ndarray:
-    return np.column_stack([outcome.surrogate.moments(U)[0] for outcome in outcomes])
-
-
-def _values(history: History, place: int, is_objective: bool) -> np.ndarray:
-    """Of one outcome (n,), with NaN for a penalty."""
-    if not is_objective:
-        return history.measures[:, place]
-    return np.where(are_penalties(history.losses[:, place]), np.nan, history.losses[:, place])
-
-
-def fit_outcome(space: Space, history: History, place: int, is_objective: bool) -> Outcome | None:
+def fit_outcome(space: Space, history: History, place: int, is_objective: bool) -> Surrogate | None:
     """Of an objective or a constrained outcome, from every source; or None if it has no value."""
     campaigns = [history, *history.related]
     U = np.vstack([one.points for one in campaigns])
-    values = np.concatenate([_values(one, place, is_objective) for one in campaigns])
+    each = [(one.losses if is_objective else one.measures)[:, place] for one in campaigns]
+    if is_objective:
+        each = [np.where(are_penalties(losses), np.nan, losses) for losses in each]
+    values = np.concatenate(each)
     if np.isnan(values).all():
         return None
     firsts = space.n_fidelities * np.arange(len(campaigns))
     sources = space.sources(U) + firsts.repeat([len(one.points) for one in campaigns])
     are_several = space.n_fidelities > 1 or sources[~np.isnan(values)].any()
-    return Outcome.fit(space, U, values, sources if are_several else None, may_warp=is_objective)
+    return Surrogate.fit(space, U, values, sources if are_several else None, may_warp=is_objective)
 
 
 @dataclass(frozen=True)
@@ -135,21 +127,21 @@ class Acquisition:
     Attributes:
         constraints: Each with the least and the greatest gain that is feasible.
         working: Its loss is -1 where runs work, and 1 where they fail. It is None if all have.
-        feasible: The tried and believed points that count as such, at the real fidelity.
-        scouted: Those at the others.
-        feasible_gains: The posterior means there, which believing does not change.
         probes: Points all over the space.
         reference: The least gain (m,) of each objective that is of use. It is NaN if none is set.
+        feasible: The tried and believed points that count as such, at the real fidelity.
+        feasible_gains: The posterior means there, which believing does not change.
+        scouted: The points that count as feasible at the other fidelities.
     """
 
     space: Space
-    objectives: list[Outcome]
-    constraints: list[tuple[Outcome, np.ndarray]]
-    working: Outcome | None
-    feasible: np.ndarray
-    feasible_gains: np.ndarray
+    objectives: list[Surrogate]
+    constraints: list[tuple[Surrogate, np.ndarray]]
+    working: Surrogate | None
     probes: np.ndarray
     reference: np.ndarray
+    feasible: np.ndarray
+    feasible_gains: np.ndarray
     scouted: np.ndarray
     is_scouting: bool = False
 
@@ -168,23 +160,22 @@ class Acquisition:
             values = history.measures[:, place]
             if (outcome := fit_outcome(space, history, place, False)) is not None:
                 constraints.append((outcome, outcome.scale.gains(np.array([high, low]))))
-                values = np.where(np.isnan(values), outcome.predicted(U), values)
+                expected = outcome.scale.losses(outcome.moments(U)[0])
+                values = np.where(np.isnan(values), expected, values)
                 is_feasible &= (low <= values) & (values <= high)
 
-        failures = np.vstack([history.valueless, U[~has_worked]])
+        failures = np.vstack([history.failed, history.pruned, U[~has_worked]])
         working = None
         if len(failures):
             labels = np.repeat([-1.0, 1.0], [has_worked.sum(), len(failures)])
-            working = Outcome.fit(
-                space, np.vstack([U[has_worked], failures]), labels, may_warp=False
-            )
+            working = Surrogate.fit(space, np.vstack([U[has_worked], failures]), labels)
         # Or else a region in which runs fail would stay unknown, and so attractive, for ever.
         objectives = [one.believing(failures[-_MOST_BELIEVED_FAILURES:]) for one in objectives]
         probes = space.spread(_PROBES, 0) if len(objectives) > 1 else U[:0]
         worst = np.broadcast_to(history.worst, len(objectives))
         reference = np.array(list(map(_least_gain, objectives, worst)))
-        models, none = (space, objectives, constraints, working), U[:0]
-        empty = cls(*models, none, _means(objectives, none), probes, reference, none)
+        models, no_gains = (objectives, constraints, working), np.empty((0, len(objectives)))
+        empty = cls(space, *models, probes, reference, U[:0], no_gains, U[:0])
         feasible = U[is_feasible]
         if places := list(space.held.keys() - {space.fidelity}):
             # The runs to beat are the known ones as they would do with these settings.
@@ -211,8 +202,8 @@ class Acquisition:
         scouts = replace(self, scouted=self.scouted[:0], is_scouting=True)
         return scouts._counting(self.space.as_real(self.scouted))
 
-    def _moments(self, outcome: Outcome, U: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return outcome.surrogate.revisions(U) if self.is_scouting else outcome.surrogate.moments(U)
+    def _moments(self, outcome: Surrogate, U: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return outcome.revisions(U) if self.is_scouting else outcome.moments(U)
 
     def believing(self, U: np.ndarray) -> "Acquisition":
         if not len(U):
@@ -225,7 +216,7 @@ class Acquisition:
 
     def gains(self, U: np.ndarray) -> np.ndarray:
         """The posterior means (q, m)."""
-        return _means(self.objectives, U)
+        return np.column_stack([outcome.moments(U)[0] for outcome in self.objectives])
 
     def leaders(self, count: int) -> np.ndarray:
         """The feasible points on the front; or for one objective, the best `count` of them."""
@@ -274,7 +265,7 @@ class Acquisition:
         """Of being feasible and of working."""
         total = np.zeros(len(U))
         for outcome, (least, greatest) in self.constraints:
-            mean, std = outcome.surrogate.moments(U)
+            mean, std = outcome.moments(U)
             # A measured value never meets an equality, so it is asked to come near.
             slack = 0.01 * (least == greatest)
             total += _log_chance_within(
@@ -285,8 +276,8 @@ class Acquisition:
     def log_working(self, U: np.ndarray) -> np.ndarray:
         if self.working is None:
             return np.zeros(len(U))
-        mean, std = self.working.surrogate.moments(U)
-        spread = np.sqrt(std**2 + self.working.surrogate.noise)
+        mean, std = self.working.moments(U)
+        spread = np.sqrt(std**2 + self.working.noise)
         return log_ndtr((mean - self.working.scale.gains(np.zeros(1))) / spread)
 
     def __call__(self, U: np.ndarray) -> np.ndarray:

@@ -31,9 +31,9 @@ from scalegp._model.fitted import FittedModel
 from scalegp._model.gradient import tensor_features
 from scalegp._numerics.linalg import cholesky_each, solve_lower
 from scalegp._numerics.parameters import as_tensor
-from scalegp._outputs.model import Group, SeveralOutputs
-from scalegp._runtime.memory import chunk_rows, require_matrix, spans
-from scalegp._search.local_scale import Shape
+from scalegp._outputs.model import SeveralOutputs
+from scalegp._runtime.devices import on_host
+from scalegp._runtime.memory import chunk_rows, require_matrix
 from scalegp._table.schema import Schema
 from scalegp.likelihoods._quadrature import normal_rule
 
@@ -54,17 +54,13 @@ class Moments(NamedTuple):
     noise: Tensor
 
 
-# From latent values (..., m, nodes) to the mean and the variance of y at each.
-_GivenLatent = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
-
-
-def _in_units_of_y(mean: Tensor, covariance: Tensor, given_latent: _GivenLatent) -> Moments:
+def _in_units_of_y(mean: Tensor, covariance: Tensor, given_latent: Callable) -> Moments:
     """From the latent moments. The nodes are held, and gradients pass through their weights."""
     least_variance = (1e-8 * mean.detach()).square() + 1e-200  # or rounding would swamp the nodes
     std = covariance.diagonal(dim1=-2, dim2=-1).clamp_min(least_variance).sqrt()
     nodes, weights = mean.new_tensor(_NODES), mean.new_tensor(_WEIGHTS)
     f = (mean[..., None] + std[..., None] * nodes).detach()
-    values, noises = map(mean.new_tensor, given_latent(f.cpu().numpy()))
+    values, noises = mean.new_tensor(given_latent(on_host(f)))
     z = (f - mean[..., None]) / std[..., None]
     weights = torch.softmax(weights.log() + (nodes**2 - z**2) / 2, -1)
     y_mean = (weights * values).sum(-1)
@@ -80,139 +76,101 @@ def _in_units_of_y(mean: Tensor, covariance: Tensor, given_latent: _GivenLatent)
     return Moments(y_mean, y_covariance, (weights * noises).sum(-1))
 
 
-def _units(centres: Tensor, scales: Tensor, given_latent: _GivenLatent) -> Tensor:
-    """The variances (t,) of y's means, if the latent values have these means and stds (t,)."""
-    return _in_units_of_y(centres, scales.square().diag(), given_latent).covariance.diagonal()
+def _given_latent(
+    models: list[FittedModel], noise: np.ndarray, gain: np.ndarray, f: np.ndarray
+) -> np.ndarray:
+    """y's mean and variance (2, ..., m, nodes), at latent values f (..., m, nodes) of t outputs.
+
+    `noise` and `gain`, which is that of `FunctionPredictive`, are (n, t).
+    """
+    by_output = f.reshape(*noise.shape, -1)
+    found = np.empty((2, *by_output.shape))
+    for place, model in enumerate(models):
+        at, own_gain = by_output[:, place].ravel(), gain[:, place].repeat(len(_NODES))
+        y = model.likelihood._predictive(at, 0 * at, noise[:, place].repeat(len(_NODES)), 1.0)
+        y = model.unwarped(y, np.array(model.mean_noise_var))
+        mean = own_gain * y.mean + (1 - own_gain) * getattr(model.warp, "floor", 0.0)
+        found[:, :, place] = np.reshape([mean, (own_gain * y.std) ** 2], (2, -1, len(_NODES)))
+    return found.reshape(2, *f.shape)
 
 
-@dataclass(frozen=True)
-class _OfModel:
+def _unit(model: FittedModel) -> Tensor:
+    """(1,), about the variance of the function in the units of y."""
+    given_latent = partial(_given_latent, [model], np.full((1, 1), model.noise), np.ones((1, 1)))
+    centre, variance = as_tensor([model.target.centre]), as_tensor([[model.target.scale**2]])
+    return _in_units_of_y(centre, variance, given_latent).covariance[0]
+
+
+def _observed(
+    models: list[FittedModel], mean: Tensor, covariance: Tensor, features: Tensor | None = None
+) -> Moments:
+    """From the stationary latent moments of some outputs, with the error bars of `predict`.
+
+    Those are local only with the points' `features`. The gradient holds them as they are.
+    """
+    variance = covariance.diagonal(dim1=-2, dim2=-1).clamp_min(0)
+    means, variances = (on_host(one).reshape(-1, len(models)) for one in (mean, variance))
+    noise, stretch, gain = np.ones((3, *means.shape))
+    for place, model in enumerate(models):
+        if not model.is_uniform:
+            at = means[:, place], variances[:, place]
+            local = None if features is None else model.shape(on_host(features.flatten(0, 1)), *at)
+            noise[:, place], _, stretch[:, place] = model.final_shape(at[1], local)
+            gain[:, place] = getattr(model.function(model.observed(*at, {}, local)), "gain", 1.0)
+    noise = noise**2 * [one.noise for one in models] + [one.latent_noise_var for one in models]
+    if not all(model.is_uniform for model in models):
+        ratio = mean.new_tensor(stretch).view_as(mean)
+        covariance = covariance * ratio[..., None] * ratio[..., None, :]
+    if all(model.likelihood._conjugate and model.warp is None for model in models):
+        return Moments(mean, covariance, mean.new_tensor(noise).view_as(mean))
+    return _in_units_of_y(mean, covariance, partial(_given_latent, models, noise, gain))
+
+
+def _require_posteriors(X: Tensor, n_outputs: int, copies: int) -> None:
+    n_rows, size = X.shape[:-1].numel() * n_outputs, X.shape[-2] * n_outputs
+    remedy = "Use fewer points, or a smaller batch_limit."
+    require_matrix(n_rows, size, copies=copies, what="A batch of posteriors", remedy=remedy)
+
+
+def _of_model(model: FittedModel, X: Tensor) -> Moments:
     """The moments at X (..., q, d), given the training rows."""
+    _require_posteriors(X, 1, copies=6)
+    set_size, n_columns = X.shape[-2:]
+    features = tensor_features(model.schema, model.filled, X.reshape(-1, set_size, n_columns))
 
-    model: FittedModel
-
-    def __call__(self, X: Tensor) -> Moments:
-        scaling = self.model.scaling
-        set_size, n_columns = X.shape[-2:]
-        in_sets = X.reshape(-1, set_size, n_columns)
-        features = tensor_features(self.model.schema, self.model.filled, in_sets)
-        sets = scaling.encode(features)
-        require_matrix(
-            len(sets) * set_size,
-            set_size,
-            copies=6,
-            what="A batch of posteriors",
-            remedy="Use fewer points, or a smaller batch_limit.",
-        )
-        points_at_once = 4 * chunk_rows(self.model.posterior.width, scaling.device)
-        parts = spans(len(sets), max(points_at_once // set_size, 1))
-        means, covariances = zip(*(self._internal(sets[part]) for part in parts), strict=True)
-        mean = torch.cat(means).reshape(X.shape[:-1])
-        covariance = torch.cat(covariances).reshape(*X.shape[:-1], set_size)
-        target = self.model.target
-        mean, covariance = target.inverse(mean).to(X), covariance.to(X) * target.variance_unit
-        noise, gain = torch.full_like(mean, self.model.noise), np.ones(mean.shape)
-        if not self.model.is_uniform:
-            # The gradient holds the local error bars as they are at each point.
-            variance = covariance.diagonal(dim1=-2, dim2=-1).clamp_min(0)
-            points = features.detach().flatten(0, 1).cpu().numpy()
-            at, spread = (one.detach().cpu().numpy().ravel() for one in (mean, variance))
-            local = self.model.shape(points, at, spread)
-            shape = self.model.final_shape(spread, local)
-            gain = self._gain(at, spread, local).reshape(mean.shape)
-            stretch = mean.new_tensor(shape.latent_ratio).view_as(mean)
-            covariance = covariance * stretch[..., None] * stretch[..., None, :]
-            noise = noise * mean.new_tensor(shape.noise_ratio).view_as(mean) ** 2
-        noise = noise + self.model.latent_noise_var
-        if self.model.likelihood._conjugate and self.model.warp is None:
-            return Moments(mean, covariance, noise)
-        given_latent = partial(self._given_latent, noise.cpu().numpy(), gain)
-        return _in_units_of_y(mean, covariance, given_latent)
-
-    def units(self) -> Tensor:
-        """(1,), about the variance of the function in the units of y."""
-        target = self.model.target
-        given_latent = partial(self._given_latent, np.full(1, self.model.noise), np.ones(1))
-        return _units(as_tensor([target.centre]), as_tensor([target.scale]), given_latent)
-
-    def _gain(self, mean: np.ndarray, variance: np.ndarray, shape: Shape | None) -> np.ndarray:
-        """That of `FunctionPredictive`, from the stationary moments (n,)."""
-        function = self.model.function(self.model.observed(mean, variance, {}, shape))
-        return getattr(function, "gain", np.ones(len(mean)))
-
-    def _given_latent(
-        self, noise: np.ndarray, gain: np.ndarray, f: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        known = np.broadcast_to(noise[..., None], f.shape).ravel()
-        distribution = self.model.likelihood._predictive(f.ravel(), np.zeros(f.size), known, 1.0)
-        distribution = self.model.unwarped(distribution, np.array(self.model.mean_noise_var))
-        mean, std = (
-            gain[..., None] * one.reshape(f.shape) for one in (distribution.mean, distribution.std)
-        )
-        return mean + (1 - gain[..., None]) * getattr(self.model.warp, "floor", 0.0), std**2
-
-    def _internal(self, sets: Tensor) -> tuple[Tensor, Tensor]:
-        if sets.shape[1] > 1:
-            return self.model.posterior.joint(sets)
-        mean, variance = self.model.posterior.marginals(sets[:, 0])
+    def internal(sets: Tensor) -> tuple[Tensor, Tensor]:
+        if set_size > 1:
+            return model.posterior.joint(sets)
+        mean, variance = model.posterior.marginals(sets[:, 0])
         return mean, variance.clamp_min(_LEAST_VARIANCE)
 
+    points_at_once = 4 * chunk_rows(model.posterior.width, model.scaling.device)
+    parts = model.scaling.encode(features).split(max(points_at_once // set_size, 1))
+    mean, covariance = map(torch.cat, zip(*map(internal, parts), strict=True))
+    mean = model.target.inverse(mean.reshape(X.shape[:-1])).to(X)
+    covariance = covariance.reshape(*X.shape[:-1], set_size).to(X) * model.target.variance_unit
+    return _observed([model], mean, covariance, features)
 
-@dataclass(frozen=True)
-class _OfOutputs:
+
+def _of_outputs(model: SeveralOutputs, X: Tensor) -> Moments:
     """The same for several outputs."""
-
-    model: SeveralOutputs
-
-    def __call__(self, X: Tensor) -> Moments:
-        n_outputs = len(self.model.names)
-        size = X.shape[-2] * n_outputs
-        remedy = "Use fewer points, or a smaller batch_limit."
-        n_rows = X.shape[:-2].numel() * size
-        require_matrix(n_rows, size, copies=8, what="A batch of posteriors", remedy=remedy)
-        parts = [([output], _OfModel(one)(X)) for output, one in self.model.alone.items()]
-        parts += [(group.outputs, self._of_group(group, X)) for group in self.model.groups]
-        mean, noise = (X.new_zeros(*X.shape[:-2], size) for _ in range(2))
-        covariance = X.new_zeros(*mean.shape, size)
-        for outputs, own in parts:
-            places = torch.arange(size).view(-1, n_outputs)[:, outputs].flatten()
-            mean[..., places], noise[..., places] = own.mean, own.noise
-            covariance[..., places[:, None], places] = own.covariance
-        return Moments(mean, covariance, noise)
-
-    def units(self) -> Tensor:
-        """(t,), as for one."""
-        return torch.cat([_OfModel(one).units() for one in self.model.models])
-
-    def _of_group(self, group: Group, X: Tensor) -> Moments:
-        models = [self.model.models[output] for output in group.outputs]
-        features = tensor_features(self.model.schema, self.model.filled, X)
-        mean, covariance = (part.to(X) for part in group.joint_at(group.scaling.encode(features)))
-        covariance = covariance.flatten(-2).flatten(-3, -2)
-        variances = covariance.diagonal(dim1=-2, dim2=-1).detach().clamp_min(0).cpu().numpy()
-        pairs = zip(models, variances.reshape(-1, len(models)).T, strict=True)
-        stretches = [model.final_shape(variance, None).latent_ratio for model, variance in pairs]
-        stretch = np.column_stack(stretches)
-        noise = stretch**2 * [one.noise for one in models] + [
-            one.latent_noise_var for one in models
-        ]
-        ratio = mean.new_tensor(stretch.reshape(variances.shape))
-        covariance = covariance * ratio[..., None] * ratio[..., None, :]
-        mean, noise = mean.flatten(-2), noise.reshape(variances.shape)
-        if not any(model.warp for model in models):
-            return Moments(mean, covariance, mean.new_tensor(noise))
-
-        def given_latent(f: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            means, spreads = np.empty_like(f), np.empty_like(f)
-            for place, model in enumerate(models):
-                own = slice(place, None, len(models))
-                one, at = _OfModel(model), mean[..., own].detach().cpu().numpy()
-                gain = one._gain(at.ravel(), variances[..., own].ravel(), None).reshape(at.shape)
-                found = one._given_latent(noise[..., own], gain, f[..., own, :])
-                means[..., own, :], spreads[..., own, :] = found
-            return means, spreads
-
-        return _in_units_of_y(mean, covariance, given_latent)
+    n_outputs = len(model.names)
+    _require_posteriors(X, n_outputs, copies=8)
+    parts = [([output], _of_model(one, X)) for output, one in model.alone.items()]
+    for group in model.groups:
+        points = group.scaling.encode(tensor_features(model.schema, model.filled, X))
+        means, among = (part.to(X) for part in group.joint_at(points))
+        members = [model.models[output] for output in group.outputs]
+        own = _observed(members, means.flatten(-2), among.flatten(-2).flatten(-3, -2))
+        parts.append((group.outputs, own))
+    size = X.shape[-2] * n_outputs
+    mean, noise = (X.new_zeros(*X.shape[:-2], size) for _ in range(2))
+    covariance = X.new_zeros(*mean.shape, size)
+    for outputs, own in parts:
+        places = torch.arange(size).view(-1, n_outputs)[:, outputs].flatten()
+        mean[..., places], noise[..., places] = own.mean, own.noise
+        covariance[..., places[:, None], places] = own.covariance
+    return Moments(mean, covariance, noise)
 
 
 @dataclass(frozen=True)
@@ -233,9 +191,6 @@ class _Outputs:
         return [
             point * len(self.units) + output for point in range(n_points) for output in self.shown
         ]
-
-    def among(self, indices: list[int]) -> "_Outputs":
-        return replace(self, shown=[self.shown[index] for index in indices])
 
     def root(self, covariance: Tensor) -> Tensor:
         """The lower factor of that of the shown outputs, whose units may differ wildly."""
@@ -350,7 +305,8 @@ class _Surrogate(Model, FantasizeMixin):
         return _Surrogate(moments, outputs, shape)
 
     def subset_output(self, idcs: list[int]) -> "_Surrogate":
-        return _Surrogate(self._moments, self._outputs.among(idcs), self.batch_shape)
+        outputs = replace(self._outputs, shown=[self._outputs.shown[index] for index in idcs])
+        return _Surrogate(self._moments, outputs, self.batch_shape)
 
 
 class _Posterior(GPyTorchPosterior):
@@ -370,6 +326,8 @@ def as_botorch(gp: GPRegressor) -> Model:
     """
     has_several = isinstance(gp, GPRegressor) and gp._output_names()
     model = gp._record() if has_several else fitted_model(gp, "as_botorch")
-    moments = _OfModel(model) if isinstance(model, FittedModel) else _OfOutputs(model)
-    units = moments.units()
+    if isinstance(model, FittedModel):
+        moments, units = partial(_of_model, model), _unit(model)
+    else:
+        moments, units = partial(_of_outputs, model), torch.cat(list(map(_unit, model.models)))
     return _Surrogate(moments, _Outputs(model.schema, units, list(range(len(units)))), torch.Size())

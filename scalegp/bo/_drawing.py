@@ -10,7 +10,8 @@ from scalegp._plots import given_or_new, literal, panels
 from scalegp.bo._history import Ledger
 from scalegp.bo._parameters import Categorical, Parameter
 from scalegp.bo._problem import Problem
-from scalegp.bo._surrogate import Outcome, are_penalties
+from scalegp.bo._space import Space
+from scalegp.bo._surrogate import Surrogate, are_penalties
 
 _PANEL = (4.6, 3.5)
 _CURVE_POINTS = 80
@@ -32,13 +33,13 @@ def _scatter_runs(ax: Axes, x: np.ndarray, y: np.ndarray, is_feasible: np.ndarra
         ax.scatter(x[is_other], y[is_other], s=12, c="none", edgecolors="0.7", label="Not feasible")
 
 
-def plot_progress(problem: Problem, ledger: Ledger, ax: Axes | None) -> Figure:
+def plot_progress(ledger: Ledger, ax: Axes | None) -> Figure:
     if not np.isfinite(ledger.Y).any():
         raise ValueError("No evaluation has succeeded yet. Call tell with finite values.")
+    problem, is_feasible = ledger.problem, ledger.are_feasible()
     figure, axes = _panels(len(problem.objectives), ax)
     runs = np.arange(1, len(ledger.Y) + 1)
-    is_feasible = ledger.are_feasible(problem)
-    columns = zip(axes, problem.objectives, problem.signs, problem.losses(ledger.Y).T, strict=False)
+    columns = zip(axes, problem.objectives, problem.signs, ledger.losses.T, strict=False)
     for panel, name, sign, losses in columns:
         losses = np.where(np.isfinite(losses), losses, np.nan)
         has_failed = ledger.has_failed | are_penalties(losses)
@@ -55,16 +56,16 @@ def plot_progress(problem: Problem, ledger: Ledger, ax: Axes | None) -> Figure:
     return figure
 
 
-def plot_front(problem: Problem, ledger: Ledger, front: np.ndarray, ax: Axes | None) -> Figure:
+def plot_front(ledger: Ledger, front: np.ndarray, ax: Axes | None) -> Figure:
     """`front` holds its rows, in the order of the first objective."""
-    names = list(problem.objectives)
+    names = list(ledger.problem.objectives)
     if len(names) < 2:
         raise ValueError("A front needs two objectives or more. For one, use plot().")
     pairs = list(combinations(range(len(names)), 2))
     figure, axes = _panels(len(pairs), ax)
     for panel, (first, second) in zip(axes, pairs, strict=False):
         x, y = ledger.Y[:, first], ledger.Y[:, second]
-        _scatter_runs(panel, x, y, ledger.are_feasible(problem))
+        _scatter_runs(panel, x, y, ledger.are_feasible())
         line = "-" if len(names) == 2 else ""
         panel.plot(x[front], y[front], f"o{line}", drawstyle="steps-post", label="Front")
         panel.set(xlabel=literal(names[first]), ylabel=literal(names[second]))
@@ -73,12 +74,13 @@ def plot_front(problem: Problem, ledger: Ledger, front: np.ndarray, ax: Axes | N
 
 
 def _sweep(parameter: Parameter) -> np.ndarray:
+    units = np.linspace(0, 1, _CURVE_POINTS)
     if isinstance(parameter, Categorical):
-        return np.arange(parameter._count, dtype=float)
-    return np.unique(parameter._rounded(parameter._from_unit(np.linspace(0, 1, _CURVE_POINTS))))
+        units = np.arange(len(parameter.levels))
+    return np.unique(Space([parameter]).decode(units[:, None]))
 
 
-def plot_effects(problem: Problem, outcome: Outcome, place: int, best: np.ndarray) -> Figure:
+def plot_effects(problem: Problem, surrogate: Surrogate, place: int, best: np.ndarray) -> Figure:
     """Of the objective in this `place`, as each parameter moves from the numbers `best` (d,)."""
     figure, axes = panels(len(problem.parameters), _PANEL)
     for ax in axes[1:]:
@@ -88,8 +90,8 @@ def plot_effects(problem: Problem, outcome: Outcome, place: int, best: np.ndarra
         ax, values = axes[column], _sweep(parameter)
         X = np.tile(best, (len(values), 1))
         X[:, column] = values
-        gain, std = outcome.surrogate.moments(problem.space.encode(X))
-        mean, *ends = (sign * outcome.scale.losses(gain + z * std) for z in (0, -1.96, 1.96))
+        gain, std = surrogate.moments(problem.space.encode(X))
+        mean, *ends = (sign * surrogate.scale.losses(gain + z * std) for z in (0, -1.96, 1.96))
         if isinstance(parameter, Categorical):
             shown = np.argsort(-gain, kind="stable")[:_MOST_LEVELS]
             errors = np.abs(np.sort(ends, axis=0) - mean)[:, shown]

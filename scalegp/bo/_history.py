@@ -1,6 +1,6 @@
 """What a search has tried: the ledger of its runs, and the same in units, as its model sees it."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -49,10 +49,6 @@ class History(NamedTuple):
         """Every point, once for each time that it was proposed or told."""
         return np.r_[self.points, self.failed, self.pruned, self.pending]
 
-    @property
-    def valueless(self) -> np.ndarray:
-        return np.r_[self.failed, self.pruned]
-
 
 def allowed(candidates: np.ndarray, history: History, count: int) -> np.ndarray:
     """At least `count` of the candidates (m, d), in their order. Equal ones count as several.
@@ -67,9 +63,7 @@ def allowed(candidates: np.ndarray, history: History, count: int) -> np.ndarray:
         left = without(candidates, excluded)
         if len(left) >= count:
             return left
-    every_point_failed = len(left) == 0
-    if every_point_failed:
-        left = candidates
+    left = left if len(left) else candidates  # every point has failed
     return np.resize(left, (max(count, len(left)), left.shape[1]))  # which repeats them in turn
 
 
@@ -116,7 +110,7 @@ def matches(space: Space, told: np.ndarray, known: np.ndarray) -> tuple[np.ndarr
 
 @dataclass(frozen=True, eq=False)
 class Ledger:
-    """It never changes.
+    """The runs of one campaign, as numbers. It never changes.
 
     Attributes:
         X: The points (n, d) that were told, in order.
@@ -124,6 +118,7 @@ class Ledger:
         pending: The points (m, d) that were asked for, and have no outcome yet.
     """
 
+    problem: Problem
     X: np.ndarray
     Y: np.ndarray
     awaited: np.ndarray
@@ -132,26 +127,37 @@ class Ledger:
     @classmethod
     def empty(cls, problem: Problem) -> "Ledger":
         points, results = np.empty((0, len(problem.parameters))), (0, len(problem.outcomes))
-        return cls(points, np.empty(results), np.empty(results, bool), points)
+        return cls(problem, points, np.empty(results), np.empty(results, bool), points)
 
     def state(self) -> dict[str, np.ndarray]:
-        return asdict(self) | {"awaited": self.awaited.astype(np.int8)}
+        awaited = self.awaited.astype(np.int8)
+        return {"X": self.X, "Y": self.Y, "awaited": awaited, "pending": self.pending}
 
     @classmethod
-    def restore(cls, state: dict[str, np.ndarray]) -> "Ledger":
-        return cls(**state | {"awaited": state["awaited"].astype(bool)})
+    def restore(cls, problem: Problem, state: dict[str, np.ndarray]) -> "Ledger":
+        return cls(problem, **state | {"awaited": state["awaited"].astype(bool)})
+
+    @property
+    def losses(self) -> np.ndarray:
+        """The objectives (n, m), to be minimised."""
+        return self.Y[:, : len(self.problem.objectives)] * self.problem.signs
+
+    @property
+    def measures(self) -> np.ndarray:
+        """The outcomes (n, c) that have limits."""
+        return self.Y[:, list(map(self.problem.outcomes.index, self.problem.limits))]
 
     @property
     def has_failed(self) -> np.ndarray:
         return (~np.isfinite(self.Y) & ~self.awaited).any(axis=1)
 
-    def told(self, space: Space, X: np.ndarray, Y: np.ndarray, is_given: np.ndarray) -> "Ledger":
+    def told(self, X: np.ndarray, Y: np.ndarray, is_given: np.ndarray) -> "Ledger":
         """With results Y (n, k), of which the outcomes that `is_given` (k,) marks count.
 
         They complete the runs that wait for them. Any others are new runs, or replicates.
         """
         waiting = np.flatnonzero(self.awaited[:, is_given].all(axis=1))
-        rows, places = matches(space, X, np.vstack([self.X[waiting], self.pending]))
+        rows, places = matches(self.problem.space, X, np.vstack([self.X[waiting], self.pending]))
         completes = places < len(waiting)
         completed = np.ix_(waiting[places[completes]], is_given)
         values, awaited = self.Y.copy(), self.awaited.copy()
@@ -159,34 +165,33 @@ class Ledger:
         awaited[completed] = False
         new = np.setdiff1d(np.arange(len(X)), rows[completes])
         return Ledger(
+            self.problem,
             np.vstack([self.X, X[new]]),
             np.vstack([values, Y[new]]),
             np.vstack([awaited, np.tile(~is_given, (len(new), 1))]),
             np.delete(self.pending, places[~completes] - len(waiting), axis=0),
         )
 
-    def with_pending(self, X: np.ndarray) -> "Ledger":
-        return replace(self, pending=np.vstack([self.pending, X]))
-
-    def are_feasible(self, problem: Problem) -> np.ndarray:
+    def are_feasible(self) -> np.ndarray:
         """The real runs (n,) that have every outcome, and meet every constraint."""
-        low, high = np.reshape(list(problem.limits.values()), (-1, 2)).T
-        measures = problem.measures(self.Y)
-        is_within = ((low <= measures) & (measures <= high)).all(axis=1)
-        is_allowed = problem.are_allowed(self.X) & (problem.space.sources(self.X) == 0)
-        return np.isfinite(self.Y).all(axis=1) & is_within & is_allowed
+        is_feasible = self.problem.are_allowed(self.X) & (self.problem.space.sources(self.X) == 0)
+        for values, (low, high) in zip(self.measures.T, self.problem.limits.values(), strict=True):
+            is_feasible &= (low <= values) & (values <= high)
+        return np.isfinite(self.Y).all(axis=1) & is_feasible
 
-    def history(self, problem: Problem) -> History:
+    def history(self) -> History:
         """A run that failed in one outcome is left out of all, as its others are suspect."""
-        points, failed = problem.space.encode(self.X), self.has_failed
+        problem, failed = self.problem, self.has_failed
+        points = problem.space.encode(self.X)
+        ends = np.array([problem.limits.get(one, (-np.inf, np.inf)) for one in problem.objectives])
         return History(
             points=points[~failed],
-            losses=problem.losses(self.Y[~failed]),
-            measures=problem.measures(self.Y[~failed]),
+            losses=self.losses[~failed],
+            measures=self.measures[~failed],
             limits=np.reshape(list(problem.limits.values()), (-1, 2)),
             failed=points[failed],
             pruned=points[:0],
             pending=problem.space.encode(self.pending),
             counts=problem.are_allowed(self.X[~failed]),
-            worst=problem.worst_losses,
+            worst=(ends * problem.signs[:, None]).max(axis=1),
         )

@@ -12,7 +12,7 @@ from scalegp._runtime.devices import own_settings
 from scalegp._runtime.files import PathLike
 from scalegp.bo._acquisition import Acquisition, are_undominated, fit_outcome
 from scalegp.bo._history import History, Ledger, matches
-from scalegp.bo._problem import Names, Problem, checked_points, checked_told
+from scalegp.bo._problem import Names, Problem, checked_points, checked_results
 from scalegp.bo._proposals import propose
 from scalegp.bo._space import Pool, visits, without
 
@@ -87,8 +87,8 @@ class Optimizer:
         return self._problem.table(self._ledger.X).join(results)
 
     def _history(self) -> History:
-        related = tuple(ledger.history(self._problem) for ledger in self._campaigns.values())
-        return self._ledger.history(self._problem)._replace(related=related)
+        related = tuple(ledger.history() for ledger in self._campaigns.values())
+        return self._ledger.history()._replace(related=related)
 
     def ask(self, n: int = 1, *, fixed: Any = None) -> Any:
         """Points (n, d) to evaluate. Later proposals allow for them until they are told.
@@ -98,7 +98,7 @@ class Optimizer:
         n = check_count("n", n)
         space, history = self._problem.space_with(fixed), self._history()
         if isinstance(space, Pool) and len(space.X) < len(history.taken) + n:
-            n_left = len(without(space.encode(space.X), history.taken))
+            n_left = len(without(space.listed, history.taken))
             if n_left < n:
                 raise ValueError(
                     f"The pool is exhausted: {n_left} of its {len(space.X):,} candidates are left, "
@@ -108,7 +108,7 @@ class Optimizer:
         if visits(points, history.failed).any():
             raise ValueError("Every point within the bounds has failed. Widen them.")
         X = space.decode(points)
-        self._ledger = self._ledger.with_pending(X)
+        self._ledger = replace(self._ledger, pending=np.vstack([self._ledger.pending, X]))
         return self._shown(X)
 
     def tell(self, X: Any, y: Any = None, *, campaign: Any = None) -> Self:
@@ -124,16 +124,16 @@ class Optimizer:
             campaign: The name of a related campaign that these runs belong to. They teach the
                 model as far as they prove to be related, and are no part of `history` or `best`.
         """
-        told = checked_told(self._problem, X, y, self._names)
-        results = self._problem.space, told.X, told.Y, told.is_given
+        points, names = checked_points(self._problem, X, self._names)
+        results = checked_results(self._problem, X, y, points)
         if campaign is None:
-            self._ledger = self._ledger.told(*results)
+            self._ledger = self._ledger.told(points, *results)
         elif np.ndim(campaign):
             raise TypeError("campaign is one name for all these runs. Tell each in its own call.")
         else:
             earlier = self._campaigns.get(str(campaign), Ledger.empty(self._problem))
-            self._campaigns[str(campaign)] = earlier.told(*results)
-        self._names = told.names
+            self._campaigns[str(campaign)] = earlier.told(points, *results)
+        self._names = names
         return self
 
     def _restart_from(
@@ -141,7 +141,7 @@ class Optimizer:
     ) -> None:
         """Hold these runs alone as a campaign's. Those that await every outcome are pending."""
         is_told = ~awaited.all(axis=1)
-        ledger = Ledger(X[is_told], Y[is_told], awaited[is_told], X[~is_told])
+        ledger = Ledger(self._problem, X[is_told], Y[is_told], awaited[is_told], X[~is_told])
         if campaign:
             self._campaigns[campaign] = ledger
         else:
@@ -161,12 +161,16 @@ class Optimizer:
         """Of which there must be one."""
         if not np.isfinite(self._ledger.Y).all(axis=1).any():
             raise ValueError("No evaluation has succeeded yet. Call tell with finite values.")
-        rows = np.flatnonzero(self._ledger.are_feasible(self._problem))
+        rows = np.flatnonzero(self._ledger.are_feasible())
         if self._problem.space.sources(self._ledger.X).all():
             raise ValueError("No run has been made at the real fidelity, which is the last, yet.")
         if not len(rows):
             raise ValueError("No run is feasible yet: each breaks a constraint. See history.")
         return rows
+
+    def _best_row(self, objective: int) -> int:
+        rows = self._feasible_rows()
+        return int(rows[self._ledger.losses[rows, objective].argmin()])
 
     def _require_one_objective(self, what: str) -> None:
         if len(self._problem.objectives) > 1:
@@ -176,15 +180,14 @@ class Optimizer:
     def best(self) -> tuple[Any, float]:
         """The feasible point with the best value, and that value."""
         self._require_one_objective("best")
-        rows = self._feasible_rows()
-        row = int(rows[self._problem.losses(self._ledger.Y[rows]).argmin()])
+        row = self._best_row(0)
         return self._shown_row(row), float(self._ledger.Y[row, 0])
 
     @property
     def pareto_front(self) -> pd.DataFrame:
         """The rows of `history` that are feasible, and that no other beats in every objective."""
-        rows = np.flatnonzero(self._ledger.are_feasible(self._problem))
-        losses = self._problem.losses(self._ledger.Y[rows])
+        rows = np.flatnonzero(self._ledger.are_feasible())
+        losses = self._ledger.losses[rows]
         order = np.argsort(losses[:, 0], kind="stable")
         return self.history.iloc[rows[order][are_undominated(-losses[order])]]
 
@@ -199,7 +202,7 @@ class Optimizer:
         """
         problem, history = self._problem, self._history()
         U = problem.space.encode(checked_points(problem, points, self._names)[0])
-        columns = {}
+        columns: dict[str, np.ndarray] = {}
         for place, name in enumerate(problem.outcomes):
             is_objective = place < len(problem.objectives)
             place = place if is_objective else list(problem.limits).index(name)
@@ -207,11 +210,10 @@ class Optimizer:
                 outcome = fit_outcome(problem.space, history, place, is_objective)
             if outcome is None:
                 raise ValueError(f"No run has a value of {name!r} yet. Call tell first.")
-            mean, columns[f"std_{name}"] = outcome.moments(U)
-            columns[f"mean_{name}"] = mean * (problem.signs[place] if is_objective else 1)
-        order = [f"{kind}_{name}" for name in problem.outcomes for kind in ("mean", "std")]
-        index = points.index if isinstance(points, pd.DataFrame) else None
-        return pd.DataFrame(columns, index)[order]
+            mean, std = outcome.loss_moments(U)
+            sign = problem.signs[place] if is_objective else 1
+            columns |= {f"mean_{name}": sign * mean, f"std_{name}": std}
+        return pd.DataFrame(columns, points.index if isinstance(points, pd.DataFrame) else None)
 
     def recommend(self) -> Any:
         """The feasible run with the best posterior mean. Under noise, prefer it to `best`."""
@@ -227,13 +229,13 @@ class Optimizer:
         """
         from scalegp.bo._drawing import plot_progress
 
-        return plot_progress(self._problem, self._ledger, ax)
+        return plot_progress(self._ledger, ax)
 
     def plot_front(self, ax: "Axes | None" = None) -> "Figure":
         """Draw the runs and the Pareto front, for each pair of objectives, or on `ax` the first."""
         from scalegp.bo._drawing import plot_front
 
-        return plot_front(self._problem, self._ledger, self.pareto_front.index.to_numpy(), ax)
+        return plot_front(self._ledger, self.pareto_front.index.to_numpy(), ax)
 
     def plot_effects(self, objective: str | None = None) -> "Figure":
         """Draw how the model expects an objective to follow each parameter, about the best run."""
@@ -243,8 +245,7 @@ class Optimizer:
         if objective is not None and objective not in names:
             raise ValueError(f"{objective!r} is none of the objectives, {names}.")
         place = names.index(objective or names[0])
-        rows = self._feasible_rows()
-        best = self._ledger.X[rows[self._problem.losses(self._ledger.Y[rows])[:, place].argmin()]]
+        best = self._ledger.X[self._best_row(place)]
         return plot_effects(self._problem, self._model().objectives[place], place, best)
 
     def save(self, path: PathLike) -> None:
@@ -266,9 +267,9 @@ class Optimizer:
         if kind != "search":
             raise ValueError(f"{path} is not a saved Optimizer. Open a model with scalegp.load.")
         optimizer = cls([(0, 1)], n_initial=state["n_initial"], random_state=state["seed"])
-        optimizer._problem = Problem.restore(state["problem"])
-        optimizer._ledger = Ledger.restore(state["ledger"])
+        optimizer._problem = problem = Problem.restore(state["problem"])
+        optimizer._ledger = Ledger.restore(problem, state["ledger"])
         campaigns = state.get("campaigns", {}).items()
-        optimizer._campaigns = {name: Ledger.restore(ledger) for name, ledger in campaigns}
+        optimizer._campaigns = {name: Ledger.restore(problem, one) for name, one in campaigns}
         optimizer._names = state["names"]
         return optimizer

@@ -96,32 +96,25 @@ def to_internal(distribution: Any, number: float) -> float:
     return number
 
 
-def _count_to_shuffle(parameter: Parameter) -> int | None:
-    """How many values it has, if they are few."""
-    return int(parameter._count) if parameter._count <= _MOST_SHUFFLED else None
-
-
 def random_value(trial: FrozenTrial, name: str, distribution: BaseDistribution, seed: int) -> Any:
     """A random value, which differs from trial to trial however many samplers share the seed.
 
     Few values are dealt like shuffled cards. The trial's number is read as a numeral with a digit
     for each such parameter, so no combination comes twice before all have come once.
     """
-    bound = range_of(distribution)
-    stream = [seed, zlib.crc32(name.encode())]
-    count = _count_to_shuffle(bound)
-    if count is None:
-        space = Space([bound])
-        rng = np.random.default_rng([*stream, trial.number])
-        number = space.decode(rng.random((1, space.width))).item()
+    bound, stream = range_of(distribution), [seed, zlib.crc32(name.encode())]
+    space = Space([bound])
+    if space.counts[0] > _MOST_SHUFFLED or space.listed is None:
+        number = space.decode(np.random.default_rng([*stream, trial.number]).random((1, 1))).item()
     else:
-        earlier = [_count_to_shuffle(range_of(other)) for other in trial.distributions.values()]
-        later_digits, earlier_digits = divmod(trial.number, math.prod(filter(None, earlier)))
-        digit = later_digits % count
+        earlier = Space([*map(range_of, trial.distributions.values()), bound]).counts[:-1]
+        n_earlier = math.prod(map(int, earlier[earlier <= _MOST_SHUFFLED]))
+        later_digits, earlier_digits = divmod(trial.number, n_earlier)
+        numbers = space.decode(space.listed)[:, 0]
+        odds = 1 / numbers if isinstance(bound, Real) and bound.log else np.ones(len(numbers))
         rng = np.random.default_rng([*stream, earlier_digits])
-        numbers = bound._values(np.arange(count))
-        odds = 1 / numbers if isinstance(bound, Real) and bound.log else np.ones(count)
-        number = float(rng.choice(numbers, count, replace=False, p=odds / odds.sum())[digit])
+        shuffled = rng.choice(numbers, len(numbers), replace=False, p=odds / odds.sum())
+        number = float(shuffled[later_digits % len(numbers)])
     return distribution.to_external_repr(to_internal(distribution, number))
 
 
@@ -164,8 +157,8 @@ class Branches(Space):
 
     @cached_property
     def listed(self) -> np.ndarray | None:
-        X = self._combinations()
-        return None if X is None else np.unique(self.snap(self.encode(X)), axis=0)
+        U = super().listed
+        return None if U is None else np.unique(self.snap(U), axis=0)
 
 
 def _all_trials(study: Study) -> list[FrozenTrial]:
@@ -199,13 +192,6 @@ def _numbers(trial: FrozenTrial, distributions: Distributions) -> list[float]:
             if is_comparable and distributions[name]._contains(value):
                 internal[name] = value
     return [to_number(one, internal.get(name, np.nan)) for name, one in distributions.items()]
-
-
-def _space_of(study: Study, distributions: Distributions) -> Space:
-    parameters = [range_of(distribution) for distribution in distributions.values()]
-    completed = [trial for trial in _all_trials(study) if trial.state == TrialState.COMPLETE]
-    X = np.array([_numbers(trial, distributions) for trial in completed])
-    return Branches(parameters, X) if np.isnan(X).any() else Space(parameters)
 
 
 class _Trials:
@@ -299,7 +285,10 @@ class OptunaSampler(BaseSampler):
     ) -> dict[str, Any]:
         if not search_space:
             return {}
-        space = _space_of(study, search_space)
+        parameters = list(map(range_of, search_space.values()))
+        completed = [one for one in _all_trials(study) if one.state == TrialState.COMPLETE]
+        X = np.array([_numbers(one, search_space) for one in completed])
+        space = Branches(parameters, X) if np.isnan(X).any() else Space(parameters)
         n_initial = self._n_initial or space.n_initial
         with _turn:
             known = _Trials(study, trial, search_space, space)

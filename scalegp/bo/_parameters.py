@@ -1,8 +1,4 @@
-"""What a search is over: ranges, categories and constraints.
-
-Each parameter takes its values to *numbers*, which for a category are the levels' positions; and
-those to *units*, which run from 0 to 1 for a range and stay as they are for a category.
-"""
+"""What a search is over: ranges, categories and constraints."""
 
 import math
 import numbers
@@ -15,14 +11,10 @@ import numpy as np
 import pandas as pd
 from scipy.spatial.distance import cdist
 
+from scalegp._runtime.arguments import is_number
 from scalegp._table.columns import as_frame
 
-_DIGITS = 12
 _SAMPLED_LEVELS = 200
-
-
-def _is_finite(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and math.isfinite(value)
 
 
 @dataclass(frozen=True)
@@ -38,59 +30,26 @@ class Real:
     step: float | None = None
 
     def __post_init__(self) -> None:
-        if not (_is_finite(self.low) and _is_finite(self.high)):
+        if not (is_number(self.low) and is_number(self.high)):
             raise ValueError(f"{self} must have finite numbers as its bounds.")
         if self.low > self.high:
             raise ValueError(f"{self} has reversed bounds. Give the low one first.")
         if self.log and self.low <= 0:
             raise ValueError(f"{self} is log-scaled, so its low bound must be above 0.")
-        if self.step is not None and not (_is_finite(self.step) and self.step > 0):
+        if self.step is not None and not (is_number(self.step) and self.step > 0):
             raise ValueError(f"{self} must have a step above 0.")
 
     @property
-    def _spacing(self) -> float | None:
-        return self.step
+    def _spacing(self) -> float:
+        """0 if it has no steps."""
+        return self.step or 0
 
     @property
     def _count(self) -> float:
         """How many values it has."""
-        if self._spacing is None:
+        if not self._spacing:
             return math.inf if self.low < self.high else 1
         return math.floor((self.high - self.low) / self._spacing + 1e-9) + 1
-
-    def _values(self, steps: np.ndarray) -> np.ndarray:
-        """Those so many steps above the lowest, without the last digit's error: 0.3, say."""
-        values = self.low + steps * (self._spacing or 0)
-        size = max(abs(self.low), abs(self.high), 1e-280)
-        decimals = _DIGITS - math.ceil(math.log10(size))
-        return values.round(max(decimals, 0)).clip(self.low, self.high)
-
-    def _rounded(self, values: np.ndarray) -> np.ndarray:
-        if self._spacing is None:
-            return values.clip(self.low, self.high)
-        return self._values(np.rint((values - self.low) / self._spacing).clip(0, self._count - 1))
-
-    @cached_property
-    def _ends(self) -> np.ndarray:
-        """What maps to 0 and 1. Steps reach half a step further, so that all get equal shares."""
-        if self._spacing is None:
-            return self._warp([self.low, self.high])
-        low = self.low - self._spacing / 2
-        high = low + self._count * self._spacing
-        return self._warp([max(low, self.low / 2) if self.log else low, high])
-
-    def _warp(self, values: Any) -> np.ndarray:
-        return np.log(values) if self.log else np.asarray(values, float)
-
-    def _to_unit(self, values: np.ndarray) -> np.ndarray:
-        low, high = self._ends
-        return (self._warp(values) - low) / ((high - low) or 1)
-
-    def _from_unit(self, shares: np.ndarray) -> np.ndarray:
-        """Not yet rounded."""
-        low, high = self._ends
-        values = low + shares * (high - low)
-        return np.exp(values) if self.log else values
 
 
 @dataclass(frozen=True)
@@ -150,22 +109,6 @@ class Categorical:
         if self.descriptors is not None:
             object.__setattr__(self, "descriptors", _descriptor_table(self.descriptors, levels))
 
-    @property
-    def _count(self) -> int:
-        return len(self.levels)
-
-    def _values(self, steps: np.ndarray) -> np.ndarray:
-        return steps.astype(float)
-
-    def _rounded(self, values: np.ndarray) -> np.ndarray:
-        return np.rint(values).clip(0, self._count - 1)
-
-    def _to_unit(self, values: np.ndarray) -> np.ndarray:
-        return values
-
-    def _from_unit(self, shares: np.ndarray) -> np.ndarray:
-        return shares
-
     @cached_property
     def _features(self) -> tuple[np.ndarray, bool]:
         """The descriptors, standardised unless they are fingerprints; and whether they are."""
@@ -186,7 +129,7 @@ class Categorical:
     @cached_property
     def _sampled_distances(self) -> tuple[np.ndarray, float]:
         """Those among all the levels, or among a few hundred of them; and their mean."""
-        some = np.arange(0, self._count, max(self._count // _SAMPLED_LEVELS, 1))
+        some = np.arange(0, len(self.levels), max(len(self.levels) // _SAMPLED_LEVELS, 1))
         table = self._raw_distances(some, some)
         return table, float(table.sum() / max(len(some) * (len(some) - 1), 1)) or 1.0
 
@@ -194,7 +137,7 @@ class Categorical:
         """(n, m) between the levels at these positions, by their descriptors. The mean is 1."""
         first, second = first.astype(int), second.astype(int)
         table, mean = self._sampled_distances
-        if len(table) == self._count:
+        if len(table) == len(self.levels):
             return table[first[:, None], second] / mean
         distinct, places = np.unique(first, return_inverse=True)
         return (self._raw_distances(distinct, second) / mean)[places]
@@ -217,7 +160,7 @@ class Fidelity(Categorical):
             costs = dict(self.costs)
         except (TypeError, ValueError):
             costs = {}
-        if len(costs) < 2 or not all(_is_finite(cost) and cost > 0 for cost in costs.values()):
+        if len(costs) < 2 or not all(is_number(cost) and cost > 0 for cost in costs.values()):
             raise ValueError(
                 "A Fidelity needs two levels or more, each with a positive cost, as in "
                 f'{{"coarse": 1, "fine": 10}}, not {self.costs!r}.'
@@ -252,7 +195,7 @@ class Constraint:
             raise ValueError(f"{self} can never be met, as low is above high.")
         if isinstance(self.on, str):
             return
-        is_mapping = isinstance(self.on, Mapping) and all(map(_is_finite, self.on.values()))
+        is_mapping = isinstance(self.on, Mapping) and all(map(is_number, self.on.values()))
         if not (is_mapping and any(self.on.values())):
             raise ValueError(f"{self} must be on a name, or on coefficients such as {{'a': 1}}.")
 
@@ -260,17 +203,3 @@ class Constraint:
     def _limits(self) -> tuple[float, float]:
         low = -math.inf if self.low is None else self.low
         return low, math.inf if self.high is None else self.high
-
-
-def as_parameter(given: Any, name: Any) -> Parameter:
-    """A pair of numbers is a `Real`."""
-    if isinstance(given, Real | Categorical):
-        return given
-    is_pair = not isinstance(given, str) and np.shape(given) == (2,)
-    if not is_pair or any(isinstance(end, str) for end in given):
-        raise ValueError(
-            "bounds must give one (low, high), Real, Integer or Categorical for each input, as in "
-            f"[(0, 1), Integer(1, 5)], but for {name!r} it holds {given!r}."
-        )
-    low, high = np.asarray(given).tolist()
-    return Real(low, high)

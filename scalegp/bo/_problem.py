@@ -2,25 +2,17 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from scalegp._table.columns import as_frame, is_table
-from scalegp.bo._parameters import (
-    Categorical,
-    Constraint,
-    Fidelity,
-    Integer,
-    Parameter,
-    Real,
-    as_parameter,
-)
-from scalegp.bo._space import Linear, Polytope, Pool, Space
+from scalegp.bo._parameters import Categorical, Constraint, Fidelity, Integer, Parameter, Real
+from scalegp.bo._space import Polytope, Pool, Space
 
 _SIGNS = {"min": 1, "minimize": 1, "minimise": 1, "max": -1, "maximize": -1, "maximise": -1}
 # By the names that saved searches use.
@@ -30,7 +22,6 @@ KINDS: dict[str, Any] = {
     "categorical": Categorical,
     "fidelity": Fidelity,
 }
-_FLOAT32_ROUNDING = 1e-7
 Names = list[Hashable]
 
 
@@ -46,6 +37,24 @@ def _inferred(candidates: Any) -> dict[Any, Parameter]:
     return found
 
 
+def _as_parameter(given: Any, name: Any) -> Parameter:
+    """A pair of numbers is a `Real`."""
+    if isinstance(given, Real | Categorical):
+        return given
+    is_pair = not isinstance(given, str) and np.shape(given) == (2,)
+    if not is_pair or any(isinstance(end, str) for end in given):
+        raise ValueError(
+            "bounds must give one (low, high), Real, Integer or Categorical for each input, as in "
+            f"[(0, 1), Integer(1, 5)], but for {name!r} it holds {given!r}."
+        )
+    return Real(*np.asarray(given).tolist())
+
+
+def _by_name(values: Any) -> dict[Any, Any]:
+    """A parameter without a name goes by its place."""
+    return {f"x{key}" if isinstance(key, int) else key: value for key, value in values.items()}
+
+
 def _checked_parameters(bounds: Any) -> dict[Any, Parameter]:
     if bounds is None or isinstance(bounds, Real | Categorical) or not len(bounds):
         raise ValueError("bounds must list at least one range, as in [(0, 1)].")
@@ -54,8 +63,8 @@ def _checked_parameters(bounds: Any) -> dict[Any, Parameter]:
             raise ValueError(f"The names of the parameters must be text, not {list(bounds)}.")
         if sum(isinstance(one, Fidelity) for one in bounds.values()) > 1:
             raise ValueError("A search takes one Fidelity. Give it a level for each combination.")
-        return {name: as_parameter(given, name) for name, given in bounds.items()}
-    found = {f"x{place}": as_parameter(given, place) for place, given in enumerate(bounds)}
+        return {name: _as_parameter(given, name) for name, given in bounds.items()}
+    found = {f"x{place}": _as_parameter(given, place) for place, given in enumerate(bounds)}
     if any(isinstance(parameter, Categorical) for parameter in found.values()):
         raise ValueError("A Categorical needs a name. Give a mapping, as in {'soil': ...}.")
     return found
@@ -101,22 +110,22 @@ class Problem:
         listed = [constraints] if isinstance(constraints, Constraint) else list(constraints or ())
         if wrong := [one for one in listed if not isinstance(one, Constraint)]:
             raise TypeError(f"constraints must list Constraint objects, not {wrong[0]!r}.")
-        settings = _checked_parameters(bounds), _checked_objectives(objectives), listed
-        problem = cls(*settings, isinstance(bounds, Mapping))
+        is_named = isinstance(bounds, Mapping)
+        problem = cls(
+            _checked_parameters(bounds), _checked_objectives(objectives), listed, is_named
+        )
         if shared := set(problem.objectives) & set(problem.parameters):
             raise ValueError(f"{shared.pop()!r} is both a parameter and an objective. Rename one.")
         if candidates is not None:
             table = as_frame(candidates)
-            table = table if problem.is_named else table.set_axis(list(problem.parameters), axis=1)
-            X = problem.numbers(table, "candidates")
-            problem = cls(*settings, problem.is_named, X[problem.are_within(X).all(axis=1)])
+            table = table if is_named else table.set_axis(list(problem.parameters), axis=1)
+            problem = replace(problem, candidates=problem.numbers(table, "candidates"))
         _ = problem.space  # which checks the constraints
         return problem
 
     def _coefficients(self, constraint: Constraint) -> dict[str, float] | None:
         """None if it is on an outcome."""
-        on = {constraint.on: 1.0} if isinstance(constraint.on, str) else constraint.on
-        terms = {f"x{key}" if isinstance(key, int) else key: value for key, value in on.items()}
+        terms = _by_name({constraint.on: 1.0} if isinstance(constraint.on, str) else constraint.on)
         unknown = [name for name in terms if name not in self.parameters]
         if unknown and isinstance(constraint.on, str):
             return None
@@ -132,15 +141,14 @@ class Problem:
     @cached_property
     def space(self) -> Space:
         parameters = list(self.parameters.values())
-        pairs = [(one, self._coefficients(one)) for one in self.constraints]
-        linear = [(one, terms) for one, terms in pairs if terms is not None]
+        linear = [(one, terms) for one in self.constraints if (terms := self._coefficients(one))]
         space = Space(parameters)
         if linear:
             A = np.array(
                 [[terms.get(name, 0.0) for name in self.parameters] for _, terms in linear]
             )
-            low, high = np.array([one._limits for one, _ in linear]).T
-            space = Polytope(parameters, Linear(A, low, high, [str(one) for one, _ in linear]))
+            limits = np.array([one._limits for one, _ in linear])
+            space = Polytope(parameters, A, limits, " and ".join(str(one) for one, _ in linear))
         return space if self.candidates is None else Pool(space, self.candidates)
 
     @cached_property
@@ -149,12 +157,10 @@ class Problem:
         found: dict[str, tuple[float, float]] = {}
         for constraint in self.constraints:
             if self._coefficients(constraint) is None:
-                name = str(constraint.on)
-                lows, highs = zip(
-                    found.get(name, (-np.inf, np.inf)), constraint._limits, strict=True
-                )
-                found[name] = max(lows), min(highs)
-                if max(lows) > min(highs):
+                name, (low, high) = str(constraint.on), constraint._limits
+                least, most = found.get(name, (low, high))
+                found[name] = low, high = max(low, least), min(high, most)
+                if low > high:
                     raise ValueError(f"The feasible set is empty: the limits on {name!r} conflict.")
         return found
 
@@ -168,27 +174,9 @@ class Problem:
         """(m,), which turn the objectives into losses."""
         return np.array([_SIGNS[way] for way in self.objectives.values()])
 
-    @property
-    def worst_losses(self) -> np.ndarray:
-        """(m,), the greatest that the limits on the objectives allow."""
-        ends = np.array([self.limits.get(name, (-np.inf, np.inf)) for name in self.objectives])
-        return (ends * self.signs[:, None]).max(axis=1)
-
-    def losses(self, Y: np.ndarray) -> np.ndarray:
-        return Y[:, : len(self.objectives)] * self.signs
-
-    def measures(self, Y: np.ndarray) -> np.ndarray:
-        return Y[:, [self.outcomes.index(name) for name in self.limits]]
-
     def are_within(self, X: np.ndarray) -> np.ndarray:
         """Whether each number (n, d) lies within its range."""
-        ends = [
-            (one.low, one.high) if isinstance(one, Real) else (0, one._count)
-            for one in self.parameters.values()
-        ]
-        low, high = np.transpose(ends)
-        slack = _FLOAT32_ROUNDING * np.abs(X)
-        return (X + slack >= low) & (X - slack <= high)
+        return self.space.are_within(X)
 
     def are_allowed(self, X: np.ndarray) -> np.ndarray:
         """Whether each point (n,) lies within the ranges and the linear constraints."""
@@ -225,19 +213,13 @@ class Problem:
             return self.space
         if not isinstance(fixed, Mapping | pd.Series):
             raise TypeError(f"fixed must map parameters to values, not {fixed!r}.")
-        names = list(self.parameters)
-        given = {f"x{key}" if isinstance(key, int) else key: value for key, value in fixed.items()}
-        table = pd.DataFrame([given])
-        _refuse_unknown(table, names, "fixed")
+        names, given = list(self.parameters), _by_name(fixed)
+        _refuse_unknown(given, names, "fixed")
         if not given:
             return self.space
-        some = replace(self, parameters={name: self.parameters[name] for name in given})
-        numbers = some.numbers(table, "fixed")
-        for (name, one), number, inside in zip(
-            some.parameters.items(), numbers[0], some.are_within(numbers)[0], strict=True
-        ):
-            if not inside or (isinstance(one, Integer) and number % 1):
-                raise ValueError(f"fixed has {number:g} for {name!r}, which is not within {one}.")
+        some = Problem({name: self.parameters[name] for name in given}, {}, [], True)
+        numbers = some.numbers(pd.DataFrame([given]), "fixed")
+        _require_within(some, numbers, "fixed")
         return self.space.holding(dict(zip(map(names.index, given), numbers[0], strict=True)))
 
     def table(self, X: np.ndarray) -> pd.DataFrame:
@@ -277,22 +259,12 @@ class Problem:
         )
 
 
-class Told(NamedTuple):
-    """Numbers (n, d), their outcomes (n, k), which of those (k,) were given, and any `Names`."""
-
-    X: np.ndarray
-    Y: np.ndarray
-    is_given: np.ndarray
-    names: Names | None
-
-
-def _input_names(X: Any, width: int) -> Names | None:
+def _input_names(X: Any, width: int) -> Names:
     if isinstance(X, pd.Series):
         is_one_point = width > 1
-        return list(X.index) if is_one_point else None
+        return list(X.index) if is_one_point else []
     # Arrow's `columns` are the data, whereas those of pandas and Polars are the names.
-    names = getattr(X, "column_names", getattr(X, "columns", None))
-    return None if names is None else list(names)
+    return list(getattr(X, "column_names", getattr(X, "columns", ())))
 
 
 def _column_order(names: Names, earlier: Names) -> list[int]:
@@ -320,22 +292,17 @@ def _check_row_labels(X: Any, y: Any) -> None:
         )
 
 
-def _check_within(problem: Problem, X: np.ndarray) -> None:
+def _require_within(problem: Problem, X: np.ndarray, what: str) -> None:
     is_within = np.isfinite(X) & problem.are_within(X)
-    for column, bound in enumerate(problem.parameters.values()):
-        x, inside = X[:, column], is_within[:, column]
-        if isinstance(bound, Integer) and (fractional := inside & (x % 1 != 0)).any():
-            row = int(fractional.argmax())
-            raise ValueError(
-                f"X has {x[row]:g} in row {row}, column {column}, but {bound} takes "
-                "whole numbers. Round it, or use Real."
-            )
-        if not inside.all():
-            row = int(inside.argmin())
-            raise ValueError(
-                f"X has {x[row]:g} in row {row}, column {column}, which is outside {bound}. "
-                "Leave that point out, or widen the bounds."
-            )
+    is_integer = [isinstance(one, Integer) for one in problem.parameters.values()]
+    if (is_wrong := ~is_within | (is_integer & (X.round() != X))).any():
+        row, column = np.argwhere(is_wrong)[0]
+        name, one = list(problem.parameters.items())[column]
+        place = f"for {name!r}" if problem.is_named else f"in row {row}, column {column}"
+        fault = f"which is not within {one}. Leave it out, or widen the bounds"
+        if is_within[row, column]:
+            fault = f"but {one} takes whole numbers. Round it, or use Real"
+        raise ValueError(f"{what} has {X[row, column]:g} {place}, {fault}.")
 
 
 def _unnamed_points(problem: Problem, X: Any, earlier: Names | None) -> tuple[np.ndarray, Any]:
@@ -351,8 +318,8 @@ def _unnamed_points(problem: Problem, X: Any, earlier: Names | None) -> tuple[np
     names = _input_names(X, width)
     if names and earlier:
         points = points[:, _column_order(names, earlier)]
-    _check_within(problem, points)
-    return points, earlier or names
+    _require_within(problem, points, "X")
+    return points, earlier or names or None
 
 
 def _as_table(given: Any, known: list[str]) -> pd.DataFrame | None:
@@ -371,8 +338,8 @@ def _as_table(given: Any, known: list[str]) -> pd.DataFrame | None:
     return as_frame(given) if is_table(given) else None
 
 
-def _refuse_unknown(table: pd.DataFrame, known: list[str], what: str) -> None:
-    if unknown := [name for name in table.columns if name not in known]:
+def _refuse_unknown(given: Iterable[Any], known: list[str], what: str) -> None:
+    if unknown := [name for name in given if name not in known]:
         raise ValueError(f"{what} has the unknown name {unknown[0]!r}. The names are {known}.")
 
 
@@ -411,8 +378,10 @@ def _results(problem: Problem, X: Any, y: Any, n_rows: int) -> pd.DataFrame:
     return table
 
 
-def checked_told(problem: Problem, X: Any, y: Any, earlier_names: Names | None) -> Told:
-    points, names = checked_points(problem, X, earlier_names)
+def checked_results(
+    problem: Problem, X: Any, y: Any, points: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The outcomes (n, k) at X, whose numbers are `points`; and which of those (k,) were given."""
     table = _results(problem, X, y, len(points))
     _check_row_labels(X, y)
     Y = np.full((len(points), len(problem.outcomes)), np.nan)
@@ -431,4 +400,4 @@ def checked_told(problem: Problem, X: Any, y: Any, earlier_names: Names | None) 
             "runs teach the model, but cannot be the best.",
             stacklevel=3,
         )
-    return Told(points, Y, np.isin(problem.outcomes, table.columns), names)
+    return Y, np.isin(problem.outcomes, table.columns)

@@ -6,6 +6,7 @@ that promises next to nothing, the search looks where it has not been.
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 from scipy.optimize import Bounds, minimize
@@ -111,118 +112,101 @@ def _climb(
     return point
 
 
-def _best_first(acquisition: Acquisition, points: np.ndarray) -> np.ndarray:
-    return points[np.argsort(-acquisition(points), kind="stable")]
+@dataclass
+class _Batch:
+    """The choice of one batch. The points chosen so far are pending in its `history`."""
 
+    space: Space
+    history: History
+    acquisition: Acquisition
+    rng: np.random.Generator
 
-def _candidates(
-    acquisition: Acquisition, space: Space, history: History, count: int, rng: np.random.Generator
-) -> np.ndarray:
-    """`count` points spread over the space, and as many round the leaders; the best first."""
-    leaders = acquisition.leaders(_LEADERS)
-    leaders = leaders if len(leaders) else history.points
-    for related in (one.points for one in history.related if len(one.points)):
-        leaders = np.vstack([leaders, related[acquisition.gains(related).argmax(0)]])
-    points = np.vstack([space.spread(count, rng), space.around(leaders, count, rng)])
-    return _best_first(acquisition, points)
+    def _best_first(self, *points: np.ndarray) -> np.ndarray:
+        stacked = np.vstack(points)
+        return stacked[np.argsort(-self.acquisition(stacked), kind="stable")]
 
+    def _candidates(self, count: int) -> np.ndarray:
+        """`count` points spread over the space, and as many round the leaders; the best first."""
+        leaders = self.acquisition.leaders(_LEADERS)
+        leaders = leaders if len(leaders) else self.history.points
+        for related in (one.points for one in self.history.related if len(one.points)):
+            leaders = np.vstack([leaders, related[self.acquisition.gains(related).argmax(0)]])
+        spread = self.space.spread(count, self.rng)
+        return self._best_first(spread, self.space.around(leaders, count, self.rng))
 
-def _most_promising(
-    acquisition: Acquisition, space: Space, history: History, rng: np.random.Generator
-) -> np.ndarray:
-    """Candidates (m, d), the best first."""
-    candidates = _candidates(acquisition, space, history, _RAW_POINTS, rng)
-    if not space.is_fine.all():
-        # A level or a coarse step is improved by trying others.
-        neighbours = space.around(candidates[:_RESTARTS], _RAW_POINTS, rng)
-        candidates = _best_first(acquisition, np.vstack([candidates, neighbours]))
-    if not space.is_fine.any():
-        return candidates
-    starts = allowed(distinct(candidates[: 8 * _RESTARTS]), history, 1)[:_RESTARTS]
-    ends = [_climb(acquisition, space, start) for start in starts]
-    if len(acquisition.objectives) == 1 and len(acquisition.feasible):
-        # Near the end the acquisition's peak is too narrow to be found, and lies at the mean's.
-        leader = acquisition.leaders(1)
-        best = acquisition.gains(leader)[0]
-        ends.append(_climb(lambda U: (acquisition.gains(U) - best)[:, 0] / _STEP, space, leader[0]))
-    found = space.snap(np.array(ends))
-    # Rounding moves a point, so a start may be better than where its search ended.
-    return np.vstack([_best_first(acquisition, np.vstack([found, starts])), candidates])
+    def _most_promising(self) -> np.ndarray:
+        """Candidates (m, d), the best first."""
+        acquisition, space = self.acquisition, self.space
+        candidates = self._candidates(_RAW_POINTS)
+        if not space.is_fine.all():
+            # A level or a coarse step is improved by trying others.
+            neighbours = space.around(candidates[:_RESTARTS], _RAW_POINTS, self.rng)
+            candidates = self._best_first(candidates, neighbours)
+        if not space.is_fine.any():
+            return candidates
+        starts = allowed(distinct(candidates[: 8 * _RESTARTS]), self.history, 1)[:_RESTARTS]
+        ends = [_climb(acquisition, space, start) for start in starts]
+        if len(acquisition.objectives) == 1 and len(acquisition.feasible):
+            # Near the end the acquisition's peak is too narrow to be found, and lies at the mean's.
+            gains, leader = acquisition.gains, acquisition.leaders(1)
+            best = gains(leader)[0]
+            ends.append(_climb(lambda U: (gains(U) - best)[:, 0] / _STEP, space, leader[0]))
+        # Rounding moves a point, so a start may be better than where its search ended.
+        return np.vstack([self._best_first(space.snap(np.array(ends)), starts), candidates])
 
+    def _has_converged(self, point: np.ndarray) -> bool:
+        acquisition, distances = self.acquisition, np.abs(self.history.taken - point).max(1)
+        if distances.min() < _ALL_BUT_TRIED:
+            return True
+        if len(self.history.points) > _WELL_EXPLORED:
+            return False
+        promise = float(acquisition(point)[0]) / len(acquisition.objectives)
+        if promise > math.log(_LEAST_PROMISE) or not len(acquisition.feasible):
+            return False
+        is_ahead = acquisition.gains(point) > acquisition.gains(acquisition.leaders(1))
+        # At the edge of a region that fails, there is always a better point just beyond.
+        if is_ahead.any(1).all() and acquisition.log_working(point)[0] > math.log(_WORTH_THE_RISK):
+            return False
+        is_crowded = int(np.count_nonzero(distances < _NEAR)) >= _CROWD
+        return is_crowded or promise < 3 * math.log(_LEAST_PROMISE)
 
-def _has_converged(
-    acquisition: Acquisition, space: Space, point: np.ndarray, history: History
-) -> bool:
-    distances = np.abs(history.taken - point).max(1)
-    if distances.min() < _ALL_BUT_TRIED:
-        return True
-    if len(history.points) > _WELL_EXPLORED:
-        return False
-    promise = float(acquisition(point)[0]) / len(acquisition.objectives)
-    if promise > math.log(_LEAST_PROMISE) or not len(acquisition.feasible):
-        return False
-    is_ahead = (acquisition.gains(point) > acquisition.gains(acquisition.leaders(1))).any(1).all()
-    # At the edge of a region that fails, there is always a better point just beyond.
-    if is_ahead and acquisition.log_working(point)[0] > math.log(_WORTH_THE_RISK):
-        return False
-    is_crowded = int(np.count_nonzero(distances < _NEAR)) >= _CROWD
-    return is_crowded or promise < 3 * math.log(_LEAST_PROMISE)
+    def _unexplored(self) -> np.ndarray:
+        """Any untried points (m, d), with those first that lie far out and are likely to count."""
+        points = without(self.space.spread(_EXPLORED_POINTS, self.rng), self.history.taken)
+        distances = _distances(self.space, points, self.history.taken)
+        merits = distances * np.exp(self.acquisition.log_chance(points) / 2)
+        return points[np.argsort(-merits, kind="stable")]
 
+    def _short_list(self, count: int) -> np.ndarray | None:
+        """The candidates for all `count` points, unless each is to be searched for."""
+        size, listed = max(_SHORT_LIST, 8 * count), self.space.listed
+        if listed is None:
+            return self._candidates(size)[:size] if count > _MOST_ROUNDS else None
+        if len(listed) <= size:
+            return listed
+        untried = without(listed, self.history.taken)
+        ranked = self._best_first(untried if len(untried) >= count else listed)
+        # The best may all be alike, and lose their promise with the batch's first point.
+        rest = ranked[size // 2 :]
+        return np.vstack([ranked[: size // 2], rest[:: max(2 * len(rest) // size, 1)]])
 
-def _unexplored(
-    acquisition: Acquisition, space: Space, history: History, rng: np.random.Generator
-) -> np.ndarray:
-    """Any untried candidates (m, d), with those first that lie far out and are likely to count."""
-    points = without(space.spread(_EXPLORED_POINTS, rng), history.taken)
-    merits = _distances(space, points, history.taken) * np.exp(acquisition.log_chance(points) / 2)
-    return points[np.argsort(-merits, kind="stable")]
+    def _next_points(self, short_list: np.ndarray | None, count: int) -> np.ndarray:
+        """(count, d). Several are the best of so many random groups, which keeps them apart."""
+        if short_list is not None and count > 1:
+            shuffled = self.rng.permutation(allowed(distinct(short_list), self.history, count))
+            return np.array([self._best_first(one)[0] for one in np.array_split(shuffled, count)])
+        candidates = self._most_promising() if short_list is None else self._best_first(short_list)
+        point = allowed(candidates, self.history, 1)[:1]
+        return np.vstack([self._unexplored(), point])[:1] if self._has_converged(point) else point
 
-
-def _next_point(
-    acquisition: Acquisition,
-    space: Space,
-    history: History,
-    short_list: np.ndarray | None,
-    rng: np.random.Generator,
-) -> np.ndarray:
-    """(1, d)."""
-    if short_list is None:
-        candidates = _most_promising(acquisition, space, history, rng)
-    else:
-        candidates = _best_first(acquisition, short_list)
-    point = allowed(candidates, history, 1)[:1]
-    if _has_converged(acquisition, space, point, history):
-        return np.vstack([_unexplored(acquisition, space, history, rng), point])[:1]
-    return point
-
-
-def _several_points(
-    acquisition: Acquisition,
-    history: History,
-    short_list: np.ndarray,
-    count: int,
-    rng: np.random.Generator,
-) -> np.ndarray:
-    """(count, d): the best of each of so many random groups, which keeps them apart."""
-    groups = np.array_split(rng.permutation(allowed(distinct(short_list), history, count)), count)
-    return np.array([_best_first(acquisition, group)[0] for group in groups])
-
-
-def _short_list(
-    acquisition: Acquisition, space: Space, history: History, count: int, rng: np.random.Generator
-) -> np.ndarray | None:
-    """The candidates for a whole batch, unless each of its points is to be searched for."""
-    size = max(_SHORT_LIST, 8 * count)
-    if space.listed is None:
-        is_large = count > _MOST_ROUNDS
-        return _candidates(acquisition, space, history, size, rng)[:size] if is_large else None
-    if len(space.listed) <= size:
-        return space.listed
-    untried = without(space.listed, history.taken)
-    ranked = _best_first(acquisition, untried if len(untried) >= count else space.listed)
-    # The best may all be alike, and lose their promise with the batch's first point.
-    rest = ranked[size // 2 :]
-    return np.vstack([ranked[: size // 2], rest[:: max(2 * len(rest) // size, 1)]])
+    def choose(self, count: int) -> np.ndarray:
+        """(count, d), in rounds, each of which believes in the points of those before."""
+        short_list, points = self._short_list(count), self.history.pending[:0]
+        for share in np.array_split(range(count), min(count, _MOST_ROUNDS)):
+            self.acquisition = self.acquisition.believing(points)
+            points = self._next_points(short_list, len(share))
+            self.history = self.history._replace(pending=np.vstack([self.history.pending, points]))
+        return self.history.pending[-count:]
 
 
 def _can_be_modelled(history: History) -> bool:
@@ -242,17 +226,7 @@ def propose(space: Space, history: History, count: int, n_initial: int, seed: in
     n_related = min(sum(len(one.points) for one in history.related), n_initial * 2 // 3)
     if n_taken + n_related < n_initial or not _can_be_modelled(history):
         return _spread_evenly(space, history, count, seed)
-
-    rng = np.random.default_rng([seed, n_taken])
     with own_settings():
         acquisition = Acquisition.of(space, history).believing(history.pending)
-        short_list = _short_list(acquisition, space, history, count, rng)
-        points = history.pending[:0]
-        for share in np.array_split(range(count), min(count, _MOST_ROUNDS)):
-            acquisition = acquisition.believing(points)
-            if len(share) > 1 and short_list is not None:
-                points = _several_points(acquisition, history, short_list, len(share), rng)
-            else:
-                points = _next_point(acquisition, space, history, short_list, rng)
-            history = history._replace(pending=np.vstack([history.pending, points]))
-    return history.pending[-count:]
+        rng = np.random.default_rng([seed, n_taken])
+        return _Batch(space, history, acquisition, rng).choose(count)

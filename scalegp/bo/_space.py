@@ -1,10 +1,14 @@
-"""The points that a search may propose. Each is a row of units, one for each parameter."""
+"""The points that a search may propose.
+
+A point is a row of *numbers* X, which are the values of the ranges and the positions of the levels;
+or a row of *units* U, which run from 0 to 1 for a range and stay as they are for a category.
+"""
 
 import copy
 import math
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 from scipy.optimize import Bounds, LinearConstraint, milp
@@ -12,7 +16,7 @@ from scipy.spatial import KDTree
 from scipy.stats import qmc
 
 from scalegp._numerics.grid import label_rows
-from scalegp.bo._parameters import Categorical, Fidelity, Parameter, Real
+from scalegp.bo._parameters import Categorical, Fidelity, Integer, Parameter, Real
 
 _SAME_POINT = 1e-9
 _MOST_LISTED = 20_000
@@ -25,11 +29,8 @@ _EXACT = 1e-11
 _ROUNDING = 0.005
 _MOST_SWEEPS = 200
 _CORNERS = 8
-
-
-def sobol(width: int, count: int, seed: int | np.random.Generator) -> np.ndarray:
-    """`count` points, rounded up to a power of two, at which the sequence is balanced."""
-    return qmc.Sobol(width, seed=seed).random_base2((count - 1).bit_length())
+_DIGITS = 12  # of a value on a step
+_FLOAT32_ROUNDING = 1e-7
 
 
 def visits(points: np.ndarray, among: np.ndarray) -> np.ndarray:
@@ -59,6 +60,7 @@ class Space:
     """Every combination of the parameters' values.
 
     Attributes:
+        counts: How many values (d,) each parameter has.
         is_category: Marks the categories (d,).
         is_continuous: Marks the parameters (d,) that take any value in a range.
         is_fine: Marks those and the ranges of many steps, along which a gradient can be followed.
@@ -70,12 +72,29 @@ class Space:
         self.parameters = list(parameters)
         self.width = len(parameters)
         self.is_category = np.array([isinstance(one, Categorical) for one in parameters])
-        self._counts = np.array([one._count for one in parameters], float)
-        self.is_continuous = np.isinf(self._counts)
-        self.is_fine = ~self.is_category & (self._counts > _FEW_STEPS)
+        ranges = [
+            one if isinstance(one, Real) else Integer(0, len(one.levels) - 1) for one in parameters
+        ]
+        self._low, self._high, self._spacings, self.counts = np.array(
+            [(one.low, one.high, one._spacing, one._count) for one in ranges], float
+        ).T
+        self._is_log = np.array([one.log for one in ranges], bool)
+        self.is_continuous = np.isinf(self.counts)
+        self.is_fine = ~self.is_category & (self.counts > _FEW_STEPS)
+
+        # What maps to 0 and 1. Steps reach half a step further, so that all get equal shares.
+        first = self._low - self._spacings / 2
+        is_stepped = self._spacings > 0
+        last = np.where(
+            is_stepped, first + self.counts.clip(max=1e300) * self._spacings, self._high
+        )
+        first = np.where(self._is_log, np.maximum(first, self._low / 2), first)
+        self._origin, end = np.where(self.is_category, [[0], [1]], self._warped([first, last]))
+        self._extent = end - self._origin
+
         places = [place for place, one in enumerate(parameters) if isinstance(one, Fidelity)]
         self.fidelity = places[0] if places else None
-        self.n_fidelities = int(self._counts[places[0]]) if places else 1
+        self.n_fidelities = int(self.counts[places[0]]) if places else 1
         self.held: dict[int, float] = {}
 
     def holding(self, held: dict[int, float]) -> Self:
@@ -93,10 +112,10 @@ class Space:
         return self.n_fidelities - 1 - U[:, self.fidelity]
 
     def log_costs(self, U: np.ndarray) -> np.ndarray:
-        """(n,), over that of a real run."""
+        """(n,), over that of a real run. There must be a fidelity."""
         fidelity: Any = self.parameters[self.fidelity or 0]
-        costs = [1.0] if self.fidelity is None else list(fidelity.costs.values())[::-1]
-        return np.log(np.divide(costs, costs[0]))[self.sources(U).astype(int)]
+        costs = np.array(list(fidelity.costs.values()))
+        return np.log(costs / costs[-1])[U[:, self.fidelity].astype(int)]
 
     def as_real(self, U: np.ndarray) -> np.ndarray:
         """The same points (n, d), at the real fidelity."""
@@ -109,42 +128,59 @@ class Space:
         Few parameters need fewer than the usual number. A level that is not tried now may never
         be, so the largest category can ask for more.
         """
-        n_levels = int(self._counts[self.is_category].max(initial=0))
+        n_levels = int(self.counts[self.is_category].max(initial=0))
         return max(min(2 * self.width + 2, _USUAL_INITIAL), min(n_levels, _MOST_INITIAL))
+
+    def _warped(self, X: Any) -> np.ndarray:
+        return np.log(X, out=np.array(X, float), where=self._is_log)
 
     def encode(self, X: np.ndarray) -> np.ndarray:
         """The units (n, d) of numbers (n, d)."""
-        pairs = zip(self.parameters, X.T, strict=True)
-        return np.column_stack([parameter._to_unit(values) for parameter, values in pairs])
+        return (self._warped(X) - self._origin) / np.where(self._extent > 0, self._extent, 1)
 
     def unrounded(self, U: np.ndarray) -> np.ndarray:
-        pairs = zip(self.parameters, U.T, strict=True)
-        return np.column_stack([parameter._from_unit(shares) for parameter, shares in pairs])
+        """The inverse of `encode`."""
+        X = self._origin + U * self._extent
+        return np.exp(X, out=X, where=self._is_log)
+
+    def _rounded(self, X: np.ndarray) -> np.ndarray:
+        """The nearest numbers (n, d) that lie in the ranges, on the steps and where held."""
+        is_stepped = self._spacings > 0
+        steps = np.rint((X - self._low) / np.where(is_stepped, self._spacings, 1))
+        on_steps = self._low + steps.clip(0, self.counts - 1) * self._spacings
+        # Without the last digit's error, so that three steps of 0.1 are 0.3.
+        size = np.maximum(abs(self._low), abs(self._high)).clip(1e-280)
+        shift = 10 ** (_DIGITS - np.ceil(np.log10(size))).clip(0)
+        X = np.where(is_stepped, np.rint(on_steps * shift) / shift, X).clip(self._low, self._high)
+        X[:, list(self.held)] = list(self.held.values())
+        return X
 
     def decode(self, U: np.ndarray) -> np.ndarray:
         """The numbers (n, d) that are allowed, and nearest to U (n, d)."""
-        pairs = zip(self.parameters, self.unrounded(U).T, strict=True)
-        X = np.column_stack([parameter._rounded(values) for parameter, values in pairs])
-        X[:, list(self.held)] = list(self.held.values())
-        return X
+        return self._rounded(self.unrounded(U))
 
     def snap(self, U: np.ndarray) -> np.ndarray:
         """A point of the space near each of U (n, d). Those that have none are dropped."""
         return self.encode(self.decode(U))
 
-    def holds(self, X: np.ndarray) -> np.ndarray:
-        """Whether numbers (n, d) meet its constraints, give or take a rounding."""
+    def are_within(self, X: np.ndarray) -> np.ndarray:
+        """Whether each number (n, d) lies within its range."""
+        slack = _FLOAT32_ROUNDING * np.abs(X)
+        return (X + slack >= self._low) & (X - slack <= self._high)
+
+    def holds(self, X: np.ndarray, tolerance: float = _ROUNDING) -> np.ndarray:
+        """Whether numbers (n, d) meet its constraints, by default give or take a rounding."""
         return np.ones(len(X), bool)
 
     def from_cube(self, shares: np.ndarray) -> np.ndarray:
         """Units for points (n, d) of the unit cube, in which each level has an equal share."""
-        U = shares.copy()
-        U[:, self.is_category] = np.floor(U[:, self.is_category] * self._counts[self.is_category])
-        return U
+        return np.where(self.is_category, np.floor(shares * (self._high + 1)), shares)
 
     def spread(self, count: int, seed: int | np.random.Generator) -> np.ndarray:
         """About so many points, of which any first few are evenly spread."""
-        return self.snap(self.from_cube(sobol(self.width, count, seed)))
+        # The sequence is balanced at a power of two.
+        shares = qmc.Sobol(self.width, seed=seed).random_base2((count - 1).bit_length())
+        return self.snap(self.from_cube(shares))
 
     def around(self, leaders: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
         """About so many points, at several distances from the `leaders` (m, d)."""
@@ -157,123 +193,101 @@ class Space:
         redrawn = self.from_cube(rng.random(near.shape))
         return self.snap(np.where(is_redrawn, redrawn, np.where(self.is_category, near, moved)))
 
-    def _combinations(self) -> np.ndarray | None:
-        """As numbers, if they are few."""
-        counts = [1 if place in self.held else count for place, count in enumerate(self._counts)]
-        if math.prod(map(float, counts)) > _MOST_LISTED:
-            return None
-        values = [
-            [self.held[place]] if place in self.held else one._values(np.arange(one._count))
-            for place, one in enumerate(self.parameters)
-        ]
-        return np.stack(np.meshgrid(*values, indexing="ij"), -1).reshape(-1, self.width)
-
     @cached_property
     def listed(self) -> np.ndarray | None:
         """All its points, if it has few enough to score each one."""
-        X = self._combinations()
-        return None if X is None else self.encode(X)
+        counts = np.where(np.isin(range(self.width), list(self.held)), 1, self.counts)
+        if (size := math.prod(counts.tolist())) > _MOST_LISTED:
+            return None
+        # A point's place in the list is a numeral, with a digit for each parameter.
+        steps = np.arange(size)[:, None] // (size / counts.cumprod()) % counts
+        X = self._rounded(self._low + steps * self._spacings)
+        return self.encode(X[self.holds(X, 100 * _EXACT)])
 
     def slacks(self, U: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For a local search from (n, d): what must be at least 0, and what must be 0; (n, k)."""
         return U[:, :0], U[:, :0]
 
 
-class Linear(NamedTuple):
-    """k constraints: `A` (k, d), `low` and `high` (k,), and each one's name in messages."""
-
-    A: np.ndarray
-    low: np.ndarray
-    high: np.ndarray
-    names: list[str]
-
-
 class Polytope(Space):
-    """The points with `low <= A x <= high`, in the user's units. There must be some."""
+    """The points at which each sum `A x` (k,) lies within its `limits` (k, 2). There must be some.
 
-    def __init__(self, parameters: list[Parameter], linear: Linear) -> None:
+    `names` stands for those constraints in messages.
+    """
+
+    def __init__(
+        self, parameters: list[Parameter], A: np.ndarray, limits: np.ndarray, names: str
+    ) -> None:
         super().__init__(parameters)
-        ranges = [one if isinstance(one, Real) else Real(0, one._count) for one in parameters]
-        self._lowest = np.array([one.low for one in ranges], float)
-        self._highest = np.array([one._rounded(np.array(one.high, float)) for one in ranges])
-        self._spacings = np.array([one._spacing or 0 for one in ranges], float)
-        self._spans = self._highest - self._lowest
-        reach = np.abs(linear.A) @ self._spans
+        self._lowest, self._highest = self._low, self._rounded(self._high[None])[0]
+        reach = np.abs(A) @ self._spans
         reach = np.where(reach > 0, reach, 1)
-        self._A = linear.A / reach[:, None]
-        self._low, self._high = linear.low / reach, linear.high / reach
-        self._is_involved = np.asarray(linear.A.any(axis=0))
-        self._names = " and ".join(linear.names)
+        self._A, (self._least, self._most) = A / reach[:, None], limits.T / reach
+        self._is_involved, self._names = np.asarray(A.any(axis=0)), names
         if self._corner(np.zeros(self.width)) is None:
             raise ValueError(
                 f"The feasible set is empty: no point within the bounds and on the steps meets "
-                f"{self._names}. Loosen a constraint, or widen a range."
+                f"{names}. Loosen a constraint, or widen a range."
             )
 
     def holding(self, held: dict[int, float]) -> Self:
         part = super().holding(held)
-        is_held, numbers = np.isin(range(self.width), list(held)), np.zeros(self.width)
-        numbers[list(held)] = list(held.values())
-        part._lowest = np.where(is_held, numbers, self._lowest)
-        part._highest = np.where(is_held, numbers, self._highest)
-        part._spans, part._spacings = self._spans * ~is_held, self._spacings * ~is_held
+        part._lowest, part._highest = part._rounded(np.array([self._low, self._high]))
         if part._corner(np.zeros(self.width)) is None:
             raise ValueError(f"With these settings fixed, no point meets {self._names}.")
         return part
 
+    @property
+    def _spans(self) -> np.ndarray:
+        return self._highest - self._lowest
+
+    @property
+    def _is_stepped(self) -> np.ndarray:
+        return (self._spacings > 0) & ~self.is_category & (self._spans > 0)
+
     def _corner(self, direction: np.ndarray) -> np.ndarray | None:
         """The numbers (d,) that lie farthest in a direction, if there are any."""
-        is_stepped = self._spacings > 0
-        units = np.where(is_stepped, self._spacings, np.where(self._spans > 0, self._spans, 1))
+        is_stepped, spans = self._is_stepped, self._spans
+        units = np.where(is_stepped, self._spacings, np.where(spans > 0, spans, 1))
         at_lowest = self._A @ self._lowest
-        sums = LinearConstraint(self._A * units, self._low - at_lowest, self._high - at_lowest)
-        box = Bounds(0, self._spans / units + 1e-9)
+        sums = LinearConstraint(self._A * units, self._least - at_lowest, self._most - at_lowest)
+        box = Bounds(0, spans / units + 1e-9)
         found = milp(direction, integrality=is_stepped, bounds=box, constraints=sums).x
         return None if found is None else self._lowest + units * found
 
-    def _excess(self, X: np.ndarray) -> np.ndarray:
+    def holds(self, X: np.ndarray, tolerance: float = _ROUNDING) -> np.ndarray:
         sums = X @ self._A.T
-        return sums - sums.clip(self._low, self._high)
-
-    def _meets(self, X: np.ndarray, tolerance: float) -> np.ndarray:
-        return np.abs(self._excess(X)).max(1) <= tolerance
-
-    def holds(self, X: np.ndarray) -> np.ndarray:
-        return self._meets(X, _ROUNDING)
-
-    def meets_exactly(self, X: np.ndarray) -> np.ndarray:
-        return self._meets(X, 100 * _EXACT)
+        return np.abs(sums - sums.clip(self._least, self._most)).max(1) <= tolerance
 
     def _project(self, X: np.ndarray, is_free: np.ndarray) -> None:
         """Move the free columns of X (n, d) onto each constraint in turn, within their ranges."""
-        rows = np.arange(len(X))
+        rows, spans = np.arange(len(X)), self._spans
         for _ in range(_MOST_SWEEPS):
             before = X[rows]
             part = before.copy()
-            for a, low, high in zip(self._A, self._low, self._high, strict=True):
+            for a, low, high in zip(self._A, self._least, self._most, strict=True):
                 sums = part @ a
-                pull = (sums.clip(low, high) - sums)[:, None] * a * is_free * self._spans**2
+                pull = (sums.clip(low, high) - sums)[:, None] * a * is_free * spans**2
                 has_room = np.where(pull > 0, part < self._highest, part > self._lowest)
-                shares = has_room @ ((a * is_free * self._spans) ** 2)
+                shares = has_room @ ((a * is_free * spans) ** 2)
                 part += pull * has_room / shares.clip(1e-300)[:, None]
                 part = part.clip(self._lowest, self._highest)
             X[rows] = part
-            rows = rows[(part != before).any(axis=1) & ~self._meets(part, _EXACT / 1e4)]
+            rows = rows[(part != before).any(axis=1) & ~self.holds(part, _EXACT / 1e4)]
             if not len(rows):
                 return
 
     def snap(self, U: np.ndarray) -> np.ndarray:
         """Steps are rounded one parameter at a time, and the others make up for each."""
-        X = self.decode(U)
-        X[:, self._is_involved] = self.unrounded(U)[:, self._is_involved]
+        X = np.where(self._is_involved, self.unrounded(U), self.decode(U))
         X = X.clip(self._lowest, self._highest)
         is_free = self._is_involved.copy()
         self._project(X, is_free)
-        for column in np.flatnonzero(self._is_involved & (self._spacings > 0)):
-            X[:, column] = self.parameters[column]._rounded(X[:, column])
+        for column in np.flatnonzero(self._is_involved & self._is_stepped):
+            X[:, column] = self._rounded(X)[:, column]
             is_free[column] = False
             self._project(X, is_free)
-        return self.encode(X[self._meets(X, _EXACT)])
+        return self.encode(X[self.holds(X, _EXACT)])
 
     def spread(self, count: int, seed: int | np.random.Generator) -> np.ndarray:
         """Projection leaves most points on a face, so many are then drawn towards another."""
@@ -286,28 +300,24 @@ class Polytope(Space):
         shares = rng.uniform(-0.2, 0.5, (len(X), 1)).clip(0) * self._is_involved
         return np.vstack([self.snap(self.encode(X + shares * (rng.permutation(X) - X))), points])
 
-    @cached_property
-    def listed(self) -> np.ndarray | None:
-        X = self._combinations()
-        return None if X is None else self.encode(X[self.meets_exactly(X)])
-
     def slacks(self, U: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         sums = self.unrounded(U) @ self._A.T
         moves = self._A[:, self.is_fine].any(axis=1)
-        is_equality = self._low == self._high
-        above = (sums - self._low)[:, moves & ~is_equality & np.isfinite(self._low)]
-        below = (self._high - sums)[:, moves & ~is_equality & np.isfinite(self._high)]
-        return np.hstack([above, below]), (sums - self._low)[:, moves & is_equality]
+        is_equality = self._least == self._most
+        above = (sums - self._least)[:, moves & ~is_equality & np.isfinite(self._least)]
+        below = (self._most - sums)[:, moves & ~is_equality & np.isfinite(self._most)]
+        return np.hstack([above, below]), (sums - self._least)[:, moves & is_equality]
 
 
 class Pool(Space):
-    """The only points allowed: the distinct X (n, d) that meet the constraints of `whole`."""
+    """The only points allowed: the distinct X (n, d) that lie within `whole`."""
+
+    listed: np.ndarray
 
     def __init__(self, whole: Space, X: np.ndarray) -> None:
         super().__init__(whole.parameters)
         self._whole = whole
-        if isinstance(whole, Polytope):
-            X = X[whole.meets_exactly(X)]
+        X = X[whole.are_within(X).all(axis=1) & whole.holds(X, 100 * _EXACT)]
         if not len(X):
             raise ValueError(
                 "The feasible set is empty: none of the candidates lies within the ranges and "
@@ -326,7 +336,6 @@ class Pool(Space):
 
     def rows_of(self, U: np.ndarray) -> np.ndarray:
         """The position (n,) of each of some points among the candidates, or else -1."""
-        assert self.listed is not None
         found = nearest_within(self.listed, U)
         rows = np.full(len(U), -1)
         rows[found[found >= 0]] = np.flatnonzero(found >= 0)
@@ -337,9 +346,8 @@ class Pool(Space):
         """Exactly as they were given."""
         return self.X[self.rows_of(U)]
 
-    def holds(self, X: np.ndarray) -> np.ndarray:
-        return self._whole.holds(X)
+    def holds(self, X: np.ndarray, tolerance: float = _ROUNDING) -> np.ndarray:
+        return self._whole.holds(X, tolerance)
 
     def spread(self, count: int, seed: int | np.random.Generator) -> np.ndarray:
-        assert self.listed is not None
         return self.listed[np.random.default_rng(seed).permutation(len(self.X))[:count]]

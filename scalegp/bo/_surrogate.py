@@ -10,12 +10,10 @@ point as a last input. The real one is 0, and source s is `weight_s f + own_s + 
 `own_s` has a second kernel of the form above (after Kennedy and O'Hagan, 2000).
 """
 
-import math
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial, reduce
-from itertools import cycle
 from typing import NamedTuple
 
 import numpy as np
@@ -77,10 +75,11 @@ _LEVEL_LENGTHSCALE_BESIDE_DESCRIPTORS = _Hyperprior(10.0, 1.5, 0.1, 1e4)
 _DESCRIPTOR_LENGTHSCALE = _Hyperprior(2.0, 1.2, 0.01, 1e3)
 _VARIANCE = _Hyperprior(1.0, 1.5, 1e-3, 1e5)
 _NOISE = _Hyperprior(3e-3, 3.0, 1e-10, 2.0)
-# Of a source: its weight, and the variance of its own part. Learning starts from each of two pairs.
+# Of a source: its weight, and the variance of its own part.
 _WEIGHT = _Hyperprior(1.0, 0.7, 1e-3, 30.0)
 _OWN_VARIANCE = _Hyperprior(0.1, 1.5, 1e-6, 100.0)
-_RELATED_OR_NOT = ((1.0, 0.1), (0.05, 1.0))
+# With sources, learning starts from the medians, and again as if they were unrelated.
+_UNRELATED = {_WEIGHT: 0.05, _OWN_VARIANCE: 1.0}
 # A source whose values are this many times as spread out or as far off is in other units.
 _OTHER_UNITS = 20.0
 
@@ -106,15 +105,17 @@ class _DescribedCovariance(CategoricalCovariance):
 
 
 class _BySource(Covariance):
-    """A factor on the last input: the product of two sources' `numbers`, if they are weights.
+    """A factor on the last input, with a number for each of `count` sources beside the real one.
 
-    If they are variances, it is that of the source where both are the same, and otherwise 0.
+    In the role of a "shape" they are weights, and it is the product of two sources'. As a
+    "variance", it is that of the source where both are the same, and otherwise 0.
     """
 
     takes_arrays = True
 
-    def __init__(self, numbers: Positive, are_weights: bool) -> None:
-        self._numbers, self._are_weights = numbers, are_weights
+    def __init__(self, count: int, role: Role, is_learned: bool = True) -> None:
+        self._numbers = Positive(np.ones(count), lambda: np.ones(count), role=role, free=is_learned)
+        self._are_weights = role == "shape"
 
     def _table(self) -> Tensor:
         """Between all the sources."""
@@ -148,7 +149,10 @@ class _BySource(Covariance):
 def _factors(
     space: Space, fixed: tuple[str, ...] = ()
 ) -> tuple[list[kernels.Kernel], list[_Hyperprior]]:
-    """The kernel's factors, and the hyperpriors of all their length scales, in order."""
+    """The kernel's factors, and the hyperprior of each number that they learn, in order.
+
+    The first factor has the variance, unless that is `fixed`.
+    """
     ranges = np.flatnonzero(~space.is_category).tolist()
     categories = {
         column: one
@@ -162,13 +166,14 @@ def _factors(
         median = _RANGE_LENGTHSCALE.median * len(ranges) ** 0.5
         hyperpriors += [_RANGE_LENGTHSCALE._replace(median=median)] * len(ranges)
     if categories:
-        fixed = ("variance",) if ranges else fixed
-        lengthscale = np.ones(len(categories))
-        factors.append(kernels.Categorical(lengthscale, 1.0, fixed=fixed, columns=[*categories]))
+        lengthscale, held = np.ones(len(categories)), ("variance",) if ranges else fixed
+        factors.append(kernels.Categorical(lengthscale, 1.0, fixed=held, columns=[*categories]))
         hyperpriors += [
             _LEVEL_LENGTHSCALE if one.descriptors is None else _LEVEL_LENGTHSCALE_BESIDE_DESCRIPTORS
             for one in categories.values()
         ]
+    if not fixed:
+        hyperpriors.insert(len(ranges or categories), _VARIANCE)
     for column, category in categories.items():
         if category.descriptors is not None:
             factors.append(_Described(category, column))
@@ -176,51 +181,36 @@ def _factors(
     return factors, hyperpriors
 
 
-def _learn(space: Space, rows: ArrayRows, n_others: int) -> tuple[Prior, float]:
-    """The most probable prior for standardised values, and the log of its probability.
-
-    With `n_others` sources beside the real one, the rows end in their source.
-    """
+def _prior(space: Space, rows: ArrayRows, n_others: int) -> tuple[Prior, list[_Hyperprior]]:
+    """With the hyperprior of each entry of its vector. `n_others` counts the other sources."""
     data = rows.load()
     scaling = Scaling(data.X.new_zeros(data.X.shape[1]), data.X.new_ones(data.X.shape[1]))
-    context = Context(scaling, (data.X, data.y), learn=True)
     # One by one, as a product would bind them twice to share out a variance.
+    bound = partial(bind, context=Context(scaling, (data.X, data.y), learn=True))
     times = partial(Combined, multiply=True, rebuild=kernels.Product)
     plus = partial(Combined, multiply=False, rebuild=kernels.Sum)
 
-    def of_points(*fixed: str) -> Covariance:
-        return reduce(times, [bind(factor, context) for factor in _factors(space, fixed)[0]])
-
-    def by_source(role: Role, is_learned: bool = True) -> Covariance:
-        ones = np.ones(n_others)
-        return _BySource(Positive(ones, lambda: ones, role=role, free=is_learned), role == "shape")
-
-    factors, of_lengthscales = _factors(space)
-    covariance, of_sources = of_points(), []
+    factors, hyperpriors = _factors(space)
+    covariance = reduce(times, map(bound, factors))
     if n_others:
-        weights, variances = by_source("shape"), by_source("variance")
-        own = plus(times(of_points("variance"), variances), by_source("variance", False))
-        covariance, of_sources = plus(times(covariance, weights), own), [weights, variances]
+        own_factors, of_own = _factors(space, ("variance",))
+        own = reduce(times, [*map(bound, own_factors), _BySource(n_others, "variance")])
+        offsets = _BySource(n_others, "variance", is_learned=False)
+        covariance = plus(times(covariance, _BySource(n_others, "shape")), plus(own, offsets))
+        hyperpriors += [_WEIGHT] * n_others + of_own + [_OWN_VARIANCE] * n_others
     noise = Positive(None, lambda: _NOISE.median, role="noise", free=True)
     trend = Trend.of("constant", rows, ())
     prior = Prior(reduce(operator.mul, factors), covariance, noise, trend, scaling)
+    return prior, [*hyperpriors, _NOISE]
 
+
+def _learn(space: Space, rows: ArrayRows, n_others: int) -> tuple[Prior, float]:
+    """The most probable prior for standardised values, and the log of its probability."""
+    prior, hyperpriors = _prior(space, rows, n_others)
     vector = prior.vector(rows.count)
-    places = [vector.entries_of(one.parameters()) for one in of_sources]
-    known = {
-        entry: hyperprior
-        for entries, hyperprior in zip(places, (_WEIGHT, _OWN_VARIANCE), strict=False)
-        for entry in entries
-    }
-    in_order = cycle(of_lengthscales)
-    by_role = {"variance": _VARIANCE, "noise": _NOISE}
-    hyperpriors = [
-        known.get(entry) or by_role.get(role) or next(in_order)
-        for entry, role in enumerate(vector.roles)
-    ]
     medians, log_stds, lowest, highest = np.transpose(hyperpriors)
     centre, vector.lower, vector.upper = np.log([medians, lowest, highest])
-    evidence = ExactEvidence(prior, data)
+    evidence = ExactEvidence(prior, rows.load())
 
     def log_hyperprior() -> tuple[float, np.ndarray]:
         z = (vector.get() - centre) / log_stds
@@ -235,16 +225,14 @@ def _learn(space: Space, rows: ArrayRows, n_others: int) -> tuple[Prior, float]:
         vector.set(start)
         return evidence.value() + log_hyperprior()[0]
 
-    def learned_from(relation: tuple[float, float]) -> tuple[float, np.ndarray]:
-        first = centre.copy()
-        for entries, value in zip(places, relation, strict=False):
-            first[entries] = math.log(value)
-        starts = [np.where(vector.roles == "noise", math.log(one), first) for one in _FIRST_NOISES]
+    def learned_from(relation: dict[_Hyperprior, float]) -> tuple[float, np.ndarray]:
+        first = [relation.get(one, one.median) for one in hyperpriors[:-1]]
+        starts = np.log([[*first, noise] for noise in _FIRST_NOISES])
         vector.set(max(starts, key=score))
         trace = lbfgs(objective, vector, max_iter=_MOST_ITERATIONS, tolerance=_TOLERANCE)
         return trace.history[-1], vector.get()
 
-    ends = map(learned_from, _RELATED_OR_NOT if n_others else _RELATED_OR_NOT[:1])
+    ends = map(learned_from, [{}, _UNRELATED] if n_others else [{}])
     best, point = max(ends, key=lambda end: end[0])
     vector.set(point)
     for parameter in vector.parameters:
@@ -271,82 +259,6 @@ def _with_inducing(posterior: WeightPosterior, U: np.ndarray) -> WeightPosterior
     new = np.full(len(U), linear.basis.size)
     gram = np.insert(np.insert(sums.gram.numpy(), new, 0, axis=0), new, 0, axis=1)
     return WeightPosterior(replace(linear, basis=basis), sums._replace(gram=as_tensor(gram)))
-
-
-@dataclass(frozen=True)
-class Surrogate:
-    """A posterior that takes and gives arrays.
-
-    Attributes:
-        score: The log probability of the hyperparameters, scaled to all the rows.
-        space: None unless there are several sources.
-    """
-
-    posterior: DensePosterior | WeightPosterior
-    score: float
-    space: Space | None = None
-
-    @classmethod
-    def fit(
-        cls, space: Space, U: np.ndarray, y: np.ndarray, sources: np.ndarray | None = None
-    ) -> "Surrogate":
-        """To standardised values (n,) at points (n, d), from any sources (n,).
-
-        High values matter most.
-        """
-        n_others, kept = 0, None
-        if sources is not None:
-            U, kept = np.column_stack([U, sources]), space
-            n_others = int(max(sources.max(), space.n_fidelities - 1))
-        few = _best_and_random(y, _MOST_LEARNED_ROWS)
-        prior, score = _learn(space, ArrayRows(U[few], y[few]), n_others)
-        score *= len(y) / len(few)
-        rows = ArrayRows(U, y, noise_share=np.ones(len(y)))
-        if len(y) <= _MOST_EXACT_ROWS:
-            return cls(DensePosterior.condition(prior, rows.load()), score, kept)
-        points = as_tensor(np.unique(U[_best_and_random(y, _INDUCING_POINTS)], axis=0))
-        basis = NystromBasis.at(prior.covariance, points, torch.float64)
-        fitc = LinearModel(prior, basis, absorbs=True)
-        return cls(WeightPosterior(fitc, fitc.sums(rows, torch.float64)), score, kept)
-
-    @property
-    def noise(self) -> float:
-        return float(self.posterior.prior.noise())
-
-    def _inputs(self, U: np.ndarray, is_real: bool) -> np.ndarray:
-        if self.space is None:
-            return U
-        return np.column_stack([U, self.space.sources(U) * (not is_real)])
-
-    def moments(self, U: np.ndarray, is_real: bool = True) -> tuple[np.ndarray, np.ndarray]:
-        """The mean and std (q,) of the real function, or else of that at U's own fidelities."""
-        U = self._inputs(U, is_real)
-        mean, variance = np.empty((2, len(U)))
-        for part in spans(len(U), _NUMBERS_AT_ONCE // self.posterior.width):
-            moments = self.posterior.quick_marginals(U[part])
-            assert moments is not None
-            mean[part], variance[part] = moments
-        return mean, np.sqrt(np.maximum(variance, 1e-16))
-
-    @torch.no_grad()
-    def revisions(self, U: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The real function's mean (q,), and the std by which a run at U would move it."""
-        pairs = np.stack([self._inputs(U, True), self._inputs(U, False)], 1)
-        mean, covariance = map(on_host, self.posterior.joint(as_tensor(pairs)))
-        std = np.abs(covariance[:, 0, 1]) / np.sqrt(covariance[:, 1, 1].clip(0) + self.noise)
-        return mean[:, 0], std.clip(1e-8)
-
-    def believing(self, U: np.ndarray) -> "Surrogate":
-        """As if its mean had been seen at U (m, d), which changes only the variance."""
-        if not len(U):
-            return self
-        posterior, (mean, _) = self.posterior, self.moments(U, is_real=False)
-        U = self._inputs(U, is_real=False)
-        if isinstance(posterior, WeightPosterior):
-            # Or else the variance that the inducing points miss would stay.
-            posterior = _with_inducing(posterior, U)
-        rows = ArrayRows(U, mean, np.full(len(U), _BELIEVED_NOISE), noise_share=np.zeros(len(U)))
-        return replace(self, posterior=posterior.update(rows))
 
 
 def are_penalties(losses: np.ndarray) -> np.ndarray:
@@ -407,12 +319,27 @@ def _in_real_units(losses: np.ndarray, sources: np.ndarray) -> np.ndarray:
     return losses
 
 
-@dataclass(frozen=True)
-class Outcome:
-    """A surrogate of its gains."""
+def _conditioned(prior: Prior, U: np.ndarray, y: np.ndarray) -> DensePosterior | WeightPosterior:
+    """Exactly, or on many rows by FITC."""
+    rows = ArrayRows(U, y, noise_share=np.ones(len(y)))
+    if len(y) <= _MOST_EXACT_ROWS:
+        return DensePosterior.condition(prior, rows.load())
+    points = as_tensor(np.unique(U[_best_and_random(y, _INDUCING_POINTS)], axis=0))
+    basis = NystromBasis.at(prior.covariance, points, torch.float64)
+    fitc = LinearModel(prior, basis, absorbs=True)
+    return WeightPosterior(fitc, fitc.sums(rows, torch.float64))
 
-    surrogate: Surrogate
+
+@dataclass(frozen=True)
+class Surrogate:
+    """The posterior of one outcome's gains. It takes and gives arrays.
+
+    `space` is None unless there are several sources.
+    """
+
+    posterior: DensePosterior | WeightPosterior
     scale: Scale
+    space: Space | None
 
     @classmethod
     def fit(
@@ -422,28 +349,70 @@ class Outcome:
         losses: np.ndarray,
         sources: np.ndarray | None = None,
         *,
-        may_warp: bool,
-    ) -> "Outcome":
-        """To the losses (n,) that are not NaN, on whichever scale makes them most probable."""
-        is_known = ~np.isnan(losses)
+        may_warp: bool = False,
+    ) -> "Surrogate":
+        """To the losses (n,) at U (n, d) that are not NaN, on the scale that is most probable."""
+        is_known, n_others = ~np.isnan(losses), 0
         U, losses = U[is_known], losses[is_known]
         if sources is not None:
             sources = sources[is_known]
-            losses = _in_real_units(losses, sources)
-        scales = [Scale.of(losses, origin) for origin in (_origins(losses) if may_warp else [None])]
-        fits = [cls(Surrogate.fit(space, U, one.gains(losses), sources), one) for one in scales]
-        return max(fits, key=lambda fit: fit.surrogate.score + fit.scale.log_jacobian(losses))
+            U, losses = np.column_stack([U, sources]), _in_real_units(losses, sources)
+            n_others = int(max(sources.max(), space.n_fidelities - 1))
 
-    def believing(self, U: np.ndarray) -> "Outcome":
-        return replace(self, surrogate=self.surrogate.believing(U))
+        def learned(origin: float | None) -> tuple[float, Scale, Prior]:
+            scale = Scale.of(losses, origin)
+            y = scale.gains(losses)
+            few = _best_and_random(y, _MOST_LEARNED_ROWS)
+            prior, score = _learn(space, ArrayRows(U[few], y[few]), n_others)
+            return score * (len(y) / len(few)) + scale.log_jacobian(losses), scale, prior
 
-    def predicted(self, U: np.ndarray) -> np.ndarray:
-        """The median loss (q,)."""
-        return self.scale.losses(self.surrogate.moments(U)[0])
+        fits = map(learned, _origins(losses) if may_warp else [None])
+        _, scale, prior = max(fits, key=lambda fit: fit[0])
+        posterior = _conditioned(prior, U, scale.gains(losses))
+        return cls(posterior, scale, None if sources is None else space)
 
-    def moments(self, U: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    @property
+    def noise(self) -> float:
+        return float(self.posterior.prior.noise())
+
+    def _inputs(self, U: np.ndarray, is_real: bool) -> np.ndarray:
+        if self.space is None:
+            return U
+        return np.column_stack([U, self.space.sources(U) * (not is_real)])
+
+    def moments(self, U: np.ndarray, is_real: bool = True) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and std (q,) of the real gain, or else of that at U's own fidelities."""
+        U = self._inputs(U, is_real)
+        mean, variance = np.empty((2, len(U)))
+        for part in spans(len(U), _NUMBERS_AT_ONCE // self.posterior.width):
+            moments = self.posterior.quick_marginals(U[part])
+            assert moments is not None
+            mean[part], variance[part] = moments
+        return mean, np.sqrt(np.maximum(variance, 1e-16))
+
+    @torch.no_grad()
+    def revisions(self, U: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The real function's mean (q,), and the std by which a run at U would move it."""
+        pairs = np.stack([self._inputs(U, True), self._inputs(U, False)], 1)
+        mean, covariance = map(on_host, self.posterior.joint(as_tensor(pairs)))
+        std = np.abs(covariance[:, 0, 1]) / np.sqrt(covariance[:, 1, 1].clip(0) + self.noise)
+        return mean[:, 0], std.clip(1e-8)
+
+    def believing(self, U: np.ndarray) -> "Surrogate":
+        """As if its mean had been seen at U (m, d), which changes only the variance."""
+        if not len(U):
+            return self
+        posterior, (mean, _) = self.posterior, self.moments(U, is_real=False)
+        U = self._inputs(U, is_real=False)
+        if isinstance(posterior, WeightPosterior):
+            # Or else the variance that the inducing points miss would stay.
+            posterior = _with_inducing(posterior, U)
+        rows = ArrayRows(U, mean, np.full(len(U), _BELIEVED_NOISE), noise_share=np.zeros(len(U)))
+        return replace(self, posterior=posterior.update(rows))
+
+    def loss_moments(self, U: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The mean and std (q,) of the loss, at U's own fidelities."""
-        (mean, std), scale = self.surrogate.moments(U, is_real=False), self.scale
+        (mean, std), scale = self.moments(U, is_real=False), self.scale
         median, std = scale.losses(mean), std * scale.unit
         if scale.origin is None:
             return median, std
