@@ -3,8 +3,6 @@
 Each raises an `AssertionError` that names the fault, and needs no test framework.
 """
 
-from __future__ import annotations
-
 import pickle
 import warnings
 from pathlib import Path
@@ -169,9 +167,8 @@ def check_likelihood(likelihood: Likelihood, latent: ArrayLike = (-1.0, 0.0, 1.5
 
     X = np.linspace(0, 1, 200)[:, None]
     f = values.min() + np.ptp(values) * np.sin(3 * X[:, 0]) ** 2
-    y = complete._predictive(f, 0 * f, 0.2 * complete._has_noise, 1.0).observe(f[:, None], rng)[
-        :, 0
-    ]
+    given_f = complete._predictive(f, 0 * f, 0.2 * complete._has_noise, 1.0)
+    y = given_f.observe(f[:, None], rng)[:, 0]
     with warnings.catch_warnings(action="ignore"):
         gp = GPRegressor(RBF(), likelihood=likelihood).fit(X, y)
     mean, std = gp.predict(X, return_std=True, latent=True)

@@ -24,7 +24,7 @@ from torch import Tensor
 from scalegp._bases.basis import Basis, Share
 from scalegp._numerics.randomness import METHODS, Independent
 from scalegp._runtime.memory import chunk_rows, require_matrix, spans
-from scalegp.kernels._covariance import Covariance, Factor, Finite, InputMap, Spectral
+from scalegp.kernels._covariance import Covariance, Factor, Finite, InputMap, Spectral, Term
 from scalegp.kernels._profiles import Family
 
 _FREQUENCIES = 1024
@@ -120,22 +120,19 @@ class FourierDraw:
                 f"{2 * len(spectrum)}, not {n_features}."
             )
         rng = np.random.default_rng(seed)
-        # Each factor of each term, with its frequencies before any length scale.
+        # Each term, with its factors' frequencies before any length scale.
         self._terms = [
-            [(factor, factor.draw(source(count, len(factor.inputs), rng))) for factor in term]
+            (Term(tuple(term)), [one.draw(source(count, len(one.inputs), rng)) for one in term])
             for term, count in zip(spectrum, _shares(spectrum, n_pairs), strict=True)
         ]
 
     def basis(self) -> FourierBasis:
         """The features at the kernel's current parameters."""
-        frequencies = []
-        amplitudes = []
-        for term in self._terms:
-            summed = torch.stack([kernel.frequencies(draws) for kernel, draws in term]).sum(0)
-            variance = torch.stack([kernel.variance() for kernel, _ in term]).prod()
-            n_pairs = len(summed)
-            frequencies.append(summed)
-            amplitudes.append((variance / n_pairs).sqrt().expand(n_pairs))
+        frequencies, amplitudes = [], []
+        for term, draws in self._terms:
+            each = [one.frequencies(own) for one, own in zip(term.stationary, draws, strict=True)]
+            frequencies.append(torch.stack(each).sum(0))
+            amplitudes.append((term.variance() / len(each[0])).sqrt().expand(len(each[0])))
         return FourierBasis(torch.cat(frequencies), torch.cat(amplitudes))
 
 
@@ -191,7 +188,7 @@ class _MappedWaves(NamedTuple):
         return self.basis.features(torch.cat([one(X) if one else X for one in self.maps], 1))
 
 
-def _waves(factors: list[Spectral], rng: np.random.Generator) -> Finite:
+def _waves(factors: tuple[Spectral, ...], rng: np.random.Generator) -> Finite:
     """Fourier features of a product of kernels, with far more than their share of fine ones.
 
     Between dense rows, only the spectrum's thin tail is left uncertain, and a plain draw would miss
@@ -210,10 +207,9 @@ def _waves(factors: list[Spectral], rng: np.random.Generator) -> Finite:
 
     by_map: dict[InputMap | None, Tensor] = {}
     for factor, draw in zip(factors, draws, strict=True):
-        by_map[factor.input_map] = factor.frequencies(draw[chosen]) + by_map.get(
-            factor.input_map, 0
-        )
-    variance = torch.stack([factor.variance() for factor in factors]).prod()
+        earlier = by_map.get(factor.input_map, 0)
+        by_map[factor.input_map] = factor.frequencies(draw[chosen]) + earlier
+    variance = Term(factors).variance()
     stratum_shares = variance.new_tensor(np.diff(edges) / pool_size)
     basis = FourierBasis(torch.cat([*by_map.values()], 1), (variance * stratum_shares).sqrt())
     return _MappedWaves([*by_map], basis)
@@ -222,17 +218,6 @@ def _waves(factors: list[Spectral], rng: np.random.Generator) -> Finite:
 def outer_by_row(first: Tensor, second: Tensor) -> Tensor:
     """Row by row: (n, a) and (n, b) give (n, a * b)."""
     return (first[:, :, None] * second[:, None]).flatten(1)
-
-
-class _Term(NamedTuple):
-    """The feature maps of a term's factors, and weights (their sizes' product, n_samples)."""
-
-    maps: list[Finite]
-    weights: Tensor
-
-    def values(self, X: Tensor) -> Tensor:
-        features = reduce(outer_by_row, [feature_map.features(X) for feature_map in self.maps])
-        return features @ self.weights
 
 
 class PriorPaths:
@@ -249,29 +234,31 @@ class PriorPaths:
                 "this one lacks. Use sample_y for joint draws at given points."
             )
         self._n_samples = n_samples
-        self._terms: list[_Term] = []
+        # For each term, its factors' maps, and weights (the product of their sizes, n_samples).
+        self._terms: list[tuple[list[Finite], Tensor]] = []
         for term in terms:
             maps: list[Finite] = list(term.finite)
             if term.stationary:
-                maps.append(_waves(list(term.stationary), rng))
+                maps.append(_waves(term.stationary, rng))
             size = int(np.prod([feature_map.size for feature_map in maps]))
             remedy = "Ask for fewer, or use sample_y."
             require_matrix(size, max(n_samples, 256), copies=3, what="The paths", remedy=remedy)
-            self._terms.append(_Term(maps, normal_like(X, (size, n_samples), rng)))
-        self.width = max(len(term.weights) for term in self._terms)
+            self._terms.append((maps, normal_like(X, (size, n_samples), rng)))
+        self.width = max(len(weights) for _, weights in self._terms)
 
     def __call__(self, X: Tensor) -> Tensor:
         """Values (n, n_samples) at standardised inputs (n, d)."""
         return torch.cat([self._values(X[part]) for part in spans(len(X), chunk_rows(self.width))])
 
     def _values(self, X: Tensor) -> Tensor:
-        return reduce(torch.add, [term.values(X) for term in self._terms])
+        terms = (
+            reduce(outer_by_row, [one.features(X) for one in maps]) @ v for maps, v in self._terms
+        )
+        return reduce(torch.add, terms)
 
     def observed(self, X: Tensor, noise: Tensor, rng: np.random.Generator) -> Tensor:
         """Values (n, n_samples) at X (n, d), with noise of these variances (n,)."""
         remedy = "Ask for fewer at a time."
         require_matrix(len(X), self._n_samples, copies=4, what="The paths", remedy=remedy)
         values = self(X)
-        return values.addcmul_(
-            noise.sqrt()[:, None], normal_like(X, (len(X), self._n_samples), rng)
-        )
+        return values.addcmul_(noise.sqrt()[:, None], normal_like(X, values.shape, rng))

@@ -56,7 +56,7 @@ def _means(points: np.ndarray, labels: np.ndarray, centres: np.ndarray) -> np.nd
     return np.divide(totals, sizes, out=centres.copy(), where=sizes > 0)
 
 
-def cluster_labels(points: np.ndarray, count: int, seed: int) -> np.ndarray:
+def _cluster_labels(points: np.ndarray, count: int, seed: int) -> np.ndarray:
     """Labels (n,) below `count` for points (n, d) in random order. Some labels may go unused.
 
     Lloyd's (1982) steps, from a k-means++ start (Arthur and Vassilvitskii, 2007). scikit-learn's
@@ -68,8 +68,7 @@ def cluster_labels(points: np.ndarray, count: int, seed: int) -> np.ndarray:
         centres, _ = kmeans_plusplus(start_rows, count, random_state=seed, n_local_trials=2)
         # Expanded squares lose their digits far from the origin.
         origin = points.mean(0)
-        points = points - origin
-        centres = centres - origin
+        points, centres = points - origin, centres - origin
         least_move = _SETTLED * points.var(0).mean()
         for _ in range(_MOST_STEPS):
             previous = centres
@@ -115,13 +114,9 @@ def _stratified(candidates: _Candidates, count: int) -> Tensor:
 
 def _kmeans(candidates: _Candidates, count: int) -> Tensor:
     """The mean inputs of clusters that are found in the kernel's coordinates."""
-    labels = cluster_labels(candidates.coordinates, count, candidates.seed)
-    _, consecutive = np.unique(labels, return_inverse=True)  # without the empty clusters
-    clusters = torch.from_numpy(consecutive)
-    sizes = clusters.bincount()
-    X = candidates.X.cpu()
-    totals = X.new_zeros(len(sizes), X.shape[1]).index_add_(0, clusters, X)
-    return totals / sizes[:, None]
+    labels = _cluster_labels(candidates.coordinates, count, candidates.seed)
+    X = on_host(candidates.X)
+    return as_tensor(_means(X, labels, X[:count])[np.unique(labels)])
 
 
 def _mixed(candidates: _Candidates, count: int) -> Tensor:
@@ -168,24 +163,34 @@ def _leverage(candidates: _Candidates, count: int) -> Tensor:
     return candidates.X[rng.choice(len(scores), count, replace=False, p=scores / scores.sum())]
 
 
-def _greedy(candidates: _Candidates, count: int) -> Tensor:
-    """The pivots of a Cholesky factorisation: each time, the row with the largest t(x)."""
-    X = candidates.X
-    remedy = 'Ask for fewer, or use "kmeans".'
-    require_matrix(count, len(X), copies=1, what="Greedy selection", remedy=remedy)
-    residual_variance = candidates.covariance.diagonal(X).clone()
-    negligible = 1e-12 * float(residual_variance.max())
-    factor = X.new_empty(count, len(X))
+def pivoted_cholesky(
+    variances: Tensor, column: Callable[[int], Tensor], count: int, negligible: float
+) -> tuple[list[int], Tensor, Tensor]:
+    """At most `count` of n rows, each the one with the largest t(x) given those before it.
+
+    It stops once t is a `negligible` share of the largest of the `variances` (n,). `column` gives
+    a row's covariances (n,). With the M rows come the factor (M, n), and t (n,).
+    """
+    left, least = variances.clone(), negligible * float(variances.abs().max())
+    factor = variances.new_empty(count, len(variances))
     chosen: list[int] = []
     for step in range(count):
-        pivot = int(residual_variance.argmax())
-        if chosen and residual_variance[pivot] <= negligible:
+        pivot = int(left.argmax())
+        if chosen and not left[pivot] > least:
             break
-        explained = factor[:step, pivot] @ factor[:step]
-        column = candidates.covariance.matrix(X[pivot, None], X)[0] - explained
-        factor[step] = column / residual_variance[pivot].sqrt()
-        residual_variance -= factor[step].square()
+        factor[step] = (column(pivot) - factor[:step, pivot] @ factor[:step]) / left[pivot].sqrt()
+        left -= factor[step].square()
         chosen.append(pivot)
+    return chosen, factor[: len(chosen)], left
+
+
+def _greedy(candidates: _Candidates, count: int) -> Tensor:
+    X, covariance = candidates.X, candidates.covariance
+    remedy = 'Ask for fewer, or use "kmeans".'
+    require_matrix(count, len(X), copies=1, what="Greedy selection", remedy=remedy)
+    chosen, _, _ = pivoted_cholesky(
+        covariance.diagonal(X), lambda row: covariance.matrix(X[row, None], X)[0], count, 1e-12
+    )
     return X[chosen]
 
 
@@ -263,14 +268,8 @@ def choose_landmarks(
     if all_are_wanted or len(distinct) == 1:
         sampled_every_row = len(sample.X) == rows.count
         return sample.X[distinct].cpu(), sampled_every_row
-    candidates = _Candidates(
-        X=sample.X[distinct],
-        y=sample.y.cpu().numpy()[distinct],
-        coordinates=coordinates[distinct],
-        covariance=covariance,
-        scaling=scaling,
-        seed=seed,
-    )
+    X, y = sample.X[distinct], on_host(sample.y)[distinct]
+    candidates = _Candidates(X, y, coordinates[distinct], covariance, scaling, seed)
     return _METHODS[method](candidates, count).cpu(), False
 
 

@@ -84,10 +84,8 @@ class Space:
 
         # What maps to 0 and 1. Steps reach half a step further, so that all get equal shares.
         first = self._low - self._spacings / 2
-        is_stepped = self._spacings > 0
-        last = np.where(
-            is_stepped, first + self.counts.clip(max=1e300) * self._spacings, self._high
-        )
+        length = np.where(self.is_continuous, 0, self.counts) * self._spacings
+        last = np.where(length > 0, first + length, self._high)
         first = np.where(self._is_log, np.maximum(first, self._low / 2), first)
         self._origin, end = np.where(self.is_category, [[0], [1]], self._warped([first, last]))
         self._extent = end - self._origin

@@ -9,8 +9,6 @@ u and v are x and z in length scales. With the log-odds t_j of w_j, and `q_j = s
 The gaps are made a few rows at a time, and again for a gradient, so no column keeps a matrix.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
@@ -26,8 +24,13 @@ from scalegp._numerics.parameters import BoundReached, as_tensor
 from scalegp._numerics.randomness import Independent
 from scalegp._runtime.memory import chunk_rows, spans
 from scalegp.kernels._covariance import Context, Covariance, Direction, Pullback, Term
-from scalegp.kernels._kernel import Kernel
-from scalegp.kernels._leaf import Bounded, Bounds, Columns, Leaf, Names, Range
+from scalegp.kernels._leaf import (
+    Bounded,
+    ColumnFactor,
+    Leaf,
+    OnColumns,
+    Range,
+)
 from scalegp.kernels._profiles import AnovaProfile, exp_neg
 
 # Chunks so many times smaller than usual stay in the cache through their several passes.
@@ -35,7 +38,7 @@ _FOR_CACHE = 8
 
 
 @dataclass(eq=False, repr=False)
-class Anova(Kernel):
+class Anova(OnColumns):
     """`variance * prod_j (1 - weight_j + weight_j exp(-|x_j - z_j| / lengthscale_j))`.
 
     A sum of rough effects of single columns, of their pairs, and so on. It suits the tables on
@@ -53,9 +56,6 @@ class Anova(Kernel):
     variance: float | None = None
     _: KW_ONLY
     ranks: Any = None
-    fixed: Names = ()
-    columns: Columns = None
-    bounds: Bounds = None
 
     def _bind(self, context: Context) -> Covariance:
         return _AnovaCovariance(self, context)
@@ -125,13 +125,9 @@ class _AnovaCovariance(Leaf):
 
     def __init__(self, kernel: Anova, context: Context) -> None:
         super().__init__(kernel, context, ("lengthscale", "weight", "variance"))
-        if self.on_globe:
-            raise ValueError(
-                "With geographic=True, Anova cannot use longitude and latitude. Restrict it to "
-                "other inputs with columns=, and multiply it by a Matern on those two."
-            )
-        shared = kernel.lengthscale is not None and np.size(kernel.lengthscale) == 1
-        typical = math.e * (self.scale.log().mean().exp() if shared else self.scale).numpy()
+        self.refuse_globe()
+        scale = self.scale if self.lengthscale_shape() else self.scale.log().mean().exp()
+        typical = math.e * scale.numpy()
         self.lengthscale = self.number(
             "lengthscale", "lengthscale", context, lambda: typical, per_column=True
         )
@@ -211,18 +207,9 @@ class _AnovaCovariance(Leaf):
         return numbers | {"weight": weights if weights.ndim else float(weights)}
 
 
-@dataclass(eq=False)
-class _OneColumn:
-    """The factor of one of the columns. The first carries the variance."""
-
-    whole: _AnovaCovariance
-    place: int
-    is_constant = False
-    isotropic = False
-
+class _OneColumn(ColumnFactor):
     def __post_init__(self) -> None:
-        self._column = slice(self.place, self.place + 1)
-        self.inputs = self.whole.inputs[self._column]
+        super().__post_init__()
         self.input_map = self.whole.input_map
 
     def _selected(self, A: Array) -> Array:
@@ -235,10 +222,6 @@ class _OneColumn:
     def profile(self) -> AnovaProfile:
         return AnovaProfile(float(self.alpha().detach()))
 
-    def variance(self) -> Tensor:
-        variance = self.whole.variance()
-        return torch.ones_like(variance) if self.place else variance
-
     def alpha(self) -> Tensor:
         return self.whole.log_odds()[self.place].sigmoid()
 
@@ -249,13 +232,12 @@ class _OneColumn:
     def coordinates(self, A: Tensor) -> Tensor:
         return self._selected(A) * self.whole.lost_correlations()[self._column].to(A)
 
-    def directions(self) -> list[Direction]:
-        lengthscale = self.whole.lengthscale
-        logarithm = lengthscale.value.expand(len(self.whole.inputs))[self.place]
-        return [Direction(-logarithm, [(0, 0)])] if lengthscale.free else []
+    def _log_lengthscale(self) -> Tensor:
+        return self.whole.lengthscale.value.expand(len(self.whole.inputs))[self.place]
 
-    def tangents(self, A: Tensor) -> Tensor:
-        return A[..., :0]
+    def directions(self) -> list[Direction]:
+        is_free = self.whole.lengthscale.free
+        return [Direction(-self._log_lengthscale(), [(0, 0)])] if is_free else []
 
     def draw(self, source: Independent) -> Tensor:
         """Cauchy's distribution with the weight as its chance, and otherwise the frequency 0."""
@@ -263,5 +245,4 @@ class _OneColumn:
         return as_tensor(np.where(shares < 1, np.tan(math.pi * (shares - 0.5)), 0.0))
 
     def frequencies(self, draws: Tensor) -> Tensor:
-        is_own = torch.from_numpy(np.arange(len(self.whole.inputs)) == self.place)
-        return self.whole.widen(draws * (is_own * self.whole.scale / self.whole.lengthscale()))
+        return super().frequencies(draws / self._log_lengthscale().exp())

@@ -3,11 +3,9 @@
 k(x, z) = variance * prod_j exp(-[x_j != z_j] / lengthscale_j)
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -19,9 +17,13 @@ from scalegp._numerics.parameters import as_tensor
 from scalegp._numerics.randomness import Independent
 from scalegp._table.columns import Column, as_frame, labels_of
 from scalegp._table.scaling import Scaling
-from scalegp.kernels._covariance import Context, Covariance, Direction, Pullback, Term
-from scalegp.kernels._kernel import Kernel
-from scalegp.kernels._leaf import Bounds, Columns, Leaf, Names, resolve_columns
+from scalegp.kernels._covariance import Context, Covariance, Pullback, Term
+from scalegp.kernels._leaf import (
+    ColumnFactor,
+    Leaf,
+    OnColumns,
+    resolve_columns,
+)
 from scalegp.kernels._profiles import LabelProfile
 
 # Turns for each step of a label. Being irrational, they scatter the labels evenly over a torus.
@@ -31,7 +33,7 @@ _FARTHEST = 10.0
 
 
 @dataclass(eq=False, repr=False)
-class Categorical(Kernel):
+class Categorical(OnColumns):
     """`variance` within a level, times `exp(-1 / lengthscale)` for each column that differs.
 
     Added to another kernel, it gives each level an effect of its own. Multiplied by one, it gives
@@ -48,10 +50,6 @@ class Categorical(Kernel):
 
     lengthscale: ArrayLike | None = None
     variance: float | None = None
-    _: KW_ONLY
-    fixed: Names = ()
-    columns: Columns = None
-    bounds: Bounds = None
 
     def __call__(self, A: ArrayLike, B: ArrayLike | None = None) -> np.ndarray:
         """The matrix (n, m) between the rows of A and B, which may hold any labels."""
@@ -80,12 +78,10 @@ class CategoricalCovariance(Leaf):
 
     def __init__(self, kernel: Categorical, context: Context) -> None:
         super().__init__(kernel, context, ("lengthscale", "variance"))
-        if self.on_globe:
-            raise ValueError("Longitude and latitude are no labels. Give Categorical its columns=.")
+        self.refuse_globe()
         if context.sample is not None:
             self._require_whole_numbers(context.sample[0])
-        shared = kernel.lengthscale is not None and np.size(kernel.lengthscale) == 1
-        typical = np.ones(() if shared else len(self.inputs))
+        typical = np.ones(self.lengthscale_shape())
         self._lengthscale = self.number(
             "lengthscale", "shape", context, lambda: typical, per_column=True
         )
@@ -150,32 +146,16 @@ class CategoricalCovariance(Leaf):
         return [Term(stationary=self._factors)]
 
 
-@dataclass(eq=False)
-class _OneColumn:
-    """The factor of one of the columns. The first carries the variance."""
-
-    whole: CategoricalCovariance
-    place: int
-    is_constant = False
-    isotropic = False
-    input_map = None
-
-    def __post_init__(self) -> None:
-        self.inputs = self.whole.inputs[self.place : self.place + 1]
-
+class _OneColumn(ColumnFactor):
     @property
     def profile(self) -> LabelProfile:
         return LabelProfile(float(self.alpha().detach()))
-
-    def variance(self) -> Tensor:
-        variance = self.whole.variance()
-        return torch.ones_like(variance) if self.place else variance
 
     def alpha(self) -> Tensor:
         return self.whole.rates()[self.place]
 
     def embed(self, A: Array) -> Array:
-        return self.whole.embed(A)[..., self.place : self.place + 1]
+        return self.whole.embed(A)[..., self._column]
 
     def coordinates(self, A: Tensor) -> Tensor:
         """Any two labels lie about as far apart as their correlation implies."""
@@ -183,18 +163,8 @@ class _OneColumn:
         radius = min(self.profile.alpha, _FARTHEST) / 2
         return radius * torch.cat([angles.cos(), angles.sin()], -1)
 
-    def directions(self) -> list[Direction]:
-        return []
-
-    def tangents(self, A: Tensor) -> Tensor:
-        return A[..., :0]
-
     def draw(self, source: Independent) -> Tensor:
         """The frequency 0 for what the levels share, and any other for what they do not."""
         shared = math.exp(-self.profile.alpha)
         shares = (source.uniform() - shared) / max(1 - shared, 1e-12)
         return as_tensor(np.where(shares < 0, 0.0, math.pi * (2 * shares - 1)))
-
-    def frequencies(self, draws: Tensor) -> Tensor:
-        is_own = torch.from_numpy(np.arange(len(self.whole.inputs)) == self.place)
-        return self.whole.widen(draws * self.whole.scale * is_own)

@@ -5,9 +5,7 @@ cluster, and no others. Unlike any kernel of the distance alone, it is flat with
 other terms see the moved points too, or the jitter within clusters would flatten their slopes.
 """
 
-from __future__ import annotations
-
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -20,15 +18,14 @@ from scalegp._numerics.linalg import Array
 from scalegp._numerics.parameters import as_tensor
 from scalegp._numerics.tracing import Tree
 from scalegp.kernels._covariance import Context, Covariance, InputMap
-from scalegp.kernels._kernel import Kernel
-from scalegp.kernels._leaf import Bounds, Columns, Names
+from scalegp.kernels._leaf import OnColumns
 from scalegp.kernels._stationary import RBF, GaussianCovariance
 
 _LENGTHSCALES_A_RADIUS = 10.0
 
 
 @dataclass(eq=False, repr=False)
-class Clusters(Kernel):
+class Clusters(OnColumns):
     """`variance` between points of one cluster, and 0 between others.
 
     A point belongs to the nearest centre within `radius`, and is otherwise a cluster of its own.
@@ -44,10 +41,6 @@ class Clusters(Kernel):
     centres: ArrayLike
     radius: ArrayLike
     variance: float | None = None
-    _: KW_ONLY
-    fixed: Names = ()
-    columns: Columns = None
-    bounds: Bounds = None
 
     def _bind(self, context: Context) -> Covariance:
         return _ClusterCovariance(self, context)
@@ -93,7 +86,7 @@ class _ClusterCovariance(GaussianCovariance):
                 f"of the centres' shape, {centres.shape}."
             )
         radii = np.broadcast_to(radius, centres.shape)
-        fixed = [kernel.fixed] if isinstance(kernel.fixed, str) else kernel.fixed
+        fixed = [kernel.fixed] if isinstance(kernel.fixed, str) else kernel.fixed or ()
         short = radii.min(0) / _LENGTHSCALES_A_RADIUS
         settings: dict[str, Any] = {"columns": kernel.columns, "bounds": kernel.bounds}
         super().__init__(
@@ -107,5 +100,5 @@ class _ClusterCovariance(GaussianCovariance):
             self.inputs, standardised, torch.tensor(radii)[:, self.owners] / self.scale.cpu()
         )
 
-    def describe(self) -> Clusters:
+    def describe(self) -> "Clusters":
         return Clusters(**self._described.get_params() | {"variance": self.numbers()["variance"]})

@@ -50,55 +50,63 @@ class Direction(NamedTuple):
     pairs: list[tuple[int, int]]
 
 
-class Factor(Protocol):
+class Factor(ABC):
     """A single kernel, which is `variance()` times its `profile` between `embed`ded points.
 
     Attributes:
-        is_constant: Whether that is the variance itself, whatever the points.
-    """
-
-    is_constant: bool
-
-    @property
-    def profile(self) -> Profile: ...
-
-    def variance(self) -> Tensor:
-        """A scalar, in internal units."""
-
-    def alpha(self) -> Tensor | None:
-        """The profile's shape parameter, if it has one."""
-
-    def embed(self, A: Tensor) -> Tensor:
-        """Coordinates (..., n, k) of standardised inputs (..., n, d)."""
-
-    def coordinates(self, A: Tensor) -> Tensor:
-        """Coordinates in which near points are the strongly correlated ones."""
-
-    def directions(self) -> list[Direction]:
-        """The ways in which the free parameters move the coordinates."""
-
-    def tangents(self, A: Tensor) -> Tensor:
-        """The further columns (n, t) that `directions` refer to."""
-
-
-class Spectral(Factor, Protocol):
-    """A stationary factor, `variance * E[cos(w'(x - z))]` with `w = frequencies(draw(...))`.
-
-    Attributes:
         inputs: The internal columns that it reads.
-        isotropic: Whether the distribution of a draw is the same in every direction.
-        input_map: Any map of the inputs, after which alone it is stationary.
+        input_map: Any map through which it reads them, such as their ranks.
+        is_constant: Whether it is the variance itself, whatever the points.
     """
 
     inputs: Tensor
-    isotropic: bool
+    input_map: InputMap | None = None
+    is_constant = False
 
     @property
-    def input_map(self) -> InputMap | None: ...
+    def profile(self) -> Profile:
+        """Only a kernel that has `terms` needs one."""
+        raise NotImplementedError
 
+    @abstractmethod
+    def variance(self) -> Tensor:
+        """A scalar, in internal units."""
+
+    @abstractmethod
+    def embed(self, A: Array) -> Array:
+        """Coordinates (..., n, k) of standardised inputs (..., n, d)."""
+
+    @abstractmethod
+    def coordinates(self, A: Tensor) -> Tensor:
+        """Coordinates in which near points are the strongly correlated ones."""
+
+    def alpha(self) -> Tensor | None:
+        """The profile's shape parameter, if it has one."""
+        return None
+
+    def directions(self) -> list[Direction]:
+        """The ways in which the free parameters move the coordinates."""
+        return []
+
+    def tangents(self, A: Tensor) -> Tensor:
+        """The further columns (n, t) that `directions` refer to."""
+        return A[..., :0]
+
+
+class Spectral(Factor):
+    """`variance * E[cos(w'(x - z))]` with `w = frequencies(draw(...))`, after any `input_map`.
+
+    Attributes:
+        isotropic: Whether the distribution of a draw is the same in every direction.
+    """
+
+    isotropic = False
+
+    @abstractmethod
     def draw(self, source: Independent) -> Tensor:
         """Draws (count, len(inputs)) from the spectral density at unit length scale."""
 
+    @abstractmethod
     def frequencies(self, draws: Tensor) -> Tensor:
         """Angular frequencies (count, d) for standardised inputs, differentiable in the scales."""
 
@@ -113,16 +121,15 @@ class Finite(Protocol):
         """(n, size) at standardised inputs (n, d)."""
 
 
-class FiniteFactor(Factor, Finite, Protocol):
-    """A factor that is the dot product of its features, such as a linear kernel."""
-
-
 @dataclass(frozen=True)
 class Term:
-    """A product of factors. A factor may stand in several terms, as c does in `(a + b) * c`."""
+    """A product of factors. A factor may stand in several terms, as c does in `(a + b) * c`.
+
+    The `finite` ones, such as a linear kernel, are each a `Factor` that is also `Finite`.
+    """
 
     stationary: tuple[Spectral, ...] = ()
-    finite: tuple[FiniteFactor, ...] = ()
+    finite: tuple[Any, ...] = ()
 
     @property
     def factors(self) -> tuple[Factor, ...]:
@@ -304,8 +311,7 @@ class Combined(Covariance):
         return torch.cat([self.first.coordinates(A), self.second.coordinates(A)], -1)
 
     def terms(self) -> list[Term] | None:
-        first = self.first.terms()
-        second = self.second.terms()
+        first, second = self.first.terms(), self.second.terms()
         if first is None or second is None:
             return None
         if self.multiply:

@@ -1,7 +1,5 @@
 """Kernels of dot products, of the user's uncentred inputs or of features. They have no spectrum."""
 
-from __future__ import annotations
-
 import copy
 import math
 from collections import Counter
@@ -14,13 +12,14 @@ import pandas as pd
 import torch
 from scipy import sparse
 from torch import Tensor
+from torch.nn.functional import pad
 
-from scalegp._numerics.parameters import Positive, as_tensor
+from scalegp._numerics.parameters import as_tensor
 from scalegp._runtime.arguments import check_count, check_flag
 from scalegp._table.scaling import Scaling
 from scalegp.kernels._covariance import Context, Covariance, Term
 from scalegp.kernels._kernel import Kernel
-from scalegp.kernels._leaf import Bounds, Columns, Leaf, Names
+from scalegp.kernels._leaf import Leaf, OnColumns
 from scalegp.kernels._profiles import PowerProfile, Profile
 
 # The arc-cosine kernel's J(0) / pi, by order.
@@ -32,7 +31,7 @@ _TYPICAL_ROWS = 200
 
 
 @dataclass(eq=False, repr=False)
-class Linear(Kernel):
+class Linear(OnColumns):
     """`variance * x'z`: planes through the origin, whose slopes have that variance.
 
     With `standardize`, x is each column less its training mean, over its standard deviation, so
@@ -42,16 +41,13 @@ class Linear(Kernel):
     variance: float | None = None
     _: KW_ONLY
     standardize: bool = False
-    fixed: Names = ()
-    columns: Columns = None
-    bounds: Bounds = None
 
     def _bind(self, context: Context) -> Covariance:
-        return _DotCovariance(self, context, PowerProfile(1, has_offset=False), ("variance",))
+        return _PowerCovariance(self, context, ("variance",), ())
 
 
 @dataclass(eq=False, repr=False)
-class Polynomial(Kernel):
+class Polynomial(OnColumns):
     """`variance * (x'z + offset)^degree`.
 
     `degree` is never learned, and an `offset` of 0 stays 0. The other arguments are as for `RBF`.
@@ -60,71 +56,68 @@ class Polynomial(Kernel):
     degree: int = 2
     offset: float | None = None
     variance: float | None = None
-    _: KW_ONLY
-    fixed: Names = ()
-    columns: Columns = None
-    bounds: Bounds = None
 
     def _bind(self, context: Context) -> Covariance:
         if not isinstance(self.degree, Integral) or self.degree < 1:
             raise ValueError(f"Polynomial's degree must be 1, 2, 3, ..., not {self.degree!r}.")
-        profile = PowerProfile(int(self.degree), has_offset=self.offset != 0)
-        if not profile.has_offset:
-            return _DotCovariance(self, context, profile, ("variance",), ("degree", "offset"))
-        return _DotCovariance(self, context, profile, ("offset", "variance"), ("degree",))
+        if self.offset == 0:
+            return _PowerCovariance(self, context, ("variance",), ("degree", "offset"))
+        return _PowerCovariance(self, context, ("offset", "variance"), ("degree",))
 
 
-class _DotCovariance(Leaf):
-    """A power of the dot product of `[x, sqrt(offset)]`, with x in the user's units."""
-
-    def __init__(
-        self,
-        kernel: Any,
-        context: Context,
-        profile: PowerProfile,
-        learnable: tuple[str, ...],
-        others: tuple[str, ...] = (),
-    ) -> None:
-        super().__init__(kernel, context, learnable, others)
-        self.profile = profile
-        if getattr(kernel, "standardize", False):
-            self.centre, self.scale = torch.zeros_like(self.centre), torch.ones_like(self.scale)
-        mean_square = float((self.centre.square() + self.scale.square()).sum())
-        typical_dot = mean_square
-        self._offset: Positive | None = None
-        if profile.has_offset:
-            self._offset = self.number("offset", "shape", context, lambda: mean_square)
-            typical_dot += float(self._offset().detach())
-        typical_value, _ = profile(self.scale.new_tensor(typical_dot))
-        typical_variance = context.target / float(typical_value)
-        self._variance = self.number("variance", "variance", context, lambda: typical_variance)
-
-    def embed(self, A: Tensor) -> Tensor:
-        if self._offset is None:
-            return self.raw(A)
-        constant = self._offset().sqrt().to(A).expand(*A.shape[:-1], 1)
-        return torch.cat([self.raw(A), constant], -1)
+class _OfDotProduct(Leaf):
+    """A `profile` of the dot product of the embedded points, which has finite features."""
 
     def _between(self, U: Tensor, V: Tensor, dtype: torch.dtype) -> Tensor:
-        value, _ = self.profile(U @ V.mT)
-        return (self.variance() * value).to(dtype)
+        return (self.variance() * self.profile(U @ V.mT)[0]).to(dtype)
 
     def diagonal(self, A: Tensor) -> Tensor:
-        value, _ = self.profile(self.embed(A).square().sum(-1))
-        return self.variance() * value
+        return self.variance() * self.profile(self.embed(A).square().sum(-1))[0]
 
     def terms(self) -> list[Term]:
         return [Term(finite=(self,))]
 
+
+class _WithOffset(Leaf):
+    """It embeds x, in the user's units, as `[x, sqrt(offset)]` unless the offset is 0."""
+
+    def _add_offset(self, context: Context) -> Tensor:
+        """Register any offset, and give the typical squared length of an embedded point."""
+        square = (self.centre.square() + self.scale.square()).sum()
+        if getattr(self.kernel, "offset", 0) == 0:
+            return square
+        return square + self.number("offset", "shape", context, square.item)().detach()
+
+    def embed(self, A: Tensor) -> Tensor:
+        if "offset" not in self._numbers:
+            return self.raw(A)
+        root = self._numbers["offset"]().sqrt().to(A)
+        return torch.cat([self.raw(A), root.expand(*A.shape[:-1], 1)], -1)
+
+
+class _PowerCovariance(_OfDotProduct, _WithOffset):
+    def __init__(
+        self, kernel: Any, context: Context, learnable: tuple[str, ...], others: tuple[str, ...]
+    ) -> None:
+        super().__init__(kernel, context, learnable, others)
+        if getattr(kernel, "standardize", False):
+            self.centre, self.scale = torch.zeros_like(self.centre), torch.ones_like(self.scale)
+        self._degree = int(getattr(kernel, "degree", 1))
+        typical = context.target / float(self._add_offset(context) ** self._degree)
+        self._variance = self.number("variance", "variance", context, lambda: typical)
+
+    @property
+    def profile(self) -> PowerProfile:
+        return PowerProfile(self._degree, has_offset="offset" in self._numbers)
+
     @property
     def size(self) -> int:
-        width = len(self.inputs) if self._offset is None else len(self.inputs) + 1
-        return math.comb(width + self.profile.degree - 1, self.profile.degree)
+        width = len(self.inputs) + self.profile.has_offset
+        return math.comb(width + self._degree - 1, self._degree)
 
     def features(self, X: Tensor) -> Tensor:
         """Every monomial, weighted as in the multinomial theorem."""
-        points = self.embed(X)
-        degree = self.profile.degree
+        points, degree = self.embed(X), self._degree
         monomials = list(combinations_with_replacement(range(points.shape[1]), degree))
         repeats = [math.prod(map(math.factorial, Counter(m).values())) for m in monomials]
         weights = self.variance() * math.factorial(degree) / points.new_tensor(repeats)
@@ -132,7 +125,7 @@ class _DotCovariance(Leaf):
 
 
 @dataclass(eq=False, repr=False)
-class ArcCosine(Kernel):
+class ArcCosine(OnColumns):
     """A neural network's layer of steps (`order` 0), ramps (1) or squared ramps (2).
 
     It reads the inputs in their own units, as angles from the origin, so centre any that lie far
@@ -148,9 +141,6 @@ class ArcCosine(Kernel):
     _: KW_ONLY
     depth: int = 1
     tangent: bool = False
-    fixed: Names = ()
-    columns: Columns = None
-    bounds: Bounds = None
 
     def _bind(self, context: Context) -> Covariance:
         if self.order not in (0, 1, 2):
@@ -172,7 +162,7 @@ def _lost(order: int, theta: Tensor) -> Tensor:
     return 2 / 3 * sin.square() - (sin * cos - theta * (1 + 2 * cos.square()) / 3) / math.pi
 
 
-class _ArcCosineCovariance(Leaf):
+class _ArcCosineCovariance(_WithOffset):
     """That of infinitely wide layers of units `max(w'x, 0)^order` (Cho and Saul, 2009). Of one:
 
     k(x, z) = variance * |x|^order |z|^order J(theta) / pi,      theta the angle between x and z
@@ -183,18 +173,14 @@ class _ArcCosineCovariance(Leaf):
 
     def __init__(self, kernel: ArcCosine, context: Context) -> None:
         super().__init__(kernel, context, ("offset", "variance"), ("order",))
-        square = (self.centre.square() + self.scale.square()).sum()
-        self._offset = None
-        if kernel.offset != 0:
-            self._offset = self.number("offset", "shape", context, lambda: float(square))
-            square = square + self._offset().detach()
+        square = self._add_offset(context)
         typical = context.target / float(self._of_layers(square, 0 * square))
         self._variance = self.number("variance", "variance", context, lambda: typical)
 
     def embed(self, A: Tensor) -> Tensor:
-        """`[x, sqrt(offset)]`."""
-        root = A.new_tensor(_TINY) if self._offset is None else self._offset().sqrt().to(A)
-        return torch.cat([self.raw(A), root.expand(*A.shape[:-1], 1)], -1)
+        """Even without an offset, a row of zeros needs a direction."""
+        points = super().embed(A)
+        return points if "offset" in self._numbers else pad(points, (0, 1), value=_TINY)
 
     def _of_layers(self, lengths: Tensor, half_chord: Tensor) -> Tensor:
         """From the product of two lengths, and half the distance between their directions."""
@@ -222,17 +208,13 @@ class _ArcCosineCovariance(Leaf):
 
 
 @dataclass(eq=False, repr=False)
-class Tanimoto(Kernel):
+class Tanimoto(OnColumns):
     """For fingerprints: `variance` times the share of the bits set in either that both have set.
 
     Counts work too. Two empty fingerprints are alike. The arguments are those of `RBF`.
     """
 
     variance: float | None = None
-    _: KW_ONLY
-    fixed: Names = ()
-    columns: Columns = None
-    bounds: Bounds = None
 
     def _bind(self, context: Context) -> Covariance:
         return _TanimotoCovariance(self, context)
@@ -285,7 +267,7 @@ class FeatureKernel(Kernel):
         self.n_features = n_features
         self.variance = variance
 
-    def __sklearn_clone__(self) -> FeatureKernel:
+    def __sklearn_clone__(self) -> "FeatureKernel":
         """The usual clone would forget what the transformer has learned."""
         return copy.copy(self)
 
@@ -301,7 +283,7 @@ class _DotProduct(Profile):
         return r, None
 
 
-class FeatureCovariance(Leaf):
+class FeatureCovariance(_OfDotProduct):
     profile = _DotProduct()
 
     def __init__(self, kernel: FeatureKernel, context: Context) -> None:
@@ -327,14 +309,5 @@ class FeatureCovariance(Leaf):
     def features(self, X: Tensor) -> Tensor:
         return self.variance().sqrt() * self.embed(X)
 
-    def _between(self, U: Tensor, V: Tensor, dtype: torch.dtype) -> Tensor:
-        return (self.variance() * (U @ V.mT)).to(dtype)
-
-    def diagonal(self, A: Tensor) -> Tensor:
-        return self.variance() * self.embed(A).square().sum(-1)
-
     def coordinates(self, A: Tensor) -> Tensor:
         return A / A.shape[-1] ** 0.5
-
-    def terms(self) -> list[Term]:
-        return [Term(finite=(self,))]

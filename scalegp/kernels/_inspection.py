@@ -1,7 +1,6 @@
 """What the rest of the package asks about a kernel as it was written: its parts, names and text."""
 
 import copy
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,12 +8,22 @@ import numpy as np
 import pandas as pd
 import torch
 
-from scalegp.kernels._kernel import GPyTorch, Kernel, Product, Sum, is_gpytorch_kernel
+from scalegp.kernels._kernel import (
+    GPyTorch,
+    Kernel,
+    Product,
+    Sum,
+    is_gpytorch_kernel,
+    parts,
+    written,
+)
 from scalegp.kernels._metric import StartingRotation
 from scalegp.kernels._outside import Deep
 
 _MOST_NAMED_COLUMNS = 3
 _MOST_PRINTED_ENTRIES = 9
+_SHARED = ("fixed", "columns", "bounds")  # which are printed last
+_OPTIONAL = (*_SHARED, "rotation", "projection", "ranks", "falloff", "zone")
 
 
 def short(value: Any) -> str:
@@ -31,16 +40,12 @@ def short(value: Any) -> str:
     return f"{value:.4g}" if isinstance(value, float) else repr(value)
 
 
-def _as_factor(kernel: Any) -> str:
-    return f"({in_one_line(kernel)})" if isinstance(kernel, Sum) else in_one_line(kernel)
-
-
 def in_one_line(kernel: Any) -> str:
     """The kernel and its hyperparameters, for a summary."""
-    if isinstance(kernel, Sum):
-        return f"{in_one_line(kernel.k1)} + {in_one_line(kernel.k2)}"
-    if isinstance(kernel, Product):
-        return f"{_as_factor(kernel.k1)} * {_as_factor(kernel.k2)}"
+    return written(kernel, _with_settings)
+
+
+def _with_settings(kernel: Any) -> str:
     if isinstance(kernel, Deep):
         return f"Deep({type(kernel.network).__name__}, {in_one_line(kernel.kernel)})"
     if isinstance(kernel, GPyTorch):
@@ -49,31 +54,27 @@ def in_one_line(kernel: Any) -> str:
         return f"GPyTorch {type(kernel).__name__}"
     settings = [
         f"{name}={short(value)}"
-        for name, value in vars(kernel).items()
+        for name, value in sorted(vars(kernel).items(), key=lambda item: item[0] in _SHARED)
         if value is not None and (hasattr(value, "transform") or np.size(value) > 0)
     ]
     return f"{type(kernel).__name__}({', '.join(settings)})"
 
 
 def holds_network(kernel: Any) -> bool:
-    """Whether the kernel is a deep one, or a sum or product with a deep one in it."""
-    if isinstance(kernel, Sum | Product):
-        return holds_network(kernel.k1) or holds_network(kernel.k2)
-    return isinstance(kernel, Deep)
+    """Whether any part of the kernel is a deep one."""
+    return any(isinstance(part, Deep) for part in parts(kernel))
 
 
 def torch_modules(kernel: Any) -> list[torch.nn.Module]:
     """The networks and GPyTorch kernels inside a kernel, whose code a model file cannot hold."""
-    if isinstance(kernel, Kernel):
-        return [module for value in vars(kernel).values() for module in torch_modules(value)]
-    return [kernel] if isinstance(kernel, torch.nn.Module) else []
+    return [part for part in parts(kernel) if isinstance(part, torch.nn.Module)]
 
 
 def module_structure(module: torch.nn.Module) -> list[str]:
     """For each part of a module, its class and the plain settings that its weights lack."""
     if not is_gpytorch_kernel(module):
         return [f"{type(part).__name__}({part.extra_repr()})" for part in module.modules()]
-    parts = []
+    texts = []
     for part in filter(is_gpytorch_kernel, module.modules()):
         settings: dict[str, Any] = {
             name: value
@@ -82,20 +83,19 @@ def module_structure(module: torch.nn.Module) -> list[str]:
         }
         dims: Any = part.active_dims
         settings["active_dims"] = None if dims is None else dims.tolist()
-        parts.append(f"{type(part).__name__}({settings})")
-    return parts
+        texts.append(f"{type(part).__name__}({settings})")
+    return texts
 
 
 def missing_hyperparameters(kernel: Any) -> set[str]:
     """The names of the hyperparameters that any part of a kernel leaves to the data."""
-    if not isinstance(kernel, Kernel):
-        return set()
-    missing = {name for name, value in vars(kernel).items() if value is None}
-    of_parts = map(missing_hyperparameters, vars(kernel).values())
-    # An outside kernel says where its own numbers start.
-    optional = {"rotation", "projection", "ranks", "columns", "bounds", "fixed"}
-    optional |= {"falloff", "zone"}
-    return missing.union(*of_parts) - optional.union(getattr(kernel, "numbers", ()))
+    return {
+        name
+        for part in parts(kernel)
+        for name, value in (vars(part).items() if isinstance(part, Kernel) else ())
+        # An outside kernel says where its own numbers start.
+        if value is None and name not in (*_OPTIONAL, *getattr(part, "numbers", ()))
+    }
 
 
 def summands(kernel: Any) -> list[Any]:
@@ -125,10 +125,6 @@ def _columns(kernel: Any, labels: Sequence[str]) -> str:
 
 
 def _name(kernel: Any, labels: Sequence[str]) -> str:
-    if isinstance(kernel, Sum):
-        return "(" + " + ".join(_name(part, labels) for part in summands(kernel)) + ")"
-    if isinstance(kernel, Product):
-        return f"{_name(kernel.k1, labels)} * {_name(kernel.k2, labels)}"
     if isinstance(kernel, GPyTorch):
         return _name(kernel.kernel, labels)
     if not isinstance(kernel, Kernel):
@@ -140,14 +136,11 @@ def _name(kernel: Any, labels: Sequence[str]) -> str:
 
 def term_names(kernel: Any, labels: Sequence[str]) -> list[str]:
     """Such as "Periodic(day)" for each summand, from the inputs' names. Equal ones are numbered."""
-    plain = [_name(term, labels) for term in summands(kernel)]
-    totals = Counter(plain)
-    seen: Counter[str] = Counter()
-    names = []
-    for name in plain:
-        seen[name] += 1
-        names.append(name if totals[name] == 1 else f"{name} #{seen[name]}")
-    return names
+    names = [written(term, lambda part: _name(part, labels)) for term in summands(kernel)]
+    return [
+        name if names.count(name) == 1 else f"{name} #{names[:place].count(name) + 1}"
+        for place, name in enumerate(names)
+    ]
 
 
 def _same(first: Any, second: Any) -> bool:

@@ -4,7 +4,7 @@ import copy
 import sys
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -102,13 +102,13 @@ def check_kernel(kernel: Any) -> Any:
             f"{kernel!r} is not a kernel. Pass one from scalegp.kernels, such as Matern(), or "
             'give a model kernel="auto".'
         )
-    if not isinstance(kernel, Kernel) and not is_gpytorch_kernel(kernel):
+    if isinstance(kernel, Kernel):
+        _refuse_unused_formula(type(kernel))
+    elif not is_gpytorch_kernel(kernel):
         raise TypeError(
             "A kernel must come from scalegp.kernels, such as Matern(), or from GPyTorch, not "
             f"{kernel!r}. To scale a kernel set its variance=; noise is the model's noise=."
         )
-    if isinstance(kernel, Kernel):
-        _refuse_unused_formula(type(kernel))
     return kernel
 
 
@@ -118,7 +118,7 @@ def bind(kernel: Any, context: Context) -> Covariance:
         labelled = context.labelled | kernel._labelled(context.scaling)
         input_map = context.input_map or kernel._input_map(context)
         return kernel._bind(replace(context, labelled=labelled, input_map=input_map))
-    return BridgedCovariance(kernel, context)
+    return _Bridged(kernel, context, standardize=True, is_wrapped=False)
 
 
 def bind_alone(
@@ -133,6 +133,9 @@ class _Pair(Kernel):
     def __init__(self, k1: Any, k2: Any) -> None:
         self.k1 = k1
         self.k2 = k2
+
+    def __repr__(self, N_CHAR_MAX: int = 700) -> str:
+        return written(self, repr)
 
     @property
     def _own_parts(self) -> list[Kernel]:
@@ -153,9 +156,6 @@ class Sum(_Pair):
         first = bind(self.k1, replace(context, target=0.6 * context.target))
         second = bind(self.k2, replace(context, target=0.4 * context.target))
         return Combined(first, second, multiply=False, rebuild=Sum)
-
-    def __repr__(self, N_CHAR_MAX: int = 700) -> str:
-        return f"{self.k1!r} + {self.k2!r}"
 
 
 class Product(_Pair):
@@ -178,9 +178,24 @@ class Product(_Pair):
         second = bind(self.k2, replace(unitless, target=remainder(first)))
         return Combined(first, second, multiply=True, rebuild=Product)
 
-    def __repr__(self, N_CHAR_MAX: int = 700) -> str:
-        factors = [f"({k!r})" if isinstance(k, Sum) else repr(k) for k in (self.k1, self.k2)]
-        return " * ".join(factors)
+
+def written(kernel: Any, text_of: Callable[[Any], str]) -> str:
+    """With `+`, `*` and brackets, given the text of each single kernel."""
+    if not isinstance(kernel, _Pair):
+        return text_of(kernel)
+    texts = [(written(part, text_of), isinstance(part, Sum)) for part in (kernel.k1, kernel.k2)]
+    if isinstance(kernel, Sum):
+        return " + ".join(text for text, _ in texts)
+    return " * ".join(f"({text})" if is_sum else text for text, is_sum in texts)
+
+
+def parts(kernel: Any) -> Iterator[Any]:
+    """Each kernel and torch module in a kernel, itself included, or in a list of kernels."""
+    if isinstance(kernel, Kernel | torch.nn.Module):
+        yield kernel
+    inner = list(vars(kernel).values()) if isinstance(kernel, Kernel) else kernel
+    for one in inner if isinstance(inner, list | tuple) else ():
+        yield from parts(one)
 
 
 def is_gpytorch_kernel(candidate: object) -> bool:
@@ -201,27 +216,41 @@ def _active(part: Any, A: Tensor) -> Tensor:
     return A if part.active_dims is None else A[..., part.active_dims]
 
 
-class BridgedCovariance(Covariance):
-    """A float64 copy of a GPyTorch kernel, with its own constraints and priors."""
+class OfModule(Covariance):
+    """It runs a float64 copy of the user's torch module."""
 
-    def __init__(self, kernel: Any, context: Context, *, standardize: bool = True) -> None:
+    def __init__(self, module: torch.nn.Module, context: Context) -> None:
+        self._scaling = context.scaling
+        self._module: Any = copy.deepcopy(module).to(context.scaling.device, torch.float64)
+        self._trainable = [tensor.requires_grad for tensor in self._module.parameters()]
+        if not context.learn:
+            self._module.requires_grad_(False)
+
+    def _learned_module(self) -> Any:
+        """A copy on the CPU, of which as much is trainable as was of the user's."""
+        module = copy.deepcopy(self._module).cpu()
+        for tensor, trainable in zip(module.parameters(), self._trainable, strict=True):
+            tensor.requires_grad_(trainable)
+        return module
+
+
+class _Bridged(OfModule):
+    """A GPyTorch kernel, with its own constraints and priors. It `is_wrapped` in a `GPyTorch`."""
+
+    def __init__(self, kernel: Any, context: Context, standardize: bool, is_wrapped: bool) -> None:
         if kernel.batch_shape:
             raise ValueError(
                 f"The GPyTorch kernel has batch_shape {tuple(kernel.batch_shape)}, but a model "
                 "has one target. Build the kernel without a batch shape."
             )
-        self.standardize = standardize
-        self._scaling = context.scaling
-        self._kernel = copy.deepcopy(kernel).to(context.scaling.device, torch.float64)
-        self._trainable = [tensor.requires_grad for tensor in self._kernel.parameters()]
-        if not context.learn:
-            self._kernel.requires_grad_(False)
+        super().__init__(kernel, context)
+        self.standardize, self._is_wrapped = standardize, is_wrapped
         if standardize and context.sample is not None:
             self._check_standardising(context.sample[0][:_TRIAL_ROWS].to(context.scaling.device))
 
     def _check_standardising(self, X: Tensor) -> None:
         """Standardised indices and bits fail obscurely, or give wrong values in silence."""
-        for part in _innermost(self._kernel):
+        for part in _innermost(self._module):
             name = type(part).__name__
             if any(kind.__name__ in _READ_WHOLE_NUMBERS for kind in type(part).__mro__):
                 raise ValueError(f"{name} reads whole numbers, but X is standardised. {_USE_RAW}")
@@ -246,44 +275,42 @@ class BridgedCovariance(Covariance):
 
     def matrix(self, A: Tensor, B: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
         with _lock:
-            return self._kernel(self._seen(A), self._seen(B)).to_dense().to(dtype, copy=True)
+            return self._module(self._seen(A), self._seen(B)).to_dense().to(dtype, copy=True)
 
     def diagonal(self, A: Tensor) -> Tensor:
         with _lock:
-            return self._kernel(self._seen(A.to(self._scaling.device)), diag=True).to_dense().to(A)
+            return self._module(self._seen(A.to(self._scaling.device)), diag=True).to_dense().to(A)
 
     def parameters(self) -> list[Parameter]:
-        return [Parameter(tensor) for tensor in self._kernel.parameters()]
+        return [Parameter(tensor) for tensor in self._module.parameters()]
 
     def describe(self) -> Any:
-        kernel = copy.deepcopy(self._kernel).cpu()
-        for tensor, trainable in zip(kernel.parameters(), self._trainable, strict=True):
-            tensor.requires_grad_(trainable)
-        return kernel
+        kernel = self._learned_module()
+        return GPyTorch(kernel, self.standardize) if self._is_wrapped else kernel
 
     def coordinates(self, A: Tensor) -> Tensor:
         seen = self._seen(A)
-        parts = []
-        for part in filter(is_gpytorch_kernel, self._kernel.modules()):
+        axes = []
+        for part in filter(is_gpytorch_kernel, self._module.modules()):
             active = _active(part, seen)
             if part.has_lengthscale and part.lengthscale.shape[-1] in (1, active.shape[-1]):
-                parts.append(active / part.lengthscale[0])
-        if not parts:
+                axes.append(active / part.lengthscale[0])
+        if not axes:
             return self._scaling.own(A)
         if not self.standardize:
             # Rows that differ only in an index or a bit are not the same point.
-            unscaled = [part for part in _innermost(self._kernel) if not part.has_lengthscale]
-            parts += [_active(part, self._scaling.own(A)) for part in unscaled]
-        return torch.cat(parts, -1)
+            unscaled = [part for part in _innermost(self._module) if not part.has_lengthscale]
+            axes += [_active(part, self._scaling.own(A)) for part in unscaled]
+        return torch.cat(axes, -1)
 
     @property
     def n_parts(self) -> int:
-        return len(list(_innermost(self._kernel)))
+        return len(list(_innermost(self._module)))
 
     def log_priors(self) -> list[Tensor]:
         return [
             prior.log_prob(closure(module)).sum()
-            for _, module, prior, closure, _ in self._kernel.named_priors()
+            for _, module, prior, closure, _ in self._module.named_priors()
         ]
 
 
@@ -308,9 +335,4 @@ class GPyTorch(Kernel):
                 f"GPyTorch takes a kernel from gpytorch.kernels, not {self.kernel!r}. Pass one of "
                 "scalegp's own kernels by itself."
             )
-        return _WrappedCovariance(self.kernel, context, standardize=bool(self.standardize))
-
-
-class _WrappedCovariance(BridgedCovariance):
-    def describe(self) -> GPyTorch:
-        return GPyTorch(super().describe(), self.standardize)
+        return _Bridged(self.kernel, context, bool(self.standardize), is_wrapped=True)

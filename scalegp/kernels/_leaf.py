@@ -1,8 +1,9 @@
-"""What the covariances of single kernels share: columns, bounds, starting values and matrices."""
+"""What single kernels share: columns, bounds, starting values and matrices."""
 
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -16,7 +17,6 @@ from torch import Tensor
 
 from scalegp._numerics.linalg import Array, like
 from scalegp._numerics.parameters import BoundReached, Parameter, Positive, Role
-from scalegp._numerics.randomness import Independent
 from scalegp._runtime.devices import on_host
 from scalegp._table.dates import is_duration
 from scalegp._table.scaling import Scaling
@@ -24,17 +24,27 @@ from scalegp.kernels._covariance import (
     Context,
     Covariance,
     Cross,
-    Direction,
-    InputMap,
+    Factor,
     Pullback,
+    Spectral,
     Term,
 )
-from scalegp.kernels._profiles import Profile, RadialMatrix, radial_matrix
+from scalegp.kernels._kernel import Kernel
+from scalegp.kernels._profiles import RadialMatrix, radial_matrix
 from scalegp.kernels._ranks import Ranks, quantiles_of
 
 Bounds = Mapping[str, tuple[ArrayLike | None, ArrayLike | None]] | None
 Names = str | tuple[str, ...] | list[str]
 Columns = int | str | tuple[int | str, ...] | list[int] | list[str] | None
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class OnColumns(Kernel):
+    """The arguments that nearly all single kernels end with, which `RBF` describes."""
+
+    fixed: Names = ()
+    columns: Columns = None
+    bounds: Bounds = None
 
 
 class Range(NamedTuple):
@@ -72,7 +82,7 @@ def _checked_range(pair: Any, what: str) -> Range:
     return Range(low.astype(float), high.astype(float))
 
 
-def checked_bounds(bounds: Any, kernel_name: str, learnable: tuple[str, ...]) -> dict[str, Range]:
+def _checked_bounds(bounds: Any, kernel_name: str, learnable: tuple[str, ...]) -> dict[str, Range]:
     """A kernel's argument `bounds`, which may name any of the `learnable` numbers."""
     if bounds is None:
         return {}
@@ -183,35 +193,26 @@ def _internal_columns(columns: list[int], geographic: bool) -> tuple[list[int], 
     """The internal columns behind the user's `columns`, and each one's place among those."""
     if not geographic:
         return columns, list(range(len(columns)))
-    inputs = []
-    owners = []
-    if 0 in columns:
-        # Longitude and latitude are the three axes of a position, which all go by the longitude.
-        inputs += [0, 1, 2]
-        owners += [columns.index(0)] * 3
-    for place, column in enumerate(columns):
-        if column > 1:
-            inputs.append(column + 1)
-            owners.append(place)
-    return inputs, owners
+    # Longitude and latitude are the three axes of a position, which all go by the longitude.
+    position = [0, 1, 2] if 0 in columns else []
+    others = [column for column in columns if column > 1]
+    owners = map(columns.index, [0] * len(position) + others)
+    return position + [column + 1 for column in others], list(owners)
 
 
-class Leaf(Covariance):
-    """The covariance of a kernel that is not a sum or a product. It is a `Factor`.
+class Leaf(Covariance, Factor):
+    """The covariance of a kernel that is not a sum or a product.
 
     Its matrix is `_between(embed(A), embed(B))`.
 
     Attributes:
         columns: The user's columns that it reads.
-        inputs: The internal columns that it reads.
         owners: For each of `inputs`, its place in `columns`.
         on_globe: Whether it reads longitude and latitude.
         centre, scale: Of each of `inputs`, in the user's units.
         n_axes: How many length scales it can have.
-        input_map: Any through which it reads its inputs, such as their ranks.
     """
 
-    is_constant = False
     _variance: Positive
 
     def __init__(
@@ -228,7 +229,7 @@ class Leaf(Covariance):
         names = learnable + others
         if unknown := [name for name in self._fixed if name not in names]:
             raise ValueError(f"{self.name} has {unknown} in fixed=. Choose from {names}.")
-        self._bounds = checked_bounds(kernel.bounds, self.name, learnable)
+        self._bounds = _checked_bounds(kernel.bounds, self.name, learnable)
         scaling = context.scaling
         self.columns = self._resolved_columns(context)
         self.on_globe = scaling.geographic and 0 in self.columns
@@ -244,7 +245,7 @@ class Leaf(Covariance):
         self.n_axes = len(self.columns)
         self._quantiles = self._checked_quantiles(context)
         self.ranks = None if self._quantiles is None else self._ranks_at(self._quantiles, context)
-        self.input_map: InputMap | None = self.ranks or context.input_map
+        self.input_map = self.ranks or context.input_map
 
     def _checked_quantiles(self, context: Context) -> np.ndarray | None:
         """(K, columns), in the user's units."""
@@ -281,6 +282,18 @@ class Leaf(Covariance):
                 "holds no dates. Pass the times as dates, and name their column with columns=."
             )
 
+    def refuse_globe(self) -> None:
+        if self.on_globe:
+            raise ValueError(
+                f"With geographic=True, {self.name} cannot use longitude and latitude. Restrict it "
+                "to other inputs with columns=, and multiply it by a Matern on those two."
+            )
+
+    def lengthscale_shape(self) -> tuple[int, ...]:
+        """One that is given as a number is shared by the inputs."""
+        given = self.kernel.lengthscale
+        return () if given is not None and np.size(given) == 1 else (len(self.inputs),)
+
     def is_free(self, name: str, context: Context) -> bool:
         return context.learn and name not in self._fixed
 
@@ -315,15 +328,10 @@ class Leaf(Covariance):
             # There is no y to start from. Otherwise `given` stays None, and `typical` is used.
             given = allowed.clip(alone)
         unit = context.unit if role == "variance" else 1.0
-        free = self.is_free(name, context)
-        label = f"{self.name}'s {name}"
-        number: Positive
-        if name in self._bounds:
-            number = Bounded(given, typical, allowed, role=role, free=free, unit=unit, name=label)
-        else:
-            number = Positive(given, typical, role=role, free=free, unit=unit, name=label)
-        self._numbers[name] = number
-        return number
+        free, label = self.is_free(name, context), f"{self.name}'s {name}"
+        kind = partial(Bounded, allowed=allowed) if name in self._bounds else Positive
+        self._numbers[name] = kind(given, typical, role=role, free=free, unit=unit, name=label)
+        return self._numbers[name]
 
     def _checked(self, name: str, given: Any, per_column: bool) -> np.ndarray:
         values = np.asarray(on_host(_in_days(given)))
@@ -333,8 +341,7 @@ class Leaf(Covariance):
 
     def _shaped(self, name: str, given: np.ndarray, per_column: bool) -> np.ndarray:
         """`given` as one number, or as one for each of the kernel's columns."""
-        values = given
-        count = self.n_axes
+        values, count = given, self.n_axes
         lacks_latitude = self.on_globe and count > 2 and values.shape == (count - 1,)
         if per_column and lacks_latitude:
             values = np.insert(values, self.columns.index(1), values[0])
@@ -400,15 +407,6 @@ class Leaf(Covariance):
     def variance(self) -> Tensor:
         return self._variance()
 
-    def alpha(self) -> Tensor | None:
-        return None
-
-    def directions(self) -> list[Direction]:
-        return []
-
-    def tangents(self, A: Tensor) -> Tensor:
-        return A[..., :0]
-
     def parameters(self) -> list[Parameter]:
         return list(self._numbers.values())
 
@@ -421,14 +419,29 @@ class Leaf(Covariance):
         return clone(self.kernel).set_params(**self.numbers())
 
 
-class Radial(Leaf):
-    """A `Spectral` factor, which is a `profile` of the distance between embedded points."""
+@dataclass(eq=False)
+class ColumnFactor(Spectral):
+    """For one column of a kernel that is a product over them. The first carries the variance."""
 
-    isotropic: bool
+    whole: Any
+    place: int
 
-    @property
-    @abstractmethod
-    def profile(self) -> Profile: ...
+    def __post_init__(self) -> None:
+        self._column = slice(self.place, self.place + 1)
+        self.inputs = self.whole.inputs[self._column]
+
+    def variance(self) -> Tensor:
+        variance = self.whole.variance()
+        return torch.ones_like(variance) if self.place else variance
+
+    def frequencies(self, draws: Tensor) -> Tensor:
+        """From draws that are in the column's own units."""
+        is_own = torch.from_numpy(np.arange(len(self.whole.inputs)) == self.place)
+        return self.whole.widen(draws * (is_own * self.whole.scale))
+
+
+class Radial(Leaf, Spectral):
+    """A `profile` of the distance between embedded points."""
 
     @property
     def takes_arrays(self) -> bool:
@@ -436,12 +449,6 @@ class Radial(Leaf):
 
     def coordinates(self, A: Tensor) -> Tensor:
         return self.embed(A)
-
-    @abstractmethod
-    def draw(self, source: Independent) -> Tensor: ...
-
-    @abstractmethod
-    def frequencies(self, draws: Tensor) -> Tensor: ...
 
     def terms(self) -> list[Term]:
         return [Term(stationary=(self,))]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -16,7 +15,7 @@ from scalegp._runtime.arguments import Declared, Numbers
 from scalegp._table.scaling import Scaling
 from scalegp.kernels import _kernel
 from scalegp.kernels._covariance import Context, Covariance
-from scalegp.kernels._kernel import bind
+from scalegp.kernels._kernel import OfModule, bind
 from scalegp.kernels._leaf import Bounds, Columns, Leaf, Names, Range
 from scalegp.kernels._metric import Metric
 from scalegp.kernels._stationary import RBF
@@ -196,14 +195,11 @@ class Deep(_kernel.Kernel):
         return _DeepCovariance(self, context)
 
 
-class _DeepCovariance(Covariance):
+class _DeepCovariance(OfModule):
     def __init__(self, kernel: Deep, context: Context) -> None:
-        scaling = context.scaling
-        self._scaling = scaling
-        self._network = copy.deepcopy(kernel.network).to(scaling.device, torch.float64).eval()
-        self._trainable = [weight.requires_grad for weight in self._network.parameters()]
-        if not context.learn:
-            self._network.requires_grad_(False)
+        super().__init__(kernel.network, context)
+        self._module.eval()
+        scaling, self._input_map = context.scaling, context.input_map
         # Without a sample, any two rows tell how many features the network gives.
         X, y = context.sample or (scaling.centre.new_zeros(2, len(scaling.centre)), None)
         try:
@@ -214,41 +210,37 @@ class _DeepCovariance(Covariance):
                 f"but failed: {error}"
             ) from error
         # The inner kernel takes the features as they are.
-        centre = features.new_zeros(features.shape[1])
-        scale = features.new_ones(features.shape[1])
+        centre, scale = features.new_zeros(features.shape[1]), features.new_ones(features.shape[1])
         inner = replace(
             context,
             scaling=Scaling(centre, scale, device=scaling.device),
             sample=None if y is None else (features, y),
             labelled=frozenset(),
+            input_map=None,
         )
         self._inner = bind(RBF() if kernel.kernel is None else kernel.kernel, inner)
-        self._device = scaling.device
 
     def _features(self, A: Tensor) -> Tensor:
         """(..., n, k) for inputs (..., n, d)."""
-        A = self._scaling.own(A)
-        return self._network(A.reshape(-1, A.shape[-1])).reshape(*A.shape[:-1], -1)
+        A = self._scaling.own(self._input_map(A) if self._input_map else A)
+        return self._module(A.reshape(-1, A.shape[-1])).reshape(*A.shape[:-1], -1)
 
     def matrix(self, A: Tensor, B: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
         U = self._features(A)
         return self._inner.matrix(U, U if B is A else self._features(B), dtype)
 
     def diagonal(self, A: Tensor) -> Tensor:
-        return self._inner.diagonal(self._features(A.to(self._device))).to(A)
+        return self._inner.diagonal(self._features(A.to(self._scaling.device))).to(A)
 
     def coordinates(self, A: Tensor) -> Tensor:
         return self._inner.coordinates(self._features(A))
 
     def parameters(self) -> list[Parameter]:
-        weights = [Parameter(w, "network", step=_WEIGHT_STEP) for w in self._network.parameters()]
+        weights = [Parameter(w, "network", step=_WEIGHT_STEP) for w in self._module.parameters()]
         return self._inner.parameters() + weights
 
     def log_priors(self) -> list[Tensor]:
         return self._inner.log_priors()
 
     def describe(self) -> Deep:
-        network = copy.deepcopy(self._network).cpu()
-        for weight, trainable in zip(network.parameters(), self._trainable, strict=True):
-            weight.requires_grad_(trainable)
-        return Deep(network, self._inner.describe())
+        return Deep(self._learned_module(), self._inner.describe())

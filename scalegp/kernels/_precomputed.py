@@ -1,8 +1,6 @@
 """A kernel that is looked up in a table of labels."""
 
-from __future__ import annotations
-
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -19,8 +17,8 @@ from scalegp._table.columns import Column, label_of
 from scalegp._table.scaling import Scaling
 from scalegp._table.schema import Schema
 from scalegp.kernels._covariance import Context, Covariance
-from scalegp.kernels._kernel import Kernel
-from scalegp.kernels._leaf import Bounds, Columns, Leaf, Names, resolve_columns
+from scalegp.kernels._kernel import parts
+from scalegp.kernels._leaf import Leaf, OnColumns, resolve_columns
 
 # Of the mean variance. A table that was computed in float32 is about this far from a covariance.
 _ROUNDING = 1e-5
@@ -28,7 +26,7 @@ _COORDINATES = 16
 
 
 @dataclass(eq=False, repr=False)
-class Precomputed(Kernel):
+class Precomputed(OnColumns):
     """`variance * matrix[a, b]` between the levels a and b of one category.
 
     It is how a kernel on strings, molecules or the nodes of a graph comes in. Parts of the same
@@ -44,16 +42,17 @@ class Precomputed(Kernel):
 
     matrix: Any
     variance: float | None = None
-    _: KW_ONLY
-    fixed: Names = ()
-    columns: Columns = None
-    bounds: Bounds = None
 
     def __call__(self, A: ArrayLike, B: ArrayLike | None = None) -> np.ndarray:
         """The matrix (n, m) between the labels A (n,) and B (m,)."""
-        column = Column("category", self._checked_labels(), is_closed=True)
-        rows = (column.read(pd.Series(np.ravel(one))) for one in (A, A if B is None else B))
-        return (self.variance or 1.0) * self._values()[np.ix_(*(one.astype(int) for one in rows))]
+        self._checked_labels()
+        return (self.variance or 1.0) * self._among(np.ravel(A), np.ravel(A if B is None else B))
+
+    def _among(self, first: Any, second: Any) -> np.ndarray:
+        labels = tuple(map(label_of, pd.DataFrame(self.matrix).index))
+        column = Column("category", labels, is_closed=True)
+        places = (column.read(pd.Series(one)).astype(int) for one in (first, second))
+        return self._values()[np.ix_(*places)]
 
     def _values(self) -> np.ndarray:
         """With the columns in the order of the rows."""
@@ -97,23 +96,15 @@ class Precomputed(Kernel):
 
 def tables_in(kernel: Any) -> list[Precomputed]:
     """Those among the parts of a kernel, or of a list of kernels."""
-    if isinstance(kernel, Precomputed):
-        return [kernel]
-    parts = list(vars(kernel).values()) if isinstance(kernel, Kernel) else kernel
-    return (
-        [one for part in parts for one in tables_in(part)] if type(parts) in (list, tuple) else []
-    )
+    return [part for part in parts(kernel) if isinstance(part, Precomputed)]
 
 
 class _TableCovariance(Leaf):
     def __init__(self, kernel: Precomputed, context: Context) -> None:
         super().__init__(kernel, context, ("variance",))
         (column,) = kernel._labelled(context.scaling)
-        own = Column(
-            "category", tuple(map(label_of, pd.DataFrame(kernel.matrix).index)), None, True
-        )
-        rows = own.read(pd.Series(context.scaling.levels[column])).astype(int)
-        values = kernel._values()[np.ix_(rows, rows)]
+        levels = context.scaling.levels[column]
+        values = kernel._among(levels, levels)
         self._table = as_tensor((values + values.T) / 2)
         typical = context.target / values.diagonal().mean()
         self._variance = self.number("variance", "variance", context, lambda: typical)

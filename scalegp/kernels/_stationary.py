@@ -3,8 +3,6 @@
 All but `Periodic` and `Constant` read it as `u = R (x - z) / lengthscale`, with `r = |u|`.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import KW_ONLY, dataclass
 from functools import cache
@@ -22,7 +20,7 @@ from scalegp._numerics.periodogram import strongest_period
 from scalegp._numerics.randomness import Independent
 from scalegp.kernels._covariance import Context, Covariance, Direction, Pullback
 from scalegp.kernels._kernel import Kernel
-from scalegp.kernels._leaf import Bounds, Columns, Names, Radial
+from scalegp.kernels._leaf import Bounds, Names, OnColumns, Radial
 from scalegp.kernels._metric import MetricCovariance
 from scalegp.kernels._profiles import (
     CauchyProfile,
@@ -45,7 +43,7 @@ _MOST_HARMONICS = 400
 
 
 @dataclass(eq=False, repr=False)
-class Stationary(Kernel):
+class Stationary(OnColumns):
     """The arguments that these kernels share, which `RBF` describes."""
 
     lengthscale: ArrayLike | None = None
@@ -54,9 +52,6 @@ class Stationary(Kernel):
     rotation: ArrayLike | str | None = None
     projection: ArrayLike | None = None
     ranks: ArrayLike | None = None
-    fixed: Names = ()
-    columns: Columns = None
-    bounds: Bounds = None
 
 
 class RBF(Stationary):
@@ -81,31 +76,20 @@ class RBF(Stationary):
         return GaussianCovariance(self, context)
 
 
-class Matern(Stationary):
+@dataclass(eq=False, repr=False)
+class _Smoothness:
+    """As the last base of a dataclass, it supplies the first argument."""
+
+    nu: float = 2.5
+
+
+@dataclass(eq=False, repr=False)
+class Matern(Stationary, _Smoothness):
     """The Matérn kernel, whose functions have `ceil(nu) - 1` derivatives.
 
     `nu` of 0.5 (exponential), 1.5 and 2.5 are fast; others up to 20 need Bessel functions, and
     infinity is `RBF`. `nu` is never learned. The other arguments are those of `RBF`.
     """
-
-    def __init__(
-        self,
-        nu: float = 2.5,
-        lengthscale: ArrayLike | None = None,
-        variance: float | None = None,
-        *,
-        rotation: ArrayLike | str | None = None,
-        projection: ArrayLike | None = None,
-        ranks: ArrayLike | None = None,
-        fixed: Names = (),
-        columns: Columns = None,
-        bounds: Bounds = None,
-    ) -> None:
-        super().__init__(lengthscale, variance, fixed=fixed, columns=columns, bounds=bounds)
-        self.rotation = rotation
-        self.projection = projection
-        self.ranks = ranks
-        self.nu = nu
 
     def _bind(self, context: Context) -> Covariance:
         if self.nu == math.inf:
@@ -226,14 +210,6 @@ def _tabulated_tail() -> tuple[np.ndarray, np.ndarray]:
     return 1 - 2 / math.pi * (sine_integral - t * bessels), t
 
 
-def _frequency_lengths(tail: np.ndarray) -> np.ndarray:
-    """The lengths that a frequency exceeds with these probabilities."""
-    tails, halves = _tabulated_tail()
-    # Beyond the table, `P(T > t)` is `3 / (pi t)`.
-    half = np.where(tail < tails[0], 3 / (math.pi * tail), np.interp(tail, tails, halves))
-    return 2 * half
-
-
 class _SphericalCovariance(MetricCovariance):
     """The share of their volume that two balls of diameter 1 have in common.
 
@@ -267,12 +243,14 @@ class _SphericalCovariance(MetricCovariance):
         n_unseen = _DIMENSIONS - source.width
         if n_unseen > 0:
             squared_length += n_unseen * source.gamma(n_unseen / 2)
-        lengths = _frequency_lengths(special.chdtrc(_DIMENSIONS, squared_length))
-        return as_tensor(normal * lengths / np.sqrt(squared_length))
+        tail, (tails, halves) = special.chdtrc(_DIMENSIONS, squared_length), _tabulated_tail()
+        # Beyond the table, `P(T > t)` is `3 / (pi t)`.
+        half = np.where(tail < tails[0], 3 / (math.pi * tail), np.interp(tail, tails, halves))
+        return as_tensor(normal * (2 * half) / np.sqrt(squared_length))
 
 
 @dataclass(eq=False, repr=False)
-class Periodic(Kernel):
+class Periodic(OnColumns):
     """`variance * exp(-2 sum_j sin^2(pi (x_j - z_j) / period_j) / lengthscale_j^2)`.
 
     Args:
@@ -286,10 +264,6 @@ class Periodic(Kernel):
     period: ArrayLike | None = None
     lengthscale: ArrayLike | None = None
     variance: float | None = None
-    _: KW_ONLY
-    fixed: Names = ()
-    columns: Columns = None
-    bounds: Bounds = None
 
     def _bind(self, context: Context) -> Covariance:
         return _PeriodicCovariance(self, context)
@@ -301,16 +275,11 @@ class _PeriodicCovariance(Radial):
     u = (cos(angle), sin(angle)) / lengthscale,      angle = 2 pi x / period
     """
 
-    isotropic = False
     profile = GaussianProfile()
 
     def __init__(self, kernel: Periodic, context: Context) -> None:
         super().__init__(kernel, context, ("period", "lengthscale", "variance"))
-        if self.on_globe:
-            raise ValueError(
-                "With geographic=True, Periodic cannot use longitude and latitude. "
-                "Restrict it to other inputs with columns=."
-            )
+        self.refuse_globe()
 
         def typical_period() -> ArrayLike:
             if kernel.period is not None:
@@ -325,8 +294,7 @@ class _PeriodicCovariance(Radial):
             ]
 
         def typical_lengthscale() -> ArrayLike:
-            shared = kernel.lengthscale is not None and np.size(kernel.lengthscale) == 1
-            return np.full(() if shared else len(self.inputs), math.sqrt(len(self.inputs)))
+            return np.full(self.lengthscale_shape(), math.sqrt(len(self.inputs)))
 
         self._period = self.number("period", "period", context, typical_period, per_column=True)
         self._lengthscale = self.number(
