@@ -10,8 +10,6 @@ Nyström features (Williams and Seeger, 2001), with landmarks Z and `L L' = k(Z,
     phi(x) = L^-1 k(Z, x),   so that   phi(x)' phi(z) = k(x, Z) k(Z, Z)^-1 k(Z, z)
 """
 
-from __future__ import annotations
-
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
@@ -27,12 +25,16 @@ from torch import Tensor
 
 from scalegp._bases.basis import Basis
 from scalegp._bases.fourier import FourierBasis, FourierDraw, PositiveBasis
-from scalegp._bases.landmarks import check_method, choose_landmarks, given_landmarks
+from scalegp._bases.landmarks import (
+    check_method,
+    choose_landmarks,
+    given_landmarks,
+    pivoted_cholesky,
+)
 from scalegp._bases.nystrom import NystromBasis
 from scalegp._numerics.linalg import solve_lower
 from scalegp._numerics.parameters import as_tensor
-from scalegp._runtime import arguments
-from scalegp._runtime.arguments import check_count
+from scalegp._runtime.arguments import check_count, draw_seed
 from scalegp._runtime.devices import on_host, serial_blas
 from scalegp._runtime.memory import chunk_rows, require_matrix, spans
 from scalegp._table import arrays
@@ -71,7 +73,30 @@ def bind_to_rows(
     return bind(kernel, context), scaling, rows
 
 
-class FeatureMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+class Map:
+    """Features Phi (n, M) of checked inputs (n, d), which are never held for all the rows."""
+
+    _n_features_out: int
+
+    @abstractmethod
+    def _features(self, X: np.ndarray) -> Tensor: ...
+
+    def _chunks(self, X: np.ndarray) -> Iterator[tuple[slice, Tensor]]:
+        """A few rows at a time, and which rows."""
+        for part in spans(len(X), chunk_rows(self._n_features_out)):
+            with torch.no_grad():
+                features = self._features(X[part])
+            yield part, features
+
+    def _times(self, X: np.ndarray, weights: Tensor) -> Tensor:
+        """`Phi weights`, for weights (M,) or (M, t)."""
+        result = weights.new_empty(len(X), *weights.shape[1:])
+        for part, features in self._chunks(X):
+            result[part] = features @ weights
+        return result
+
+
+class FeatureMap(Map, ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     """Features whose dot products approximate a kernel."""
 
     kernel: Any
@@ -85,7 +110,7 @@ class FeatureMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
 
     @abstractmethod
     def _make_basis(self, covariance: Covariance, rows: Rows, seed: int) -> Basis:
-        """The basis for a kernel, given the standardised training rows."""
+        """The basis for a kernel, given the standardised training rows. Sets `_n_features_out`."""
 
     def _strata(self, y: Any, n_rows: int) -> np.ndarray | None:
         """The group (n,) of each row, if the map has a use for y."""
@@ -93,31 +118,18 @@ class FeatureMap(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
 
     def fit(self, X: ArrayLike, y: ArrayLike | None = None) -> Self:
         """Draw the map for inputs (n, d). Nothing is optimised."""
-        arguments.check_count("n_features", self.n_features)
-        seed = arguments.draw_seed(self.random_state)
+        check_count("n_features", self.n_features)
+        seed = draw_seed(self.random_state)
         X = arrays.check_inputs(self, X, reset=True, geographic=False)
         with torch.no_grad(), serial_blas():
             strata = self._strata(y, len(X))
             covariance, self._scaling, rows = bind_to_rows(self, self.kernel, X, strata, seed)
             self._basis = self._make_basis(covariance, rows, seed)
         self.kernel_ = covariance.describe()
-        self._n_features_out = min(self._basis.size, self._most_features())
         return self
 
-    def _most_features(self) -> int:
-        return self._basis.size
-
-    def _features(self, X: Tensor) -> Tensor:
-        """The features (n, size) of standardised inputs (n, d)."""
-        return self._basis.features(X)
-
-    def _chunks(self, X: np.ndarray) -> Iterator[tuple[slice, Tensor]]:
-        """The features of checked inputs (n, d), a few rows at a time, and which rows."""
-        for part in spans(len(X), chunk_rows(self._basis.size)):
-            with torch.no_grad():
-                standardised = self._scaling.encode(as_tensor(X[part]))
-                features = self._features(standardised)
-            yield part, features
+    def _features(self, X: np.ndarray) -> Tensor:
+        return self._basis.features(self._scaling.encode(as_tensor(X)))
 
     def _checked(self, X: Any) -> np.ndarray:
         return arrays.check_inputs(self, X, reset=False, geographic=False)
@@ -165,22 +177,16 @@ class RandomFourier(FeatureMap):
                 "Random Fourier features need a kernel with a spectral density, which only "
                 "scalegp's own stationary and periodic kernels have. Use Nystrom."
             )
+        self._n_features_out, width = self.n_features, self._scaling.n_columns + 256
         require_matrix(
-            self.n_features,
-            self._scaling.n_columns + 256,
-            copies=4,
-            what="The frequencies",
-            remedy="Ask for fewer.",
+            self.n_features, width, copies=4, what="The frequencies", remedy="Ask for fewer."
         )
         if self.method == "positive":
             return PositiveBasis.of(covariance, rows.sample(1, seed).X, self.n_features, seed)
         return FourierDraw(spectrum, self.n_features, self.method, seed).basis()
 
-    def _most_features(self) -> int:
-        return self.n_features
-
-    def _features(self, X: Tensor) -> Tensor:
-        features = self._basis.features(X)
+    def _features(self, X: np.ndarray) -> Tensor:
+        features = super()._features(X)
         one_too_many = self._n_features_out < self._basis.size
         if one_too_many:
             # The last cosine and sine become their sum, which is unbiased on its own.
@@ -240,31 +246,28 @@ def _objects(X: Any) -> np.ndarray:
     return np.fromiter(X.to_numpy() if isinstance(X, pd.DataFrame) else X, object, len(X))
 
 
-def _values(function: Any, objects: np.ndarray, other: Any) -> np.ndarray:
-    values = np.array([function(one, other) for one in objects], float)
-    if values.ndim != 1 or not np.isfinite(values).all():
+def _values(function: Any, objects: Any, other: Any) -> Tensor:
+    values = as_tensor([function(one, other) for one in objects])
+    if values.ndim != 1 or not values.isfinite().all():
         raise ValueError("The kernel function must give one finite number for two objects.")
     return values
 
 
-def _pivoted(function: Any, objects: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+def _pivoted(function: Any, objects: np.ndarray, size: int) -> tuple[np.ndarray, Tensor]:
     """At most `size` objects, each the least explained by those before; and their factor L."""
-    left = np.concatenate([_values(function, objects[i : i + 1], x) for i, x in enumerate(objects)])
-    largest = abs(left).max()
-    chosen: list[int] = []
-    factor = np.zeros((len(objects), min(size, len(objects))))
-    while len(chosen) < factor.shape[1] and left.max() > 1e-10 * largest:
-        pivot = int(left.argmax())
-        column = _values(function, objects, objects[pivot]) - factor @ factor[pivot]
-        factor[:, len(chosen)] = column / np.sqrt(left[pivot])
-        left = left - factor[:, len(chosen)] ** 2
-        chosen.append(pivot)
-    if not chosen or left.min() < -1e-4 * largest:
+    variances = torch.cat([_values(function, [one], one) for one in objects])
+    chosen, factor, left = pivoted_cholesky(
+        variances,
+        lambda row: _values(function, objects, objects[row]),
+        min(size, len(objects)),
+        1e-10,
+    )
+    if not left.min() >= -1e-4 * variances.abs().max():  # as for NaN
         raise ValueError(
             "The kernel function is not positive semi-definite on these objects. It must give "
             "similarities, not distances."
         )
-    return objects[chosen], np.tril(factor[chosen, : len(chosen)])
+    return objects[chosen], factor[:, chosen].T.tril()
 
 
 @dataclass(eq=False, repr=False)
@@ -294,16 +297,15 @@ class Nystrom(FeatureMap):
 
     @property
     def _takes_objects(self) -> bool:
-        return callable(self.kernel) and not isinstance(
-            self.kernel, Kernel | torch.nn.Module | type
-        )
+        is_ours = isinstance(self.kernel, Kernel | torch.nn.Module | type)
+        return callable(self.kernel) and not is_ours
 
     def fit(self, X: Any, y: ArrayLike | None = None) -> Self:
         """Choose the landmarks among inputs (n, d), or among n objects. Nothing is optimised."""
         if not self._takes_objects:
             return super().fit(X, y)
         size = check_count("n_features", self.n_features)
-        rng = np.random.default_rng(arguments.draw_seed(self.random_state))
+        rng = np.random.default_rng(draw_seed(self.random_state))
         if isinstance(self.landmarks, str):
             check_method("landmarks", self.landmarks)
             pool = size if self.landmarks == "uniform" else _CANDIDATES_A_LANDMARK * size
@@ -317,13 +319,11 @@ class Nystrom(FeatureMap):
     def _checked(self, X: Any) -> np.ndarray:
         return _objects(X) if self._takes_objects else super()._checked(X)
 
-    def _chunks(self, X: np.ndarray) -> Iterator[tuple[slice, Tensor]]:
+    def _features(self, X: np.ndarray) -> Tensor:
         if not self._takes_objects:
-            yield from super()._chunks(X)
-            return
-        for part in spans(len(X), chunk_rows(len(self._factor))):
-            cross = np.array([_values(self.kernel_, X[part], one) for one in self.landmarks_])
-            yield part, as_tensor(solve_lower(self._factor, cross).T)
+            return super()._features(X)
+        cross = torch.stack([_values(self.kernel_, X, one) for one in self.landmarks_])
+        return solve_lower(self._factor, cross).T
 
     def _strata(self, y: Any, n_rows: int) -> np.ndarray | None:
         stratified = isinstance(self.landmarks, str) and self.landmarks == "stratified"
@@ -333,14 +333,11 @@ class Nystrom(FeatureMap):
             raise ValueError('landmarks="stratified" needs y. Call fit(X, y).')
         labels = column_or_1d(on_host(y))
         arrays.require_length(labels, n_rows)
-        _, strata = np.unique(labels, return_inverse=True)
-        return strata
+        return np.unique(labels, return_inverse=True)[1]
 
     def _make_basis(self, covariance: Covariance, rows: Rows, seed: int) -> Basis:
         size = min(self.n_features, rows.count)
-        require_matrix(
-            size, size, copies=6, what="The Nyström map", remedy="Ask for fewer features."
-        )
+        require_matrix(size, size, copies=6, what="The Nyström map", remedy="Ask for fewer.")
         if isinstance(self.landmarks, str):
             check_method("landmarks", self.landmarks)
             points, _ = choose_landmarks(
@@ -348,11 +345,11 @@ class Nystrom(FeatureMap):
             )
         else:
             points = given_landmarks("landmarks", self.landmarks, self._scaling)
-        self.landmarks_ = self._scaling.decode(points).numpy()
+        self.landmarks_, self._n_features_out = self._scaling.decode(points).numpy(), len(points)
         return NystromBasis.at(covariance, points, torch.float64)
 
 
-class Transformer(BaseEstimator):
+class Transformer(Map, BaseEstimator):
     """A fitted copy of `transformer`, which is `transformer_`."""
 
     kernel_ = None
@@ -371,15 +368,10 @@ class Transformer(BaseEstimator):
         return X if self._names is None else pd.DataFrame(X, columns=self._names)
 
     def transform(self, X: Any) -> np.ndarray:
-        return transformed(self.transformer_, self._named(np.asarray(X, float))).numpy()
+        return self._features(np.asarray(X, float)).numpy()
 
-    def _chunks(self, X: np.ndarray) -> Iterator[tuple[slice, Tensor]]:
-        """As for a `FeatureMap`."""
-        for part in spans(len(X), chunk_rows(self._n_features_out)):
-            yield part, transformed(self.transformer_, self._named(X[part]))
-
-
-Map = FeatureMap | Transformer
+    def _features(self, X: np.ndarray) -> Tensor:
+        return transformed(self.transformer_, self._named(X))
 
 
 def wants_exact(features: Any, n_rows: int) -> bool:
@@ -394,7 +386,7 @@ def wants_exact(features: Any, n_rows: int) -> bool:
     return features == "exact" or n_rows <= _EXACT_UP_TO
 
 
-def fitted_map(owner: Any, X: Any, y: Any, n_rows: int) -> Map:
+def fitted_map(owner: Any, X: Any, y: Any, n_rows: int) -> FeatureMap | Transformer:
     """The map that an estimator's `kernel`, `features` and `random_state` describe."""
     if wants_exact(owner.features, n_rows):
         # With every row as a landmark, the features reproduce the kernel matrix.

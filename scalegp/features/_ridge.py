@@ -6,8 +6,6 @@
 where K (n, n) is the kernel matrix of the training rows, and Phi (n, M) holds their features.
 """
 
-from __future__ import annotations
-
 import warnings
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
@@ -20,7 +18,6 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_array, check_is_fitted
 from torch import Tensor
 
-from scalegp._bases.fourier import FourierBasis
 from scalegp._bases.nystrom import NystromBasis
 from scalegp._numerics.linalg import add_diagonal, cholesky, lower_product
 from scalegp._numerics.parameters import as_tensor
@@ -28,11 +25,11 @@ from scalegp._runtime import arguments
 from scalegp._runtime.devices import on_host, serial_blas
 from scalegp._runtime.memory import require_matrix
 from scalegp._table import arrays
-from scalegp.features._maps import Map, Nystrom, bind_to_rows, fitted_map, wants_exact
+from scalegp.features._maps import Map, bind_to_rows, fitted_map, wants_exact
 from scalegp.features._solvers import (
     KernelExpansion,
+    Settings,
     Solution,
-    evaluate_waves,
     solve_doubly_stochastic,
     solve_eigenpro,
     solve_falkon,
@@ -40,13 +37,29 @@ from scalegp.features._solvers import (
 
 _FALKON_FROM = 4096
 _STOCHASTIC = ("eigenpro", "doubly_stochastic")
-_SOLVERS = ("auto", "direct", "falkon", *_STOCHASTIC)
+_UNFINISHED = {
+    "falkon": "Falkon had not reached tol",
+    "eigenpro": "EigenPro had not reached tol",
+    "doubly_stochastic": "The doubly stochastic fit was still improving",
+}
+_SOLVERS = ("auto", "direct", *_UNFINISHED)
 
 
 def _solve_penalised(matrix: Tensor, alpha: float, right: Tensor) -> Tensor:
     """`(matrix + alpha I)^-1 right`, from the lower triangle of `matrix`."""
     factor, _ = cholesky(add_diagonal(matrix, alpha))
     return torch.cholesky_solve(right, factor)
+
+
+def _solve_directly(features: Map, X: np.ndarray, targets: Tensor, alpha: float) -> Tensor:
+    """`(Phi' Phi + alpha I)^-1 Phi' y`, (M, t), from one pass over the rows."""
+    size = features._n_features_out
+    require_matrix(size, size, copies=4, what="The direct solver", remedy="Use fewer features.")
+    gram, right = targets.new_zeros(size, size), targets.new_zeros(size, targets.shape[1])
+    for part, values in features._chunks(X):
+        gram += lower_product(values, values)
+        right += values.T @ targets[part]
+    return _solve_penalised(gram, alpha, right)
 
 
 @dataclass(eq=False, repr=False)
@@ -94,112 +107,57 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, BaseEstimator):
         y = check_array(on_host(y), ensure_2d=False, dtype=np.float64, input_name="y")
         arrays.require_length(y, len(inputs))
         targets = as_tensor(y).reshape(len(y), -1)
-
-        self.n_iter_ = 1
-        # The weights multiply whichever of these there is, or else the terms of `_expansion`.
-        self._waves: FourierBasis | None = None
-        self._map: Map | None = None
         with torch.no_grad(), serial_blas():
-            if self.solver in _STOCHASTIC:
-                weights = self._solve_stochastically(inputs, targets)
-            elif wants_exact(self.features, len(y)) and self.solver != "falkon":
-                weights = self._solve_exactly(inputs, targets)
-            else:
-                features = fitted_map(self, X, targets[:, 0], len(y))
-                weights = self._solve_on_features(features, inputs, targets)
-        self._weights = weights.reshape(-1, *y.shape[1:])
+            solution = self._solve(X, inputs, targets)
+        self._map, self.n_iter_ = solution.features, solution.n_iterations
+        self._weights = solution.weights.reshape(-1, *y.shape[1:])
+        if not solution.converged:
+            unfinished = _UNFINISHED.get(self.solver, _UNFINISHED["falkon"])
+            message = f"{unfinished} after {self.max_iter} iterations. Raise max_iter."
+            warnings.warn(message, ConvergenceWarning, stacklevel=2)
         return self
 
-    def _solve_exactly(self, X: np.ndarray, targets: Tensor) -> Tensor:
-        """The weights (n, t) of the kernels at the training rows."""
-        remedy = "Use features=Nystrom(), which is linear in the rows."
-        require_matrix(len(X), len(X), copies=4, what="Exact kernel ridge", remedy=remedy)
-        self._expand_at(X)
-        points = self._expansion.points
-        matrix = self._expansion.covariance.matrix(points, points)
-        return _solve_penalised(matrix, self.alpha, targets)
-
-    def _expand_at(self, X: np.ndarray) -> None:
-        covariance, scaling, rows = bind_to_rows(self, self.kernel, X, y=None, seed=0)
-        self._expansion = KernelExpansion(covariance, scaling, rows.load().X)
-        self.kernel_ = covariance.describe()
-
-    def _solve_stochastically(self, X: np.ndarray, targets: Tensor) -> Tensor:
-        if not (isinstance(self.features, str) and self.features in ("auto", "exact")):
-            raise ValueError(f'solver="{self.solver}" takes the exact kernel. Leave features= out.')
-        self._expand_at(X)
-        expansion = self._expansion
+    def _solve(self, table: Any, X: np.ndarray, targets: Tensor) -> Solution:
+        """`table` is the user's, and X (n, d) its numbers. The `targets` are (n, t)."""
         rng = np.random.default_rng(arguments.draw_seed(self.random_state))
-        shared: dict[str, Any] = {"alpha": self.alpha, "max_iter": self.max_iter, "rng": rng}
-        if self.solver == "eigenpro":
-            solution = solve_eigenpro(expansion, targets, tol=self.tol or 1e-3, **shared)
-            return self._weights_of(solution, "EigenPro had not reached tol")
-        self._waves, solution = solve_doubly_stochastic(
-            expansion.covariance, expansion.points, targets, **shared
-        )
-        return self._weights_of(solution, "The doubly stochastic fit was still improving")
-
-    def _weights_of(self, solution: Solution, unfinished: str) -> Tensor:
-        self.n_iter_ = solution.n_iterations
-        if not solution.converged:
-            warnings.warn(
-                f"{unfinished} after {self.max_iter} iterations. Raise max_iter.",
-                ConvergenceWarning,
-                stacklevel=4,
-            )
-        return solution.weights
-
-    def _solve_on_features(self, features: Map, X: np.ndarray, targets: Tensor) -> Tensor:
-        """The weights (M, t) of Fourier features, or of the kernels at Nyström's landmarks."""
-        self.kernel_ = features.kernel_
-        if not isinstance(features, Nystrom):
-            if self.solver == "falkon":
+        tol = self.tol or (1e-3 if self.solver == "eigenpro" else 1e-6)
+        settings = Settings(self.alpha, tol, self.max_iter, rng)
+        if self.solver in _STOCHASTIC:
+            if not (isinstance(self.features, str) and self.features in ("auto", "exact")):
                 raise ValueError(
-                    'solver="falkon" needs features=Nystrom(...), or use solver="direct".'
+                    f'solver="{self.solver}" takes the exact kernel. Leave features= out.'
                 )
-            self._map = features
-            return self._solve_directly(features, X, targets)
+            if self.solver == "eigenpro":
+                return solve_eigenpro(self._at_rows(X), targets, settings)
+            return solve_doubly_stochastic(self._at_rows(X), X, targets, settings)
 
-        basis = features._basis
-        assert isinstance(basis, NystromBasis)
+        if wants_exact(self.features, len(X)) and self.solver != "falkon":
+            remedy = "Use features=Nystrom(), which is linear in the rows."
+            require_matrix(len(X), len(X), copies=4, what="Exact kernel ridge", remedy=remedy)
+            exact = self._at_rows(X)
+            matrix = exact.covariance.matrix(exact.points, exact.points)
+            return Solution(exact, _solve_penalised(matrix, self.alpha, targets))
+
+        features: Any = fitted_map(self, table, targets[:, 0], len(X))
+        self.kernel_, basis = features.kernel_, getattr(features, "_basis", None)
+        if not isinstance(basis, NystromBasis):
+            if self.solver == "falkon":
+                raise ValueError('solver="falkon" needs features=Nystrom(...), or use "direct".')
+            return Solution(features, _solve_directly(features, X, targets, self.alpha))
         # With the whitener folded into the weights, a prediction costs O(M) and not O(M^2).
-        self._expansion = KernelExpansion(basis.covariance, features._scaling, basis.points)
-        falkon_pays = self.solver == "auto" and basis.size >= _FALKON_FROM
-        if self.solver == "falkon" or falkon_pays:
-            return self._solve_iteratively(basis.whitener, X, targets)
-        return basis.whitener.T @ self._solve_directly(features, X, targets)
+        expansion = KernelExpansion(basis.covariance, features._scaling, basis.points)
+        if self.solver == "falkon" or (self.solver == "auto" and basis.size >= _FALKON_FROM):
+            return solve_falkon(expansion, basis.whitener, X, targets, settings)
+        weights = _solve_directly(features, X, targets, self.alpha)
+        return Solution(expansion, basis.whitener.T @ weights)
 
-    def _solve_directly(self, features: Map, X: np.ndarray, targets: Tensor) -> Tensor:
-        """`(Phi' Phi + alpha I)^-1 Phi' y`, (M, t), from one pass over the rows."""
-        size = features._n_features_out
-        require_matrix(size, size, copies=4, what="The direct solver", remedy="Use fewer features.")
-        gram = targets.new_zeros(size, size)
-        right = targets.new_zeros(size, targets.shape[1])
-        for part, values in features._chunks(X):
-            gram += lower_product(values, values)
-            right += values.T @ targets[part]
-        return _solve_penalised(gram, self.alpha, right)
-
-    def _solve_iteratively(self, whitener: Tensor, X: np.ndarray, targets: Tensor) -> Tensor:
-        solution = solve_falkon(
-            self._expansion,
-            whitener,
-            X,
-            targets,
-            alpha=self.alpha,
-            tol=self.tol or 1e-6,
-            max_iter=self.max_iter,
-        )
-        return self._weights_of(solution, "Falkon had not reached tol")
+    def _at_rows(self, X: np.ndarray) -> KernelExpansion:
+        covariance, scaling, rows = bind_to_rows(self, self.kernel, X, y=None, seed=0)
+        self.kernel_ = covariance.describe()
+        return KernelExpansion(covariance, scaling, rows.load().X)
 
     def predict(self, X: ArrayLike) -> np.ndarray:
         """Predictions (q,) or (q, t) at inputs (q, d)."""
         check_is_fitted(self, "_weights")
         X = arrays.check_inputs(self, X, reset=False, geographic=False)
-        if self._waves is not None:
-            points = self._expansion.scaling.encode(as_tensor(X))
-            return evaluate_waves(self._waves, points, self._weights).numpy()
-        if self._map is None:
-            return self._expansion.evaluate(X, self._weights)
-        parts = [values @ self._weights for _, values in self._map._chunks(X)]
-        return torch.cat(parts).numpy()
+        return self._map._times(X, self._weights).numpy()

@@ -1,9 +1,5 @@
 """Products `k(X, Z) V` that never hold the whole matrix, and iterative solvers of kernel ridge."""
 
-from __future__ import annotations
-
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,6 +16,7 @@ from scalegp._numerics.parameters import as_tensor
 from scalegp._runtime.devices import on_host
 from scalegp._runtime.memory import chunk_rows, spans
 from scalegp._table.scaling import Scaling
+from scalegp.features._maps import Map
 from scalegp.kernels._covariance import Covariance
 from scalegp.kernels._kernel import bind_alone
 
@@ -36,40 +33,50 @@ _EIGENVALUE_ROWS = 500
 _LEVELLED = 0.05
 
 
+class Settings(NamedTuple):
+    """Those of `KernelRidge`, for an iterative solver."""
+
+    alpha: float
+    tol: float
+    max_iter: int
+    rng: np.random.Generator
+
+
 class Solution(NamedTuple):
-    """What an iterative solver found: weights (m, t), and the iterations that a target took."""
+    """The weights (m, t) of some `features`, and the iterations that a target took."""
 
+    features: Map
     weights: Tensor
-    n_iterations: int
-    converged: bool
+    n_iterations: int = 1
+    converged: bool = True
 
 
-@dataclass(frozen=True)
-class KernelExpansion:
-    """The functions `f(x) = sum_j k(x, z_j) w_j`, for any weights w.
+class KernelExpansion(Map):
+    """The features `k(x, z_j)`, for `points` z_j (m, d) that `scaling` has already standardised."""
 
-    `points` are the z_j, (m, d), already standardised by `scaling`. X is in the user's units.
-    """
+    def __init__(self, covariance: Covariance, scaling: Scaling, points: Tensor) -> None:
+        self.covariance, self.scaling, self.points = covariance, scaling, points
+        self._n_features_out = len(points)
 
-    covariance: Covariance
-    scaling: Scaling
-    points: Tensor
+    def _features(self, X: np.ndarray) -> Tensor:
+        return self.covariance.matrix(self.scaling.encode(as_tensor(X)), self.points)
 
-    def tiles(self, X: np.ndarray) -> Iterator[tuple[slice, Tensor]]:
-        """`k(X, Z)` for X (n, d), a few rows at a time, and which rows."""
-        for part in spans(len(X), chunk_rows(len(self.points))):
-            standardised = self.scaling.encode(as_tensor(X[part]))
-            yield part, self.covariance.matrix(standardised, self.points)
-
-    @torch.no_grad()
-    def evaluate(self, X: np.ndarray, weights: Tensor) -> np.ndarray:
-        """f at X (n, d): (n,) for weights (m,), and (n, t) for weights (m, t)."""
+    def _times(self, X: np.ndarray, weights: Tensor) -> Tensor:
+        """A strip of the points at a time, as they may be as many as the rows."""
         result = weights.new_zeros(len(X), *weights.shape[1:])
-        for columns in spans(len(self.points), _TILE_COLUMNS):
-            strip = replace(self, points=self.points[columns])
-            for rows, tile in strip.tiles(X):
-                result[rows] += tile @ weights[columns]
-        return result.numpy()
+        for strip in spans(len(self.points), _TILE_COLUMNS):
+            some = KernelExpansion(self.covariance, self.scaling, self.points[strip])
+            for rows, tile in some._chunks(X):
+                result[rows] += tile @ weights[strip]
+        return result
+
+
+class _Waves(Map):
+    def __init__(self, basis: FourierBasis, scaling: Scaling) -> None:
+        self._basis, self._scaling, self._n_features_out = basis, scaling, basis.size
+
+    def _features(self, X: np.ndarray) -> Tensor:
+        return self._basis.features(self._scaling.encode(as_tensor(X)))
 
 
 def kernel_product(kernel: Any, A: ArrayLike, B: ArrayLike, V: ArrayLike) -> np.ndarray:
@@ -86,7 +93,7 @@ def kernel_product(kernel: Any, A: ArrayLike, B: ArrayLike, V: ArrayLike) -> np.
     names = tuple(getattr(A, "columns", ())) or None
     covariance, scaling = bind_alone(kernel, points, names)
     expansion = KernelExpansion(covariance, scaling, scaling.encode(points))
-    return expansion.evaluate(left, as_tensor(weights))
+    return expansion._times(left, as_tensor(weights)).numpy()
 
 
 # Falkon (Rudi, Carratino and Rosasco, 2017): Nyström ridge regression by conjugate gradients.
@@ -131,37 +138,27 @@ def _preconditioner(whitener: Tensor, row_counts: Tensor, alpha: float) -> Linea
 
 
 def solve_falkon(
-    expansion: KernelExpansion,
-    whitener: Tensor,
-    X: np.ndarray,
-    targets: Tensor,
-    *,
-    alpha: float,
-    tol: float,
-    max_iter: int,
+    expansion: KernelExpansion, whitener: Tensor, X: np.ndarray, targets: Tensor, settings: Settings
 ) -> Solution:
     """Fit `targets` (n, t) at X (n, d). Each iteration is one pass over X, for one target."""
-    size = len(whitener)
-    n_passes = 0
+    alpha, tol, max_iter, _ = settings
+    size, n_passes = len(whitener), 0
 
     def multiply(vector: np.ndarray) -> np.ndarray:
         nonlocal n_passes
         n_passes += 1
         weights = whitener.T @ as_tensor(vector)
-        total = sum(tile.T @ (tile @ weights) for _, tile in expansion.tiles(X))
+        total = sum(tile.T @ (tile @ weights) for _, tile in expansion._chunks(X))
         return (whitener @ total).numpy() + alpha * vector
 
     system = LinearOperator((size, size), multiply, dtype=float)
     preconditioner = _preconditioner(whitener, _rows_near_landmarks(expansion, X), alpha)
-    right_sides = whitener @ sum(tile.T @ targets[part] for part, tile in expansion.tiles(X))
+    right_sides = whitener @ sum(tile.T @ targets[part] for part, tile in expansion._chunks(X))
 
     solve = partial(cg, system, rtol=tol, maxiter=max_iter, M=preconditioner)
     solutions, statuses = zip(*map(solve, right_sides.T.numpy()), strict=True)
-    return Solution(
-        weights=whitener.T @ as_tensor(solutions).T,
-        n_iterations=max(n_passes // len(solutions), 1),
-        converged=not any(statuses),
-    )
+    weights = whitener.T @ as_tensor(solutions).T
+    return Solution(expansion, weights, max(n_passes // len(solutions), 1), not any(statuses))
 
 
 # EigenPro (Ma and Belkin, 2019): exact kernel ridge by preconditioned stochastic gradients.
@@ -174,25 +171,11 @@ def solve_falkon(
 # where g are the batch's residuals. That lowers all those eigenvalues to the last of them.
 
 
-def solve_eigenpro(
-    expansion: KernelExpansion,
-    targets: Tensor,
-    *,
-    alpha: float,
-    tol: float,
-    max_iter: int,
-    rng: np.random.Generator,
-) -> Solution:
+def solve_eigenpro(expansion: KernelExpansion, targets: Tensor, settings: Settings) -> Solution:
     """Fit `targets` (n, t) at the expansion's own points. An iteration is a pass over them."""
+    alpha, tol, max_iter, rng = settings
     points, covariance = expansion.points, expansion.covariance
     n_rows = len(points)
-
-    def penalised(rows: np.ndarray) -> Tensor:
-        """Those rows of `K + alpha I`."""
-        tile = covariance.matrix(points[rows], points)
-        tile[np.arange(len(rows)), rows] += alpha
-        return tile
-
     sample = rng.choice(n_rows, min(n_rows, _SAMPLE_ROWS), replace=False)
     among_sample = covariance.matrix(points[sample], points[sample])
     among_sample.diagonal().add_(alpha)
@@ -216,15 +199,16 @@ def solve_eigenpro(
         order = rng.permutation(n_rows)
         for part in spans(n_rows, batch_size):
             rows = order[part]
-            tile = penalised(rows)
+            tile = covariance.matrix(points[rows], points)
+            tile[np.arange(len(rows)), rows] += alpha
             residuals = tile @ weights - targets[rows]
             along = vectors.T @ (tile[:, sample].T @ residuals)
             weights[rows] -= rate * residuals
             weights[sample] += rate * vectors @ (damping[:, None] * along)
             squares += float(residuals.square().sum())
         if squares <= (tol * float(targets.norm())) ** 2:
-            return Solution(weights, n_passes, converged=True)
-    return Solution(weights, max_iter, converged=False)
+            return Solution(expansion, weights, n_passes)
+    return Solution(expansion, weights, max_iter, converged=False)
 
 
 # Doubly stochastic gradients (Dai and others, 2014): each step draws rows and frequencies anew.
@@ -235,22 +219,12 @@ def solve_eigenpro(
 # of f over the later half of the steps, and its error falls as the root of their number at best.
 
 
-def evaluate_waves(basis: FourierBasis, points: Tensor, weights: Tensor) -> Tensor:
-    """At standardised points (n, d)."""
-    parts = spans(len(points), chunk_rows(basis.size))
-    return torch.cat([basis.features(points[part]) @ weights for part in parts])
-
-
 def solve_doubly_stochastic(
-    covariance: Covariance,
-    points: Tensor,
-    targets: Tensor,
-    *,
-    alpha: float,
-    max_iter: int,
-    rng: np.random.Generator,
-) -> tuple[FourierBasis, Solution]:
-    """All the features that were drawn, and their weights for `targets` (n, t) at the points."""
+    expansion: KernelExpansion, X: np.ndarray, targets: Tensor, settings: Settings
+) -> Solution:
+    """Fit `targets` (n, t) at X (n, d), which are the expansion's points, on all that it draws."""
+    alpha, _, max_iter, rng = settings
+    points, covariance = expansion.points, expansion.covariance
     spectrum = covariance.spectrum()
     if spectrum is None:
         raise ValueError(
@@ -268,7 +242,7 @@ def solve_doubly_stochastic(
         basis = FourierDraw(spectrum, _FEATURES_A_STEP, "iid", int(rng.integers(2**31))).basis()
         rows = rng.choice(n_rows, min(n_rows, _BATCH_ROWS), replace=False)
         step = basis.features(points[rows]).T @ (targets - fitted)[rows] * (rate / len(rows))
-        fitted = decay * fitted + evaluate_waves(basis, points, step)
+        fitted = decay * fitted + _Waves(basis, expansion.scaling)._times(X, step)
         bases.append(basis)
         steps.append(step.unflatten(0, (2, -1)))
         losses.append(float((targets - fitted).square().sum()))
@@ -285,4 +259,4 @@ def solve_doubly_stochastic(
     )
     quarters = np.array_split(losses, 4)
     converged = max_iter >= 4 and quarters[3].mean() > (1 - _LEVELLED) * quarters[1].mean()
-    return whole, Solution(weights.flatten(0, 1), max_iter, bool(converged))
+    return Solution(_Waves(whole, expansion.scaling), weights.flatten(0, 1), max_iter, converged)

@@ -13,8 +13,6 @@ holds the eigenvectors of `D^-1/2 A D^-1/2`. K-means runs on the rows of the lea
 unit length. That cancels `D^-1/2`, so a new row needs no degree.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
 from functools import reduce
@@ -45,12 +43,12 @@ _KMEANS_ROWS = 50_000
 _LEAST_DEGREE = 1e-4
 
 
-def lower_gram(chunks: Iterable[Tensor]) -> Tensor:
+def _lower_gram(chunks: Iterable[Tensor]) -> Tensor:
     """The lower triangle (M, M) of `Phi' Phi`, from Phi a few rows at a time."""
     return reduce(Tensor.add_, (lower_product(chunk, chunk) for chunk in chunks))
 
 
-def leading_eigenpairs(gram: Tensor, count: int, argument: str) -> tuple[Tensor, Tensor]:
+def _leading_eigenpairs(gram: Tensor, count: int, argument: str) -> tuple[Tensor, Tensor]:
     """The largest eigenvalues (count,) of a lower triangle, descending, and vectors (M, count).
 
     `argument` is the user's name for `count`.
@@ -61,8 +59,7 @@ def leading_eigenpairs(gram: Tensor, count: int, argument: str) -> tuple[Tensor,
             "map has no more than there are distinct rows. Ask for fewer."
         )
     values, vectors = torch.linalg.eigh(gram)
-    values = values[-count:].flip(0)
-    vectors = vectors[:, -count:].flip(1)
+    values, vectors = values[-count:].flip(0), vectors[:, -count:].flip(1)
     # An eigenvector's sign is arbitrary, so its largest entry is made positive.
     largest_at = vectors.abs().argmax(0, keepdim=True)
     signs = vectors.gather(0, largest_at).sign()
@@ -99,11 +96,11 @@ class KernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
 
         # With a column of ones, the gram matrix's last row holds the sums of the features.
         chunks = self.features_._chunks(inputs)
-        gram = lower_gram(pad(values, (0, 1), value=1) for _, values in chunks)
+        gram = _lower_gram(pad(values, (0, 1), value=1) for _, values in chunks)
         self._centre = gram[-1, :-1] / n_rows
         centred_gram = gram[:-1, :-1] - n_rows * self._centre.outer(self._centre)
 
-        eigenvalues, self._axes = leading_eigenpairs(centred_gram, count, "n_components")
+        eigenvalues, self._axes = _leading_eigenpairs(centred_gram, count, "n_components")
         self.eigenvalues_ = eigenvalues.numpy()
         self._n_features_out = count
         return self
@@ -112,10 +109,7 @@ class KernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
         """The scores (n, n_components) of inputs (n, d)."""
         check_is_fitted(self, "eigenvalues_")
         X = arrays.check_inputs(self, X, reset=False, geographic=False)
-        scores = np.empty((len(X), self._n_features_out))
-        for part, values in self.features_._chunks(X):
-            scores[part] = ((values - self._centre) @ self._axes).numpy()
-        return scores
+        return (self.features_._times(X, self._axes) - self._centre @ self._axes).numpy()
 
 
 def _normalised_gram(features: Map, X: np.ndarray) -> Tensor:
@@ -128,7 +122,7 @@ def _normalised_gram(features: Map, X: np.ndarray) -> Tensor:
         degrees = (values @ column_sums).clamp_min(least_degree)
         return values / degrees.sqrt()[:, None]
 
-    return lower_gram(normalised(values) for _, values in features._chunks(X))
+    return _lower_gram(normalised(values) for _, values in features._chunks(X))
 
 
 @dataclass(eq=False, repr=False)
@@ -160,7 +154,7 @@ class SpectralClustering(ClusterMixin, BaseEstimator):
         self.features_ = fitted_map(self, X, y, len(inputs))
 
         gram = _normalised_gram(self.features_, inputs)
-        eigenvalues, eigenvectors = leading_eigenpairs(gram, count, "n_clusters")
+        eigenvalues, eigenvectors = _leading_eigenpairs(gram, count, "n_clusters")
         self._axes = eigenvectors / eigenvalues.clamp_min(1e-12).sqrt()
 
         embedding = self._embed(inputs)
@@ -172,10 +166,7 @@ class SpectralClustering(ClusterMixin, BaseEstimator):
 
     def _embed(self, X: np.ndarray) -> np.ndarray:
         """Points (n, n_clusters) on the unit sphere, for checked inputs (n, d)."""
-        embedding = np.empty((len(X), self._axes.shape[1]))
-        for part, values in self.features_._chunks(X):
-            embedding[part] = normalize(values @ self._axes, eps=1e-100).numpy()
-        return embedding
+        return normalize(self.features_._times(X, self._axes), eps=1e-100).numpy()
 
     def predict(self, X: ArrayLike) -> np.ndarray:
         """The cluster (q,) of new inputs (q, d)."""
