@@ -31,7 +31,8 @@ def greedy(covariance, noise, count, weights=1.0, among=slice(None), cost=1.0):
     left, chosen = covariance.copy(), []
     for _ in range(count):
         totals = left.diagonal() + noise
-        merits = ((weights * left.T**2).sum(1) / totals)[among] / cost
+        gains = np.einsum("t,tc,tc->c", weights * np.ones(len(left)), left, left) / totals
+        merits = gains[among] / cost
         merits[chosen] = -1
         chosen.append(int(merits.argmax()))
         left -= np.outer(left[chosen[-1]], left[chosen[-1]]) / totals[chosen[-1]]
@@ -119,18 +120,17 @@ def test_a_threshold_of_a_rate_goes_through_the_link(rng):
     assert _design._latent_threshold(gp._model, 3.0) == pytest.approx(np.log(3))
 
 
-@pytest.mark.parametrize(("lengthscale", "n_rows"), [(0.5, 15), (0.1, 150), (0.03, 1500)])
-@pytest.mark.parametrize("has_targets", [False, True])
-def test_a_short_list_and_rings_lose_little(lengthscale, n_rows, has_targets, monkeypatch):
+@pytest.mark.parametrize(("lengthscale", "n_rows"), [(0.5, 15), (0.1, 150), (0.04, 850)])
+def test_a_short_list_and_rings_lose_little(lengthscale, n_rows, monkeypatch):
     monkeypatch.setattr(_design, "_DENSE_POINTS", 600)
     monkeypatch.setattr(_design, "_SHORT_LIST", 300)
     gp = held(Matern(1.5, lengthscale, 1.0), 0.02).fit(*wavy(n_rows))
     points = wavy(2000, seed=5)[0]
-    weights = points[:, 0] < 0.6 if has_targets else np.ones(2000, bool)
-    covariance = latent(gp, points)
-    best = removed(covariance, 0.02, greedy(covariance, 0.02, 10, weights), weights)
-    chosen = next_points(gp, points, 10, over=points[weights] if has_targets else None)
-    assert removed(covariance, 0.02, chosen, weights) > 0.9 * best
+    covariance, is_west = latent(gp, points), points[:, 0] < 0.6
+    for weights, over in ((1.0, None), (is_west, points[is_west])):
+        best = removed(covariance, 0.02, greedy(covariance, 0.02, 10, weights), weights)
+        chosen = next_points(gp, points, 10, over=over)
+        assert removed(covariance, 0.02, chosen, weights) > 0.9 * best
 
 
 @pytest.mark.parametrize(

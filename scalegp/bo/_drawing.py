@@ -76,7 +76,7 @@ def plot_front(ledger: Ledger, front: np.ndarray, ax: Axes | None) -> Figure:
 def _sweep(parameter: Parameter) -> np.ndarray:
     units = np.linspace(0, 1, _CURVE_POINTS)
     if isinstance(parameter, Categorical):
-        units = np.arange(len(parameter.levels))
+        units = np.arange(len(parameter.levels), dtype=float)
     return np.unique(Space([parameter]).decode(units[:, None]))
 
 

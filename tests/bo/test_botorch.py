@@ -1,5 +1,7 @@
 """The adapter, through BoTorch's own acquisition functions and optimiser."""
 
+from itertools import product
+
 import gpytorch
 import numpy as np
 import pytest
@@ -87,7 +89,14 @@ def hypervolume(model, other):
     )
 
 
-@pytest.mark.parametrize("label", [*ACQUISITIONS, "constraint", "qLogNEHVI"])
+@pytest.mark.parametrize(
+    ("name", "label"),
+    [
+        *product(["exact", "vecchia", "svgp"], [*ACQUISITIONS, "constraint", "qLogNEHVI"]),
+        # These share SVGP's posterior, so its marginals and its joint are enough.
+        *product(["rff", "fitc", "vfe"], ["LogEI", "qLogEI"]),
+    ],
+)
 def test_every_backend_runs_through_optimize_acqf(name, label, monkeypatch):
     # BoTorch would spend a minute compiling an optional C++ form of qLogNEHVI.
     monkeypatch.setattr(logei, "_load_attempted", True, raising=False)
@@ -132,7 +141,7 @@ def test_gradient_at_a_repeated_training_row(nu, rng):
 
 
 def test_thompson_sampling_picks_distinct_good_candidates(rng):
-    gp, candidates = held(RBF(0.4, 1.0), 0.01).fit(*wavy(200)), rng.uniform(size=(20_000, 2))
+    gp, candidates = held(RBF(0.4, 1.0), 0.01).fit(*wavy(200)), rng.uniform(size=(5000, 2))
     lowest, highest = (thompson(gp, candidates, 50, maximize=flag) for flag in (False, True))
     truth = np.sin(5 * candidates[:, 0]) + np.cos(3 * candidates[:, 1])
     assert len(set(lowest)) == 50

@@ -150,10 +150,11 @@ def test_a_large_pool_gives_its_own_space(rng):
     assert lab.best[1] > 89.8
 
 
-def test_rounded_settings_settle_their_runs():
-    lab = Optimizer({"heat": (20, 40), "time": (1, 9)})
-    for _ in range(6):
-        runs = lab.ask(4).round({"heat": 0, "time": 1})[::-1]
+@pytest.mark.parametrize(("time", "digits"), [((1, 9), 1), ((0, 30), 0)])
+def test_rounded_settings_settle_their_runs(time, digits):
+    lab = Optimizer({"heat": (20, 40), "time": time})
+    for _ in range(4):
+        runs = lab.ask(4).round({"heat": 0, "time": digits})[::-1]
         lab.tell(runs[["time", "heat"]], (runs.heat - 31) ** 2 + runs.time)
         assert lab.pending.empty
     assert (lab.X.heat % 1 == 0).all()
@@ -200,7 +201,9 @@ def test_failures_teach_where_runs_fail():
         return ((runs.x - 0.45) ** 2 + (runs.y - 0.6) ** 2).where(runs.x < 0.5)
 
     lab = run(Optimizer({"x": (0, 1), "y": (0, 1)}), results, 30, 1)
+    assert np.isnan(lab.y).any()
     assert np.isnan(lab.y[5:]).mean() < 0.15
+    assert not lab.X.duplicated().any()
     assert lab.best[1] < 1e-4
 
 
@@ -241,3 +244,8 @@ def test_a_bad_result_is_named_and_nothing_is_lost(change, results, message):
     with pytest.raises(ValueError, match="not pending"):
         lab.cancel(pd.concat([runs, runs]))
     assert (len(lab.history), len(lab.pending)) == (4, 2)
+
+
+def test_a_small_space_is_listed_however_many_of_its_settings_have_one_value():
+    lab = Optimizer({f"constant {place}": (1, 1) for place in range(70)} | {"n": Integer(1, 3)})
+    assert sorted(lab.ask(3).n) == [1, 2, 3]

@@ -23,14 +23,14 @@ y = wave(U) + U[:, 1] / 2
 
 def fitted(space, U, y):
     with own_settings():
-        return Surrogate.fit(space, U, y)
+        return Surrogate.fit(space, U, -y)
 
 
 def test_the_surrogate_is_the_regressor_with_its_kernel():
     noisy = y + 0.1 * np.sin(999 * U[:, 0])
     surrogate = fitted(SPACE, U, noisy)
     kernel = surrogate.posterior.prior.covariance.describe()
-    gp = held(kernel, surrogate.noise, mean="constant").fit(U, noisy)
+    gp = held(kernel, surrogate.noise, mean="constant").fit(U, (noisy - noisy.mean()) / noisy.std())
     assert_agree(surrogate.moments(POINTS), gp.predict(POINTS, True, latent=True), 1e-7)
 
 
@@ -87,7 +87,7 @@ def test_the_expected_hypervolume_is_botorchs(n_objectives, rng):
     Y = pd.DataFrame(np.sin(X @ rng.normal(0, 4, (2, n_objectives))), columns=names)
     ours = Optimizer([(0, 1)] * 2, objectives=dict.fromkeys(names, "max")).tell(X, Y)._model()
     reference = torch.tensor([ends[0] for ends, _, _ in ours._boxes])
-    moments = torch.tensor(np.array([one.surrogate.moments(points) for one in ours.objectives]))
+    moments = torch.tensor(np.array([one.moments(points) for one in ours.objectives]))
     mean, std = moments.permute(1, 2, 0)[:, :, None]
     boxes = FastNondominatedPartitioning(reference, torch.tensor(ours.gains(X)))
     model = MockModel(MockPosterior(mean, std**2))

@@ -32,6 +32,11 @@ def points_of(trials):
     return np.array([[trial.params["x"], trial.params["y"]] for trial in trials])
 
 
+def optimize(study, objective, n_trials, until):
+    """For so many trials, or `until` the study is good enough."""
+    study.optimize(objective, n_trials, callbacks=[lambda *_: until() and study.stop()])
+
+
 def picks_of(study):
     return [trial.params["pick"] for trial in study.trials]
 
@@ -54,7 +59,8 @@ def test_every_kind_of_parameter_in_either_direction(sign, monkeypatch):
         sampler, "sample_independent", lambda s, t, *a: drawn.add(t.number) or fallback(s, t, *a)
     )
     study = optuna.create_study(sampler=sampler, direction="minimize" if sign > 0 else "maximize")
-    study.optimize(objective, 40)
+    study.optimize(objective, 12)
+    optimize(study, objective, 28, until=lambda: sign * study.best_value < 0.7)
     assert drawn == {0}
     assert study.best_params["kind"] is None
     assert sign * study.best_value < 0.7
@@ -113,7 +119,8 @@ def test_a_study_goes_on_when_every_point_has_failed():
 
 @pytest.mark.parametrize("finished", [0, 1, 6])
 def test_samplers_with_one_seed_on_one_storage_propose_distinct_points(finished, tmp_path):
-    storage = f"sqlite:///{tmp_path / 'study.db'}"
+    on_disk = f"sqlite:///{tmp_path / 'study.db'}"
+    storage = on_disk if finished == 1 else optuna.storages.InMemoryStorage()
     new_study(storage=storage).optimize(bowl, finished)
     trials = [new_study(storage=storage).ask() for _ in range(3)]
     for name in ("x", "y"):  # so each proposes while the others' points are half written
@@ -233,7 +240,8 @@ def test_a_constraint_is_respected(way):
 
     function = shortfall if way == "constraints_func" else None
     study = optuna.create_study(sampler=OptunaSampler(seed=0, constraints_func=function))
-    study.optimize(objective, 30)
+    study.optimize(objective, 6)
+    optimize(study, objective, 24, until=lambda: study.best_value < 0.51)
     assert 0.5 <= study.best_value < 0.51
 
 
@@ -254,7 +262,7 @@ def test_conditional_parameters_are_modelled():
         return bowl(trial)
 
     study = new_study(n_startup_trials=8)
-    study.optimize(objective, 28)
+    optimize(study, objective, 28, until=lambda: study.best_value < 1e-3)
     assert study.best_value < 1e-3
 
 

@@ -53,7 +53,8 @@ def test_sources_have_the_covariance_of_the_dense_formula():
     U = np.column_stack([rng.random((30, 2)), rng.integers(0, 2, 30)])
     space = Optimizer(BOX | MESH)._problem.space
     y, sources = np.sin(5 * U[:, 0]) + U[:, 1] * U[:, 2], space.sources(U)
-    model = Surrogate.fit(space, U, y, sources)
+    y = (y - y.mean()) / y.std()
+    model = Surrogate.fit(space, U, -y, sources)
     new = np.array([[0.5, 0.5, 0.0]])
     inputs = np.vstack([np.c_[U, sources], np.c_[new, 0], np.c_[new, 1]])
     # A huge constant stands for the flat prior on the mean.
@@ -78,7 +79,9 @@ def test_cheap_runs_lead_to_the_optimum_and_are_never_the_best():
 @pytest.mark.parametrize("units", [lambda y: y - 3, lambda y: 1000 * y + 5e4])
 def test_a_related_past_leads_to_the_optimum_and_is_never_the_best(units):
     lab = Optimizer(BOX).tell(spread(64), units(wavy(spread(64))), campaign="2025")
-    assert len(search(lab, wavy, 7).history) == 7
+    while len(lab.y) < 7 and not (lab.y < 0.02).any():
+        search(lab, wavy, 1)
+    assert len(lab.history) == len(lab.y) <= 7
     assert 0 <= lab.best[1] < 0.02
 
 
@@ -130,7 +133,7 @@ def test_an_optimum_beside_failures_is_not_pursued_for_ever():
         (lambda: Optimizer(BOX | MESH | {"steps": MESH["mesh"]}), "one Fidelity"),
         (lambda: Optimizer(BOX).ask(fixed={"c": 1}), "'c'"),
         (lambda: Optimizer(BOX).ask(fixed={"a": 2}), "not within"),
-        (lambda: Optimizer(BOX | {"n": Integer(1, 5)}).ask(fixed={"n": 2.5}), "not within"),
+        (lambda: Optimizer(BOX | {"n": Integer(1, 5)}).ask(fixed={"n": 2.5}), "whole numbers"),
         (lambda: Optimizer(BOX).predict(spread(2)), "tell first"),
         (lambda: Optimizer(BOX | MESH).tell(spread(1).assign(mesh="coarse"), [1]).best, "real"),
     ],

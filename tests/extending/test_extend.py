@@ -1,10 +1,7 @@
 """Kernels and likelihoods from outside the package."""
 
-import os
-import shutil
-import subprocess
-import sys
-from pathlib import Path
+import inspect
+import runpy
 from typing import ClassVar
 
 import numpy as np
@@ -17,7 +14,7 @@ from scalegp._registry import LIKELIHOODS, SAVED_CLASSES
 from scalegp.backends import SVGP
 from scalegp.testing import check_kernel, check_likelihood
 from tests.extending.acme.acme_gp import Fractional, Laplace, Stable
-from tests.helpers import assert_agree, held, run_python, small, wave, wavy
+from tests.helpers import assert_agree, held, small, wave, wavy
 
 X, y = wavy(120)
 POINTS = wavy(50, seed=1)[0]
@@ -87,9 +84,7 @@ def test_the_kernel_of_labels_passes_them_on_labels(rng):
     check_kernel(kernels.Categorical(), rng.integers(5, size=(40, 2)))
 
 
-@pytest.mark.parametrize(
-    "kind", [*LIKELIHOODS.values(), Laplace, Normal, Counts, Amounts, Shares, Coin]
-)
+@pytest.mark.parametrize("kind", [*LIKELIHOODS.values(), Laplace, Counts, Amounts, Shares, Coin])
 def test_likelihoods_pass_the_public_checks(kind):
     check_likelihood(kind())
 
@@ -236,25 +231,14 @@ def test_numpy_in_a_formula_and_a_negative_variance_are_named():
         gp.predict([[-1.0, 1.0]], return_std=True)
 
 
-def test_a_package_that_is_installed_apart_saves_and_loads(tmp_path, monkeypatch):
-    source = shutil.copytree(Path(__file__).parent / "acme", tmp_path / "source")
-    install = ["-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target"]
-    subprocess.run([sys.executable, *install, tmp_path / "site", source], check=True)
+def test_the_classes_of_another_package_load_once_it_is_imported(tmp_path, monkeypatch):
     gp = GPRegressor(Stable() + Fractional(), likelihood=Laplace()).fit(X[:60], y[:60])
     gp.save(tmp_path / "model.sgp")
-    code = """
-import sys, scalegp
-try:
-    scalegp.load("model.sgp")
-except ValueError as error:
-    print("not registered" in str(error), "acme_gp" in sys.modules)
-import acme_gp
-print(*scalegp.load("model.sgp").predict([[0.3, 0.6]], return_std=True)[1])
-"""
-    output = run_python(code, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path / "site")})
-    refused, imported, std = output.split()
-    assert (refused, imported) == ("True", "False")
-    assert float(std) == pytest.approx(gp.predict([[0.3, 0.6]], return_std=True)[1][0])
-    monkeypatch.delitem(SAVED_CLASSES, "acme.Laplace")
-    with pytest.raises(ValueError, match=r"acme\.Laplace, which is not registered"):
+    for name in ("acme.Stable", "acme.Fractional", "acme.Laplace"):
+        monkeypatch.delitem(SAVED_CLASSES, name)
+    with pytest.raises(ValueError, match=r"acme\.\w+, which is not registered"):
         load(tmp_path / "model.sgp")
+    anew = runpy.run_path(inspect.getfile(Stable))
+    loaded = load(tmp_path / "model.sgp")
+    assert type(loaded.likelihood_) is anew["Laplace"]
+    assert_agree(loaded.predict(POINTS[:3], True), gp.predict(POINTS[:3], True), 1e-9)

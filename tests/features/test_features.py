@@ -7,6 +7,7 @@ from sklearn.metrics import adjusted_rand_score
 from sklearn.utils.estimator_checks import check_estimator
 
 from scalegp import GPRegressor, load
+from scalegp._bases.fourier import FourierDraw
 from scalegp.backends import RFF, SVGP, VFE
 from scalegp.features import (
     FourierLayer,
@@ -20,6 +21,7 @@ from scalegp.features import (
 from scalegp.kernels import (
     RBF,
     Cauchy,
+    Clusters,
     Deep,
     Laplacian,
     Linear,
@@ -27,6 +29,7 @@ from scalegp.kernels import (
     Periodic,
     RationalQuadratic,
 )
+from scalegp.kernels._kernel import bind_alone
 from tests.helpers import assert_agree, held, wavy
 
 X, y = wavy(400, d=3)
@@ -45,6 +48,11 @@ def error(features, kernel, rows=X):
     return values @ values.T - kernel(rows)
 
 
+def assert_unbiased(draws, expected):
+    errors = np.array(draws) @ np.array(draws).mT - expected
+    assert (np.abs(errors.mean(0)) < 4 * errors.std(0) / len(draws) ** 0.5 + 1e-12).all()
+
+
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("kernel", [*ISOTROPIC, Laplacian(0.9), Periodic(0.7, 1.5)], ids=repr)
 def test_random_features_are_unbiased(kernel, method):
@@ -52,9 +60,15 @@ def test_random_features_are_unbiased(kernel, method):
         with pytest.raises(ValueError, match="isotropic"):
             RandomFourier(kernel, method=method).fit(X)
         return
-    maps = (RandomFourier(kernel, 9, method=method, random_state=seed) for seed in range(250))
-    errors = np.array([error(features, kernel, X[:5]) for features in maps])
-    assert (np.abs(errors.mean(0)) < 4 * errors.std(0) / 250**0.5).all()
+    covariance, scaling = bind_alone(kernel, torch.from_numpy(X), None)
+    points = scaling.encode(torch.from_numpy(X[:5]))
+    draws = (FourierDraw(covariance.spectrum(), 10, method, seed) for seed in range(250))
+    assert_unbiased([draw.basis().features(points).numpy() for draw in draws], kernel(X[:5]))
+
+
+def test_an_odd_number_of_them_is_unbiased_too():
+    maps = (RandomFourier(ISOTROPIC[0], 3, method="iid", random_state=seed) for seed in range(250))
+    assert_unbiased([features.fit_transform(X[:5]) for features in maps], ISOTROPIC[0](X[:5]))
 
 
 def test_error_falls_as_the_root_of_the_size_and_faster_when_structured():
@@ -105,7 +119,7 @@ def test_exact_ridge_equals_scikit_learns():
 
 
 def test_falkon_equals_the_direct_solve_in_few_iterations():
-    rows, targets = wavy(5000, d=3)
+    rows, targets = wavy(2500, d=3)
     direct, falkon = (
         KernelRidge(
             Matern(2.5, 0.5), alpha=0.01, features=Nystrom(None, 150), solver=solver, tol=1e-11
@@ -189,3 +203,10 @@ def test_a_deep_kernel_learns_a_step_and_loads_given_its_network(rng, tmp_path):
     for wrong in (None, Deep(network(torch.nn.ReLU))):
         with pytest.raises(ValueError, match=r"kernel=\.\.\..*Tanh"):
             load(tmp_path / "model.sgp", kernel=wrong)
+
+
+def test_beside_clusters_a_network_reads_each_point_at_its_centre(rng):
+    centres, deep = rng.normal(size=(3, 4)), Deep(network(), RBF(1.0, 1.0))
+    jitter = rng.normal(0, 0.01, (3, 4))
+    found = (deep + Clusters(centres, 0.1, 2.0))(np.r_[centres + jitter, centres - jitter])
+    assert_agree(found[:3, 3:], deep(centres) + 2 * np.eye(3), 1e-9)

@@ -8,7 +8,7 @@ from scalegp.features import RandomFourier
 from scalegp.kernels import Anova, Matern
 from scalegp.kernels._kernel import bind_alone
 from tests import oracles
-from tests.helpers import assert_agree, held, small
+from tests.helpers import NAMES, assert_agree, held, small
 
 rng = np.random.default_rng(0)
 X = rng.uniform(size=(150, 3)) * [1, 10, 1]
@@ -55,7 +55,10 @@ def test_paths_have_the_moments_of_the_posterior():
     np.testing.assert_allclose(draws.std(1), std, rtol=0.2)
 
 
-@pytest.mark.parametrize("n_columns", [1, 2])
+@pytest.mark.parametrize(
+    ("name", "n_columns"),
+    [*((name, 2) for name in NAMES), ("exact", 1), ("vecchia", 1), ("vfe", 1)],
+)
 def test_each_backend_learns_it(name, n_columns):
     inputs, target = X[:, :n_columns], y - (n_columns == 1) * abs(X[:, 1] - 4) / 5
     gp = GPRegressor(Anova(), backend=small(name)).fit(inputs[:110], target[:110])

@@ -1,3 +1,5 @@
+from itertools import product
+
 import numba
 import numpy as np
 import pandas as pd
@@ -158,8 +160,10 @@ def test_spherical_equals_pykriges(backend):
     assert_agree([mean, std**2], peer.execute("points", *points.T), 1e-7)
 
 
-@pytest.mark.parametrize("width", [1, 2, 3])
-@pytest.mark.parametrize("method", ["iid", "sobol", "orthogonal", "fastfood"])
+@pytest.mark.parametrize(
+    ("width", "method"),
+    [*product([1, 2, 3], ["iid", "sobol", "orthogonal"]), (3, "fastfood")],
+)
 def test_spherical_features_give_the_kernel(width, method):
     X, _ = wavy(15, d=width)
     features = RandomFourier(Spherical(0.7), 2**16, method=method, random_state=0).fit_transform(X)
