@@ -364,7 +364,7 @@ def group_effects(best: Trial, judge: Judge) -> Iterator[Proposal]:
         return
     effect: RBF | Clusters
     pools = problem.pools
-    n_equal = pools.n_rows if pools and pools.cell_width is None else 0
+    n_equal = pools.n_rows if pools and pools.cell_width is None and pools.has_scatter else 0
     if clusters is not None and not problem.scaling.geographic:
         names = problem.named(tuple(problem.columns[i] for i in clusters.columns))
         effect = Clusters(clusters.centres, clusters.radius, variance / 3, columns=names)

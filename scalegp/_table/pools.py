@@ -30,6 +30,7 @@ _CROWDED_POOL = 5
 _CHUNK_ROWS = 2**19
 # Merging so many cells takes about 1 GB.
 MOST_CELLS = 2**22
+_NO_SCATTER = 1e-24  # what rounding leaves of a variance
 
 
 def have_noise(rows: Batch, noise: float | None) -> bool:
@@ -78,7 +79,7 @@ class EvenPools(ABC):
     @property
     def has_scatter(self) -> bool:
         """Exact copies of rows are weights, and no evidence that the readings have no noise."""
-        return self.sum_of_squares > 1e-24 * self.n_rows
+        return self.sum_of_squares > _NO_SCATTER * self.n_rows
 
     def _batch(self, y: np.ndarray, known_noise: np.ndarray, noise_share: np.ndarray) -> Batch:
         columns = self.places, y, known_noise, noise_share
@@ -100,9 +101,18 @@ class EvenPools(ABC):
         logs = freedom * math.log(2 * math.pi * variance) + np.log(self.sizes).sum()
         return -float(misfit + logs) / 2, float((misfit - freedom) / variance) / 2
 
-    def information(self, noise: float) -> float:
-        """About Fisher's information in the scatter, on the log of the noise."""
-        return self.degrees_of_freedom / 2 * (noise / (noise + self._shared_noise)) ** 2
+    def on_noise(self, noise: float) -> tuple[float, float, float]:
+        """The scatter as a prior on the noise's log: its log density, slope and information."""
+        if not self.has_scatter:
+            # Copies do not show how small it is, but the few that differ show the least it can be.
+            least = self.rough_noise()
+            if least <= _NO_SCATTER:
+                return 0.0, 0.0, 0.0
+            if noise >= least:
+                return self.log_scatter(least)[0], 0.0, 0.0
+        value, slope = self.log_scatter(noise)
+        information = self.degrees_of_freedom / 2 * (noise / (noise + self._shared_noise)) ** 2
+        return value, noise * slope, information
 
 
 class Pools(EvenPools):

@@ -68,9 +68,9 @@ from scalegp.kernels._covariance import Covariance, Cross, Pullback
 # Up to this many rows on the CPU, NumPy's cheaper calls gain more than torch's threads.
 _ARRAYS_UP_TO = 400
 _BAND_ROWS = {np: 160, torch: 256}
-# Every part of a kernel keeps matrices of its own for its gradient. Beyond this many rows, such a
-# kernel is evaluated a second time instead, so that memory does not grow with its parts.
-_PULLBACKS_UP_TO = 1000
+# Every part of a kernel keeps matrices of its own for its gradient. Beyond this many entries in all,
+# such a kernel is evaluated a second time instead, so that memory does not grow with its parts.
+_PULLBACKS_UP_TO = 10**7
 # With so few rows, a new factor is quicker than extending the old one.
 _REFACTORISED_UP_TO = 100
 # The curvature is probed by steps of this size, on so many rows, for at most so many numbers.
@@ -80,8 +80,6 @@ _MOST_PROBED = 40
 _MOST_NEWTON_STEPS = 25
 # The correlation of leave-one-out errors is measured among so many rows.
 _CORRELATED_ROWS = 300
-# In nats a row. It is 0.1% of the predictive std.
-_CHOSEN_TOLERANCE = 1e-3
 
 
 class TrendFit(NamedTuple):
@@ -165,7 +163,8 @@ class ExactEvidence:
     def with_gradient(self, vector: ParameterVector) -> tuple[float, np.ndarray]:
         """The same, and its gradient in the entries of `vector`."""
         X, covariance = self._X, self._prior.covariance
-        keeps_pullbacks = len(X) <= _PULLBACKS_UP_TO or _is_one_radial_kernel(covariance)
+        n_entries = covariance.n_parts * len(X) ** 2
+        keeps_pullbacks = n_entries <= _PULLBACKS_UP_TO or _is_one_radial_kernel(covariance)
         kept: list[Pullback] = []
         factor, _ = self.factorise(kept if keeps_pullbacks else None)
         fit = TrendFit.of(factor, self._columns, self._prior.trend)
@@ -506,9 +505,8 @@ class ExactLearner(Learner):
 
     def learn(self, prior: Prior) -> Learned:
         problem = self.problem
-        # The search has left a chosen kernel near its optimum. What remains hardly moves the mean.
-        loose = _CHOSEN_TOLERANCE * problem.rows.count if problem.is_chosen else None
-        if loose is None and (trace := self._by_newton(prior)):
+        loose = problem.harmless_loss * problem.rows.count
+        if not loose and (trace := self._by_newton(prior)):
             return Learned(prior, self._backend, trace)
         trace = maximise_exact(
             prior,

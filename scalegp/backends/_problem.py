@@ -174,11 +174,10 @@ class Prior:
             z, slope = self.on_variance.standardised(self.covariance, vector)
             value -= z**2 / 2
             gradient = gradient - z * slope
-        if self.pools is not None and self.pools.has_scatter:
-            noise = float(self.noise().detach())
-            log_scatter, by_noise = self.pools.log_scatter(noise)
+        if self.pools is not None:
+            log_scatter, by_noise, _ = self.pools.on_noise(float(self.noise().detach()))
             value += log_scatter
-            gradient = gradient + np.where(vector.roles == "noise", noise * by_noise, 0)
+            gradient = gradient + (vector.roles == "noise") * by_noise
         return value, gradient
 
     def hyperprior_information(self, vector: ParameterVector) -> np.ndarray:
@@ -187,8 +186,8 @@ class Prior:
         if self.on_variance is not None:
             _, slope = self.on_variance.standardised(self.covariance, vector)
             information += 2 * np.outer(slope, slope)  # exact in a log variance
-        if self.pools is not None and self.pools.has_scatter:
-            of_scatter = self.pools.information(float(self.noise().detach()))
+        if self.pools is not None:
+            *_, of_scatter = self.pools.on_noise(float(self.noise().detach()))
             information += np.diag((vector.roles == "noise") * of_scatter)
         return information
 
@@ -253,6 +252,11 @@ class Problem:
     @property
     def likelihood(self) -> Likelihood:
         return self.observations.likelihood
+
+    @property
+    def harmless_loss(self) -> float:
+        """In nats a row. A chosen kernel is there to predict, so 0.1% of the std will not matter."""
+        return 1e-3 if self.is_chosen else 0.0
 
     @property
     def is_warm(self) -> bool:

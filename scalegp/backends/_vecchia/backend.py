@@ -161,7 +161,7 @@ class VecchiaLearner(Learner):
     def fit_roughly(self, prior: Prior) -> float:
         """Fit with the neighbours as they stand, and return the objective."""
         conditionals = self.search(prior).conditionals
-        tolerance = self._tuning.rough_tolerance
+        tolerance = max(self._tuning.rough_tolerance, self.problem.harmless_loss)
         return self.maximise(prior, conditionals, _ROUGH_ITERATIONS, tolerance).history[-1]
 
     def settle(self, prior: Prior) -> None:
@@ -181,10 +181,12 @@ class VecchiaLearner(Learner):
         growth = min(max(growth, 1), self._tuning.most_growth_for_tails)
         # Each conditional costs more with every term of a sum.
         n_terms = len(prior.covariance.terms() or [None])
-        size = max(
-            growth * self._tuning.final_conditionals / n_terms, self._tuning.rough_conditionals
-        )
-        return self._sample(prior, search.rows, int(size))
+        size = self._tuning.final_conditionals / n_terms
+        if loss := self.problem.harmless_loss:
+            size = min(size, prior.vector(1).size / loss)  # which loses half of that
+        if growth * size <= self._tuning.rough_conditionals:
+            return search.conditionals
+        return self._sample(prior, search.rows, int(growth * size))
 
     def learn(self, prior: Prior) -> Learned:
         if prior.is_held:
