@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# A worker takes whole files, whose tests share fits, in the order that tests/conftest.py gives.
+WORKERS := --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 # Only the modules in use are compiled, on their first import; so that work must be kept.
 unexport PYTHONDONTWRITEBYTECODE
@@ -11,12 +13,12 @@ demo: .venv/ready
 
 # One thread for each test process, or their thread pools fight over the cores.
 test: .venv/ready
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(WORKERS)
 
 # The manual's examples, and the tests that lean hardest on a dependency. Old releases warn of each
 # other's deprecations, so warnings are no errors here.
 oldest: .venv-oldest/ready
-	OMP_NUM_THREADS=1 .venv-oldest/bin/python -m pytest --numprocesses auto --maxprocesses 4 \
+	OMP_NUM_THREADS=1 .venv-oldest/bin/python -m pytest $(WORKERS) \
 		--override-ini filterwarnings= tests/test_examples.py::test_page tests/test_capabilities.py \
 		tests/backends/test_gradients.py tests/backends/test_vecchia.py tests/bo/test_botorch.py \
 		tests/bo/test_optuna.py tests/persistence/test_model_files.py tests/cli tests/data \

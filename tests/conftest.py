@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from pathlib import Path
@@ -10,6 +11,21 @@ from scalegp import GPRegressor, load
 from tests.helpers import NAMES
 
 matplotlib.use("Agg")
+# These go first, so that no worker starts a long file while the others run out of work.
+SLOWEST = [
+    "test_examples.py",
+    "test_one_model.py",
+    "test_hard_usage.py",
+    "test_scikit_learn.py",
+    "test_conformance.py",
+    "test_export.py",
+    "test_hosts.py",
+    "test_search.py",
+    "test_surveys.py",
+    "test_hard_scales.py",
+    "test_devices.py",
+    "test_minibatches.py",
+]
 
 
 @pytest.fixture(params=NAMES)
@@ -47,3 +63,15 @@ def pytest_configure(config):
     if device := config.getoption("--device"):
         GPRegressor.__init__.__kwdefaults__["device"] = device
         load.__kwdefaults__["device"] = device
+
+
+def pytest_collection_modifyitems(items):
+    places = {name: place for place, name in enumerate(SLOWEST)}
+    items.sort(key=lambda item: places.get(item.path.name, len(places)))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def imports_are_no_garbage():
+    """Or each full collection would walk through all the objects of torch and the rest."""
+    gc.collect()
+    gc.freeze()

@@ -1,5 +1,7 @@
+import multiprocessing
 import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -75,3 +77,15 @@ def run_python(code, *arguments, python=sys.executable, **options):
     result = subprocess.run(command, capture_output=True, text=True, **options)
     assert result.returncode == 0, result.stderr
     return result.stdout
+
+
+def in_own_process(function, *arguments):
+    """The result of a module's function, in a process that has imported the library and no more.
+
+    It is forked from a server, which pays for importing torch once. To test what an import does,
+    use `run_python`.
+    """
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tests.helpers"])
+    with ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(function, *arguments).result()

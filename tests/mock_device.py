@@ -5,7 +5,6 @@ Importing this registers it with torch for good, so it is used in a process of i
 
 import torch
 from torch.utils._python_dispatch import return_and_correct_aliasing
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from scalegp._runtime import devices
@@ -15,6 +14,15 @@ devices.KINDS.append("mock")
 aten = torch.ops.aten
 # These take indices or a source from the CPU on a real GPU too.
 MAY_MIX = {aten.copy_, aten.index, aten.index_put_, aten.index_put, aten._index_put_impl_}
+
+
+def mapped(function, value):
+    """With `function` applied to each tensor. Torch's own `tree_map` takes ten times as long."""
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if type(value) in (list, tuple):
+        return type(value)([mapped(function, one) for one in value])
+    return value
 
 
 class Remote(torch.Tensor):
@@ -36,7 +44,15 @@ class Remote(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        local = [t for t in tree_leaves((args, kwargs)) if type(t) is torch.Tensor and t.ndim]
+        local = []
+
+        def unwrapped(tensor):
+            if type(tensor) is torch.Tensor and tensor.ndim:
+                local.append(tensor)
+            return getattr(tensor, "values_", tensor)
+
+        plain = mapped(unwrapped, args)
+        options = {name: mapped(unwrapped, value) for name, value in kwargs.items()}
         into_local = function._schema.is_mutable and type(args[0]) is torch.Tensor
         if (local or into_local) and function.overloadpacket not in MAY_MIX:
             raise RuntimeError(f"{function} mixes devices")
@@ -45,16 +61,14 @@ class Remote(torch.Tensor):
         is_read = (
             function is aten._local_scalar_dense.default or function is aten.is_nonzero.default
         )
-        cls.readings += is_read or getattr(kwargs.get("device"), "type", None) == "cpu"
-        plain, options = tree_map_only(cls, lambda t: t.values_, (args, kwargs))
-        leaves = kwargs.get("device") is not None and kwargs["device"].type == "cpu"
+        leaves = getattr(kwargs.get("device"), "type", None) == "cpu"
+        cls.readings += is_read or leaves
         if "device" in options:
             options["device"] = torch.device("cpu")
         result = function(*plain, **options)
         if leaves or into_local:
             return result
-        result = tree_map_only(torch.Tensor, cls, result)
-        return return_and_correct_aliasing(function, args, kwargs, result)
+        return return_and_correct_aliasing(function, args, kwargs, mapped(cls, result))
 
 
 def _empty(size, dtype=None, **_):

@@ -5,6 +5,7 @@ manual's table, each of whose cells is one of these tests.
 """
 
 import pickle
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -193,9 +194,10 @@ def check_save(gp, kind, tmp_path):
     first_input = gp._model.pseudo.kept_rows.X[2].numpy().tobytes()
     for contents in (pickle.dumps(gp), (tmp_path / "model.sgp").read_bytes()):
         assert (first_input in contents) == keeps_rows
+    expected = loss(gp.loo())
     for again in (load(tmp_path / "model.sgp"), pickle.loads(pickle.dumps(gp))):
         assert_agree(answers(again), answers(gp), 1e-8)
-        assert loss(rows.call(again.loo)) == pytest.approx(loss(gp.loo()), abs=1e-6)
+        assert loss(rows.call(again.loo)) == pytest.approx(expected, abs=1e-6)
 
 
 METHODS = {
@@ -207,9 +209,19 @@ METHODS = {
 }
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("kind", KINDS)
+# These differ from `poisson` only in a density, which no backend sees.
+LIKE_POISSON = ["`negative_binomial`", "`binomial`", "`gamma`", "`tweedie`"]
+
+
+def cases():
+    """Those few take the backends in turn, and so still meet every method and every backend."""
+    for (i, kind), (j, method) in product(enumerate(KINDS), enumerate(METHODS)):
+        in_turn = list(BACKENDS)[(i + j) % len(BACKENDS)]
+        for backend in [in_turn] if kind in LIKE_POISSON else BACKENDS:
+            yield kind, method, backend
+
+
+@pytest.mark.parametrize(("kind", "method", "backend"), list(cases()))
 def test_every_kind_with_every_method(kind, method, backend, tmp_path):
     METHODS[method](model(kind, BACKENDS[backend]), kind, tmp_path)
 

@@ -32,7 +32,8 @@ print(report)
 
 # %%
 (west, south), (east, north) = X.min(0), X.max(0)
-lon, lat = np.meshgrid(np.linspace(west, east, 700), np.linspace(south, north, 410))
+width = min(700, int(rows**0.5))  # in pixels; fewer rows need fewer
+lon, lat = np.meshgrid(np.linspace(west, east, width), np.linspace(south, north, width * 41 // 70))
 lower, upper = gp.predict_interval(np.c_[lon.ravel(), lat.ravel()])
 
 figure, axes = plt.subplots(1, 2, figsize=(12, 3.5), layout="constrained", sharey=True)

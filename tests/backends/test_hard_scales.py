@@ -2,11 +2,21 @@
 
 import numpy as np
 import pytest
+from sklearn.base import clone
 
 from scalegp import GPRegressor
 from scalegp._registry import BACKENDS
 from scalegp.kernels import RBF, Matern
 from tests.helpers import NAMES, WEIGHT_SPACE, assert_agree, held, small, wavy
+
+
+def model(name, **settings):
+    """The search is the same for all the backends that keep rows, and for all those that do not.
+
+    So one of each kind searches, and the rest are given a kernel.
+    """
+    kernel = None if name in ("exact", "vfe") else Matern()
+    return GPRegressor(kernel, **{"backend": small(name)} | settings)
 
 
 def test_rows_at_one_place_are_averaged(name):
@@ -65,14 +75,14 @@ def test_a_constant_target(name, n, rng):
 def test_constant_and_repeated_columns(name, mean):
     X, y = wavy(200)
     X = np.c_[X, np.full(200, 3.3), X[:, 0]]
-    gp = GPRegressor(backend=small(name), mean=mean).fit(X[:100], y[:100])
+    gp = model(name, mean=mean).fit(X[:100], y[:100])
     assert gp.score(X[100:], y[100:]) > 0.96
 
 
 def test_millisecond_timestamps(name, rng):
     t = (1_700_000_000_000 + 1000 * np.arange(200))[:, None]
     y = np.sin(np.arange(200) / 10) + 0.05 * rng.standard_normal(200)
-    fits = [GPRegressor(backend=small(name)).fit(x, y).predict(x, True) for x in (t, t - t[0])]
+    fits = [model(name).fit(x, y).predict(x, True) for x in (t, t - t[0])]
     assert_agree(*fits, 1e-4 * y.std())
     assert RBF(1000, 1)(t)[0, 1] == pytest.approx(np.exp(-0.5), abs=1e-9)
 
@@ -91,21 +101,25 @@ def test_map_coordinates_in_any_units(name, rng):
     fits = []
     for units in ([1, 1], [1e3, 1e-7]):
         X = (D + np.array([5e5, 4.1e6])) * units
-        gp = GPRegressor(backend=name).fit(X[:300], y[:300])
+        gp = model(name).fit(X[:300], y[:300])
         assert gp.score(X[300:], y[300:]) > 0.95
         fits.append(gp.predict(X[300:], True))
     assert_agree(*fits, 1e-3 * y.std())
 
 
-@pytest.mark.parametrize("size", ["default", "small"])
-def test_targets_in_any_units(name, size, rng):
+@pytest.mark.parametrize(
+    "gp",
+    # By default every row is an inducing point, and their covariance is all but singular.
+    [*map(model, NAMES), *(GPRegressor(Matern(), backend=name) for name in ("fitc", "vfe"))],
+    ids=[*NAMES, "default fitc", "default vfe"],
+)
+def test_targets_in_any_units(gp, rng):
     x = rng.uniform(size=(300, 1))
     y = np.sin(6 * x[:, 0]) + 0.1 * rng.standard_normal(300)
-    backend = small(name) if size == "small" else name
-    base = GPRegressor(backend=backend).fit(x[:100], y[:100])
+    base = clone(gp).fit(x[:100], y[:100])
     expected, report = base.predict(x, True), base.evaluate(x[100:], y[100:])
     for a, b in [(1, 273.15), (1e-9, 0), (1e9, 0)]:
-        gp = GPRegressor(backend=backend).fit(x[:100], a * y[:100] + b)
+        gp.fit(x[:100], a * y[:100] + b)
         mean, std = gp.predict(x, True)
         assert_agree([(mean - b) / a, std / a], expected, 1e-3 * y.std())
         scaled = gp.evaluate(x[100:], a * y[100:] + b)
@@ -117,7 +131,7 @@ def test_targets_in_any_units(name, size, rng):
 def test_two_useful_columns_among_a_hundred(name, rng):
     X = rng.uniform(size=(700, 100))
     y = np.sin(3 * X[:, 0]) + X[:, 1] + 0.05 * rng.standard_normal(700)
-    gp = GPRegressor(backend=small(name)).fit(X[:500], y[:500])
+    gp = model(name).fit(X[:500], y[:500])
     assert gp.score(X[500:], y[500:]) > 0.8
     assert set(np.argsort(gp.kernel_.lengthscale)[:2]) == {0, 1}
 
@@ -128,7 +142,7 @@ def test_outliers_pull_unless_their_noise_is_known(name, rng):
     y, known = truth + 0.1 * rng.standard_normal(200), np.full(200, 0.01)
     y[outliers] += 20
     known[outliers] = 1e6
-    gp = GPRegressor(backend=small(name))
+    gp = model(name)
     assert np.sqrt(np.mean((gp.fit(x, y, noise_var=known).predict(x) - truth) ** 2)) < 0.1
     pulled = held(gp.kernel_, 0.01, small(name), "constant").fit(x, y)
     assert np.mean(pulled.predict(x) - truth) == pytest.approx(1, abs=0.2)
@@ -154,7 +168,7 @@ def test_known_noise_stays_with_its_rows(name, rng):
     x, known = rng.uniform(size=(n, 1)), rng.choice([0.01, 100], n)
     truth = np.sin(6 * x[:, 0])
     y = truth + np.sqrt(known) * rng.standard_normal(n)
-    gp = GPRegressor(backend=small(name)).fit(x, y, noise_var=known)
+    gp = model(name).fit(x, y, noise_var=known)
     assert np.sqrt(np.mean((gp.predict(x) - truth) ** 2)) < 0.04
     assert gp.noise_ < 0.003
 
@@ -174,7 +188,7 @@ def test_updates_outside_the_first_rows(name, rng):
     x = np.r_[rng.uniform(100, 200, 50), rng.uniform(200, 300, 20)][:, None]
     y = 50 + 10 * np.sin(x[:, 0] / 10) + rng.standard_normal(70)
     points = np.linspace(100, 300, 50)[:, None]
-    gp = GPRegressor(backend=small(name), mean=50).fit(x[:50], y[:50])
+    gp = model(name, mean=50).fit(x[:50], y[:50])
     before = gp.predict(points, True, latent=True)[1]
     for row in range(50, 70):
         gp.partial_fit(x[[row]], y[[row]])

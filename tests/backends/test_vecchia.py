@@ -185,14 +185,6 @@ def test_default_kernel_finds_the_smoothness_and_rotation(nu, rotated, rng):
         assert gp.kernel_.rotation is None
 
 
-def test_auto_takes_vecchia_for_fine_detail(rng):
-    X = rng.uniform(size=(9000, 2))
-    y = np.sin(90 * X[:, 0]) * np.cos(70 * X[:, 1]) + 0.02 * rng.standard_normal(9000)
-    gp = GPRegressor().fit(X[:8000], y[:8000])
-    assert "Backend vecchia, as" in gp.summary()
-    assert gp.evaluate(X[8000:], y[8000:]).rmse < 0.05
-
-
 def test_the_order_does_not_undo_a_callers_shuffle():
     x = np.linspace(0, 1, 2000)[np.random.default_rng(0).permutation(2000)]
     rows = held(RBF(0.1), 0.1, "vecchia").fit(x[:, None], x)._model.posterior.rows

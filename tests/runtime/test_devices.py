@@ -7,7 +7,7 @@ import torch
 from scalegp import GPClassifier, GPRegressor, load
 from scalegp.backends import SVGP
 from scalegp.kernels import RBF, Linear, Matern, Periodic
-from tests.helpers import NAMES, ROOT, assert_agree, held, run_python, small, wavy
+from tests.helpers import NAMES, assert_agree, held, in_own_process, small, wavy
 
 
 def answers(gp, X, y):
@@ -81,20 +81,19 @@ def test_a_gpu_matches_the_cpu(name, tmp_path):
     assert_matches_the_cpu("cuda", name, tmp_path / "model.sgp")
 
 
+def check_the_mock_device(path):
+    from tests.mock_device import Remote
+
+    for name in NAMES:
+        assert_matches_the_cpu("mock", name, path)
+    assert_kiss_loads("mock", path)
+    return readings_of_a_step(Remote)
+
+
 def test_a_mock_device_matches_the_cpu(tmp_path):
-    code = """
-import sys, tests.mock_device
-from tests.runtime.test_devices import *
-for name in NAMES:
-    assert_matches_the_cpu("mock", name, sys.argv[1])
-    print(name)
-assert_kiss_loads("mock", sys.argv[1])
-print(readings_of_a_step(tests.mock_device.Remote))
-"""
-    *names, readings = run_python(code, tmp_path / "model.sgp", cwd=ROOT).split()
-    assert names == NAMES
+    readings = in_own_process(check_the_mock_device, tmp_path / "model.sgp")
     # Two tests of a factorisation, and the gradient of each use of a number that is on the host.
-    assert float(readings) <= 10
+    assert readings <= 10
 
 
 def test_a_device_that_is_absent_is_named():

@@ -88,12 +88,16 @@ def test_the_summary_lists_each_change_in_the_users_names():
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize(("n_rows", "n_idle"), [(150, 30), (2500, 2)])
-def test_columns_of_noise_cost_little(n_rows, n_idle, seed):
+@pytest.mark.parametrize(
+    ("n_rows", "n_idle", "backend"), [(150, 30, "exact"), (2000, 2, "vecchia")]
+)
+def test_columns_of_noise_cost_little(n_rows, n_idle, backend, seed):
+    """The search judges the fewer rows by the exact GP, and the more by their neighbours."""
+    gp = GPRegressor(backend=backend)
     X, y = wavy(n_rows, 2 + n_idle, seed)
     new, _ = wavy(1000, 2 + n_idle, 99)
-    padded = error(GPRegressor().fit(X, y), new, wave(new))
-    assert padded < 1.3 * error(GPRegressor().fit(X[:, [0, -1]], y), new[:, [0, -1]], wave(new))
+    padded = error(gp.fit(X, y), new, wave(new))
+    assert padded < 1.3 * error(gp.fit(X[:, [0, -1]], y), new[:, [0, -1]], wave(new))
 
 
 def test_spectra_with_more_columns_than_rows_are_fitted_about_as_by_ridge_regression(rng):

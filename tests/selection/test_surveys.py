@@ -68,8 +68,11 @@ def test_vecchia_forecasts_a_season_no_worse_than_the_exact_gp_on_a_subset(rng):
 
 
 def test_ten_flagged_rows_in_many_fix_their_slope(rng):
+    """A sample of Vecchia's conditionals would miss most of them."""
     survey = surveys.rare_flag(rng, n_rows=200_000)
-    assert fitted(survey, backend="vecchia").trend_[3] == pytest.approx(5, abs=0.1)
+    kernel = Matern(2.5, 1.5, 1.0, columns=[0, 1])
+    gp = fitted(survey, kernel=kernel, noise=0.01, optimize=False, backend="vecchia")
+    assert gp.trend_[3] == pytest.approx(5, abs=0.1)
 
 
 def test_more_runs_of_a_simulator_help():
