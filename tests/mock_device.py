@@ -62,7 +62,8 @@ class Remote(torch.Tensor):
             function is aten._local_scalar_dense.default or function is aten.is_nonzero.default
         )
         leaves = getattr(kwargs.get("device"), "type", None) == "cpu"
-        cls.readings += is_read or leaves
+        if is_read or leaves:
+            cls.readings += 1
         if "device" in options:
             options["device"] = torch.device("cpu")
         result = function(*plain, **options)

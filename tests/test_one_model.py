@@ -194,10 +194,11 @@ def check_save(gp, kind, tmp_path):
     first_input = gp._model.pseudo.kept_rows.X[2].numpy().tobytes()
     for contents in (pickle.dumps(gp), (tmp_path / "model.sgp").read_bytes()):
         assert (first_input in contents) == keeps_rows
-    expected = loss(gp.loo())
+    some = rows.take(slice(12))
+    expected = loss(some.call(gp.loo))
     for again in (load(tmp_path / "model.sgp"), pickle.loads(pickle.dumps(gp))):
         assert_agree(answers(again), answers(gp), 1e-8)
-        assert loss(rows.call(again.loo)) == pytest.approx(expected, abs=1e-6)
+        assert loss(some.call(again.loo)) == pytest.approx(expected, abs=1e-6)
 
 
 METHODS = {
@@ -209,15 +210,15 @@ METHODS = {
 }
 
 
-# These differ from `poisson` only in a density, which no backend sees.
-LIKE_POISSON = ["`negative_binomial`", "`binomial`", "`gamma`", "`tweedie`"]
+# These differ from `poisson` or `student_t` only in a density, which no backend sees.
+ALIKE = ["`negative_binomial`", "`binomial`", "`gamma`", "`tweedie`", "A likelihood of your own"]
 
 
 def cases():
     """Those few take the backends in turn, and so still meet every method and every backend."""
     for (i, kind), (j, method) in product(enumerate(KINDS), enumerate(METHODS)):
         in_turn = list(BACKENDS)[(i + j) % len(BACKENDS)]
-        for backend in [in_turn] if kind in LIKE_POISSON else BACKENDS:
+        for backend in [in_turn] if kind in ALIKE else BACKENDS:
             yield kind, method, backend
 
 

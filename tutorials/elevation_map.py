@@ -17,7 +17,8 @@ here = Path(globals().get("__file__", "notebook")).parent
 etopo = np.load(here / "data" / "etopo.npz")
 X, y, test = etopo["X"], etopo["y"], etopo["test"]  # degrees, metres, and the held-out cells
 rows = int(os.environ.get("ROWS", 10**6))
-train = np.random.default_rng(0).permutation(np.flatnonzero(~test))[:rows]
+rng = np.random.default_rng(0)
+train, test = (rng.permutation(np.flatnonzero(cells))[:rows] for cells in (~test, test))
 
 # %% [markdown]
 # The model needs no arguments. Its error bars are wide in the mountains and narrow on the plains.

@@ -3,6 +3,7 @@
 import copy
 import pickle
 from functools import cache
+from itertools import cycle, product
 
 import gpytorch
 import numpy as np
@@ -222,7 +223,17 @@ KERNELS = {
 }
 
 
-@pytest.mark.parametrize("label", KERNELS)
+# These see a kernel through the same basis, so they take the kernels in turn.
+INDUCING = ["fitc", "vfe", "svgp"]
+
+
+@pytest.mark.parametrize(
+    ("name", "label"),
+    [
+        *product([name for name in FOR_TABLES if name not in INDUCING], KERNELS),
+        *zip(cycle(INDUCING), KERNELS),
+    ],
+)
 def test_every_kind_of_kernel_fits_and_saves(name, label, tmp_path):
     gp = GPRegressor(KERNELS[label], backend=small(name))
     if name in TOLERANCES and label in ("linear", "polynomial", "gpytorch", "mixed"):
