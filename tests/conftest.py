@@ -14,17 +14,17 @@ matplotlib.use("Agg")
 # These go first, so that no worker starts a long file while the others run out of work.
 SLOWEST = [
     "test_examples.py",
+    "test_surveys.py",
     "test_one_model.py",
     "test_hard_usage.py",
     "test_scikit_learn.py",
     "test_conformance.py",
-    "test_export.py",
-    "test_hosts.py",
-    "test_search.py",
-    "test_surveys.py",
     "test_hard_scales.py",
+    "test_export.py",
     "test_devices.py",
     "test_minibatches.py",
+    "test_search.py",
+    "test_hosts.py",
 ]
 
 

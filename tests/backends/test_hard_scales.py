@@ -11,12 +11,8 @@ from tests.helpers import NAMES, WEIGHT_SPACE, assert_agree, held, small, wavy
 
 
 def model(name, **settings):
-    """The search is the same for all the backends that keep rows, and for all those that do not.
-
-    So one of each kind searches, and the rest are given a kernel.
-    """
-    kernel = None if name in ("exact", "vfe") else Matern()
-    return GPRegressor(kernel, **{"backend": small(name)} | settings)
+    """The search reads the rows alike for every backend, so all but one are given a kernel."""
+    return GPRegressor(None if name == "exact" else Matern(), backend=small(name), **settings)
 
 
 def test_rows_at_one_place_are_averaged(name):

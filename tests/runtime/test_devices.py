@@ -5,7 +5,6 @@ import pytest
 import torch
 
 from scalegp import GPClassifier, GPRegressor, load
-from scalegp._search.starts import PILOT_ROWS
 from scalegp.backends import SVGP
 from scalegp.kernels import RBF, Linear, Matern, Periodic
 from tests.helpers import NAMES, assert_agree, held, in_own_process, small, wavy
@@ -19,12 +18,11 @@ def answers(gp, X, y):
 
 
 def assert_matches_the_cpu(device, name, path):
-    n_rows = PILOT_ROWS + 20  # so that a pilot gives the start
-    (X, y), (points, values) = wavy(n_rows), wavy(20, seed=1)
+    (X, y), (points, values) = wavy(600), wavy(20, seed=1)
     mixed = Periodic(2.0, columns=0) * RBF() + (RBF() if name == "rff" else Linear())
     # The other backends choose their kernel by the same code.
     plain = None if name == "vecchia" else Matern()
-    for kernel, rows, mean in ((plain, n_rows, "constant"), (mixed, 60, "linear")):
+    for kernel, rows, mean in ((plain, 600, "constant"), (mixed, 60, "linear")):
         backend = small(name).set_params(max_iter=8)
         gp = GPRegressor(kernel, backend=backend, mean=mean, device=device)
         assert gp.fit(X[:rows], y[:rows]).score(points, values) > 0.9

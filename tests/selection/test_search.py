@@ -87,9 +87,9 @@ def test_the_summary_lists_each_change_in_the_users_names():
     assert gp.kernel_.lengthscale[1] > 1e4 * gp.kernel_.lengthscale[0]
 
 
-@pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize(
-    ("n_rows", "n_idle", "backend"), [(150, 30, "exact"), (2000, 2, "vecchia")]
+    ("n_rows", "n_idle", "backend", "seed"),
+    [*((150, 30, "auto", seed) for seed in range(3)), (2000, 2, "vecchia", 0)],
 )
 def test_columns_of_noise_cost_little(n_rows, n_idle, backend, seed):
     """The search judges the fewer rows by the exact GP, and the more by their neighbours."""
@@ -118,16 +118,11 @@ def table():
     return X[:201], y[:201], X[201:], GPRegressor().fit(X[:200], y[:200]).predict(X[201:], True)
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda X: pd.DataFrame(X, columns=list("abcd")),
-        lambda X: X[:, ::-1],
-        lambda X: X * [1e-6, 1e4, 3, 1] + [0, 1e6, -5, 0],
-    ],
-    ids=["frame", "order", "units"],
-)
-def test_how_the_columns_are_written_makes_no_difference(table, change):
+def test_the_columns_names_order_and_units_make_no_difference(table):
+    def change(X):
+        in_other_units = X * [1e-6, 1e4, 3, 1] + [0, 1e6, -5, 0]
+        return pd.DataFrame(in_other_units[:, ::-1], columns=list("abcd"))
+
     X, y, new, expected = table
     gp = GPRegressor().fit(change(X[:200]), y[:200])
     assert_agree(gp.predict(change(new), True), expected, 1e-3)

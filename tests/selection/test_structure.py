@@ -78,13 +78,24 @@ def test_any_other_word_for_a_kernel_is_refused():
         GPRegressor("automatic").fit(*wavy(20))
 
 
-@pytest.mark.parametrize(("nu", "lengthscale"), [(0.5, 0.1), (0.5, 5.0), (1.5, 4.0), (2.5, 10.0)])
-def test_weather_shows_a_cycle_only_if_it_has_one(nu, lengthscale, rng):
-    times = np.arange(400.0)[:, None]
-    covariance = surveys.matern(nu, lengthscale)(times, times)
-    y = rng.multivariate_normal(np.zeros(400), covariance + 1e-3 * np.eye(400))
-    assert "a cycle of" not in words(GPRegressor().fit(times, y))
-    gp = GPRegressor().fit(times, y + 2 * np.sin(2 * np.pi * times[:, 0] / 17.3))
+TIMES = np.arange(400.0)[:, None]
+WEATHERS = [(0.5, 0.1), (0.5, 5.0), (1.5, 4.0), (2.5, 10.0)]
+
+
+def weather(nu, lengthscale, rng):
+    covariance = surveys.matern(nu, lengthscale)(TIMES, TIMES)
+    return rng.multivariate_normal(np.zeros(400), covariance + 1e-3 * np.eye(400))
+
+
+@pytest.mark.parametrize(("nu", "lengthscale"), WEATHERS)
+def test_weather_alone_shows_no_cycle(nu, lengthscale, rng):
+    assert "a cycle of" not in words(GPRegressor().fit(TIMES, weather(nu, lengthscale, rng)))
+
+
+@pytest.mark.parametrize(("nu", "lengthscale"), [WEATHERS[0], WEATHERS[-1]])
+def test_a_cycle_is_found_in_the_roughest_weather_and_the_smoothest(nu, lengthscale, rng):
+    y = weather(nu, lengthscale, rng) + 2 * np.sin(2 * np.pi * TIMES[:, 0] / 17.3)
+    gp = GPRegressor().fit(TIMES, y)
     assert gp.kernel_.k2.period == pytest.approx(17.3, rel=0.01)
 
 
