@@ -17,7 +17,8 @@ here = Path(globals().get("__file__", "notebook")).parent
 etopo = np.load(here / "data" / "etopo.npz")
 X, y, test = etopo["X"], etopo["y"], etopo["test"]  # degrees, metres, and the held-out cells
 rows = int(os.environ.get("ROWS", 10**6))
-train = np.random.default_rng(0).permutation(np.flatnonzero(~test))[:rows]
+rng = np.random.default_rng(0)
+train, test = (rng.permutation(np.flatnonzero(cells))[:rows] for cells in (~test, test))
 
 # %% [markdown]
 # The model needs no arguments. Its error bars are wide in the mountains and narrow on the plains.
@@ -32,7 +33,8 @@ print(report)
 
 # %%
 (west, south), (east, north) = X.min(0), X.max(0)
-lon, lat = np.meshgrid(np.linspace(west, east, 700), np.linspace(south, north, 410))
+width = min(700, int(rows**0.5))  # in pixels; fewer rows need fewer
+lon, lat = np.meshgrid(np.linspace(west, east, width), np.linspace(south, north, width * 41 // 70))
 lower, upper = gp.predict_interval(np.c_[lon.ravel(), lat.ravel()])
 
 figure, axes = plt.subplots(1, 2, figsize=(12, 3.5), layout="constrained", sharey=True)
