@@ -122,6 +122,12 @@ class Periodogram:
         return float(np.clip(frequencies[place] + offset * frequencies[1], lowest, highest))
 
 
+def less_drift(times: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """y (n,) less a smooth curve. At uneven or rounded times, that leaks into high frequencies."""
+    powers = np.polynomial.chebyshev.chebvander((times - times.min()) * 2 / np.ptp(times) - 1, 8)
+    return y - powers @ np.linalg.lstsq(powers, y)[0]
+
+
 def strongest_period(times: np.ndarray, y: np.ndarray, shortest: float, longest: float) -> float:
     """Within a range: that of the highest peak, or of its fundamental.
 
@@ -135,11 +141,7 @@ def strongest_period(times: np.ndarray, y: np.ndarray, shortest: float, longest:
     frequencies = spectrum.frequencies
     in_range = (frequencies >= max(lowest, FEWEST_CYCLES)) & (frequencies <= highest)
     if not spectrum.stands_out[in_range].any():
-        # At uneven times, a drift leaks into every frequency.
-        powers = np.polynomial.chebyshev.chebvander(
-            (times - times.min()) * 2 / np.ptp(times) - 1, 8
-        )
-        of_rest = Periodogram(times, y - powers @ np.linalg.lstsq(powers, y)[0])
+        of_rest = Periodogram(times, less_drift(times, y))
         spectrum = of_rest if of_rest.stands_out[in_range].any() else spectrum
     stands_out = spectrum.stands_out & in_range
     peak = spectrum.peak(spectrum.power * (stands_out if stands_out.any() else 1), lowest, highest)

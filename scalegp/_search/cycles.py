@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from sklearn.base import clone
 
-from scalegp._numerics.periodogram import FEWEST_CYCLES, HIGHEST_OVERTONE, Periodogram
+from scalegp._numerics.periodogram import FEWEST_CYCLES, HIGHEST_OVERTONE, Periodogram, less_drift
 from scalegp._search.starts import filter_roughly
 from scalegp.backends._problem import Prior, Problem
 from scalegp.backends._state_space.backend import evidence_for
@@ -245,7 +245,7 @@ def shows_cycle(values: np.ndarray, y: np.ndarray) -> bool:
     """A quick look along a column (n,) that is no time. A few swings are just its effect."""
     if len(np.unique(values)) < FEWEST_TIMES:
         return False
-    spectrum = Periodogram(values, y, most=len(y))
+    spectrum = Periodogram(values, less_drift(values, y), most=len(y))
     return bool(spectrum.stands_out[spectrum.frequencies > 2 * FEWEST_CYCLES].any())
 
 

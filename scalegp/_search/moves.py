@@ -315,7 +315,8 @@ def level_effects(best: Trial, judge: Judge) -> Iterator[Proposal]:
         meaning = f"a function for each level of {names_of(best, sorted(categories))}"
         if model := without(categories):
             by_level = Categorical(variance=1.0, fixed="variance", columns=names)
-            yield Proposal(meaning, model.with_term(MAIN, model.main * by_level))
+            # A vast variance and length scale make a plane. Levels would differ as vastly.
+            yield Proposal(meaning, model.with_term(MAIN, afresh(model).main * by_level))
         else:
             others = {name: term for name, term in best.model.terms.items() if name != MAIN}
             terms = {meaning: Categorical(columns=names)} | others

@@ -68,8 +68,8 @@ from scalegp.kernels._covariance import Covariance, Cross, Pullback
 # Up to this many rows on the CPU, NumPy's cheaper calls gain more than torch's threads.
 _ARRAYS_UP_TO = 400
 _BAND_ROWS = {np: 160, torch: 256}
-# Every part of a kernel keeps matrices of its own for its gradient. Beyond this many entries in all,
-# such a kernel is evaluated a second time instead, so that memory does not grow with its parts.
+# Every part of a kernel keeps matrices of its own for its gradient. Beyond this many entries in
+# all, it is evaluated a second time instead, so that memory does not grow with its parts.
 _PULLBACKS_UP_TO = 10**7
 # With so few rows, a new factor is quicker than extending the old one.
 _REFACTORISED_UP_TO = 100

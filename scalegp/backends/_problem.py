@@ -255,7 +255,7 @@ class Problem:
 
     @property
     def harmless_loss(self) -> float:
-        """In nats a row. A chosen kernel is there to predict, so 0.1% of the std will not matter."""
+        """In nats a row. A chosen kernel is there to predict, and can spare 0.1% of the std."""
         return 1e-3 if self.is_chosen else 0.0
 
     @property

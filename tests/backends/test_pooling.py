@@ -97,9 +97,7 @@ def test_the_objective_and_its_gradient_are_those_of_all_rows(has_known_noise):
     assert_gradient(exact, vector)
 
     conditionals = Neighbourhood(prior.frozen().covariance, pooled.data, 0).conditionals(5, 100)
-    vecchia = prior.with_hyperprior(
-        vector, lambda: Scored(prior, conditionals, vector).at(0.0)[1:]
-    )
+    vecchia = prior.with_hyperprior(vector, lambda: Scored(prior, conditionals, vector).at(0.0)[1:])
     assert_gradient(vecchia, vector)
 
 
@@ -207,6 +205,16 @@ def test_copies_are_weights_and_no_evidence_against_noise(backend):
         assert gp.fit(*copied(X, y, change)).noise_ == pytest.approx(3 * noise, rel=0.05)
         assert_agree(gp.predict(X), mean, 0.02)
         assert gp.loo().n_rows == 120
+
+
+@pytest.mark.parametrize("backend", ["exact", "vecchia"])
+def test_a_few_copies_that_differ_show_that_there_is_noise(backend):
+    X, y = wavy(100, 1, noise=0)
+    X, y = np.tile(X, (2, 1)), np.tile(y, 2)
+    y[:5] += 0.1
+    y[100:105] -= 0.1
+    scatter = 10 * 0.1**2 / 100
+    assert GPRegressor(Matern(2.5), backend=backend).fit(X, y).noise_ > 0.3 * scatter
 
 
 @pytest.mark.parametrize("likelihood", ["student_t", "gamma"])

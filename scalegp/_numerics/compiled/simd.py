@@ -168,8 +168,9 @@ copysign = _library("copysign", 2)
 # Where `x` is NaN, these two give `y`.
 minimum = _instruction(lambda b, x, y: b.select(b.fcmp_ordered("<", x, y), x, y), 2)
 maximum = _instruction(lambda b, x, y: b.select(b.fcmp_ordered(">", x, y), x, y), 2)
+_MASK, _BYTE = ir.IntType(SIMD_WIDTH), ir.IntType(8)
 _mask_below = _instruction(
-    lambda b, x, y: b.zext(b.bitcast(b.fcmp_ordered("<", x, y), ir.IntType(SIMD_WIDTH)), ir.IntType(64)), 2, types.int64
+    lambda b, x, y: b.zext(b.bitcast(b.fcmp_ordered("<", x, y), _MASK), _BYTE), 2, types.uint8
 )
 _into_exponent = _instruction(
     lambda b, x: b.bitcast(b.shl(b.bitcast(x, _BITS), _BITS([52] * SIMD_WIDTH)), _VECTOR), 1

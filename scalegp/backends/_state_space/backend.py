@@ -76,7 +76,9 @@ def maximise(
             curvature = curvature + evidence.information(whitened, vector)
         return whitened.trend.restricted + penalty, gradient + slope, curvature
 
-    curved = checkpoint.remembering("filtered information", lambda: (vector.get(), *objective(True)))
+    curved = checkpoint.remembering(
+        "filtered information", lambda: (vector.get(), *objective(True))
+    )
     n_steps = min(max_iter, _SCORING_STEPS)
     trace = fisher_scoring(curved, vector, max_iter=n_steps, tolerance=tolerance, tick=tick)
     if trace.converged or n_steps == max_iter:

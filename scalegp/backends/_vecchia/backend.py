@@ -98,7 +98,7 @@ class VecchiaLearner(Learner):
         return self._search or self.search_again(prior)
 
     def search_again(self, prior: Prior) -> Search:
-        problem = self.problem
+        problem, self._search = self.problem, None  # the old trees make room for the new
         # Learning moves the prior on, while points must still be located as the rows were.
         covariance = prior.frozen().covariance
         rows = Neighbourhood(covariance, problem.data, problem.seed, self._backend._by_term)
