@@ -165,19 +165,11 @@ def _check_spectrum(subject: Subject, matrix: np.ndarray) -> Finding:
     return Finding(ok, text, numbers)
 
 
-def check_kernel(subject: Subject) -> dict[str, Finding]:
-    matrix = subject.model.prior_covariance(subject.X[:_MATRIX_ROWS])
-    return {
-        "length scales": _check_length_scales(subject, matrix),
-        "spectrum": _check_spectrum(subject, matrix),
-    }
-
-
 def _root_mean_square(values: np.ndarray) -> float:
     return float(np.sqrt(np.mean(values**2)))
 
 
-def check_against_exact(subject: Subject) -> dict[str, Finding]:
+def _check_against_exact(subject: Subject) -> dict[str, Finding]:
     model = subject.model
     n_rows = min(subject.n_kept, _EXACT_ROWS)
     exact = subject.refit(Exact(), n_rows)
@@ -193,30 +185,20 @@ def check_against_exact(subject: Subject) -> dict[str, Finding]:
     )
     if not ok:
         text += f" Raise {model.backend._size}, or try another backend."
-    numbers = {
-        "mean_gap": mean_gap,
-        "std_ratio": std_ratio,
-        "exact_mean": truth.mean,
-        "mean": ours.mean,
-    }
+    means = {"exact_mean": truth.mean, "mean": ours.mean}
+    numbers = {"mean_gap": mean_gap, "std_ratio": std_ratio, **means}
     findings = {"against exact": Finding(ok, text, numbers)}
     if model.posterior.has_finite_rank:
         findings["starvation"] = _check_starvation(subject, exact)
     return findings
 
 
-def _far_from_the_rows(subject: Subject) -> np.ndarray:
+def _check_starvation(subject: Subject, exact: FittedModel) -> Finding:
     X = subject.X_test
     outside = X + 3 * np.ptp(X, axis=0) * subject.rng.choice([-1, 1], X.shape)
     if subject.model.schema.geographic:
         # The antipodes.
-        outside[:, 0] = X[:, 0] % 360 - 180
-        outside[:, 1] = -X[:, 1]
-    return outside
-
-
-def _check_starvation(subject: Subject, exact: FittedModel) -> Finding:
-    outside = _far_from_the_rows(subject)
+        outside[:, 0], outside[:, 1] = X[:, 0] % 360 - 180, -X[:, 1]
     _, variance = subject.model.uniform_latent(outside)
     _, true_variance = exact.uniform_latent(outside)
     share = float(np.median(variance / true_variance))
@@ -227,7 +209,7 @@ def _check_starvation(subject: Subject, exact: FittedModel) -> Finding:
     return Finding(ok, text, {"variance_share": share})
 
 
-def check_bounds(subject: Subject) -> dict[str, Finding]:
+def _check_bounds(subject: Subject) -> dict[str, Finding]:
     inducing = subject.model.backend.get_params().get("inducing")
     if inducing is None:
         return {}
@@ -265,10 +247,7 @@ def _check_seeds(subject: Subject, setting: str, size: int, first_error: float) 
     return Finding(ok, text, {"rmse": errors, "spread": spread})
 
 
-def check_size(subject: Subject) -> dict[str, Finding]:
-    setting = subject.model.backend._size
-    if setting is None:
-        return {}
+def _check_size(subject: Subject, setting: str) -> dict[str, Finding]:
     size = getattr(subject.model.backend, setting)
     smallest = min(size, _SMALLEST_SIZE)
     sizes = sorted({max(round(size * factor), smallest) for factor in _SIZE_FACTORS})
@@ -348,26 +327,15 @@ def diagnose(gp: GPRegressor, X: Any, y: Any, *, random_state: Any = 0) -> Diagn
     if len(y) < _FEWEST_ROWS:
         raise ValueError(f"diagnose needs at least {_FEWEST_ROWS} rows, and there are {len(y)}.")
     subject = Subject(gp, X, y, draw_seed(random_state))
-    findings = _check_fill_values(model, X, y) | check_kernel(subject)
-    approximates = model.backend._size is not None
-    if approximates and model.likelihood._conjugate:
-        findings |= check_against_exact(subject) | check_bounds(subject)
-    return Diagnosis(findings | check_size(subject))
-
-
-def _fit_and_score(
-    gp: GPRegressor, train: tuple[Any, Any], test: tuple[Any, Any]
-) -> dict[str, Any]:
-    start = time.perf_counter()
-    found = gp._fit_quietly(*train, {})
-    fitted = time.perf_counter()
-    report = gp.evaluate(*test)
-    return {
-        "fit_seconds": fitted - start,
-        "predict_seconds": time.perf_counter() - fitted,
-        **{name: getattr(report, name) for name in _SCORES},
-        "note": " ".join(map(str, found)),
-    }
+    matrix = model.prior_covariance(subject.X[:_MATRIX_ROWS])
+    findings = _check_fill_values(model, X, y)
+    findings["length scales"] = _check_length_scales(subject, matrix)
+    findings["spectrum"] = _check_spectrum(subject, matrix)
+    if (setting := model.backend._size) is not None:
+        if model.likelihood._conjugate:
+            findings |= _check_against_exact(subject) | _check_bounds(subject)
+        findings |= _check_size(subject, setting)
+    return Diagnosis(findings)
 
 
 def compare(
@@ -396,27 +364,27 @@ def compare(
         `note` with any warning or the reason why it could not run.
     """
     model = GPRegressor() if model is None else model
-    _, inputs = training_cells(
-        "GPRegressor",
-        X,
-        geographic=model.geographic,
-        categorical=check_categorical(model.categorical),
-    )
+    listed = check_categorical(model.categorical)
+    _, inputs = training_cells("GPRegressor", X, geographic=model.geographic, categorical=listed)
     y = check_target(y, len(inputs))
     seed = draw_seed(random_state)
     X, X_test, y, y_test = train_test_split(X, y, test_size=test_size, random_state=seed)
     if backends is None:
-        # A backend without a size to set approximates nothing, and so cannot scale.
         backends = ["exact", *_APPROXIMATIONS] if len(y) <= _EXACT_UP_TO else _APPROXIMATIONS
     backends = [backends] if isinstance(backends, str | Backend) else list(backends)
     for backend in backends:
         resolve_backend(backend)
-    rows = []
+    rows: list[list[Any]] = []
     for backend in backends:
         gp = clone(model).set_params(backend=backend, checkpoint=None)
         try:
-            rows.append(_fit_and_score(gp, (X, y), (X_test, y_test)))
+            start = time.perf_counter()
+            note = " ".join(map(str, gp._fit_quietly(X, y, {})))
+            fitted = time.perf_counter()
+            report = gp.evaluate(X_test, y_test)
+            seconds = fitted - start, time.perf_counter() - fitted
+            rows.append([*seconds, *(getattr(report, name) for name in _SCORES), note])
         except ValueError as refusal:
-            rows.append({"note": str(refusal)})
+            rows.append([np.nan] * (2 + len(_SCORES)) + [str(refusal)])
     index = pd.Index(map(str, backends), name="backend")
     return pd.DataFrame(rows, index, ["fit_seconds", "predict_seconds", *_SCORES, "note"])

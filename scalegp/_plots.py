@@ -47,6 +47,13 @@ def save_and_close(figure: Figure, path: Path) -> None:
         plt.close(figure)
 
 
+def _draw_against_ideal(ax: Axes, stated: np.ndarray, observed: np.ndarray, title: str) -> None:
+    ax.plot([0, 1], [0, 1], color="0.4", linewidth=1, label="Ideal")
+    ax.plot(stated, observed, marker="o", markersize=4, label="Model", clip_on=False)
+    ax.set(xlim=(0, 1), ylim=(0, 1), aspect="equal", title=title)
+    ax.legend(loc="lower right", frameon=False)
+
+
 def plot_calibration(
     levels: np.ndarray, observed: np.ndarray, n_rows: int, ax: Axes | None
 ) -> Figure:
@@ -55,13 +62,10 @@ def plot_calibration(
     grid = np.linspace(0, 1, 101)
     low, high = binom.interval(0.95, n_rows, grid)
     ax.fill_between(grid, low / n_rows, high / n_rows, color="0.88", label="Within chance")
-    ax.plot([0, 1], [0, 1], color="0.4", linewidth=1, label="Ideal")
-    ax.plot(levels, observed, marker="o", markersize=3.5, label="Model")
     ax.text(0.04, 0.96, "Too wide", va="top", color="0.4")
     ax.text(0.96, 0.30, "Too narrow", ha="right", color="0.4")
-    ax.set(xlim=(0, 1), ylim=(0, 1), aspect="equal", title=f"Calibration on {n_rows:,} rows")
     ax.set(xlabel="Level of the interval", ylabel="Share of rows inside it")
-    ax.legend(loc="lower right", frameon=False)
+    _draw_against_ideal(ax, levels, observed, title=f"Calibration on {n_rows:,} rows")
     return figure
 
 
@@ -117,11 +121,8 @@ def plot_reliability(
     figure, ax = given_or_new(ax, (4.6, 4.6))
     low, high = binom.interval(0.95, counts, predicted.clip(0, 1))
     ax.vlines(predicted, low / counts, high / counts, color="0.85", lw=7, label="Within chance")
-    ax.plot([0, 1], [0, 1], color="0.4", linewidth=1, label="Ideal")
-    ax.plot(predicted, observed, marker="o", markersize=4, label="Model", clip_on=False)
-    ax.set(xlim=(0, 1), ylim=(0, 1), aspect="equal", title=f"Reliability on {counts.sum():,} rows")
     ax.set(xlabel="Predicted probability", ylabel="Share that came true")
-    ax.legend(loc="lower right", frameon=False)
+    _draw_against_ideal(ax, predicted, observed, title=f"Reliability on {counts.sum():,} rows")
     return figure
 
 
@@ -286,14 +287,9 @@ def plot_signed_points(
     # A few outliers would otherwise bleach all the rest.
     limit = float(np.nanquantile(np.abs(values), 0.98)) or 1.0
     size = float(np.clip(12_000 / len(order), 1, 36))
-    style: dict[str, Any] = {
-        "s": size,
-        "edgecolors": "0.4",
-        "linewidths": size / 100,
-        "rasterized": True,
-    }
+    style: dict[str, Any] = {"edgecolors": "0.4", "linewidths": size / 100, "rasterized": True}
     x, y = points[order].T
-    dots = ax.scatter(x, y, c=values[order], cmap="RdBu_r", vmin=-limit, vmax=limit, **style)
+    dots = ax.scatter(x, y, size, values[order], cmap="RdBu_r", vmin=-limit, vmax=limit, **style)
     figure.colorbar(dots, shrink=0.9, extend="both")
     ax.set_title(title)
     _label_axes(ax, frame, layout)

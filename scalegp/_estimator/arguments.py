@@ -9,6 +9,7 @@ from numbers import Integral
 from types import SimpleNamespace
 from typing import Any, NamedTuple, cast
 
+import numpy as np
 from sklearn.base import BaseEstimator
 
 from scalegp._runtime.arguments import is_number
@@ -19,6 +20,18 @@ from scalegp.kernels._kernel import check_kernel
 from scalegp.likelihoods._base import Likelihood
 
 _TRANSFORMS = ("auto", "none", "log", "sqrt", "logit")
+
+
+def for_each(name: str, given: Any, n_outputs: int) -> list[Any]:
+    """From an argument that is one for all the outputs, or a list."""
+    if not isinstance(given, list | tuple | np.ndarray) or np.ndim(given) == 0:
+        return [given] * n_outputs
+    if len(given) != n_outputs:
+        raise ValueError(
+            f"{name} has {len(given)} entries, but y has {n_outputs} columns. Give one for all the "
+            "outputs, or one for each."
+        )
+    return list(given)
 
 
 def check_kernel_argument(kernel: Any, optimize: bool) -> Any:

@@ -11,7 +11,6 @@ from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags
 
-from scalegp._estimator import several
 from scalegp._estimator.arguments import (
     check_categorical,
     check_kernel_argument,
@@ -39,6 +38,16 @@ from scalegp.backends._base import Backend
 from scalegp.kernels._inspection import restarted
 from scalegp.kernels._precomputed import tables_in
 from scalegp.likelihoods import Gaussian
+
+# Why each of these calls means nothing for several outputs.
+_NEEDS_ONE_OUTPUT = {
+    "predict_terms": "related outputs share functions, which may be rotated among the terms",
+    "log_evidence": "a kernel and a noise do not say how the outputs mix",
+    "diagnose": "it compares refits of one kernel, which do not say how the outputs mix",
+    "thompson": "a draw of several outputs has no lowest point",
+    "fill": "a raster holds one",
+    "export": "the file has one mean and one std",
+}
 
 
 class GPModel(BaseEstimator, ABC):
@@ -83,17 +92,19 @@ class GPModel(BaseEstimator, ABC):
 
     def _output_names(self) -> tuple[str | int, ...]:
         """Empty unless there are several."""
-        model = self._record()
-        return model.names if isinstance(model, SeveralOutputs) else ()
+        return self._record().names
 
-    def _fitted(self, what: str = "") -> FittedModel:
+    def _fitted(self, what: str = "This") -> FittedModel:
         """The model of one target. `what` names the call that needs one."""
         model = self._record()
         if isinstance(model, SeveralOutputs):
-            raise several.refusal(what)
+            reason = f", as {_NEEDS_ONE_OUTPUT[what]}" if what in _NEEDS_ONE_OUTPUT else ""
+            raise ValueError(
+                f"{what} needs a model of one output{reason}. Fit a model to that output."
+            )
         return model
 
-    def _attributes(self, model: FittedModel) -> dict[str, Any]:
+    def _attributes(self, model: FittedModel | SeveralOutputs) -> dict[str, Any]:
         """The public attributes that show `model`."""
         return model.schema.attributes() | {
             "kernel_": model.kernel,
@@ -103,27 +114,28 @@ class GPModel(BaseEstimator, ABC):
             "history_": model.record.history.copy(),
         }
 
-    def _shown(self, model: FittedModel | SeveralOutputs) -> dict[str, Any]:
-        if isinstance(model, SeveralOutputs):
-            return several.attributes(model)
-        return self._attributes(model)
-
     def _hold(self, model: FittedModel | SeveralOutputs) -> None:
         """Replace any earlier fit by `model`."""
-        attributes = self._shown(model)
+        attributes = self._attributes(model)
         if self.__sklearn_is_fitted__():
-            for name in self._shown(self._model):
+            for name in self._attributes(self._model):
                 self.__dict__.pop(name, None)
         self.__dict__.update(attributes)
         self._model: FittedModel | SeveralOutputs = model
 
-    def _hold_new_fit(self, model: FittedModel) -> None:
+    def _hold_new_fit(self, model: FittedModel | SeveralOutputs) -> None:
         self._hold(model)
         # A warm start makes sense only while this argument stays as it was.
         self._fitted_with_kernel = copy.deepcopy(self.kernel)
 
-    def _settings(self, kernel: Any) -> Settings:
-        """The arguments that both estimators have, checked, with Gaussian noise to be learned."""
+    @staticmethod
+    def _with_kernel(settings: Settings, kernel: Any) -> Settings:
+        kernel = check_kernel_argument(kernel, settings.optimize)
+        is_chosen = settings.optimize and (kernel is None or isinstance(kernel, str))
+        return replace(settings, kernel=kernel, kernel_is_chosen=is_chosen)
+
+    def _settings(self) -> Settings:
+        """The arguments that all outputs share, checked, with Gaussian noise to be learned."""
         backend = resolve_backend(self.backend)
         device = check_device(self.device)
         mean = check_mean(self.mean)
@@ -132,12 +144,11 @@ class GPModel(BaseEstimator, ABC):
         check_flag("verbose", self.verbose, "auto")
         if self.checkpoint is not None and not isinstance(self.random_state, Integral):
             raise ValueError("checkpoint= needs a whole number as random_state, to resume alike.")
-        kernel = check_kernel_argument(kernel, bool(self.optimize))
         listed = (table.columns for table in tables_in(self.kernel) if table.columns is not None)
         labelled = [column for columns in listed for column in check_categorical(columns)]
         return Settings(
-            kernel=kernel,
-            kernel_is_chosen=bool(self.optimize) and (kernel is None or isinstance(kernel, str)),
+            kernel=None,
+            kernel_is_chosen=False,
             backend=backend,
             likelihood=Gaussian(),
             noise=None,
@@ -198,7 +209,7 @@ class GPModel(BaseEstimator, ABC):
     def _fit_quietly(self, *data: Any) -> list[Warning]:
         """`fit`, with its warnings returned. Filtering them would silence other threads too."""
         with own_settings():
-            settings, schema, raw = self._read(self._settings(self.kernel), *data)
+            settings, schema, raw = self._read(self._settings(), *data)
             schema, texts = self._completed(schema, raw)
             found: list[Warning] = list(map(UserWarning, texts))
             schema, raw = encoded(schema, raw, settings)
@@ -212,18 +223,14 @@ class GPModel(BaseEstimator, ABC):
         """Each column's share (d,) of the variance of the predictions, computed on first use.
 
         These are Shapley effects. They add up to 1, and correlated columns share their credit.
+        Several outputs give (t, d).
         """
-        model = self._record()
-        if isinstance(model, SeveralOutputs):
-            raise AttributeError(*several.refusal("feature_importances_").args)
-        return importances(model)
+        return importances(self._record())
 
     def summary(self) -> str:
         """What the fit found, what it chose and why, as text."""
         model = self._record()
-        if isinstance(model, SeveralOutputs):
-            return several.summarise_outputs(model)
-        return summarise(model, self.mean)
+        return model.summary() if isinstance(model, SeveralOutputs) else summarise(model, self.mean)
 
     def _arguments(self) -> dict[str, Any]:
         """The constructor's arguments, as a file can hold them."""

@@ -14,10 +14,8 @@ from sklearn.base import ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, column_or_1d
 
-from scalegp._estimator.answers import SEEM_FITTED
 from scalegp._estimator.base import GPModel
-from scalegp._model import assessment, cross_validation
-from scalegp._model.fitted import FittedModel
+from scalegp._model import calibrating, cross_validation
 from scalegp._model.preparation import Settings
 from scalegp._model.probabilities import averaged, calibrated, uncalibrated
 from scalegp._model.training import add_rows
@@ -28,6 +26,7 @@ from scalegp._table import arrays
 from scalegp._table.opening import name_of, training_cells
 from scalegp._table.rows import ArrayRows, Rows
 from scalegp._table.schema import Schema
+from scalegp._table.weights import weighted
 from scalegp._validation.calibration import Calibration
 from scalegp._validation.hold_out import Scope
 from scalegp._validation.report import ClassReport, score_classes
@@ -129,8 +128,14 @@ class GPClassifier(ClassifierMixin, GPModel):
         self.random_state = random_state
         self.verbose = verbose
 
-    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
-        """Learn from inputs (n, d) and labels (n,). A failed fit leaves the model as it was."""
+    def fit(self, X: ArrayLike, y: ArrayLike, *, sample_weight: ArrayLike | None = None) -> Self:
+        """Learn from inputs (n, d) and labels (n,). A failed fit leaves the model as it was.
+
+        `sample_weight` (n,) says how many times each row counts, in whole numbers; 0 leaves it out.
+        """
+        X, y, extras = weighted(X, y, {}, sample_weight)
+        if extras:
+            raise ValueError("A classifier's sample_weight repeats rows. Give whole numbers.")
         for warning in self._fit_quietly(X, y, None):
             warnings.warn(warning, stacklevel=2)
         return self
@@ -167,6 +172,7 @@ class GPClassifier(ClassifierMixin, GPModel):
 
     def _read(self, settings: Settings, *data: Any) -> tuple[Settings, Schema, Rows]:
         X, y, named = data
+        settings = self._with_kernel(settings, self.kernel)
         if settings.known_mean:
             raise ValueError('A classifier\'s mean must be "constant", "linear" or "zero".')
         arrays.require_same_order(X, y, "y")
@@ -188,7 +194,7 @@ class GPClassifier(ClassifierMixin, GPModel):
             ArrayRows(X, codes, has_gaps=bool(arrays.columns_with_gaps(X).any())),
         )
 
-    def _attributes(self, model: FittedModel) -> dict[str, Any]:
+    def _attributes(self, model: Any) -> dict[str, Any]:
         return super()._attributes(model) | {"classes_": np.array(model.schema.classes)}
 
     def predict_proba(self, X: ArrayLike) -> np.ndarray:
@@ -229,12 +235,12 @@ class GPClassifier(ClassifierMixin, GPModel):
         The predicted classes stay. The arguments are those of `GPRegressor.calibrate`.
         """
         model = self._fitted()
-        are_unseen, excluded = hold_out is None and not (X is None and y is None), None
+        are_unseen, excluded = calibrating.are_unseen(X, y, hold_out), None
         if are_unseen:
             probabilities = uncalibrated(model, model.schema.inputs(X), self.verbose)
             truth = self._truth(X, y)
-            if assessment.seem_fitted(model, model.rows(X, truth, {}).load()):
-                warnings.warn(SEEM_FITTED, stacklevel=2)
+            if calibrating.seem_fitted(model, model.rows(X, truth, {}).load()):
+                warnings.warn(calibrating.SEEM_FITTED, stacklevel=2)
         else:
             truth, probabilities, scope = self._left_out(X, y, hold_out)
             excluded = scope.held_out

@@ -21,25 +21,28 @@ _Function = Callable[[Predictive, np.ndarray], np.ndarray]
 class Distribution:
     """The distribution of a new observation at each of n points, with the names of SciPy's methods.
 
-    Arguments are one number, one for each point, or any array (..., n) or (..., 1).
+    Arguments are one number, one for each point, or any array (..., n) or (..., 1). With t outputs,
+    each is taken by itself. Results are then (..., n, t), and arguments broadcast to that.
     """
 
-    def __init__(self, predictive: Predictive) -> None:
-        self._predictive = predictive
+    def __init__(self, predictives: list[Predictive]) -> None:
+        self._each = predictives
+        self._outputs = (len(predictives),) if len(predictives) > 1 else ()
 
     def __len__(self) -> int:
-        return len(self._predictive.latent_mean)
+        return len(self._each[0].latent_mean)
 
     def __repr__(self) -> str:
-        return f"Distribution of {len(self):,} points"
+        outputs = f"{len(self._each):,} outputs at " if self._outputs else ""
+        return f"Distribution of {outputs}{len(self):,} points"
 
     def mean(self) -> np.ndarray:
         """(n,), as `predict` gives it."""
-        return self._predictive.mean.copy()
+        return self._stacked(lambda one: one.mean)
 
     def std(self) -> np.ndarray:
         """(n,), as `predict` gives it."""
-        return self._predictive.std.copy()
+        return self._stacked(lambda one: one.std)
 
     def var(self) -> np.ndarray:
         """The square of `std`."""
@@ -73,31 +76,40 @@ class Distribution:
         is_inside = (levels > 0) & (levels < 1)
         inside = np.where(is_inside, levels, 0.5)
         found = self._mapped(inside, lambda one, values: one.quantile(values))
-        lowest, highest = self._predictive.support
-        return np.where(is_inside, found, np.where(levels == 0, lowest, highest))
+        ends = self._stacked(lambda one: [np.full(len(self), end) for end in one.support])
+        return np.where(is_inside, found, np.where(levels == 0, *ends))
 
     def interval(self, level: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
         """`(lower, upper)`, each (n,), with at most half of `1 - level` beyond each."""
-        return self._predictive.interval(check_level(level))
+        lower, upper = self._stacked(lambda one: one.interval(check_level(level)))
+        return lower, upper
+
+    def _stacked(self, of_one: Callable[[Predictive], ArrayLike]) -> np.ndarray:
+        found = np.stack([of_one(one) for one in self._each], -1)
+        return found if self._outputs else found[..., 0]
 
     def _broadcast(self, name: str, given: ArrayLike) -> np.ndarray:
-        values = np.asarray(on_host(given), dtype=float)
+        values, shape = np.asarray(on_host(given), dtype=float), (len(self), *self._outputs)
         if np.isnan(values).any():
             raise ValueError(f"{name} has NaN values. Drop or fill them.")
-        if values.ndim and values.shape[-1] not in (1, len(self)):
+        try:
+            return np.broadcast_to(values, (*values.shape[: -len(shape)], *shape))
+        except ValueError:
             raise ValueError(
-                f"{name} has the shape {values.shape}, but there are {len(self)} points. Give one "
-                f"number, one for each point, or a column, as in {name}[:, None], to try several."
-            )
-        return np.broadcast_to(values, (*values.shape[:-1], len(self)))
+                f"{name} has the shape {values.shape}, but there are {len(self)} points, with "
+                f"results of shape {shape}. Give one number, one for each point, or a column, as "
+                f"in {name}[:, None], to try several."
+            ) from None
 
     def _mapped(self, values: np.ndarray, function: _Function) -> np.ndarray:
-        result = np.empty(values.shape)
-        for part in spans(len(self), _POINTS_AT_ONCE):
-            distribution = self._predictive.take(part)
-            for index in np.ndindex(values.shape[:-1]):
-                result[index][part] = function(distribution, values[index][part])
-        return result
+        given = values.reshape(-1, len(self), len(self._each))
+        result = np.empty(given.shape)
+        for output, whole in enumerate(self._each):
+            for part in spans(len(self), _POINTS_AT_ONCE):
+                distribution = whole.take(part)
+                for index, own in enumerate(given[:, part, output]):
+                    result[index, part, output] = function(distribution, own)
+        return result.reshape(values.shape)
 
     def _at(self, y: ArrayLike, function: _Function, limits: tuple[float, float]) -> np.ndarray:
         """`limits` are the results at minus and plus infinity."""
@@ -105,45 +117,3 @@ class Distribution:
         is_finite = np.isfinite(values)
         found = self._mapped(np.where(is_finite, values, 0.0), function)
         return np.where(is_finite, found, np.where(values < 0, *limits))
-
-
-class Distributions(Distribution):
-    """The same for t outputs, each by itself. Results and arguments are (..., n, t).
-
-    An argument may also be one number, one for each output, or anything else that broadcasts.
-    """
-
-    def __init__(self, predictives: list[Predictive]) -> None:
-        self._each = [Distribution(predictive) for predictive in predictives]
-
-    def __len__(self) -> int:
-        return len(self._each[0])
-
-    def __repr__(self) -> str:
-        return f"Distribution of {len(self._each):,} outputs at {len(self):,} points"
-
-    def _stacked(self, method: Callable[..., np.ndarray], *arguments: ArrayLike) -> np.ndarray:
-        shape = len(self), len(self._each)
-        given = [np.asarray(on_host(argument), dtype=float) for argument in arguments]
-        given = [np.broadcast_to(one, np.broadcast_shapes(one.shape, shape)) for one in given]
-        results = [
-            method(distribution, *(one[..., output] for one in given))
-            for output, distribution in enumerate(self._each)
-        ]
-        return np.stack(results, -1)
-
-    def mean(self) -> np.ndarray:
-        return self._stacked(Distribution.mean)
-
-    def std(self) -> np.ndarray:
-        return self._stacked(Distribution.std)
-
-    def _at(self, y: ArrayLike, function: _Function, limits: tuple[float, float]) -> np.ndarray:
-        return self._stacked(lambda one, values: one._at(values, function, limits), y)
-
-    def ppf(self, q: ArrayLike) -> np.ndarray:
-        return self._stacked(Distribution.ppf, q)
-
-    def interval(self, level: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
-        lower, upper = np.stack([distribution.interval(level) for distribution in self._each], -1)
-        return lower, upper

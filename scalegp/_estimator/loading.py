@@ -28,8 +28,6 @@ def load(path: PathLike, *, kernel: Any = None, device: str = "cpu") -> Any:
             raise ValueError(f"{path} is an optimiser, not a model. Open it with Optimizer.load.")
         arguments = contents["arguments"] | {"device": device}
         estimator = GPClassifier(**arguments) if kind == "classifier" else GPRegressor(**arguments)
-        if kind == "outputs":
-            estimator._hold(outputs_from(contents["model"], check_device(device)))
-        else:
-            estimator._hold_new_fit(model_from(contents, check_device(device)))
+        restore = outputs_from if kind == "outputs" else model_from
+        estimator._hold_new_fit(restore(contents, check_device(device)))
     return estimator

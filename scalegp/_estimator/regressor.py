@@ -1,112 +1,42 @@
-"""`GPRegressor`."""
+"""`GPRegressor`: its arguments, and all that it does with observed rows."""
 
 from __future__ import annotations
 
-import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, Self
 
 import numpy as np
-import pandas as pd
-import torch
-from numpy.typing import ArrayLike
 from sklearn.base import RegressorMixin, clone
+from sklearn.metrics import r2_score
 from sklearn.utils import Tags
 
-from scalegp._estimator import several
-from scalegp._estimator.answers import OneOutput
-from scalegp._estimator.arguments import (
-    HiddenArgument,
-    check_error_bars,
-    check_kernel_argument,
-    check_mean,
-    check_noise,
-    check_transform,
-    params_with_hidden,
-)
-from scalegp._estimator.base import GPModel
-from scalegp._estimator.distribution import Distribution
-from scalegp._model import assessment, explaining, sampling
+from scalegp._estimator import arguments
+from scalegp._estimator.predictions import Predictions
+from scalegp._model import assessment, calibrating, cross_validation, sampling
 from scalegp._model.export import export
 from scalegp._model.fitted import FittedModel
 from scalegp._model.preparation import Settings
-from scalegp._outputs.training import encoded_table, fit_outputs
+from scalegp._model.training import add_rows
+from scalegp._outputs import observations
+from scalegp._outputs.model import SeveralOutputs
+from scalegp._outputs.training import encoded_table, fit_outputs, read_table
 from scalegp._registry import resolve_likelihood
-from scalegp._runtime.arguments import check_count, check_level, draw_seed
+from scalegp._runtime.arguments import draw_seed
 from scalegp._runtime.devices import on_host, own_settings
 from scalegp._runtime.files import PathLike
 from scalegp._table.arrays import given_extras, require_same_order
-from scalegp._table.dask_rows import PERSIST, as_dask_array, is_dask, unordered_steps
-from scalegp._table.opening import are_several, dask_cells, name_of, training_rows
-from scalegp._table.rows import Extras, Rows
+from scalegp._table.opening import are_several, name_of, training_rows
+from scalegp._table.rows import Rows
 from scalegp._table.schema import Schema
 from scalegp._table.weights import WHOLE_WEIGHTS, weighted
 from scalegp.backends._base import Backend
 from scalegp.likelihoods._base import Likelihood
 from scalegp.sources import Parquet
 
-Answers = OneOutput | several.ManyOutputs
-# Takes inputs (q, d) and their extras, and gives one array (q, ...) or several.
-Answer = Callable[[Answers, Any, Extras], Any]
 
-
-def _mean_and_std(latent: bool, answers: Answers, X: Any, extras: Extras) -> Any:
-    distribution = answers.distribution(X, extras, latent)
-    return distribution.mean(), distribution.std()
-
-
-def _interval(level: float, answers: Answers, X: Any, extras: Extras) -> Any:
-    return answers.distribution(X, extras, latent=False).interval(level)
-
-
-def _answer_block(
-    X: np.ndarray, answers: Answers, answer: Answer, extras: Extras, n_arrays: int
-) -> np.ndarray:
-    """The results side by side, with a row for each of X."""
-    if not len(X):
-        return np.empty((0, n_arrays * math.prod(answers.shape)))
-    schema = answers.model.schema
-    cells = np.ma.filled(X.astype(float, copy=False), np.nan)
-    found = answer(answers, schema.encoded_part(cells), extras)
-    return np.column_stack([found] if n_arrays == 1 else found)
-
-
-def _answer_lazily(answers: Answers, answer: Answer, X: Any, extras: Extras, n_arrays: int) -> Any:
-    """What `answer` would give for the whole of X, block by block."""
-    import dask
-
-    X = dask_cells(answers.model.schema, X)
-    if any(map(np.ndim, extras.values())):
-        raise ValueError(
-            "With a Dask collection, noise_var must be one number for all the rows, and so must "
-            "exposure."
-        )
-    array = as_dask_array(X)
-    if unordered_steps(array):
-        warnings.warn(
-            "A merge, shuffle or sort puts these rows in another order each time that they are "
-            f"computed, so the predictions will not line up with the frame. {PERSIST}",
-            stacklevel=4,
-        )
-    width = math.prod(answers.shape)
-    results = array.map_blocks(
-        _answer_block,
-        dask.delayed(answers, traverse=False),
-        answer,
-        dict(extras),
-        n_arrays,
-        chunks=(array.chunks[0], (n_arrays * width,)),
-        meta=np.empty((0, n_arrays * width)),
-    )
-    starts = range(0, n_arrays * width, width)
-    arrays = tuple(results[:, slice(at, at + width) if answers.shape else at] for at in starts)
-    return arrays[0] if n_arrays == 1 else arrays
-
-
-class GPRegressor(RegressorMixin, GPModel):
+class GPRegressor(RegressorMixin, Predictions):
     """Gaussian-process regression on raw data of any size. Every number is in the user's units.
 
     Args:
@@ -166,7 +96,7 @@ class GPRegressor(RegressorMixin, GPModel):
     """
 
     _kind = "regressor"
-    transform = HiddenArgument()
+    transform = arguments.HiddenArgument()
 
     def __init__(
         self,
@@ -209,7 +139,7 @@ class GPRegressor(RegressorMixin, GPModel):
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """The constructor's arguments. `transform` can be read only here."""
-        return params_with_hidden(self, deep)
+        return arguments.params_with_hidden(self, deep)
 
     def fit(
         self,
@@ -247,38 +177,22 @@ class GPRegressor(RegressorMixin, GPModel):
         tags.target_tags.multi_output = True
         return tags
 
-    def _answers(self, quietly: bool = False) -> Answers:
-        model = self._record()
-        if isinstance(model, FittedModel):
-            return OneOutput(model, False if quietly else self.verbose)
-        return several.ManyOutputs(model)
-
-    def _with_likelihood(self, settings: Settings, noise: Any, transform: Any) -> Settings:
-        """With the regressor's own arguments, checked."""
-        likelihood, noise = resolve_likelihood(self.likelihood), check_noise(noise)
+    def _with_own(self, shared: Settings, kernel: Any, noise: Any, transform: Any) -> Settings:
+        """With the arguments that each output may have of its own, and the likelihood, checked."""
+        likelihood, noise = resolve_likelihood(self.likelihood), arguments.check_noise(noise)
         likelihood._check_noise(noise, False)
         return replace(
-            settings,
+            self._with_kernel(shared, kernel),
             likelihood=likelihood,
             noise=noise,
-            error_bars=check_error_bars(self.error_bars, settings.backend, likelihood),
-            transform=check_transform(transform, likelihood),
+            error_bars=arguments.check_error_bars(self.error_bars, shared.backend, likelihood),
+            transform=arguments.check_transform(transform, likelihood),
         )
 
-    def _settings_of_outputs(self, shared: Settings, n_outputs: int) -> list[Settings]:
-        """`kernel`, `noise` and `transform` may be lists."""
-        given = self.get_params(deep=False)
-        names = "kernel", "noise", "transform"
-        lists = [several.for_each(name, given[name], n_outputs) for name in names]
-        each = []
-        for kernel, noise, transform in zip(*lists, strict=True):
-            is_chosen = shared.optimize and (kernel is None or isinstance(kernel, str))
-            kernel = check_kernel_argument(kernel, shared.optimize)
-            own = replace(shared, kernel=kernel, kernel_is_chosen=is_chosen)
-            each.append(self._with_likelihood(own, noise, transform))
-        if len({settings.noise is None for settings in each}) > 1:
-            raise ValueError("noise must be given for every output, or for none.")
-        return each
+    def _for_each(self, n_outputs: int, *names: str) -> list[tuple[Any, ...]]:
+        """For each output, its values of some arguments that may be lists."""
+        lists = [arguments.for_each(name, vars(self)[name], n_outputs) for name in names]
+        return list(zip(*lists, strict=True))
 
     def _fit_outputs(self, *data: Any) -> list[Warning]:
         """`_fit_quietly`, for a y of several columns."""
@@ -287,11 +201,14 @@ class GPRegressor(RegressorMixin, GPModel):
             raise ValueError(WHOLE_WEIGHTS)
         resolve_likelihood(self.likelihood)._check_extras(extras)
         with own_settings():
-            shared = self._settings(None)
-            schema, table = several.read_table(X, y, extras, shared, bool(self.geographic))
+            shared = self._settings()
+            schema, table = read_table(X, y, extras, shared, bool(self.geographic))
             schema = replace(schema, exposure_name=name_of(extras.get("exposure")))
             schema, found = self._completed(schema, table.rows_of(0))
-            each = self._settings_of_outputs(shared, len(table.names))
+            given = self._for_each(len(table.names), "kernel", "noise", "transform")
+            each = [self._with_own(shared, *own) for own in given]
+            if len({settings.noise is None for settings in each}) > 1:
+                raise ValueError("noise must be given for every output, or for none.")
             schema, table = encoded_table(schema, table, each[0])
             checkpoint = self._open_checkpoint(each[0], table.as_rows())
             model, more = fit_outputs(schema, table, each, checkpoint)
@@ -300,8 +217,7 @@ class GPRegressor(RegressorMixin, GPModel):
 
     def _read(self, settings: Settings, *data: Any) -> tuple[Settings, Schema, Rows]:
         X, y, extras = data
-        transform = self.get_params(deep=False)["transform"]
-        settings = self._with_likelihood(settings, self.noise, transform)
+        settings = self._with_own(settings, self.kernel, self.noise, vars(self)["transform"])
         settings.likelihood._check_extras(extras)
         schema, raw = training_rows(
             "GPRegressor",
@@ -316,7 +232,15 @@ class GPRegressor(RegressorMixin, GPModel):
         exposure_name = X.exposure if isinstance(X, Parquet) else name_of(extras.get("exposure"))
         return settings, replace(schema, exposure_name=exposure_name), raw
 
-    def _attributes(self, model: FittedModel) -> dict[str, Any]:
+    def _attributes(self, model: FittedModel | SeveralOutputs) -> dict[str, Any]:
+        if isinstance(model, SeveralOutputs):
+            return super()._attributes(model) | {
+                "noise_": np.array([one.noise for one in model.models]),
+                "likelihood_": [clone(one.likelihood) for one in model.models],
+                "transform_": [warp and warp.name for warp in model.warps],
+                "output_names_": list(model.names),
+                "output_correlation_": model.correlation(),
+            }
         tangent = model.tangent
         own = {
             "noise_": model.noise,
@@ -343,98 +267,21 @@ class GPRegressor(RegressorMixin, GPModel):
         extras = given_extras(noise_var=noise_var, exposure=exposure, censored=censored)
         if not self.__sklearn_is_fitted__():
             return self.fit(X, y, **extras)
-        kernel = self.kernel if self.optimize and not isinstance(self.kernel, str) else None
+        model = self._record()
+        # What a fresh fit would be given, to tell whether the hyperparameters still suit.
+        given = [
+            (k if self.optimize and not isinstance(k, str) else None, arguments.check_noise(noise))
+            for k, noise in self._for_each(len(model.models), "kernel", "noise")
+        ]
         with own_settings():
-            model, found = self._answers().with_rows(X, y, extras, kernel, self.noise)
+            if isinstance(model, SeveralOutputs):
+                model, found = observations.with_rows(model, X, y, extras, given)
+            else:
+                model, found = add_rows(model, model.rows(X, y, extras), *given[0])
         self._hold(model)
         for text in found:
             warnings.warn(text, stacklevel=2)
         return self
-
-    def _answer(self, answer: Answer, X: Any, extras: Extras, n_arrays: int) -> Any:
-        """For inputs in memory, or lazily for a Dask collection."""
-        if is_dask(X):
-            return _answer_lazily(self._answers(quietly=True), answer, X, extras, n_arrays)
-        return answer(self._answers(), X, extras)
-
-    def predict(
-        self,
-        X: ArrayLike,
-        return_std: bool = False,
-        return_cov: bool = False,
-        *,
-        latent: bool = False,
-        noise_var: ArrayLike | None = None,
-        exposure: ArrayLike | None = None,
-    ) -> Any:
-        """The mean (q,) at inputs (q, d); with it, if asked, the std (q,) or covariance (q, q).
-
-        The spread is that of a new observation. Its `noise_var` is by default the training rows'
-        mean, and its `exposure` 1. `latent=True` describes the function itself. A Dask collection
-        gives lazy Dask arrays.
-        """
-        if return_std and return_cov:
-            raise ValueError("Ask for at most one of return_std and return_cov.")
-        extras = given_extras(noise_var=noise_var, exposure=exposure)
-        if return_cov:
-            return self._answers().mean_and_covariance(X, extras, latent)
-        if return_std:
-            return self._answer(partial(_mean_and_std, latent), X, extras, 2)
-        return self._answer(lambda model, *at: model.mean(*at, latent), X, extras, 1)
-
-    def predict_distribution(
-        self,
-        X: ArrayLike,
-        *,
-        latent: bool = False,
-        noise_var: ArrayLike | None = None,
-        exposure: ArrayLike | None = None,
-    ) -> Distribution:
-        """The distribution of a new observation at each input (q, d), or with `latent` of f.
-
-        It has SciPy's `mean()`, `std()`, `ppf(q)`, `cdf(y)`, `sf(y)`, `logpdf(y)` and
-        `interval(level)`.
-        """
-        extras = given_extras(noise_var=noise_var, exposure=exposure)
-        return self._answers().distribution(X, extras, latent)
-
-    def predict_terms(self, X: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
-        """The latent function at inputs (q, d), taken apart: `(mean, std)`, each (q, n_terms).
-
-        The columns are the trend and then each term of the kernel's sum, as in `term_names_`. The
-        means add up to `predict(X, latent=True)`. The terms are correlated, so their stds do not.
-        """
-        model = self._fitted("predict_terms")
-        mean, variance = model.latent_terms(model.schema.inputs(X), self.verbose)
-        return mean, np.sqrt(variance)
-
-    def predict_gradient(
-        self, X: ArrayLike, *, latent: bool = False, exposure: ArrayLike | None = None
-    ) -> np.ndarray:
-        """The gradient (q, d) of `predict` at inputs (q, d), in units of y for one of each input.
-
-        It is per day for a date, and NaN for a category and in a gap. Several outputs give
-        (q, t, d).
-        """
-        return self._answers().gradient(X, given_extras(exposure=exposure), latent)
-
-    def effects(self, column: int | str) -> pd.DataFrame:
-        """The mean prediction as one column, given by name or position, runs over its values.
-
-        The result is indexed by those. `mean` is the average over training rows that are all given
-        that value, and `std` is the uncertainty of that average. Both are in y's units.
-        """
-        return explaining.effects(self._fitted("effects"), column)
-
-    def plot_effects(self, columns: Sequence[int | str] | None = None) -> Any:
-        """A figure of the `effects` of these columns; by default, of the nine that matter most."""
-        from scalegp._plots import plot_effects
-
-        schema, shares = self._fitted("effects").schema, self.feature_importances_
-        listed = np.argsort(-shares, kind="stable")[:9] if columns is None else columns
-        listed = [listed] if isinstance(listed, int | str) else listed
-        places = [schema.position(column, "columns") for column in listed]
-        return plot_effects([*map(self.effects, places)], shares[places], schema.target_name or "y")
 
     def export(self, path: PathLike) -> None:
         """Write an ONNX file that gives `predict(X, return_std=True)`. It needs the extra `onnx`.
@@ -451,68 +298,11 @@ class GPRegressor(RegressorMixin, GPModel):
         After a fit with `exposure`, these rows need theirs too.
         """
         require_same_order(X, y, "y")
-        mean = self.predict(X, exposure=exposure)
-        return self._answers().r2(mean, y, given_extras(exposure=exposure), on_host(sample_weight))
-
-    def predict_interval(
-        self,
-        X: ArrayLike,
-        level: float = 0.95,
-        *,
-        noise_var: ArrayLike | None = None,
-        exposure: ArrayLike | None = None,
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """`(lower, upper)`, each (q,): a new observation falls between with probability `level`."""
-        level, extras = check_level(level), given_extras(noise_var=noise_var, exposure=exposure)
-        return self._answer(partial(_interval, level), X, extras, 2)
-
-    def sample_y(
-        self,
-        X: ArrayLike,
-        n_samples: int = 1,
-        random_state: Any = 0,
-        *,
-        latent: bool = False,
-        noise_var: ArrayLike | None = None,
-        exposure: ArrayLike | None = None,
-    ) -> np.ndarray:
-        """Joint draws (q, n_samples) of new observations, or with `latent` of the function.
-
-        Several outputs give (q, t, n_samples), and are drawn jointly too.
-        """
-        n_samples = check_count("n_samples", n_samples)
-        rng = np.random.default_rng(draw_seed(random_state))
-        extras = given_extras(noise_var=noise_var, exposure=exposure)
-        return self._answers().draws(X, extras, latent, n_samples, rng)
-
-    def sample_paths(self, n_samples: int = 1, random_state: Any = 0) -> Callable[[Any], Any]:
-        """Draws of the latent function, as a callable from inputs (q, d) to (q, n_samples).
-
-        They stay the same at every call, and their cost is linear in q. Given a torch tensor,
-        the callable returns a differentiable one. Several outputs give (q, t, n_samples).
-        """
-        n_samples = check_count("n_samples", n_samples)
-        rng = np.random.default_rng(draw_seed(random_state))
-        with own_settings(), torch.no_grad():
-            return self._answers().paths(n_samples, rng)
-
-    def sample_prior(self, X: ArrayLike, n_samples: int = 1, random_state: Any = 0) -> np.ndarray:
-        """Joint draws (q, n_samples) of the latent function at inputs (q, d), given no rows.
-
-        After a fit they follow `kernel_` and the trend. Before one, `kernel` must have its numbers,
-        though a missing variance is 1, and the mean is 0 unless `mean` is a number.
-        """
-        n_samples = check_count("n_samples", n_samples)
-        rng = np.random.default_rng(draw_seed(random_state))
-        if self.__sklearn_is_fitted__():
-            return self._answers().prior_draws(X, n_samples, rng)
-        sampling.require_hyperparameters(self.kernel, "sample_prior")
-        schema, inputs = Schema.of_numbers("GPRegressor", X, bool(self.geographic))
-        sampling.require_draws(len(inputs))
-        covariance = sampling.unfitted_covariance(
-            self.kernel, inputs, schema.geographic, schema.names
-        )
-        return (check_mean(self.mean).value or 0.0) + sampling.draws(covariance, n_samples, rng)
+        model, mean = self._record(), self.predict(X, exposure=exposure)
+        model.models[0].require_exposure(given_extras(exposure=exposure))
+        if model.names:
+            return observations.mean_r2(model.names, np.asarray(mean), y, on_host(sample_weight))
+        return float(r2_score(on_host(y), mean, sample_weight=on_host(sample_weight)))
 
     def log_evidence(self, kernel: Any = None, noise: float | None = None) -> float:
         """What `log_evidence_` would be at another kernel or noise. `None` is the fitted one.
@@ -525,12 +315,10 @@ class GPRegressor(RegressorMixin, GPModel):
         kernel = model.kernel if kernel is None else kernel
         sampling.require_hyperparameters(kernel, "log_evidence")
         model.likelihood._check_noise(noise, False)
-        given = check_noise(noise)
+        given = arguments.check_noise(noise)
+        noise = model.noise if given is None else given
         with own_settings():
-            seed = draw_seed(self.random_state)
-            return sampling.evidence_under(
-                model, kernel, model.noise if given is None else given, seed
-            )
+            return sampling.evidence_under(model, kernel, noise, draw_seed(self.random_state))
 
     def evaluate(
         self,
@@ -549,7 +337,9 @@ class GPRegressor(RegressorMixin, GPModel):
         The result is a `Report`; or for several outputs, a dict from each one's name or position.
         """
         extras = given_extras(noise_var=noise_var, exposure=exposure, censored=censored)
-        return self._answers().evaluate(X, y, extras, groups)
+        if isinstance(model := self._record(), SeveralOutputs):
+            return observations.evaluate(model, X, y, extras, groups)
+        return assessment.evaluate(model, model.rows(X, y, extras), groups, self.verbose)
 
     def loo(
         self,
@@ -579,7 +369,10 @@ class GPRegressor(RegressorMixin, GPModel):
         if X is None and y is None and assessment.are_labels(groups):
             raise ValueError("To group by labels, pass their rows too: loo(X, y, groups=labels).")
         extras = given_extras(noise_var=noise_var, exposure=exposure, censored=censored)
-        return self._answers().loo(X, y, extras, groups, hold_out)
+        if isinstance(model := self._record(), SeveralOutputs):
+            return observations.loo(model, X, y, extras, groups, hold_out)
+        left_out = cross_validation.leave_out(model, X, y, extras, hold_out)
+        return cross_validation.report_on(model, left_out, groups)
 
     def calibrate(
         self,
@@ -600,7 +393,10 @@ class GPRegressor(RegressorMixin, GPModel):
         maps and scores agree. `fit` and `partial_fit` clear it.
         """
         extras = given_extras(noise_var=noise_var, exposure=exposure, censored=censored)
-        self._hold(self._answers().calibrated(X, y, extras, hold_out))
+        if isinstance(model := self._record(), SeveralOutputs):
+            self._hold(observations.calibrated(model, X, y, extras, hold_out))
+        else:
+            self._hold(calibrating.calibrated(model, X, y, extras, hold_out, self.verbose))
         return self
 
 

@@ -12,7 +12,8 @@ from scalegp._model.fitted import FittedModel
 from scalegp._runtime.devices import serial_blas
 from scalegp._runtime.memory import require_matrix
 from scalegp._search.clusters import cluster_labels
-from scalegp._table.rows import ArrayRows, Batch, Extras, Rows, distinct_places_of, kept_sample
+from scalegp._search.local_scale import Usable
+from scalegp._table.rows import ArrayRows, Batch, Extras, Rows, distinct_places_of
 from scalegp._validation.hold_out import HoldOut, Scope, check_hold_out, scope_of_single_rows
 from scalegp._validation.report import Report
 from scalegp._validation.tally import by_label
@@ -45,8 +46,8 @@ class LeftOut:
         return replace(self, is_scored=is_scored)
 
 
-def _in_user_units(model: FittedModel, rows: Batch, latent: Normal) -> Predicted:
-    """From training rows, and their internal latent moments (n, C)."""
+def _in_user_units(model: FittedModel, rows: Batch, latent: Normal, usable: Usable) -> Predicted:
+    """From training rows, their internal latent moments (n, C), and the errors they may go by."""
     if model.schema.classes is None:
         latent = Normal(latent.mean[:, 0], latent.variance[:, 0])
     outcomes = Outcomes.of(model.pseudo.observed(rows))
@@ -58,21 +59,18 @@ def _in_user_units(model: FittedModel, rows: Batch, latent: Normal) -> Predicted
     if rows.noise_share is not None:
         # A weighted row is scored with its own noise, while a prediction adds the model's.
         variance = variance + (rows.noise_share.cpu().numpy() - 1) * model.noise
-    return Predicted(
-        model.scaling.decode(rows.X).cpu().numpy(),
-        *outcomes._replace(y=y, censored=censored),
-        mean=model.target.inverse(latent.mean),
-        variance=variance,
-    ).of_training(model)
+    X, mean = model.scaling.decode(rows.X).cpu().numpy(), model.target.inverse(latent.mean)
+    found = Predicted(X, *outcomes._replace(y=y, censored=censored), mean, variance)
+    found = found.of_training(model)
+    return found._replace(shape=model.shape(X, mean, found.variance, usable))
 
 
 def n_covered(model: FittedModel, rows: Batch) -> int:
     """How many of these training rows their leave-one-out 95% intervals take in, or may."""
     if model.schema.classes is not None:
         return len(rows.y)
-    left_out = _in_user_units(model, rows, model.pseudo.leave_one_out(rows))
-    shape = model.shape(left_out.X, left_out.mean, left_out.variance, "others")
-    predictive, y = left_out._replace(shape=shape).predictive(model), left_out.y
+    left_out = _in_user_units(model, rows, model.pseudo.leave_one_out(rows), "others")
+    predictive, y = left_out.predictive(model), left_out.y
     is_too_low = (predictive.cdf(y) < 0.025) & (left_out.censored <= 0)
     is_too_high = (predictive.chance_below(y) > 0.975) & (left_out.censored >= 0)
     return int((~is_too_low & ~is_too_high).sum())
@@ -90,9 +88,8 @@ def _singly(model: FittedModel, given: Rows | None) -> LeftOut:
             f'A saved or pickled "{model.backend.name}" model keeps no rows. Pass the training '
             "rows to loo(X, y), or held-out rows to calibrate(X, y)."
         )
-    predicted = _in_user_units(model, scored, model.pseudo.leave_one_out(rows))
+    predicted = _in_user_units(model, scored, model.pseudo.leave_one_out(rows), "others")
 
-    shape = model.shape(predicted.X, predicted.mean, predicted.variance, "others")
     has_all_rows = len(scored.y) == model.count
     training_inputs = predicted.X
     if kept is not None and not has_all_rows:
@@ -100,18 +97,11 @@ def _singly(model: FittedModel, given: Rows | None) -> LeftOut:
     some = predicted.take(slice(KEPT_ROWS))
     clusters = cluster_labels(some.X, some.y, model.coordinates(some.X))
     return LeftOut(
-        rows=predicted._replace(shape=shape),
+        rows=predicted,
         is_scored=np.ones(len(scored.y), bool),
         is_in_order=has_all_rows if given is None else isinstance(given, ArrayRows),
         scope=scope_of_single_rows(model.schema, training_inputs, clusters is not None),
     )
-
-
-def _loaded(model: FittedModel, given: Rows) -> Batch:
-    remedy = "Fit without some sites or times, and evaluate on those."
-    width = model.scaling.n_columns + 2
-    require_matrix(given.count, width, copies=8, what="hold_out", remedy=remedy)
-    return given.load()
 
 
 def rows_to_hold_out(model: FittedModel, given: Batch | None) -> Batch:
@@ -130,7 +120,12 @@ def rows_to_hold_out(model: FittedModel, given: Batch | None) -> Batch:
 
 
 def in_folds(model: FittedModel, given: Rows | None, hold_out: HoldOut) -> LeftOut:
-    asked_for = None if given is None else _loaded(model, given)
+    asked_for = None
+    if given is not None:
+        remedy = "Fit without some sites or times, and evaluate on those."
+        width = model.scaling.n_columns + 2
+        require_matrix(given.count, width, copies=8, what="hold_out", remedy=remedy)
+        asked_for = given.load()
     data = rows_to_hold_out(model, asked_for)
     wanted = np.arange(len(data.y))
     if asked_for is not None and asked_for is not data:
@@ -141,11 +136,9 @@ def in_folds(model: FittedModel, given: Rows | None, hold_out: HoldOut) -> LeftO
     scored = wanted[is_scored]
     predicted, order = np.unique(scored, return_inverse=True)
     latent = model.pseudo.held_out(data, folds, predicted)
-    rows = _in_user_units(model, data.take(scored), latent.take(order))
-    if model.local is not None:
-        # A new site has no errors of its own to go by.
-        usable = model.local.errors.outside(folds, model.coordinates(X), scored)
-        rows = rows._replace(shape=model.shape(rows.X, rows.mean, rows.variance, usable))
+    # A new site has no errors of its own to go by.
+    usable: Any = model.local and model.local.errors.outside(folds, model.coordinates(X), scored)
+    rows = _in_user_units(model, data.take(scored), latent.take(order), usable)
     return LeftOut(rows, is_scored, given is None or isinstance(given, ArrayRows), scope)
 
 
@@ -171,31 +164,9 @@ def report_on(model: FittedModel, left_out: LeftOut, groups: Any) -> Report:
     residuals = None
     if left_out.is_in_order:
         residuals = np.full(len(left_out.is_scored), np.nan)
-        residuals[left_out.is_scored] = left_out.rows.residuals(model)
+        residuals[left_out.is_scored] = left_out.rows.y - left_out.rows.predictive(model).mean
     scope = left_out.scope
     excluded = None if model.calibration is None else model.calibration.excluded
     if excluded is not None and excluded == scope.held_out:
         scope = scope.already_calibrated()
     return assessment.report_on(model, left_out.rows, groups, scope, residuals)
-
-
-def calibrated(model: FittedModel, X: Any, y: Any, extras: Extras, hold_out: Any) -> FittedModel:
-    """The model with its distribution fitted to the errors that `leave_out` finds.
-
-    The hyperparameters have seen those errors, so the stretch that allows for that goes on top.
-    """
-    if assessment.may_become_local(model):
-        sample = None
-        if model.pseudo.kept_rows is None and X is not None:
-            given = model.rows(X, y, extras, as_fitted=True).mapped(model.to_internal)
-            sample = kept_sample(given, KEPT_ROWS, 0)
-        if sample is not None or model.pseudo.kept_rows is not None:
-            model = assessment.with_map_of_own_errors(model, sample)
-    left_out = leave_out(model, X, y, extras, hold_out)
-    rows, excluded = left_out.rows, left_out.scope.held_out
-    model = assessment.calibrated(
-        model, rows, n_rows=len(rows.y), held_out=False, excluded=excluded
-    )
-    assert model.calibration is not None
-    stretch = model.calibration.stretch * model.backend.stretch
-    return replace(model, calibration=replace(model.calibration, stretch=stretch))

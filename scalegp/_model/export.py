@@ -102,7 +102,7 @@ class _Block(FittedModel):
     def coordinates(self, X: Any) -> Any:
         return self.in_chunks(self.prior.covariance.coordinates, self.filled(X))
 
-    def imputation_variance(self, X: Any, mean: Any) -> Any:
+    def imputation_variance(self, X: Any, mean: Any, mean_at: Any = None) -> Any:
         if not self.schema.takes_gaps:
             return 0.0
         means = self.latent_mean(self._imputed[1:].reshape(-1, X.shape[1]))

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from scalegp._model.parts import Joint, Latent, Outputs, Part
 from scalegp._model.staleness import Watch
 from scalegp._numerics.parameters import as_tensor
 from scalegp._runtime.devices import serial_blas
@@ -38,7 +39,7 @@ from scalegp.likelihoods._unasked import FunctionPredictive, with_known_noise
 
 # Up to this many points, torch's overhead would be most of a prediction's time.
 _FEW_POINTS = 4
-_BACKGROUND_ROWS = 2000
+BACKGROUND_ROWS = 2000
 _MADE_UP_ROWS = 400
 
 
@@ -73,47 +74,6 @@ def in_chunks(
     return results
 
 
-def imputation_variance(
-    gaps: Gaps, X: np.ndarray, mean: np.ndarray, mean_at: Callable[[np.ndarray], np.ndarray]
-) -> np.ndarray:
-    """How far, squared, the mean moves when the gaps of X (n, D) take values that they might have.
-
-    `mean` (n, ...) is that with the gaps filled, and `mean_at` gives it for complete rows.
-    """
-    variance = np.zeros(mean.shape)
-    incomplete = np.flatnonzero(np.isnan(X).any(axis=1))
-    for part in spans(len(incomplete), chunk_rows(N_STAND_INS * X.shape[1])):
-        rows = incomplete[part]
-        points = gaps.sigma_points(X[rows]).reshape(-1, X.shape[1])
-        means = mean_at(points).reshape(N_STAND_INS, *mean[rows].shape)
-        variance[rows] = gaps.variance(X[rows], means, mean[rows])
-    return variance
-
-
-def imputation_covariance(
-    gaps: Gaps,
-    X: np.ndarray,
-    mean: np.ndarray,
-    mean_at: Callable[[np.ndarray], np.ndarray],
-    new_levels: np.ndarray,
-) -> np.ndarray:
-    """(n, n), with that variance on its diagonal. A new level moves all of its rows together.
-
-    `new_levels` (n,) is the same for rows of the same new levels, and -1 for rows of none.
-    """
-    variance = imputation_variance(gaps, X, mean, mean_at)
-    covariance = np.zeros((len(X), len(X)))
-    rows = np.flatnonzero(new_levels >= 0)
-    if len(rows):
-        points = gaps.sigma_points(X[rows]).reshape(-1, X.shape[1])
-        moves = mean_at(points).reshape(N_STAND_INS, -1) - mean[rows]
-        moves *= np.sqrt(variance[rows]) / (np.linalg.norm(moves, axis=0) + 1e-300)
-        is_same_level = new_levels[rows, None] == new_levels[rows]
-        covariance[np.ix_(rows, rows)] = moves.T @ moves * is_same_level
-    np.fill_diagonal(covariance, variance)
-    return covariance
-
-
 def _with_noise_var(noise_var: float, rows: Batch) -> Batch:
     return rows._replace(noise_var=torch.full_like(rows.y, noise_var))
 
@@ -144,7 +104,7 @@ class FitRecord:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class FittedModel:
+class FittedModel(Outputs):
     """It never changes. Its methods take features (n, D) in the user's units, with NaN in gaps.
 
     Attributes:
@@ -181,8 +141,9 @@ class FittedModel:
         watch = self.watch and replace(self.watch, recent=None)
         return vars(self) | {"pseudo": pseudo, "watch": watch, "record": self.saved_record}
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "FittedModel":
-        return self
+    @property
+    def parts(self) -> list[Part]:
+        return [Part([0], [self])]
 
     @property
     def posterior(self) -> Posterior:
@@ -296,7 +257,7 @@ class FittedModel:
         rows, rng = self.pseudo.kept_rows, np.random.default_rng(0)
         if rows is None:
             return self.record.background
-        chosen = rng.choice(len(rows.y), min(len(rows.y), _BACKGROUND_ROWS), replace=False)
+        chosen = rng.choice(len(rows.y), min(len(rows.y), BACKGROUND_ROWS), replace=False)
         X = self.scaling.exactly_decoded(rows.X[chosen]).cpu().numpy()
         if self.pseudo.keeps_rows:
             return X
@@ -312,7 +273,6 @@ class FittedModel:
         return self.schema.takes_gaps and bool(np.isnan(X).any())
 
     def filled(self, X: np.ndarray) -> np.ndarray:
-        """With the likeliest value in each gap."""
         return self.imputer.filled(X) if self.has_gaps(X) else X
 
     def completed(self, raw: Batch) -> Batch:
@@ -325,11 +285,40 @@ class FittedModel:
         """A function of the posterior and of internal inputs, at X with its gaps filled."""
         return in_chunks(function, self.filled(X), self.scaling, self.posterior.width, verbose)
 
-    def imputation_variance(self, X: np.ndarray, mean: np.ndarray) -> np.ndarray | float:
-        """The variance (n,) that gaps add about the latent mean (n,)."""
+    def imputation_variance(
+        self, X: np.ndarray, mean: np.ndarray, mean_at: Callable[[Any], Any] | None = None
+    ) -> np.ndarray | float:
+        """How far, squared, the mean moves when the gaps of X take values that they might have.
+
+        `mean` (n, ...) is that with the gaps filled, and `mean_at` gives it for complete rows. By
+        default it is the latent mean.
+        """
         if not self.has_gaps(X):
             return 0.0
-        return imputation_variance(self.imputer, X, mean, self.latent_mean)
+        variance = np.zeros(mean.shape)
+        incomplete = np.flatnonzero(np.isnan(X).any(axis=1))
+        for part in spans(len(incomplete), chunk_rows(N_STAND_INS * X.shape[1])):
+            rows = incomplete[part]
+            points = self.imputer.sigma_points(X[rows]).reshape(-1, X.shape[1])
+            means = (mean_at or self.latent_mean)(points).reshape(N_STAND_INS, *mean[rows].shape)
+            variance[rows] = self.imputer.variance(X[rows], means, mean[rows])
+        return variance
+
+    def _imputation_covariance(
+        self, X: np.ndarray, mean: np.ndarray, new_levels: np.ndarray
+    ) -> np.ndarray:
+        """(n, n), with that variance on its diagonal. A new level moves all its rows together."""
+        variance = np.asarray(self.imputation_variance(X, mean))
+        covariance = np.zeros((len(X), len(X)))
+        rows = np.flatnonzero(new_levels >= 0)
+        if len(rows):
+            points = self.imputer.sigma_points(X[rows]).reshape(-1, X.shape[1])
+            moves = self.latent_mean(points).reshape(N_STAND_INS, -1) - mean[rows]
+            moves *= np.sqrt(variance[rows]) / (np.linalg.norm(moves, axis=0) + 1e-300)
+            is_same_level = new_levels[rows, None] == new_levels[rows]
+            covariance[np.ix_(rows, rows)] = moves.T @ moves * is_same_level
+        np.fill_diagonal(covariance, variance)
+        return covariance
 
     def to_internal(self, raw: Batch) -> Batch:
         """Rows in the form that `pseudo` takes."""
@@ -427,22 +416,27 @@ class FittedModel:
         """The posterior's mean (n,) alone, which is quicker."""
         return self.target.inverse(self.in_chunks(self.posterior.mean, X, verbose))
 
+    def latent(self, X: np.ndarray, verbose: bool | str = False) -> Latent:
+        mean, variance = self.uniform_latent(X, verbose)
+        return Latent(mean, variance, self.shape(X, mean, variance))
+
     def joint(
         self, X: np.ndarray, extras: Extras, new_levels: np.ndarray, what: str, remedy: str
-    ) -> tuple[Predictive, np.ndarray]:
-        """The distribution of each new observation, and the latent covariance (n, n).
-
-        `new_levels` is as `Schema.new_levels` gives it. `what` and `remedy` word a refusal.
-        """
+    ) -> Joint:
+        """`new_levels` is as `Schema.new_levels` gives it. `what` and `remedy` word a refusal."""
         mean, covariance = self._uniform_joint(self.filled(X), what, remedy)
         if self.has_gaps(X):
-            covariance += imputation_covariance(self.imputer, X, mean, self.latent_mean, new_levels)
+            covariance += self._imputation_covariance(X, mean, new_levels)
         variance = covariance.diagonal().copy()
-        shape = self.shape(X, mean, variance)
+        latent = Latent(mean, variance, self.shape(X, mean, variance))
+        return self.observed_jointly(latent, covariance, extras)
+
+    def observed_jointly(self, latent: Latent, covariance: np.ndarray, extras: Extras) -> Joint:
+        """`observed`, and the stationary `covariance` (n, n), stretched in place to suit it."""
         if not self.is_uniform:
-            ratio = self.final_shape(variance, shape).latent_ratio
+            ratio = self.final_shape(latent.variance, latent.shape).latent_ratio
             covariance *= np.outer(ratio, ratio)
-        return self.observed(mean, variance, extras, shape), covariance
+        return self.observed(*latent[:2], extras, latent.shape), covariance
 
     def _uniform_joint(
         self, X: np.ndarray, what: str, remedy: str
@@ -461,58 +455,9 @@ class FittedModel:
 
     @property
     def term_names(self) -> list[str]:
-        """Of the columns of `latent_terms`."""
+        """Of the columns of `predict_terms`."""
         labels = self.schema.labels[: self.schema.n_columns]
         return ["trend", *term_names(self.prior.kernel, labels)]
-
-    def latent_terms(
-        self, X: np.ndarray, verbose: bool | str = False
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The means and variances (n, t) of the trend and of each summand of the kernel."""
-
-        def terms(points: Tensor) -> Tensor:
-            return torch.stack(self.posterior.terms(points), 1)
-
-        moments = self.in_chunks(terms, X, verbose)
-        means = moments[:, 0] * self.target.scale
-        # The level of y belongs to the trend alone.
-        means[:, 0] += self.target.centre
-        variances = moments[:, 1].clip(0) * self.target.variance_unit
-        if not self.is_uniform:
-            variances *= self.std_ratio(X)[1][:, None] ** 2
-        return (means, variances) if self.unasked is None else self._in_shares(X, means, variances)
-
-    def _in_shares(
-        self, X: np.ndarray, means: np.ndarray, variances: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Terms (n, t) beyond an unasked transform, as shares of the function in y's units.
-
-        Each counts by the secant from the middle of the data. What that leaves of the mean, mostly
-        what the spread adds to it, goes to the kernel's terms as far as they are unsure.
-        """
-        function = self.function(self.predictive(X, {}))
-        middle = np.full(len(X), self.target.centre)
-        rise = means.sum(1) - middle
-        rise += np.copysign(1e-8 * self.target.scale, rise)
-        low, high = (replace(function, latent_mean=f).mean for f in (middle, middle + rise))
-        shares = means * ((high - low) / rise)[:, None]
-        shares[:, 0] = self.tangent.inverse(means[:, 0])
-        doubts = variances[:, 1:] + 1e-100
-        shares[:, 1:] += ((function.mean - shares.sum(1)) / doubts.sum(1))[:, None] * doubts
-        ratio = function.std**2 / (function.latent_variance + 1e-100)
-        return shares, variances * ratio[:, None]
-
-    def std_ratio(self, X: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The latent mean (n,), and the factor by which the error bars stretch all about it."""
-        if self.is_uniform:
-            return self.latent_mean(X), np.ones(len(X))
-        mean, variance = self.uniform_latent(X)
-        return mean, self.final_shape(variance, self.shape(X, mean, variance)).latent_ratio
-
-    def trend_at(self, X: np.ndarray) -> np.ndarray:
-        """The estimated trend (n,) alone."""
-        columns = self.prior.trend(self.scaling.encode(as_tensor(self.filled(X))))
-        return self.target.inverse((columns @ self.posterior.coefficients).cpu().numpy())
 
     @torch.no_grad()
     def prior_covariance(self, X: np.ndarray) -> np.ndarray:
@@ -520,12 +465,6 @@ class FittedModel:
         points = self.scaling.encode(as_tensor(X))
         covariance = self.prior.covariance.matrix(points, points)
         return covariance.cpu().numpy() * self.target.variance_unit
-
-    def semivariances(self, pairs: np.ndarray) -> np.ndarray:
-        """The prior's mean semivariance (1, 1), with the noise, at pairs of points (m, 2, D)."""
-        ends = self.prior_covariance(pairs).mean(0)
-        nugget = self.noise_distribution().noise_variance
-        return np.full((1, 1), ends.trace() / 2 - ends[0, 1] + nugget)
 
     def coordinates(self, X: np.ndarray) -> np.ndarray:
         """Points (n, k) whose distances are counted in length scales."""
@@ -570,8 +509,8 @@ class FittedModel:
 
     def predictive(self, X: np.ndarray, extras: Extras, verbose: bool | str = False) -> Predictive:
         """The distribution of a new observation at each point."""
-        mean, variance = self.uniform_latent(X, verbose)
-        return self.observed(mean, variance, extras, self.shape(X, mean, variance))
+        mean, variance, shape = self.latent(X, verbose)
+        return self.observed(mean, variance, extras, shape)
 
     def function(self, observed: Predictive) -> Predictive:
         """The distribution of what the user knows as the latent function, from that of y."""

@@ -1,25 +1,24 @@
 """The gradient of a model's mean in the user's inputs."""
 
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from scalegp._model.fitted import FittedModel, require_finite
+from scalegp._model.parts import Latent, Outputs, Part
 from scalegp._numerics.parameters import as_tensor
 from scalegp._runtime.devices import own_settings
-from scalegp._runtime.memory import chunk_rows, spans
+from scalegp._runtime.memory import chunk_rows, require_matrix, spans
 from scalegp._table.rows import Extras
 from scalegp._table.schema import Schema
-from scalegp.likelihoods._predictive import Predictive
 
 # Of a finite difference, as a share of the latent function's typical std or variance.
 _STEP = 1e-5
 
 
-def differentiable(schema: Schema, cells: Tensor, features: np.ndarray) -> Tensor:
+def _differentiable(schema: Schema, cells: Tensor, features: np.ndarray) -> Tensor:
     """The complete `features` (n, D) of `cells` (n, d), as a function of those."""
     constant = as_tensor(features).to(cells.device)
     if schema.encoding is None:
@@ -34,28 +33,19 @@ def tensor_features(
     if schema.encoding is None:
         return X
     features = filled(schema.encode(schema.tensor_cells(X)))
-    return differentiable(schema, X.reshape(len(features), -1), features).unflatten(0, X.shape[:-1])
+    rows = _differentiable(schema, X.reshape(len(features), -1), features)
+    return rows.unflatten(0, X.shape[:-1])
 
 
-def as_slopes(schema: Schema, cells: np.ndarray, gradient: np.ndarray) -> np.ndarray:
-    """The gradient (..., d), with NaN where there is none: in a category, and in a gap."""
-    require_finite(gradient)
-    gradient[..., schema.of_kind("category")] = np.nan
-    return np.where(np.isnan(cells), np.nan, gradient)
-
-
-def through_the_distribution(
-    given: Callable[[np.ndarray, np.ndarray], Predictive],
-    mean: np.ndarray,
-    variance: np.ndarray,
-    scale: float,
-) -> tuple[np.ndarray, np.ndarray]:
-    """The derivatives (n,) of y's mean by the latent mean and variance, which vary on `scale`."""
-    step = _STEP * scale
-    by_mean = (given(mean + step, variance).mean - given(mean - step, variance).mean) / (2 * step)
-    step *= scale
-    by_variance = (given(mean, variance + step).mean - given(mean, variance).mean) / step
-    return by_mean, by_variance
+def slopes_of_mean(model: FittedModel, latent: Latent, extras: Extras) -> np.ndarray:
+    """The derivatives (2, n) of y's mean by the latent mean and variance. The shape is held."""
+    mean, variance, shape = latent
+    step, spread = _STEP * model.target.scale, _STEP * model.target.variance_unit
+    moves = (step, 0), (-step, 0), (0, spread), (0, 0)
+    high, low, wide, own = (
+        model.observed(mean + shift, variance + more, extras, shape).mean for shift, more in moves
+    )
+    return np.array([(high - low) / (2 * step), (wide - own) / spread])
 
 
 def _by_differences(model: FittedModel, cells: np.ndarray) -> np.ndarray:
@@ -69,34 +59,45 @@ def _by_differences(model: FittedModel, cells: np.ndarray) -> np.ndarray:
     return gradient
 
 
-def mean_gradient(
-    model: FittedModel, cells: np.ndarray, extras: Extras, *, latent: bool
+def _gradients(
+    part: Part, cells: np.ndarray, features: np.ndarray, extras: list[Extras], latent: bool
 ) -> np.ndarray:
-    """(n, d), at checked cells (n, d)."""
-    if model.unasked is not None and model.local is not None:
-        return as_slopes(model.schema, cells, _by_differences(model, cells))
+    """(b, n, d), by the chain rule through the posterior's moments."""
+    first, posterior = part.first, part.posterior
+    if first.unasked is not None and first.local is not None:
+        return _by_differences(first, cells)[None]
+    slopes = np.zeros((len(part.models), 2, len(cells)))
+    slopes[:, 0] = 1
+    curved = [place for place, model in enumerate(part.models) if not model.mean_is_latent(latent)]
+    latents = part.latents(features, as_new=True) if curved else []
+    for place in curved:
+        slopes[place] = slopes_of_mean(part.models[place], latents[place], extras[place])
+    slopes *= [[part.target.scale], [part.target.variance_unit]]
+
+    filled, gradients = first.filled(features), np.empty((len(slopes), *cells.shape))
+    for rows in spans(len(cells), chunk_rows(8 * posterior.width)):
+        inputs = as_tensor(cells[rows]).requires_grad_()
+        points = first.scaling.encode(_differentiable(first.schema, inputs, filled[rows]))
+        moments = torch.stack(posterior.marginals(points) if curved else [posterior.mean(points)])
+        # A table of nothing but categories has no gradient at all.
+        moments = moments.reshape(len(moments), len(inputs), -1) + 0 * inputs.nan_to_num().sum()
+        for place, own in enumerate(moments.unbind(-1)):
+            weights = as_tensor(slopes[place, : len(own), rows]).to(own)
+            (found,) = torch.autograd.grad(own, inputs, weights, retain_graph=True)
+            gradients[place, rows] = found.numpy()
+    return gradients
+
+
+def mean_gradient(
+    model: Outputs, cells: np.ndarray, extras: list[Extras], latent: bool
+) -> np.ndarray:
+    """(n, d) or (n, t, d), at checked cells (n, d). It is NaN in a category, and in a gap."""
+    size = len(model.names) * cells.shape[1]
+    require_matrix(len(cells), size, copies=3, what="The gradients", remedy="Pass fewer points.")
     features = model.schema.encode(cells)
-    filled = model.filled(features)
-    target = model.target
-    slopes = None
-    if not model.mean_is_latent(latent):
-        moments = model.uniform_latent(features)
-        # Local error bars are held as they are at each point.
-        given = partial(model.observed, extras=extras, shape=model.shape(features, *moments))
-        slopes = through_the_distribution(given, *moments, target.scale)
-    gradient = np.empty(cells.shape)
     with own_settings(), torch.enable_grad():
-        for part in spans(len(cells), chunk_rows(8 * model.posterior.width)):
-            inputs = as_tensor(cells[part]).requires_grad_()
-            points = model.scaling.encode(differentiable(model.schema, inputs, filled[part]))
-            if slopes is None:
-                total = target.scale * model.posterior.mean(points).sum()
-            else:
-                mean, variance = model.posterior.marginals(points)
-                by_mean, by_variance = (as_tensor(slope[part]).to(mean) for slope in slopes)
-                total = target.scale * mean @ by_mean
-                total = total + target.variance_unit * variance @ by_variance
-            # A table of nothing but categories has no gradient at all.
-            (found,) = torch.autograd.grad(total + 0 * inputs.nan_to_num().sum(), inputs)
-            gradient[part] = found.numpy()
-    return as_slopes(model.schema, cells, gradient)
+        each = model.each(lambda part: _gradients(part, cells, features, part.own(extras), latent))
+    require_finite(*each)
+    has_none = np.isnan(cells)
+    has_none[:, model.schema.of_kind("category")] = True
+    return model.stacked((np.where(has_none, np.nan, one) for one in each), 1)

@@ -6,7 +6,7 @@ They are tempered twice: by the fit, if it chose the kernel, and by any calibrat
 import numpy as np
 import torch
 
-from scalegp._model.fitted import FittedModel, imputation_variance
+from scalegp._model.fitted import FittedModel
 from scalegp._numerics.parameters import as_tensor
 from scalegp._validation.temperature import best_temperature, tempered
 from scalegp.backends._pseudo_observations import PseudoObservations
@@ -41,7 +41,7 @@ def uncalibrated(model: FittedModel, X: np.ndarray, verbose: bool | str) -> np.n
         return model.in_chunks(lambda points: torch.stack(latent(points), 1), X)
 
     mean, variance = moments(X).transpose(1, 0, 2)
-    added = imputation_variance(model.imputer, X, mean, lambda filled: moments(filled)[:, 0])
+    added = model.imputation_variance(X, mean, lambda filled: moments(filled)[:, 0])
     return averaged(mean, variance + added, temperature)
 
 

@@ -1,6 +1,6 @@
 """A `FittedModel` as the named contents of a model file. `docs/file-format.md` lists them."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -51,17 +51,18 @@ def moved(value: Any, device: torch.device) -> Any:
     return value.to(device) if isinstance(value, Tensor) else value
 
 
+def scaling_from(inputs: dict[str, Tensor], schema: Schema, device: torch.device) -> Scaling:
+    """From its centre and scale. It leaves y as it is."""
+    columns = schema.geographic, schema.names
+    scaling = Scaling(inputs["centre"], inputs["scale"], TargetTransform(), *columns, device)
+    return with_features(scaling, schema)
+
+
 def model_from(state: dict[str, Any], device: torch.device) -> FittedModel:
     device = device if state["backend"]._takes_gpu else CPU
     schema = Schema.restore(state["schema"])
-    scaling = Scaling(
-        **state["inputs"],
-        target=TargetTransform(**state["target"]),
-        geographic=schema.geographic,
-        names=schema.names,
-        device=device,
-    )
-    scaling = with_features(scaling, schema)
+    scaling = scaling_from(state["inputs"], schema, device)
+    scaling = replace(scaling, target=TargetTransform(**state["target"]))
     prior = Prior.held(state["kernel"], state["noise"], Trend(**state["trend"]), scaling)
     backend, calibration, watch = state["backend"], state["calibration"], state["watch"]
     return FittedModel(

@@ -5,7 +5,7 @@ import textwrap
 import numpy as np
 
 from scalegp._model.explaining import importances
-from scalegp._model.fitted import FittedModel
+from scalegp._model.fitted import FitRecord, FittedModel
 from scalegp._table.columns import NO_LABEL
 from scalegp._table.schema import Schema
 from scalegp._validation.calibration import Calibration
@@ -100,18 +100,20 @@ def summarise(model: FittedModel, mean: object) -> str:
         ("Backend", describe_backend(model.backend)),
         ("Kernel", in_one_line(model.kernel)),
         *_observations(model, mean),
-        ("Log evidence", f"{model.log_evidence:,.2f}"),
-        ("Converged", "yes" if model.record.converged else "no"),
-        *(("" if place else "Search", line) for place, line in enumerate(model.record.search)),
-        *(("Chosen", choice) for choice in model.record.choices),
     ]
-    if model.record.advice is not None:
-        lines.append(("Advice", model.record.advice))
-    return laid_out(lines)
+    return laid_out(lines, model.log_evidence, model.record)
 
 
-def laid_out(lines: list[tuple[str, str]]) -> str:
-    """Each text under its label."""
+def laid_out(lines: list[tuple[str, str]], log_evidence: float, record: FitRecord) -> str:
+    """Each text under its label, and then how the fit went."""
+    lines = [
+        *lines,
+        ("Log evidence", f"{log_evidence:,.2f}"),
+        ("Converged", "yes" if record.converged else "no"),
+        *(("" if place else "Search", line) for place, line in enumerate(record.search)),
+        *(("Chosen", choice) for choice in record.choices),
+        *([("Advice", record.advice)] if record.advice else []),
+    ]
     indent = " " * _LABEL_WIDTH
     return "\n".join(
         textwrap.fill(text, 100, initial_indent=label.ljust(_LABEL_WIDTH), subsequent_indent=indent)

@@ -10,10 +10,10 @@ from scipy.spatial import KDTree
 from torch import Tensor
 
 from scalegp._bases.basis import Basis
-from scalegp._model.fitted import FittedModel, in_chunks, require_finite
-from scalegp._model.preparation import problem_like, with_features
-from scalegp._model.sampling import draws
-from scalegp._model.state import moved
+from scalegp._model.fitted import BACKGROUND_ROWS, FittedModel, require_finite
+from scalegp._model.parts import normal_draws
+from scalegp._model.preparation import problem_like
+from scalegp._model.state import moved, scaling_from
 from scalegp._numerics.grid import label_rows
 from scalegp._numerics.linalg import covariance_root
 from scalegp._numerics.parameters import as_tensor
@@ -22,16 +22,15 @@ from scalegp._outputs.mixing import Cells
 from scalegp._outputs.model import (
     Group,
     GroupRows,
-    Term,
     as_correlation,
     identifying_axes,
+    prior_without_trend,
     require_covariance,
 )
 from scalegp._runtime.devices import CPU
 from scalegp._table.rows import Batch
 from scalegp._table.scaling import Scaling
 from scalegp._table.schema import Schema
-from scalegp._table.trend import Trend
 from scalegp._validation.folds import Folds
 from scalegp.backends import Vecchia
 from scalegp.backends._base import Backend, Paths, Posterior
@@ -39,6 +38,7 @@ from scalegp.backends._exact import DensePosterior
 from scalegp.backends._lowrank.backend import LowRank
 from scalegp.backends._problem import Prior
 from scalegp.backends._vecchia.posterior import require_neighbours
+from scalegp.kernels._covariance import Covariance
 from scalegp.likelihoods import Gaussian
 
 # In standard deviations of each input. A point this near a training row is that row.
@@ -156,7 +156,7 @@ class CoKriging(Group):
         self.width = self._posterior.width * len(outputs)
 
     def _alone(self, kernel: Any) -> Prior:
-        return Prior.held(kernel, 1.0, Trend(as_tensor(np.ones((1, 0)))), self.scaling)
+        return prior_without_trend(kernel, 1.0, self.scaling)
 
     def _make_bases(self, saved: list[dict[str, Any]] | None) -> list[Basis]:
         backend = self.backend
@@ -232,35 +232,27 @@ class CoKriging(Group):
         z = mean.reshape(query.offsets.shape) + query.offsets
         return self._trends.mean(points) + self._trends.scales.to(z) * z
 
-    def _marginals(self, points: Tensor, query: _Query) -> tuple[Tensor, Tensor]:
+    def mean(self, points: Tensor) -> Tensor:
+        query = self._plain_query(points)
+        return self._in_own_units(points, query, self._posterior.mean(self._stacked(points, query)))
+
+    def marginals(self, points: Tensor, query: _Query | None = None) -> tuple[Tensor, Tensor]:
+        query = query or self._plain_query(points)
         mean, variance = self._posterior.marginals(self._stacked(points, query))
         variance = variance.reshape(query.offsets.shape) * self._trends.scales.to(points) ** 2
         return self._in_own_units(points, query, mean), variance
 
-    def _joint(self, points: Tensor, query: _Query) -> tuple[Tensor, Tensor]:
+    def joint_at(self, points: Tensor, query: _Query | None = None) -> tuple[Tensor, Tensor]:
+        query = query or self._plain_query(points)
         mean, covariance = self._posterior.joint(self._stacked(points, query))
         scales = self._trends.scales.to(points)
         covariance = covariance.reshape(*query.offsets.shape, *query.offsets.shape[-2:])
         return self._in_own_units(points, query, mean), covariance * scales[:, None, None] * scales
 
-    def mean_at(self, points: Tensor) -> Tensor:
-        query = self._plain_query(points)
-        return self._in_own_units(points, query, self._posterior.mean(self._stacked(points, query)))
-
-    def marginals_at(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        return self._marginals(points, self._plain_query(points))
-
-    def joint_at(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        return self._joint(points, self._plain_query(points))
-
-    def moments(self, X: np.ndarray) -> tuple[np.ndarray, ...]:
-        def at(points: Tensor) -> Tensor:
-            query = self._query(points)
-            noise = query.noise.diagonal(dim1=1, dim2=2) / self._prior.noise.diagonal().to(points)
-            return torch.stack([*self._marginals(points, query), noise], 1)
-
-        results = in_chunks(at, X, self.scaling, self.width).swapaxes(0, 1)
-        return results[0], *results[1:].clip(0)
+    def moments(self, points: Tensor, as_new: bool) -> Tensor:
+        query = self._plain_query(points) if as_new else self._query(points)
+        shares = query.noise.diagonal(dim1=1, dim2=2) / self._prior.noise.diagonal().to(points)
+        return torch.stack([*self.marginals(points, query), shares], 1)
 
     @torch.no_grad()
     def _covariance(self, X: np.ndarray) -> np.ndarray:
@@ -268,7 +260,7 @@ class CoKriging(Group):
         size = len(X) * len(self.outputs)
         require_covariance(len(X), size, max(size, self.width))
         points = self.scaling.encode(as_tensor(X))
-        return self._joint(points, self._query(points))[1].cpu().numpy()
+        return self.joint_at(points, self._query(points))[1].cpu().numpy()
 
     def covariances(self, X: np.ndarray) -> np.ndarray:
         return np.einsum("ajbj->jab", self._covariance(X))
@@ -277,7 +269,7 @@ class CoKriging(Group):
         # In common units, or the smallest output would be lost in the rounding of the largest.
         scales = np.tile(self.scales, len(X))
         covariance = self._covariance(X).reshape(len(scales), -1) / np.outer(scales, scales)
-        errors = scales[:, None] * draws((covariance + covariance.T) / 2, n_samples, rng)
+        errors = scales[:, None] * normal_draws((covariance + covariance.T) / 2, n_samples, rng)
         return errors.reshape(len(X), -1, n_samples)
 
     def noises(self, X: np.ndarray, n_samples: int, rng: np.random.Generator) -> np.ndarray:
@@ -299,9 +291,9 @@ class CoKriging(Group):
     def trend(self, points: Tensor) -> Tensor:
         return self._trends.mean(points)
 
-    def terms(self) -> list[Term]:
+    def terms(self) -> list[tuple[Covariance, np.ndarray]]:
         pairs = zip(self.kernels, self._prior.loadings.numpy().T * self.scales, strict=True)
-        return [Term(self._alone(kernel).covariance, row[None]) for kernel, row in pairs]
+        return [(self._alone(kernel).covariance, row[None]) for kernel, row in pairs]
 
     @torch.no_grad()
     def correlation(self) -> np.ndarray:
@@ -318,6 +310,10 @@ class CoKriging(Group):
         scales = self._trends.scales.to(X)
         parts = self.scaling.decode(X), self.trend(X) + scales * Z, known * scales**2
         return GroupRows(*(part.cpu().numpy() for part in parts))
+
+    def background(self) -> np.ndarray:
+        rows = np.random.default_rng(0).permutation(len(self._cells.X))[:BACKGROUND_ROWS]
+        return self.scaling.exactly_decoded(self._cells.X[rows]).cpu().numpy()
 
     def held_out(self, folds: Folds, predicted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each output in turn comes first in the stack, so that its observations are its own."""
@@ -356,13 +352,12 @@ class CoKriging(Group):
 
     @classmethod
     def restore(cls, state: dict[str, Any], schema: Schema, device: torch.device) -> "CoKriging":
-        scaling = Scaling(**state["inputs"], geographic=schema.geographic, names=schema.names)
         trends = Trends(**state["trends"])
         rows = moved(state["rows"], device)
         return cls(
             state["outputs"],
             schema,
-            replace(with_features(scaling, schema), device=device),
+            scaling_from(state["inputs"], schema, device),
             trends,
             Coregionalisation(**state["prior"]),
             Cells(**rows, levels=trends.levels(rows["X"])),

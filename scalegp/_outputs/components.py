@@ -18,16 +18,10 @@ import torch
 from torch import Tensor
 
 from scalegp._model.fitted import FittedModel, in_chunks
+from scalegp._model.parts import mixed_draws
 from scalegp._model.state import model_from, state_of
 from scalegp._numerics.parameters import as_tensor
-from scalegp._outputs.model import (
-    Group,
-    GroupRows,
-    Term,
-    as_correlation,
-    mixed_draws,
-    require_covariance,
-)
+from scalegp._outputs.model import Group, GroupRows, as_correlation, require_covariance
 from scalegp._table.rows import ArrayRows, Batch
 from scalegp._table.scaling import Scaling
 from scalegp._table.schema import Schema
@@ -37,6 +31,7 @@ from scalegp.backends._base import Means, Paths
 from scalegp.backends._lowrank.backend import LowRank
 from scalegp.backends._lowrank.posterior import WeightPosterior
 from scalegp.backends._pseudo_observations import PseudoObservations
+from scalegp.kernels._covariance import Covariance
 
 # Components below this share of the first one's spread are rounding error.
 _NEGLIGIBLE = 1e-7
@@ -159,10 +154,10 @@ class Components(Group):
     def trend(self, points: Tensor) -> Tensor:
         return self.columns(points) @ as_tensor(self.slopes).to(points)
 
-    def terms(self) -> list[Term]:
-        return [Term(band.model.prior.covariance, band.loadings) for band in self.bands]
+    def terms(self) -> list[tuple[Covariance, np.ndarray]]:
+        return [(band.model.prior.covariance, band.loadings) for band in self.bands]
 
-    def mean_at(self, points: Tensor) -> Tensor:
+    def mean(self, points: Tensor) -> Tensor:
         mean = self.trend(points)
         for band, means in zip(self.bands, self._means, strict=True):
             mean = mean + means(points) @ as_tensor(band.loadings).to(points)
@@ -173,19 +168,15 @@ class Components(Group):
         variances = [band.model.posterior.marginals(points)[1] for band in self.bands]
         return torch.stack(variances, 1).clamp_min(0)
 
-    def marginals_at(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        return self.mean_at(points), self._variances(points) @ as_tensor(self._weights).to(points)
-
-    def moments(self, X: np.ndarray) -> tuple[np.ndarray, ...]:
-        variance = in_chunks(self._variances, X, self.scaling, self.width) @ self._weights
-        return self.mean(X), variance, np.broadcast_to(1.0, variance.shape)
+    def marginals(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        return self.mean(points), self._variances(points) @ as_tensor(self._weights).to(points)
 
     def _joints(self, points: Tensor) -> Tensor:
         """(bands, ..., q, q)."""
         return torch.stack([band.model.posterior.joint(points)[1] for band in self.bands])
 
     def joint_at(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        mean = self.mean_at(points.reshape(-1, points.shape[-1])).unflatten(0, points.shape[:-1])
+        mean = self.mean(points.reshape(-1, points.shape[-1])).unflatten(0, points.shape[:-1])
         among = as_tensor([band.loadings.T @ band.loadings for band in self.bands]).to(points)
         return mean, torch.einsum("g...ab,gij->...aibj", self._joints(points), among)
 
@@ -209,7 +200,7 @@ class Components(Group):
         each = [b.model.posterior.paths(len(b.loadings) * n_samples, rng) for b in self.bands]
 
         def draw(points: Tensor) -> Tensor:
-            total = self.mean_at(points)[..., None]
+            total = self.mean(points)[..., None]
             for band, paths in zip(self.bands, each, strict=True):
                 errors = paths(points) - band.model.posterior.mean(points)[:, None]
                 loadings = as_tensor(band.loadings).to(points)
@@ -228,6 +219,9 @@ class Components(Group):
     def rows(self) -> GroupRows:
         return GroupRows(self.X, self.Y, np.broadcast_to(0.0, self.Y.shape))
 
+    def background(self) -> np.ndarray | None:
+        return self.bands[0].model.background
+
     @torch.no_grad()
     def with_all_rows(self, given: GroupRows | None) -> "Components":
         count = self.bands[0].model.count
@@ -243,7 +237,7 @@ class Components(Group):
         return replace(self, X=given.X, Y=given.Y, bands=bands)
 
     def held_out(self, folds: Folds, predicted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        mean = in_chunks(self.trend, self.X[predicted], self.scaling, self.width)
+        mean = self.at(self.trend, self.X[predicted])
         variance = np.zeros_like(mean)
         are_single_rows = isinstance(folds, Blocks) and folds.number.max() + 1 == len(self.X)
         for band in self.bands:
@@ -263,10 +257,10 @@ class Components(Group):
         loadings = np.vstack([band.loadings for band in self.bands]) / self.scales
         sizes = [len(band.loadings) for band in self.bands]
         noises = [float(band.model.prior.noise()) for band in self.bands]
-        spreads = np.sqrt(in_chunks(self._variances, X, self.scaling, self.width) + noises)
+        spreads = np.sqrt(self.at(self._variances, X) + noises)
         # The components that are noise are too many to be known, so count as independent noises.
         own_std = np.sqrt(np.square(self.leftover / self.scales).sum(0) + _NEGLIGIBLE**2)
-        mean = self.mean(X)
+        mean = self.at(self.mean, X)
         errors = (Y - mean) / self.scales
         for row in np.flatnonzero(np.isnan(Y).any(axis=1)):
             seen = ~np.isnan(Y[row])
@@ -274,7 +268,7 @@ class Components(Group):
             design = np.vstack([root[seen] / own_std[seen, None], np.eye(len(loadings))])
             values = np.r_[errors[row, seen] / own_std[seen], np.zeros(len(loadings))]
             errors[row, ~seen] = root[~seen] @ np.linalg.lstsq(design, values)[0]
-        trend = in_chunks(self.trend, X, self.scaling, self.width)
+        trend = self.at(self.trend, X)
         # In these units the loadings are orthogonal.
         scores = ((mean - trend) / self.scales + errors) @ loadings.T / np.square(loadings).sum(1)
         return np.split(scores, np.cumsum(sizes)[:-1], axis=1)

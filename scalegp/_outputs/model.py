@@ -7,7 +7,7 @@ any other: it adds the noise, the transform and the calibration, and its rows ar
 
 from abc import ABC, abstractmethod
 from dataclasses import asdict, dataclass, fields, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -15,43 +15,30 @@ import torch
 from scipy import special
 from torch import Tensor
 
-from scalegp._model import sampling
-from scalegp._model.assessment import Predicted
-from scalegp._model.cross_validation import LeftOut
-from scalegp._model.fitted import (
-    FitRecord,
-    FittedModel,
-    imputation_variance,
-    in_chunks,
-    require_finite,
-)
+from scalegp._model.fitted import FitRecord, FittedModel, in_chunks, require_finite
+from scalegp._model.parts import Joint, Latent, Outputs, Part, Term
 from scalegp._model.state import state_of
+from scalegp._model.summary import describe_backend, describe_columns, laid_out
 from scalegp._numerics.parameters import as_tensor
 from scalegp._runtime.devices import serial_blas
 from scalegp._runtime.memory import require_matrix
 from scalegp._search.local_scale import Shape
 from scalegp._table.encoding import Gaps
 from scalegp._table.opening import OutputTable, transformed_noises, transformed_outputs
-from scalegp._table.rows import Batch, Extras, distinct_places_of, seem_among
+from scalegp._table.rows import Extras
 from scalegp._table.scaling import Extent, Scaling, TargetTransform, Warp
 from scalegp._table.schema import Schema
 from scalegp._table.trend import Trend
 from scalegp._validation.calibration import Calibration
-from scalegp._validation.folds import Blocks, Folds
-from scalegp._validation.hold_out import check_hold_out, scope_of_single_rows
+from scalegp._validation.folds import Folds
 from scalegp.backends._base import Backend, Paths
 from scalegp.backends._problem import Prior
 from scalegp.backends._pseudo_observations import PseudoObservations
 from scalegp.kernels._covariance import Covariance
-from scalegp.likelihoods._predictive import Predictive
+from scalegp.kernels._inspection import in_one_line
 
-
-class Latent(NamedTuple):
-    """One output's stationary latent moments (q,), and the shape of its error bars."""
-
-    mean: np.ndarray
-    variance: np.ndarray
-    shape: Shape | None
+FEWER_POINTS = "Use return_std=True, which works in chunks, or pass fewer points."
+_MOST_LISTED = 16
 
 
 class GroupRows(NamedTuple):
@@ -62,17 +49,9 @@ class GroupRows(NamedTuple):
     known: np.ndarray
 
 
-class Term(NamedTuple):
-    """c independent functions with one covariance, and the `loadings` (c, b) that mix them."""
-
-    covariance: Covariance
-    loadings: np.ndarray
-
-
 def require_covariance(n_points: int, n_rows: int, n_columns: int) -> None:
-    remedy = "Use return_std=True, which works in chunks, or pass fewer points."
     what = f"The covariance of {n_points:,} points"
-    require_matrix(n_rows, n_columns, copies=5, what=what, remedy=remedy)
+    require_matrix(n_rows, n_columns, copies=5, what=what, remedy=FEWER_POINTS)
 
 
 def as_correlation(covariance: np.ndarray) -> np.ndarray:
@@ -89,15 +68,8 @@ def identifying_axes(schema: Schema) -> list[int]:
     return list(schema.axes([place for place, one in features if not one.is_learned]))
 
 
-def mixed_draws(
-    terms: list[tuple[np.ndarray, np.ndarray]], n_samples: int, rng: np.random.Generator
-) -> np.ndarray:
-    """(q, b, n_samples) about 0, from each term's covariance (q, q) and loadings (c, b)."""
-    total = np.zeros((len(terms[0][0]), terms[0][1].shape[1], n_samples))
-    for covariance, loadings in terms:
-        own = sampling.draws((covariance + covariance.T) / 2, len(loadings) * n_samples, rng)
-        total += loadings.T @ own.reshape(len(own), -1, n_samples)
-    return total
+def prior_without_trend(kernel: Any, noise: float, scaling: Scaling) -> Prior:
+    return Prior.held(kernel, noise, Trend(as_tensor(np.ones((1, 0)))), scaling)
 
 
 class Group(ABC):
@@ -128,28 +100,24 @@ class Group(ABC):
         """The estimated trends (q, b) alone."""
 
     @abstractmethod
-    def terms(self) -> list[Term]:
-        """Those whose sum is the prior."""
+    def terms(self) -> list[tuple[Covariance, np.ndarray]]:
+        """The covariance and the loadings of each `Term` of the prior."""
 
     @abstractmethod
     def correlation(self) -> np.ndarray:
         """Of the latent functions, (b, b)."""
 
     @abstractmethod
-    def mean_at(self, points: Tensor) -> Tensor:
+    def mean(self, points: Tensor) -> Tensor:
         """The latent mean (q, b)."""
 
     @abstractmethod
-    def marginals_at(self, points: Tensor) -> tuple[Tensor, Tensor]:
+    def marginals(self, points: Tensor) -> tuple[Tensor, Tensor]:
         """The same with the latent variance."""
 
     @abstractmethod
     def joint_at(self, points: Tensor) -> tuple[Tensor, Tensor]:
         """The mean (..., q, b) and the covariance (..., q, b, q, b) at (..., q, d)."""
-
-    @abstractmethod
-    def moments(self, X: np.ndarray) -> tuple[np.ndarray, ...]:
-        """The latent mean and variance, and the noise's unknown share, each (q, b)."""
 
     @abstractmethod
     def covariances(self, X: np.ndarray) -> np.ndarray:
@@ -172,6 +140,10 @@ class Group(ABC):
         """The training rows in which any of its outputs was measured, in their order."""
 
     @abstractmethod
+    def background(self) -> np.ndarray | None:
+        """As for `FittedModel`."""
+
+    @abstractmethod
     def held_out(self, folds: Folds, predicted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The latent moments (q, b) of what was measured in some rows, each without its fold."""
 
@@ -183,33 +155,133 @@ class Group(ABC):
     def state(self) -> dict[str, Any]:
         """What its class's `restore` rebuilds it from."""
 
+    def moments(self, points: Tensor, as_new: bool) -> Tensor:
+        """(q, 3, b): the `marginals`, and the share of the noise that is unknown."""
+        mean, variance = self.marginals(points)
+        return torch.stack([mean, variance, torch.ones_like(mean)], 1)
+
     def with_all_rows(self, given: GroupRows | None) -> "Group":
         """Ready for `held_out`. If its file held no rows, those `given` must be all of them."""
         return self
 
-    def mean(self, X: np.ndarray) -> np.ndarray:
-        return in_chunks(self.mean_at, X, self.scaling, self.width)
+    def at(self, function: Any, X: np.ndarray) -> np.ndarray:
+        """A function of points, in chunks."""
+        return in_chunks(function, X, self.scaling, self.width)
+
+
+@dataclass(frozen=True, eq=False)
+class Joined(Part):
+    """The outputs of a `group`."""
+
+    group: Group
+
+    @property
+    def posterior(self) -> Group:
+        return self.group
+
+    @property
+    def target(self) -> TargetTransform:
+        return TargetTransform()
+
+    @property
+    def background(self) -> np.ndarray | None:
+        return self.group.background()
+
+    def latent_means(self, X: np.ndarray) -> np.ndarray:
+        return self.group.at(self.group.mean, self.first.filled(X))
+
+    def latents(
+        self, X: np.ndarray, verbose: bool | str = False, *, as_new: bool = False
+    ) -> list[Latent]:
+        moments = self.group.at(lambda at: self.group.moments(at, as_new), self.first.filled(X))
+        means, variances, shares = moments.transpose(1, 2, 0)
+        variances = variances.clip(0) + self.imputation_variance(X).T
+        uniform = Shape.uniform(len(X))
+        shapes = [uniform._replace(noise_ratio=ratio) for ratio in np.sqrt(shares.clip(0))]
+        return list(map(Latent, means, variances, shapes))
+
+    def joints(
+        self, X: np.ndarray, extras: list[Extras], new_levels: np.ndarray, what: str, remedy: str
+    ) -> list[Joint]:
+        with serial_blas():
+            covariances = self.group.covariances(self.first.filled(X))
+        require_finite(covariances)
+        covariances, latents = (covariances + covariances.swapaxes(1, 2)) / 2, self.latents(X)
+        for covariance, latent in zip(covariances, latents, strict=True):
+            np.fill_diagonal(covariance, latent.variance)
+        return list(map(FittedModel.observed_jointly, self.models, latents, covariances, extras))
+
+    def draws(
+        self,
+        X: np.ndarray,
+        extras: list[Extras] | None,
+        new_levels: np.ndarray,
+        n_samples: int,
+        rng: np.random.Generator,
+    ) -> list[np.ndarray]:
+        with serial_blas():
+            errors = self.group.errors(self.first.filled(X), n_samples, rng)
+        of_gaps = np.sqrt(self.imputation_variance(X))[..., None]
+        errors += of_gaps * rng.standard_normal(errors.shape)
+        each = self.models, self.latents(X)
+        if extras is None:
+            return list(map(_function, *each, errors.swapaxes(0, 1)))
+        errors += self.group.noises(self.first.filled(X), n_samples, rng)
+        return list(map(partial(_observed, rng=rng), *each, errors.swapaxes(0, 1), extras))
+
+    def trends(self, X: np.ndarray) -> np.ndarray:
+        return self.group.at(self.group.trend, self.first.filled(X))
 
     @torch.no_grad()
-    def prior_terms(self, X: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Each term's covariance (..., q, q) at X (..., q, D), and its loadings."""
-        points = self.scaling.encode(as_tensor(X))
-        return [(k.matrix(points, points).cpu().numpy(), mix) for k, mix in self.terms()]
+    def prior_terms(self, X: np.ndarray) -> list[Term]:
+        points = self.group.scaling.encode(as_tensor(X))
+        return [(k.matrix(points, points).cpu().numpy(), mix) for k, mix in self.group.terms()]
 
-    def keys(self, rows: GroupRows) -> Batch:
-        """Internal rows by which training rows are recognised, with one number for the targets."""
-        points = self.scaling.encode(as_tensor(rows.X))
-        total = np.nansum((rows.Y - self.trend(points).cpu().numpy()) / self.scales, axis=1)
-        return Batch(points, as_tensor(total).to(points), 0 * points[:, 0])
+    def noise_covariance(self) -> np.ndarray:
+        return self.group.noise_root.T @ self.group.noise_root
+
+    def rows_in(self, table: OutputTable) -> tuple[GroupRows, np.ndarray]:
+        """The table's rows that have any of its outputs, and a mask of them."""
+        has_any = np.count_nonzero(table.is_measured[:, self.outputs], axis=1) > 0
+        own, warps = np.ix_(has_any, np.array(self.outputs)), [one.warp for one in self.models]
+        known = transformed_noises(table.Y[own], table.known[own], warps)
+        Y = transformed_outputs(table.Y[own], warps)
+        return GroupRows(self.first.filled(table.X[has_any]), Y, known), has_any
+
+
+def _function(model: FittedModel, latent: Latent, errors: np.ndarray) -> np.ndarray:
+    """Draws (q, s) of a joined output's function, from its stationary errors."""
+    mean, variance, shape = latent
+    values = mean[:, None] + model.final_shape(variance, shape).latent_ratio[:, None] * errors
+    return model.in_y_units(values, model.observed(mean, variance, {}, shape))
+
+
+def _observed(
+    model: FittedModel, latent: Latent, errors: np.ndarray, extras: Extras, rng: np.random.Generator
+) -> np.ndarray:
+    """Its observations (q, s), from errors that include all the noise but the known one.
+
+    With a calibration, each moves to the same quantile of the calibrated distribution.
+    """
+    mean, variance, shape = latent
+    known = np.reshape(extras.get("noise_var", model.mean_noise_var), (-1, 1))
+    added = np.sqrt(known) * rng.standard_normal(errors.shape)
+    if model.unasked is not None and known.any():
+        return _observed(model, latent, errors, {"noise_var": 0 * mean}, rng) + added
+    errors = errors + added
+    if model.calibration is None:
+        return model.from_latent_scale(mean[:, None] + errors)
+    std = np.sqrt(variance + model.with_shape(mean, variance, extras, shape).noise)
+    predictive = model.observed(mean, variance, extras, shape)
+    return np.column_stack([predictive.quantile(special.ndtr(one / std)) for one in errors.T])
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class SeveralOutputs:
-    """It never changes. Its methods take features (q, D), with NaN in gaps, as `FittedModel`'s do.
+class SeveralOutputs(Outputs):
+    """It never changes.
 
     Attributes:
-        names: Of the t outputs, or their positions.
-        alone: The models of those that are in none of the `groups`, by position.
+        alone: The models of the outputs that are in none of the `groups`, by position.
         warps, mean_noise_var, calibrations: An entry for each output, which counts if it is joined.
         measured: (n, t), 1 where a training row had an output.
         counts: (t,), in how many rows each was measured.
@@ -233,24 +305,19 @@ class SeveralOutputs:
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "SeveralOutputs":
-        return self
-
-    def _joined_models(self, group: Group) -> dict[int, FittedModel]:
+    def _joined(self, group: Group) -> Joined:
         origin = as_tensor(np.zeros((1, len(group.scaling.centre))))
         centres, noises = group.trend(origin.to(group.scaling.device))[0], group.noise_root**2
-        no_trend = Trend(as_tensor(np.ones((1, 0))))
         Y = group.rows().Y
         ranges = np.column_stack([end.reduce(Y, initial=np.nan) for end in (np.fmin, np.fmax)])
-        models = {}
-        for place, output in enumerate(group.outputs):
+
+        def model_of(place: int, output: int) -> FittedModel:
             target = TargetTransform(float(centres[place]), float(group.scales[place]))
             scaling, warp = replace(group.scaling, target=target), self.warps[output]
-            prior = Prior.held(group.kernels[place], noises[:, place].sum(), no_trend, scaling)
-            models[output] = FittedModel(
-                schema=self.schema.for_target(
-                    warp.inverse(ranges[place]) if warp else ranges[place]
-                ),
+            prior = prior_without_trend(group.kernels[place], noises[:, place].sum(), scaling)
+            y_range = warp.inverse(ranges[place]) if warp else ranges[place]
+            return FittedModel(
+                schema=self.schema.for_target(y_range),
                 pseudo=PseudoObservations(prior, functions=[], log_evidence=0.0),
                 backend=group.backend,
                 extent=self.extent,
@@ -260,18 +327,29 @@ class SeveralOutputs:
                 warp=warp,
                 gaps=self.gaps,
             )
-        return models
+
+        return Joined(group.outputs, [model_of(*one) for one in enumerate(group.outputs)], group)
+
+    @cached_property
+    def joined(self) -> list[Joined]:
+        return list(map(self._joined, self.groups))
+
+    @property
+    def parts(self) -> list[Part]:
+        return [*(Part([output], [model]) for output, model in self.alone.items()), *self.joined]
 
     @cached_property
     def models(self) -> list[FittedModel]:
-        """One for each output."""
-        models = dict(self.alone)
-        for group in self.groups:
-            models |= self._joined_models(group)
-        return self.in_order(models)
+        return super().models
 
-    def in_order(self, by_output: dict[int, Any]) -> list[Any]:
-        return [by_output[output] for output in range(len(self.names))]
+    @property
+    def kernel(self) -> list[Any]:
+        return [model.kernel for model in self.models]
+
+    @property
+    def backend(self) -> Backend:
+        """That of the largest group."""
+        return max(self.groups, key=lambda one: len(one.outputs), default=self.models[0]).backend
 
     def with_models(self, models: list[FittedModel]) -> "SeveralOutputs":
         return replace(
@@ -305,152 +383,26 @@ class SeveralOutputs:
             correlation[np.ix_(group.outputs, group.outputs)] = group.correlation()
         return correlation
 
-    def trend_at(self, X: np.ndarray) -> np.ndarray:
-        """(q, t), in the transformed units."""
-        trend = np.empty((len(X), len(self.names)))
-        for output, model in self.alone.items():
-            trend[:, output] = model.trend_at(X)
-        for group in self.groups:
-            trend[:, group.outputs] = in_chunks(group.trend, self.filled(X), group.scaling, 64)
-        return trend
-
-    def semivariances(self, pairs: np.ndarray) -> np.ndarray:
-        """The prior's mean cross-semivariances (t, t), with the noise, at pairs (m, 2, D)."""
-        found = np.zeros((len(self.names),) * 2)
-        for output, model in self.alone.items():
-            found[output, output] = model.semivariances(pairs)[0, 0]
-        for group in self.groups:
-            among = group.noise_root.T @ group.noise_root
-            for covariances, loadings in group.prior_terms(pairs):
-                ends = covariances.mean(0)
-                among += (ends.trace() / 2 - ends[0, 1]) * loadings.T @ loadings
-            found[np.ix_(group.outputs, group.outputs)] = among
-        return found
-
-    def imputation_variance(self, group: Group, X: np.ndarray) -> np.ndarray:
-        """What gaps in X add to the variances (q, b) of a group's outputs."""
-        variance = np.zeros((len(X), len(group.outputs)))
-        rows = np.flatnonzero(np.isnan(X).any(axis=1))
-        if len(rows):
-            variance[rows] = imputation_variance(
-                self.gaps, X[rows], group.mean(self.filled(X[rows])), group.mean
-            )
-        return variance
-
-    def joined_latents(self, group: Group, X: np.ndarray) -> dict[int, Latent]:
-        mean, variance, noise_share = group.moments(self.filled(X))
-        variance = variance + self.imputation_variance(group, X)
-        uniform = Shape.uniform(len(X))
-        shapes = [uniform._replace(noise_ratio=np.sqrt(share)) for share in noise_share.T]
-        return dict(zip(group.outputs, map(Latent, mean.T, variance.T, shapes), strict=True))
-
-    def latents(self, X: np.ndarray) -> list[Latent]:
-        require_matrix(len(X), len(self.names), copies=8, what="The means", remedy="Pass fewer.")
-        found = {}
-        for output, model in self.alone.items():
-            mean, variance = model.uniform_latent(X)
-            found[output] = Latent(mean, variance, model.shape(X, mean, variance))
-        for group in self.groups:
-            found |= self.joined_latents(group, X)
-        return self.in_order(found)
-
-    def predictives(self, X: np.ndarray, extras: list[Extras]) -> list[Predictive]:
-        """`FittedModel.predictive`, for each output with its own extras."""
-        each = zip(self.models, self.latents(X), extras, strict=True)
-        return [model.observed(*latent[:2], own, latent.shape) for model, latent, own in each]
-
-    def joints(
-        self, X: np.ndarray, extras: list[Extras], new_levels: np.ndarray, what: str, remedy: str
-    ) -> list[tuple[Predictive, np.ndarray]]:
-        """`FittedModel.joint`, likewise."""
-        require_covariance(len(X), len(X) * len(self.names), len(X))
-        found = {
-            output: model.joint(X, extras[output], new_levels, what, remedy)
-            for output, model in self.alone.items()
-        }
-        for group in self.groups:
-            with serial_blas():
-                covariances = group.covariances(self.filled(X))
-            require_finite(covariances)
-            latents = self.joined_latents(group, X).items()
-            for (output, (mean, variance, shape)), own in zip(latents, covariances, strict=True):
-                model, covariance = self.models[output], (own + own.T) / 2
-                np.fill_diagonal(covariance, variance)
-                ratio = model.final_shape(variance, shape).latent_ratio
-                predictive = model.observed(mean, variance, extras[output], shape)
-                found[output] = predictive, covariance * np.outer(ratio, ratio)
-        return self.in_order(found)
-
-    def joined_draws(
-        self,
-        group: Group,
-        X: np.ndarray,
-        extras: list[Extras] | None,
-        n_samples: int,
-        rng: np.random.Generator,
-    ) -> dict[int, np.ndarray]:
-        """Draws (q, n_samples) of a group's observations, or without `extras` of its functions."""
-        with serial_blas():
-            errors = group.errors(self.filled(X), n_samples, rng)
-        of_gaps = np.sqrt(self.imputation_variance(group, X))[..., None]
-        errors += of_gaps * rng.standard_normal(errors.shape)
-        if extras is not None:
-            errors += group.noises(self.filled(X), n_samples, rng)
-        found = {}
-        for place, (output, latent) in enumerate(self.joined_latents(group, X).items()):
-            model, error = self.models[output], errors[:, place]
-            if extras is None:
-                ratio = model.final_shape(latent.variance, latent.shape).latent_ratio
-                values = latent.mean[:, None] + ratio[:, None] * error
-                found[output] = in_y_units(model, latent, values)
-            else:
-                found[output] = _observed(model, latent, extras[output], error, rng)
-        return found
-
-    def rows_of(self, group: Group, table: OutputTable) -> tuple[GroupRows, np.ndarray]:
-        """The table's rows that have any of a group's outputs, and a mask of them."""
-        has_any = np.count_nonzero(table.is_measured[:, group.outputs], axis=1) > 0
-        own = np.ix_(has_any, np.array(group.outputs))
-        warps = [self.warps[output] for output in group.outputs]
-        known = transformed_noises(table.Y[own], table.known[own], warps)
-        Y = transformed_outputs(table.Y[own], warps)
-        return GroupRows(self.filled(table.X[has_any]), Y, known), has_any
-
-    def seem_fitted(self, group: Group, table: OutputTable) -> bool:
-        """Whether the table's rows seem to be a group's training rows."""
-        rows, _ = self.rows_of(group, table)
-        given, own = (group.keys(one) for one in (rows, group.rows()))
-        given, own = (one._replace(y=one.y.float()) for one in (given, own))
-        return len(rows.X) > 0 and seem_among(given, own, identifying_axes(self.schema))
-
-    @torch.no_grad()
-    def left_out(self, group: Group, given: GroupRows | None, hold_out: Any) -> dict[int, LeftOut]:
-        """`cross_validation.leave_out` for a group's outputs. A row leaves with all of them."""
-        group = group.with_all_rows(given)
-        X, Y, known = rows = group.rows()
-        wanted = np.arange(len(X))
-        if given is not None:
-            wanted = distinct_places_of(group.keys(given), group.keys(rows))
-        folds: Folds = Blocks(np.arange(len(X)))
-        scope = scope_of_single_rows(self.schema, X)
-        is_scored = np.ones(len(wanted), bool)
-        if hold_out is not None:
-            checked = check_hold_out(hold_out, self.schema)
-            folds, is_scored, scope = checked.plan(X, wanted, np.ones((len(X), 1)))
-        predicted = np.unique(wanted[is_scored])
-        with serial_blas():
-            mean, variance = group.held_out(folds, predicted)
-        found = {}
-        for place, output in enumerate(group.outputs):
-            is_own = is_scored & ~np.isnan(Y[wanted, place])
-            own = wanted[is_own]
-            y = self.models[output].from_latent_scale(Y[own, place])
-            at = predicted.searchsorted(own)
-            outcomes = y, known[own, place], np.ones_like(y), np.zeros_like(y)
-            scored = Predicted(X[own], *outcomes, mean[at, place], variance[at, place].clip(0))
-            scored = scored.of_training(self.models[output])
-            found[output] = LeftOut(scored, is_own, is_in_order=True, scope=scope)
-        return found
+    def summary(self) -> str:
+        listed, names = self.models[:_MOST_LISTED], self.names
+        others = self.correlation() - np.eye(len(names))
+        lines = [("Data", f"{self.schema.n_columns} inputs and {len(names):,} outputs")]
+        lines += [("Column", line) for line in describe_columns(self.schema, None)]
+        for output, one in enumerate(listed):
+            words = [f"{self.counts[output]:,} rows"]
+            words += [f"noise std {one.noise**0.5:.4g}"] if one.likelihood._has_noise else []
+            words += [] if one.warp is None else [f"transform {one.warp.kind}"]
+            words += [] if one.local is None else ["local error bars"]
+            words += [] if one.calibration is None else ["calibrated"]
+            if others[output].any():
+                closest = abs(others[output]).argmax()
+                words.append(f"correlation {others[output, closest]:.2f} with {names[closest]}")
+            lines.append(("Output", f"{names[output]}: {', '.join(words)}"))
+        if n_more := len(names) - len(listed):
+            lines.append(("Output", f"and {n_more:,} more"))
+        lines += dict.fromkeys(("Backend", describe_backend(one.backend)) for one in listed)
+        lines += dict.fromkeys(("Kernel", in_one_line(one.kernel)) for one in listed)
+        return laid_out(lines, self.log_evidence, self.record)
 
     def state(self) -> dict[str, Any]:
         groups = [{"kind": group.kind, "state": group.state()} for group in self.groups]
@@ -464,28 +416,3 @@ class SeveralOutputs:
             "warps": [warp and warp.name for warp in self.warps],
             "calibrations": [one and asdict(one) for one in self.calibrations],
         }
-
-
-def in_y_units(model: FittedModel, latent: Latent, values: Any) -> Any:
-    """`FittedModel.in_y_units` for a joined output."""
-    return model.in_y_units(values, model.observed(latent.mean, latent.variance, {}, latent.shape))
-
-
-def _observed(
-    model: FittedModel, latent: Latent, extras: Extras, errors: np.ndarray, rng: np.random.Generator
-) -> np.ndarray:
-    """Observations (q, s) of a joined output, from its stationary errors without the known noise.
-
-    With a calibration, each moves to the same quantile of the calibrated distribution.
-    """
-    mean, variance, shape = latent
-    known = np.reshape(extras.get("noise_var", model.mean_noise_var), (-1, 1))
-    added = np.sqrt(known) * rng.standard_normal(errors.shape)
-    if model.unasked is not None and known.any():
-        return _observed(model, latent, {"noise_var": 0 * mean}, errors, rng) + added
-    errors = errors + added
-    if model.calibration is None:
-        return model.from_latent_scale(mean[:, None] + errors)
-    std = np.sqrt(variance + model.with_shape(mean, variance, extras, shape).noise)
-    predictive = model.observed(mean, variance, extras, shape)
-    return np.column_stack([predictive.quantile(special.ndtr(one / std)) for one in errors.T])

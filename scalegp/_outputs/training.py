@@ -1,4 +1,4 @@
-"""Where a `SeveralOutputs` comes from: a fit, more rows, or a file.
+"""Where a `SeveralOutputs` comes from: a fit, or a file.
 
 A fit takes each output alone, and then joins those that are related.
 """
@@ -15,15 +15,9 @@ from sklearn.exceptions import ConvergenceWarning
 
 from scalegp._model.choosing import choose_warp
 from scalegp._model.fitted import FitRecord, FittedModel
-from scalegp._model.preparation import (
-    Settings,
-    encoded,
-    pose_problem,
-    with_features,
-    with_ranges,
-)
-from scalegp._model.state import model_from
-from scalegp._model.training import add_rows, fit_up_to_error_bars
+from scalegp._model.preparation import Settings, encoded, pose_problem, with_ranges
+from scalegp._model.state import model_from, scaling_from
+from scalegp._model.training import fit_up_to_error_bars
 from scalegp._numerics.parameters import as_tensor
 from scalegp._outputs.cokriging import CoKriging, Coregionalisation, Trends
 from scalegp._outputs.components import Components, fit_components
@@ -34,12 +28,19 @@ from scalegp._runtime.progress import Checkpoint
 from scalegp._search.error_bars import ErrorBars
 from scalegp._search.features import TABLE_SAMPLE, several_scores
 from scalegp._search.starts import PILOT_ROWS
+from scalegp._table.arrays import require_same_order
+from scalegp._table.dask_rows import is_dask
 from scalegp._table.encoding import Gaps
 from scalegp._table.fill_values import is_code
-from scalegp._table.opening import OutputTable, of_output, transformed_noises, transformed_outputs
-from scalegp._table.rows import ArrayRows
-from scalegp._table.scaling import Extent, Scaling, TargetTransform, Warp
-from scalegp._table.schema import Encoded, Schema
+from scalegp._table.opening import (
+    OutputTable,
+    training_cells,
+    transformed_noises,
+    transformed_outputs,
+)
+from scalegp._table.rows import ArrayRows, Extras
+from scalegp._table.scaling import Extent, Scaling, Warp
+from scalegp._table.schema import Schema
 from scalegp._validation.calibration import Calibration
 from scalegp.backends import Exact, Vecchia
 from scalegp.backends._base import Backend
@@ -49,6 +50,7 @@ from scalegp.kernels._inspection import restarted
 from scalegp.kernels._kernel import bind
 
 _LastStep = Callable[[ErrorBars], tuple[FittedModel, list[Warning]]]
+_FEWEST_VALUES = 2
 # Beyond this many, complete outputs are not fitted one by one.
 _MOST_OUTPUTS_APART = 16
 # They count as complete while no more than this share of their values is missing.
@@ -68,6 +70,29 @@ def naming(label: str) -> Iterator[None]:
         yield
     except ValueError as error:
         raise type(error)(f"{label}: {error}") from error
+
+
+def require_in_memory(X: Any) -> None:
+    if is_dask(X):
+        raise ValueError("Several outputs need rows in memory. Call compute() on X and y.")
+
+
+def read_table(
+    X: Any, y: Any, extras: Extras, settings: Settings, geographic: bool
+) -> tuple[Schema, OutputTable]:
+    """The schema, which has no encoding yet, and the table of cells."""
+    require_in_memory(X)
+    require_same_order(X, y, "y")
+    listed = settings.categorical
+    schema, cells = training_cells("GPRegressor", X, geographic=geographic, categorical=listed)
+    table = OutputTable.of(cells, y, extras)
+    for name, count in zip(table.names, table.is_measured.sum(0), strict=True):
+        if count < min(_FEWEST_VALUES, len(cells)):
+            raise ValueError(
+                f"The output {name!r} has {count} measured value(s), and needs at least "
+                f"{_FEWEST_VALUES}. Leave it out."
+            )
+    return schema, table
 
 
 def encoded_table(
@@ -164,10 +189,8 @@ class _Course:
         known = known[rows][:, outputs] + np.column_stack(of_gaps)
 
         schema = self.schema
-        scaling = Scaling.of(ArrayRows(X, np.zeros(len(X))), None, schema.geographic, schema.names)
-        scaling = replace(
-            with_features(scaling, schema), target=TargetTransform(), device=settings.device
-        )
+        inputs = Scaling.of(ArrayRows(X, np.zeros(len(X))), None, schema.geographic, schema.names)
+        scaling = scaling_from(vars(inputs), schema, settings.device)
         trends = Trends.of(models, scaling)
         cells = trends.cells(scaling.encode(as_tensor(X)), Y, known)
         sample = cells.take(np.random.default_rng(self.seed).permutation(len(X))[:SAMPLE_ROWS])
@@ -331,73 +354,9 @@ def fit_outputs(
     return model, course.warnings
 
 
-def _with_joined_rows(
-    model: SeveralOutputs, group: Group, table: OutputTable
-) -> tuple[Group, float]:
-    """The group given the table's rows too, and about what they add to the log evidence."""
-    rows, has_any = model.rows_of(group, table)
-    if not has_any.any():
-        return group, 0.0
-    if "censored" in table.extras and table.extras["censored"][:, group.outputs].any():
-        raise ValueError(
-            "Outputs are modelled together only while all their rows are Gaussian, which a "
-            "censored row is not. Call fit on all the rows."
-        )
-    X, gain = table.X[has_any], 0.0
-    for output, (mean, variance, shape) in model.joined_latents(group, X).items():
-        extras, y = of_output(table.extras, output, has_any), table.Y[has_any, output]
-        is_measured = ~np.isnan(y)
-        predictive = model.models[output].with_shape(mean, variance, extras, shape)
-        gain += predictive.take(is_measured).log_density(y[is_measured]).sum()
-    if isinstance(group, CoKriging):
-        rows = rows._replace(known=rows.known + model.imputation_variance(group, X))
-    return group.with_rows(rows), float(gain)
-
-
-def add_output_rows(
-    model: SeveralOutputs, table: OutputTable, kernels: list[Any], noises: list[float | None]
-) -> tuple[SeveralOutputs, list[str]]:
-    """`add_rows` for several outputs, with a kernel and a noise for each."""
-    is_calibrated = any(one.calibration for one in model.models)
-    found = ["partial_fit cleared the calibration. Calibrate again."] if is_calibrated else []
-    model = model.uncalibrated_for(table)
-    if "noise_var" not in table.extras and model.mean_noise_var.any():
-        usual = np.broadcast_to(model.mean_noise_var, table.Y.shape)
-        table = replace(table, extras={**table.extras, "noise_var": usual})
-    alone, groups, log_evidence = dict(model.alone), [], model.log_evidence
-    for output, own in model.alone.items():
-        rows, label = table.rows_of(output), f"Output {model.names[output]!r}"
-        if rows.count:
-            with naming(label):
-                raw = own.rows(Encoded(own.schema, rows.X), rows.y, rows.extras)
-                alone[output], more = add_rows(own, raw, kernels[output], noises[output])
-            found += [f"{label}: {text}" for text in more]
-            log_evidence += alone[output].log_evidence - own.log_evidence
-    for group in model.groups:
-        grown, gain = _with_joined_rows(model, group, table)
-        groups.append(grown)
-        log_evidence += gain
-
-    counts = model.counts + table.is_measured.sum(0)
-    known = model.counts * model.mean_noise_var + (table.known * table.is_measured).sum(0)
-    X = model.filled(table.X)
-    extent = Extent.of(ArrayRows(X, np.zeros(len(X))), model.schema.geographic)
-    updated = replace(
-        model,
-        schema=model.schema.widened(extent),
-        alone=alone,
-        groups=groups,
-        mean_noise_var=known / counts,
-        extent=model.extent.join(extent),
-        measured=np.vstack([model.measured, table.is_measured]),
-        counts=counts,
-        log_evidence=log_evidence,
-    )
-    return updated, found
-
-
-def outputs_from(state: dict[str, Any], device: torch.device) -> SeveralOutputs:
-    """From `SeveralOutputs.state`."""
+def outputs_from(contents: dict[str, Any], device: torch.device) -> SeveralOutputs:
+    """From a file, whose model is `SeveralOutputs.state`."""
+    state = contents["model"]
     schema = Schema.restore(state["schema"])
     alone, groups = {}, []
     for saved in state["groups"]:

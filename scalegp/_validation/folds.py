@@ -250,13 +250,6 @@ class Queries(NamedTuple):
         return Queries(self.rows[index], self.points[index])
 
 
-class _Side(NamedTuple):
-    """A tree, and the rank in it of each fold."""
-
-    tree: Tree
-    rank_of_fold: np.ndarray
-
-
 class FoldSearch:
     """Among the rows `members` (m,) of `folds`, whose coordinates are `points` (m, k)."""
 
@@ -270,7 +263,7 @@ class FoldSearch:
         rankings = [sizes.cumsum() - sizes]
         if not folds.is_nested:
             rankings.append(len(members) - sizes.cumsum())
-        self._sides = [_Side(build_tree(points, ranks[numbers]), ranks) for ranks in rankings]
+        self._sides = [(build_tree(points, ranks[numbers]), ranks) for ranks in rankings]
 
     def nearest(self, queries: Queries, count: int) -> np.ndarray:
         """Places (q, count) in `members`, nearest first, and then -1 if there are too few."""
@@ -280,7 +273,7 @@ class FoldSearch:
             found[index] = self._by_marking(queries.take(index), count)
             is_waiting[index] = False
         rest = queries.take(np.flatnonzero(is_waiting))
-        candidates = np.hstack([self._on_side(side, rest, count) for side in self._sides])
+        candidates = np.hstack([self._on_side(*side, rest, count) for side in self._sides])
         found[is_waiting] = self._closest(rest.points, candidates, count, in_order=True)
         return found
 
@@ -296,19 +289,16 @@ class FoldSearch:
 
     def _by_marking(self, queries: Queries, count: int) -> np.ndarray:
         """For queries of one fold."""
-        tree = self._sides[0].tree
+        tree, _ = self._sides[0]
         is_excluded = self._folds.excludes(queries.rows[:1], self._members[tree.order])
         slots = tree.excluding(is_excluded).nearest(queries.points, count)
         candidates = np.where(slots < 0, -1, tree.order[slots])
         return self._closest(queries.points, candidates, count, in_order=True)
 
-    def _is_excluded(self, queries: Queries, candidates: np.ndarray) -> np.ndarray:
-        return self._folds.excludes(queries.rows[:, None], self._members[candidates])
-
-    def _on_side(self, side: _Side, queries: Queries, count: int) -> np.ndarray:
+    def _on_side(self, tree: Tree, ranks: np.ndarray, queries: Queries, count: int) -> np.ndarray:
         """The nearest allowed members (q, count) of lower rank, in no order, with -1 for none."""
         found = np.empty((len(queries.rows), count), np.int64)
-        own_ranks = side.rank_of_fold[self._folds.number[queries.rows]]
+        own_ranks = ranks[self._folds.number[queries.rows]]
         waiting = np.arange(len(found))
         asked = count
         while len(waiting):
@@ -316,9 +306,10 @@ class FoldSearch:
             for part in spans(len(waiting), chunk_rows(asked)):
                 index = waiting[part]
                 some = queries.take(index)
-                slots = side.tree.nearest(some.points, asked, before=own_ranks[index])
-                candidates = side.tree.order[slots]
-                candidates[(slots < 0) | self._is_excluded(some, candidates)] = -1
+                slots = tree.nearest(some.points, asked, before=own_ranks[index])
+                candidates = tree.order[slots]
+                is_excluded = self._folds.excludes(some.rows[:, None], self._members[candidates])
+                candidates[(slots < 0) | is_excluded] = -1
                 has_enough = (candidates >= 0).sum(1) >= count
                 is_done = has_enough | (slots < 0).any(1)
                 found[index[is_done]] = self._closest(

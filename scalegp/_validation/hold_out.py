@@ -153,24 +153,17 @@ def _numbered(keys: np.ndarray) -> np.ndarray:
     return numbers
 
 
-def _places(schema: Schema, X: np.ndarray) -> np.ndarray:
-    """Where each row lies (n, k). On the globe these are positions in km, a chord apart."""
+def _by_place(schema: Schema, radius: float | None, X: np.ndarray, wanted: np.ndarray) -> Folds:
+    """Each place is a fold, which excludes any others within `radius`."""
     places = X[:, schema.place_columns]
-    if not schema.geographic:
-        return places
-    # Rounding joins the many names of a pole, and the longitudes -180 and 180.
-    return embed(as_tensor(places), geographic=True).numpy().round(_KM_DIGITS)
-
-
-def _sites(schema: Schema, X: np.ndarray, wanted: np.ndarray) -> Folds:
-    return Blocks(_numbered(_places(schema, X)))
-
-
-def _within(schema: Schema, radius: float, X: np.ndarray, wanted: np.ndarray) -> Folds:
-    places = _places(schema, X)
     if schema.geographic:
-        angle = min(radius / EARTH_RADIUS_KM, math.pi)
-        radius = 2 * EARTH_RADIUS_KM * math.sin(angle / 2)
+        # Rounding joins the many names of a pole, and the longitudes -180 and 180.
+        places = embed(as_tensor(places), geographic=True).numpy().round(_KM_DIGITS)
+    if radius is None:
+        return Blocks(_numbered(places))
+    if schema.geographic:
+        # Positions on the globe lie a chord apart.
+        radius = 2 * EARTH_RADIUS_KM * math.sin(min(radius / EARTH_RADIUS_KM, math.pi) / 2)
     return Discs(_numbered(places), places, radius * (1 + _ROUNDING))
 
 
@@ -188,10 +181,9 @@ def require_label_for_each(labels: Any, n_rows: int) -> None:
 
 def _labelled(labels: np.ndarray, X: np.ndarray, wanted: np.ndarray) -> Folds:
     require_label_for_each(labels, len(wanted))
-    _, codes = np.unique(labels, return_inverse=True)
     # The rows that have no label form a fold that is never predicted, and so never excluded.
     keys = np.full(len(X), -1)
-    keys[wanted] = codes
+    keys[wanted] = np.unique(labels, return_inverse=True)[1]
     return Blocks(_numbered(keys[:, None]))
 
 
@@ -221,7 +213,7 @@ def check_hold_out(hold_out: Any, schema: Schema) -> HoldOut:
     """The user's argument, for a model with these columns."""
     if isinstance(hold_out, str) and hold_out == "sites":
         _require_places(schema, hold_out)
-        return HoldOut(partial(_sites, schema), "its whole site", '"sites"', "new sites")
+        return HoldOut(partial(_by_place, schema, None), "its whole site", '"sites"', "new sites")
     if isinstance(hold_out, str) and hold_out == "future":
         if schema.time_column is None:
             raise ValueError(
@@ -234,7 +226,7 @@ def check_hold_out(hold_out: Any, schema: Schema) -> HoldOut:
         if not 0 <= float(hold_out) < math.inf:
             raise ValueError(f"A distance in hold_out must be finite and >= 0, not {hold_out!r}.")
         _require_places(schema, hold_out)
-        folds, distance = partial(_within, schema, float(hold_out)), f"{float(hold_out):g}"
+        folds, distance = partial(_by_place, schema, float(hold_out)), f"{float(hold_out):g}"
         held_out = f"all rows within {distance}{' km' if schema.geographic else ''} of its place"
         return HoldOut(folds, held_out, distance, "places that far from any row")
     folds = partial(_labelled, _checked_labels(hold_out))

@@ -36,15 +36,13 @@ _SLACK = 0.03
 _STANDARD_ERRORS_BY_CHANCE = 2.5
 
 
-def plain_values(record: Any) -> dict[str, Any]:
-    """A dataclass with a verdict, as values that JSON can hold."""
-    values = asdict(record)
-    for name, value in values.items():
-        if isinstance(value, np.ndarray):
-            values[name] = value.tolist()
-        elif isinstance(value, tuple):
-            values[name] = list(value)
-    return values | {"verdict": record.verdict}
+def _plain_values(report: Report | ClassReport) -> dict[str, Any]:
+    """Its fields and its verdict, as values that JSON can hold."""
+    values = {
+        name: np.asarray(value).tolist() if isinstance(value, np.ndarray | tuple) else value
+        for name, value in asdict(report).items()
+    }
+    return values | {"verdict": report.verdict}
 
 
 def _departs(share: float, n_rows: int, level: float, slack: float, tests: int = 1) -> bool:
@@ -170,7 +168,7 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """Every score and the verdict, as plain values that JSON can hold. No residuals."""
-        values = plain_values(replace(self, residuals=None))
+        values = _plain_values(replace(self, residuals=None))
         del values["residuals"], values["scope"]
         return values
 
@@ -276,7 +274,7 @@ class ClassReport:
 
     def to_dict(self) -> dict[str, Any]:
         """Every score and the verdict, as plain values that JSON can hold."""
-        return plain_values(self)
+        return _plain_values(self)
 
     def plot(self, ax: Axes | None = None) -> Figure:
         """Draw the reliability curve, on `ax` or a new figure, and return the figure."""
@@ -304,12 +302,9 @@ def score_classes(
     is_right = probabilities.argmax(1) == truth
     brier = np.square(probabilities).sum(1) - 2 * of_truth + 1
     if n_classes == 2:
-        brier = brier / 2
-        stated = probabilities[:, 1]
-        happened = truth == 1
+        brier, stated, happened = brier / 2, probabilities[:, 1], truth == 1
     else:
-        stated = of_predicted
-        happened = is_right
+        stated, happened = of_predicted, is_right
 
     terms = {"accuracy": is_right, "log_loss": -np.log(of_truth.clip(1e-300)), "brier": brier}
     scores = {name: float(values.mean()) for name, values in terms.items()}

@@ -6,8 +6,8 @@ for each row's term t of a score. The RMSE's standard error is the mean square's
 """
 
 from collections.abc import Callable, Sequence
-from itertools import pairwise
-from typing import NamedTuple
+from itertools import chain, pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -23,15 +23,8 @@ _WIDTH_GROUPS = 5
 _HALVINGS = 3
 _LEVELS = np.append(np.arange(1, 20) / 20, 0.99)
 _PIT_BINS = 20
-# The term of each score. Until its root is taken, the RMSE is a mean like the others.
-_TERMS = {
-    "rmse": "squared_error",
-    "mae": "absolute_error",
-    "nll": "nll",
-    "crps": "crps",
-    "coverage": "covered",
-    "interval_score": "interval_score",
-}
+# Until its root is taken, the RMSE is a mean like the others.
+_SCORES = "rmse", "mae", "nll", "crps", "coverage", "interval_score"
 
 
 class Grouping(NamedTuple):
@@ -53,59 +46,38 @@ def by_spread(widths: np.ndarray) -> Grouping:
     return Grouping("spread", labels, lambda X, width: np.searchsorted(edges[1:-1], width))
 
 
-class _Box(NamedTuple):
-    """The points with `low < x <= high`. Both are (d,), and infinite where there is no cut."""
-
-    low: np.ndarray
-    high: np.ndarray
-
-    def holds(self, X: np.ndarray) -> np.ndarray:
-        return np.all((self.low < X) & (self.high >= X), axis=1)
-
-    def cut(self, column: int, value: float) -> tuple["_Box", "_Box"]:
-        """The parts below and above."""
-        below = _Box(self.low, self.high.copy())
-        above = _Box(self.low.copy(), self.high)
-        below.high[column] = value
-        above.low[column] = value
-        return below, above
-
-    def label(self, schema: Schema) -> str:
-        limits = []
-        for place, (name, *ends) in enumerate(zip(schema.labels, self.low, self.high, strict=True)):
-            low, high = (np.isfinite(end) and schema.in_words(place, end) for end in ends)
-            if low and high:
-                limits.append(f"{low} < {name} <= {high}")
-            elif low or high:
-                limits.append(f"{name} > {low}" if low else f"{name} <= {high}")
-        return ", ".join(limits) or "everywhere"
+def _box_label(low: np.ndarray, high: np.ndarray, schema: Schema) -> str:
+    limits = []
+    for place, (name, *ends) in enumerate(zip(schema.labels, low, high, strict=True)):
+        above, below = (np.isfinite(end) and schema.in_words(place, end) for end in ends)
+        if above and below:
+            limits.append(f"{above} < {name} <= {below}")
+        elif above or below:
+            limits.append(f"{name} > {above}" if above else f"{name} <= {below}")
+    return ", ".join(limits) or "everywhere"
 
 
 def by_region(X: np.ndarray, schema: Schema, relevance: np.ndarray) -> Grouping:
-    """Up to eight boxes, made by halving the rows.
+    """Up to eight boxes `low < x <= high`, made by halving the rows.
 
     Cuts go across the column of X (n, d) whose std times its `relevance` (d,) is largest.
     """
 
-    def halve(rows: np.ndarray, box: _Box, halvings: int) -> list[_Box]:
-        if halvings == 0 or not relevance.any():
-            return [box]
-        column = int(np.argmax(rows.std(0) * relevance))
-        middle = np.median(rows[:, column])
+    def halve(rows: np.ndarray, low: np.ndarray, high: np.ndarray, halvings: int) -> list[Any]:
+        column = np.argmax(rows.std(0) * relevance)
+        middle, is_cut = np.median(rows[:, column]), np.arange(len(low)) == column
         is_below = rows[:, column] <= middle
-        n_below = np.count_nonzero(is_below)
-        if min(n_below, len(rows) - n_below) < _FEWEST_A_GROUP:
-            return [box]
-        below, above = box.cut(column, middle)
-        return [
-            *halve(rows[is_below], below, halvings - 1),
-            *halve(rows[~is_below], above, halvings - 1),
-        ]
+        if not halvings or min(is_below.sum(), (~is_below).sum()) < _FEWEST_A_GROUP:
+            return [(low, high)]
+        below = halve(rows[is_below], low, np.where(is_cut, middle, high), halvings - 1)
+        return below + halve(rows[~is_below], np.where(is_cut, middle, low), high, halvings - 1)
+
+    def places(X: np.ndarray, width: np.ndarray) -> np.ndarray:
+        return np.argmax([((low < X) & (high >= X)).all(1) for low, high in boxes], 0)
 
     unbounded = np.full(X.shape[1], np.inf)
-    boxes = halve(X, _Box(-unbounded, unbounded), _HALVINGS)
-    labels = [box.label(schema) for box in boxes]
-    return Grouping("region", labels, lambda X, width: np.argmax([b.holds(X) for b in boxes], 0))
+    boxes = halve(X, -unbounded, unbounded, _HALVINGS if relevance.any() else 0)
+    return Grouping("region", [_box_label(*box, schema) for box in boxes], places)
 
 
 def by_label(labels: ArrayLike, n_rows: int) -> Grouping:
@@ -124,47 +96,33 @@ def by_label(labels: ArrayLike, n_rows: int) -> Grouping:
 
 
 class Scored(NamedTuple):
-    """Each row's terms of the scores, all (n,). The interval is the 95% one.
+    """Of n rows.
 
-    `pit` is the predictive distribution function at y.
+    Attributes:
+        terms: (n, 6), whose means are the `_SCORES`.
+        pit: The predictive distribution function at y.
+        width: Of the 95% interval.
     """
 
     y: np.ndarray
-    squared_error: np.ndarray
-    absolute_error: np.ndarray
-    nll: np.ndarray
-    crps: np.ndarray
-    covered: np.ndarray
-    interval_score: np.ndarray
+    terms: np.ndarray
     pit: np.ndarray
     width: np.ndarray
 
     @classmethod
-    def of(cls, y: np.ndarray, predictive: Predictive) -> "Scored":
+    def of(cls, y: np.ndarray, predictive: Predictive, log_scores: np.ndarray) -> "Scored":
         lower, upper = predictive.interval(LEVEL)
-        error = y - predictive.mean
-        pit = predictive.pit(y)
-        return cls(
-            y=y,
-            squared_error=error**2,
-            absolute_error=np.abs(error),
-            nll=-predictive.log_density(y),
-            crps=predictive.crps(y),
-            covered=(lower <= y) & (y <= upper),
-            interval_score=interval_score(y, lower, upper, LEVEL),
-            pit=pit,
-            width=upper - lower,
-        )
+        error, is_covered = y - predictive.mean, (lower <= y) & (y <= upper)
+        of_interval = is_covered, interval_score(y, lower, upper, LEVEL)
+        terms = error**2, abs(error), -log_scores, predictive.crps(y), *of_interval
+        return cls(y, np.column_stack(terms), predictive.pit(y), upper - lower)
 
 
 def _group_table(scored: Scored, X: np.ndarray, grouping: Grouping) -> np.ndarray:
     """(groups, 3): the rows, those covered, and their squared errors."""
     places = grouping.places(X, scored.width)
-    n_groups = len(grouping.labels)
-    sizes = np.bincount(places, minlength=n_groups)
-    covered = np.bincount(places, scored.covered, n_groups)
-    squared_errors = np.bincount(places, scored.squared_error, n_groups)
-    return np.column_stack([sizes, covered, squared_errors])
+    summed = None, *(scored.terms[:, _SCORES.index(name)] for name in ("coverage", "rmse"))
+    return np.column_stack([np.bincount(places, one, len(grouping.labels)) for one in summed])
 
 
 def tally(
@@ -174,8 +132,7 @@ def tally(
 
     `origin` is any one target, about which the others keep their digits.
     """
-    of_scores = [getattr(scored, term) for term in _TERMS.values()]
-    terms = np.column_stack([np.ones(len(X)), scored.y - origin, *of_scores])
+    terms = np.column_stack([np.ones(len(X)), scored.y - origin, scored.terms])
     with np.errstate(over="ignore"):
         totals = terms.sum(0)
         squares = np.square(terms).sum(0)
@@ -200,19 +157,8 @@ def _groups_of(grouping: Grouping, table: np.ndarray) -> list[Group]:
     ]
 
 
-def _r2(mean_squared_error: float, target_variance: np.ndarray) -> float:
-    if target_variance == 0:
-        # Constant targets are either met or not.
-        return 1.0 if mean_squared_error == 0 else 0.0
-    return float(1 - mean_squared_error / target_variance)
-
-
 def report_of(
-    sums: list[np.ndarray],
-    groupings: Sequence[Grouping],
-    calibrated: bool,
-    scope: Scope = ANY_ROWS,
-    residuals: np.ndarray | None = None,
+    sums: list[np.ndarray], groupings: Sequence[Grouping], calibrated: bool, scope: Scope = ANY_ROWS
 ) -> Report:
     """From what `tally` gave, added over all the chunks."""
     totals, squares, inside, pit, *tables = sums
@@ -221,28 +167,26 @@ def report_of(
     with np.errstate(over="ignore", invalid="ignore"):
         variances = np.nan_to_num(squares / n_rows - means**2, nan=np.inf).clip(0)
     target_variance, errors = variances[1], np.sqrt(variances[2:] / max(n_rows - 1, 1))
-    scores = dict(zip(_TERMS, means[2:].tolist(), strict=True))
-    standard_errors = dict(zip(_TERMS, errors.tolist(), strict=True))
+    scores = dict(zip(_SCORES, means[2:].tolist(), strict=True))
+    standard_errors = dict(zip(_SCORES, errors.tolist(), strict=True))
 
     mean_squared_error = scores["rmse"]
     scores["rmse"] = mean_squared_error**0.5
     if scores["rmse"] != 0:
         standard_errors["rmse"] /= 2 * scores["rmse"]
 
-    groups = []
-    for grouping, table in zip(groupings, tables, strict=True):
-        groups += _groups_of(grouping, table)
+    # Constant targets are either met or not.
+    r2 = 1 - mean_squared_error / target_variance if target_variance else mean_squared_error == 0
     return Report(
         n_rows=int(n_rows),
-        r2=_r2(mean_squared_error, target_variance),
+        r2=float(r2),
         y_std=float(np.sqrt(target_variance)),
         standard_errors=standard_errors,
         levels=_LEVELS.copy(),
         observed=inside / n_rows,
         pit=pit / n_rows,
-        groups=tuple(groups),
+        groups=tuple(chain(*map(_groups_of, groupings, tables))),
         calibrated=calibrated,
-        residuals=residuals,
         scope=scope,
         **scores,
     )

@@ -14,7 +14,7 @@ from tests.helpers import held, wavy
 
 def score_gaussian(y, mean, std):
     predictive = GaussianPredictive(mean, std**2, 0.0)
-    scored = Scored.of(y, predictive)
+    scored = Scored.of(y, predictive, predictive.log_density(y))
     return report_of(tally(scored, y, [], y[0]), [], calibrated=False)
 
 
