@@ -134,8 +134,8 @@ class GPModel(BaseEstimator, ABC):
         is_chosen = settings.optimize and (kernel is None or isinstance(kernel, str))
         return replace(settings, kernel=kernel, kernel_is_chosen=is_chosen)
 
-    def _settings(self) -> Settings:
-        """The arguments that all outputs share, checked, with Gaussian noise to be learned."""
+    def _settings(self, kernel: Any) -> Settings:
+        """The arguments that both estimators have, checked, with Gaussian noise to be learned."""
         backend = resolve_backend(self.backend)
         device = check_device(self.device)
         mean = check_mean(self.mean)
@@ -146,7 +146,7 @@ class GPModel(BaseEstimator, ABC):
             raise ValueError("checkpoint= needs a whole number as random_state, to resume alike.")
         listed = (table.columns for table in tables_in(self.kernel) if table.columns is not None)
         labelled = [column for columns in listed for column in check_categorical(columns)]
-        return Settings(
+        settings = Settings(
             kernel=None,
             kernel_is_chosen=False,
             backend=backend,
@@ -163,6 +163,7 @@ class GPModel(BaseEstimator, ABC):
             seed=draw_seed(self.random_state),
             verbose=self.verbose,
         )
+        return self._with_kernel(settings, kernel)
 
     def _warmed(self, settings: Settings, schema: Schema) -> Settings:
         """The settings that start from the last fit, if that is wanted and possible."""
@@ -209,7 +210,7 @@ class GPModel(BaseEstimator, ABC):
     def _fit_quietly(self, *data: Any) -> list[Warning]:
         """`fit`, with its warnings returned. Filtering them would silence other threads too."""
         with own_settings():
-            settings, schema, raw = self._read(self._settings(), *data)
+            settings, schema, raw = self._read(self._settings(self.kernel), *data)
             schema, texts = self._completed(schema, raw)
             found: list[Warning] = list(map(UserWarning, texts))
             schema, raw = encoded(schema, raw, settings)

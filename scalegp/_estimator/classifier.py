@@ -172,7 +172,6 @@ class GPClassifier(ClassifierMixin, GPModel):
 
     def _read(self, settings: Settings, *data: Any) -> tuple[Settings, Schema, Rows]:
         X, y, named = data
-        settings = self._with_kernel(settings, self.kernel)
         if settings.known_mean:
             raise ValueError('A classifier\'s mean must be "constant", "linear" or "zero".')
         arrays.require_same_order(X, y, "y")

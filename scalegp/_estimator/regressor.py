@@ -177,15 +177,15 @@ class GPRegressor(RegressorMixin, Predictions):
         tags.target_tags.multi_output = True
         return tags
 
-    def _with_own(self, shared: Settings, kernel: Any, noise: Any, transform: Any) -> Settings:
-        """With the arguments that each output may have of its own, and the likelihood, checked."""
+    def _with_likelihood(self, settings: Settings, noise: Any, transform: Any) -> Settings:
+        """With the regressor's own arguments, checked."""
         likelihood, noise = resolve_likelihood(self.likelihood), arguments.check_noise(noise)
         likelihood._check_noise(noise, False)
         return replace(
-            self._with_kernel(shared, kernel),
+            settings,
             likelihood=likelihood,
             noise=noise,
-            error_bars=arguments.check_error_bars(self.error_bars, shared.backend, likelihood),
+            error_bars=arguments.check_error_bars(self.error_bars, settings.backend, likelihood),
             transform=arguments.check_transform(transform, likelihood),
         )
 
@@ -201,12 +201,12 @@ class GPRegressor(RegressorMixin, Predictions):
             raise ValueError(WHOLE_WEIGHTS)
         resolve_likelihood(self.likelihood)._check_extras(extras)
         with own_settings():
-            shared = self._settings()
+            shared = self._settings(None)
             schema, table = read_table(X, y, extras, shared, bool(self.geographic))
             schema = replace(schema, exposure_name=name_of(extras.get("exposure")))
             schema, found = self._completed(schema, table.rows_of(0))
             given = self._for_each(len(table.names), "kernel", "noise", "transform")
-            each = [self._with_own(shared, *own) for own in given]
+            each = [self._with_likelihood(self._with_kernel(shared, k), *own) for k, *own in given]
             if len({settings.noise is None for settings in each}) > 1:
                 raise ValueError("noise must be given for every output, or for none.")
             schema, table = encoded_table(schema, table, each[0])
@@ -217,7 +217,7 @@ class GPRegressor(RegressorMixin, Predictions):
 
     def _read(self, settings: Settings, *data: Any) -> tuple[Settings, Schema, Rows]:
         X, y, extras = data
-        settings = self._with_own(settings, self.kernel, self.noise, vars(self)["transform"])
+        settings = self._with_likelihood(settings, self.noise, vars(self)["transform"])
         settings.likelihood._check_extras(extras)
         schema, raw = training_rows(
             "GPRegressor",

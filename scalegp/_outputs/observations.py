@@ -109,7 +109,7 @@ def _unseen(model: SeveralOutputs, table: OutputTable) -> dict[int, LeftOut]:
 @torch.no_grad()
 def _left_out_together(part: Joined, table: OutputTable | None, hold_out: Any) -> list[LeftOut]:
     """`leave_out` for a group's outputs. A row leaves with all of them."""
-    schema, given = part.first.schema, table and part.rows_in(table)[0]
+    schema, given = part.first.schema, None if table is None else part.rows_in(table)[0]
     group = part.group.with_all_rows(given)
     X, Y, known = rows = group.rows()
     wanted = np.arange(len(X))

@@ -77,7 +77,7 @@ def by_region(X: np.ndarray, schema: Schema, relevance: np.ndarray) -> Grouping:
 
     unbounded = np.full(X.shape[1], np.inf)
     boxes = halve(X, -unbounded, unbounded, _HALVINGS if relevance.any() else 0)
-    return Grouping("region", [_box_label(*box, schema) for box in boxes], places)
+    return Grouping("region", [_box_label(low, high, schema) for low, high in boxes], places)
 
 
 def by_label(labels: ArrayLike, n_rows: int) -> Grouping:

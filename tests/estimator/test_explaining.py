@@ -37,7 +37,6 @@ def test_correlated_columns_share_their_credit(rho, backend, rng):
 def test_shares_at_the_edges(rng):
     with pytest.raises(NotFittedError):
         GPRegressor().feature_importances_  # noqa: B018
-    assert not hasattr(held(RBF(), 0.1).fit(X, np.c_[y, -y]), "feature_importances_")
     assert held(RBF(), 0.1).fit(X[:1], y[:1]).feature_importances_.tolist() == [0.5, 0.5]
     assert GPClassifier(RBF()).fit(X, X[:, 1] > 0.5).feature_importances_[1] > 0.95
     gp = held(RBF(0.3), 0.1).fit(X, y)
@@ -89,3 +88,36 @@ def test_the_made_up_rows_of_a_file_hold_no_value_of_a_real_one(rng):
     background = gp._model.saved_record.background
     assert not np.isclose(background[:, None], X, rtol=0, atol=1e-10).any()
     assert background.std(0) == pytest.approx(X.std(0), rel=0.05)
+
+
+def test_each_of_several_outputs_is_explained(rng):
+    X = rng.uniform(size=(120, 3))
+    functions = X @ [[1, 2, 0], [0, -1, 0], [0, 0, 1]]
+    noises = rng.normal(0, 0.02, (120, 3)) @ [[1, 1, 0], [0, 1, 0], [0, 0, 1]]
+    Y = pd.DataFrame(functions + noises, columns=[*"abc"])
+    gp = GPRegressor(RBF()).fit(X, Y)
+    assert [sorted(group.outputs) for group in gp._model.groups] == [[0, 1]]
+    expected = [[1, 0, 0], [0.8, 0.2, 0], [0, 0, 1]]
+    np.testing.assert_allclose(gp.feature_importances_, expected, atol=0.05)
+    effects = gp.effects(1)
+    pd.testing.assert_frame_equal(effects["c"], GPRegressor(RBF()).fit(X, Y.c).effects(1))
+    slope, _ = np.polyfit(effects["b"].index, effects["b"]["mean"], 1)
+    assert slope == pytest.approx(-1, abs=0.03)
+    rows = np.c_[X[:, 0], np.full(120, effects["b"].index[0]), X[:, 2]]
+    averages = gp.sample_y(rows, 2000, latent=True)[:, 1].mean(0)
+    assert effects["b"]["std"].iloc[0] == pytest.approx(averages.std(), rel=0.1)
+    figure = gp.plot_effects([1], output="b")
+    assert figure.axes[0].get_ylabel() == "b"
+    assert figure.axes[0].lines[0].get_ydata().tolist() == effects["b"]["mean"].tolist()
+    plt.close(figure)
+    with pytest.raises(ValueError, match=r"output must be one of \['a', 'b', 'c'\]"):
+        gp.plot_effects()
+
+
+def test_principal_components_are_explained_without_their_rows(rng, tmp_path):
+    angles = np.linspace(0, np.pi / 2, 20)
+    Y = X @ [np.cos(angles), np.sin(angles)] + rng.normal(0, 0.02, (60, 20))
+    GPRegressor(RBF(), backend=small("vfe")).fit(X, Y).save(tmp_path / "model")
+    variances = X.var(0) * np.c_[np.cos(angles), np.sin(angles)] ** 2
+    expected = variances / variances.sum(1, keepdims=True)
+    np.testing.assert_allclose(load(tmp_path / "model").feature_importances_, expected, atol=0.05)

@@ -19,22 +19,28 @@ from tests.helpers import assert_agree, held, run_python, small, wavy
 X, y = wavy(50)
 
 
-def test_a_million_predictions_take_little_memory(name):
-    code = """
-import resource, sys
+# Unchunked, each request would double the memory of the process. FITC and VFE predict as SVGP does.
+@pytest.mark.parametrize(
+    "requests",
+    [{"svgp": 10**6, "rff": 300_000, "exact": 200_000}, {"vecchia": 400_000}],
+    ids=["torch", "compiled"],
+)
+def test_many_predictions_take_little_memory(requests):
+    code = f"""
+import resource
 import numpy as np
-from scalegp import GPRegressor, kernels
+from scalegp import kernels
+from tests.helpers import held, small
 rng = np.random.default_rng(0)
 X, grid = rng.uniform(size=(300, 2)), rng.uniform(size=(10**6, 2))
-from tests.helpers import small
-gp = GPRegressor(kernels.RBF(0.3), backend=small(sys.argv[1]), noise=0.01, optimize=False)
-gp.fit(X, X[:, 0])
+fits = {{name: held(kernels.RBF(0.3), 0.01, small(name)).fit(X, X[:, 0]) for name in {requests}}}
 peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 before = peak()
-assert np.isfinite(gp.predict(grid, return_std=True)).sum() == 2 * 10**6
-print(peak() / before)
+for name, count in {requests}.items():
+    assert np.isfinite(fits[name].predict(grid[:count], return_std=True)).sum() == 2 * count
+    assert peak() / before < 1.7, name
 """
-    assert float(run_python(code, name)) < 1.7
+    run_python(code)
 
 
 def test_a_covariance_too_big_is_refused(name):
@@ -149,7 +155,9 @@ def global_state():
 
 
 def test_the_seed_alone_decides_and_nothing_global_changes(name):
-    X, y = wavy(700 if name == "exact" else 3000)
+    # The search is the same on every backend, and is checked once.
+    kernel = None if name == "exact" else Matern()
+    X, y = wavy(700 if name == "exact" else 1500)
     results = []
     for seed, dtype, mode in (
         (1, torch.float64, torch.no_grad),
@@ -161,7 +169,8 @@ def test_the_seed_alone_decides_and_nothing_global_changes(name):
         torch.set_default_dtype(dtype)
         with mode():
             before = global_state()
-            results.append(GPRegressor(backend=small(name)).fit(X, y).predict(X[:20], True))
+            gp = GPRegressor(kernel, backend=small(name))
+            results.append(gp.fit(X, y).predict(X[:20], True))
             assert global_state() == before
     assert_agree(results[1:], [results[0]] * 2, 0)
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from sklearn.base import clone
+from sklearn.base import clone, is_classifier
 from sklearn.model_selection import GridSearchCV
 from sklearn.multioutput import MultiOutputRegressor
 from sklearn.pipeline import make_pipeline
@@ -9,6 +9,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import (
     check_dataframe_column_names_consistency,
     check_estimator,
+    estimator_checks_generator,
 )
 
 from scalegp import GPClassifier, GPRegressor
@@ -20,24 +21,50 @@ X, y = wavy(60)
 
 
 # Many of the checks fit targets that are pure noise, where these warnings are right.
-@pytest.mark.filterwarnings("ignore:The fit is flat", "ignore:.*reached max_iter")
-@pytest.mark.filterwarnings("ignore:Learning left")
-@pytest.mark.parametrize("backend", ["auto", *NAMES])
-def test_check_estimator(backend):
-    # The search is the same on every backend, and is checked once.
-    gp = GPRegressor()
-    if backend != "auto":
-        gp.set_params(kernel=Matern(), backend=small(backend).set_params(max_iter=30))
-    results = check_estimator(gp, on_skip=None)
-    assert sum(result["status"] == "passed" for result in results) > 45
-    check_dataframe_column_names_consistency("GPRegressor", gp)
+ON_NOISE = pytest.mark.filterwarnings(
+    "ignore:The fit is flat", "ignore:.*reached max_iter", "ignore:Learning left"
+)
+WEIGHTS = "check_sample_weight_equivalence_on_dense_data"
+# The other checks are of code that comes before any backend or search.
+OF_THE_FIT = {
+    "check_estimators_pickle",
+    "check_fit2d_1feature",
+    "check_fit2d_1sample",
+    "check_fit_idempotent",
+    "check_methods_sample_order_invariance",
+    "check_methods_subset_invariance",
+    WEIGHTS,
+}
 
 
-@pytest.mark.filterwarnings("ignore:The fit is flat", "ignore:.*reached max_iter")
-def test_check_classifier():
-    gp = GPClassifier(backend=small("svgp").set_params(max_iter=30))
+@ON_NOISE
+@pytest.mark.parametrize(
+    "gp", [GPRegressor(Matern()), GPClassifier(Matern(), optimize=False)], ids=repr
+)
+def test_check_estimator(gp):
     assert sum(result["status"] == "passed" for result in check_estimator(gp, on_skip=None)) > 45
-    check_dataframe_column_names_consistency("GPClassifier", gp)
+    check_dataframe_column_names_consistency(type(gp).__name__, gp)
+
+
+def quick(name):
+    return small(name).set_params(max_iter=30)
+
+
+@ON_NOISE
+@pytest.mark.parametrize(
+    "gp",
+    [
+        GPRegressor(),
+        GPClassifier(backend=quick("svgp")),
+        *(GPRegressor(Matern(), backend=quick(name)) for name in NAMES if name != "exact"),
+    ],
+    ids=lambda gp: f"{type(gp).__name__}-{getattr(gp.backend, 'name', 'auto')}",
+)
+def test_the_search_and_each_backend_pass_the_checks_of_a_fit(gp):
+    checks = {check.func.__name__: check for _, check in estimator_checks_generator(gp)}
+    # That check also shuffles the rows, and a classifier's random folds go by their order.
+    for name in sorted(OF_THE_FIT - ({WEIGHTS} if is_classifier(gp) else set())):
+        checks[name](gp)
 
 
 def test_pipeline_passes_on_the_std():

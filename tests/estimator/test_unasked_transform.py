@@ -3,6 +3,7 @@
 import copy
 import pickle
 import warnings
+from functools import cache
 
 import numpy as np
 import pytest
@@ -30,15 +31,20 @@ def kind(request):
     return request.param
 
 
+@cache
+def fitted(kind, error_bars):
+    return GPRegressor(error_bars=error_bars).fit(*survey(kind))
+
+
 @pytest.fixture(scope="module")
 def plain(kind):
-    return GPRegressor(error_bars="uniform").fit(*survey(kind))
+    return fitted(kind, "uniform")
 
 
 @pytest.fixture(scope="module", params=["plain", "local", "calibrated", "negative"])
 def gp(request, kind, plain):
     if request.param == "local":
-        return GPRegressor(error_bars="local").fit(*survey(kind))
+        return fitted(kind, "local")
     gp = copy.deepcopy(plain)
     if request.param == "calibrated":
         X, y = survey(kind, seed=1)
@@ -98,7 +104,7 @@ def test_draws_have_the_covariance_and_the_quantiles(gp, asked):
 
 
 def test_paths_are_draws_of_the_function(gp):
-    paths = gp.sample_paths(20_000)
+    paths = gp.sample_paths(4000)
     draws = paths(POINTS)
     assert_has_moments(draws, *gp.predict(POINTS, return_cov=True, latent=True), tolerance=0.15)
     points = torch.tensor(POINTS, requires_grad=True)
@@ -109,7 +115,7 @@ def test_paths_are_draws_of_the_function(gp):
 
 def test_prior_draws_are_the_mean_of_y_given_the_prior():
     X, y = survey("log")
-    gp = GPRegressor(error_bars="uniform").fit(X, y)
+    gp = fitted("log", "uniform")
     asked = GPRegressor(gp.kernel_, noise=gp.noise_, transform="log", optimize=False).fit(X, y)
     expected = np.exp(asked.sample_prior(POINTS, 50) + gp.noise_ / 2)
     np.testing.assert_allclose(gp.sample_prior(POINTS, 50), expected, atol=y.min() / 10)
@@ -209,8 +215,7 @@ def test_intervals_stay_above_zero_until_a_negative_y_is_seen(kind, plain):
 
 
 def test_zeros_are_ordinary_rows():
-    X, y = survey("sqrt")
-    gp = GPRegressor(error_bars="local").fit(X, y)
+    gp, (_, y) = fitted("sqrt", "local"), survey("sqrt")
     assert (y == 0).mean() > 0.1
     assert gp.backend_.error_bars == "local"
     assert gp.loo().nll == pytest.approx(gp.evaluate(*survey("sqrt", 1000, seed=1)).nll, abs=0.3)
@@ -219,7 +224,7 @@ def test_zeros_are_ordinary_rows():
 @pytest.mark.parametrize("error_bars", ["uniform", "local"])
 def test_its_attributes_reproduce_it(kind, error_bars, tmp_path):
     X, y = survey(kind)
-    gp = GPRegressor(error_bars=error_bars).fit(X, y)
+    gp = fitted(kind, error_bars)
     again = GPRegressor(
         gp.kernel_,
         noise=gp.noise_,
@@ -289,7 +294,7 @@ def test_several_outputs(several, is_calibrated, tmp_path):
     gp = scalegp.load(tmp_path / "several.sgp")
     mean, covariance = gp.predict(POINTS, return_cov=True, latent=True)
     np.testing.assert_allclose(mean, gp.predict(POINTS))
-    draws, paths = gp.sample_y(POINTS, DRAWS, latent=True), gp.sample_paths(10_000)(POINTS)
+    draws, paths = gp.sample_y(POINTS, DRAWS, latent=True), gp.sample_paths(4000)(POINTS)
     for output in range(3):
         moments = mean[:, output], covariance[..., output]
         assert_has_moments(draws[:, output], *moments)

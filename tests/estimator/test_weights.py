@@ -4,7 +4,7 @@ import pandas as pd
 import polars as pl
 import pytest
 
-from scalegp import GPRegressor, load, series
+from scalegp import GPClassifier, GPRegressor, load, series
 from scalegp.kernels import RBF, Matern
 from tests.helpers import assert_agree, held, laid_out, small, wave, wavy
 from tests.tables.shops import shops
@@ -87,6 +87,16 @@ def test_score_counts_rows_alike():
     assert gp.score(X, y, sample_weight=WHOLE) == pytest.approx(gp.score(X[rows], y[rows]))
 
 
+def test_a_classifier_counts_rows_alike():
+    labels, rows = pd.Series(np.where(y > 0, "high", "low")), np.arange(60).repeat(WHOLE)
+    labels[0] = "left out"
+    gp = GPClassifier(RBF()).fit(X, labels, sample_weight=WHOLE)
+    repeated = GPClassifier(RBF()).fit(X[rows], labels[rows])
+    assert gp.classes_.tolist() == ["high", "low"]
+    assert_agree(gp.predict_proba(NEW), repeated.predict_proba(NEW), 1e-12)
+    assert gp.score(X, labels, sample_weight=WHOLE) == repeated.score(X[rows], labels[rows])
+
+
 @pytest.mark.parametrize(
     ("gp", "data", "weights", "words"),
     [
@@ -99,6 +109,7 @@ def test_score_counts_rows_alike():
         (GPRegressor(), (X, np.c_[y, y]), SHARES, "Give whole weights"),
         (GPRegressor(RBF(), likelihood="poisson"), (X, WHOLE), SHARES, "Give whole weights"),
         (GPRegressor(RBF(), error_bars="local"), (X, y), SHARES, "Give whole weights"),
+        (GPClassifier(), (X, y > 0), SHARES, "Give whole numbers"),
     ],
 )
 def test_refusals(gp, data, weights, words):

@@ -66,7 +66,7 @@ def test_held_out_coverage_meets_its_guarantee(count, level, rng):
 
 @pytest.mark.parametrize("held_out", [False, True])
 def test_intervals_come_to_hold_in_every_part(held_out, rng):
-    gp = GPRegressor(backend="vecchia", error_bars="uniform").fit(*uneven(4000, rng))
+    gp = GPRegressor(Matern(1.5), backend=small("vecchia")).fit(*uneven(4000, rng))
     X, y = uneven(8000, rng)
     fifths = (5 * X[:, 0]).astype(int)
     before, std = gp.evaluate(X, y, groups=fifths), gp.predict(X, True)[1]
@@ -113,7 +113,8 @@ def test_too_few_rows_are_told_how_many_they_need(rng):
 
 @pytest.mark.parametrize("held_out", [False, True])
 def test_calibrating_even_errors_does_no_harm(held_out):
-    gp, test = GPRegressor(backend="vecchia").fit(*wavy(4000)), wavy(8000, seed=1)
+    gp = GPRegressor(Matern(1.5), backend=small("vecchia")).fit(*wavy(4000))
+    test = wavy(8000, seed=1)
     before = gp.evaluate(*test)
     after = gp.calibrate(*wavy(4000, seed=2) * held_out).evaluate(*test)
     assert after.interval_score < 1.01 * before.interval_score

@@ -11,7 +11,7 @@ import pytest
 import torch
 from scipy import stats
 
-from scalegp import GPRegressor, load
+from scalegp import GPRegressor, load, next_points, series
 from scalegp.backends import FITC, Vecchia
 from scalegp.bo import as_botorch
 from scalegp.kernels import RBF, Matern
@@ -319,6 +319,9 @@ def test_a_dask_array_is_predicted_lazily():
         ("components", lambda gp, X, Y: gp.loo(hold_out=[1, 2]), "2 labels for 90 rows"),
         ("cokriging", lambda gp, X, Y: gp.predict_terms(X), "may be rotated"),
         ("cokriging", lambda gp, X, Y: gp.log_evidence(noise=1.0), "how the outputs mix"),
+        ("cokriging", lambda gp, X, Y: next_points(gp, X, 1), "next_points needs a model of one"),
+        ("cokriging", lambda gp, X, Y: series.forecast(gp, 1), "forecast needs a model of one"),
+        ("components", lambda gp, X, Y: gp.sample_paths()(torch.ones(4, 1)), "X has 1 columns"),
     ],
 )
 def test_a_refusal_gives_its_reason(kind, call, message):

@@ -242,7 +242,8 @@ def test_botorch_gets_a_model_of_them_all(gp):
 
 
 def test_a_checkpoint_resumes_to_the_same_model(tmp_path):
-    first, second = (GPRegressor(checkpoint=tmp_path / "fit.ckpt").fit(X, Y) for _ in range(2))
+    settings = {"kernel": Matern(2.5), "checkpoint": tmp_path / "fit.ckpt"}
+    first, second = (GPRegressor(**settings).fit(X, Y) for _ in range(2))
     np.testing.assert_allclose(second.predict(POINTS), first.predict(POINTS), rtol=1e-9)
 
 

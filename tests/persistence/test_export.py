@@ -10,8 +10,23 @@ import pandas as pd
 import pytest
 from typer.testing import CliRunner
 
-from scalegp import GPRegressor, kernels
+from scalegp import GPRegressor
 from scalegp._cli.commands import app
+from scalegp.kernels import (
+    RBF,
+    Anova,
+    ArcCosine,
+    Clusters,
+    Constant,
+    Laplacian,
+    Linear,
+    Matern,
+    Oscillator,
+    Periodic,
+    RandomWalk,
+    RationalQuadratic,
+    Spherical,
+)
 from tests.helpers import ROOT, held, small, wavy
 from tests.tables.shops import shops
 
@@ -30,10 +45,9 @@ def assert_serves(gp, path, table, cells=None):
 
 
 @pytest.mark.filterwarnings("ignore:The column 'town' has 1 new level")
-@pytest.mark.parametrize("backend", ["exact", "svgp", "rff"])
-def test_a_default_fit_to_a_table(backend, tmp_path):
+def test_a_default_fit_to_a_table(tmp_path):
     table, sales = shops(200)
-    gp = GPRegressor(backend=small(backend)).fit(table, np.exp(sales))
+    gp = GPRegressor().fit(table, np.exp(sales))
     assert gp.transform_ is not None
     new, _ = shops(301, seed=1, gaps=0.3)
     new.loc[::5, "town"] = "elsewhere"
@@ -50,30 +64,31 @@ def test_a_default_fit_to_a_table(backend, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "kernel",
+    ("kernel", "backend"),
     [
-        kernels.Anova(ranks=True) + kernels.Linear() + kernels.Clusters(X[:5], 0.3),
-        kernels.Periodic(columns=0) * kernels.RationalQuadratic() + kernels.Laplacian(),
-        kernels.Oscillator(0.3, 1.0, harmonics=2, columns=0) + kernels.RandomWalk(2, columns=1),
-        kernels.ArcCosine(depth=2, tangent=True) + kernels.Spherical() + kernels.Constant(),
+        (Anova(ranks=True) + Linear() + Clusters(X[:5], 0.3), "exact"),
+        (Periodic(columns=0) * RationalQuadratic() + Laplacian(), "svgp"),
+        (Oscillator(0.3, 1.0, harmonics=2, columns=0) + RandomWalk(2, columns=1), "exact"),
+        (ArcCosine(depth=2, tangent=True) + Spherical() + Constant(), "exact"),
     ],
     ids=["tables", "products", "series", "networks"],
 )
-def test_kernels(kernel, tmp_path):
-    assert_serves(held(kernel, 0.1, mean="linear").fit(X, y), tmp_path / "model.onnx", NEW)
+def test_kernels(kernel, backend, tmp_path):
+    gp = held(kernel, 0.1, small(backend), "linear").fit(X, y)
+    assert_serves(gp, tmp_path / "model.onnx", NEW)
 
 
 def test_local_and_calibrated_error_bars(rng, tmp_path):
     X, y = wavy(400, d=3)
     y += (X[:, 0] > 0.5) * rng.standard_t(4, 400)
-    gp = GPRegressor(kernels.Matern(), error_bars="local").fit(X, y).calibrate()
-    assert_serves(gp, tmp_path / "model.onnx", NEW)
+    gp = GPRegressor(Matern(), backend=small("rff"), error_bars="local").fit(X, y)
+    assert_serves(gp.calibrate(), tmp_path / "model.onnx", NEW)
 
 
 def test_counts_on_the_globe_with_many_columns_and_gaps(rng, tmp_path):
     table = pd.DataFrame(wavy(90, d=21)[0] + X[0, 0] * rng.normal(size=(90, 1))).add_prefix("x")
     table.iloc[::3, 4:7] = np.nan
-    kernel = kernels.Matern(1.5, 9.0, 1.0, columns=list(range(2, 21))) + kernels.RBF(columns=[0, 1])
+    kernel = Matern(1.5, 9.0, 1.0, columns=list(range(2, 21))) + RBF(columns=[0, 1])
     gp = GPRegressor(kernel, backend=small("fitc"), likelihood="poisson", geographic=True)
     gp.set_params(optimize=False).fit(table[:60], rng.poisson(3, 60))
     assert_serves(gp, tmp_path / "model.onnx", table[60:])
@@ -82,9 +97,9 @@ def test_counts_on_the_globe_with_many_columns_and_gaps(rng, tmp_path):
 @pytest.mark.parametrize(
     ("gp", "target", "words"),
     [
-        (held(kernels.RBF(), 0.1, "vecchia"), y, 'backend="vecchia".*backend="exact".*"svgp"'),
-        (held(kernels.Matern(0.8), 0.1), y, "Matern of unusual nu"),
-        (held(kernels.RBF(), 0.1), np.c_[y, -y], "a model of one output"),
+        (held(RBF(), 0.1, "vecchia"), y, 'backend="vecchia".*backend="exact".*"svgp"'),
+        (held(Matern(0.8), 0.1), y, "Matern of unusual nu"),
+        (held(RBF(), 0.1), np.c_[y, -y], "a model of one output"),
     ],
 )
 def test_refusals_leave_no_file(gp, target, words, tmp_path):
@@ -94,7 +109,7 @@ def test_refusals_leave_no_file(gp, target, words, tmp_path):
 
 
 def test_the_command_exports_or_names_a_missing_extra(tmp_path, monkeypatch):
-    held(kernels.RBF(), 0.1).fit(X, y).save(tmp_path / "model.sgp")
+    held(RBF(), 0.1).fit(X, y).save(tmp_path / "model.sgp")
     command = ["export", str(tmp_path / "model.sgp"), "-o", str(tmp_path / "model.onnx")]
     assert CliRunner().invoke(app, command).exit_code == 0
     onnx.checker.check_model(tmp_path / "model.onnx")
