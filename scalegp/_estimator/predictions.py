@@ -38,7 +38,6 @@ def _each_extras(model: Outputs, X: Any, extras: Extras, n_rows: int) -> list[Ex
     model.models[0].likelihood._check_extras(extras)
     if not model.names:
         return [check_extras(X, extras, n_rows)]
-    require_in_memory(X)
     everywhere = np.broadcast_to(True, (n_rows, len(model.names)))
     extras = extras_of_outputs(X, extras, model.names, everywhere)
     return [of_output(extras, output) for output in range(len(model.names))]
@@ -46,6 +45,8 @@ def _each_extras(model: Outputs, X: Any, extras: Extras, n_rows: int) -> list[Ex
 
 def _checked(model: Outputs, X: Any, extras: Extras, latent: bool) -> tuple[Any, list[Extras]]:
     """The features (q, D), and each output's extras."""
+    if model.names:
+        require_in_memory(X)
     features = model.schema.inputs(X)
     each = _each_extras(model, X, extras, len(features))
     if latent and extras:
