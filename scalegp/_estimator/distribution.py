@@ -25,7 +25,7 @@ class Distribution:
     each is taken by itself. Results are then (..., n, t), and arguments broadcast to that.
     """
 
-    def __init__(self, predictives: list[Predictive]) -> None:
+    def __init__(self, *predictives: Predictive) -> None:
         self._each = predictives
         self._outputs = (len(predictives),) if len(predictives) > 1 else ()
 

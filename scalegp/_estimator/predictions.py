@@ -59,7 +59,7 @@ def _distribution(
     latent: bool, model: Outputs, X: Any, extras: Extras, verbose: bool | str
 ) -> Distribution:
     found = model.predictives(*_checked(model, X, extras, latent), verbose)
-    return Distribution(list(map(FittedModel.function, model.models, found)) if latent else found)
+    return Distribution(*(map(FittedModel.function, model.models, found) if latent else found))
 
 
 def _mean(latent: bool, model: Outputs, X: Any, extras: Extras, verbose: bool | str) -> Any:
