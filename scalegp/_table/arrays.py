@@ -1,7 +1,7 @@
 """Checks of the user's arrays, with errors that name the cause and the remedy."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,18 +12,17 @@ from sklearn.utils.validation import check_array, column_or_1d, validate_data
 from scalegp._runtime.devices import on_host
 from scalegp._runtime.memory import chunk_rows, spans
 from scalegp._table import columns
-from scalegp._table.columns import Column
 from scalegp._table.rows import Extras
 from scalegp._table.scaling import named_north_first
 from scalegp.sources import Parquet
 
-# Float32 is kept as it is, since rows are cast one chunk at a time.
-_FLOATS = (np.float64, np.float32)
 _ORDER = "With geographic=True the first two columns are longitude, then latitude."
 _FITTED_TO_NUMBERS = "Pass numbers; or, for a GP to read labels, fit it to a table that has them."
 DROP_OR_FILL = "Drop or fill those rows."
 GIVE_VARIANCES = "Give variances, in squared units of y."
 FOR_TEXT_IN_Y = "For classes, use GPClassifier. For a value such as <0.5, give 0.5 and censored=."
+
+Test = Callable[[np.ndarray], np.ndarray]
 
 
 class Marked(NamedTuple):
@@ -33,69 +32,64 @@ class Marked(NamedTuple):
     column: int
     value: float
     n_rows: int
+    is_in_table: bool
+
+    def __str__(self) -> str:
+        rows = "1 row" if self.n_rows == 1 else f"{self.n_rows} rows"
+        column = f", column {self.column}" if self.is_in_table else ""
+        return f"in {rows}; the first is row {self.row}{column} (from 0)"
 
 
-def find_marked(values: np.ndarray, test: Callable[[np.ndarray], np.ndarray]) -> Marked | None:
+def find_marked(values: np.ndarray, test: Test) -> Marked | None:
     """The cells of `values` (n,) or (n, c) for which `test` is true, if there are any.
 
     The test sees a chunk of rows at a time, so a memory-mapped array is never loaded whole.
     """
-    table = values[:, None] if values.ndim == 1 else values
-    first = None
-    n_rows = 0
-    for part in spans(len(table), chunk_rows(table[:1].size)):
-        marks = test(table[part])
-        if not marks.any():
-            continue
-        marks = marks.reshape(len(marks), -1)
-        n_rows += int(np.count_nonzero(marks.any(axis=1)))
-        if first is None:
-            row, column = np.argwhere(marks)[0].tolist()
-            first = (part.start + row, column)
+    first, n_rows = None, 0
+    for part in spans(len(values), chunk_rows(values[:1].size)):
+        marks = test(values[part])
+        if marks.any():
+            marks = marks.reshape(len(marks), -1)
+            n_rows += int(np.count_nonzero(marks.any(axis=1)))
+            first = first or (np.argwhere(marks)[0] + [part.start, 0]).tolist()
     if first is None:
         return None
     row, column = first
-    return Marked(row, column, float(table[row].flat[column]), n_rows)
+    return Marked(row, column, float(values[row].flat[column]), n_rows, values.ndim > 1)
 
 
-# Which finite values each extra cannot take.
-_IS_IMPOSSIBLE: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "noise_var": lambda variances: variances < 0,
-    **dict.fromkeys(("sample_weight", "noise_share"), lambda weights: weights < 0),
-    "exposure": lambda exposures: exposures <= 0,
-    "censored": lambda marks: ~np.isin(marks, (-1, 0, 1)),
+class _Rule(NamedTuple):
+    """Which finite values an extra cannot take, and what to say of the `Marked` cells."""
+
+    is_impossible: Test
+    remedy: str
+    complaint: str = "is negative or not finite {}"
+
+
+_RULES = {
+    "noise_var": _Rule(lambda variances: variances < 0, GIVE_VARIANCES),
+    "sample_weight": _Rule(lambda weights: weights < 0, "Give weights from 0."),
+    "noise_share": _Rule(lambda shares: shares < 0, "Give weights from 0."),
+    "exposure": _Rule(
+        lambda exposures: exposures <= 0,
+        "A row without any exposure says nothing, so drop it.",
+        "must be above 0, but is {0.value:g} in row {0.row} (from 0)",
+    ),
+    "censored": _Rule(
+        lambda marks: ~np.isin(marks, (-1, 0, 1)),
+        "It must be -1 where the true value is at most y, 0 where it is y, and 1 where it is at "
+        "least y. For a mask of the rows below a limit, pass np.where(mask, -1, 0).",
+        "has other values {}",
+    ),
 }
 
 
-def find_bad_cells(
-    values: np.ndarray, *, extras: Sequence[str] = (), n_with_gaps: int = 0
-) -> Marked | None:
-    """The cells of `values` (n,) or (n, c) that are not finite, or that an extra cannot take.
-
-    `extras` names the last columns. The first `n_with_gaps` columns may hold NaN.
-    """
-
-    def is_bad(part: np.ndarray) -> np.ndarray:
-        marks = ~np.isfinite(part)
-        if n_with_gaps and marks.any():
-            marks[:, :n_with_gaps] &= ~np.isnan(part[:, :n_with_gaps])
-        for column, name in enumerate(extras, -len(extras)):
-            marks[:, column] |= _IS_IMPOSSIBLE[name](part[:, column])
-        return marks
-
-    return find_marked(values, is_bad)
-
-
-def _refusal(complaint: str, values: np.ndarray, where: Marked, remedy: str) -> ValueError:
-    """The error that says where the marked cells of `values` are."""
-    rows = "1 row" if where.n_rows == 1 else f"{where.n_rows} rows"
-    place = f"row {where.row}" if values.ndim == 1 else f"row {where.row}, column {where.column}"
-    return ValueError(f"{complaint} in {rows}; the first is {place} (from 0). {remedy}")
-
-
-def _reject_bad_cells(values: np.ndarray, name: str) -> None:
-    if where := find_bad_cells(values):
-        raise _refusal(f"{name} has NaN or infinite values", values, where, DROP_OR_FILL)
+def find_bad_cells(name: str, values: np.ndarray, gaps: bool = False) -> Marked | None:
+    """Those of "X", "y" or an extra that it cannot take. With `gaps`, X may hold NaN."""
+    if name in _RULES:
+        is_impossible = _RULES[name].is_impossible
+        return find_marked(values, lambda part: ~np.isfinite(part) | is_impossible(part))
+    return find_marked(values, np.isinf if name == "X" and gaps else lambda v: ~np.isfinite(v))
 
 
 def as_numbers(values: Any, name: str, remedy: str) -> Any:
@@ -107,7 +101,7 @@ def as_numbers(values: Any, name: str, remedy: str) -> Any:
         if not columns.not_numeric(values):
             return values
         frame = columns.as_frame(values)
-        return columns.read_as_frame((Column(),) * frame.shape[1], frame)
+        return columns.read_as_frame((columns.Column(),) * frame.shape[1], frame)
     kind = getattr(getattr(values, "dtype", None), "kind", "f")
     if kind in "mM":
         raise ValueError(f"{name} holds dates or times. Convert them to numbers, such as days.")
@@ -135,9 +129,8 @@ def _reject_masked(values: Any, name: str) -> None:
     """Conversion would drop the mask, and fit whatever fill value lies under it."""
     if not np.ma.isMaskedArray(values) or values.ndim == 0:
         return
-    mask = np.ma.getmaskarray(values)
-    if where := find_marked(mask, np.asarray):
-        raise _refusal(f"{name} has masked values", mask, where, DROP_OR_FILL)
+    if where := find_marked(np.ma.getmaskarray(values), np.asarray):
+        raise ValueError(f"{name} has masked values {where}. {DROP_OR_FILL}")
 
 
 def _check_name_order(estimator: BaseEstimator, X: Any) -> None:
@@ -153,9 +146,10 @@ def _check_name_order(estimator: BaseEstimator, X: Any) -> None:
         )
 
 
-def _dtypes(values: Any) -> Any:
-    """Converting a memory-mapped array would load it, so it keeps its type."""
-    return "numeric" if isinstance(values, np.memmap) else _FLOATS
+def _lenient(values: Any) -> dict[str, Any]:
+    """Options for scikit-learn's checks. Float32 and memory maps are cast a chunk at a time."""
+    dtype = "numeric" if isinstance(values, np.memmap) else (np.float64, np.float32)
+    return {"dtype": dtype, "ensure_all_finite": False, "ensure_min_samples": 0}
 
 
 def _is_ready(estimator: BaseEstimator, X: Any) -> bool:
@@ -166,31 +160,15 @@ def _is_ready(estimator: BaseEstimator, X: Any) -> bool:
     return is_plain and not expects_names and X.shape[1] == fitted.get("n_features_in_")
 
 
-def _check_angle(degrees: np.ndarray, name: str, limit: int, located: bool) -> None:
-    where = find_marked(degrees, lambda part: np.abs(part) > limit)
-    if where is None:
-        return
-    complaint = f"X has a {name} outside -{limit} to {limit} degrees"
-    if located:
-        raise _refusal(complaint, degrees, where, _ORDER)
-    raise ValueError(f"{complaint}. {_ORDER}")
-
-
 def check_angles(X: np.ndarray, *, located: bool = True) -> None:
     """Refuse X (n, d) unless it starts with a longitude and a latitude, in degrees.
 
     `located` says that the rows of X are numbered as in the user's table.
     """
-    _check_angle(X[:, 1], "latitude", 90, located)
-    _check_angle(X[:, 0], "longitude", 720, located)
-
-
-def _check_geographic(estimator: BaseEstimator, X: np.ndarray) -> None:
-    if X.shape[1] < 2:
-        raise ValueError(f"X has 1 feature(s). {_ORDER}")
-    names = list(getattr(estimator, "feature_names_in_", ()))
-    if names and named_north_first(*names[:2]):
-        raise ValueError(f"X starts with the columns {names[:2]}. {_ORDER} Swap them.")
+    for column, name, limit in ((1, "latitude", 90), (0, "longitude", 720)):
+        if where := find_marked(X[:, column], lambda part: abs(part) > limit):  # noqa: B023
+            place = f" {where}" if located else ""
+            raise ValueError(f"X has a {name} outside -{limit} to {limit} degrees{place}. {_ORDER}")
 
 
 def columns_with_gaps(X: np.ndarray) -> np.ndarray:
@@ -215,10 +193,9 @@ def check_cells(X: np.ndarray, *, geographic: bool, gaps: bool) -> None:
     """Refuse X (n, d) if it is empty or has impossible values. NaN is one unless `gaps`."""
     if not len(X):
         raise ValueError(f"X has no rows: 0 sample(s) (shape={X.shape}). Give at least one.")
-    if not gaps:
-        _reject_bad_cells(X, "X")
-    elif where := find_marked(X, np.isinf):
-        raise _refusal("X has infinite values", X, where, "Drop those rows, or mark gaps with NaN.")
+    if where := find_bad_cells("X", X, gaps):
+        remedy = "Drop those rows, or mark gaps with NaN." if gaps else DROP_OR_FILL
+        raise ValueError(f"X has {'' if gaps else 'NaN or '}infinite values {where}. {remedy}")
     if geographic:
         check_angles(X)
 
@@ -234,10 +211,13 @@ def check_inputs(
             _check_name_order(estimator, X)
         _reject_masked(X, "X")
         X = as_numbers(X, "X", _FITTED_TO_NUMBERS)
-        checks = {"dtype": _dtypes(X), "ensure_all_finite": False, "ensure_min_samples": 0}
-        X = validate_data(estimator, X, reset=reset, **checks)
+        X = validate_data(estimator, X, reset=reset, **_lenient(X))
     if geographic:
-        _check_geographic(estimator, X)
+        if X.shape[1] < 2:
+            raise ValueError(f"X has 1 feature(s). {_ORDER}")
+        names = list(getattr(estimator, "feature_names_in_", ()))[:2]
+        if names and named_north_first(*names):
+            raise ValueError(f"X starts with the columns {names}. {_ORDER} Swap them.")
     check_cells(X, geographic=geographic, gaps=gaps)
     return X
 
@@ -261,9 +241,7 @@ def check_target(y: Any, n_rows: int) -> np.ndarray:
     y = on_host(y)
     _reject_masked(y, "y")
     y = as_numbers(y, "y", FOR_TEXT_IN_Y)
-    y = check_array(
-        y, ensure_2d=False, dtype=_dtypes(y), ensure_all_finite=False, ensure_min_samples=0
-    )
+    y = check_array(y, ensure_2d=False, **_lenient(y))
     if y.ndim == 2 and y.shape[1] > 1:
         raise ValueError(
             f"y has shape {y.shape}, but one target is needed here. Pass one of its columns."
@@ -271,7 +249,8 @@ def check_target(y: Any, n_rows: int) -> np.ndarray:
     if y.ndim != 1:
         y = column_or_1d(y, warn=True)
     require_length(y, n_rows)
-    _reject_bad_cells(y, "y")
+    if where := find_bad_cells("y", y):
+        raise ValueError(f"y has NaN or infinite values {where}. {DROP_OR_FILL}")
     return y
 
 
@@ -285,34 +264,14 @@ def _check_extra(name: str, given: Any, n_rows: int) -> np.ndarray | None:
             f"one for each of the {n_rows} rows."
         )
     values = np.broadcast_to(values.reshape(-1), n_rows)
-    where = find_bad_cells(values[:, None], extras=[name])
-    if name == "exposure":
-        if where:
-            raise ValueError(
-                f"exposure must be above 0, but is {where.value:g} in row {where.row} (from 0). "
-                "A row without any exposure says nothing, so drop it."
-            )
-        return values.astype(float)
-    if name == "censored":
-        if where or values.dtype == bool:
-            raise ValueError(
-                "censored must be -1 where the true value is at most y, 0 where it is y, and 1 "
-                "where it is at least y. For a mask of the rows below a limit, pass "
-                "np.where(mask, -1, 0)."
-            )
-        return values.astype(float) if values.any() else None
-    if name == "sample_weight":
-        if where:
-            raise _refusal(
-                "sample_weight is negative or not finite", values, where, "Give weights from 0."
-            )
-        return values.astype(float)
-    if values.dtype == bool:
-        raise ValueError("noise_var has the type bool. Give a variance for each row.")
-    if where:
-        _reject_bad_cells(values, name)
-        raise _refusal("noise_var is negative", values, where, GIVE_VARIANCES)
-    return values
+    rule = _RULES[name]
+    if values.dtype == bool and name in ("noise_var", "censored"):
+        raise ValueError(f"{name} has the type bool. {rule.remedy}")
+    if where := find_bad_cells(name, values):
+        raise ValueError(f"{name} {rule.complaint.format(where)}. {rule.remedy}")
+    if name == "censored" and not values.any():
+        return None
+    return values if name == "noise_var" else values.astype(float)
 
 
 def given_extras(**arguments: Any) -> Extras:

@@ -103,8 +103,13 @@ def count_kinds(cells: pd.Series) -> Counter[str]:
         return Counter(dict.fromkeys(("filled", typed), len(cells)))
     repeats = cells.value_counts(sort=False)
     texts, counts = as_text(repeats.index.to_series()), repeats.to_numpy()
-    patterns = {"filled": "", "number": NUMBER, "amount": AMOUNT, "time": DATE}
-    return Counter({key: int(counts[matching(texts, one)].sum()) for key, one in patterns.items()})
+    is_number = matching(texts, NUMBER)
+    found = Counter(number=int(counts[is_number].sum()), filled=int(counts[is_number].sum()))
+    # A number is no date, and settles that there are numbers, so it need not be matched again.
+    texts, counts = texts.filter(~is_number), counts[~is_number]
+    for key, pattern in {"filled": "", "amount": AMOUNT, "time": DATE}.items():
+        found[key] += int(counts[matching(texts, pattern)].sum())
+    return found
 
 
 def kind_of(counts: Counter[str]) -> Kind:
@@ -296,6 +301,18 @@ def as_frame(X: Any) -> pd.DataFrame:
     if np.ndim(X) != 2:
         raise ValueError("X must have rows and columns. For one input, reshape(-1, 1).")
     return pd.DataFrame(X)
+
+
+def position_of(column: Any, names: Sequence[Any], count: int, argument: str) -> int:
+    """Of one of `count` columns, which the user's `argument` gives by name or position."""
+    if isinstance(column, str) and column in names:
+        return names.index(column)
+    if np.issubdtype(type(column), np.integer) and -count <= column < count:
+        return int(column) % count
+    known = f"one of the names {list(names)}, or " if names else ""
+    raise ValueError(
+        f"{argument}={column!r} is not a column of X. Give {known}a position from 0 to {count - 1}."
+    )
 
 
 def not_numeric(table: Any) -> list[int]:

@@ -10,26 +10,30 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from itertools import accumulate, pairwise
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
 from scalegp._runtime.devices import serial_blas
 from scalegp._runtime.progress import UNRECORDED, Entry, Tick, no_tick
-from scalegp._table.arrays import DROP_OR_FILL, find_bad_cells
+from scalegp._table.arrays import DROP_OR_FILL, check_angles, find_bad_cells
 from scalegp._table.columns import Columns, EachPart, read_as_frame
 from scalegp._table.rows import (
     Add,
     ArrayRows,
     Batch,
     Extras,
+    Part,
     PassSoFar,
     StreamedRows,
     Sums,
     add_sums,
     added,
     reservoir_places,
+    rows_of_part,
+    sample_of_part,
 )
 from scalegp._table.scaling import Summary, join_summaries
 
@@ -38,9 +42,6 @@ PERSIST = "Call persist() on the frame before you take its columns."
 _RESERVOIR_NUMBERS = 2**20
 # How many sums each task of the tree adds.
 _BRANCHES = 8
-
-# The blocks of X, y and any extras that make up one partition, by name.
-Partition = dict[str, Any]
 
 
 def is_dask(candidate: object) -> bool:
@@ -181,45 +182,44 @@ def read_dask(columns: Columns, X: Any) -> Any:
     return frame.map_partitions(partial(read_as_frame, columns), meta=meta)
 
 
-def _checked_rows(
-    partition: Partition, number: int, start: int, places: np.ndarray, gaps: bool, geographic: bool
-) -> tuple[Partition, bool, Sums]:
-    """The rows at `places`, once all have proved valid; whether X has any `gaps`; and a summary.
+def _checked_sample(
+    partition: Part, number: int, start: int, places: np.ndarray, gaps: bool, geographic: bool
+) -> tuple[Part, bool, Sums]:
+    """Its rows at `places`, once all have proved valid; whether X has any `gaps`; and a summary.
 
     The partition begins at row `start`.
     """
-    has_gaps = False
-    checked: dict[str, Any] = {}
-    for name, block in partition.items():
-        if block.dtype.kind in "mM":
-            raise ValueError("X or y holds dates or times. Convert them to numbers, such as days.")
-        values = np.ma.filled(block.astype(float, copy=False), np.nan)
-        gaps = gaps and not np.ma.is_masked(block)  # later passes would not see the mask
-        n_with_gaps = 0
-        if name == "X" and gaps and np.isnan(values).any():
-            has_gaps = True
-            n_with_gaps = values.shape[1]
-        extras = [] if name in ("X", "y") else [name]
-        if bad := find_bad_cells(values, extras=extras, n_with_gaps=n_with_gaps):
-            row = bad.row
+    if any(block.dtype.kind in "mM" for block in partition.values()):
+        raise ValueError("X or y holds dates or times. Convert them to numbers, such as days.")
+    gaps = gaps and not np.ma.is_masked(partition["X"])  # later passes would not see the mask
+    part: Part = {
+        name: np.ma.filled(block.astype(float, copy=False), np.nan)
+        for name, block in partition.items()
+    }
+    for name, values in part.items():
+        if bad := find_bad_cells(name, values, gaps):
             raise ValueError(
-                f"{name} has {bad.value} in partition {number}, row {row} (row {start + row} "
-                f"of the whole, from 0). {DROP_OR_FILL}"
+                f"{name} has {bad.value} in partition {number}, row {bad.row} (row "
+                f"{start + bad.row} of the whole, from 0). {DROP_OR_FILL}"
             )
-        checked[name] = values
-    summary = Summary.of(ArrayRows(**checked), geographic)
-    return {name: values[places] for name, values in checked.items()}, has_gaps, tuple(summary)
+    if geographic:
+        check_angles(part["X"], located=False)
+    summary = tuple(Summary.of(ArrayRows(**part), geographic))
+    return sample_of_part(part, start, places), bool(np.isnan(part["X"]).any()), summary
 
 
-def _with_row_numbers(X: np.ndarray, start: int) -> np.ndarray:
-    return np.column_stack([X, start + np.arange(len(X))])
+def _fetched(partitions: Iterable[Part], ordered: bool) -> Iterator[Part]:
+    import dask
+
+    return (dask.compute(partition, optimize_graph=ordered)[0] for partition in partitions)
 
 
-def _sum_partition(job: bytes, partition: Partition) -> Sums:
+def _sum_partition(job: bytes, partition: Part, first_number: int | None) -> Sums:
     # Each task has its own copy of the function, so that threads share no autograd graph.
     function, transforms, chunk, add = pickle.loads(job)
+    rows = replace(rows_of_part(partition, first_number), transforms=transforms)
     with serial_blas():
-        return ArrayRows(**partition, transforms=transforms).map_add(function, chunk, add=add)
+        return rows.map_add(function, chunk, add=add)
 
 
 @dataclass(frozen=True)
@@ -227,13 +227,11 @@ class DaskRows(StreamedRows):
     """Rows that stay where Dask has them.
 
     Attributes:
-        partitions: The delayed blocks of each partition that has rows.
-        starts: The row at which each of those begins.
+        partitions: The delayed blocks of each partition that has rows, by the row it begins at.
     """
 
     remote = True
-    partitions: list[Partition]
-    starts: list[int]
+    partitions: dict[int, Part]
 
     @classmethod
     def open(
@@ -249,55 +247,29 @@ class DaskRows(StreamedRows):
         count, width = arrays["X"].shape
         ordered = not unordered_steps(arrays["X"])
         # Optimising each array alone would undo the sharing of their reading, and of their order.
-        blocks = {
-            name: array.to_delayed(optimize_graph=False).ravel() for name, array in arrays.items()
-        }
+        blocks = {k: array.to_delayed(optimize_graph=False).ravel() for k, array in arrays.items()}
         places = reservoir_places(count, width, _RESERVOIR_NUMBERS, seed)
-        partitions = []
-        starts = []
-        fetches = []
-        start = 0
-        for number, length in enumerate(arrays["X"].chunks[0]):
-            if length:
-                partition = {name: blocks[name][number] for name in arrays}
-                first, last = np.searchsorted(places, [start, start + length])
-                wanted = places[first:last] - start
-                partitions.append(partition)
-                starts.append(start)
-                check = dask.delayed(_checked_rows)
-                fetches.append(check(partition, number, start, wanted, gaps, geographic))
-            start += length
-        fetched, with_gaps, summaries = zip(*dask.compute(*fetches), strict=True)
-        reservoir: dict[str, Any] = {
-            name: np.concatenate([part[name] for part in fetched]) for name in arrays
-        }
-        sampled = ArrayRows(**reservoir)
-        rows = cls(
-            count, sampled, places, partitions, starts, ordered=ordered, has_gaps=any(with_gaps)
-        )
+        check = dask.delayed(_checked_sample)
+        partitions, checks = {}, []
+        for number, (start, stop) in enumerate(pairwise([0, *accumulate(arrays["X"].chunks[0])])):
+            if stop > start:
+                partitions[start] = {name: blocks[name][number] for name in arrays}
+                own = places[slice(*places.searchsorted([start, stop]))]
+                checks.append(check(partitions[start], number, start, own, gaps, geographic))
+        samples, with_gaps, summaries = zip(*dask.compute(*checks), strict=True)
+        sampled, has_gaps = ArrayRows.joined(samples), any(with_gaps)
+        read = partial(_fetched, list(partitions.values()), ordered)
+        rows = cls(count, sampled, places, read, partitions, ordered=ordered, has_gaps=has_gaps)
         rows.summaries[geographic] = add_sums(summaries, join_summaries)
         return rows
 
-    def numbered(self) -> "DaskRows":
-        from dask import delayed
-
+    def numbered(self) -> Self:
         if not self.ordered:
             raise ValueError(
                 "Categories are coded by each row's place, but a merge, shuffle or sort leaves "
                 f"these rows in no fixed order. {PERSIST}"
             )
-        partitions = [
-            partition | {"X": delayed(_with_row_numbers)(partition["X"], start)}
-            for partition, start in zip(self.partitions, self.starts, strict=True)
-        ]
-        return replace(self, partitions=partitions, sampled=self.sampled.numbered_as(self.places))
-
-    def batches(self, size: int) -> Iterator[Batch]:
-        import dask
-
-        for partition in self.partitions:
-            (arrays,) = dask.compute(partition, optimize_graph=self.ordered)
-            yield from ArrayRows(**arrays, transforms=self.transforms).batches(size)
+        return super().numbered()
 
     def map_add(
         self,
@@ -314,7 +286,10 @@ class DaskRows(StreamedRows):
         if entry.saved:
             return PassSoFar(*entry.saved).total
         job = delayed(cloudpickle.dumps((function, self.transforms, chunk, add)), traverse=False)
-        level = [delayed(_sum_partition)(job, partition) for partition in self.partitions]
+        level = [
+            delayed(_sum_partition)(job, partition, start if self.is_numbered else None)
+            for start, partition in self.partitions.items()
+        ]
         # The tree's shape is fixed, so the sum does not depend on which worker finishes first.
         while len(level) > 1:
             starts = range(0, len(level), _BRANCHES)

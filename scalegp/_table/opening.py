@@ -10,7 +10,7 @@ from sklearn.utils.validation import check_array
 from scalegp._runtime.devices import on_host
 from scalegp._table import arrays, columns
 from scalegp._table.dask_rows import DaskRows, dask_parts, is_dask, read_dask
-from scalegp._table.rows import ArrayRows, Batch, Extras, Rows
+from scalegp._table.rows import ArrayRows, Extras, Rows
 from scalegp._table.scaling import Warp
 from scalegp._table.schema import Encoded, Schema
 from scalegp.sources import Parquet
@@ -88,32 +88,7 @@ def _parquet_columns(source: Parquet, y: Any, extras: Extras, known: Sequence[st
         raise ValueError(
             "Pass a Parquet source alone: it names its own columns for y, noise_var and the like."
         )
-    if not isinstance(source.target, str):
-        raise ValueError("A Parquet source has one target. For several, load it into a DataFrame.")
-    inputs = [source.inputs] if isinstance(source.inputs, str) else source.inputs
-    extras = arrays.given_extras(
-        noise_var=source.noise_var, exposure=source.exposure, censored=source.censored
-    )
-    outputs = [source.target, *extras.values()]
-    named = outputs if inputs is None else [*inputs, *outputs]
-    if len(set(named)) < len(named):
-        raise ValueError(f"The inputs and the target must all be different columns, not {named}.")
-    return ParquetColumns.open(
-        source.path, known if inputs is None else inputs, source.target, extras
-    )
-
-
-def _on_the_globe(batch: Batch) -> Batch:
-    arrays.check_angles(batch.X.numpy(), located=False)
-    return batch
-
-
-def _checked(schema: Schema, streamed: Rows) -> Rows:
-    if not schema.geographic:
-        return streamed
-    checked = streamed.mapped(_on_the_globe)
-    checked.summaries.update(streamed.summaries)
-    return checked
+    return ParquetColumns(source, known)
 
 
 def name_of(column: Any) -> str | None:
@@ -131,12 +106,12 @@ def training_rows(
         found = _parquet_columns(X, y, extras, None)
         schema = Schema.of_titles(owner, found.inputs, geographic)
         schema = _surveyed(schema, found.each_part, found.doubtful, categorical)
-        rows = _checked(schema, found.rows(schema.readers, seed, gaps=True))
+        rows = found.rows(schema.readers, seed, True, geographic)
     elif is_dask(X) and y is not None:
         schema = Schema.of_titles(owner, _dask_titles(X), geographic)
         doubtful = columns.not_numeric(columns.as_frame(X._meta))
         schema = _surveyed(schema, dask_parts(X), doubtful, categorical)
-        rows = _checked(schema, _dask_rows(schema, X, y, extras, seed, gaps=True))
+        rows = _dask_rows(schema, X, y, extras, seed, gaps=True)
     else:
         arrays.require_target(y)
         schema, cells = training_cells(owner, X, geographic=geographic, categorical=categorical)
@@ -148,9 +123,9 @@ def _cell_rows(schema: Schema, X: Any, y: Any, extras: Extras) -> Rows:
     if isinstance(X, Parquet):
         found = _parquet_columns(X, y, extras, schema.names)
         schema.check_titles(found.inputs)
-        return _checked(schema, found.rows(schema.readers, 0, schema.takes_gaps))
+        return found.rows(schema.readers, 0, schema.takes_gaps, schema.geographic)
     if is_dask(X) and y is not None:
-        return _checked(schema, _dask_rows(schema, X, y, extras, 0, schema.takes_gaps))
+        return _dask_rows(schema, X, y, extras, 0, schema.takes_gaps)
     arrays.require_target(y)
     return _array_rows(schema.cells(X), X, y, extras)
 
@@ -263,10 +238,7 @@ class OutputTable:
         Y = check_array(y, dtype=np.float64, ensure_all_finite=False, input_name="y")
         arrays.require_length(Y, len(X))
         if where := arrays.find_marked(Y, np.isinf):
-            raise ValueError(
-                f"y is infinite in row {where.row}, column {where.column} (from 0). Put NaN where "
-                "an output was not measured."
-            )
+            raise ValueError(f"y is infinite {where}. Put NaN where an output was not measured.")
         is_named = titles and all(isinstance(title, str) for title in titles)
         if len(set(titles)) < len(titles):
             raise ValueError(f"The columns of y must have different names, not {titles}.")

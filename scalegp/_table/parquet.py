@@ -6,11 +6,10 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product, takewhile
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import unquote
 
 import numpy as np
@@ -20,9 +19,10 @@ import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 
 from scalegp._runtime.files import PathLike
-from scalegp._table.arrays import DROP_OR_FILL, find_bad_cells
+from scalegp._table.arrays import DROP_OR_FILL, check_angles, find_bad_cells, given_extras
 from scalegp._table.columns import Column, Columns, as_series, from_arrow, without_views
-from scalegp._table.rows import ArrayRows, Batch, Extras, StreamedRows, reservoir_places
+from scalegp._table.rows import ArrayRows, Part, StreamedRows, reservoir_places, sample_of_part
+from scalegp.sources import Parquet
 
 PARQUET_ENDINGS = (".parquet", ".pq", ".parq")
 _CODEC_ENDING = re.compile(r"\.(gz|gzip|snappy|zst|zstd|br|brotli|lz4)$")
@@ -118,37 +118,6 @@ def _explained(file: Path) -> Iterator[None]:
         ) from error
 
 
-def _footer(file: Path) -> tuple[int, dict[str, pa.DataType], dict[str, range | None]]:
-    """The number of rows, the stored columns' types, and the levels of any pandas index.
-
-    An index of evenly spaced numbers is not stored, but described as a range.
-    """
-    with _explained(file), pq.ParquetFile(file) as reader:
-        schema, metadata = reader.schema_arrow, reader.metadata
-    if len(set(schema.names)) < len(schema):
-        raise ValueError(f"{file} has several columns of one name: {schema.names}. Rename them.")
-    types = {field.name: without_views(field.type) for field in schema}
-    notes = schema.pandas_metadata or {}
-    # Categories of numbers are read back as plain numbers, so only the writer's notes tell.
-    categories = {c["name"] for c in notes.get("columns", []) if c["pandas_type"] == "categorical"}
-    if encoded := (metadata.metadata or {}).get(b"ARROW:schema"):
-        written = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(encoded)))
-        categories |= {field.name for field in written if pa.types.is_dictionary(field.type)}
-    for name in categories.intersection(types):
-        types[name] = pa.dictionary(pa.int32(), getattr(types[name], "value_type", types[name]))
-    index: dict[str, range | None] = {}
-    for level in notes.get("index_columns", []):
-        if isinstance(level, str):
-            index[level] = None
-            continue
-        name, values = level["name"], range(level["start"], level["stop"], level["step"])
-        # The parts of a partitioned frame all carry the range of the whole frame.
-        if isinstance(name, str) and name not in types and len(values) == metadata.num_rows:
-            index[name], types[name] = values, pa.int64()
-    named = {name: kind for name, kind in types.items() if not _UNNAMED_INDEX.fullmatch(name)}
-    return metadata.num_rows, named, index
-
-
 def _partition_keys(files: Sequence[Path]) -> dict[str, pa.Array]:
     """Each file's value of each key, as in `year=2020`. Text such as `007` stays text."""
     folders = [name for file in files for name in file.parent.parts if "=" in name]
@@ -176,16 +145,48 @@ def _common_type(kinds: Sequence[pa.DataType]) -> pa.DataType:
     return pa.large_string()
 
 
-class Part(NamedTuple):
-    """One file. It lacks the `implied` columns: each partition key's value, and any range."""
+class _File:
+    """What one file's footer says, beside the partition `keys` of its folders.
 
-    file: Path
-    n_rows: int
-    types: dict[str, pa.DataType]
-    implied: dict[str, pa.Scalar | range]
+    Attributes:
+        types: Of its columns, stored or implied.
+        index: The levels of any pandas index.
+        implied: The columns that it does not store: each key's value, and any index of evenly
+            spaced numbers, which pandas describes as a range.
+    """
+
+    def __init__(self, path: Path, keys: dict[str, pa.Scalar]) -> None:
+        with _explained(path), pq.ParquetFile(path) as reader:
+            schema, metadata = reader.schema_arrow, reader.metadata
+        if len(set(schema.names)) < len(schema):
+            raise ValueError(f"{path} has two columns of one name: {schema.names}. Rename them.")
+        self.path, self.n_rows = path, metadata.num_rows
+        stored = [field for field in schema if not _UNNAMED_INDEX.fullmatch(field.name)]
+        self.types = types = {field.name: without_views(field.type) for field in stored}
+
+        # Categories of numbers are read back as plain numbers, so only the writer's notes tell.
+        notes: Any = {"columns": [], "index_columns": []} | (schema.pandas_metadata or {})
+        categories = {c["name"] for c in notes["columns"] if c["pandas_type"] == "categorical"}
+        if encoded := (metadata.metadata or {}).get(b"ARROW:schema"):
+            written = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(encoded)))
+            categories |= {field.name for field in written if pa.types.is_dictionary(field.type)}
+        for name in categories.intersection(types):
+            types[name] = pa.dictionary(pa.int32(), getattr(types[name], "value_type", types[name]))
+
+        self.index = {level for level in notes["index_columns"] if isinstance(level, str)}
+        self.implied: dict[str, pa.Scalar | range] = {}
+        for level in (level for level in notes["index_columns"] if isinstance(level, dict)):
+            name, values = level["name"], range(level["start"], level["stop"], level["step"])
+            # The files of a partitioned frame all carry the range of the whole frame.
+            if isinstance(name, str) and name not in types and len(values) == self.n_rows:
+                self.index.add(name)
+                self.implied[name], types[name] = values, pa.int64()
+        self.keys = [name for name in keys if name not in types]
+        for name in self.keys:
+            self.implied[name], types[name] = keys[name], keys[name].type
 
     def column(self, batch: pa.RecordBatch, start: int, name: str, kind: pa.DataType) -> pa.Array:
-        """For a batch that begins at row `start`. One that the part does not have is null."""
+        """For a batch that begins at row `start`. One that the file does not have is null."""
         implied = self.implied.get(name, pa.scalar(None))
         if name in batch.schema.names:
             cells = batch[name].cast(without_views(batch[name].type))
@@ -201,8 +202,8 @@ class ParquetTable:
     """A file, a folder or the matches of a pattern, of which only the footers have been read.
 
     Attributes:
-        parts: The files that have rows. Their columns and types may differ.
-        types: For each column of any part, a type that holds its values in every part.
+        files: Those that have rows. Their columns and types may differ.
+        types: For each column of any file, a type that holds its values in every file.
         index: The columns that are a pandas index: they label the rows.
         keys: The partition keys.
         outer_keys: Those in the path that was given, such as `year` in `data/year=2020`. They are
@@ -210,42 +211,34 @@ class ParquetTable:
     """
 
     def __init__(self, path: PathLike) -> None:
-        files = _find_files(path)
-        keys = _partition_keys(files)
-        parts = []
-        self.index: set[str] = set()
-        self.keys: set[str] = set()
-        for number, file in enumerate(files):
-            n_rows, types, index = _footer(file)
-            own_keys = {name: values[number] for name, values in keys.items() if name not in types}
-            types |= {name: value.type for name, value in own_keys.items()}
-            ranges = {name: values for name, values in index.items() if values}
-            parts.append(Part(file, n_rows, types, ranges | own_keys))
-            self.index.update(index)
-            self.keys.update(own_keys)
+        paths = _find_files(path)
+        keys = _partition_keys(paths)
+        files = [_File(one, {key: keys[key][i] for key in keys}) for i, one in enumerate(paths)]
+        self.index = {name for file in files for name in file.index}
+        self.keys = {name for file in files for name in file.keys}
         self.outer_keys = self.keys & set(_partition_keys([_fixed_part(path).absolute() / "part"]))
-        # An empty part's types are often arbitrary.
-        self.parts = [part for part in parts if part.n_rows]
+        # An empty file's types are often arbitrary.
+        self.files = [file for file in files if file.n_rows]
         kinds: dict[str, list[pa.DataType]] = {}
-        for part in self.parts or parts:
-            for name, kind in part.types.items():
+        for file in self.files or files:
+            for name, kind in file.types.items():
                 kinds.setdefault(name, []).append(kind)
         self.types = {name: _common_type(found) for name, found in kinds.items()}
 
     def batches(self, names: Sequence[str]) -> Iterator[tuple[Path, int, pa.RecordBatch]]:
         """These columns, each time with the file and the row of it at which they begin."""
         size = max(_READ_NUMBERS // len(names), 1024)
-        for part in self.parts:
-            stored = [name for name in names if name in part.types and name not in part.implied]
+        for file in self.files:
+            stored = [name for name in names if name in file.types and name not in file.implied]
             start = 0
             # Unlike a dataset's scanner, this reader neither reads ahead nor holds a row group.
             with (
-                _explained(part.file),
-                pq.ParquetFile(part.file, buffer_size=2**18, pre_buffer=False) as reader,
+                _explained(file.path),
+                pq.ParquetFile(file.path, buffer_size=2**18, pre_buffer=False) as reader,
             ):
                 for batch in reader.iter_batches(size, columns=stored, use_threads=False):
-                    columns = [part.column(batch, start, name, self.types[name]) for name in names]
-                    yield part.file, start, pa.record_batch(columns, list(names))
+                    columns = [file.column(batch, start, name, self.types[name]) for name in names]
+                    yield file.path, start, pa.record_batch(columns, list(names))
                     start += len(batch)
 
 
@@ -263,106 +256,81 @@ def _as_floats(column: Column, cells: pa.Array, name: str, start: int) -> np.nda
     return values
 
 
-@dataclass(frozen=True)
 class ParquetColumns:
-    """The columns of a table that are in use. `outputs` are the target and any extras."""
+    """The columns of a source that are in use. A fitted model has `known` inputs.
 
-    table: ParquetTable
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
-    # The names that `Batch` has for the outputs after the target.
-    extras: tuple[str, ...]
+    Attributes:
+        inputs: By default, all the columns but the outputs and the index.
+        outputs: The columns of y and any extras, by the names that `Batch` has for them.
+    """
 
-    @classmethod
-    def open(
-        cls, path: PathLike, inputs: Sequence[str] | None, target: str, extras: Extras
-    ) -> "ParquetColumns":
-        """By default, the inputs are all the columns but the outputs and the index."""
-        outputs = [target, *extras.values()]
-        table = ParquetTable(path)
-        if not table.parts:
-            raise ValueError(f"{path} has no rows.")
+    def __init__(self, source: Parquet, known: Sequence[str] | None = None) -> None:
+        if not isinstance(source.target, str):
+            raise ValueError("A Parquet source has one target. For several, load a DataFrame.")
+        extras = {name: getattr(source, name) for name in ("noise_var", "exposure", "censored")}
+        self.outputs = {"y": source.target, **given_extras(**extras)}
+        inputs = [source.inputs] if isinstance(source.inputs, str) else source.inputs
+        named = [*(() if inputs is None else inputs), *self.outputs.values()]
+        if len(set(named)) < len(named):
+            raise ValueError(f"The inputs and the target must be different columns, not {named}.")
+
+        self._table = table = ParquetTable(source.path)
+        if not table.files:
+            raise ValueError(f"{source.path} has no rows.")
         if inputs is None:
-            left_out = {*outputs, *table.index, *table.outer_keys}
-            inputs = [name for name in table.types if name not in left_out]
-        if not inputs:
-            raise ValueError(f"{path} has no input columns. To use an index, name it in inputs=.")
-        for part in table.parts:
-            if absent := [name for name in (*inputs, *outputs) if name not in part.types]:
+            left_out = {*named, *table.index, *table.outer_keys}
+            inputs = known or [name for name in table.types if name not in left_out]
+        self.inputs = list(inputs)
+        if not self.inputs:
+            raise ValueError(f"{source.path} has no inputs. To use an index, name it in inputs=.")
+        for file in table.files:
+            if absent := [name for name in (*inputs, *named) if name not in file.types]:
                 raise ValueError(
-                    f"{part.file} has no column {absent[0]!r}. Its columns are {list(part.types)}. "
+                    f"{file.path} has no column {absent[0]!r}. Its columns are {list(file.types)}. "
                     "Name those to use in target= and inputs=."
                 )
-        return cls(table, tuple(inputs), tuple(outputs), tuple(extras))
 
     @property
     def doubtful(self) -> list[int]:
         """The positions of the inputs whose type is not that of a number."""
-        types = [self.table.types[name] for name in self.inputs]
+        types = [self._table.types[name] for name in self.inputs]
         return [place for place, kind in enumerate(types) if not _is_numeric(kind)]
 
     def each_part(self, function: Callable[[pd.DataFrame], Any], positions: list[int]) -> Any:
-        """As `tables.EachPart`."""
+        """As `columns.EachPart`."""
         names = [self.inputs[position] for position in positions]
-        return (function(from_arrow(batch)) for _, _, batch in self.table.batches(names))
+        return (function(from_arrow(batch)) for _, _, batch in self._table.batches(names))
 
-    def rows(self, columns: Columns, seed: int, gaps: bool) -> "ParquetRows":
+    def rows(self, columns: Columns, seed: int, gaps: bool, geographic: bool) -> StreamedRows:
         """Check every row, and draw the reservoir. `gaps` allows NaN in the inputs."""
-        n_rows = sum(part.n_rows for part in self.table.parts)
+        n_rows = sum(file.n_rows for file in self._table.files)
         places = reservoir_places(n_rows, len(self.inputs), _RESERVOIR_NUMBERS, seed)
         read = partial(self._read, columns, gaps)
-        reservoir = np.empty((len(places), len(self.inputs + self.outputs)))
-        has_gaps = False
-        start = 0
-        for numbers in read():
-            first, last = np.searchsorted(places, [start, start + len(numbers)])
-            reservoir[first:last] = numbers[places[first:last] - start]
-            has_gaps = has_gaps or bool(np.isnan(numbers).any())
-            start += len(numbers)
-        return ParquetRows(n_rows, self.as_rows(reservoir), places, self, read, has_gaps=has_gaps)
+        samples, start, has_gaps = [], 0, False
+        for part in read():
+            if geographic:
+                check_angles(part["X"], located=False)
+            samples.append(sample_of_part(part, start, places))
+            has_gaps = has_gaps or bool(np.isnan(part["X"]).any())
+            start += len(part["y"])
+        return StreamedRows(n_rows, ArrayRows.joined(samples), places, read, has_gaps=has_gaps)
 
-    def as_rows(self, numbers: np.ndarray) -> ArrayRows:
-        n_inputs = len(self.inputs)
-        extras = dict(zip(self.extras, numbers[:, n_inputs + 1 :].T, strict=True))
-        return ArrayRows(numbers[:, :n_inputs], numbers[:, n_inputs], **extras)
-
-    def _read(self, columns: Columns, gaps: bool) -> Iterator[np.ndarray]:
-        """Every row, in order, as checked float64 arrays of the inputs and then the outputs."""
-        names = self.inputs + self.outputs
+    def _read(self, columns: Columns, gaps: bool) -> Iterator[Part]:
+        """Every row, in order, as checked floats."""
+        names = [*self.inputs, *self.outputs.values()]
         readers = columns + (Column(),) * len(self.outputs)
-        n_with_gaps = len(self.inputs) if gaps else 0
-        for file, start, batch in self.table.batches(names):
+        for file, start, batch in self._table.batches(names):
             each = zip(readers, batch.columns, names, strict=True)
             try:
-                numbers = np.array([_as_floats(*column, start) for column in each]).T
+                floats = [_as_floats(*column, start) for column in each]
             except ValueError as error:
                 raise ValueError(f"{file}: {error}") from None
-            if bad := find_bad_cells(numbers, extras=self.extras, n_with_gaps=n_with_gaps):
-                raise ValueError(
-                    f"{file}: the column {names[bad.column]!r} has {bad.value} in row "
-                    f"{start + bad.row} (from 0). {DROP_OR_FILL}"
-                )
-            yield numbers
-
-
-@dataclass(frozen=True)
-class ParquetRows(StreamedRows):
-    """`read` starts a pass over the numbers of the `source`."""
-
-    source: ParquetColumns
-    read: Callable[[], Iterator[np.ndarray]]
-    is_numbered: bool = False
-
-    def batches(self, size: int) -> Iterator[Batch]:
-        if self.reservoir.count == self.count:
-            yield from replace(self.reservoir, transforms=self.transforms).batches(size)
-            return
-        start = 0
-        for rows in map(self.source.as_rows, self.read()):
-            if self.is_numbered:
-                rows = rows.numbered_as(start + np.arange(rows.count))
-            yield from map(self.transformed, rows.batches(size))
-            start += rows.count
-
-    def numbered(self) -> "ParquetRows":
-        return replace(self, sampled=self.reservoir.numbered_as(self.places), is_numbered=True)
+            X, outputs = np.array(floats[: len(columns)]).T, floats[len(columns) :]
+            part = {"X": X, **dict(zip(self.outputs, outputs, strict=True))}
+            for key, values in part.items():
+                if bad := find_bad_cells(key, values, gaps):
+                    raise ValueError(
+                        f"{file}: the column {self.outputs.get(key, names[bad.column])!r} has "
+                        f"{bad.value} in row {start + bad.row} (from 0). {DROP_OR_FILL}"
+                    )
+            yield part

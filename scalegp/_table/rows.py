@@ -1,7 +1,7 @@
 """The one interface through which training rows are read, and samples of them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -20,6 +20,8 @@ Sums = tuple[Tensor, ...]
 Add = Callable[[Sums, Sums], Sums]
 # The optional fields of a batch, and the value of each in a row that lacks it.
 _IF_ABSENT = {"noise_share": 1.0, "censored": 0.0, "exposure": 1.0}
+# The arrays of some consecutive rows: X, y and any extras, by name.
+Part = dict[str, Any]
 # The user's `noise_var`, `exposure` and `censored`, by name. Those that were not given are absent.
 Extras = Mapping[str, Any]
 _SMALLEST_RESERVOIR = 10_000  # rows
@@ -221,6 +223,11 @@ class ArrayRows(Rows):
         return rows.mapped(lambda part: part.to(device))
 
     @classmethod
+    def joined(cls, parts: Sequence[Part]) -> "ArrayRows":
+        arrays: Part = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        return cls(**arrays)
+
+    @classmethod
     def like(cls, rows: Rows) -> "ArrayRows":
         """Rows in memory with their inputs as transformed, and their other numbers as read."""
         width = rows.sample(1, seed=0).X.shape[1]
@@ -263,11 +270,18 @@ class ArrayRows(Rows):
 
 @dataclass(frozen=True)
 class StreamedRows(Rows):
-    """`n_rows` that are not in memory. The reservoir is `sampled` at these `places` among them."""
+    """`n_rows` that are not in memory.
+
+    Attributes:
+        sampled, places: The reservoir, and where its rows stand among them.
+        read: Starts a pass over their parts.
+    """
 
     n_rows: int
     sampled: ArrayRows
     places: np.ndarray
+    read: Callable[[], Iterator[Part]]
+    is_numbered: bool = field(default=False, kw_only=True)
 
     @property
     def count(self) -> int:
@@ -276,6 +290,31 @@ class StreamedRows(Rows):
     @property
     def reservoir(self) -> ArrayRows:
         return self.sampled
+
+    def batches(self, size: int) -> Iterator[Batch]:
+        if self.sampled.count == self.count:
+            yield from map(self.transformed, self.sampled.batches(size))
+            return
+        start = 0
+        for part in self.read():
+            rows = rows_of_part(part, start if self.is_numbered else None)
+            yield from map(self.transformed, rows.batches(size))
+            start += rows.count
+
+    def numbered(self) -> Self:
+        return replace(self, sampled=self.sampled.numbered_as(self.places), is_numbered=True)
+
+
+def rows_of_part(part: Part, first_number: int | None) -> ArrayRows:
+    """They are numbered from `first_number`, if there is one."""
+    rows = ArrayRows(**part)
+    return rows if first_number is None else rows.numbered_as(first_number + np.arange(rows.count))
+
+
+def sample_of_part(part: Part, start: int, places: np.ndarray) -> Part:
+    """Its rows among the sorted `places` of the whole, in which it begins at row `start`."""
+    first, last = np.searchsorted(places, [start, start + len(part["y"])])
+    return {name: values[places[first:last] - start] for name, values in part.items()}
 
 
 def reservoir_places(count: int, width: int, most_numbers: int, seed: int) -> np.ndarray:

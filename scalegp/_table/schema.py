@@ -12,8 +12,8 @@ import torch
 from sklearn.base import BaseEstimator
 from torch import Tensor
 
-from scalegp._table import arrays
-from scalegp._table.columns import Column, Columns, Kind, are_times, as_frame, read_frame
+from scalegp._table import arrays, columns
+from scalegp._table.columns import Column, Columns, Kind, as_frame, position_of
 from scalegp._table.dates import in_words
 from scalegp._table.encoding import Encoding, Feature
 from scalegp._table.fill_values import refuse_codes
@@ -83,32 +83,23 @@ class Schema:
     @classmethod
     def restore(cls, state: dict[str, Any]) -> "Schema":
         """From `dataclasses.asdict`."""
-        columns, encoding = state["columns"], state["encoding"]
+        saved, encoding = state["columns"], state["encoding"]
         return replace(
             cls(**state),
-            columns=columns and tuple(map(Column.restore, columns)),
+            columns=saved and tuple(map(Column.restore, saved)),
             encoding=encoding and Encoding.restore(encoding),
         )
 
     def position(self, column: Any, argument: str) -> int:
         """Of an input that the user's `argument` gives by name or position."""
-        names = self.names or ()
-        if isinstance(column, str) and column in names:
-            return names.index(column)
-        if np.issubdtype(type(column), np.integer) and -self.n_columns <= column < self.n_columns:
-            return int(column) % self.n_columns
-        known = f"one of the names {list(names)}, or " if names else ""
-        raise ValueError(
-            f"{argument}={column!r} is not a column of X. Give {known}a position from 0 to "
-            f"{self.n_columns - 1}."
-        )
+        return position_of(column, self.names or (), self.n_columns, argument)
 
     def of_kind(self, *kinds: Kind) -> list[int]:
         """The positions of such inputs."""
         return [place for place in range(self.n_columns) if self.column(place).kind in kinds]
 
     def column(self, place: int) -> Column:
-        return _NUMBER if self.columns is None else self.columns[place]
+        return self.columns[place] if self.columns else _NUMBER
 
     @property
     def readers(self) -> Columns:
@@ -181,9 +172,9 @@ class Schema:
         closed = Column("category", labels, is_closed=True)
         seen = set(closed.read(pd.Series(column.levels, name=self.label(place))).tolist())
         more = tuple(label for number, label in enumerate(labels) if number not in seen)
-        columns = list(self.readers)
-        columns[place] = replace(closed, levels=column.levels + more)
-        return replace(self, columns=tuple(columns))
+        readers = list(self.readers)
+        readers[place] = replace(closed, levels=column.levels + more)
+        return replace(self, columns=tuple(readers))
 
     @property
     def place_columns(self) -> list[int]:
@@ -224,10 +215,10 @@ class Schema:
             return self._check_numbers(X)
         arrays.require_in_memory(X)
         frame = as_frame(X)
-        if are_times(X) and self.n_columns == 1:
+        if columns.are_times(X) and self.n_columns == 1:
             frame.columns = pd.Index(self.names or [0])
         self.check_titles(frame.columns)
-        cells = read_frame(self.columns, frame)
+        cells = columns.read_frame(self.columns, frame)
         arrays.check_cells(cells, geographic=self.geographic, gaps=True)
         return cells
 

@@ -26,14 +26,14 @@ def folder(tmp_path, monkeypatch):
 
 
 def numbers_in(path, inputs=None):
-    found = ParquetColumns.open(path, inputs, "t", {})
-    return found.rows((Column(),) * len(found.inputs), 0, gaps=False)
+    found = ParquetColumns(Parquet(path, "t", inputs))
+    return found.inputs, found.rows((Column(),) * len(found.inputs), 0, False, False)
 
 
 def assert_reads(path, expected, inputs=None):
-    rows = numbers_in(path, inputs)
+    names, rows = numbers_in(path, inputs)
     expected_inputs = expected.drop(columns="t")
-    assert list(rows.source.inputs) == list(expected_inputs)
+    assert names == list(expected_inputs)
     np.testing.assert_array_equal(rows.reservoir.X, expected_inputs.astype(object).astype(float))
     np.testing.assert_array_equal(rows.reservoir.y, expected["t"])
 
