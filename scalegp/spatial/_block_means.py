@@ -10,6 +10,8 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -23,7 +25,7 @@ from scalegp._model.fitted import FittedModel
 from scalegp._outputs.model import SeveralOutputs
 from scalegp._runtime.memory import require_matrix, spans
 from scalegp._runtime.progress import Progress
-from scalegp._table.schema import Encoded
+from scalegp._table.schema import Encoded, Schema
 from scalegp.likelihoods._predictive import Predictive
 from scalegp.spatial._cells import Bounds, Column, Lattice, checked_steps
 from scalegp.spatial._inputs import MapInputs, Places
@@ -88,54 +90,47 @@ def _listed(regions: Any) -> tuple[pd.Index, list[Any]]:
     return index.rename("region"), shapes
 
 
-class Regions:
-    """The arguments are those of `block_means`. `index` names the regions."""
+def _of_rows(schema: Schema, points: Any) -> Region:
+    """For points that have every input."""
+    names = schema.names
+    if names and isinstance(points, pd.DataFrame) and set(names) <= set(points):
+        points = points[list(names)]
+    elif names and np.ndim(points) == 2 and np.shape(points)[1] == len(names):
+        points = pd.DataFrame(points).set_axis(names, axis=1)
+    X = schema.inputs(points)
+    return Region(X, np.full(len(X), 1 / len(X)), np.nan)
 
-    def __init__(
-        self, gp: Any, regions: Any, resolution: Any, at: Any, crs: Any, n_rows: int
-    ) -> None:
-        self._schema = gp._record().schema
-        self._resolution = resolution
-        self._n_rows = n_rows
-        is_raster = not are_polygons(regions) and (is_path(regions) or hasattr(regions, "coords"))
-        self._fewest = _POINTS_A_CELL if is_raster else _POINTS_A_POLYGON
-        if not is_raster:
-            self.index, self._shapes = _listed(regions)
-            # Points that have every input need no map.
-            if not at and not any(isinstance(shape, Polygon) for shape in self._shapes):
-                self._inputs = None
-                return
 
-        self._inputs = inputs = MapInputs.of(gp, at, crs)
-        values = inputs.values.values()
-        if inputs.series or any(np.ndim(one) and not hasattr(one, "coords") for one in values):
-            raise ValueError("For block means, each value in at= must be one value or a raster.")
-        if is_raster:
-            self.index, self._shapes = _cells_of(regions, inputs)
-        self._of_data = self._lattice(inputs.extent, np.maximum(inputs.extent.sides, 1e-9) / 100)
-        (self._covariates,) = inputs.covariates(self._of_data)
-        if polygons := [shape for shape in self._shapes if isinstance(shape, Polygon)]:
-            moved = iter(placed(polygons, self._of_data, "regions", clip=False))
-            self._shapes = [next(moved) if isinstance(s, Polygon) else s for s in self._shapes]
+@dataclass(frozen=True)
+class _OnMap:
+    """Gives points to regions on a map, for a model of `n_rows`. `fewest` is for a polygon."""
+
+    inputs: MapInputs
+    resolution: Any
+    n_rows: int
+    fewest: int
 
     def _lattice(self, edges: Bounds, steps: np.ndarray) -> Lattice:
-        assert self._inputs is not None
-        labels, wkt = self._inputs.labels, self._inputs.wkt
-        return Lattice.within(edges, steps, labels, wkt, self._schema.geographic)
+        inputs = self.inputs
+        return Lattice.within(edges, steps, inputs.labels, inputs.wkt, inputs.schema.geographic)
+
+    @cached_property
+    def _of_data(self) -> Lattice:
+        return self._lattice(self.inputs.extent, np.maximum(self.inputs.extent.sides, 1e-9) / 100)
 
     def _default_steps(self, polygon: Polygon) -> np.ndarray:
         """They divide its bounds evenly."""
         sides = polygon.bounds.sides
-        rows_inside = self._n_rows * min(polygon.area() / self._of_data.bounds.sides.prod(), 1)
-        n_inside = max(_POINTS_PER_ROW * rows_inside, self._fewest)
+        rows_inside = self.n_rows * min(polygon.area() / self._of_data.bounds.sides.prod(), 1)
+        n_inside = max(_POINTS_PER_ROW * rows_inside, self.fewest)
         n_cells = min(n_inside * sides.prod() / polygon.area(), _MOST_POINTS)
         return sides / np.maximum(np.floor(sides * np.sqrt(n_cells / sides.prod()) + 1e-6), 1)
 
     def _points_within(self, polygon: Polygon) -> Places:
         edges = polygon.bounds
         steps = self._default_steps(polygon)
-        if self._resolution is not None:
-            given = checked_steps(self._resolution, Bounds(0, 0, np.inf, np.inf))
+        if self.resolution is not None:
+            given = checked_steps(self.resolution, Bounds(0, 0, np.inf, np.inf))
             steps = np.minimum(given, edges.sides)
         height, width = np.ceil(edges.sides / steps)[::-1].astype(int).tolist()
         remedy = "The resolution is the spacing of its points, so give a larger one."
@@ -148,37 +143,31 @@ class Regions:
         return Places(lattice.x.centres[columns], lattice.y.centres[rows])
 
     def _given_points(self, points: Any) -> Places:
-        assert self._inputs is not None
-        labels = list(self._inputs.labels)
+        labels = list(self.inputs.labels)
         if isinstance(points, pd.DataFrame) and set(labels) <= set(points):
             points = points[labels]
-        elif self._inputs.columns[0] > self._inputs.columns[1]:
+        elif self.inputs.columns[0] > self.inputs.columns[1]:
             points = np.asarray(points)[..., ::-1]
         points = np.asarray(points, float)
         if points.ndim != 2 or points.shape[1] != 2 or not np.isfinite(points).all():
             raise ValueError(f"A region's points must be finite, with the two columns {labels}.")
         return Places(points[:, 0], points[:, 1])
 
-    def _of_rows(self, points: Any) -> Region:
-        names = self._schema.names
-        if names and isinstance(points, pd.DataFrame) and set(names) <= set(points):
-            points = points[list(names)]
-        elif names and np.ndim(points) == 2 and np.shape(points)[1] == len(names):
-            points = pd.DataFrame(points).set_axis(names, axis=1)
-        X = self._schema.inputs(points)
-        return Region(X, np.full(len(X), 1 / len(X)), np.nan)
-
-    def __iter__(self) -> Iterator[Region | None]:
+    def regions(self, index: pd.Index, shapes: list[Any]) -> Iterator[Region | None]:
         """None stands for a region in which no point has every covariate."""
-        if self._inputs is None:
-            yield from map(self._of_rows, self._shapes)
-            return
+        inputs, values = self.inputs, self.inputs.values.values()
+        if inputs.series or any(np.ndim(one) and not hasattr(one, "coords") for one in values):
+            raise ValueError("For block means, each value in at= must be one value or a raster.")
+        (covariates,) = inputs.covariates(self._of_data)
+        if polygons := [shape for shape in shapes if isinstance(shape, Polygon)]:
+            moved = iter(placed(polygons, self._of_data, "regions", clip=False))
+            shapes = [next(moved) if isinstance(one, Polygon) else one for one in shapes]
         incomplete = []
-        for name, shape in zip(self.index, self._shapes, strict=True):
+        for name, shape in zip(index, shapes, strict=True):
             is_polygon = isinstance(shape, Polygon)
             places = self._points_within(shape) if is_polygon else self._given_points(shape)
-            is_complete, X = self._inputs.features(self._covariates, places, self._inputs.wkt)
-            on_globe = is_polygon and self._schema.geographic
+            is_complete, X = inputs.features(covariates, places, inputs.wkt)
+            on_globe = is_polygon and inputs.schema.geographic
             weights = np.cos(np.radians(places.north)) if on_globe else np.ones(len(is_complete))
             share = weights[is_complete].sum() / weights.sum()
             if not is_complete.all():
@@ -278,9 +267,20 @@ def block_means(
     n_rows = model.count if isinstance(model, FittedModel) else int(model.counts.max())
     n_kept = n_rows if gp.backend_._keeps_rows else 0
     n_outputs = len(outputs) or 1
-    found = Regions(gp, regions, resolution, at, crs, n_rows)
+    found: Iterator[Region | None]
+    if not are_polygons(regions) and (is_path(regions) or hasattr(regions, "coords")):
+        inputs = MapInputs.of(gp, at, crs)
+        index, shapes = _cells_of(regions, inputs)
+        found = _OnMap(inputs, resolution, n_rows, _POINTS_A_CELL).regions(index, shapes)
+    else:
+        index, shapes = _listed(regions)
+        if at or any(isinstance(shape, Polygon) for shape in shapes):
+            on_map = _OnMap(MapInputs.of(gp, at, crs), resolution, n_rows, _POINTS_A_POLYGON)
+            found = on_map.regions(index, shapes)
+        else:
+            found = (_of_rows(model.schema, points) for points in shapes)
 
-    table = np.full((len(found.index), n_outputs, 3), np.nan)
+    table = np.full((len(index), n_outputs, 3), np.nan)
     with Progress(gp.verbose).stage("Averaging", len(table), "region") as tick:
         for results, region in zip(table, found, strict=True):
             if region is not None:
@@ -290,9 +290,7 @@ def block_means(
                 results[:, 1] = np.sqrt(_variances(model, region, n_kept).clip(0))
                 results[:, 2] = region.area
             tick(1)
-    frame = pd.DataFrame(
-        table.reshape(-1, 3), found.index.repeat(n_outputs), ["mean", "std", "area"]
-    )
+    frame = pd.DataFrame(table.reshape(-1, 3), index.repeat(n_outputs), ["mean", "std", "area"])
     if outputs:
         frame = frame.assign(output=outputs * len(table)).set_index("output", append=True)
     return frame

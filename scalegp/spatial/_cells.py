@@ -7,16 +7,18 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator
 
-from scalegp._estimator.regressor import GPRegressor
 from scalegp._numerics.parameters import as_tensor
 from scalegp._runtime.arguments import needing
-from scalegp._runtime.devices import on_host
 from scalegp._table.arrays import check_inputs
+from scalegp._table.columns import as_frame, position_of
+from scalegp._table.dask_rows import is_dask
 from scalegp._table.scaling import LONGITUDES, embed, named_north_first
 
 if TYPE_CHECKING:
@@ -43,47 +45,33 @@ def runs_north(name: object) -> bool:
     return named_north_first(str(name), "x")
 
 
-def column_index(column: Column, names: Sequence[str], count: int) -> int:
-    """The position of a column given by name or position."""
-    if column in names:
-        return list(names).index(str(column))
-    if isinstance(column, int | np.integer) and 0 <= column < count:
-        return int(column)
-    known = f"the names {list(names)} or " if len(names) else ""
-    raise ValueError(f"There is no column {column!r}. Use {known}positions 0 to {count - 1}.")
+def geo(package: str) -> Any:
+    """One of the `geo` extra, which is imported only when it is used."""
+    with needing("geo"):
+        return import_module(package)
 
 
-def column_names(X: Any, columns: Sequence[Column] | None) -> list[str]:
-    """The names of `columns` of X, the first two by default. An array has none."""
-    names = list(getattr(X, "columns", ()))
-    if columns is None or not names:
-        return [str(name) for name in names[:2]]
-    return [str(names[column_index(column, names, len(names))]) for column in columns]
+def positions(
+    X: Any, columns: Sequence[Column] | None, geographic: bool = False
+) -> tuple[np.ndarray, list[str]]:
+    """Coordinates (n, k) from `columns` of X, the first two by default; and any names of theirs.
 
-
-def positions(X: Any, columns: Sequence[Column] | None, geographic: bool) -> np.ndarray:
-    """Coordinates (n, k) from `columns` of X, the first two by default. On the globe, in km."""
-    is_table = hasattr(X, "columns")
-    if not is_table:
-        X = np.asarray(on_host(X))
-    if X.ndim != 2:
-        raise ValueError(f"X must have one row per point, but has shape {X.shape}.")
-    n_columns = X.shape[1]
-    names = list(X.columns) if is_table else []
-    if columns is None:
-        columns = range(min(n_columns, 2))
-    indices = [column_index(column, names, n_columns) for column in columns]
-    chosen = X[[names[index] for index in indices]] if is_table else X[:, indices]
-    checked = check_inputs(GPRegressor(), chosen, reset=True, geographic=geographic)
-    return embed(as_tensor(checked), geographic).numpy()
+    On the globe they are in km.
+    """
+    frame = as_frame(X.compute() if is_dask(X) else X)
+    count = frame.shape[1]
+    columns = range(min(count, 2)) if columns is None else columns
+    chosen = frame.iloc[:, [position_of(one, list(frame), count, "columns") for one in columns]]
+    checked = check_inputs(BaseEstimator(), chosen, reset=True, geographic=geographic)
+    names = [name for name in chosen if isinstance(name, str)]
+    return embed(as_tensor(checked), geographic).numpy(), names
 
 
 def checked_wkt(crs: Any, geographic: bool) -> str | None:
     """The system that the user names, or else EPSG:4326 for a geographic model."""
     if crs is None and not geographic:
         return None
-    with needing("geo"):
-        import rasterio
+    rasterio = geo("rasterio")
     try:
         with rasterio.Env():
             system = rasterio.CRS.from_user_input("EPSG:4326" if crs is None else crs)
@@ -100,19 +88,16 @@ def checked_wkt(crs: Any, geographic: bool) -> str | None:
 @lru_cache(maxsize=16)
 def in_degrees(wkt: str | None) -> bool:
     """Whether the coordinates are longitude and latitude."""
-    with needing("geo"):
-        import rasterio
-    return wkt is not None and rasterio.CRS.from_wkt(wkt).is_geographic
+    return wkt is not None and geo("rasterio").CRS.from_wkt(wkt).is_geographic
 
 
 @lru_cache(maxsize=16)
 def _transformer(source: str, target: str) -> Any:
     """None if the two are one system."""
-    with needing("geo"):
-        from pyproj import CRS, Transformer
-    if CRS(source).equals(target, ignore_axis_order=True):
+    pyproj = geo("pyproj")
+    if pyproj.CRS(source).equals(target, ignore_axis_order=True):
         return None
-    return Transformer.from_crs(source, target, always_xy=True)
+    return pyproj.Transformer.from_crs(source, target, always_xy=True)
 
 
 def transformed(
@@ -150,11 +135,9 @@ def unwrapped(longitudes: np.ndarray) -> np.ndarray:
 
 def _grid_mapping(grid: "Dataset | DataArray", what: str) -> dict[str, Any] | None:
     """The attributes of the variable that describes the system (CF conventions, section 5.6)."""
-    import xarray
-
     layer: Any = grid
     variables: Any = grid.coords
-    if isinstance(grid, xarray.Dataset):
+    if isinstance(grid, geo("xarray").Dataset):
         layer = next((one for one in grid.data_vars.values() if one.ndim > 1), grid)
         variables = grid.variables
     name = (layer.encoding | layer.attrs).get("grid_mapping", "").partition(":")[0]
@@ -172,8 +155,7 @@ def _grid_mapping(grid: "Dataset | DataArray", what: str) -> dict[str, Any] | No
 
 def wkt_of(grid: "Dataset | DataArray", what: str) -> str | None:
     """The system that a grid or raster is labelled with, if any."""
-    with needing("geo"):
-        import pyproj
+    pyproj = geo("pyproj")
     mapping = _grid_mapping(grid, what)
     if mapping is None:
         crs = grid.attrs.get("crs")
@@ -331,10 +313,8 @@ class Lattice:
     @property
     def affine(self) -> Any:
         """From a column and a row, counted from the north-west corner, to x and y."""
-        import rasterio
-
         edges = self.bounds
-        return rasterio.Affine(self.x.step, 0, edges.west, 0, -self.y.step, edges.north)
+        return geo("rasterio").Affine(self.x.step, 0, edges.west, 0, -self.y.step, edges.north)
 
     @property
     def is_periodic(self) -> bool:

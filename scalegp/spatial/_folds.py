@@ -89,7 +89,7 @@ class BlockedKFold(BaseCrossValidator):
         """Yields the training and test rows of each fold."""
         if check_count("n_splits", self.n_splits) < 2:
             raise ValueError("n_splits must be at least 2.")
-        points = positions(X, self.columns, self.geographic)
+        points, _ = positions(X, self.columns, self.geographic)
         blocks = self._blocks(points)
         block_rows = np.bincount(blocks)
         if len(block_rows) < self.n_splits:

@@ -16,19 +16,10 @@ import pandas as pd
 from scalegp._estimator.base import GPModel
 from scalegp._model.fitted import FittedModel
 from scalegp._outputs.model import SeveralOutputs
-from scalegp._runtime.arguments import needing
-from scalegp._table import columns as table_columns
+from scalegp._table.columns import Column as Reader
 from scalegp._table.scaling import named_north_first
 from scalegp._table.schema import Encoded, Schema
-from scalegp.spatial._cells import (
-    Bounds,
-    Column,
-    Labels,
-    Lattice,
-    checked_wkt,
-    column_index,
-    transformed,
-)
+from scalegp.spatial._cells import Bounds, Column, Labels, Lattice, checked_wkt, geo, transformed
 from scalegp.spatial._layers import label_of
 from scalegp.spatial._polygons import are_polygons, cells_within, placed, read_polygons
 from scalegp.spatial._rasters import BAND_NAME, Choice, Raster, is_path, open_raster
@@ -49,7 +40,7 @@ class Places(NamedTuple):
 Covariate = Callable[[Places], np.ndarray]
 
 
-def _as_inputs(value: Any, column: table_columns.Column, what: str) -> np.ndarray:
+def _as_inputs(value: Any, column: Reader, what: str) -> np.ndarray:
     """Numbers, labels or times, as the model reads them, with NaN in place of what is masked."""
     if column.kind != "number":
         given = np.ma.asarray(value)
@@ -70,7 +61,7 @@ def _finite(values: np.ndarray, what: str) -> np.ndarray:
     return values
 
 
-def _check_levels(values: np.ndarray, column: table_columns.Column, what: str) -> None:
+def _check_levels(values: np.ndarray, column: Reader, what: str) -> None:
     """A raster's codes must be the table's labels."""
     is_new = _as_inputs(values, column, what) < 0
     if not is_new.any():
@@ -86,7 +77,7 @@ def _check_levels(values: np.ndarray, column: table_columns.Column, what: str) -
     warnings.warn(f"{what} has new levels, whose cells get a wider std: {new}.", stacklevel=2)
 
 
-def _is_file(value: Any, column: table_columns.Column) -> bool:
+def _is_file(value: Any, column: Reader) -> bool:
     """Text may also be a label, a date or a number."""
     if not isinstance(value, str):
         return is_path(value)
@@ -94,7 +85,7 @@ def _is_file(value: Any, column: table_columns.Column) -> bool:
     return value not in column.levels and (has_ending or Path(value).is_file())
 
 
-def _of_value(value: Any, column: table_columns.Column, what: str) -> Covariate:
+def _of_value(value: Any, column: Reader, what: str) -> Covariate:
     number = _as_inputs(value, column, what)
     if not np.isfinite(number):
         raise ValueError(f"{what} is {value}. Give a finite number.")
@@ -103,7 +94,7 @@ def _of_value(value: Any, column: table_columns.Column, what: str) -> Covariate:
     return lambda places: number
 
 
-def _of_raster(raster: Raster, column: table_columns.Column, lattice: Lattice) -> Covariate:
+def _of_raster(raster: Raster, column: Reader, lattice: Lattice) -> Covariate:
     what = raster.what
     if column.kind == "category":
         _check_levels(raster.distinct_values(), column, what)
@@ -217,18 +208,14 @@ class MapInputs:
 
     @classmethod
     def of(cls, gp: Any, at: Mapping[Column, Any] | None, crs: Any) -> "MapInputs":
-        with needing("geo"):
-            import xarray  # noqa: F401  (fails now, not after the predictions)
+        geo("xarray")  # fails now, not after the predictions
         if not isinstance(gp, GPModel):
             raise TypeError(
                 f"A map needs a fitted GPRegressor or GPClassifier, not a {type(gp).__name__}."
             )
         model = gp._record()
         schema = model.schema
-        names = schema.names or ()
-        values = {
-            column_index(key, names, schema.n_columns): one for key, one in (at or {}).items()
-        }
+        values = {schema.position(key, "at"): one for key, one in (at or {}).items()}
         columns = _map_columns(schema, values)
         extent = Bounds.around(*model.extent.map_ranges(schema.geographic)[columns])
         wkt = checked_wkt(crs, schema.geographic)

@@ -12,18 +12,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from scalegp._runtime.arguments import needing
+from scalegp._table.columns import as_frame, is_table
 from scalegp._table.scaling import LATITUDES, LONGITUDES
 from scalegp._validation.report import Report
-from scalegp.spatial._cells import (
-    Axis,
-    Column,
-    Lattice,
-    column_names,
-    positions,
-    runs_east,
-    runs_north,
-)
+from scalegp.spatial._cells import Axis, Column, Lattice, geo, positions, runs_east, runs_north
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -69,9 +61,7 @@ class Layer:
 @lru_cache(maxsize=16)
 def _cf_attributes(wkt: str) -> dict[str, dict[str, Any]]:
     """Of the grid mapping and the two coordinates (CF conventions 1.8, section 5.6)."""
-    with needing("geo"):
-        from pyproj import CRS
-    system = CRS.from_wkt(wkt)
+    system = geo("pyproj").CRS.from_wkt(wkt)
     # CF's name for the text, and GDAL's.
     mapping = system.to_cf() | {"crs_wkt": wkt, "spatial_ref": wkt}
     horizontal = system.to_2d()
@@ -112,9 +102,7 @@ def describe_system(grid: "Dataset", wkt: str | None) -> None:
 
 def as_dataset(lattice: Lattice, layers: list[tuple[Layer, np.ndarray]], at: str = "") -> "Dataset":
     """Of arrays (..., rows, columns). `at` is a text about the inputs that were held."""
-    import xarray
-
-    grid = xarray.Dataset()
+    grid = geo("xarray").Dataset()
     for layer, values in layers:
         attributes = {"long_name": layer.title} | ({"at": at} if at else {})
         grid[layer.name] = ((*layer.dimensions, "y", "x"), values, attributes)
@@ -165,20 +153,17 @@ def flat_layers(grid: "Dataset") -> dict[str, "DataArray"]:
     return layers
 
 
-def _coordinate_columns(names: list[Any], frame: "Frame") -> list[Any] | None:
-    """Which of a table's columns are the map's x and y; None if their names do not say."""
-    labels = [frame.x_label, frame.y_label]
-    if set(labels) <= set(names):
+def _coordinate_columns(X: Any, labels: Sequence[str] = (), on_globe: bool = False) -> Any:
+    """Which of a table's columns are x and y, on a map with these `labels`; None if unclear."""
+    names = list(as_frame(X)) if is_table(X) else []
+    if labels and set(labels) <= set(names):
         return labels
-    eastward = [name for name in names if runs_east(name)]
-    northward = [name for name in names if runs_north(name)]
-    if frame.on_globe and len(eastward) + len(northward) > 2:
+    eastward, northward = list(filter(runs_east, names)), list(filter(runs_north, names))
+    if on_globe and len(eastward) + len(northward) > 2:
         # The table has projected coordinates too, or a target called y.
         eastward = [name for name in eastward if name.casefold() in LONGITUDES]
         northward = [name for name in northward if name.casefold() in LATITUDES]
-    if len(eastward) == 1 and len(northward) == 1:
-        return [eastward[0], northward[0]]
-    return None
+    return eastward + northward if len(eastward) == len(northward) == 1 else None
 
 
 def _wrapped(points: np.ndarray, frame: "Frame") -> np.ndarray:
@@ -197,8 +182,8 @@ def _any_on_map(points: np.ndarray, frame: "Frame") -> bool:
 
 def _place(points: Any, frame: "Frame") -> np.ndarray:
     """The user's points as (n, 2), in the map's x and y."""
-    columns = _coordinate_columns(list(getattr(points, "columns", ())), frame)
-    placed = positions(points, columns, geographic=False)
+    columns = _coordinate_columns(points, [frame.x_label, frame.y_label], frame.on_globe)
+    placed, _ = positions(points, columns)
     if not _any_on_map(placed, frame) and _any_on_map(placed[:, ::-1], frame):
         warnings.warn(
             "No point lies on the map, but some would with their coordinates swapped. Give "
@@ -277,15 +262,13 @@ def plot_residuals(
         raise TypeError("report must be a regressor's Report. Of several outputs, pass one's.")
     if report.residuals is None:
         raise ValueError("This report has no residuals. Evaluate on rows that are in memory.")
-    unnamed = Frame(0, 1, 0, 1, "", "", on_globe=False)
-    columns = columns or _coordinate_columns(list(getattr(X, "columns", ())), unnamed)
-    points = positions(X, columns, geographic=False)
+    points, names = positions(X, columns or _coordinate_columns(X))
     if points.shape != (len(report.residuals), 2):
         raise ValueError(
             f"The report has {len(report.residuals):,} rows, so X must have as many, with two "
             f"coordinates, not the shape {points.shape}."
         )
-    x_label, y_label = column_names(X, columns) or ("x", "y")
+    x_label, y_label = names or ("x", "y")
     (west, south), (east, north) = points.min(0), points.max(0)
     frame = Frame(west, east, south, north, x_label, y_label, y_label.casefold() in LATITUDES)
     return plot_signed_points(points, report.residuals, frame, "Observed minus predicted", ax)

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from scalegp._runtime.arguments import needing
 from scalegp._table.scaling import EARTH_RADIUS_KM
 from scalegp.spatial._cells import (
     Bounds,
     Lattice,
     checked_wkt,
+    geo,
     in_degrees,
     on_systems,
     transformed,
@@ -27,17 +27,11 @@ _GEOJSON_ENDINGS = (".geojson", ".json")
 _LONGEST_PIECE = 1 / 200
 
 
-def _shapely() -> Any:
-    with needing("geo"):
-        import shapely
-    return shapely
-
-
 def _valid(shape: Any) -> Any:
     """Clipping needs rings that do not cross or touch themselves."""
     if shape.is_valid:
         return shape
-    return _shapely().make_valid(shape, method="structure", keep_collapsed=False)
+    return geo("shapely").make_valid(shape, method="structure", keep_collapsed=False)
 
 
 @dataclass(frozen=True)
@@ -49,7 +43,7 @@ class Polygon:
 
     @classmethod
     def of_box(cls, box: Bounds, wkt: str | None) -> "Polygon":
-        return cls(_shapely().box(*box), wkt)
+        return cls(geo("shapely").box(*box), wkt)
 
     @property
     def bounds(self) -> Bounds:
@@ -58,7 +52,7 @@ class Polygon:
     def _mapped(self, function: Any) -> Any:
         """The shape under a function of x and y, which may bend its edges."""
         pieces = self.shape.segmentize(_LONGEST_PIECE * self.bounds.sides.max())
-        return _valid(_shapely().transform(pieces, function, interleaved=False))
+        return _valid(geo("shapely").transform(pieces, function, interleaved=False))
 
     def in_system(self, wkt: str | None) -> "Polygon":
         def moved(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -75,7 +69,7 @@ class Polygon:
 
     def within(self, box: Bounds, periodic: bool) -> list["Polygon"]:
         """Its parts in the box. If x is a longitude, they are moved to the box's turn."""
-        shapely = _shapely()
+        shapely = geo("shapely")
         parts = []
         for turn in (0, -360, 360) if periodic else (0,):
             edges = np.add(box, [turn, 0, turn, 0])
@@ -104,7 +98,7 @@ def _polygon(geometry: Mapping[str, Any] | None, wkt: str | None) -> Polygon:
     kind = geometry and geometry["type"]
     if kind not in ("Polygon", "MultiPolygon"):
         raise ValueError(f"it has a geometry of the type {kind}")
-    shapely = _shapely()
+    shapely = geo("shapely")
     shape = _valid(shapely.force_2d(shapely.geometry.shape(geometry)))
     if not shape.area > 0:
         raise ValueError("one of its polygons has no area")
@@ -118,7 +112,7 @@ def _name(feature: Mapping[str, Any]) -> Any:
 
 def read_polygons(given: Any, what: str) -> list[tuple[Any, Polygon]]:
     """Each feature, with its name or id if it has one."""
-    malformed = (AttributeError, LookupError, TypeError, ValueError, _shapely().errors.ShapelyError)
+    bad_shape = geo("shapely").errors.ShapelyError
     try:
         if is_path(given):
             what = f"{what} ({given})"
@@ -134,7 +128,7 @@ def read_polygons(given: Any, what: str) -> list[tuple[Any, Polygon]]:
         ]
         if not found:
             raise ValueError("it has no features")
-    except malformed as error:
+    except (AttributeError, LookupError, TypeError, ValueError, bad_shape) as error:
         raise ValueError(f"{what} must be GeoJSON of polygons, but is not: {error}.") from error
     return found
 

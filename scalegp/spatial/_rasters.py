@@ -14,13 +14,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from scalegp._runtime.arguments import needing
 from scalegp._runtime.files import PathLike
 from scalegp.spatial._cells import (
     Axis,
     Bounds,
     Labels,
     Lattice,
+    geo,
     on_systems,
     runs_east,
     runs_north,
@@ -161,8 +161,7 @@ def is_path(value: Any) -> bool:
 
 @contextmanager
 def _opened(path: PathLike, what: str) -> Iterator[Any]:
-    with needing("geo"):
-        import rasterio
+    rasterio = geo("rasterio")
     if not Path(path).exists():
         raise FileNotFoundError(f"{what}: there is no such file.")
     try:
@@ -176,8 +175,7 @@ def _opened(path: PathLike, what: str) -> Iterator[Any]:
 
 def _bands(file: Any) -> "DataArray":
     """The numbers of the bands of data, labelled by their names and by any NetCDF dimensions."""
-    import xarray
-
+    xarray = geo("xarray")
     numbers = [band for band in file.indexes if file.colorinterp[band - 1].name != "alpha"]
     labels = xarray.Dataset()
     labels.coords[BAND_NAME] = ("band", [file.descriptions[band - 1] or "" for band in numbers])
@@ -197,8 +195,7 @@ def _bands(file: Any) -> "DataArray":
 
 def _of_file(path: PathLike, what: str, choose: Choice) -> Raster:
     # rioxarray cannot open NetCDF of four dimensions, nor one band that was copied from NetCDF.
-    import xarray
-
+    xarray = geo("xarray")
     with _opened(path, what) as file:
         if not file.count:
             raise ValueError(
@@ -347,8 +344,7 @@ def _of_array(array: "DataArray", wkt: str | None, what: str) -> Raster:
 
 def _as_array(value: Any, own: Labels) -> "DataArray | None":
     """`value` as a DataArray, if it is one or a pivot table."""
-    with needing("geo"):
-        import xarray
+    xarray = geo("xarray")
     if not isinstance(value, pd.DataFrame):
         return value if isinstance(value, xarray.DataArray) and value.ndim > 0 else None
     names = [value.index.name, value.columns.name]
@@ -361,8 +357,7 @@ def open_template(value: Any, own: Labels, what: str, *, to_fill: bool = False) 
 
     A raster `to_fill` must be one layer, and a dimension that has no coordinate counts from 0.
     """
-    with needing("geo"):
-        import xarray
+    xarray = geo("xarray")
     if is_path(value):
         return _of_file(value, f"{what} ({value})", lambda bands: bands if to_fill else bands[0])
     layer = value

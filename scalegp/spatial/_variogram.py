@@ -27,7 +27,7 @@ from scalegp._table import arrays
 from scalegp._table.opening import OutputTable, are_several, transformed_outputs
 from scalegp._table.scaling import named_north_first
 from scalegp.likelihoods._quadrature import normal_rule
-from scalegp.spatial._cells import Column, column_names, positions
+from scalegp.spatial._cells import Column, positions
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -240,11 +240,10 @@ def variogram(
     fitted = _model_of(model)
     if geographic is None:
         geographic = fitted is not None and fitted.schema.geographic
-    points = positions(X, columns, geographic)
+    points, names = positions(X, columns, geographic)
     if direction is not None:
         if geographic or points.shape[1] != 2:
             raise ValueError("direction needs two planar coordinates. Project them first.")
-        names = column_names(X, columns)
         points = points[:, ::-1] if names and named_north_first(*names) else points
     if max_distance is None:
         diagonal = float(np.linalg.norm(np.ptp(points, axis=0)))

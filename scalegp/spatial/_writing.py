@@ -13,9 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from scalegp._runtime.arguments import needing
 from scalegp._runtime.files import PathLike, check_writable, is_stream, replacing
-from scalegp.spatial._cells import Lattice, wkt_of
+from scalegp.spatial._cells import Lattice, geo, wkt_of
 from scalegp.spatial._layers import describe_system, flat_layers, lattice_of, plot_map
 from scalegp.spatial._rasters import is_path
 
@@ -31,9 +30,7 @@ _SIDECAR_ENDINGS = (".aux.xml", ".ovr", ".ovr.aux.xml", ".msk", ".msk.ovr", ".ms
 
 @contextmanager
 def _inspecting(path: PathLike) -> Iterator[Any]:
-    with needing("geo"):
-        import rasterio
-    with warnings.catch_warnings(action="ignore"), rasterio.open(path) as file:
+    with warnings.catch_warnings(action="ignore"), geo("rasterio").open(path) as file:
         yield file
 
 
@@ -96,8 +93,7 @@ def _write_geotiff(
     lattice: Lattice, names: list[str], strips: Iterable[np.ndarray], path: Path
 ) -> None:
     """`strips` are runs of whole rows of the bands, from the north."""
-    with needing("geo"):
-        import rasterio
+    rasterio = geo("rasterio")
     height, width = lattice.shape
     profile = {
         "driver": "GTiff",

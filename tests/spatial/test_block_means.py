@@ -66,12 +66,15 @@ def test_vecchias_intervals_cover_simulated_truths(rng):
     offsets = np.reshape(np.meshgrid(*[np.arange(0.02, 0.2, 0.04)] * 2), (2, -1)).T
     blocks = corners[:, None] + offsets
     root = np.linalg.cholesky(KERNEL(np.vstack([sites, *blocks])))
-    is_covered = []
+    is_covered, found = [], None
     for field in (root @ rng.standard_normal((len(root), 40))).T:
         gp = held(KERNEL, 0.04, Vecchia(n_predict_neighbors=30), "constant")
         gp.fit(sites, field[:500] + 0.2 * rng.standard_normal(500))
-        found = spatial.block_means(gp, blocks)
-        errors = found["mean"] - field[500:].reshape(25, -1).mean(1)
+        means = gp.predict(np.vstack(blocks)).reshape(25, -1).mean(1)
+        if found is None:  # the stds are the same for every field
+            found = spatial.block_means(gp, blocks)
+            assert_agree(found["mean"], means, 1e-9)
+        errors = means - field[500:].reshape(25, -1).mean(1)
         is_covered.append(np.abs(errors) < 1.96 * found["std"])
     assert 0.93 <= np.mean(is_covered) <= 0.97
 

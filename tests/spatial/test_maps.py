@@ -1,9 +1,6 @@
 """Templates, masks and files going in; layers, cubes and large maps coming out."""
 
 import json
-import signal
-import subprocess
-import sys
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -18,7 +15,7 @@ from scipy.spatial.distance import pdist
 from scalegp import GPClassifier, GPRegressor, spatial
 from scalegp.kernels import Matern
 from scalegp.spatial import _maps
-from tests.helpers import assert_agree, held, wave, wavy
+from tests.helpers import assert_agree, wave, wavy
 from tests.spatial.files import box, collection, read_bands, write_raster
 
 UNIT, TARGET = wavy(80, d=3)
@@ -264,20 +261,18 @@ def test_what_cannot_be_mapped_is_named(gp, settings, message, tmp_path):
         on_template(gp, **settings)
 
 
-def test_a_killed_map_leaves_nothing(tmp_path):
-    held(Matern(1.5, 0.3), 0.01).fit(UNIT[:, :2], TARGET).save("model.sgp")
-    code = """
-import scalegp
-gp = scalegp.load("model.sgp").set_params(verbose=True)
-scalegp.spatial.predict_grid(gp, resolution=1e-4, out="large.tif")
-"""
-    with subprocess.Popen([sys.executable, "-c", code], stderr=subprocess.PIPE) as process:
-        shown = b""
-        while b"k/" not in shown:  # the bar counts thousands of cells
-            shown += process.stderr.read1()
-            assert process.poll() is None, shown
-        process.send_signal(signal.SIGKILL)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["dist.tif", "model.sgp"]
+def test_a_map_has_no_file_that_a_kill_would_leave_while_it_is_predicted(gp, tmp_path, monkeypatch):
+    listings, predict = [], GPRegressor.predict_distribution
+
+    def watched(*arguments, **options):
+        listings.append([path.name for path in tmp_path.iterdir()])
+        return predict(*arguments, **options)
+
+    monkeypatch.setattr(GPRegressor, "predict_distribution", watched)
+    monkeypatch.setattr(_maps, "_NUMBERS_A_WINDOW", 80)
+    on_template(gp, out="large.tif")
+    assert len(listings) > 1
+    assert all(names == ["dist.tif"] for names in listings)
 
 
 @pytest.mark.parametrize("source", ["file", "north first", "x first", "no coordinates"])

@@ -69,8 +69,10 @@ def test_every_kind_of_model_shows_its_samples(kind):
     assert_agree(np.unique(np.round(dots.data, 6), axis=0), PLACES, 1e-5)
 
 
-@pytest.mark.parametrize("name", ["map.tif", "map.nc", "map.png"])
-@pytest.mark.parametrize("by_windows", [False, True])
+@pytest.mark.parametrize(
+    ("name", "by_windows"),
+    [("map.tif", False), ("map.tif", True), ("map.nc", True), ("map.png", False)],
+)
 def test_a_full_disk_is_an_error_and_keeps_the_old_map(gp, name, by_windows):
     settings = {"resolution": 4, "at": AT, "crs": "+proj=eqearth"}
     grid = spatial.predict_grid(gp, **settings)

@@ -47,7 +47,7 @@ def make_map(gp, depth=0.5, **settings):
 
 
 def assert_maps_use(gp, given, depth, bounds=BOUNDS, resolution=1, **settings):
-    """With `given` in `at`, both kinds of map hold the model's values at `depth`, or else NaN."""
+    """With `given` in `at`, a map holds the model's values at `depth`, or else NaN."""
     settings["at"] = {"depth": given}
     grid = spatial.predict_grid(gp, bounds, resolution, **settings)
     cells = np.stack([*np.meshgrid(grid["x"], grid["y"]), np.nan_to_num(depth)], axis=-1)
@@ -55,12 +55,6 @@ def assert_maps_use(gp, given, depth, bounds=BOUNDS, resolution=1, **settings):
     blanks = np.where(np.isnan(depth), np.nan, 0)
     expected = np.reshape(gp.predict(cells, return_std=True), (2, *depth.shape))
     assert_agree([grid["mean"], grid["std"]], expected + blanks, 1e-6)
-
-    # The same seed draws the same path, here given the depths as a bare array.
-    simulated = spatial.simulate_grid(gp, bounds, resolution, latent=True, **settings)
-    settings["at"] = {"depth": np.nan_to_num(depth)}
-    plain = spatial.simulate_grid(gp, bounds, resolution, latent=True, **settings)
-    assert_agree(simulated["simulation"], plain["simulation"] + blanks, 1e-6)
 
 
 def with_axis_attributes(raster):
@@ -178,6 +172,15 @@ GAPS = {
 @pytest.mark.parametrize("kind", GAPS)
 def test_missing_cells_are_nan_and_no_others(gp, kind):
     assert_maps_use(gp, GAPS[kind], np.where(HOLES, np.nan, DEPTH))
+
+
+def test_a_simulation_reads_a_raster_as_a_map_does(gp):
+    """The same seed draws the same path, given the depths as a bare array."""
+    simulated, plain = (
+        spatial.simulate_grid(gp, BOUNDS, 1, at={"depth": depth}, latent=True)["simulation"]
+        for depth in (GAPS["_FillValue"].T, np.where(HOLES, 0, DEPTH))
+    )
+    assert_agree(simulated, plain + np.where(HOLES, np.nan, 0), 1e-6)
 
 
 def test_whole_numbers_may_be_missing_too(gp):

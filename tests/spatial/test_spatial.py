@@ -1,6 +1,7 @@
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 import rasterio
 import xarray
@@ -78,6 +79,12 @@ def test_a_bearing_follows_the_names_of_the_columns(columns):
     assert_agree(found.semivariance, expected.semivariance, 1e-12)
 
 
+@pytest.mark.parametrize("table", [pd.DataFrame(SAMPLES.to_numpy()), pl.from_pandas(SAMPLES)])
+def test_coordinates_are_read_from_any_table(table):
+    expected = spatial.variogram(SAMPLES.to_numpy(), y).semivariance
+    assert_agree(spatial.variogram(table, y).semivariance, expected, 1e-12)
+
+
 def test_blocked_folds_keep_blocks_whole_and_a_buffer_clear():
     folds = spatial.BlockedKFold(3, block_size=500, buffer=150)
     blocks = ((SAMPLES - SAMPLES.min()) // 500).to_numpy() @ [100, 1]
@@ -134,7 +141,7 @@ def test_a_grid_holds_other_inputs_and_crosses_the_date_line(rng):
         ({"resolution": 1e5}, "larger than the whole map"),
         ({"resolution": -1}, "above 0"),
         ({"crs": "Mars"}, "not a coordinate system"),
-        ({"at": {"depth": 1}}, "no column 'depth'"),
+        ({"at": {"depth": 1}}, "at='depth' is not a column"),
     ],
 )
 def test_bad_grids_are_named(gp, settings, message):
