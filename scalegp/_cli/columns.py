@@ -1,11 +1,11 @@
-"""Which of a table's columns are the inputs and the targets, in the form that a model takes."""
+"""The options that name a model's inputs and targets, and those columns as the model takes them."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from scalegp._cli.outputs import write_parquet
-from scalegp._cli.table import Table, Use, folded, is_text, note
+from scalegp._cli.table import Table, Use, is_text, note
 from scalegp._estimator.classifier import GPClassifier
 from scalegp._estimator.loading import load
 from scalegp._estimator.regressor import GPRegressor
@@ -50,25 +50,31 @@ def schema_of(gp: Model) -> Schema:
     return gp._record().schema
 
 
-def inputs_of(gp: Model) -> list[str]:
-    """Empty if the model was fitted to an array."""
-    return list(schema_of(gp).names or ())
-
-
 def targets_of(gp: Model) -> list[str]:
     """Empty if y had no names."""
     names = gp._output_names() or [schema_of(gp).target_name]
     return [name for name in names if isinstance(name, str)]
 
 
-def split_names(text: str) -> list[str]:
+def split_names(text: str | None) -> list[str]:
     """The names in an option such as `--inputs x,y`."""
-    return [name.strip() for name in text.split(",") if name.strip()]
+    return [name.strip() for name in (text or "").split(",") if name.strip()]
+
+
+def numbers_in(option: str, text: str | None) -> list[float] | None:
+    try:
+        return None if text is None else [float(part) for part in text.split(",")]
+    except ValueError:
+        raise ValueError(f"{option} takes numbers, with commas between, not {text!r}.") from None
+
+
+def one_or_all(values: list[Any] | None) -> Any:
+    return values[0] if values and len(values) == 1 else values
 
 
 def targets(table: Table, option: str) -> list[str]:
     """The names in `--target`. One column's own name may hold a comma."""
-    return [option] if folded([option]) <= folded(table.header) else split_names(option) or [option]
+    return [option] if table.has(option) else split_names(option) or [option]
 
 
 def in_own_spelling(names: list[str], own: list[str]) -> list[str]:
@@ -79,7 +85,7 @@ def in_own_spelling(names: list[str], own: list[str]) -> list[str]:
 
 def inputs_for(gp: Model, option: str | None) -> list[str]:
     """The names of the columns that stand for a fitted model's inputs, given `--inputs`."""
-    own = inputs_of(gp)
+    own = list(schema_of(gp).names or ())
     given = own if option is None else split_names(option)
     if len(given) != gp.n_features_in_:
         raise ValueError(
@@ -90,6 +96,39 @@ def inputs_for(gp: Model, option: str | None) -> list[str]:
     return own if are_own else given
 
 
+def _held_input(setting: str, schema: Schema) -> tuple[int, Any]:
+    """The input's position and its value, in a setting such as `depth=3` or `depth=depth.tif`."""
+    malformed = f"--at takes COLUMN=NUMBER or COLUMN=FILE, not {setting!r}."
+    names = schema.names or ()
+    # Both a name and a file's path may hold an equals sign.
+    starts = [own for own in names if setting.casefold().startswith(f"{own.casefold()}=")]
+    cut = max(map(len, starts), default=setting.find("="))
+    name, text = setting[:cut].strip(), setting[cut + 1 :].strip()
+    if cut < 1 or not text:
+        raise ValueError(malformed)
+    (key,) = in_own_spelling([name], list(names))
+    place = schema.position(int(key) if key.isdigit() and key not in names else key, "--at")
+    column = schema.column(place)
+    if text in column.levels:
+        return place, text
+    if Path(text).suffix[1:2].isalpha():
+        return place, Path(text)
+    if column.kind != "number":
+        return place, one_or_all(split_names(text))
+    values = numbers_in("--at", text) or []
+    if not np.isfinite(values).all():
+        raise ValueError(malformed)
+    return place, one_or_all(values)
+
+
+def held_inputs(gp: Model, at: list[str] | None) -> dict[Any, Any]:
+    """The values of `--at`, by the inputs' positions."""
+    held = dict(_held_input(setting, schema_of(gp)) for setting in at or [])
+    if len(held) < len(at or []):
+        raise ValueError("--at names an input twice. For a map of each value, give COLUMN=A,B.")
+    return held
+
+
 def _holds_numbers(cells: pa.Array) -> bool:
     counts = count_kinds(as_series(cells.drop_null()).astype(object))
     return counts["filled"] > 0 and kind_of(counts) == "number"
@@ -97,8 +136,7 @@ def _holds_numbers(cells: pa.Array) -> bool:
 
 def default_inputs(table: Table, outputs: list[int], asked: list[int]) -> list[int]:
     """The positions of the columns that start with numbers, any keys, and those `asked` for."""
-    first_rows = table.first_rows()
-    assert first_rows is not None
+    assert table.first_rows is not None
     index, skipped, usable = [], [], []
     for column, name in enumerate(table.header):
         if column in outputs:
@@ -107,7 +145,7 @@ def default_inputs(table: Table, outputs: list[int], asked: list[int]) -> list[i
             usable.append(name)
         elif name in table.index:
             index.append(name)
-        elif name and _holds_numbers(first_rows.column(column)):
+        elif name and _holds_numbers(table.first_rows.column(column)):
             usable.append(name)
         else:
             skipped.append(name)
@@ -197,14 +235,6 @@ class Observed:
         ]
 
 
-class Data(NamedTuple):
-    """The arguments of `fit`, `evaluate` or `calibrate`."""
-
-    X: Any
-    y: Any
-    extras: dict[str, Any]
-
-
 def _classes(labels: pd.Series) -> pd.Series:
     """Whole numbers stay numbers, so that they sort as such."""
     texts = labels.astype(str).map(as_whole)
@@ -213,6 +243,7 @@ def _classes(labels: pd.Series) -> pd.Series:
 
 
 def _to_stage(rows: pa.RecordBatch, use: Use, values: np.ndarray) -> pa.Array:
+    """Dates stay as they were written, so that the model remembers their style."""
     cells = rows.column(use.position)
     if use.column.kind == "category":
         places, labels = labels_of(as_series(cells))
@@ -223,41 +254,35 @@ def _to_stage(rows: pa.RecordBatch, use: Use, values: np.ndarray) -> pa.Array:
 @contextmanager
 def staged(
     table: Table, input_uses: list[Use], inputs: list[str], observed: Observed, outputs: list[str]
-) -> Iterator[Data]:
-    """The checked columns under the names `inputs` and `outputs`.
+) -> Iterator[dict[str, Any]]:
+    """The arguments of `fit` or `evaluate`: checked columns, named `inputs` and `outputs`.
 
     They wait in a temporary Parquet file, which a model can read many times.
     """
     uses = input_uses + observed.uses(table)
     if len({use.position for use in uses}) < len(uses):
         raise ValueError("The inputs, the target and the noise must all be different columns.")
-    names = inputs + outputs
     n_targets = len(observed.targets)
     extras = dict(zip(observed.extras, outputs[n_targets:], strict=True))
-    # Dates stay as they were written, so that the model remembers their style.
-    types = {"number": pa.float64(), "category": pa.dictionary(pa.int32(), pa.string())}
-    kinds = [types.get(use.column.kind, table.schema[use.position].type) for use in uses]
-    schema = pa.schema(zip(names, kinds, strict=True))
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        with Progress("auto").stage("Reading", unit="row") as tick:
+            for rows, values in table.read(uses):
+                tick(len(rows))
+                pairs = zip(uses, values.T, strict=True)
+                yield pa.record_batch([_to_stage(rows, *pair) for pair in pairs], inputs + outputs)
 
     with TemporaryDirectory() as folder:
         path = Path(folder, "rows.parquet")
-        with Progress("auto").stage("Reading", unit="row") as tick:
-
-            def batches() -> Iterator[pa.RecordBatch]:
-                for rows, values in table.read(uses):
-                    tick(len(rows))
-                    pairs = zip(uses, values.T, strict=True)
-                    yield pa.record_batch([_to_stage(rows, *pair) for pair in pairs], names)
-
-            write_parquet(path, schema, batches())
+        write_parquet(path, batches())
         try:
             if n_targets == 1 and not observed.are_classes:
-                yield Data(Parquet(path, outputs[0], inputs, **extras), None, {})
+                yield {"X": Parquet(path, outputs[0], inputs, **extras)}
             else:
                 frame = columns.from_arrow(pq.read_table(path))
                 y = frame[outputs[:n_targets]] if n_targets > 1 else frame[outputs[0]]
                 y = _classes(y) if observed.are_classes else y
-                yield Data(frame[inputs], y, {key: frame[name] for key, name in extras.items()})
+                yield {"X": frame[inputs], "y": y} | {key: frame[extras[key]] for key in extras}
         except ValueError as error:
             # The user knows the table, not its temporary copy.
             raise ValueError(str(error).replace(str(path), str(table.path))) from error

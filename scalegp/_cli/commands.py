@@ -1,5 +1,7 @@
 """The commands and their help. Nothing heavy is imported until one runs."""
 
+# ruff: noqa: B008  (Typer takes an option's description from its default value)
+
 import os
 import signal
 import sys
@@ -10,10 +12,9 @@ from contextlib import contextmanager
 from dataclasses import fields
 from importlib import import_module
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import typer
-from typer import Argument, Option
 
 from scalegp import __version__
 
@@ -25,70 +26,54 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-Model = Annotated[Path, Argument(metavar="MODEL", help="A file from `scalegp fit`.")]
-Table = Annotated[Path, Argument(metavar="TABLE", help="A CSV, .csv.gz or .xlsx file, or Parquet.")]
-Target = Annotated[
-    str | None, Option(metavar="COL", help="The observed column, if not the one used in the fit.")
-]
-Inputs = Annotated[
-    str | None,
-    Option(metavar="A,B", help="The columns that stand for the model's inputs, in order."),
-]
-NoiseVar = Annotated[
-    str | None, Option(metavar="COL", help="A column of known noise variances, one for each row.")
-]
-Exposure = Annotated[
-    str | None, Option(metavar="COL", help="What multiplies each row's rate, or its trials.")
-]
-Censored = Annotated[
-    str | None,
-    Option(metavar="COL", help="-1 where the truth is at most the target, 1 at least, or else 0."),
-]
-HoldOut = Annotated[
-    str | None,
-    Option(metavar="WHAT", help="What is left out with each row: sites, future or a distance."),
-]
-AsJson = Annotated[bool, Option("--json", help="Print the report as JSON.")]
-Plot = Annotated[Path | None, Option(metavar="PNG", help="Draw the calibration here.")]
-Drop = Annotated[
-    bool, Option("--drop-bad-rows", help="Skip and count rows with a missing or non-numeric cell.")
-]
-KeepGaps = Annotated[
-    bool, Option("--keep-gaps", help="Model empty input cells, and do not stop at them.")
-]
-Comma = Annotated[bool, Option("--decimal-comma", help="Numbers in the CSV are written as 1,5.")]
-Encoding = Annotated[str, Option(metavar="NAME", help="The CSV's encoding, such as cp1252.")]
 
-Bounds = Annotated[
-    str | None, Option(metavar="W,S,E,N", help="The map's edges. Default: the data's.")
-]
-Resolution = Annotated[
-    str | None, Option(metavar="SIZE", help="A cell's size, or WIDTH,HEIGHT. Default: 400 cells.")
-]
-Like = Annotated[
-    Path | None, Option(metavar="RASTER", help="Take the cells and the CRS from this file.")
-]
-Mask = Annotated[
-    Path | None, Option(metavar="FILE", help="Map only within this GeoJSON or raster.")
-]
-Crs = Annotated[
-    str | None,
-    Option(
-        "--crs", metavar="CODE", help="The system of the model's coordinates, as in EPSG:28992."
-    ),
-]
-At = Annotated[
-    list[str] | None,
-    Option(
-        metavar="COL=VALUE",
-        help="Another input: one value, a raster file, or a list for a map of each. "
-        "May be repeated.",
-    ),
-]
+def _argument(metavar: str, what: str, default: Any = ...) -> Any:
+    return typer.Argument(default, metavar=metavar, help=what)
 
 
-def _output(what: str) -> Any:
-    return Option("--output", "-o", metavar="FILE", help=what)
+def _value(metavar: str, what: str, default: Any = None, *names: str) -> Any:
+    """An option that takes a value. It must be given if its default is `...`."""
+    return typer.Option(default, *names, metavar=metavar, help=what)
+
+
+def _flag(name: str, what: str) -> Any:
+    return typer.Option(False, name, help=what)
+
+
+def _output(what: str, default: Any = ...) -> Any:
+    return _value("FILE", what, default, "--output", "-o")
+
+
+MODEL = _argument("MODEL", "A file from `scalegp fit`.")
+TABLE = _argument("TABLE", "A CSV, .csv.gz or .xlsx file, or Parquet.")
+TABLE_OUTPUT = _output("A .csv, .xlsx or .parquet file. Default: stdout.", None)
+MAP_OUTPUT = _output("A .tif (GeoTIFF), .nc (NetCDF) or .png file.")
+
+TARGET = _value("COL", "The observed column, if not the one used in the fit.")
+INPUTS = _value("A,B", "The columns that stand for the model's inputs, in order.")
+NOISE_VAR = _value("COL", "A column of known noise variances, one for each row.")
+EXPOSURE = _value("COL", "What multiplies each row's rate, or its trials.")
+CENSORED = _value("COL", "-1 where the truth is at most the target, 1 at least, or else 0.")
+HOLD_OUT = _value("WHAT", "What is left out with each row: sites, future or a distance.")
+LEVEL = _value("P", "The level of the interval.", 0.95)
+EXCEED = _value("Y", "Add the chance of a value above this.")
+AS_JSON = _flag("--json", "Print the report as JSON.")
+PLOT = _value("PNG", "Draw the calibration here.")
+
+KEEP_GAPS = _flag("--keep-gaps", "Model empty input cells, and do not stop at them.")
+DROP = _flag("--drop-bad-rows", "Skip and count rows with a missing or non-numeric cell.")
+COMMA = _flag("--decimal-comma", "Numbers in the CSV are written as 1,5.")
+ENCODING = _value("NAME", "The CSV's encoding, such as cp1252.", "utf-8")
+
+BOUNDS = _value("W,S,E,N", "The map's edges. Default: the data's.")
+RESOLUTION = _value("SIZE", "A cell's size, or WIDTH,HEIGHT. Default: 400 cells.")
+LIKE = _value("RASTER", "Take the cells and the CRS from this file.")
+MASK = _value("FILE", "Map only within this GeoJSON or raster.")
+CRS = _value("CODE", "The system of the model's coordinates, as in EPSG:28992.")
+AT = _value(
+    "COL=VALUE",
+    "Another input: one value, a raster file, or a list for a map of each. May be repeated.",
+)
 
 
 def _say(kind: str, message: object) -> None:
@@ -140,9 +125,9 @@ def _show_version(asked: bool) -> None:
 
 @app.callback()
 def main(
-    version: Annotated[
-        bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
-    ] = False,
+    version: bool = typer.Option(
+        False, "--version", callback=_show_version, is_eager=True, help="Show the version."
+    ),
 ) -> None:
     """Gaussian-process predictions, with error bars, from tables of any size.
 
@@ -155,65 +140,44 @@ def main(
 
 @app.command()
 def fit(
-    table: Table,
-    target: Annotated[str, Option(metavar="COL", help="The column to predict, or several: A,B.")],
-    output: Annotated[Path, _output("Where to save the model.")],
-    inputs: Annotated[
-        str | None,
-        Option(metavar="A,B", help="The columns to predict from. Default: all other numeric ones."),
-    ] = None,
-    classify: Annotated[bool, Option("--classify", help="The target holds classes.")] = False,
-    kernel: Annotated[
-        str | None,
-        Option(
-            metavar="NAME",
-            help="exponential, spherical, matern32, matern52 or rbf. Default: a search for one "
-            "that suits the rows; auto searches longer, and matern only for the smoothness.",
-        ),
-    ] = None,
-    transform: Annotated[
-        str | None,
-        Option(metavar="KIND", help="log, sqrt, logit, auto or none; or one for each target."),
-    ] = None,
-    trend: Annotated[
-        str | None, Option(metavar="A,B", help="The inputs in which the mean is linear.")
-    ] = None,
-    categorical: Annotated[
-        str | None, Option(metavar="A,B", help="The inputs whose numbers are labels.")
-    ] = None,
-    time: Annotated[
-        str | None, Option(metavar="COL", help="The input that is the time. Default: any one date.")
-    ] = None,
-    backend: Annotated[
-        str, Option(metavar="NAME", help="auto, exact, vecchia, svgp, vfe, fitc or rff.")
-    ] = "auto",
-    geographic: Annotated[
-        bool, Option("--geographic", help="The first two inputs are longitude and latitude.")
-    ] = False,
-    mean: Annotated[str, Option(metavar="KIND", help="constant, linear or zero.")] = "constant",
-    likelihood: Annotated[
-        str,
-        Option(
-            metavar="KIND",
-            help="gaussian, student_t, poisson, negative_binomial, binomial, gamma or tweedie.",
-        ),
-    ] = "gaussian",
-    error_bars: Annotated[str, Option(metavar="KIND", help="auto, local or uniform.")] = "auto",
-    noise_var: NoiseVar = None,
-    exposure: Exposure = None,
-    censored: Censored = None,
-    calibrate: Annotated[
-        bool, Option("--calibrate", help="Calibrate the model on leave-one-out errors.")
-    ] = False,
-    checkpoint: Annotated[
-        Path | None, Option(metavar="FILE", help="Keep progress here, and resume from it.")
-    ] = None,
-    device: Annotated[str, Option(metavar="NAME", help="cpu or cuda.")] = "cpu",
-    seed: Annotated[int, Option(metavar="N", help="Seeds every random choice.")] = 0,
-    keep_gaps: KeepGaps = False,
-    drop_bad_rows: Drop = False,
-    decimal_comma: Comma = False,
-    encoding: Encoding = "utf-8",
+    table: Path = TABLE,
+    target: str = _value("COL", "The column to predict, or several: A,B.", ...),
+    output: Path = _output("Where to save the model."),
+    inputs: str | None = _value(
+        "A,B", "The columns to predict from. Default: all other numeric ones."
+    ),
+    classify: bool = _flag("--classify", "The target holds classes."),
+    kernel: str | None = _value(
+        "NAME",
+        "exponential, spherical, matern32, matern52 or rbf. Default: a search for one that suits "
+        "the rows; auto searches longer, and matern only for the smoothness.",
+    ),
+    transform: str | None = _value(
+        "KIND", "log, sqrt, logit, auto or none; or one for each target."
+    ),
+    trend: str | None = _value("A,B", "The inputs in which the mean is linear."),
+    categorical: str | None = _value("A,B", "The inputs whose numbers are labels."),
+    time: str | None = _value("COL", "The input that is the time. Default: any one date."),
+    backend: str = _value("NAME", "auto, exact, vecchia, svgp, vfe, fitc or rff.", "auto"),
+    geographic: bool = _flag("--geographic", "The first two inputs are longitude and latitude."),
+    mean: str = _value("KIND", "constant, linear or zero.", "constant"),
+    likelihood: str = _value(
+        "KIND",
+        "gaussian, student_t, poisson, negative_binomial, binomial, gamma or tweedie.",
+        "gaussian",
+    ),
+    error_bars: str = _value("KIND", "auto, local or uniform.", "auto"),
+    noise_var: str | None = NOISE_VAR,
+    exposure: str | None = EXPOSURE,
+    censored: str | None = CENSORED,
+    calibrate: bool = _flag("--calibrate", "Calibrate the model on leave-one-out errors."),
+    checkpoint: Path | None = _value("FILE", "Keep progress here, and resume from it."),
+    device: str = _value("NAME", "cpu or cuda.", "cpu"),
+    seed: int = _value("N", "Seeds every random choice.", 0),
+    keep_gaps: bool = KEEP_GAPS,
+    drop_bad_rows: bool = DROP,
+    decimal_comma: bool = COMMA,
+    encoding: str = ENCODING,
 ) -> None:
     """Fit a model to a table, save it, and say what it found."""
     _run("models.fit", locals())
@@ -221,79 +185,68 @@ def fit(
 
 @app.command()
 def predict(
-    model: Model,
-    table: Table,
-    output: Annotated[
-        Path | None, _output("A .csv, .xlsx or .parquet file. Default: stdout.")
-    ] = None,
-    level: Annotated[float, Option(metavar="P", help="The level of the interval.")] = 0.95,
-    exceed: Annotated[
-        float | None, Option(metavar="Y", help="Add the chance of a value above this.")
-    ] = None,
-    latent: Annotated[
-        bool, Option("--latent", help="Describe the function itself, without the noise.")
-    ] = False,
-    prefix: Annotated[str, Option(metavar="TEXT", help="Starts the new columns' names.")] = "",
-    inputs: Inputs = None,
-    noise_var: NoiseVar = None,
-    exposure: Exposure = None,
-    keep_gaps: KeepGaps = False,
-    drop_bad_rows: Drop = False,
-    decimal_comma: Comma = False,
-    encoding: Encoding = "utf-8",
+    model: Path = MODEL,
+    table: Path = TABLE,
+    output: Path | None = TABLE_OUTPUT,
+    level: float = LEVEL,
+    exceed: float | None = EXCEED,
+    latent: bool = _flag("--latent", "Describe the function itself, without the noise."),
+    prefix: str = _value("TEXT", "Starts the new columns' names.", ""),
+    inputs: str | None = INPUTS,
+    noise_var: str | None = NOISE_VAR,
+    exposure: str | None = EXPOSURE,
+    keep_gaps: bool = KEEP_GAPS,
+    drop_bad_rows: bool = DROP,
+    decimal_comma: bool = COMMA,
+    encoding: str = ENCODING,
 ) -> None:
     """Copy a table, adding mean, std, lower and upper; or the class and its probabilities."""
     _run("predicting.predict", locals())
 
 
 @app.command()
-def summary(model: Model) -> None:
+def summary(model: Path = MODEL) -> None:
     """Say what a model found, and how much each input matters."""
     _run("models.summary", locals())
 
 
 @app.command()
-def export(model: Model, output: Annotated[Path, _output("A .onnx file.")]) -> None:
+def export(model: Path = MODEL, output: Path = _output("A .onnx file.")) -> None:
     """Write a model as ONNX, to predict without scalegp."""
     _run("models.export", locals())
 
 
 @app.command()
 def forecast(
-    model: Model,
-    horizon: Annotated[
-        str, Option(metavar="H", help='A number of steps, or a duration such as 36h or "6 months".')
-    ],
-    at: Annotated[
-        list[str] | None,
-        Option(metavar="TABLE", help="The other inputs at each step; or COL=VALUE for each."),
-    ] = None,
-    output: Annotated[
-        Path | None, _output("A .csv, .xlsx or .parquet table, or a .png. Default: stdout.")
-    ] = None,
-    level: Annotated[float, Option(metavar="P", help="The level of the interval.")] = 0.95,
-    decimal_comma: Comma = False,
-    encoding: Encoding = "utf-8",
+    model: Path = MODEL,
+    horizon: str = _value("H", 'A number of steps, or a duration such as 36h or "6 months".', ...),
+    at: list[str] | None = _value("TABLE", "The other inputs at each step; or COL=VALUE for each."),
+    output: Path | None = _output(
+        "A .csv, .xlsx or .parquet table, or a .png. Default: stdout.", None
+    ),
+    level: float = LEVEL,
+    decimal_comma: bool = COMMA,
+    encoding: str = ENCODING,
 ) -> None:
     """Predict the steps after the last row: their mean, std, lower and upper."""
-    _run("forecasting.forecast", locals())
+    _run("predicting.forecast", locals())
 
 
 @app.command()
 def evaluate(
-    model: Model,
-    table: Table,
-    as_json: AsJson = False,
-    plot: Plot = None,
-    target: Target = None,
-    inputs: Inputs = None,
-    noise_var: NoiseVar = None,
-    exposure: Exposure = None,
-    censored: Censored = None,
-    keep_gaps: KeepGaps = False,
-    drop_bad_rows: Drop = False,
-    decimal_comma: Comma = False,
-    encoding: Encoding = "utf-8",
+    model: Path = MODEL,
+    table: Path = TABLE,
+    as_json: bool = AS_JSON,
+    plot: Path | None = PLOT,
+    target: str | None = TARGET,
+    inputs: str | None = INPUTS,
+    noise_var: str | None = NOISE_VAR,
+    exposure: str | None = EXPOSURE,
+    censored: str | None = CENSORED,
+    keep_gaps: bool = KEEP_GAPS,
+    drop_bad_rows: bool = DROP,
+    decimal_comma: bool = COMMA,
+    encoding: str = ENCODING,
 ) -> None:
     """Score a model and its error bars on held-out rows."""
     _run("models.evaluate", locals())
@@ -301,21 +254,19 @@ def evaluate(
 
 @app.command()
 def validate(
-    model: Model,
-    table: Annotated[
-        Path | None, Argument(metavar="[TABLE]", help="The training rows, if the model keeps none.")
-    ] = None,
-    hold_out: HoldOut = None,
-    as_json: AsJson = False,
-    plot: Plot = None,
-    target: Target = None,
-    inputs: Inputs = None,
-    noise_var: NoiseVar = None,
-    exposure: Exposure = None,
-    keep_gaps: KeepGaps = False,
-    drop_bad_rows: Drop = False,
-    decimal_comma: Comma = False,
-    encoding: Encoding = "utf-8",
+    model: Path = MODEL,
+    table: Path | None = _argument("[TABLE]", "The training rows, if the model keeps none.", None),
+    hold_out: str | None = HOLD_OUT,
+    as_json: bool = AS_JSON,
+    plot: Path | None = PLOT,
+    target: str | None = TARGET,
+    inputs: str | None = INPUTS,
+    noise_var: str | None = NOISE_VAR,
+    exposure: str | None = EXPOSURE,
+    keep_gaps: bool = KEEP_GAPS,
+    drop_bad_rows: bool = DROP,
+    decimal_comma: bool = COMMA,
+    encoding: str = ENCODING,
 ) -> None:
     """Score a model on its own rows, each predicted without itself."""
     _run("models.validate", locals())
@@ -323,20 +274,18 @@ def validate(
 
 @app.command()
 def calibrate(
-    model: Model,
-    output: Annotated[Path, _output("Where to save the calibrated model.")],
-    table: Annotated[
-        Path | None, Argument(metavar="[TABLE]", help="Held-out rows. Default: leave-one-out.")
-    ] = None,
-    hold_out: HoldOut = None,
-    target: Target = None,
-    inputs: Inputs = None,
-    noise_var: NoiseVar = None,
-    exposure: Exposure = None,
-    keep_gaps: KeepGaps = False,
-    drop_bad_rows: Drop = False,
-    decimal_comma: Comma = False,
-    encoding: Encoding = "utf-8",
+    model: Path = MODEL,
+    output: Path = _output("Where to save the calibrated model."),
+    table: Path | None = _argument("[TABLE]", "Held-out rows. Default: leave-one-out.", None),
+    hold_out: str | None = HOLD_OUT,
+    target: str | None = TARGET,
+    inputs: str | None = INPUTS,
+    noise_var: str | None = NOISE_VAR,
+    exposure: str | None = EXPOSURE,
+    keep_gaps: bool = KEEP_GAPS,
+    drop_bad_rows: bool = DROP,
+    decimal_comma: bool = COMMA,
+    encoding: str = ENCODING,
 ) -> None:
     """Fit a model's intervals to its actual errors."""
     _run("models.calibrate", locals())
@@ -344,23 +293,17 @@ def calibrate(
 
 @app.command("map")
 def draw_map(
-    model: Model,
-    output: Annotated[Path, _output("A .tif (GeoTIFF), .nc (NetCDF) or .png file.")],
-    bounds: Bounds = None,
-    resolution: Resolution = None,
-    like: Like = None,
-    mask: Mask = None,
-    exceed: Annotated[
-        str | None, Option(metavar="Y", help="Add the chance of a value above this.")
-    ] = None,
-    level: Annotated[
-        float | None, Option(metavar="P", help="Add the bounds of an interval, such as 0.9.")
-    ] = None,
-    exposure: Annotated[
-        float | None, Option(metavar="N", help="For counts, the exposure in each cell. Default: 1.")
-    ] = None,
-    crs: Crs = None,
-    at: At = None,
+    model: Path = MODEL,
+    output: Path = MAP_OUTPUT,
+    bounds: str | None = BOUNDS,
+    resolution: str | None = RESOLUTION,
+    like: Path | None = LIKE,
+    mask: Path | None = MASK,
+    exceed: str | None = EXCEED,
+    level: float | None = _value("P", "Add the bounds of an interval, such as 0.9."),
+    exposure: float | None = _value("N", "For counts, the exposure in each cell. Default: 1."),
+    crs: str | None = CRS,
+    at: list[str] | None = AT,
 ) -> None:
     """Predict on a grid, and write its mean and std."""
     _run("mapping.draw_map", locals())
@@ -368,47 +311,34 @@ def draw_map(
 
 @app.command("next")
 def next_points(
-    model: Model,
-    count: Annotated[int, Option("-n", metavar="N", help="How many points to choose.")] = 10,
-    candidates: Annotated[
-        Path | None, Option(metavar="TABLE", help="The points to choose from. Default: a grid.")
-    ] = None,
-    cost: Annotated[
-        str | None, Option(metavar="COL", help="The candidates' column of costs.")
-    ] = None,
-    threshold: Annotated[
-        float | None, Option(metavar="Y", help="Seek where the target crosses this value.")
-    ] = None,
-    output: Annotated[
-        Path | None, _output("A .csv, .xlsx or .parquet file. Default: stdout.")
-    ] = None,
-    plot: Annotated[Path | None, Option(metavar="PNG", help="Draw them on the std map.")] = None,
-    bounds: Bounds = None,
-    resolution: Resolution = None,
-    like: Like = None,
-    mask: Mask = None,
-    crs: Crs = None,
-    at: At = None,
-    decimal_comma: Comma = False,
-    encoding: Encoding = "utf-8",
+    model: Path = MODEL,
+    count: int = _value("N", "How many points to choose.", 10, "-n"),
+    candidates: Path | None = _value("TABLE", "The points to choose from. Default: a grid."),
+    cost: str | None = _value("COL", "The candidates' column of costs."),
+    threshold: float | None = _value("Y", "Seek where the target crosses this value."),
+    output: Path | None = TABLE_OUTPUT,
+    plot: Path | None = _value("PNG", "Draw them on the std map."),
+    bounds: str | None = BOUNDS,
+    resolution: str | None = RESOLUTION,
+    like: Path | None = LIKE,
+    mask: Path | None = MASK,
+    crs: str | None = CRS,
+    at: list[str] | None = AT,
+    decimal_comma: bool = COMMA,
+    encoding: str = ENCODING,
 ) -> None:
     """Print where to measure next, and the share of the variance that is removed so far."""
-    _run("designing.next_points", locals())
+    _run("mapping.next_points", locals())
 
 
 @app.command()
 def suggest(
-    space: Annotated[Path, Argument(metavar="SPACE.toml", help="The parameters and objectives.")],
-    results: Annotated[
-        Path,
-        Argument(metavar="RESULTS", help="The runs so far. An outcome may be empty or failed."),
-    ],
-    count: Annotated[int, Option("-n", metavar="N", help="How many runs to propose.")] = 1,
-    fixed: Annotated[
-        list[str] | None, Option(metavar="NAME=VALUE", help="Hold a setting. May be repeated.")
-    ] = None,
-    decimal_comma: Comma = False,
-    encoding: Encoding = "utf-8",
+    space: Path = _argument("SPACE.toml", "The parameters and objectives."),
+    results: Path = _argument("RESULTS", "The runs so far. An outcome may be empty or failed."),
+    count: int = _value("N", "How many runs to propose.", 1, "-n"),
+    fixed: list[str] | None = _value("NAME=VALUE", "Hold a setting. May be repeated."),
+    decimal_comma: bool = COMMA,
+    encoding: str = ENCODING,
 ) -> None:
     """Print the next experiments to run, as CSV."""
     _run("suggesting.suggest", locals())
@@ -416,8 +346,7 @@ def suggest(
 
 @app.command()
 def fill(
-    raster: Annotated[Path, Argument(metavar="RASTER", help="A GeoTIFF with nodata cells.")],
-    output: Annotated[Path, _output("A .tif (GeoTIFF), .nc (NetCDF) or .png file.")],
+    raster: Path = _argument("RASTER", "A GeoTIFF with nodata cells."), output: Path = MAP_OUTPUT
 ) -> None:
     """Fill a raster's holes, and write it with the std of each cell."""
     _run("mapping.fill", locals())

@@ -1,4 +1,4 @@
-"""Writing a table whole or not at all, and the checks of an output's name before any work."""
+"""Writing a table or a picture whole or not at all, and checking its name before any work."""
 
 import glob
 import os
@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from datetime import datetime
 from decimal import Decimal
 from fnmatch import fnmatch
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -21,7 +22,11 @@ from scalegp._runtime.files import check_writable, replacing
 from scalegp._table.columns import from_arrow
 from scalegp._table.parquet import PARQUET_ENDINGS, is_pattern, matches
 
+# At least one, and all with the same columns and some rows.
+Batches = Iterator[pa.RecordBatch]
+
 TYPED_ENDINGS = (*PARQUET_ENDINGS, ".xlsx")
+PICTURE_ENDINGS = (".png", ".pdf", ".svg")
 _OTHER_FORMATS = {
     "spreadsheets": ".xlsm .xlsb .xls .ods",
     "tables": ".feather .arrow .orc .avro .dta .sav .dbf .db .sqlite .duckdb",
@@ -90,10 +95,11 @@ def check_output(output: Path | None, *sources: Path | None) -> None:
             _check_apart(output, source)
 
 
-def check_table_name(output: Path | None) -> None:
-    """Raise if the ending promises a format that is not written. An unknown one gives CSV."""
+def check_table_output(output: Path | None, *sources: Path | None) -> None:
+    """Also raise if the ending promises a format that is not written. An unknown one gives CSV."""
     if output is None:
         return
+    check_output(output, *sources)
     ending = _ending_within(output)
     is_foreign = ending in " ".join(_OTHER_FORMATS.values()).split()
     if is_foreign or (ending in TYPED_ENDINGS and output.suffix.lower() != ending):
@@ -103,18 +109,33 @@ def check_table_name(output: Path | None) -> None:
         )
 
 
-def check_model_name(output: Path) -> None:
-    """Raise if the ending promises a table, a map or a picture. Any other suits a model."""
+def check_model_output(output: Path, *sources: Path | None) -> None:
+    """Also raise if the ending promises a table, a map or a picture. Any other suits a model."""
+    check_output(output, *sources)
     if output.suffix.lower() in _NO_MODEL_ENDINGS:
         raise ValueError(
             f"Cannot write {output}: a model is not a {output.suffix} file. End the name in .sgp."
         )
 
 
-def write_parquet(path: Path, schema: pa.Schema, batches: Iterator[pa.RecordBatch]) -> None:
-    with pq.ParquetWriter(path, schema, use_dictionary=False) as writer:
-        for batch in batches:
-            writer.write_batch(batch.cast(schema))
+def check_picture_output(output: Path | None, *sources: Path | None) -> None:
+    check_output(output, *sources)
+    if output is not None and output.suffix.lower() not in PICTURE_ENDINGS:
+        raise ValueError(f"Cannot write {output}: end its name in .png, .pdf or .svg.")
+
+
+def write_picture(path: Path, figure: Any) -> None:
+    from scalegp._plots import save_and_close
+
+    with replacing(path) as temporary:
+        save_and_close(figure, temporary)
+
+
+def write_parquet(path: Path, batches: Batches) -> None:
+    first = next(batches)
+    with pq.ParquetWriter(path, first.schema, use_dictionary=False) as writer:
+        for batch in chain([first], batches):
+            writer.write_batch(batch)
 
 
 def _for_a_sheet(value: Any) -> Any:
@@ -128,7 +149,7 @@ def _for_a_sheet(value: Any) -> Any:
     return str(value) if isinstance(value, list | dict | bytes) else value
 
 
-def _write_workbook(path: Path, schema: pa.Schema, batches: Iterator[pa.RecordBatch]) -> None:
+def _write_workbook(path: Path, batches: Batches) -> None:
     from openpyxl import Workbook
     from openpyxl.cell import WriteOnlyCell
     from openpyxl.utils.exceptions import IllegalCharacterError
@@ -148,8 +169,9 @@ def _write_workbook(path: Path, schema: pa.Schema, batches: Iterator[pa.RecordBa
 
     n_rows = 0
     try:
-        sheet.append(list(map(cell_of, schema.names)))
         for batch in batches:
+            if not n_rows:
+                sheet.append(list(map(cell_of, batch.schema.names)))
             n_rows += len(batch)
             if n_rows > _MOST_ROWS:
                 raise ValueError(f"A sheet holds {_MOST_ROWS:,} rows. Write .csv or .parquet.")
@@ -162,7 +184,7 @@ def _write_workbook(path: Path, schema: pa.Schema, batches: Iterator[pa.RecordBa
     book.save(path)
 
 
-def _write_csv(path: Path, batches: Iterator[pa.RecordBatch], decimal_mark: str) -> None:
+def _write_csv(path: Path, batches: Batches, decimal_mark: str) -> None:
     separator = ";" if decimal_mark == "," else ","
     with opener(path)(path, "wt", encoding="utf-8", newline="") as file:
         for number, batch in enumerate(batches):
@@ -176,9 +198,7 @@ def _write_csv(path: Path, batches: Iterator[pa.RecordBatch], decimal_mark: str)
             )
 
 
-def write_table(
-    path: Path | None, schema: pa.Schema, batches: Iterator[pa.RecordBatch], decimal_mark: str
-) -> None:
+def write_table(path: Path | None, batches: Batches, decimal_mark: str) -> None:
     """To a Parquet, Excel or CSV file by its ending, or with no `path` as CSV on stdout."""
     if path is None:
         # Nothing is printed until the last row has passed its checks.
@@ -191,8 +211,8 @@ def write_table(
         return
     with replacing(path) as temporary:
         if path.suffix.lower() in PARQUET_ENDINGS:
-            write_parquet(temporary, schema, batches)
+            write_parquet(temporary, batches)
         elif path.suffix.lower() == ".xlsx":
-            _write_workbook(temporary, schema, batches)
+            _write_workbook(temporary, batches)
         else:
             _write_csv(temporary, batches, decimal_mark)

@@ -52,7 +52,7 @@ def open_table(
         raise ValueError(f"{path} is a pipe or a device. Save the table to a file first.")
     else:
         raise FileNotFoundError(f"There is no table at {path}.")
-    if not empty and table.first_rows() is None:
+    if not empty and table.first_rows is None:
         raise ValueError(f"{path} has no rows under its header.")
     return table
 
@@ -65,7 +65,7 @@ def _open_parquet(path: Path, wanted: Sequence[str], dialect: Dialect) -> Table:
     def chunks() -> Iterator[Chunk]:
         start = 0
         for _, _, batch in source.batches(list(types)):
-            yield Chunk(batch, start)
+            yield Chunk(batch, start, np.ones(len(batch), bool))
             start += len(batch)
 
     return Table(path, pa.schema(types), chunks, dialect, source.index, source.keys)
@@ -134,7 +134,7 @@ class _Csv:
             is_long |= is_filled[len(self.header) :].any(axis=0)
             kept = is_filled.any(axis=0) | is_long
             cells = pa.record_batch(rows.filter(kept).columns[: len(self.header)], self.header)
-            chunk = Chunk(cells, start, lines[kept], is_short[kept])
+            chunk = Chunk(cells, start, ~is_short[kept], lines[kept])
             if is_long.any():
                 raise ValueError(
                     f"{self.path}, {chunk.place(int(np.argmax(is_long[kept])))}: it has more cells "
@@ -223,17 +223,17 @@ def _open_csv(path: Path, wanted: Sequence[str], dialect: Dialect) -> Table:
     codec = "utf-8-sig" if encoding == "utf-8" else encoding
     with _explained(path, encoding), opener(path)(path, "rt", encoding=codec) as file:
         lines = list(islice(file, 2 * _HEADER_WITHIN_ROWS))
-        if lines and "\0" in lines[0]:
-            raise UnicodeError("it has zero bytes")
+        if not any(line.strip() for line in lines):
+            raise ValueError(f"{path} is empty.")
         candidates = []
         for separator in _SEPARATORS:
             rows = csv.reader(lines, delimiter=separator)
             candidates += [
                 (row, separator, rows.line_num) for row in islice(rows, _HEADER_WITHIN_ROWS)
             ]
-    if not any(line.strip() for line in lines):
-        raise ValueError(f"{path} is empty.")
-    names, separator, lines_above = max(candidates, key=lambda one: _as_a_header(one[0], wanted))
+        names, separator, lines_above = max(candidates, key=lambda c: _as_a_header(c[0], wanted))
+        if "\0" in "".join(lines[:lines_above]):
+            raise UnicodeError("it has zero bytes")
     header = [name.strip() for name in names]
     while header and not header[-1]:
         header.pop()
@@ -241,11 +241,9 @@ def _open_csv(path: Path, wanted: Sequence[str], dialect: Dialect) -> Table:
     shapes = Counter((len(row), _last_number(row)) for row in below if len(row) >= len(header))
     width, last_number = max(shapes, key=shapes.__getitem__, default=(len(header), len(header) - 1))
     file = _Csv(path, encoding, separator, header, lines_above, width, last_number)
-    has_rows = lines_above < len(lines)
+    chunks = file.chunks if lines_above < len(lines) else lambda: iter(())
     schema = pa.schema([(name, pa.string()) for name in header])
-    return Table(
-        path, schema, file.chunks if has_rows else lambda: iter(()), dialect, separator=separator
-    )
+    return Table(path, schema, chunks, dialect, separator=separator)
 
 
 def _typed(values: pd.Series, decimal_mark: str) -> pa.Array:
@@ -300,5 +298,5 @@ def _open_workbook(path: Path, wanted: Sequence[str], dialect: Dialect) -> Table
     cells = cells[header_row:].loc[is_filled.any(axis=1), is_filled.any()]
     columns = [_typed(values.iloc[1:], dialect.decimal_mark) for _, values in cells.items()]
     rows = pa.record_batch(columns, [str(name).strip() for name in cells.iloc[0]])
-    chunk = Chunk(rows, 0, lines=cells.index[1:].to_numpy() + 1)
+    chunk = Chunk(rows, 0, np.ones(len(rows), bool), cells.index[1:].to_numpy() + 1)
     return Table(path, rows.schema, lambda: iter([chunk]), dialect)

@@ -13,7 +13,7 @@ import pandas as pd
 from scalegp._cli.columns import in_own_spelling
 from scalegp._cli.reading import open_table
 from scalegp._cli.table import Dialect, Table, Use, folded, note
-from scalegp._table.columns import Column, as_series, labels_of
+from scalegp._table.columns import Column, labels_of
 from scalegp.bo._optimizer import Optimizer
 from scalegp.bo._parameters import Categorical, Constraint, Parameter, Real
 from scalegp.bo._problem import KINDS, Problem
@@ -35,21 +35,19 @@ def _level(text: str, parameter: Categorical, mark: str) -> Any:
 
 def _read_runs(table: Table, parameters: dict[str, Parameter], outcomes: list[str]) -> pd.DataFrame:
     """The parameters' values, and the outcomes as text."""
+    categories = {name: one for name, one in parameters.items() if isinstance(one, Categorical)}
     uses = {name: Use(table.find(name)) for name in parameters}
-    for name, parameter in parameters.items():
-        if isinstance(parameter, Categorical):
-            levels = tuple(map(str, parameter.levels))
-            uses[name] = Use(table.find(name), Column("category", levels))
+    for name, category in categories.items():
+        uses[name] = Use(table.find(name), Column("category", tuple(map(str, category.levels))))
     uses |= {name: Use(table.find(name), Column("category"), takes_gaps=True) for name in outcomes}
-    parts = []
-    for rows, values in table.read(list(uses.values())):
-        parts.append(pd.DataFrame(values, columns=list(uses)))
-        for name in (name for name, use in uses.items() if use.column.kind == "category"):
-            places, labels = labels_of(as_series(rows.column(uses[name].position)))
-            if isinstance(category := parameters.get(name), Categorical):
-                labels = [_level(text, category, table.dialect.decimal_mark) for text in labels]
-            parts[-1][name] = np.array(labels, dtype=object)[places]
-    return pd.concat(parts, ignore_index=True)
+    rows, values = table.load(list(uses.values()), are_observations=True)
+    runs = pd.DataFrame(values, columns=list(uses))
+    for name in (*categories, *outcomes):
+        places, labels = labels_of(table.series(rows, uses[name]))
+        if name in categories:
+            labels = [_level(text, categories[name], table.dialect.decimal_mark) for text in labels]
+        runs[name] = np.array(labels, dtype=object)[places]
+    return runs
 
 
 def _descriptors(path: Path, name: str, levels: list[Any], dialect: Dialect) -> pd.DataFrame:
@@ -135,7 +133,7 @@ def _tell(optimizer: Optimizer, table: Table) -> None:
     """Each row is a run of its own, so none may settle another."""
     problem = optimizer._problem
     is_own = _CAMPAIGN in folded([*problem.parameters, *problem.outcomes])
-    labels = [_CAMPAIGN] * (_CAMPAIGN in folded(table.header) and not is_own)
+    labels = [_CAMPAIGN] * (table.has(_CAMPAIGN) and not is_own)
     runs = _read_runs(table, problem.parameters, problem.outcomes + labels)
     X = problem.numbers(runs, str(table.path))
     Y = np.column_stack([_values(runs[name], table) for name in problem.outcomes])
@@ -214,7 +212,7 @@ def suggest(
         table = open_table(results, header, dialect, empty=True)
         header, separator = table.header, table.separator or separator
         positions = list(map(table.find, problem.parameters))
-        if table.first_rows() is not None:
+        if table.first_rows is not None:
             _tell(optimizer, table)
     runs = optimizer.ask(count, fixed=_fixed(fixed or [], problem, dialect.decimal_mark))
     texts = _as_texts(problem, runs, dialect.decimal_mark)

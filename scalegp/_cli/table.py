@@ -5,8 +5,9 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -65,32 +66,27 @@ class Use:
     on_limits: str = ""
 
 
-@dataclass(frozen=True)
-class Chunk:
+class Chunk(NamedTuple):
     """Consecutive rows of a table.
 
     Attributes:
         cells: One column for each name in the header.
         start: How many rows come before these.
+        is_whole: (n,), false for a CSV row that lacks a cell, so that the others may have shifted.
         lines: For a CSV file or a sheet, the line (n,) on which each row starts.
-        short: For a CSV file, which rows (n,) lack a cell, so that the others may have shifted.
     """
 
     cells: pa.RecordBatch
     start: int
+    is_whole: np.ndarray
     lines: np.ndarray | None = None
-    short: np.ndarray | None = None
-
-    @property
-    def is_whole(self) -> np.ndarray:
-        return np.ones(len(self.cells), bool) if self.short is None else ~self.short
 
     def place(self, row: int) -> str:
         line = "" if self.lines is None else f" (line {self.lines[row]})"
         return f"row {self.start + row + 1} under the header{line}"
 
 
-def _labelled_summary(cells: pa.RecordBatch) -> int | None:
+def _labelled_summary(cells: pa.Table) -> int | None:
     """A row near an end with a label such as "Mean". One that repeats is a level, as of quality."""
     for texts in (column for column in cells.columns if is_text(column.type)):
         rows = np.flatnonzero(matching(texts, _SUMMARY))
@@ -138,8 +134,16 @@ class Table:
     def header(self) -> list[str]:
         return self.schema.names
 
+    @cached_property
     def first_rows(self) -> pa.RecordBatch | None:
         return next((chunk.cells for chunk in self.chunks() if len(chunk.cells)), None)
+
+    def has(self, name: str) -> bool:
+        return folded([name]) <= folded(self.header)
+
+    def series(self, rows: pa.RecordBatch | pa.Table, use: Use) -> pd.Series:
+        """One column of some of its rows, as it was written."""
+        return as_series(rows.column(use.position), self.header[use.position])
 
     def find(self, name: str) -> int:
         """The position of a column. Letter case matters only between two that differ in it."""
@@ -155,7 +159,7 @@ class Table:
         raise ValueError(f"{self.path} has no column {name!r}. Its columns are {self.header}.")
 
     def each_part(self, function: Callable[[pd.DataFrame], Any], positions: list[int]) -> Any:
-        """As `tables.EachPart`."""
+        """As `columns.EachPart`."""
         for chunk in self.chunks():
             yield function(from_arrow(chunk.cells.select(positions).filter(chunk.is_whole)))
 
@@ -170,6 +174,7 @@ class Table:
         first_fault = ""
         is_number = [use.column.kind == "number" for use in uses]
         totals = np.zeros(sum(is_number))
+        ends: list[tuple[Chunk, np.ndarray, np.ndarray]] = []
         for chunk in self.chunks():
             columns, marks = zip(*(self._column(chunk, use) for use in uses), strict=True)
             values, bad = np.column_stack(columns), np.column_stack(marks)
@@ -180,30 +185,38 @@ class Table:
                     raise ValueError(first_fault)
             n_seen += len(good)
             if good.any():
-                last, kept, rows = chunk, chunk.cells.filter(good), np.flatnonzero(good)
                 numbers = np.nan_to_num(values[good][:, is_number])
-                n_kept += len(kept)
+                n_kept += len(numbers)
                 totals += numbers.sum(0)
-                yield kept, values[good]
+                # The first chunk and the last two, as the very last may have but one row.
+                ends = [*ends[:1], *ends[1:][-1:], (chunk, good, numbers)]
+                yield chunk.cells.filter(good), values[good]
         if not n_kept:
             raise ValueError(f"No row of {self.path} is usable. {first_fault}")
-        row = _row_of_totals(numbers, totals)
-        if row is None and are_observations and len(kept) > _FEWEST_SUMMED:
-            row = _labelled_summary(kept)
+        row = _row_of_totals(np.vstack([numbers for _, _, numbers in ends]), totals)
+        if row is None and are_observations and n_kept > _FEWEST_SUMMED:
+            kept = [chunk.cells.filter(good) for chunk, good, _ in ends]
+            row = _labelled_summary(pa.Table.from_batches(kept))
         if row is not None:
+            places = [chunk.place(int(i)) for chunk, good, _ in ends for i in np.flatnonzero(good)]
             raise ValueError(
-                f"{self.path}, {last.place(rows[row])}: it looks like a total, a mean or another "
-                "summary of the other rows. Remove all such rows."
+                f"{self.path}, {places[row]}: it looks like a total, a mean or another summary of "
+                "the other rows. Remove all such rows."
             )
         if self.dialect.drop_bad_rows:
             note(f"Dropped {n_seen - n_kept:,} of {n_seen:,} rows of {self.path}.")
+
+    def load(self, uses: Sequence[Use], *, are_observations: bool) -> tuple[pa.Table, np.ndarray]:
+        """All that `read` gives, at once."""
+        batches, values = zip(*self.read(uses, are_observations=are_observations), strict=True)
+        return pa.Table.from_batches(batches), np.vstack(values)
 
     def _place(self, chunk: Chunk, row: int, use: Use) -> str:
         return f"{self.path}, column {self.header[use.position]!r}, {chunk.place(row)}"
 
     def _column(self, chunk: Chunk, use: Use) -> tuple[np.ndarray, np.ndarray]:
         """Its values (n,), and which of its cells (n,) spoil their row."""
-        cells = as_series(chunk.cells.column(use.position), self.header[use.position])
+        cells = self.series(chunk.cells, use)
         try:
             values, is_unreadable = use.column.parse(cells, self.dialect.decimal_mark)
         except ValueError as error:

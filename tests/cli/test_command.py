@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 
 from scalegp import GPRegressor, load
 from scalegp._cli.commands import app
+from scalegp.kernels import Matern
 from tests.helpers import assert_agree, run_python, wavy
 
 X, y = wavy(40)
@@ -17,6 +18,7 @@ TABLE = pd.DataFrame(
 )
 CLEAN = TABLE.to_csv(index=False)
 LINES = CLEAN.splitlines()
+MODEL = GPRegressor(Matern(2.5)).fit(TABLE[["east", "north"]], TABLE["zinc"])
 
 
 def run(line):
@@ -27,7 +29,7 @@ def run(line):
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "clean.csv").write_text(CLEAN, encoding="utf-8")
-    GPRegressor().fit(TABLE[["east", "north"]], TABLE["zinc"]).save("model.sgp")
+    MODEL.save("model.sgp")
     return tmp_path
 
 
@@ -59,7 +61,7 @@ def test_tables_as_people_save_them(style, folder):
         refused = run("fit saved.csv --target zinc -o new.sgp")
         assert refused.exit_code == 1
         assert option.split()[0] in refused.stderr
-    assert run(f"fit saved.csv --target zinc -o new.sgp {option}").exit_code == 0
+    assert run(f"fit saved.csv --target zinc --kernel matern52 -o new.sgp {option}").exit_code == 0
     assert run(f"predict new.sgp saved.csv -o out.parquet {option}").exit_code == 0
     found = pd.read_parquet("out.parquet")
     assert list(found["site"]) == list(TABLE["site"])

@@ -13,11 +13,12 @@ from typer.testing import CliRunner
 
 from scalegp import GPRegressor, load
 from scalegp._cli.commands import app
+from scalegp.kernels import Matern
 from tests.helpers import assert_agree, wavy
 
 X, y = wavy(20)
 TABLE = pd.DataFrame({"east": X[:, 0], "north": X[:, 1], "zinc": y})
-MODEL = GPRegressor().fit(TABLE[["east", "north"]], TABLE["zinc"])
+MODEL = GPRegressor(Matern()).fit(TABLE[["east", "north"]], TABLE["zinc"])
 
 
 @pytest.fixture(autouse=True)
@@ -235,6 +236,18 @@ def test_a_short_row_is_refused_or_dropped_but_never_shifted(text):
     assert list(predicted(text, "--drop-bad-rows")["east"]) == ["0.1", "0.5"]
 
 
+@pytest.mark.parametrize("label", ["Mean", ""])
+def test_a_summary_is_found_at_the_ends_of_a_table_in_parts(label):
+    """One has a label and comes first; the other is a total, and alone in the last part."""
+    rows = TABLE.assign(site=[f"site {i}" for i in range(20)])
+    summary = TABLE.agg(["mean" if label else "sum"]).assign(site=label)
+    parts = [rows[:7], rows[7:14], rows[14:]]
+    for number, part in enumerate([summary, *parts] if label else [*parts, summary]):
+        part.to_parquet(f"data/{number}.parquet", index=False)
+    message = refusal("fit data --target zinc -o new.sgp")
+    assert f"row {1 if label else 21} under the header: it looks like a total" in message
+
+
 def test_a_zero_byte_in_a_note_does_not_make_a_table_binary():
     Path("table.csv").write_text("east,north,note\n0.1,0.2,a\0b\n")
     run("predict model.sgp table.csv -o out.parquet")
@@ -292,6 +305,11 @@ def test_a_binary_file_is_refused_with_the_formats_that_are_read(name, options):
         ) as file:
             file.write(X, 1)
     assert "export it as CSV" in refusal(f"fit {name} --target zinc -o new.sgp {options}")
+
+
+def test_a_binary_file_may_begin_with_the_byte_of_a_line_break():
+    Path("table.bin").write_bytes(b"\x10\n\0\0\0\0{header,with,words}\n1,2,3\n")
+    assert "export it as CSV" in refusal("fit table.bin --target zinc -o new.sgp")
 
 
 # Maps

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from scalegp import GPClassifier, GPRegressor, load, spatial
 from scalegp._cli.commands import app
-from scalegp.kernels import Spherical
+from scalegp.kernels import Matern, Spherical
 from tests.helpers import assert_agree, wavy
 from tests.spatial.files import box, read_bands, write_raster
 
@@ -66,7 +66,7 @@ def test_fit_options(options, settings, extras):
 
 
 def test_an_exposure_is_remembered_for_scoring_and_optional_for_predicting():
-    gp = fit("--target fish --likelihood poisson --exposure hooks")
+    gp = fit("--target fish --kernel matern52 --likelihood poisson --exposure hooks")
     report = json.loads(run("evaluate model.sgp survey.csv --json").stdout)
     assert report["rmse"] == pytest.approx(gp.evaluate(X, TABLE.fish, exposure=TABLE.hooks).rmse)
     assert report["r2"] > 0.9
@@ -95,9 +95,9 @@ def test_classes_are_fitted_predicted_scored_and_mapped():
 
 
 def test_several_targets_may_have_gaps():
-    fit("--target zinc,lead --transform log,none")
-    expected = GPRegressor(transform=["log", "none"]).fit(X, TABLE[["zinc", "lead"]]).predict(X)
-    np.testing.assert_allclose(predicted()[["mean_zinc", "mean_lead"]], expected, 1e-4)
+    fit("--target zinc,lead --kernel matern52 --transform log,none")
+    expected = GPRegressor(Matern(2.5), transform=["log", "none"]).fit(X, TABLE[["zinc", "lead"]])
+    np.testing.assert_allclose(predicted()[["mean_zinc", "mean_lead"]], expected.predict(X), 1e-4)
     reports = json.loads(run("evaluate model.sgp survey.csv --json").stdout)
     assert reports["lead"]["n_rows"] == TABLE.lead.count()
     run("calibrate model.sgp -o model.sgp")
@@ -107,18 +107,18 @@ def test_several_targets_may_have_gaps():
 
 
 def test_validate_gives_the_report_of_loo():
-    gp = fit("--target zinc --time dist")
+    gp = fit("--target zinc --kernel matern52 --time dist")
     for option, hold_out in (("", None), ("--hold-out 2.5", 2.5), ("--hold-out future", "future")):
         report = json.loads(run(f"validate model.sgp --json {option}").stdout)
         assert report["rmse"] == pytest.approx(gp.loo(hold_out=hold_out).rmse)
     assert "sites, future or a distance" in run("validate model.sgp --hold-out far", 1).stderr
-    fit("--target zinc --backend rff")
+    fit("--target zinc --kernel rbf --backend vfe")
     assert "keeps no rows" in run("validate model.sgp", 1).stderr
     assert "Report on 60 rows" in run("validate model.sgp survey.csv").stdout
 
 
 def test_a_survey_and_a_raster_make_a_map_in_two_commands(tmp_path):
-    gp = fit("--target zinc --transform log --trend dist")
+    gp = fit("--target zinc --kernel matern52 --transform log --trend dist")
     (tmp_path / "area.geojson").write_text(json.dumps(box(0, 0, 9, 8)))
     options = "--like dist.tif --at Dist=dist.tif --mask area.geojson --exceed 500 --level 0.9"
     run(f"map model.sgp {options} -o zinc.tif")
@@ -157,12 +157,13 @@ def write_workbook(path, table):
 def test_workbooks_and_gzipped_tables_give_the_same_model(table):
     write_workbook("survey.xlsx", TABLE.drop(columns="lead"))
     TABLE.to_csv("survey.csv.gz", index=False)
-    assert_agree(fit("--target zinc", table).predict(X), fit("--target zinc").predict(X), 1e-4)
+    options = "--target zinc --kernel matern52"
+    assert_agree(fit(options, table).predict(X), fit(options).predict(X), 1e-4)
 
 
 @pytest.mark.parametrize("source", ["notes.csv", "notes.xlsx"])
 def test_text_in_a_written_workbook_stays_text(source):
-    gp = fit("--target zinc")
+    gp = fit("--target zinc --kernel matern52")
     notes = X[:3].assign(**{"=note": ["=1+1", "#N/A", "+x"], "code": ["007", "8", "9"], "n": 5})
     notes.to_csv("notes.csv", index=False)
     write_workbook("notes.xlsx", notes)

@@ -8,12 +8,13 @@ from typer.testing import CliRunner
 
 from scalegp import GPRegressor, load
 from scalegp._cli.commands import app
+from scalegp.kernels import Matern
 from tests.helpers import assert_agree
 from tests.tables.shops import shops
 
 X, y = shops(80)
 TABLE = X.assign(sales=y)
-FIT = "fit shops.csv --target sales --inputs size,town,day -o model.sgp"
+FIT = "fit shops.csv --target sales --inputs size,town,day --kernel matern52 -o model.sgp"
 
 
 def run(line):
@@ -28,7 +29,7 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="module")
 def expected():
-    return GPRegressor().fit(X, y).predict(X, True)
+    return GPRegressor(Matern(2.5)).fit(X, y).predict(X, True)
 
 
 @pytest.mark.parametrize("spelling", ["%Y-%m-%d", "%d/%m/%Y", "%m/%d/%Y", "%d.%m.%y", "%d %b %Y"])
@@ -55,7 +56,7 @@ def test_dates_that_could_be_read_either_way_are_refused():
 def test_numbers_are_labels_on_request():
     numbered = TABLE.assign(town=X.town.factorize()[0] + 100).dropna()
     numbered.to_csv("shops.csv", index=False)
-    result = run("fit shops.csv --target sales --categorical TOWN -o model.sgp")
+    result = run("fit shops.csv --target sales --categorical TOWN --kernel rbf -o model.sgp")
     assert "town: a category of 12 levels" in result.stdout
     predicted = pd.read_csv(io.StringIO(run("predict model.sgp shops.csv").stdout))
     assert_agree(predicted["mean"], load("model.sgp").predict(numbered[["size", "town"]]), 1e-6)
