@@ -86,5 +86,7 @@ def test_categories_of_numbers_in_parquet_are_read_as_in_a_frame(writer):
         columns = {"a": X[:, 0], "y": y, "post": pa.array(codes).dictionary_encode()}
         pq.write_table(pa.table(columns), "rows.parquet")
     reading = "post: a category of 7 levels"
-    assert reading in GPRegressor().fit(Parquet("rows.parquet", "y", ["a", "post"])).summary()
+    assert (
+        reading in GPRegressor("matern").fit(Parquet("rows.parquet", "y", ["a", "post"])).summary()
+    )
     assert reading in command("fit rows.parquet --target y --inputs a,post -o model.sgp").stdout

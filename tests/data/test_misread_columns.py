@@ -15,7 +15,7 @@ from scalegp._table.scaling import Extent
 from scalegp.backends import VFE
 from scalegp.features import KernelRidge, kernel_product
 from scalegp.kernels import RBF
-from tests.helpers import assert_agree, held, small, wavy
+from tests.helpers import assert_agree, held, wavy
 
 X, y = wavy(200)
 POSTCODES = pd.DataFrame({"a": X[:, 0], "post": pd.Categorical(1000 + np.arange(200) % 60)})
@@ -108,7 +108,7 @@ def test_real_data_have_no_fill_values(name, data_folder):
     ids=["pandas", "arrow", "dask"],
 )
 def test_categories_of_numbers_are_categories(table):
-    assert "post: a category of 60 levels" in GPRegressor().fit(table, y).summary()
+    assert "post: a category of 60 levels" in GPRegressor(RBF()).fit(table, y).summary()
 
 
 def test_categories_draw_a_warning_where_a_model_has_numbers():
@@ -143,7 +143,9 @@ def test_tensors_with_graphs_are_taken_as_their_values():
         kernel, backend = RBF(as_given([0.4, 0.5])), VFE(inducing=as_given(X[:20]))
         inputs, targets = as_given(X), as_given(y)
         gp = held(kernel, 0.01, backend).fit(inputs, targets, noise_var=as_given(X[:, 0] / 100))
-        labels = GPClassifier(backend=small("svgp")).fit(inputs[:40], as_given((y[:40] > 0) * 1.0))
+        labels = GPClassifier(RBF(0.4), backend="exact").fit(
+            inputs[:40], as_given((y[:40] > 0) * 1.0)
+        )
         return [
             gp.predict(inputs),
             kernel(inputs)[0],

@@ -13,6 +13,7 @@ import pandas as pd
 import pytest
 import torch
 from distributed import Client, LocalCluster
+from distributed.utils import get_mp_context
 
 from scalegp import GPRegressor
 from scalegp._table import dask_rows as cluster
@@ -55,8 +56,11 @@ def client():
         # With None, the scheduler would still take port 8787.
         "dashboard_address": "127.0.0.1:0",
     }
-    with LocalCluster(**settings) as workers, Client(workers) as client:
-        yield client
+    with dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"}):
+        # The workers, and those that replace them, then share one import of torch.
+        get_mp_context().set_forkserver_preload([__name__])
+        with LocalCluster(**settings) as workers, Client(workers) as client:
+            yield client
 
 
 def frames():
@@ -85,7 +89,8 @@ def test_every_source_gives_the_same_posterior(name, folder, client):
 
 
 def test_sorted_files_are_learned_and_scored_like_arrays(folder, client):
-    gp = GPRegressor(backend=small("svgp")).fit(source := Parquet(folder, "t", ["a", "b"]))
+    source = Parquet(folder, "t", ["a", "b"])
+    gp = GPRegressor(Matern(2.5), backend=small("svgp")).fit(source)
     lazy, expected = frames(), gp.evaluate(INPUTS, TABLE["t"])
     assert expected.rmse < 0.103
     for report in (gp.evaluate(Parquet(folder, "t")), gp.evaluate(lazy[["a", "b"]], lazy["t"])):
@@ -129,12 +134,13 @@ def test_auto_leaves_the_rows_on_the_cluster_if_pooling_cannot_shrink_them(clien
 
 def test_predictions_on_dask_are_lazy(name, client):
     gp = held(Matern(1.5, 0.4), 0.01, small(name)).fit(INPUTS[::100], TABLE["t"][::100])
-    lazy = frames()[["a", "b"]]
+    inputs = INPUTS[::40]
+    lazy = dd.from_map(pd.DataFrame.copy, [inputs[:1], inputs[:0], inputs[1:]], meta=inputs[:0])
     mean, std = gp.predict(lazy, return_std=True)
     assert isinstance(mean, da.Array)
-    assert_agree(da.compute(mean, std), gp.predict(INPUTS, True), 1e-9)
+    assert_agree(da.compute(mean, std), gp.predict(inputs, True), 1e-9)
     assert_agree(
-        da.compute(*gp.predict_interval(lazy, 0.5)), gp.predict_interval(INPUTS, 0.5), 1e-9
+        da.compute(*gp.predict_interval(lazy, 0.5)), gp.predict_interval(inputs, 0.5), 1e-9
     )
     unread = dd.from_map(lambda _: 1 / 0, [0], meta=INPUTS[:0])
     assert gp.predict(unread).ndim == 1
@@ -199,6 +205,15 @@ def test_bad_files_and_partitions_are_named(folder, client):
     lazy = dd.from_map(pd.DataFrame.copy, [*PARTS, spoiled], meta=TABLE[:0])
     with pytest.raises(ValueError, match=r"X has inf in partition 5, row 3 .row 24003"):
         gp.fit(lazy[["a", "b"]], lazy["t"])
+
+
+def test_streamed_rows_off_the_globe_are_refused(folder):
+    gp = GPRegressor(geographic=True)
+    lazy = frames()
+    with dask.config.set(scheduler="synchronous"):
+        for rows in ([Parquet(folder, "t", ["b", "a"])], [lazy[["b", "a"]], lazy["t"]]):
+            with pytest.raises(ValueError, match="latitude outside -90 to 90"):
+                gp.fit(*rows)
 
 
 def test_dask_masks_and_dates_are_refused():

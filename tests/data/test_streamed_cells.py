@@ -1,7 +1,6 @@
 """Vecchia on rows that are never held: from Parquet files, and on a cluster."""
 
 from collections import Counter
-from functools import cache
 
 import dask
 import dask.array as da
@@ -44,11 +43,6 @@ def small_memory(monkeypatch):
         yield
 
 
-@cache
-def in_memory():
-    return GPRegressor().fit(X, y)
-
-
 def in_cells(*rows):
     return held(Matern(1.5, 0.05, 0.5), 1.0, CELLS, "constant").fit(*rows)
 
@@ -57,18 +51,36 @@ def lazily(*arrays):
     return [da.from_array(array, (17_000, *array.shape[1:])) for array in arrays]
 
 
-def test_a_cluster_and_files_give_the_model_of_rows_in_memory(tmp_path):
-    TABLE.to_parquet(tmp_path / "rows.parquet")
-    expected = in_memory().predict(POINTS, True)
+def fitted_to_partitions(**settings):
+    """None of them may be read more than four times."""
+    readings = Counter()
+
+    def read(start, _):
+        readings[start] += 1
+        return TABLE[start : start + 50_000]
+
+    frame = dd.from_map(read, range(0, len(TABLE), 50_000), args=[str(settings)], meta=TABLE[:0])
+    gp = GPRegressor(**settings).fit(frame[["a", "b"]], frame["t"])
+    assert len(readings) == 4
+    assert max(readings.values()) <= 4
+    return gp
+
+
+@pytest.mark.parametrize(("source", "kernel"), [("cluster", None), ("file", Matern(1.5))])
+def test_streamed_rows_give_the_model_of_rows_in_memory(source, kernel, tmp_path):
+    in_memory = GPRegressor(kernel).fit(TABLE[["a", "b"]], TABLE["t"])
+    points = pd.DataFrame(POINTS, columns=["a", "b"])
+    expected = in_memory.predict(points, True)
     assert np.sqrt(np.mean((expected[0] - field(POINTS)) ** 2)) < 0.13
-    on_cluster = GPRegressor().fit(*lazily(X, y))
-    from_file = GPRegressor().fit(Parquet(tmp_path / "rows.parquet", "t"))
-    named = pd.DataFrame(POINTS, columns=["a", "b"])
-    for gp, points in ((on_cluster, POINTS), (from_file, named)):
-        assert gp.backend_.pooling == pytest.approx(in_memory().backend_.pooling)
-        assert not gp._model.pseudo.keeps_rows
-        assert_agree(gp.predict(points, True), expected, 1e-6)
-        assert gp.log_evidence_ == pytest.approx(in_memory().log_evidence_, rel=1e-9)
+    if source == "file":
+        TABLE.to_parquet(tmp_path / "rows.parquet")
+        gp = GPRegressor(kernel).fit(Parquet(tmp_path / "rows.parquet", "t"))
+    else:
+        gp = fitted_to_partitions(kernel=kernel)
+    assert gp.backend_.pooling == pytest.approx(in_memory.backend_.pooling)
+    assert not gp._model.pseudo.keeps_rows
+    assert_agree(gp.predict(points, True), expected, 1e-6)
+    assert gp.log_evidence_ == pytest.approx(in_memory.log_evidence_, rel=1e-9)
 
 
 def test_it_answers_for_the_rows_and_survives_a_file(tmp_path):
@@ -102,20 +114,10 @@ def test_too_many_cells_are_refused(monkeypatch):
 @pytest.mark.parametrize(
     "settings",
     [
-        {},
         {"backend": SVGP(n_inducing=16, max_iter=5), "mean": "linear"},
         {"backend": VFE(n_inducing=16), "geographic": True},
     ],
     ids=str,
 )
 def test_a_partition_is_read_at_most_four_times(settings):
-    readings = Counter()
-
-    def read(start, _):
-        readings[start] += 1
-        return TABLE[start : start + 50_000]
-
-    frame = dd.from_map(read, range(0, len(TABLE), 50_000), args=[str(settings)], meta=TABLE[:0])
-    GPRegressor(**settings).fit(frame[["a", "b"]], frame["t"])
-    assert len(readings) == 4
-    assert max(readings.values()) <= 4
+    fitted_to_partitions(**settings)

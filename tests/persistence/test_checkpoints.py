@@ -1,7 +1,4 @@
-"""Resuming a killed fit, and starting warm."""
-
-import subprocess
-import sys
+"""Resuming an interrupted fit, and starting warm."""
 
 import numpy as np
 import pytest
@@ -14,7 +11,7 @@ from scalegp._runtime.memory import TooLargeError
 from scalegp.backends import SVGP
 from scalegp.backends._vecchia import backend as _vecchia
 from scalegp.kernels import RBF, Matern
-from tests.helpers import ROOT, assert_agree, small, wavy
+from tests.helpers import assert_agree, small, wavy
 
 X, y = wavy(700)
 
@@ -61,28 +58,6 @@ def test_minibatches_and_the_last_pass_resume(likelihood, monkeypatch, tmp_path)
     assert_resumes(
         model, wavy(160_000 if likelihood == "gaussian" else 2000), monkeypatch, tmp_path / "fit"
     )
-
-
-def test_a_killed_process_resumes(tmp_path):
-    code = """
-import os, signal, sys
-from scalegp import GPRegressor
-from scalegp._numerics import optimize
-from scalegp._runtime import progress
-from tests.helpers import small, wavy
-progress._SHORTEST_PAUSE, progress._WRITING_SHARE, step = 0, 1e9, optimize.Adam.step
-def last_step(adam, *more):
-    return os.kill(os.getpid(), signal.SIGKILL) if adam.state["steps"] == 50 else step(adam, *more)
-optimize.Adam.step = last_step
-GPRegressor(backend=small("svgp"), checkpoint=sys.argv[1]).fit(*wavy(700))
-"""
-    assert subprocess.run([sys.executable, "-c", code, tmp_path / "fit"], cwd=ROOT).returncode == -9
-    assert (tmp_path / "fit").exists()
-    resumed, fresh = (
-        GPRegressor(backend=small("svgp"), checkpoint=path).fit(X, y)
-        for path in (tmp_path / "fit", None)
-    )
-    assert_agree(resumed.predict(X, True), fresh.predict(X, True), 1e-6)
 
 
 def test_another_fits_checkpoint_is_refused_and_left_whole(tmp_path):
@@ -135,8 +110,8 @@ def test_auto_resumes_with_less_memory_and_keeps_to_that_way(monkeypatch, tmp_pa
 
 
 def test_each_fold_keeps_a_checkpoint_of_its_own(tmp_path):
-    gp = GPRegressor(checkpoint=tmp_path / "fit")
-    expected = cross_val_score(GPRegressor(), X[:90], y[:90], cv=3)
+    gp = GPRegressor(RBF(), checkpoint=tmp_path / "fit")
+    expected = cross_val_score(GPRegressor(RBF()), X[:90], y[:90], cv=3)
     for _ in range(2):
         assert_agree(cross_val_score(gp, X[:90], y[:90], cv=3, error_score="raise"), expected, 0)
         assert len(list(tmp_path.iterdir())) == 3

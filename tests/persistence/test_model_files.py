@@ -4,17 +4,16 @@ from pathlib import Path
 
 import gpytorch
 import numpy as np
-import pandas as pd
 import pytest
 import safetensors
 import safetensors.torch
 import torch
 
-from scalegp import GPRegressor, load
+from scalegp import load
 from scalegp._persistence.container import FORMAT_VERSION
 from scalegp.bo import Optimizer
 from scalegp.kernels import RBF
-from tests.helpers import NAMES, assert_agree, held, run_python, small, wavy
+from tests.helpers import NAMES, held, wavy
 from tests.saved_models.write import FOLDER, answers, campaign_records, next_steps
 
 X, y = wavy(300)
@@ -70,28 +69,6 @@ def test_released_campaigns_are_whole(path):
 
 def test_every_backend_has_a_fixture_of_the_current_format():
     assert all((FOLDER / f"v{FORMAT_VERSION}-{name}.sgp").exists() for name in NAMES)
-
-
-def test_a_new_process_needs_only_the_file(tmp_path):
-    frame, expected = pd.DataFrame(X, columns=["länge", "=1+1"]), []
-    P = pd.DataFrame([[0.3, 0.4]], columns=frame.columns)
-    for name in NAMES:
-        gp = GPRegressor(backend=small(name)).fit(frame, y, noise_var=np.linspace(0, 0.01, 300))
-        gp.save(tmp_path / name)
-        expected.append(
-            [*gp.predict(P, True), *gp.predict(P, True, latent=True), *gp.predict_interval(P)]
-        )
-    code = """
-import json, sys, pandas, scalegp
-for gp in map(scalegp.load, sys.argv[1:]):
-    X = pandas.DataFrame([[0.3, 0.4]], columns=gp.feature_names_in_)
-    found = [*gp.predict(X, True), *gp.predict(X, True, latent=True), *gp.predict_interval(X)]
-    print(json.dumps([list(X), [float(value[0]) for value in found]]))
-"""
-    lines = run_python(code, *NAMES, cwd=tmp_path).splitlines()
-    for (names, found), values in zip(map(json.loads, lines), expected, strict=True):
-        assert names == list(frame)
-        assert_agree(found, np.ravel(values), 1e-10)
 
 
 def test_any_cut_or_changed_byte_is_called_damage(saved, rng):

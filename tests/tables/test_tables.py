@@ -7,6 +7,7 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
+from sklearn.base import clone
 
 from scalegp import GPClassifier, GPRegressor, diagnose, load
 from scalegp.kernels import Matern
@@ -95,15 +96,16 @@ SOURCES = {
 }
 
 
-@pytest.mark.parametrize("source", SOURCES)
-def test_every_kind_of_table_gives_the_same_model(source, tmp_path):
-    def model():
-        return GPRegressor(Matern(2.5), backend="exact")
+@pytest.fixture(scope="module")
+def expected():
+    return GPRegressor(Matern(2.5), backend="exact").fit(X, y)
 
-    expected = model().fit(X, y)
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_every_kind_of_table_gives_the_same_model(source, expected, tmp_path):
     data = SOURCES[source](tmp_path)
     with dask.config.set(scheduler="synchronous"):
-        found = model().fit(*data)
+        found = clone(expected).fit(*data)
         assert_agree(found.predict(NEW, True), expected.predict(NEW, True), 1e-4)
         assert expected.evaluate(*data).rmse == pytest.approx(expected.evaluate(X, y).rmse)
 
@@ -112,7 +114,7 @@ def test_no_row_sees_its_own_target_through_its_level(rng):
     """Levels of two rows each say nothing here, which a leak would hide."""
     table = pd.DataFrame({"a": rng.uniform(size=400), "pair": np.arange(400) // 2})
     noise = rng.standard_normal(400)
-    gp = GPRegressor(categorical=["pair"]).fit(table, 3 * table.a + noise)
+    gp = GPRegressor(Matern(2.5), categorical=["pair"]).fit(table, 3 * table.a + noise)
     assert gp.loo().rmse > 0.95 * noise.std()
     assert gp.loo(table, 3 * table.a + noise).rmse == pytest.approx(gp.loo().rmse)
 
@@ -278,7 +280,7 @@ def test_rows_with_gaps_do_not_spoil_a_fit_behind_a_link(likelihood, backend, rn
         amounts = rng.poisson(mean) if likelihood == "poisson" else rng.gamma(50, mean / 50)
         gappy = np.where(np.c_[has_gap, np.zeros(150, bool)], np.nan, rows[:150])
         for kept in slice(None), ~has_gap:
-            gp = GPRegressor(likelihood=likelihood, backend=small(backend))
+            gp = GPRegressor(Matern(2.5), likelihood=likelihood, backend=small(backend))
             found = gp.fit(gappy[kept], amounts[kept]).predict(rows[150:], latent=True)
             yield np.median(np.abs(found - log_mean[150:]))
 
