@@ -1,9 +1,10 @@
 """`backend="auto"`: the filter for a series; else the dense GP while it is quick; then Vecchia.
 
 If the most neighbours are not enough, the exact GP is conditioned at Vecchia's hyperparameters
-while that is affordable. Beyond that, inducing points are tried on held-out rows.
+if that is affordable and repays its work. Otherwise inducing points are tried on held-out rows.
 """
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -15,7 +16,7 @@ from scalegp._runtime.memory import TooLargeError, chunk_rows, spans
 from scalegp._runtime.progress import Progress
 from scalegp._search.fitting import Fit, because, condition, fit_backend, fit_pooled, suits_filter
 from scalegp._search.loop import SHAPE_MOVES, search
-from scalegp._search.neighbour_counts import COUNTS
+from scalegp._search.neighbour_counts import COUNTS, last_gain
 from scalegp._search.pooling import EXACT_GIVEN_UP_TO, choose_pools, on_pools, streamed_pools
 from scalegp._table.pools import POOLED_SHARE, CellSums, Pools
 from scalegp._table.rows import ArrayRows, Batch
@@ -155,6 +156,12 @@ def _exact_after(vecchia: Fit, problem: Problem) -> Fit | None:
     return replace(vecchia, pseudo=pseudo, backend=Exact(), conditioning=conditioning)
 
 
+def _repays_exact(vecchia: Posterior) -> bool:
+    """Each doubling of the work must gain its share. The last neighbours show what is left."""
+    assert isinstance(vecchia, VecchiaPosterior)
+    return last_gain(vecchia) > 3 * math.log2(vecchia.count / EXACT_UP_TO)
+
+
 def _has_few_distinct_rows(problem: Problem) -> bool:
     """Whether the exact GP is quick once equal rows are pooled."""
     if problem.rows.count <= EXACT_UP_TO:
@@ -191,7 +198,8 @@ def fit_automatically(problem: Problem) -> Fit:
     if wanted < COUNTS[-1]:
         return because(vecchia, "more neighbours would hardly move its predictions")
     # On a map, the most neighbours screen off nearly all the other rows.
-    if (has_season or not problem.is_map) and (exact := _exact_after(vecchia, problem)):
+    wants_all = has_season or (not problem.is_map and _repays_exact(vecchia.posterior))
+    if wants_all and (exact := _exact_after(vecchia, problem)):
         return because(exact, WANTS_MORE)
     if problem.noise == 0 and not problem.sample.noise_var.any():
         return because(vecchia, "inducing points cannot interpolate")

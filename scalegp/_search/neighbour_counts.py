@@ -52,6 +52,13 @@ def _enough(log_variances: Callable[[int], np.ndarray], fewest: int) -> int:
     return next(counts, COUNTS[-1])
 
 
+@torch.no_grad()
+def last_gain(posterior: VecchiaPosterior) -> float:
+    """What the last doubling removes among the rows, in multiples of what is worth a doubling."""
+    fewer, most = (_among_rows(posterior, k) for k in COUNTS[-2:])
+    return float(((fewer - most) / [_OF_LATENT, _OF_OBSERVED]).max())
+
+
 def _points_in_gaps(posterior: VecchiaPosterior, n_near: int) -> Tensor:
     """Random points in and just around the box of the rows, less those that lie among rows."""
     rows = posterior.rows

@@ -175,7 +175,7 @@ class Judge:
             problem.tuning.vecchia,
             rough_conditionals=_CONDITIONALS,
             most_searches=2,
-            rough_tolerance=3e-3,
+            rough_tolerance=1e-3,
         )
         self._problem = problem.changed(tuning=replace(problem.tuning, vecchia=rough))
         self._tick = tick
