@@ -31,7 +31,7 @@ Z = 1.0
 # One that adds hyperparameters or a transform must also gain this share of the score.
 LEAST_GAIN = 0.01
 # The work of all the trials, as `Judge.cost` counts it. No one trial may take over a fifth.
-BUDGET = 130.0
+BUDGET = 150.0
 MOST_ROWS = 50_000
 # On this many rows, a change that doubles the work must gain `LEAST_GAIN`; and on up to ten times
 # as many, more in proportion.

@@ -386,8 +386,8 @@ class Judge:
         prior, n_rows = self._bound(model), self.problem.rows.count
         n_factors = sum(len(term.varying_factors) for term in prior.covariance.terms() or [])
         exactly = (3 + n_factors) * min(n_rows / PILOT_ROWS, 1) ** 2 + (n_rows / 1000) ** 3
-        # Fisher scoring takes a matrix for each hyperparameter too.
-        return exactly, 3 + n_factors + prior.vector(1).size / 8
+        # Each term seeks its own neighbours, and scoring takes a matrix for each hyperparameter.
+        return exactly, 1 + 2 * len(model.terms) + n_factors + prior.vector(1).size / 8
 
     def cost(self, model: Model) -> float:
         if (axis := self._axis(model)) is None:

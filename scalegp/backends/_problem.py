@@ -66,10 +66,11 @@ class LowRankTuning:
     # many. The 6 that 100,000 flights would get lower VFE's RMSE by 0.8% and treble its time.
     polish_rows: int = 600_000
     fewest_polishes: int = 12
-    # Judgement. A step on a quarter of the usual basis costs a 16th of the work.
+    # A step on a quarter of the usual basis costs an eighth of the work. On flights, going on until
+    # the bound levels off saves nearly half of the later steps.
     warm_up_from: int = 100_000
     warm_up_size: int = 128
-    warm_up_steps: int = 40
+    warm_up_steps: int = 200
     # Judgement, in nats a row for a window of steps. It is 0.3% of the predictive std.
     plateau: float = 0.003
     # The natural gradient remembers a few batches. Weights that took them for millions of

@@ -24,7 +24,8 @@ from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, models, overload, register_model
 
 # The lanes of one register, or a tile's sums would spill. Numba's cache goes by these features too.
-_FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+_ASKED_FEATURES = vars(config)["CPU_FEATURES"]
+_FEATURES = get_host_cpu_features() if _ASKED_FEATURES is None else _ASKED_FEATURES
 SIMD_WIDTH = 8 if "+avx512f" in _FEATURES else 4
 _VECTOR = ir.VectorType(ir.DoubleType(), SIMD_WIDTH)
 _BITS = ir.VectorType(ir.IntType(64), SIMD_WIDTH)
