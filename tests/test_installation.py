@@ -66,3 +66,8 @@ def test_a_git_url_installs_every_file(source, tmp_path):
 def test_every_public_name_is_there(package):
     module = importlib.import_module(f"scalegp{package}")
     assert all(getattr(module, name) is not None for name in module.__all__)
+
+
+def test_the_package_runs_as_the_command():
+    result = subprocess.run([sys.executable, "-m", "scalegp", "-h"], capture_output=True, cwd=ROOT)
+    assert result.stdout.startswith(b"Usage: scalegp ")

@@ -336,7 +336,7 @@ def suggest(
     space: Path = _argument("SPACE.toml", "The parameters and objectives."),
     results: Path = _argument("RESULTS", "The runs so far. An outcome may be empty or failed."),
     count: int = _value("N", "How many runs to propose.", 1, "-n"),
-    fixed: list[str] | None = _value("NAME=VALUE", "Hold a setting. May be repeated."),
+    fixed: list[str] | None = _value("NAME=VALUE", "Fix a setting. May be repeated."),
     decimal_comma: bool = COMMA,
     encoding: str = ENCODING,
 ) -> None:

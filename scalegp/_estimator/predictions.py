@@ -19,13 +19,14 @@ from scalegp._model.fitted import FittedModel
 from scalegp._model.gradient import mean_gradient
 from scalegp._model.parts import Outputs, Part
 from scalegp._outputs.model import FEWER_POINTS
+from scalegp._outputs.table import extras_of_outputs, of_output
 from scalegp._outputs.training import require_in_memory
 from scalegp._runtime.arguments import check_count, check_level, draw_seed
 from scalegp._runtime.devices import own_settings
 from scalegp._runtime.memory import require_matrix
 from scalegp._table.arrays import check_extras, given_extras
 from scalegp._table.dask_rows import PERSIST, as_dask_array, is_dask, unordered_steps
-from scalegp._table.opening import dask_cells, extras_of_outputs, of_output
+from scalegp._table.opening import dask_cells
 from scalegp._table.rows import Extras
 from scalegp._table.schema import Schema
 

@@ -21,13 +21,14 @@ from scalegp._model.preparation import Settings
 from scalegp._model.training import add_rows
 from scalegp._outputs import observations
 from scalegp._outputs.model import SeveralOutputs
+from scalegp._outputs.table import are_several
 from scalegp._outputs.training import encoded_table, fit_outputs, read_table
 from scalegp._registry import resolve_likelihood
 from scalegp._runtime.arguments import draw_seed
 from scalegp._runtime.devices import on_host, own_settings
 from scalegp._runtime.files import PathLike
 from scalegp._table.arrays import given_extras, require_same_order
-from scalegp._table.opening import are_several, name_of, training_rows
+from scalegp._table.opening import name_of, training_rows
 from scalegp._table.rows import Rows
 from scalegp._table.schema import Schema
 from scalegp._table.weights import WHOLE_WEIGHTS, weighted
@@ -400,8 +401,17 @@ class GPRegressor(RegressorMixin, Predictions):
         return self
 
 
-def fitted_model(gp: object, what: str) -> FittedModel:
-    """The model that a fitted `GPRegressor` holds. `what` names the function that needs it."""
+def _regressor(gp: object, what: str) -> GPRegressor:
     if not isinstance(gp, GPRegressor):
         raise TypeError(f"{what} needs a fitted GPRegressor, not a {type(gp).__name__}.")
-    return gp._fitted(what)
+    return gp
+
+
+def fitted_outputs(gp: object, what: str) -> FittedModel | SeveralOutputs:
+    """The model that a fitted `GPRegressor` holds. `what` names the function that needs it."""
+    return _regressor(gp, what)._record()
+
+
+def fitted_model(gp: object, what: str) -> FittedModel:
+    """The same, if it has one output."""
+    return _regressor(gp, what)._fitted(what)

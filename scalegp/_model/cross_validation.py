@@ -122,7 +122,7 @@ def rows_to_hold_out(model: FittedModel, given: Batch | None) -> Batch:
 def in_folds(model: FittedModel, given: Rows | None, hold_out: HoldOut) -> LeftOut:
     asked_for = None
     if given is not None:
-        remedy = "Fit without some sites or times, and evaluate on those."
+        remedy = "Fit without some groups of rows, and evaluate on those."
         width = model.scaling.n_columns + 2
         require_matrix(given.count, width, copies=8, what="hold_out", remedy=remedy)
         asked_for = given.load()

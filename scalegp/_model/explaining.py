@@ -51,6 +51,8 @@ def _shapley_effects(part: Part) -> np.ndarray:
     if X is None:
         raise AttributeError(_NO_ROWS)
     rng, width = np.random.default_rng(0), schema.n_columns
+    if width == 1:
+        return np.ones((len(part.outputs), 1))
     copula, own = Copula(X, schema.owners, rng), _means(part, X)
     n_pairs = max(_PREDICTIONS // (2 * _ORDERS * width), _FEWEST_PAIRS)
     effects = np.zeros((width, len(part.outputs)))

@@ -25,6 +25,7 @@ from scalegp._numerics.tracing import Traced, Tree, recorded
 from scalegp._runtime.arguments import needing
 from scalegp._runtime.devices import CPU
 from scalegp._runtime.files import PathLike, check_writable, replacing
+from scalegp._table.columns import NO_LABEL, label_of
 from scalegp._table.encoding import N_STAND_INS, normal_design
 from scalegp._table.schema import Schema
 
@@ -135,10 +136,23 @@ def _probes(model: FittedModel) -> np.ndarray:
     return cells
 
 
+def _listed(levels: tuple[str, ...]) -> list[Any]:
+    """As numbers if they all are, and none is written in a way of its own, as "007" is."""
+    try:
+        values = [label if label == NO_LABEL else json.loads(label) for label in levels]
+    except ValueError:
+        return list(levels)
+    are_numbers = all(
+        label == NO_LABEL or (type(value) in (int, float) and label_of(value) == label)
+        for label, value in zip(levels, values, strict=True)
+    )
+    return values if are_numbers else list(levels)
+
+
 def _described(schema: Schema) -> dict[str, str]:
     columns = [
         {"name": schema.label(place), "kind": one.kind, "value": _MEANINGS[one.kind]}
-        | ({"levels": one.levels} if one.kind == "category" else {})
+        | ({"levels": _listed(one.levels)} if one.kind == "category" else {})
         for place, one in enumerate(schema.readers)
     ]
     gaps = "NaN marks a gap" if schema.takes_gaps else "not allowed"

@@ -11,7 +11,7 @@ Then b related outputs follow the linear model of coregionalisation (Goulard and
 There is one function g_q for each output. Either all share one kernel (the intrinsic model), or
 each starts from its own output's; outputs that are modelled apart are then the special case of a
 diagonal A and S. A few hundred cells are learned from exactly. With more, the evidences of blocks
-of near rows are added up.
+of near rows are added up. A row that has m exact copies is learned from once, with the noise S / m.
 """
 
 import math
@@ -27,6 +27,7 @@ from scipy import stats
 from torch import Tensor
 
 from scalegp._model.fitted import FittedModel
+from scalegp._numerics.grid import label_rows
 from scalegp._numerics.linalg import (
     cholesky,
     invert_lower,
@@ -37,6 +38,8 @@ from scalegp._numerics.linalg import (
 from scalegp._numerics.optimize import Trace, lbfgs
 from scalegp._numerics.parameters import Parameter, ParameterVector, Positive, as_tensor
 from scalegp._runtime.progress import Checkpoint
+from scalegp._search.pooling import are_copies
+from scalegp._table.pools import Pools
 from scalegp._table.rows import ArrayRows, Batch
 from scalegp.backends import FITC
 from scalegp.backends._exact import ExactEvidence
@@ -175,11 +178,24 @@ class Cells(NamedTuple):
         return Cells(*(part[rows] for part in self))
 
 
+def without_copies(cells: Cells) -> tuple[Cells, Tensor]:
+    """Each row once if the repeats are copies, and its share (n,) of a row's noise."""
+    Z = cells.Z.nan_to_num(torch.inf)
+    pools = Pools(Batch(cells.X, cells.Z.nansum(1), cells.known[:, 0]), None)
+    if not (pools.are_worth_it and are_copies(pools)):
+        return cells, torch.ones_like(Z[:, 0])
+    labels = label_rows(torch.column_stack([cells.X, Z, cells.known]).cpu().numpy())
+    _, first, counts = np.unique(labels, return_index=True, return_counts=True)
+    distinct, shares = cells.take(first), as_tensor(1 / counts).to(Z)
+    return distinct._replace(known=distinct.known * shares[:, None]), shares
+
+
 class Block:
     """Rows whose measured cells are taken as jointly normal, output after output."""
 
-    def __init__(self, cells: Cells) -> None:
+    def __init__(self, cells: Cells, shares: Tensor) -> None:
         self.X = cells.X
+        self.noise_shares = shares.diag()
         z = cells.Z.T.flatten()
         (self.measured,) = torch.where(~z.isnan())
         self.is_complete = len(self.measured) == len(z)
@@ -199,11 +215,11 @@ class Block:
 
 
 @torch.no_grad()
-def blocks_of(cells: Cells, metric: Covariance, seed: int) -> list[Block]:
+def blocks_of(cells: Cells, shares: Tensor, metric: Covariance, seed: int) -> list[Block]:
     """Each holds the rows of every output that lie nearest one point; some are thinned out."""
     n_rows, n_outputs = cells.Z.shape
     if n_rows * n_outputs <= _CELLS_AT_ONCE:
-        return [Block(cells)]
+        return [Block(cells, shares)]
     rng = np.random.default_rng([seed, 14])
     points = metric.coordinates(cells.X).cpu().numpy()
     rows_of = [np.flatnonzero(column) for column in ~cells.Z.isnan().cpu().numpy().T]
@@ -220,7 +236,8 @@ def blocks_of(cells: Cells, metric: Covariance, seed: int) -> list[Block]:
             near = rows[distances[rows].argsort()[:reach]]
             near = near[priorities[near].argsort()] if reach > size else near
             turns[near] = np.minimum(turns[near], np.arange(len(near)))
-        blocks.append(Block(cells.take(turns.argsort(kind="stable")[:size])))
+        chosen = turns.argsort(kind="stable")[:size]
+        blocks.append(Block(cells.take(chosen), shares[chosen]))
     return blocks
 
 
@@ -277,10 +294,10 @@ class MixingLearner:
         return root @ root.T
 
     def _block_evidence(self, block: Block, among_outputs: Tensor) -> tuple[float, np.ndarray]:
-        """`among_outputs` (m + 1, b, b) multiplies each kernel's matrix, and then the identity."""
+        """`among_outputs` (m + 1, b, b) multiplies each kernel's matrix, and then the noise's."""
         X = block.X
-        identity = torch.eye(len(X), dtype=X.dtype, device=X.device)
-        among_rows = torch.stack([*(one.matrix(X, X) for one in self._covariances), identity])
+        of_kernels = [one.matrix(X, X) for one in self._covariances]
+        among_rows = torch.stack([*of_kernels, block.noise_shares])
         size = among_outputs.shape[1] * len(X)
         with torch.no_grad():
             whole = torch.einsum("qij,qab->iajb", among_outputs, among_rows).reshape(size, size)
@@ -380,7 +397,8 @@ def learn_mixing(
 
     `bound` gives each output's own covariance afresh, and `noises` (b,) are their own too.
     """
-    blocks = blocks_of(cells, bound()[0], seed)
+    cells, shares = without_copies(cells)
+    blocks = blocks_of(cells, shares, bound()[0], seed)
     n_cells = sum(len(block.z) for block in blocks)
     own = MixingLearner(blocks, bound(), noises, learns_noise)
     apart, _ = own.evidence()

@@ -20,11 +20,11 @@ from scalegp._model.parts import Joint, Latent, Outputs, Part, Term
 from scalegp._model.state import state_of
 from scalegp._model.summary import describe_backend, describe_columns, laid_out
 from scalegp._numerics.parameters import as_tensor
+from scalegp._outputs.table import OutputTable, transformed_noises, transformed_outputs
 from scalegp._runtime.devices import serial_blas
 from scalegp._runtime.memory import require_matrix
 from scalegp._search.local_scale import Shape
 from scalegp._table.encoding import Gaps
-from scalegp._table.opening import OutputTable, transformed_noises, transformed_outputs
 from scalegp._table.rows import Extras
 from scalegp._table.scaling import Extent, Scaling, TargetTransform, Warp
 from scalegp._table.schema import Schema
@@ -341,6 +341,11 @@ class SeveralOutputs(Outputs):
     @cached_property
     def models(self) -> list[FittedModel]:
         return super().models
+
+    @property
+    def count(self) -> int:
+        """Of the training rows of the output that has most."""
+        return int(self.counts.max())
 
     @property
     def kernel(self) -> list[Any]:

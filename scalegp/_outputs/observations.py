@@ -19,10 +19,11 @@ from scalegp._model.training import add_rows
 from scalegp._numerics.parameters import as_tensor
 from scalegp._outputs.cokriging import CoKriging
 from scalegp._outputs.model import Group, GroupRows, Joined, SeveralOutputs, identifying_axes
+from scalegp._outputs.table import OutputTable, of_output
 from scalegp._outputs.training import naming, require_in_memory
 from scalegp._runtime.devices import on_host, serial_blas
 from scalegp._table.arrays import require_same_order, require_target
-from scalegp._table.opening import OutputTable, of_output, rows_as_fitted
+from scalegp._table.opening import rows_as_fitted
 from scalegp._table.rows import ArrayRows, Batch, Extras, distinct_places_of, seem_among
 from scalegp._table.scaling import Extent
 from scalegp._table.schema import Encoded

@@ -23,6 +23,7 @@ from scalegp._outputs.cokriging import CoKriging, Coregionalisation, Trends
 from scalegp._outputs.components import Components, fit_components
 from scalegp._outputs.mixing import learn_mixing, noise_for_exact_gp, related_outputs
 from scalegp._outputs.model import Group, GroupRows, SeveralOutputs, as_correlation
+from scalegp._outputs.table import OutputTable, transformed_noises, transformed_outputs
 from scalegp._runtime.memory import require_matrix
 from scalegp._runtime.progress import Checkpoint
 from scalegp._search.error_bars import ErrorBars
@@ -32,12 +33,7 @@ from scalegp._table.arrays import require_same_order
 from scalegp._table.dask_rows import is_dask
 from scalegp._table.encoding import Gaps
 from scalegp._table.fill_values import is_code
-from scalegp._table.opening import (
-    OutputTable,
-    training_cells,
-    transformed_noises,
-    transformed_outputs,
-)
+from scalegp._table.opening import training_cells
 from scalegp._table.rows import ArrayRows, Extras
 from scalegp._table.scaling import Extent, Scaling, Warp
 from scalegp._table.schema import Schema

@@ -182,6 +182,8 @@ def read_file(path: PathLike, kernel: Any = None) -> tuple[Kind, dict[str, Any]]
     if not Path(path).is_file():
         raise FileNotFoundError(f"There is no model file at {path}.")
     damaged = f"{path} is damaged, or is not a scalegp model. Copy or save it again."
+    if Path(path).suffix.lower() == ".onnx":
+        damaged = f"{path} is not a file from save(). Open a file from export() with onnxruntime."
     try:
         with safetensors.safe_open(path, "pt") as file:
             metadata = file.metadata() or {}

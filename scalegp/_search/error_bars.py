@@ -31,6 +31,7 @@ from scalegp._search.local_scale import (
     Rule,
     Surroundings,
 )
+from scalegp._search.pooling import are_copies
 from scalegp._table.pools import Pools
 from scalegp._table.rows import ArrayRows, Batch
 from scalegp.backends import Vecchia
@@ -144,11 +145,17 @@ class _Rows:
         if isinstance(pools, Pools):
             self._place = self._pool = pools.labels
             rows = posterior.training_rows or rows
+        elif sample is not None and (noise := float(posterior.prior.noise())) > 0:
+            # A row must not be predicted from its own copies.
+            repeats = Pools(sample, None)
+            if are_copies(repeats):
+                self._pool = repeats.labels
+                self._sample = rows = repeats.means(noise)
         self._coordinates = covariance.coordinates(rows.X).cpu().numpy()
         points = self._coordinates * weights
         if sample is not None:
-            self._place = _small_groups(points)
-            points = _means_by(self._place, *points.T)
+            groups = _small_groups(points)
+            self._place, points = groups[self._pool], _means_by(groups, *points.T)
         self.errors = ErrorMap(points, np.empty((len(points), 2)), weights)
 
     def examples(self, folds: list[np.ndarray]) -> _Examples:

@@ -425,7 +425,7 @@ def choose_features(
     `in_trend` are the columns that `mean=` lists.
     """
     n_gaps = _n_gaps(schema, raw)
-    schema.require_places_and_times(n_gaps)
+    schema = schema.given_gaps(n_gaps)
     has_categories = bool(schema.of_kind("category"))
     cells = raw.numbered() if has_categories else raw
     sample = cells.sample(TABLE_SAMPLE, seed)

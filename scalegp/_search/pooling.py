@@ -303,7 +303,7 @@ def _repeats(problem: Problem, data: Batch) -> Pools | None:
     return pools if pools.are_worth_it and pools.count > problem.trend.size else None
 
 
-def _are_copies(pools: Pools) -> bool:
+def are_copies(pools: Pools) -> bool:
     """Whether most repeats agree in y, and more of them than its common values would explain."""
     y = pools.rows.y.cpu().numpy()
     is_alike = pools.total(np.abs(y - pools.plain_means[pools.labels]) > 1e-12) == 0
@@ -323,7 +323,7 @@ class _Copies(Pools):
 
 def for_learning(pools: EvenPools) -> EvenPools:
     """The same pools. If their rows are copies, the noise is learned from their means alone."""
-    if isinstance(pools, Pools) and pools.cell_width is None and _are_copies(pools):
+    if isinstance(pools, Pools) and pools.cell_width is None and are_copies(pools):
         return _Copies(pools.rows, None)
     return pools
 
@@ -337,7 +337,7 @@ def copies_in(problem: Problem) -> Pools | None:
     if not may_repeat(torch.column_stack([sample.X, sample.y]).cpu().numpy()):
         return None
     pools = _repeats(problem, rows.load()) if has_room(problem) else None
-    return pools if pools and _are_copies(pools) else None
+    return pools if pools and are_copies(pools) else None
 
 
 def choose_pools(problem: Problem, backend: Backend) -> EvenPools | None:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from os import PathLike
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -181,7 +182,16 @@ def columns_with_gaps(X: np.ndarray) -> np.ndarray:
     return found
 
 
+def refuse_path(X: Any) -> None:
+    if isinstance(X, str | PathLike):
+        raise TypeError(
+            f"X must hold rows, but is {X!r}. Read a file into a table first; or let a GPRegressor "
+            'stream Parquet files, as in fit(scalegp.sources.Parquet(path, target="name")).'
+        )
+
+
 def require_in_memory(X: Any) -> None:
+    refuse_path(X)
     if isinstance(X, Parquet):
         raise TypeError(
             "A Parquet source serves GPRegressor's fit, partial_fit, evaluate and calibrate. Here, "

@@ -197,12 +197,6 @@ class Pools(EvenPools):
         slope_of_misfit = -falls @ residuals**2
         return -float(misfit + logs) / 2, -float(slope_of_misfit + slope_of_logs) / 2
 
-    def information(self, noise: float) -> float:
-        if self._is_even:
-            return super().information(noise)
-        shares = noise / (noise + self._known_noise / self._shares)
-        return self.degrees_of_freedom / 2 * float(np.mean(shares**2))
-
 
 class _Table(NamedTuple):
     """A cell may be listed more than once, but not among the first `n_merged`.

@@ -49,6 +49,7 @@ class Schema:
         geographic: Whether the first two inputs are longitude and latitude.
         classes: A classifier's labels, in the order in which it numbers them.
         time_column: The position of the input that holds the time, if there is one.
+        needs_time: Whether a row without it is refused: if the user named it, or it is all of X.
         columns: How each input is read, unless all are of a numeric type.
         encoding: None if the features are the cells.
         ranges: The least and the greatest value (d + 1, 2) of each input and then of y, by which
@@ -63,6 +64,7 @@ class Schema:
     exposure_name: str | None = None
     classes: np.ndarray | None = None
     time_column: int | None = None
+    needs_time: bool = True
     columns: Columns | None = None
     encoding: Encoding | None = None
     ranges: np.ndarray | None = None
@@ -153,7 +155,9 @@ class Schema:
         """With the user's argument `time`. None is the column of dates, if there is just one."""
         dates = self.of_kind("time")
         if time is None:
-            return replace(self, time_column=dates[0]) if len(dates) == 1 else self
+            if len(dates) != 1 or self.n_gaps[dates[0]]:
+                return self
+            return replace(self, time_column=dates[0], needs_time=self.n_columns == 1)
         column = self.position(time, "time")
         if self.geographic and column < 2:
             raise ValueError(
@@ -164,7 +168,13 @@ class Schema:
             raise ValueError(
                 f"time={time!r} holds labels. Convert it to numbers, or with pandas.to_datetime."
             )
-        return replace(self, time_column=column)
+        return replace(self, time_column=column, needs_time=True)
+
+    def given_gaps(self, n_gaps: Sequence[int]) -> "Schema":
+        """For training rows that lack each input so often. Dates with gaps are not the time."""
+        self._require_places_and_times(n_gaps)
+        is_incomplete = self.time_column is not None and n_gaps[self.time_column]
+        return replace(self, time_column=None) if is_incomplete else self
 
     def with_levels(self, place: int, labels: tuple[str, ...]) -> "Schema":
         """A category that takes just these labels. Those that it has keep their numbers."""
@@ -214,6 +224,8 @@ class Schema:
         if self.columns is None:
             return self._check_numbers(X)
         arrays.require_in_memory(X)
+        if self.n_columns == 1 and isinstance(X, list | tuple | np.ndarray) and np.ndim(X) == 1:
+            X = pd.Series(X)  # in which dates may be text or objects
         frame = as_frame(X)
         if columns.are_times(X) and self.n_columns == 1:
             frame.columns = pd.Index(self.names or [0])
@@ -222,10 +234,10 @@ class Schema:
         arrays.check_cells(cells, geographic=self.geographic, gaps=True)
         return cells
 
-    def require_places_and_times(self, has_gaps: Sequence[int] | np.ndarray) -> None:
+    def _require_places_and_times(self, has_gaps: Sequence[int] | np.ndarray) -> None:
         """Raise if `has_gaps` marks an input without which a row is nowhere."""
         needed = {0: "longitude", 1: "latitude"} if self.geographic else {}
-        if self.time_column is not None:
+        if self.time_column is not None and self.needs_time:
             needed[self.time_column] = "time"
         for column, meaning in needed.items():
             if has_gaps[column]:
@@ -268,7 +280,7 @@ class Schema:
         self.refuse_fill_values(cells)
         has_gaps = arrays.columns_with_gaps(cells) if self.takes_gaps else np.zeros(1)
         if has_gaps.any():
-            self.require_places_and_times(has_gaps)
+            self._require_places_and_times(has_gaps)
             places = np.flatnonzero(has_gaps).tolist()
             unforeseen = [self.label(place) for place in places if not self.n_gaps[place]]
             if unforeseen:

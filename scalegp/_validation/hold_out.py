@@ -54,7 +54,7 @@ ANY_ROWS = Scope()
 # For unseen rows, on a model that could also calibrate on its own.
 UNSEEN_ROWS = Scope(
     remedy="Call calibrate() with other held-out rows, or else with a hold_out= that imitates "
-    'these, such as "sites" or a distance. Then use predict_interval.'
+    "how these differ from the training rows. Then use predict_interval."
 )
 
 
@@ -77,24 +77,26 @@ def scope_of_single_rows(schema: Schema, X: np.ndarray, has_groups: bool = False
     limits = []
     calls = []
     if has_sites:
+        shared = " and ".join(map(schema.label, schema.place_columns))
         limits.append(
-            "The rows come in groups, and each was predicted with the help of others at its place, "
-            'so this speaks only for known sites: for new ones, see loo(hold_out="sites").'
+            f"The rows come in groups with the same {shared}, and each was predicted with the help "
+            "of its group, so this speaks only for known groups: for new ones, see "
+            'loo(hold_out="sites"), which leaves out such groups whole.'
         )
-        calls.append('calibrate(hold_out="sites") for new sites')
+        calls.append('calibrate(hold_out="sites") for new groups')
     elif has_groups:
         limits.append(
             "The rows come in groups of similar ones, and each was predicted with the help of its "
             "group, so this speaks only for known groups: for new ones, see loo(hold_out=labels), "
-            "with a label such as the subject of each row."
+            "with a label such as the subject of each row. Best give the model that column too."
         )
         calls.append("calibrate(hold_out=labels) for new groups")
     elif is_map:
         limits.append(
             "Each row was predicted from its closest neighbours, so this does not speak for gaps "
-            "in a map: for those, see loo(hold_out=distance)."
+            "among the rows: for those, see loo(hold_out=radius), with the radius of a gap."
         )
-        calls.append("calibrate(hold_out=distance) for gaps")
+        calls.append("calibrate(hold_out=radius) for gaps")
     if has_time:
         limits.append(
             "Later rows helped to predict earlier ones, so this does not speak for the future: "

@@ -30,6 +30,8 @@ _FEWEST_ROWS = 30
 # With an RMSE of so many times y's std, right coverage only shows that the error bars are huge too.
 _USELESS_RMSE = 2.0
 _MOST_PRINTED = 20  # groups
+# The groupings that a report makes by itself, and their headings.
+_AUTOMATIC = {"spread": "the width of the interval", "region": "region"}
 _BINS = 10
 # Confidence and accuracy may differ by this much, however many rows prove it.
 _SLACK = 0.03
@@ -55,7 +57,7 @@ def _departs(share: float, n_rows: int, level: float, slack: float, tests: int =
 
 @dataclass(frozen=True, kw_only=True)
 class Group:
-    """Some of a report's rows. `by` is "spread", "region" or "label".
+    """Some of a report's rows. `by` is "spread", "region", "label" or a backtest's "lead time".
 
     `coverage` is that of the 95% intervals, and `standard_error` is the coverage's.
     """
@@ -131,8 +133,7 @@ class Report:
                 group.coverage, group.n_rows, LEVEL, _GROUP_SLACK, tests=len(self.groups)
             )
             if falls_short:
-                where = f"the {group.by} group '{group.label}'"
-                return f"{average} cover only {group.coverage:.0%} of {where}."
+                return f"{average} cover only {group.coverage:.0%} of the group '{group.label}'."
         centre = self._observed_at(0.5)
         if _departs(centre, self.n_rows, 0.5, _CENTRE_SLACK):
             return (
@@ -186,7 +187,7 @@ class Report:
 
     def _shown_groups(self) -> list[Group]:
         """The worst few, without any automatic group that merely holds every row."""
-        groups = [g for g in self.groups if g.n_rows < self.n_rows or g.by == "label"]
+        groups = [g for g in self.groups if g.n_rows < self.n_rows or g.by not in _AUTOMATIC]
         if len(groups) > _MOST_PRINTED:
             return sorted(groups, key=lambda group: group.coverage)[:_MOST_PRINTED]
         return groups
@@ -211,7 +212,7 @@ class Report:
         note = " (the lowest)" if len(self.groups) > _MOST_PRINTED else ""
         lines = []
         for by in dict.fromkeys(group.by for group in groups):
-            lines.append(f"Coverage by {by}{note}")
+            lines.append(f"Coverage by {_AUTOMATIC.get(by, by)}{note}")
             lines += [
                 f"  {g.coverage:>6.1%} +- {g.standard_error:<6.1%}{g.n_rows:>9,} rows  {g.label}"
                 for g in groups

@@ -26,12 +26,13 @@ from linear_operator.operators import (
 )
 from torch import Tensor
 
-from scalegp._estimator.regressor import GPRegressor, fitted_model
+from scalegp._estimator.regressor import GPRegressor, fitted_outputs
 from scalegp._model.fitted import FittedModel
 from scalegp._model.gradient import tensor_features
+from scalegp._model.parts import Outputs, Part
 from scalegp._numerics.linalg import cholesky_each, solve_lower
 from scalegp._numerics.parameters import as_tensor
-from scalegp._outputs.model import SeveralOutputs
+from scalegp._outputs.model import Joined
 from scalegp._runtime.devices import on_host
 from scalegp._runtime.memory import chunk_rows, require_matrix
 from scalegp._table.schema import Schema
@@ -126,15 +127,8 @@ def _observed(
     return _in_units_of_y(mean, covariance, partial(_given_latent, models, noise, gain))
 
 
-def _require_posteriors(X: Tensor, n_outputs: int, copies: int) -> None:
-    n_rows, size = X.shape[:-1].numel() * n_outputs, X.shape[-2] * n_outputs
-    remedy = "Use fewer points, or a smaller batch_limit."
-    require_matrix(n_rows, size, copies=copies, what="A batch of posteriors", remedy=remedy)
-
-
 def _of_model(model: FittedModel, X: Tensor) -> Moments:
     """The moments at X (..., q, d), given the training rows."""
-    _require_posteriors(X, 1, copies=6)
     set_size, n_columns = X.shape[-2:]
     features = tensor_features(model.schema, model.filled, X.reshape(-1, set_size, n_columns))
 
@@ -152,18 +146,24 @@ def _of_model(model: FittedModel, X: Tensor) -> Moments:
     return _observed([model], mean, covariance, features)
 
 
-def _of_outputs(model: SeveralOutputs, X: Tensor) -> Moments:
-    """The same for several outputs."""
-    n_outputs = len(model.names)
-    _require_posteriors(X, n_outputs, copies=8)
-    parts = [([output], _of_model(one, X)) for output, one in model.alone.items()]
-    for group in model.groups:
-        points = group.scaling.encode(tensor_features(model.schema, model.filled, X))
-        means, among = (part.to(X) for part in group.joint_at(points))
-        members = [model.models[output] for output in group.outputs]
-        own = _observed(members, means.flatten(-2), among.flatten(-2).flatten(-3, -2))
-        parts.append((group.outputs, own))
-    size = X.shape[-2] * n_outputs
+def _of_part(part: Part, X: Tensor) -> Moments:
+    """The same for a part's outputs."""
+    if not isinstance(part, Joined):
+        return _of_model(part.first, X)
+    points = part.group.scaling.encode(tensor_features(part.first.schema, part.first.filled, X))
+    means, among = (moment.to(X) for moment in part.group.joint_at(points))
+    return _observed(part.models, means.flatten(-2), among.flatten(-2).flatten(-3, -2))
+
+
+def _moments(model: Outputs, X: Tensor) -> Moments:
+    """The same for all the outputs."""
+    n_outputs = len(model.models)
+    n_rows, size = X.shape[:-1].numel() * n_outputs, X.shape[-2] * n_outputs
+    remedy = "Use fewer points, or a smaller batch_limit."
+    require_matrix(n_rows, size, copies=8, what="A batch of posteriors", remedy=remedy)
+    parts = [(part.outputs, _of_part(part, X)) for part in model.parts]
+    if n_outputs == 1:
+        return parts[0][1]
     mean, noise = (X.new_zeros(*X.shape[:-2], size) for _ in range(2))
     covariance = X.new_zeros(*mean.shape, size)
     for outputs, own in parts:
@@ -324,10 +324,8 @@ def as_botorch(gp: GPRegressor) -> Model:
     negates, so BoTorch maximises y. Later changes to `gp` do not reach it. Several outputs give a
     multi-output model.
     """
-    has_several = isinstance(gp, GPRegressor) and gp._output_names()
-    model = gp._record() if has_several else fitted_model(gp, "as_botorch")
-    if isinstance(model, FittedModel):
-        moments, units = partial(_of_model, model), _unit(model)
-    else:
-        moments, units = partial(_of_outputs, model), torch.cat(list(map(_unit, model.models)))
-    return _Surrogate(moments, _Outputs(model.schema, units, list(range(len(units)))), torch.Size())
+    model = fitted_outputs(gp, "as_botorch")
+    outputs = _Outputs(
+        model.schema, torch.cat(list(map(_unit, model.models))), list(range(len(model.models)))
+    )
+    return _Surrogate(partial(_moments, model), outputs, torch.Size())

@@ -114,7 +114,7 @@ class Optimizer:
     def tell(self, X: Any, y: Any = None, *, campaign: Any = None) -> Self:
         """Record results at points, asked for or not. NaN records a failure.
 
-        A point settles the pending one that it is close to, so settings may be rounded.
+        A point is taken for the pending one that it is close to, so settings may be rounded.
 
         Args:
             X: A table or a mapping by name. Without names, an array (n, d) in the order of the

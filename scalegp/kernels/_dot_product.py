@@ -20,7 +20,7 @@ from scalegp._table.scaling import Scaling
 from scalegp.kernels._covariance import Context, Covariance, Term
 from scalegp.kernels._kernel import Kernel
 from scalegp.kernels._leaf import Leaf, OnColumns
-from scalegp.kernels._profiles import PowerProfile, Profile
+from scalegp.kernels._profiles import DotProductProfile, PowerProfile
 
 # The arc-cosine kernel's J(0) / pi, by order.
 _AT_NO_ANGLE = (1.0, 1.0, 3.0)
@@ -275,16 +275,8 @@ class FeatureKernel(Kernel):
         return FeatureCovariance(self, context)
 
 
-class _DotProduct(Profile):
-    distance = "dot product"
-    family = None
-
-    def __call__(self, r: Tensor, with_slope: bool = False) -> tuple[Tensor, None]:
-        return r, None
-
-
 class FeatureCovariance(_OfDotProduct):
-    profile = _DotProduct()
+    profile = DotProductProfile()
 
     def __init__(self, kernel: FeatureKernel, context: Context) -> None:
         super().__init__(kernel, context, ("variance",))

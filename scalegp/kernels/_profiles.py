@@ -248,6 +248,16 @@ class AnovaProfile(Profile):
         return 1 + self.alpha * torch.expm1(-r), None
 
 
+class DotProductProfile(Profile):
+    """The dot product itself, for a kernel that compiled code cannot serve."""
+
+    distance = "dot product"
+    family = None
+
+    def __call__(self, r: Array, with_slope: bool = False) -> tuple[Array, Array | None]:
+        return r, None
+
+
 @dataclass(frozen=True)
 class PowerProfile(Profile):
     """`r^degree` of the dot product. `has_offset` says that a constant coordinate is appended."""

@@ -13,15 +13,13 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from scalegp._numerics.linalg import Array
 from scalegp._numerics.parameters import as_tensor
 from scalegp._numerics.periodogram import strongest_period
 from scalegp._table.columns import Column
 from scalegp._table.dates import DateStyle, clock_offsets
 from scalegp.kernels._covariance import Combined, Context, Covariance, Term
-from scalegp.kernels._kernel import Kernel
-from scalegp.kernels._leaf import Bounds, Columns, Leaf, Names, resolve_columns
-from scalegp.kernels._profiles import PowerProfile, Profile
+from scalegp.kernels._leaf import Leaf, OnColumns, resolve_columns
+from scalegp.kernels._profiles import DotProductProfile, PowerProfile, Profile
 from scalegp.kernels._stationary import MaternCovariance
 
 _USUAL_FALLOFF = 2.0
@@ -34,7 +32,7 @@ _JUMP_STD = 2.0
 
 
 @dataclass(eq=False, repr=False)
-class Oscillator(Kernel):
+class Oscillator(OnColumns):
     """A cycle about 0 whose shape drifts. At the lag t, with weights w that add up to 1, it is
 
     `variance * exp(-|t| / lengthscale) * sum_k w_k cos(2 pi k t / period)`.
@@ -57,9 +55,6 @@ class Oscillator(Kernel):
     _: KW_ONLY
     falloff: float | None = None
     zone: str | None = None
-    fixed: Names = ()
-    columns: Columns = None
-    bounds: Bounds = None
     rotation: ClassVar[None] = None
 
     def _bind(self, context: Context) -> Covariance:
@@ -94,14 +89,6 @@ class _Drift(_OfTime, MaternCovariance):
     """An oscillator's exponential factor, which carries the variance."""
 
 
-class _UncompiledProfile(Profile):
-    distance = "dot product"
-    family = None
-
-    def __call__(self, r: Array, with_slope: bool = False) -> tuple[Array, Array | None]:
-        return r, None
-
-
 class _Harmonics(_OfTime):
     """An oscillator's other factor: the dot product of weighted cosines and sines."""
 
@@ -132,7 +119,7 @@ class _Harmonics(_OfTime):
     def profile(self) -> Profile:
         """Compiled code has no derivatives of a dot product."""
         is_learned = any(parameter.free for parameter in self.parameters())
-        return _UncompiledProfile() if is_learned else PowerProfile(1, has_offset=False)
+        return DotProductProfile() if is_learned else PowerProfile(1, has_offset=False)
 
     def variance(self) -> Tensor:
         return self._multiples.new_ones(())
@@ -185,7 +172,7 @@ class _Harmonics(_OfTime):
 
 
 @dataclass(eq=False, repr=False)
-class RandomWalk(Kernel):
+class RandomWalk(OnColumns):
     """A level that wanders, or with `order=2` a slope. Where it starts is left open.
 
     So only differences have a covariance. Called by itself, it walks from the mean of the first
@@ -204,9 +191,6 @@ class RandomWalk(Kernel):
     variance: float | None = None
     _: KW_ONLY
     jumps: Any = ()
-    fixed: Names = ()
-    columns: Columns = None
-    bounds: Bounds = None
 
     def _bind(self, context: Context) -> Covariance:
         if self.order not in (1, 2):
@@ -224,7 +208,7 @@ class _Walk(_OfTime):
     Its start and its jumps are weights on further features.
     """
 
-    profile = _UncompiledProfile()
+    profile = DotProductProfile()
 
     def __init__(self, kernel: RandomWalk, context: Context) -> None:
         super().__init__(kernel, context, ("variance",), ("order",))

@@ -1,6 +1,7 @@
 """`forecast`, `backtest` and `plot`."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -168,7 +169,8 @@ def backtest(gp: GPRegressor, horizon: Any, *, origins: int = 5) -> Report:
         ),
     )
     rows = _joined(parts)
-    return assessment.report_on(model, rows, _lead_labels(np.concatenate(steps)), scope, None)
+    report = assessment.report_on(model, rows, _lead_labels(np.concatenate(steps)), scope, None)
+    return replace(report, groups=tuple(replace(group, by="lead time") for group in report.groups))
 
 
 def _period(term: Any) -> float:

@@ -20,9 +20,8 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy.spatial import KDTree
 
-from scalegp._estimator.regressor import GPRegressor
-from scalegp._model.fitted import FittedModel
-from scalegp._outputs.model import SeveralOutputs
+from scalegp._estimator.regressor import GPRegressor, fitted_outputs
+from scalegp._model.parts import Outputs
 from scalegp._runtime.memory import require_matrix, spans
 from scalegp._runtime.progress import Progress
 from scalegp._table.schema import Encoded, Schema
@@ -195,23 +194,14 @@ def _without_nugget(distribution: Predictive, latent: np.ndarray) -> np.ndarray:
     return covariance
 
 
-def _distributions(model: FittedModel | SeveralOutputs, X: np.ndarray) -> list[Predictive]:
-    if isinstance(model, FittedModel):
-        return [model.predictive(X, {})]
-    return model.predictives(X, [{}] * len(model.names))
-
-
-def _covariances(model: FittedModel | SeveralOutputs, X: np.ndarray) -> np.ndarray:
+def _covariances(model: Outputs, X: np.ndarray) -> np.ndarray:
     """C for each output, (t, m, m)."""
     new_levels = model.schema.new_levels(Encoded(model.schema, X), X)
-    more = new_levels, "A region", "Use fewer points."
-    if isinstance(model, FittedModel):
-        return _without_nugget(*model.joint(X, {}, *more))[None]
-    joints = model.joints(X, [{}] * len(model.names), *more)
+    joints = model.joints(X, [{}] * len(model.models), new_levels, "A region", "Use fewer points.")
     return np.stack([_without_nugget(*joint) for joint in joints])
 
 
-def _variances(model: FittedModel | SeveralOutputs, region: Region, n_rows: int) -> np.ndarray:
+def _variances(model: Outputs, region: Region, n_rows: int) -> np.ndarray:
     """(t,). For a region of very many points they are estimates, without bias."""
     X, weights, _ = region
     has_many_rows = n_rows > _MANY_ROWS
@@ -261,10 +251,8 @@ def block_means(
             all the model's columns.
         crs: The system of the model's coordinates, if the regions or rasters have another.
     """
-    if not isinstance(gp, GPRegressor):
-        raise TypeError(f"block_means needs a fitted GPRegressor, not a {type(gp).__name__}.")
-    model, outputs = gp._record(), gp._output_names()
-    n_rows = model.count if isinstance(model, FittedModel) else int(model.counts.max())
+    model = fitted_outputs(gp, "block_means")
+    outputs, n_rows = model.names, model.count
     n_kept = n_rows if gp.backend_._keeps_rows else 0
     n_outputs = len(outputs) or 1
     found: Iterator[Region | None]
@@ -284,9 +272,8 @@ def block_means(
     with Progress(gp.verbose).stage("Averaging", len(table), "region") as tick:
         for results, region in zip(table, found, strict=True):
             if region is not None:
-                results[:, 0] = [
-                    one.mean @ region.weights for one in _distributions(model, region.X)
-                ]
+                predictives = model.predictives(region.X, [{}] * n_outputs)
+                results[:, 0] = [one.mean @ region.weights for one in predictives]
                 results[:, 1] = np.sqrt(_variances(model, region, n_kept).clip(0))
                 results[:, 2] = region.area
             tick(1)

@@ -19,12 +19,11 @@ import numpy as np
 from scipy.spatial import KDTree
 from scipy.spatial.distance import pdist
 
-from scalegp._estimator.regressor import GPRegressor, fitted_model
-from scalegp._model.fitted import FittedModel
-from scalegp._outputs.model import SeveralOutputs
+from scalegp._estimator.regressor import GPRegressor, fitted_outputs
+from scalegp._model.parts import Outputs
+from scalegp._outputs.table import OutputTable, are_several, transformed_outputs
 from scalegp._runtime import arguments
 from scalegp._table import arrays
-from scalegp._table.opening import OutputTable, are_several, transformed_outputs
 from scalegp._table.scaling import named_north_first
 from scalegp.likelihoods._quadrature import normal_rule
 from scalegp.spatial._cells import Column, positions
@@ -125,15 +124,11 @@ def _along(lags: np.ndarray, direction: float) -> np.ndarray:
     return np.abs(np.sin(deviations)) <= math.sin(_HALF_SECTOR)
 
 
-_Model = FittedModel | SeveralOutputs
-
-
-def _model_of(gp: GPRegressor | None) -> _Model | None:
+def _model_of(gp: GPRegressor | None) -> Outputs | None:
     if gp is None:
         return None
-    has_several = isinstance(gp, GPRegressor) and gp._output_names()
-    model = gp._record() if has_several else fitted_model(gp, "variogram")
-    likelihood = _each(model)[0].likelihood
+    model = fitted_outputs(gp, "variogram")
+    likelihood = model.models[0].likelihood
     if not likelihood._identity_link:
         raise ValueError(
             f"A {type(likelihood).__name__} model describes log rates, not y. Leave out the model."
@@ -141,20 +136,16 @@ def _model_of(gp: GPRegressor | None) -> _Model | None:
     return model
 
 
-def _each(model: _Model) -> list[FittedModel]:
-    return model.models if isinstance(model, SeveralOutputs) else [model]
-
-
-def _residuals(table: OutputTable, model: _Model | None, inputs: np.ndarray) -> np.ndarray:
+def _residuals(table: OutputTable, model: Outputs | None, inputs: np.ndarray) -> np.ndarray:
     """(n, t), after any transform that was asked for, and about any trend of the model's."""
     if model is None:
         return table.Y
-    warps = [None if one.unasked else one.warp for one in _each(model)]
-    names = model.names if isinstance(model, SeveralOutputs) else table.names
+    warps = [None if one.unasked else one.warp for one in model.models]
+    names = model.names or table.names
     is_reordered = set(names) == set(table.names) and names != table.names
     if len(warps) != len(table.names) or is_reordered:
         raise ValueError("y must have the model's outputs, in the same order.")
-    trends = zip(_each(model), model.trend_at(inputs).reshape(table.Y.shape).T, strict=True)
+    trends = zip(model.models, model.trend_at(inputs).reshape(table.Y.shape).T, strict=True)
     shown = [one.tangent.inverse(trend) for one, trend in trends]
     return transformed_outputs(table.Y, warps) - np.column_stack(shown)
 
@@ -198,14 +189,14 @@ class _Design:
 
 
 def _expected(
-    model: _Model, inputs: np.ndarray, Y: np.ndarray, outputs: tuple[int, int], pairs: np.ndarray
+    model: Outputs, inputs: np.ndarray, Y: np.ndarray, outputs: tuple[int, int], pairs: np.ndarray
 ) -> float:
     """Beyond an unasked transform, each pair's normal difference lies about its own midpoint."""
     semivariances = model.semivariances(inputs[pairs])
     expected = semivariances[outputs]
     z, weights = normal_rule(_NODES)
     for output in outputs:
-        if warp := _each(model)[output].unasked:
+        if warp := model.models[output].unasked:
             middle = warp.forward(Y[pairs, output]).mean(1, keepdims=True)
             half = z * np.sqrt(semivariances[output, output].clip(1e-300) / 2)
             squares = (warp.inverse(middle + half) - warp.inverse(middle - half)) ** 2

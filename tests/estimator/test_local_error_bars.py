@@ -7,6 +7,7 @@ from sklearn.model_selection import KFold
 
 from benchmarks import surveys
 from scalegp import GPRegressor, load, spatial
+from scalegp.backends import VFE
 from scalegp.kernels import RBF, Matern
 from tests.helpers import assert_agree, held, small, wave, wavy
 
@@ -156,3 +157,9 @@ def test_the_std_rises_steadily_away_from_a_station():
         away = np.linspace(0, nearest_other / 3, 12)
         _, std = gp.predict(np.c_[station[0] + away, np.tile([station[1], 15.0], (12, 1))], True)
         assert (std > 0.8 * np.maximum.accumulate(std)).all()
+
+
+def test_a_row_is_not_predicted_from_its_copies_without_the_rows():
+    thrice = X[:200].repeat(3, 0), y[:200].repeat(3)
+    gp = held(Matern(2.5, 0.2, 1.0), 0.1, VFE(n_inducing=200), error_bars="local").fit(*thrice)
+    assert gp.evaluate(X_test, y_test).coverage == pytest.approx(0.95, abs=0.025)

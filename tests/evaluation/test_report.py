@@ -62,7 +62,7 @@ def test_groups_show_where_the_intervals_fail(rng):
     y += 0.4 * corner * rng.standard_normal(4000)
     report, (lower, upper) = gp.evaluate(X, y), gp.predict_interval(X)
     assert [group.by for group in report.groups] == ["spread"] * 5 + ["region"] * 8
-    assert "region group 'x0 > " in report.verdict
+    assert "the group 'x0 > " in report.verdict
     labelled = gp.evaluate(X, y, groups=np.where(corner, "$corner$", "rest"))
     first, inside = labelled.groups[0], ((lower <= y) & (y <= upper))[corner]
     assert (first.label, first.n_rows, first.coverage) == ("$corner$", corner.sum(), inside.mean())

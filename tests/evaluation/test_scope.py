@@ -61,7 +61,7 @@ def test_single_rows_speak_only_for_known_sites_and_times(time, rng):
     gp = held(KERNEL, NOISE, time=time).fit(X, y)
     for report in (gp.loo(), gp.loo(X[:100], y[:100])):
         assert "well calibrated" in report.verdict
-        assert "only for known sites" in report.verdict
+        assert "only for known groups" in report.verdict
         assert 'hold_out="sites"' in report.verdict
         assert ("does not speak for the future" in report.verdict) == (time is not None)
         assert "as they are" not in report.verdict

@@ -109,12 +109,23 @@ def test_predictions_are_those_of_the_dense_coregionalised_model(backend):
     assert_agree(np.corrcoef(draws), covariance / np.outer(stds, stds), 0.04)
 
 
+def test_copies_are_weights_and_no_evidence_against_noise():
+    gp, rows = GPRegressor(Matern(2.5)), np.arange(60)
+    once = gp.fit(X[rows], Y.loc[rows, ["a", "b"]])
+    noise, mean = once.noise_, once.predict(POINTS)
+    thrice = gp.fit(X[rows.repeat(3)], Y.loc[rows.repeat(3), ["a", "b"]])
+    assert thrice.output_correlation_[0, 1] < -0.9
+    assert thrice.noise_ == pytest.approx(3 * noise, rel=0.1)
+    assert (abs(thrice.predict(POINTS) - mean) < 0.05 * mean.std(0)).all()
+
+
 def test_the_gradient_of_the_joint_evidence():
     Z = as_tensor(((Y - Y.mean()) / Y.std())[:30].to_numpy())
     models = [GPRegressor(Matern(1.5, 0.4, 1.0), noise=0.1, optimize=False) for _ in range(3)]
     covariances = [model.fit(X, Y.a)._model.posterior.prior.covariance for model in models]
     cells = Cells(as_tensor(X[:30]), Z, torch.zeros(30, 3).double(), torch.ones(30, 3, 1).double())
-    learner = MixingLearner([Block(cells)], covariances, np.full(3, 0.1), learns_noise=True)
+    block = Block(cells, shares=1 / as_tensor(1 + np.arange(30) % 3))
+    learner = MixingLearner([block], covariances, np.full(3, 0.1), learns_noise=True)
     point = learner.vector.get() + 0.2 * np.random.default_rng(1).normal(size=learner.vector.size)
 
     def evidence(values):

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 from typer.testing import CliRunner
 
-from scalegp import GPRegressor
+from scalegp import GPRegressor, load
 from scalegp._cli.commands import app
 from scalegp.kernels import (
     RBF,
@@ -115,3 +115,19 @@ def test_the_command_exports_or_names_a_missing_extra(tmp_path, monkeypatch):
     onnx.checker.check_model(tmp_path / "model.onnx")
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     assert 'pip install "scalegp[onnx]"' in CliRunner().invoke(app, command).output
+
+
+def test_levels_that_are_numbers_stay_so_and_a_position_past_them_fails(tmp_path):
+    table = pd.DataFrame({"route": [101, 7, 2.5, np.nan] * 20, "code": ["007", "12"] * 40})
+    gp = held(RBF(1.0, 1.0), 0.1, categorical=["route", "code"]).fit(table, y)
+    gp.export(path := tmp_path / "model.onnx")
+    session = onnxruntime.InferenceSession(path)
+    route, code = json.loads(session.get_modelmeta().custom_metadata_map["columns"])
+    rows = np.array([[route["levels"].index(one), 0.0] for one in (101, 7, 2.5, "")])
+    assert code["levels"] == ["007", "12"]
+    (mean,) = session.run(["mean"], {"X": rows})
+    np.testing.assert_allclose(mean, gp.predict(table[:4].assign(code="007")), rtol=1e-7)
+    with pytest.raises(Exception, match=r"(?i)out of"):
+        session.run(["mean"], {"X": np.array([[4.0, 0.0]])})
+    with pytest.raises(ValueError, match="with onnxruntime"):
+        load(path)

@@ -137,6 +137,7 @@ def test_a_backtest_equals_refits_at_its_origins(backend):
         errors.append(earlier.predict(SALES[ahead]) - UNITS[ahead])
     assert report.n_rows == 30
     assert report.rmse == pytest.approx(np.sqrt(np.square(errors).mean()), rel=1e-4)
+    assert {group.by for group in report.groups} == {"lead time"}
     assert "steps 09 to 10 ahead" in str(report)
     assert "between 2024-06-18 and 2024-07-08" in " ".join(str(report).split())
 
@@ -194,3 +195,9 @@ def test_the_command_prints_writes_and_draws(gp, tmp_path):
     assert_agree(written["mean"], gp.predict(PLAN[:7].assign(price=9)), 1e-9)
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
     assert "also reads ['price']" in run(model, "--horizon", 3).stderr
+
+
+@pytest.mark.parametrize("kind", [list, tuple, np.array])
+def test_a_list_of_dates_as_text_serves_a_model_of_the_time_alone(kind):
+    gp = walked(SALES[["date"]])
+    assert_agree(gp.predict(kind(["2024-01-03", "2024-01-04"])), gp.predict(DAYS[2:4]), 1e-12)

@@ -245,9 +245,30 @@ def test_an_unforeseen_gap_warns_in_a_table_and_is_refused_in_an_array():
     assert std[1] > 3 * std[0]
 
 
+def test_dates_may_have_gaps_unless_they_are_the_named_time_or_all_of_x(gp, tmp_path):
+    gappy = X.assign(day=X.day.mask(X.index == 3))
+    fitted = GPRegressor().fit(gappy, y)
+    assert fitted.score(NEW, NEW_Y) == pytest.approx(gp.score(NEW, NEW_Y), abs=0.05)
+    assert np.isfinite(fitted.predict(gappy, True)).all()
+    gp.save(tmp_path / "model.sgp")
+    with pytest.warns(UserWarning, match=r"\['day'\] have missing values here"):
+        assert np.isfinite(load(tmp_path / "model.sgp").predict(gappy, True)).all()
+
+    for table, time in ((gappy, "day"), (gappy[["day"]], None)):
+        model = GPRegressor(Matern(), time=time)
+        with pytest.raises(ValueError, match=r"'day' has NaN.*is the time"):
+            model.fit(table, y)
+        with pytest.raises(ValueError, match=r"'day' has NaN.*is the time"):
+            model.fit(table[4:50], y[4:50]).predict(table)
+
+
+def test_a_path_in_place_of_a_table_points_to_parquet(gp, tmp_path):
+    for call in (lambda: GPRegressor().fit("trips", "minutes"), lambda: gp.predict(tmp_path)):
+        with pytest.raises(TypeError, match=r"Parquet\(path, target="):
+            call()
+
+
 def test_what_cannot_be_read_is_named(gp):
-    with pytest.raises(ValueError, match=r"'day' has NaN.*is the time"):
-        GPRegressor().fit(X.assign(day=X.day.mask(X.index == 3)), y)
     with pytest.raises(ValueError, match="'day' is read as a time"):
         gp.predict(NEW.assign(day=1.0))
     with pytest.raises(ValueError, match="'size' is read as a number"):
