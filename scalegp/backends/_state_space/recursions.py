@@ -25,7 +25,7 @@ _U, _V, _X, _DECAY, _PRODUCT = range(5)
 
 
 class Work(NamedTuple):
-    """S or N in strips of eight columns (strips, s, 8), and the vectors (5, 8 strips) of a step."""
+    """S or N in strips (k, s, SIMD_WIDTH) of its columns, and a step's vectors, padded alike."""
 
     matrix: np.ndarray
     vectors: np.ndarray
@@ -74,8 +74,8 @@ def _advance(work: Any, system: Any, gap: int, backwards: bool) -> None:
             for strip in range(n_strips):
                 rows = at(matrix, strip)
                 rows[target] = rows[target] + factor * rows[source]
-            to_strip, to_lane = target >> 3, target & 7
-            from_strip, from_lane = source >> 3, source & 7
+            to_strip, to_lane = target // SIMD_WIDTH, target % SIMD_WIDTH
+            from_strip, from_lane = source // SIMD_WIDTH, source % SIMD_WIDTH
             for i in range(size):
                 matrix[to_strip, i, to_lane] += factor * matrix[from_strip, i, from_lane]
     for strip in range(n_strips):
@@ -96,7 +96,7 @@ def _settle(work: Any, out: Any) -> None:
     for i in range(len(out)):
         for j in range(len(out)):
             change = vectors[_U, i] * vectors[_V, j] + vectors[_V, i] * vectors[_U, j]
-            out[i, j] = work.matrix[j >> 3, i, j & 7] + change
+            out[i, j] = work.matrix[j // SIMD_WIDTH, i, j % SIMD_WIDTH] + change
 
 
 @compiled
