@@ -119,7 +119,7 @@ def test_the_command_exports_or_names_a_missing_extra(tmp_path, monkeypatch):
 
 def test_levels_that_are_numbers_stay_so_and_a_position_past_them_fails(tmp_path):
     table = pd.DataFrame({"route": [101, 7, 2.5, np.nan] * 20, "code": ["007", "12"] * 40})
-    gp = held(RBF(1.0, 1.0), 0.1, categorical=["route", "code"]).fit(table, y)
+    gp = held(RBF(1.0, 1.0), 0.1, categorical=["route", "code"]).fit(table, y + table.index % 4)
     gp.export(path := tmp_path / "model.onnx")
     session = onnxruntime.InferenceSession(path)
     route, code = json.loads(session.get_modelmeta().custom_metadata_map["columns"])
