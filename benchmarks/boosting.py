@@ -1,4 +1,4 @@
-"""The suite's tables beside CatBoost, and how the time of classes and counts grows."""
+"""The suite's tables beside CatBoost."""
 
 import time
 import warnings
@@ -76,34 +76,3 @@ def catboost(effort: Effort) -> Iterator[Row]:
             yield {"data": name, "seconds": seconds, "speed": speed, "ratio": ratio}
     if effort.quick:
         yield {"data": "made up", "seconds": _scored(_made_up(30, 2), "scalegp")["seconds"]}
-
-
-def _counts(n_rows: int) -> Iterator[Row]:
-    from scalegp import GPRegressor
-
-    rng = np.random.default_rng(0)
-    X = rng.random((n_rows + 1000, 6))
-    logs = 1 + np.sin(4 * X[:, 0]) * X[:, 1] + X[:, 2] ** 2
-    draws = {
-        "gaussian": logs + rng.normal(0, 0.5, len(X)),
-        "poisson": rng.poisson(np.exp(logs)),
-        "gamma": rng.gamma(4, np.exp(logs) / 4),
-    }
-    for likelihood, y in draws.items():
-        gp = GPRegressor(likelihood=likelihood)
-        latent, seconds = _timed(
-            lambda gp=gp, y=y: gp.fit(X[1000:], y[1000:]).predict(X[:1000], latent=True)
-        )
-        rmse = np.sqrt(np.mean((latent - logs[:1000]) ** 2))
-        yield {"data": f"{n_rows:,} rows", "model": likelihood, "seconds": seconds, "rmse": rmse}
-
-
-def class_sizes(effort: Effort) -> Iterator[Row]:
-    _warm_up(effort)
-    sizes = [(n_rows, 3) for n_rows in (500, 1000, 1001, 5000, 50_000)] + [(5000, 30)]
-    for n_rows, n_classes in effort.size(sizes, [(60, 3)]):
-        label = f"{n_rows:,} rows of {n_classes} classes"
-        seconds, nll = _scored(_made_up(n_rows, n_classes), "scalegp").values()
-        yield {"data": label, "model": "classes", "seconds": seconds, "nll": nll}
-    for n_rows in effort.size([1000, 50_000], [40]):
-        yield from _counts(n_rows)

@@ -116,29 +116,3 @@ def cokriging(effort: Effort) -> Iterator[Row]:
         # The peer's matrix for argo would take 65 GB.
         peers = [] if "argo" in name else [effort.isolated(_measure, effort, name, peer)]
         yield from with_speed(peers, [effort.isolated(_measure, effort, name, one) for one in ours])
-
-
-def _curves(effort: Effort, n_outputs: int) -> Row:
-    """A damped oscillation, of which each output is one moment."""
-    from scalegp import GPRegressor
-
-    rng = np.random.default_rng(0)
-    n_rows = effort.size(2000, 30)
-    X = rng.uniform(size=(n_rows + 500, 3))
-    times = np.linspace(1, 0, n_outputs, endpoint=False)
-    truth = (1 + X[:, :1]) * np.exp(-2 * X[:, 1:2] * times) * np.cos((4 + 4 * X[:, 2:]) * times)
-    Y = np.squeeze(truth + 0.05 * rng.normal(size=truth.shape))
-    (mean, std), timing = effort.timed(
-        lambda: GPRegressor().fit(X[:n_rows], Y[:n_rows]).predict(X[n_rows:], return_std=True)
-    )
-    return {
-        "data": f"{n_outputs} output(s) of {n_rows:,} rows",
-        "seconds": timing["seconds"],
-        "rmse": np.sqrt(np.mean((mean - np.squeeze(truth[n_rows:])) ** 2)),
-        "coverage": np.mean(np.abs(mean - Y[n_rows:]) < 1.96 * std),
-    }
-
-
-def curves(effort: Effort) -> Iterator[Row]:
-    for n_outputs in effort.size((1, 500), (20,)):
-        yield effort.isolated(_curves, effort, n_outputs)

@@ -35,9 +35,7 @@ def load_compiled_pass() -> None:
     GPRegressor(backend="svgp", noise=1.0, optimize=False).fit(X, X[:, 0])
 
 
-def gpytorch_svgp(
-    natural: bool, X: np.ndarray, y: np.ndarray
-) -> Callable[[np.ndarray], Prediction]:
+def gpytorch_svgp(X: np.ndarray, y: np.ndarray) -> Callable[[np.ndarray], Prediction]:
     """Trains GPyTorch's SVGP, and returns its way to predict."""
     import gpytorch
     import torch
@@ -54,12 +52,8 @@ def gpytorch_svgp(
 
     class Model(gpytorch.models.ApproximateGP):
         def __init__(self) -> None:
-            family = (
-                variational.NaturalVariationalDistribution
-                if natural
-                else variational.CholeskyVariationalDistribution
-            )
-            super().__init__(variational.VariationalStrategy(self, points, family(len(points))))
+            weights = variational.CholeskyVariationalDistribution(len(points))
+            super().__init__(variational.VariationalStrategy(self, points, weights))
             self.mean = gpytorch.means.ConstantMean()
             self.kernel = kernels.ScaleKernel(kernels.MaternKernel(2.5, ard_num_dims=X.shape[1]))
 
@@ -68,17 +62,13 @@ def gpytorch_svgp(
 
     model, likelihood = Model(), gpytorch.likelihoods.GaussianLikelihood()
     bound = gpytorch.mlls.VariationalELBO(likelihood, model, len(y)).to(_device())
-    by_adam = model.hyperparameters() if natural else model.parameters()
-    optimisers = [torch.optim.Adam([*by_adam, *likelihood.parameters()], lr=0.01)]
-    if natural:
-        optimisers.append(gpytorch.optim.NGD(model.variational_parameters(), len(y), lr=0.1))
+    adam = torch.optim.Adam([*model.parameters(), *likelihood.parameters()], lr=0.01)
     steps = 1000 if len(y) > 1024 else 2  # the untimed run on a few rows only warms up
     order = torch.cat([torch.randperm(len(y)) for _ in range(1 + steps * 1024 // len(y))])
     for batch in order.split(1024)[:steps]:
         bound.zero_grad()
         (-bound(model(inputs[batch]), targets[batch])).backward()
-        for optimiser in optimisers:
-            optimiser.step()
+        adam.step()
     bound.eval()
 
     @torch.no_grad()
@@ -90,8 +80,8 @@ def gpytorch_svgp(
     return predict
 
 
-def _gpytorch(natural: bool, X: np.ndarray, y: np.ndarray, X_test: np.ndarray) -> Prediction:
-    return gpytorch_svgp(natural, X, y)(X_test)
+def _gpytorch(X: np.ndarray, y: np.ndarray, X_test: np.ndarray) -> Prediction:
+    return gpytorch_svgp(X, y)(X_test)
 
 
 def _scikit_learn(X: np.ndarray, y: np.ndarray, X_test: np.ndarray) -> Prediction:
@@ -143,10 +133,9 @@ def _boosting(X: np.ndarray, y: np.ndarray, X_test: np.ndarray) -> Prediction:
 CONTENDERS: dict[str, Callable[[np.ndarray, np.ndarray, np.ndarray], Prediction]] = {
     **{
         f"scalegp {backend}": partial(_scalegp, backend)
-        for backend in ("auto", "exact", "rff", "fitc", "vfe", "svgp", "vecchia", "kiss")
+        for backend in ("auto", "exact", "rff", "fitc", "svgp", "vecchia")
     },
-    "GPyTorch SVGP": partial(_gpytorch, False),
-    "GPyTorch SVGP, natural": partial(_gpytorch, True),
+    "GPyTorch SVGP": _gpytorch,
     "scikit-learn": _scikit_learn,
     "BoTorch": _botorch,
     "GPBoost": partial(_gpboost, False),

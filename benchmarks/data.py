@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 
 _SHIPPED = Path(__file__).parent.parent / "tutorials" / "data"
-_GENERATED = "smooth"
 
 
 class Split(NamedTuple):
@@ -35,8 +34,8 @@ def _smooth_and_noisy(count: int, held_out: int) -> tuple[np.ndarray, np.ndarray
 
 def load(name: str, rows: int | None, quick: bool) -> Split:
     """The data set with a random `rows` of its training rows, or all. `quick` makes up a few."""
-    if quick or name == _GENERATED:
-        X, y, test = _smooth_and_noisy(*((80, 300) if quick else (10**6, 20_000)))
+    if quick:
+        X, y, test = _smooth_and_noisy(80, 300)
     else:
         with np.load(path_of(name)) as file:
             X, y, test = file["X"].astype(float), file["y"].astype(float), file["test"]
@@ -45,10 +44,3 @@ def load(name: str, rows: int | None, quick: bool) -> Split:
     X = (X - X[train].mean(0)) / np.where(spread > 0, spread, 1)
     y = (y - y[train].mean()) / y_scale
     return Split(X[train], y[train], X[test], y[test], float(y_scale))
-
-
-def level_of(name: str, value: float) -> float:
-    """A value of the target, standardised as `load` does."""
-    with np.load(path_of(name)) as file:
-        y = file["y"].astype(float)[~file["test"]]
-    return float((value - y.mean()) / y.std())

@@ -1,6 +1,5 @@
 """The inner loops against what this machine can do."""
 
-import math
 import timeit
 from collections.abc import Callable, Iterator
 
@@ -41,10 +40,8 @@ def _measure(effort: Effort) -> list[Row]:
             "rates": rates,
         }
 
-    def held(
-        backend: object, split: data.Split, lengthscale: float, nu: float = 1.5
-    ) -> GPRegressor:
-        kernel = kernels.Matern(nu, [lengthscale] * split.X.shape[1], 1.0)
+    def held(backend: object, split: data.Split, lengthscale: float) -> GPRegressor:
+        kernel = kernels.Matern(1.5, [lengthscale] * split.X.shape[1], 1.0)
         return GPRegressor(kernel, backend=backend, noise=0.8, optimize=False).fit(split.X, split.y)
 
     flights, arm, relief = (
@@ -61,16 +58,6 @@ def _measure(effort: Effort) -> list[Row]:
             n * 512,
         )
     ]
-
-    rows.append(
-        row(
-            "flights: that pass with a very smooth kernel",
-            lambda: held(sparse, flights, 8.0, math.inf),
-            torch.float32,
-            2 * n * 512**2,
-            n * 512,
-        )
-    )
 
     gp, n = GPRegressor(), len(arm.y)
     settings, schema, raw = gp._read(gp._settings(None), arm.X, arm.y, {})

@@ -78,7 +78,7 @@ def _heaton(effort: Effort) -> Iterator[Row]:
 
 
 def _etopo(effort: Effort) -> Iterator[Row]:
-    from scalegp import GPRegressor, backends, spatial
+    from scalegp import GPRegressor, spatial
 
     X, y, *_ = data.load("etopo", None, effort.quick)
     gp = GPRegressor().fit(X, y)
@@ -89,14 +89,14 @@ def _etopo(effort: Effort) -> Iterator[Row]:
     result = f"{found['mean']:.5f} ± {found['std']:.5f}"
     yield {"work": "etopo, the mean of half", "seconds": timing["seconds"], "Result": result}
 
-    # Memory is what is measured here, and the default model would take 20 minutes.
-    light = backends.Vecchia(n_predict_neighbors=12)
-    gp = GPRegressor(backend=light, error_bars="uniform").fit(X, y)
-    side = effort.size(10_000, 10)
-    steps = np.ptp(X, axis=0) / side
-    _, timing = effort.timed(lambda: spatial.predict_grid(gp, resolution=steps, out="map.tif"))
-    result = f"a file of {Path('map.tif').stat().st_size / 1e9:.1f} GB"
-    row = {"work": f"etopo, {side**2:,} cells", "Result": result}
+    # A band across the middle of a map of 10,000 by 10,000 cells.
+    side = effort.size(10_000, 20)
+    steps, middle = np.ptp(X, axis=0) / side, (south + north) / 2
+    band = west, middle, east, middle + side // 10 * steps[1]
+    options = {"bounds": band, "resolution": steps, "out": "map.tif"}
+    _, timing = effort.timed(lambda: spatial.predict_grid(gp, **options))
+    result = f"a file of {Path('map.tif').stat().st_size / 1e6:.0f} MB"
+    row = {"work": f"etopo, {side**2 // 10:,} cells", "Result": result}
     yield row | {key: timing[key] for key in ("seconds", "peak")}
 
 

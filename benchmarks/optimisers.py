@@ -39,13 +39,6 @@ def hartmann(U: np.ndarray) -> np.ndarray:
     return -np.exp(-decays) @ np.array([1.0, 1.2, 3.0, 3.2])
 
 
-def ackley(U: np.ndarray) -> np.ndarray:
-    """On [-5, 10], so that the minimum is not at the centre."""
-    X = 15 * U - 5
-    funnel = -20 * np.exp(-0.2 * np.sqrt((X**2).mean(1)))
-    return funnel - np.exp(np.cos(2 * np.pi * X).mean(1)) + 20 + np.e
-
-
 class Task(NamedTuple):
     function: Function
     width: int
@@ -57,7 +50,6 @@ class Task(NamedTuple):
 TASKS = {
     "Branin": Task(branin, 2, 0.39788735772973816, 60),
     "Hartmann-6": Task(hartmann, 6, -3.3223680114155147, 60),
-    "Ackley-10": Task(ackley, 10, 0.0, 100),
     "Noisy Hartmann-6": Task(hartmann, 6, -3.3223680114155147, 80, 0.1),
 }
 

@@ -60,34 +60,18 @@ def exact(effort: Effort) -> Iterator[Row]:
 
 
 def flights(effort: Effort) -> Iterator[Row]:
-    low_rank = ["svgp", "vfe", "fitc", "rff"]
+    low_rank = ["svgp", "fitc", "rff"]
     yield from _compare(effort, "flights", _GPYTORCH, ["auto", *low_rank], [_TREES])
-    yield from _compare(effort, "flights", (), low_rank[1 : effort.size(4, 1)], rows=10**5)
 
 
 def maps(effort: Effort) -> Iterator[Row]:
     yield from _compare(effort, "heaton", ["GPBoost"], ["auto"], ["GPBoost, quick"], in_units=True)
     yield from _compare(effort, "etopo", _GPYTORCH, ["auto"], in_units=True)
-    yield from _compare(effort, "etopo", ["GPBoost, quick"], ["auto"], rows=10**5, in_units=True)
 
 
 def tables(effort: Effort) -> Iterator[Row]:
     for name in effort.size(("kin40k", "protein", "pol", "elevators"), ["pol"]):
         yield from _compare(effort, name, [_TREES], ["auto"])
-
-
-def inducing(effort: Effort) -> Iterator[Row]:
-    yield from _compare(effort, "kin40k", ["GPyTorch SVGP, natural"], ["svgp", "vfe"])
-
-
-def smooth(effort: Effort) -> Iterator[Row]:
-    """The test targets have no noise, so only the RMSE means anything."""
-    for rows, backends in (
-        (5000, ["vecchia", "auto"]),
-        (None, ["vecchia", "auto", "svgp", "kiss"]),
-    ):
-        for row in _compare(effort, "smooth", (), backends, rows=rows, in_units=True):
-            yield {key: row[key] for key in ("data", "model", "seconds", "rmse")}
 
 
 def _one_prediction(effort: Effort, library: str, backend: str, size: int) -> Row:
@@ -107,7 +91,7 @@ def _one_prediction(effort: Effort, library: str, backend: str, size: int) -> Ro
         predict = partial(gp.predict, point, return_std=True)
     else:
         predict = partial(
-            gpytorch_svgp(False, X, y) if backend == "svgp" else _gpytorch_exact(X, y), point
+            gpytorch_svgp(X, y) if backend == "svgp" else _gpytorch_exact(X, y), point
         )
     predict()
     calls = effort.size(200, 1)

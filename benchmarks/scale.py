@@ -69,14 +69,10 @@ def _from_files(effort: Effort, count: int, size: int) -> Row:
 
 
 def rows(effort: Effort) -> Iterator[Row]:
-    million, large, small = effort.size((10**6, 512, 256), (60, 8, 4))
+    million, size = effort.size((10**6, 512), (60, 8))
     for count in (million, 10 * million):
-        yield effort.isolated(_fit, effort, count, large, None)
-    yield _from_files(effort, 10 * million, large)
-    for count in effort.size((10**7, 10**8), ()):
-        yield _from_files(effort, count, small)
-    for count in (million, 10 * million):
-        yield effort.isolated(_fit, effort, count, None, None)
+        yield _from_files(effort, count, size)
+    yield effort.isolated(_fit, effort, 10 * million, None, None)
 
 
 def _ripples(X: np.ndarray) -> np.ndarray:
@@ -166,8 +162,8 @@ def _on_a_cluster(effort: Effort, workers: int) -> list[Row]:
     # With no core to spare, Dask's own profiler would slow only the larger cluster.
     dask.config.set({"distributed.worker.profile.enabled": False})
     with LocalCluster(n_workers=workers, **settings) as cluster, Client(cluster):
-        rows = [_last_pass(effort, effort.size(4 * 10**6, 600))]
-        rows.append(_cell_passes(effort, effort.size(32 * 10**6, 100)))
+        rows = [_last_pass(effort, effort.size(2 * 10**6, 600))]
+        rows.append(_cell_passes(effort, effort.size(16 * 10**6, 100)))
     return [row | {"model": f"{workers} one-thread worker(s)"} for row in rows]
 
 

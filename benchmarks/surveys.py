@@ -154,14 +154,6 @@ def rare_flag(rng: Any, n_rows: int = 10**6) -> Survey:
     return Survey(X[:n_rows], y, X[n_rows:], values[n_rows:], {"mean": "linear"})
 
 
-def showers(rng: Any, n_rows: int) -> Survey:
-    """The square of a field where that is positive, and otherwise 0."""
-    X, X_test = rng.uniform(0, 10, (n_rows, 2)), rng.uniform(0, 10, (600, 2))
-    field = drawn(matern(1.5, 2.0), X, X_test, 0.1, rng, observed=True)
-    y, y_test = (10 * values.clip(0) ** 2 for values in (field.y, field.y_test))
-    return Survey(X, y, X_test, y_test, {"transform": "auto"}, observed=True)
-
-
 def _of_function(function: Any, width: int, n_rows: int, noise_std: float, rng: Any) -> Survey:
     """The first rows are the same whatever their number."""
     X_test = rng.uniform(size=(1000, width))
@@ -231,11 +223,6 @@ def sic97() -> Survey:
 def _noaa(target: str = "Tmax") -> pd.DataFrame:
     rows = table("noaa.parquet").dropna(subset=target)
     return rows.assign(day=(rows.date - rows.date.min()).dt.days)
-
-
-def noaa_rain() -> Survey:
-    rows = _noaa("Precip")
-    return _split(rows[~rows.test], rows[rows.test], ["lon", "lat", "day"], "Precip")
 
 
 def noaa_forecast() -> Survey:

@@ -1,4 +1,4 @@
-"""Classes, counts, amounts and rain, beside GPBoost and boosting."""
+"""Classes, counts and amounts on maps, beside GPBoost."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ import pandas as pd
 from scipy import special, stats
 from sklearn.metrics import log_loss
 
-from benchmarks import data, surveys
+from benchmarks import surveys
 from benchmarks.measure import Effort, Row, with_speed
 
 _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(60)
@@ -160,45 +160,3 @@ def species(effort: Effort) -> Iterator[Row]:
             effort.isolated(_measure, effort, name, who) for who in ("GPBoost", "scalegp")
         )
         yield from with_speed([peer], [ours])
-
-
-def _land_or_sea(effort: Effort, library: str) -> Row:
-    from sklearn.ensemble import HistGradientBoostingClassifier
-
-    from scalegp import GPClassifier
-
-    X, heights, X_test, test_heights, _ = data.load("etopo", None, effort.quick)
-    sea_level = 0.0 if effort.quick else data.level_of("etopo", 0.0)
-    model: Any = HistGradientBoostingClassifier(
-        max_iter=effort.size(600, 5), learning_rate=0.05, early_stopping=False
-    )
-    if library == "scalegp":
-        model = GPClassifier()
-        _warm_up()
-    chances, timing = effort.timed(lambda: model.fit(X, heights > sea_level).predict_proba(X_test))
-    row = {"data": "etopo, land or sea", "model": library}
-    return row | {"seconds": timing["seconds"], "nll": log_loss(test_heights > sea_level, chances)}
-
-
-def land(effort: Effort) -> Iterator[Row]:
-    peer, ours = (
-        effort.isolated(_land_or_sea, effort, who) for who in ("Gradient boosting", "scalegp")
-    )
-    yield from with_speed([peer], [ours])
-
-
-def _rain(effort: Effort, transform: str | None) -> Row:
-    from scalegp import GPRegressor
-
-    survey = surveys.showers(np.random.default_rng(0), 40) if effort.quick else surveys.noaa_rain()
-    gp = GPRegressor(transform=transform)
-    _, timing = effort.timed(lambda: gp.fit(survey.X, survey.y))
-    report = gp.evaluate(survey.X_test, survey.y_test)
-    brier = np.mean((gp.predict_distribution(survey.X_test).sf(0) - (survey.y_test > 0)) ** 2)
-    row = {"data": "noaa rain, new stations", "model": f"transform={transform!r}"}
-    return row | {"seconds": timing["seconds"], "crps": report.crps, "Brier score": f"{brier:.4f}"}
-
-
-def rain(effort: Effort) -> Iterator[Row]:
-    for transform in (None, "auto"):
-        yield effort.isolated(_rain, effort, transform)

@@ -9,7 +9,6 @@ import pytest
 import torch
 from scipy.stats import norm
 
-from benchmarks import sparse_counts
 from scalegp import GPClassifier, GPRegressor
 from scalegp._table.rows import ArrayRows
 from scalegp._table.trend import Trend
@@ -18,6 +17,7 @@ from scalegp.kernels import RBF, Linear, Matern
 from scalegp.kernels._covariance import Context
 from scalegp.kernels._kernel import bind
 from tests.helpers import held, wavy
+from tests.likelihoods import sparse_surveys
 from tests.oracles import central_differences
 
 # Each pattern meets each likelihood, and the backends and the trends take turns.
@@ -25,12 +25,12 @@ CASES = [
     (
         pattern,
         likelihood,
-        sparse_counts.BACKENDS[seed % 7],
-        list(sparse_counts.TRENDS)[seed % 3],
+        sparse_surveys.BACKENDS[seed % 7],
+        list(sparse_surveys.TRENDS)[seed % 3],
         seed,
     )
     for seed, (pattern, likelihood) in enumerate(
-        product(sparse_counts.RATES, sparse_counts.LIKELIHOODS)
+        product(sparse_surveys.RATES, sparse_surveys.LIKELIHOODS)
     )
 ]
 # On so few rows SVGP takes its own solver only for Poisson counts, which meet every pattern.
@@ -40,14 +40,14 @@ CASES += [(*one[:2], "svgp", *one[3:]) for one in CASES if one[1] == "poisson" a
 @pytest.mark.filterwarnings("ignore:The fit is flat")
 @pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join(map(str, case)))
 def test_means_and_stds_are_of_the_datas_size(case):
-    mean, std = sparse_counts.largest_ratios(*case, n_rows=80)
+    mean, std = sparse_surveys.largest_ratios(*case, n_rows=80)
     assert mean < 5
     assert std < 50
 
 
 def test_a_plane_through_three_catches_stays_sane_in_its_corner():
     """The rows are few, and so clumped that they say little of the slopes."""
-    mean, _ = sparse_counts.largest_ratios(
+    mean, _ = sparse_surveys.largest_ratios(
         "one patch", "negative_binomial", "exact", "plane", 104, 40
     )
     assert mean < 20

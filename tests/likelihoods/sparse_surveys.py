@@ -1,13 +1,10 @@
 """Counts and amounts that are mostly zero, where a log link could give absurd means."""
 
-from collections.abc import Callable, Iterator
-from itertools import product
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import pandas as pd
-
-from benchmarks.measure import Effort, Row
 
 LIKELIHOODS = ["poisson", "negative_binomial", "tweedie", "gamma"]
 BACKENDS = ["exact", "vecchia", "svgp", "vfe", "fitc", "rff", "kiss"]
@@ -61,23 +58,3 @@ def largest_ratios(
     means, stds = gp.fit(X[columns], y).predict(new[columns], return_std=True)
     largest = y.max() or 1.0
     return means.max() / largest, stds.max() / largest
-
-
-def _sweep(effort: Effort, pattern: str, likelihood: str) -> Row:
-    """Every fit has a seed of its own, and from 40 to 400 rows."""
-    cases = effort.size(list(product(BACKENDS, TRENDS)), [("exact", "none")])
-    first_seed = 1000 * list(RATES).index(pattern) + 100 * LIKELIHOODS.index(likelihood)
-    ratios = [
-        largest_ratios(pattern, likelihood, backend, trend, seed, [40, 80, 150, 400][seed % 4])
-        for seed, (backend, trend) in enumerate(cases, first_seed)
-    ]
-    mean, std = np.max(ratios, axis=0)
-    return {"data": pattern, likelihood: f"{mean:.2g}, {std:.2g}"}
-
-
-def zeros(effort: Effort) -> Iterator[Row]:
-    for pattern in effort.size(list(RATES), ["sparse"]):
-        row: Row = {}
-        for likelihood in effort.size(LIKELIHOODS, ["poisson"]):
-            row |= effort.isolated(_sweep, effort, pattern, likelihood)
-        yield row
