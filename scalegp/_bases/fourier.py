@@ -22,14 +22,15 @@ import torch
 from torch import Tensor
 
 from scalegp._bases.basis import Basis, Share
-from scalegp._numerics.randomness import METHODS, Independent
+from scalegp._numerics.randomness import METHODS, Tailed
+from scalegp._runtime.devices import on_host
 from scalegp._runtime.memory import chunk_rows, require_matrix, spans
 from scalegp.kernels._covariance import Covariance, Factor, Finite, InputMap, Spectral, Term
 from scalegp.kernels._profiles import Family
 
 _FREQUENCIES = 1024
-_POOL_NUMBERS = 2**20  # the pool's frequencies times their columns
-_TAIL_EMPHASIS = 3  # the power by which strata narrow towards the highest frequencies
+_POOL_NUMBERS = 2**19  # the pool's frequencies times their columns
+_TAIL_EMPHASIS = 5  # the power by which strata narrow towards the highest frequencies
 
 
 class _Waves(torch.autograd.Function):
@@ -196,21 +197,23 @@ def _waves(factors: tuple[Spectral, ...], rng: np.random.Generator) -> Finite:
     """
     n_columns = sum(len(factor.inputs) for factor in factors)
     pool_size = max(_POOL_NUMBERS // n_columns, 16 * _FREQUENCIES)
-    draws = [factor.draw(Independent(pool_size, len(factor.inputs), rng)) for factor in factors]
-    highest_first = torch.cat(draws, 1).square().sum(1).argsort(descending=True).cpu().numpy()
+    sources = [Tailed(pool_size, len(factor.inputs), rng) for factor in factors]
+    # In the inputs' own scale, as a column with a vast length scale has no fine detail to show.
+    pools = [f.frequencies(f.draw(source)) for f, source in zip(factors, sources, strict=True)]
+    heights = sum(pool.square().sum(1) for pool in pools)
+    highest_first = on_host(heights).argsort()[::-1]
 
-    # Each stratum has one frequency for certain, and a growing share of the spare ones.
-    steps = np.arange(_FREQUENCIES + 1)
-    n_spare = pool_size - _FREQUENCIES
-    edges = steps + (n_spare * (steps / _FREQUENCIES) ** _TAIL_EMPHASIS).astype(int)
-    chosen = highest_first[rng.integers(edges[:-1], edges[1:])]
+    # The strata's edges are shares of the whole spectrum, and each gives one frequency.
+    weights = np.prod([source.weights for source in sources], 0)[highest_first]
+    edges = np.linspace(0, 1, _FREQUENCIES + 1) ** _TAIL_EMPHASIS
+    totals = weights.cumsum()
+    chosen = highest_first[totals.searchsorted(totals[-1] * rng.uniform(edges[:-1], edges[1:]))]
 
     by_map: dict[InputMap | None, Tensor] = {}
-    for factor, draw in zip(factors, draws, strict=True):
-        earlier = by_map.get(factor.input_map, 0)
-        by_map[factor.input_map] = factor.frequencies(draw[chosen]) + earlier
+    for factor, pool in zip(factors, pools, strict=True):
+        by_map[factor.input_map] = pool[chosen] + by_map.get(factor.input_map, 0)
     variance = Term(factors).variance()
-    stratum_shares = variance.new_tensor(np.diff(edges) / pool_size)
+    stratum_shares = variance.new_tensor(np.diff(edges))
     basis = FourierBasis(torch.cat([*by_map.values()], 1), (variance * stratum_shares).sqrt())
     return _MappedWaves([*by_map], basis)
 

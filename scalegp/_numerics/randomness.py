@@ -1,7 +1,7 @@
 """Sources of the random numbers behind random Fourier features (Rahimi and Recht, 2007).
 
 A kernel builds `count` frequencies in `width` dimensions from uniform, normal, gamma and Poisson
-draws. Every source gives each row its exact distribution, so the features stay unbiased. The
+draws. All but `Tailed` give each row its exact distribution, so the features stay unbiased. The
 sources differ in how the rows depend on each other, which lowers the variance.
 """
 
@@ -47,6 +47,21 @@ class Independent:
         levels = (strata + self.rng.random(self.count)) / self.count
         chi_squared = 2 * special.gammaincinv(dimension / 2, levels)
         return np.sqrt(chi_squared)[:, None]
+
+
+class Tailed(Independent):
+    """Importance sampling, with far more gamma draws in both tails. Rows count by `weights`."""
+
+    def __init__(self, count: int, width: int, rng: np.random.Generator) -> None:
+        super().__init__(count, width, rng)
+        self.weights = np.ones(count)
+
+    def gamma(self, shape: float) -> np.ndarray:
+        wider = shape / 3
+        draws = super().gamma(wider).clip(1e-100)
+        # The ratio of the two densities, up to a constant.
+        self.weights *= np.exp((shape - wider) * (np.log(draws) - draws + 1))[:, 0]
+        return draws
 
 
 class Sobol(Independent):

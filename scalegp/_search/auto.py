@@ -23,6 +23,7 @@ from scalegp._table.rows import ArrayRows, Batch
 from scalegp.backends import SVGP, Exact, StateSpace, Vecchia
 from scalegp.backends._base import Learned, Posterior
 from scalegp.backends._exact import require_dense
+from scalegp.backends._lowrank.posterior import WeightPosterior
 from scalegp.backends._pooled import Pooled
 from scalegp.backends._problem import Problem
 from scalegp.backends._pseudo_observations import PseudoObservations
@@ -38,6 +39,8 @@ _HELD_OUT = 10_000
 # is then within this many times Vecchia's.
 _TRIAL_ROWS = 30_000
 _WITHIN_REACH = 1.05
+# In nats a row. Points that miss less of the kernel than this have nothing to gain by training.
+_WORTH_TRAINING = 0.01
 WANTS_MORE = "the rows fit it, and Vecchia would want more neighbours"
 ONE_OF_TIME = "the kernel is one of a time alone"
 
@@ -68,10 +71,16 @@ class _Split:
         rows = self._vecchia.rows
         return rows.data.take(np.flatnonzero(rows.tree.ranks < count))
 
+    def holding(self, problem: Problem) -> Problem:
+        """With Vecchia's kernel and noise."""
+        prior = self._vecchia.prior
+        noise = float(prior.noise.in_user_units()) if problem.noise is None else problem.noise
+        return problem.holding(prior.kernel, noise=noise)
+
     def for_trial(self, problem: Problem) -> Problem:
-        """A few of the kept rows, with Vecchia's kernel held."""
+        """A few of the kept rows."""
         few = self._posed(problem, self._first(min(self.n_kept, _TRIAL_ROWS)))
-        return few.holding(self._vecchia.prior.kernel).changed(progress=Progress())
+        return self.holding(few).changed(progress=Progress())
 
     def _rows(self, are_kept: bool) -> ArrayRows:
         """The original rows on one side."""
@@ -118,12 +127,18 @@ def contest(problem: Problem, vecchia: Fit) -> Fit:
     if ratio > _WITHIN_REACH:
         return because(vecchia, f"a pilot with inducing points had {ratio:.2f} times its error")
     kept = split.for_training(problem).within("rival")
-    if problem.is_chosen:
+    assert isinstance(untrained.posterior, WeightPosterior)
+    if untrained.posterior.missed_nats < _WORTH_TRAINING:
+        rival = fit_backend(split.holding(kept), SVGP())
+        rival = replace(rival, trace=vecchia.trace, bounds=vecchia.bounds)
+    elif problem.is_chosen:
         # The search chose for neighbours, and a basis may want a smoother kernel.
         model = search(replace(kept, warm_noise=None), SHAPE_MOVES, backend=SVGP()).model
         assert model is not None
-        kept = model.posed(kept)
-    rival = fit_backend(kept, SVGP())
+        rival = fit_backend(model.posed(kept), SVGP())
+        rival.choices.append("For inducing points, one Matérn kernel replaces the search's choice.")
+    else:
+        rival = fit_backend(kept, SVGP())
     ratio = split.error_ratio(rival.posterior, split.n_held_out)
     where = f"on {split.n_held_out:,} held-out training rows"
     if ratio > 1:

@@ -196,7 +196,9 @@ class Judge:
             first = self._fit(first.model)
         points = first.prior.covariance.coordinates(first.problem.data.X).detach().cpu().numpy()
         table = self.layout.X[:, simplest.columns], self.layout.y
-        may_cluster = self.layout.sites is None and not self.is_filtered(simplest)
+        # Cells line up along any idle column, and would pass for clusters.
+        are_cells = self.problem.pools is not None and self.problem.pools.cell_width is not None
+        may_cluster = self.layout.sites is None and not (are_cells or self.is_filtered(simplest))
         self.clusters = find_clusters(*table, points) if may_cluster else None
         if self.clusters and self.layout.time in np.take(simplest.columns, self.clusters.columns):
             self.clusters = None  # they are stretches of time, which the terms in time follow

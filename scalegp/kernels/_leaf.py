@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import ArrayLike
+from scipy.spatial.distance import pdist
 from sklearn.base import clone
 from torch import Tensor
 
@@ -153,9 +154,10 @@ def _require_within(given: np.ndarray, allowed: Range, name: str) -> None:
 
 def median_distance(points: Tensor) -> float:
     """The median over distinct pairs of a few hundred of the rows, or 1 if all are equal."""
-    distances = torch.pdist(points[:300])
+    distances = pdist(on_host(points[:300]))
     distances = distances[distances > 0]
-    return float(distances.median()) if len(distances) else 1.0
+    middle = (len(distances) - 1) // 2
+    return float(np.partition(distances, middle)[middle]) if len(distances) else 1.0
 
 
 def _listed(value: Any) -> list[Any]:

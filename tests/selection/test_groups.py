@@ -126,3 +126,11 @@ def test_the_verdict_says_that_rows_come_in_groups(jitter, remedy):
     assert f"hold_out={remedy}" in gp.loo().verdict
     assert "come in groups" not in gp.loo(hold_out=SUBJECTS).verdict
     assert "come in groups" not in gp.fit(*wavy(300, 4)).loo().verdict
+
+
+def test_cells_along_an_idle_column_are_no_clusters(rng):
+    X = rng.random((55_000, 3))
+    y = np.sin(6 * X[:, 0]) * X[:, 1] + 0.3 * rng.normal(size=len(X))
+    gp = GPRegressor("matern", backend="vecchia", error_bars="uniform").fit(X, y)
+    assert gp.backend_.pooling > 0
+    assert "cluster" not in " ".join(gp._model.record.search)

@@ -7,6 +7,7 @@ from sklearn.base import clone
 
 from benchmarks import surveys
 from scalegp import GPClassifier, GPRegressor, load
+from scalegp._search.cycles import shows_cycle
 from scalegp.kernels import RBF, Periodic
 from tests.helpers import assert_agree, held, wavy
 
@@ -114,3 +115,11 @@ def test_restarts_escape_a_bad_start(backend, rng):
     freed = clone(stuck).set_params(n_restarts=6).fit(X, y)
     assert freed.log_evidence_ > stuck.log_evidence_ + 50
     assert "The best of 6 random starts" in words(freed)
+
+
+def test_the_rounding_of_a_column_is_no_cycle(rng):
+    values = rng.random(5000)
+    values[::2] = values[::2].round(2)
+    y = np.sin(6 * values) + 0.3 * rng.normal(size=5000)
+    assert not shows_cycle(values, y)
+    assert shows_cycle(values, y + 0.2 * np.sin(2 * np.pi * 37 * values))

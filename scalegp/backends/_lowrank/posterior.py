@@ -269,6 +269,11 @@ class WeightPosterior(Posterior):
     def has_finite_rank(self) -> bool:
         return self.linear.basis.target is None
 
+    @property
+    def missed_nats(self) -> float:
+        """What the variance that the basis misses costs the bound, for each row."""
+        return float(self.sums.residual_variance) / (2 * self.count)
+
     def evidence_gap(self) -> float | None:
         """From the upper bound of Titsias (2014), which adds `sum t` to every row's noise."""
         if self.has_finite_rank or self.linear.absorbs:
