@@ -31,6 +31,7 @@ from scalegp.kernels._profiles import Family
 _FREQUENCIES = 1024
 _POOL_NUMBERS = 2**19  # the pool's frequencies times their columns
 _TAIL_EMPHASIS = 5  # the power by which strata narrow towards the highest frequencies
+_LEAST_STRATUM = 1e-8  # in a thinner one, a rough kernel's waves would be lost to rounding
 
 
 class _Waves(torch.autograd.Function):
@@ -205,7 +206,9 @@ def _waves(factors: tuple[Spectral, ...], rng: np.random.Generator) -> Finite:
 
     # The strata's edges are shares of the whole spectrum, and each gives one frequency.
     weights = np.prod([source.weights for source in sources], 0)[highest_first]
-    edges = np.linspace(0, 1, _FREQUENCIES + 1) ** _TAIL_EMPHASIS
+    steps = np.arange(_FREQUENCIES + 1)
+    edges = (steps / _FREQUENCIES) ** _TAIL_EMPHASIS + _LEAST_STRATUM * steps
+    edges /= edges[-1]
     totals = weights.cumsum()
     chosen = highest_first[totals.searchsorted(totals[-1] * rng.uniform(edges[:-1], edges[1:]))]
 
