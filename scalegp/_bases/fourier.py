@@ -190,6 +190,14 @@ class _MappedWaves(NamedTuple):
         return self.basis.features(torch.cat([one(X) if one else X for one in self.maps], 1))
 
 
+def _weight_above(frequencies: Tensor, weights: np.ndarray) -> np.ndarray:
+    """For each of the frequencies (n, d), the total `weights` (n,) of those at least as high."""
+    falling = on_host(frequencies.square().sum(1)).argsort()[::-1]
+    totals = np.empty_like(weights)
+    totals[falling] = weights[falling].cumsum()
+    return totals
+
+
 def _waves(factors: tuple[Spectral, ...], rng: np.random.Generator) -> Finite:
     """Fourier features of a product of kernels, with far more than their share of fine ones.
 
@@ -199,17 +207,16 @@ def _waves(factors: tuple[Spectral, ...], rng: np.random.Generator) -> Finite:
     n_columns = sum(len(factor.inputs) for factor in factors)
     pool_size = max(_POOL_NUMBERS // n_columns, 16 * _FREQUENCIES)
     sources = [Tailed(pool_size, len(factor.inputs), rng) for factor in factors]
-    # In the inputs' own scale, as a column with a vast length scale has no fine detail to show.
     pools = [f.frequencies(f.draw(source)) for f, source in zip(factors, sources, strict=True)]
-    heights = sum(pool.square().sum(1) for pool in pools)
-    highest_first = on_host(heights).argsort()[::-1]
+    weights = np.prod([source.weights for source in sources], 0)
+    # A wave is rare if it is so in any factor, whose scales need not compare.
+    highest_first = np.prod([_weight_above(pool, weights) for pool in pools], 0).argsort()
 
     # The strata's edges are shares of the whole spectrum, and each gives one frequency.
-    weights = np.prod([source.weights for source in sources], 0)[highest_first]
     steps = np.arange(_FREQUENCIES + 1)
     edges = (steps / _FREQUENCIES) ** _TAIL_EMPHASIS + _LEAST_STRATUM * steps
     edges /= edges[-1]
-    totals = weights.cumsum()
+    totals = weights[highest_first].cumsum()
     chosen = highest_first[totals.searchsorted(totals[-1] * rng.uniform(edges[:-1], edges[1:]))]
 
     by_map: dict[InputMap | None, Tensor] = {}
