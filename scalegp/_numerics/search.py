@@ -21,6 +21,8 @@ LEAF = 32
 NEVER = np.iinfo(np.int64).max
 # How many of a coordinate's 53 bits `snap` keeps.
 _SNAPPED_BITS = 36
+# From so many points, searching twice as fast repays the loading of compiled code.
+_WORTH_COMPILING = 20_000
 
 
 @cache
@@ -121,6 +123,30 @@ def build_tree(points: np.ndarray, ranks: np.ndarray) -> Tree:
     from scalegp._numerics.compiled.kdtree import CompiledTree
 
     return CompiledTree(points, ranks)
+
+
+class _SortingTree:
+    """SciPy's `query`, by the compiled tree."""
+
+    def __init__(self, points: np.ndarray) -> None:
+        self._points = points
+        self._tree = build_tree(points, np.zeros(len(points), np.int64))
+
+    def query(self, points: np.ndarray, k: range) -> tuple[np.ndarray, np.ndarray]:
+        rows = self._tree.order[self._tree.nearest(points, k[-1])]
+        offsets = self._points.take(rows, axis=0)
+        offsets -= points[:, None]
+        squared = np.einsum("qkd,qkd->qk", offsets, offsets)
+        # As places in the flattened arrays, which are quicker to take.
+        places = squared.argsort(axis=1)[:, k[0] - 1 :] + k[-1] * np.arange(len(points))[:, None]
+        return np.sqrt(squared.take(places)), rows.take(places)
+
+
+def sorting_tree(points: np.ndarray) -> KDTree | _SortingTree:
+    """Its `query(points, k)` gives the distances and rows (q, len(k)) of the kth nearest."""
+    if len(points) < _WORTH_COMPILING:
+        return KDTree(points, balanced_tree=False, compact_nodes=False)
+    return _SortingTree(points)
 
 
 def _into_boxes(points: np.ndarray, members: np.ndarray, span: int) -> np.ndarray:

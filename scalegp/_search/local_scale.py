@@ -14,6 +14,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from scipy.spatial import KDTree
 
+from scalegp._numerics.search import sorting_tree
 from scalegp._runtime.devices import in_parallel
 from scalegp._validation.folds import Folds, FoldSearch, Queries
 
@@ -86,8 +87,8 @@ class ErrorMap:
     weights: np.ndarray | float = 1.0
 
     @cached_property
-    def _tree(self) -> KDTree:
-        return KDTree(self.points, balanced_tree=False, compact_nodes=False)
+    def _tree(self) -> Any:
+        return sorting_tree(self.points)
 
     def with_sizes(self, sizes: np.ndarray) -> "ErrorMap":
         changed = ErrorMap(self.points, sizes, self.weights)

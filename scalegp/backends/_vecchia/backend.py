@@ -177,24 +177,23 @@ class VecchiaLearner(Learner):
         search = self.search(prior)
         if len(search.conditionals.weights) == search.rows.count:
             return search.conditionals
-        growth = _kurtosis(prior, search.conditionals) / self._tuning.mild_kurtosis
-        growth = min(max(growth, 1), self._tuning.most_growth_for_tails)
+        kurtosis, tuning = _kurtosis(prior, search.conditionals), self._tuning
+        growth = min(max(kurtosis / tuning.mild_kurtosis, 1), tuning.most_growth_for_tails)
         # Each conditional costs more with every term of a sum.
-        n_terms = len(prior.covariance.terms() or [None])
-        size = self._tuning.final_conditionals / n_terms
+        size = growth * tuning.final_conditionals / len(prior.covariance.terms() or [None])
         if loss := self.problem.harmless_loss:
-            size = min(size, prior.vector(1).size / loss)  # which loses half of that
-        if growth * size <= self._tuning.rough_conditionals:
+            # A sample of m loses about `p (kurtosis - 1) / 4 m` nats a row. Half of `loss` may go.
+            size = min(size, prior.vector(1).size * (kurtosis - 1) / (2 * loss))
+        if size <= tuning.rough_conditionals:
             return search.conditionals
-        return self._sample(prior, search.rows, int(growth * size))
+        return self._sample(prior, search.rows, int(size))
 
     def learn(self, prior: Prior) -> Learned:
         if prior.is_held:
             return Learned(prior, self._backend)
         self.settle(prior)
-        trace = self.maximise(
-            prior, self._final_sample(prior), self._backend.max_iter, _FINAL_TOLERANCE
-        )
+        tolerance = max(_FINAL_TOLERANCE, self.problem.harmless_loss / 4)
+        trace = self.maximise(prior, self._final_sample(prior), self._backend.max_iter, tolerance)
         return Learned(prior, self._backend, trace)
 
 
