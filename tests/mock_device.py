@@ -3,6 +3,8 @@
 Importing this registers it with torch for good, so it is used in a process of its own.
 """
 
+from functools import cache
+
 import torch
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
@@ -23,6 +25,13 @@ def mapped(function, value):
     if type(value) in (list, tuple):
         return type(value)([mapped(function, one) for one in value])
     return value
+
+
+@cache
+def has_aliases(function):
+    """Whether it writes to an argument or returns a view. The others need no slow correction."""
+    schema = function._schema
+    return any(part.alias_info is not None for part in (*schema.arguments, *schema.returns))
 
 
 class Remote(torch.Tensor):
@@ -69,6 +78,8 @@ class Remote(torch.Tensor):
         result = function(*plain, **options)
         if leaves or into_local:
             return result
+        if not has_aliases(function):
+            return mapped(cls, result)
         return return_and_correct_aliasing(function, args, kwargs, mapped(cls, result))
 
 

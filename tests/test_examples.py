@@ -9,6 +9,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from typer.testing import CliRunner
 
 from scalegp._cli.commands import app
@@ -88,7 +89,8 @@ CLAIMS = {
 @pytest.fixture(autouse=True)
 def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("ROWS", "20000")
+    # Laying a figure out takes longer than drawing it, and nobody looks at these.
+    monkeypatch.setattr(ConstrainedLayoutEngine, "execute", lambda engine, figure: None)
     yield
     plt.close("all")
 
@@ -111,6 +113,7 @@ def test_page(page):
 @pytest.mark.filterwarnings("ignore:The column 'district' has 1 new level")
 @pytest.mark.filterwarnings("ignore:Optimization failed", "ignore:A not p.d.")
 @pytest.mark.parametrize("script", sorted((ROOT / "tutorials").glob("*.py")), ids=lambda p: p.stem)
-def test_tutorial(script, tmp_path):
+def test_tutorial(script, tmp_path, monkeypatch):
+    monkeypatch.setenv("ROWS", "4000" if script.stem == "trust_the_error_bars" else "20000")
     assert CLAIMS[script.stem](runpy.run_path(str(script)))
     assert list(tmp_path.glob("output/*.png"))

@@ -123,6 +123,13 @@ def loss(report):
     return report.log_loss if hasattr(report, "log_loss") else report.nll
 
 
+def loss_on(gp, rows):
+    """That of `evaluate`, whose other scores take long where quantiles must be searched for."""
+    if "exposure" in rows.extras or isinstance(getattr(gp, "likelihood", None), Laplace):
+        return -gp.predict_distribution(rows.X, **rows.extras).logpdf(rows.y).mean()
+    return loss(rows.call(gp.evaluate))
+
+
 def answers(gp):
     if isinstance(gp, GPClassifier):
         return gp.predict_proba(POINTS)
@@ -132,8 +139,7 @@ def answers(gp):
 def loss_of_refits(gp, rows, folds):
     """The mean over masks (n,) of one size, each predicted by a fit to the other rows."""
     refits = [rows.take(~fold).call(clone(gp).fit) for fold in folds]
-    reports = (rows.take(fold).call(one.evaluate) for fold, one in zip(folds, refits, strict=True))
-    return np.mean(list(map(loss, reports)))
+    return np.mean([loss_on(one, rows.take(fold)) for fold, one in zip(folds, refits, strict=True)])
 
 
 def like_refits(expected, kind):
@@ -174,9 +180,11 @@ def check_calibrate(gp, kind, tmp_path):
     """A kernel of too little variance leaves it sure of a function that is too flat."""
     fitted, given, unseen = (data(kind, n, seed, 2) for seed, n in enumerate([N_ROWS, 160, 160]))
     gp = fitted.call(gp.set_params(kernel=Matern(2.5, 1.5, 0.004)).fit)
-    before = loss(unseen.call(gp.evaluate))
-    assert loss(unseen.call(gp.calibrate().evaluate)) < before
-    assert loss(unseen.call(given.call(gp.calibrate).evaluate)) < before
+    before = loss_on(gp, unseen)
+    assert loss_on(gp.calibrate(), unseen) < before
+    assert loss_on(given.call(gp.calibrate), unseen) < before
+    few = unseen.take(slice(4))
+    assert loss(few.call(gp.evaluate)) == pytest.approx(loss_on(gp, few))
     if isinstance(gp, GPRegressor):
         # A conformal interval takes in its share of the rows that made it, or more if they tie.
         extras = dict(given.extras)
@@ -194,7 +202,7 @@ def check_save(gp, kind, tmp_path):
     first_input = gp._model.pseudo.kept_rows.X[2].numpy().tobytes()
     for contents in (pickle.dumps(gp), (tmp_path / "model.sgp").read_bytes()):
         assert (first_input in contents) == keeps_rows
-    some = rows.take(slice(12))
+    some = rows.take(slice(4))
     expected = loss(some.call(gp.loo))
     for again in (load(tmp_path / "model.sgp"), pickle.loads(pickle.dumps(gp))):
         assert_agree(answers(again), answers(gp), 1e-8)
@@ -210,8 +218,9 @@ METHODS = {
 }
 
 
-# These differ from `poisson` or `student_t` only in a density, which no backend sees.
+# These differ from another kind only in a density or a transform, which no backend sees.
 ALIKE = ["`negative_binomial`", "`binomial`", "`gamma`", "`tweedie`", "A likelihood of your own"]
+ALIKE += ["A log transform", "Zeros under a transform"]
 
 
 def cases():

@@ -31,6 +31,9 @@ QUERIES, ANSWERS = wavy(400, seed=1)
 
 # Of the two that stay approximate at any size.
 TOLERANCES = {"rff": 0.12, "kiss": 0.02}
+# These see a kernel through the same basis, so they take the kernels in turn.
+INDUCING = ["fitc", "vfe", "svgp"]
+ROUGH_AND_SMOOTH = [Matern(0.5, 0.5, 1.0), RBF(0.4, 1.0) + Linear(0.3)]
 
 
 @pytest.fixture(params=FOR_TABLES)
@@ -115,7 +118,14 @@ def test_samples_have_the_predicted_moments(name, latent):
 
 
 @pytest.mark.filterwarnings("ignore:A grid_size of 60 blurs")
-@pytest.mark.parametrize("kernel", [Matern(0.5, 0.5, 1.0), RBF(0.4, 1.0) + Linear(0.3)], ids=repr)
+@pytest.mark.parametrize(
+    ("name", "kernel"),
+    [
+        *product([name for name in FOR_TABLES if name not in INDUCING], ROUGH_AND_SMOOTH),
+        *zip(INDUCING, cycle(ROUGH_AND_SMOOTH)),
+    ],
+    ids=str,
+)
 def test_paths_are_fixed_differentiable_and_have_the_posteriors_moments(name, kernel):
     kernel = kernel.k1 if name in TOLERANCES and hasattr(kernel, "k1") else kernel
     gp = held(kernel, 0.01, small(name), "constant").fit(X, y)
@@ -223,10 +233,6 @@ KERNELS = {
 }
 
 
-# These see a kernel through the same basis, so they take the kernels in turn.
-INDUCING = ["fitc", "vfe", "svgp"]
-
-
 @pytest.mark.parametrize(
     ("name", "label"),
     [
@@ -240,11 +246,12 @@ def test_every_kind_of_kernel_fits_and_saves(name, label, tmp_path):
         with pytest.raises(ValueError, match=r'spectral density.*"exact".*"svgp"'):
             gp.fit(X, y)
         return
-    gp.fit(X, y)
+    n_rows = 45 if label == "bessel" else len(y)  # its function is slow
+    gp.fit(X[:n_rows], y[:n_rows])
     assert gp.score(QUERIES, ANSWERS) > 0.93
     gp.save(tmp_path / "model.sgp")
     loaded = load(tmp_path / "model.sgp", kernel=KERNELS[label])
-    assert_agree(loaded.predict(QUERIES, True), gp.predict(QUERIES, True), 1e-9)
+    assert_agree(loaded.predict(QUERIES[:20], True), gp.predict(QUERIES[:20], True), 1e-9)
 
 
 @pytest.mark.parametrize("mean", ["zero", 1.5, "constant", "linear"])

@@ -1,6 +1,7 @@
 """Hand-written gradients against central differences."""
 
 import sys
+from itertools import cycle
 
 import numpy as np
 import pytest
@@ -104,15 +105,17 @@ def test_exact_evidence_of_labels(lengthscale, route, rng):
     assert_evidence(posed(GPRegressor(kernel), X, y, None), kernel)
 
 
-@pytest.mark.parametrize("kernel", STATIONARY, ids=repr)
+# These see a kernel through the same basis, so they take the kernels in turn.
+INDUCING = [(FITC(n_inducing=6), True), (VFE(n_inducing=6), True), (VFE(n_inducing=6), False)]
+
+
 @pytest.mark.parametrize(
-    ("backend", "known_noise"),
+    ("kernel", "backend", "known_noise"),
     [
-        (RFF(n_features=20), True),
-        (FITC(n_inducing=6), True),
-        (VFE(n_inducing=6), True),
-        (VFE(n_inducing=6), False),
+        *((kernel, RFF(n_features=20), True) for kernel in STATIONARY),
+        *((kernel, *case) for kernel, case in zip(STATIONARY, cycle(INDUCING))),
     ],
+    ids=repr,
 )
 def test_weight_space_evidence(kernel, backend, known_noise):
     problem = problem_of(kernel, 150, known_noise)

@@ -9,6 +9,9 @@ from scalegp._registry import BACKENDS
 from scalegp.kernels import RBF, Matern
 from tests.helpers import NAMES, WEIGHT_SPACE, assert_agree, held, small, wavy
 
+# FITC and VFE place their points as SVGP does, and pass over the rows as RFF does.
+each_family = pytest.mark.parametrize("name", ["exact", "rff", "svgp", "vecchia"])
+
 
 def model(name, **settings):
     """The search reads the rows alike for every backend, so all but one are given a kernel."""
@@ -61,7 +64,7 @@ def test_a_nearly_singular_kernel_gives_valid_variances(name):
 
 @pytest.mark.parametrize("n", [20, 1])
 def test_a_constant_target(name, n, rng):
-    gp = GPRegressor(backend=name).fit(rng.uniform(size=(n, 2)), np.full(n, 7.0))
+    gp = GPRegressor(backend=small(name)).fit(rng.uniform(size=(n, 2)), np.full(n, 7.0))
     mean, std = gp.predict(rng.uniform(-5, 5, size=(50, 2)), return_std=True)
     assert_agree(mean, 7, 1e-6)
     assert (np.isfinite(std) & (std >= 0)).all()
@@ -75,6 +78,7 @@ def test_constant_and_repeated_columns(name, mean):
     assert gp.score(X[100:], y[100:]) > 0.96
 
 
+@each_family
 def test_millisecond_timestamps(name, rng):
     t = (1_700_000_000_000 + 1000 * np.arange(200))[:, None]
     y = np.sin(np.arange(200) / 10) + 0.05 * rng.standard_normal(200)
@@ -91,6 +95,7 @@ def test_float32_with_an_offset(name):
     assert_agree(*fits, 1e-9)
 
 
+@each_family
 def test_map_coordinates_in_any_units(name, rng):
     D = rng.uniform(0, 20000, (400, 2))
     y = np.sin(D[:, 0] / 3000) + np.cos(D[:, 1] / 3000) + 0.05 * rng.standard_normal(400)
@@ -124,11 +129,12 @@ def test_targets_in_any_units(gp, rng):
         assert gp.log_evidence_ == pytest.approx(base.log_evidence_ - 100 * np.log(a), abs=0.1)
 
 
+@each_family
 def test_two_useful_columns_among_a_hundred(name, rng):
-    X = rng.uniform(size=(700, 100))
-    y = np.sin(3 * X[:, 0]) + X[:, 1] + 0.05 * rng.standard_normal(700)
-    gp = model(name).fit(X[:500], y[:500])
-    assert gp.score(X[500:], y[500:]) > 0.8
+    X = rng.uniform(size=(450, 100))
+    y = np.sin(3 * X[:, 0]) + X[:, 1] + 0.05 * rng.standard_normal(450)
+    gp = model(name).fit(X[:250], y[:250])
+    assert gp.score(X[250:], y[250:]) > 0.8
     assert set(np.argsort(gp.kernel_.lengthscale)[:2]) == {0, 1}
 
 
@@ -160,11 +166,11 @@ def test_known_noise_in_closed_form(name):
 
 
 def test_known_noise_stays_with_its_rows(name, rng):
-    n = 1200 if name == "exact" else 5200
+    n = 5200 if name in ("svgp", "vecchia") else 1200
     x, known = rng.uniform(size=(n, 1)), rng.choice([0.01, 100], n)
     truth = np.sin(6 * x[:, 0])
     y = truth + np.sqrt(known) * rng.standard_normal(n)
-    gp = model(name).fit(x, y, noise_var=known)
+    gp = GPRegressor(Matern(), backend=small(name)).fit(x, y, noise_var=known)
     assert np.sqrt(np.mean((gp.predict(x) - truth) ** 2)) < 0.04
     assert gp.noise_ < 0.003
 

@@ -1,6 +1,7 @@
 """Bad arguments, huge requests, threads and the host's settings."""
 
 import random
+import resource
 from concurrent.futures import ThreadPoolExecutor
 
 import gpytorch
@@ -14,33 +15,36 @@ from threadpoolctl import threadpool_info
 from scalegp import GPRegressor
 from scalegp.backends import RFF, SVGP, VFE, Exact
 from scalegp.kernels import RBF, Matern
-from tests.helpers import assert_agree, held, run_python, small, wavy
+from tests.helpers import assert_agree, held, in_own_process, run_python, small, wavy
 
 X, y = wavy(50)
 
 
-# Unchunked, each request would double the memory of the process. FITC and VFE predict as SVGP does.
+def growth_of_the_peak(requests):
+    """As a share of the process's memory, for each backend and its number of predictions."""
+    rng = np.random.default_rng(0)
+    X, grid = rng.uniform(size=(300, 2)), rng.uniform(size=(500_000, 2))
+    fits = {name: held(RBF(0.3), 0.01, small(name)).fit(X, X[:, 0]) for name in requests}
+
+    def peak():
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+    before, growths = peak(), {}
+    for name, count in requests.items():
+        assert np.isfinite(fits[name].predict(grid[:count], return_std=True)).sum() == 2 * count
+        growths[name] = (peak() - before) / before
+    return growths
+
+
+# Unchunked, each request would add half to the memory. FITC and VFE predict as SVGP does.
 @pytest.mark.parametrize(
     "requests",
-    [{"svgp": 10**6, "rff": 300_000, "exact": 200_000}, {"vecchia": 400_000}],
+    [{"svgp": 500_000, "rff": 150_000, "exact": 100_000}, {"vecchia": 200_000}],
     ids=["torch", "compiled"],
 )
 def test_many_predictions_take_little_memory(requests):
-    code = f"""
-import resource
-import numpy as np
-from scalegp import kernels
-from tests.helpers import held, small
-rng = np.random.default_rng(0)
-X, grid = rng.uniform(size=(300, 2)), rng.uniform(size=(10**6, 2))
-fits = {{name: held(kernels.RBF(0.3), 0.01, small(name)).fit(X, X[:, 0]) for name in {requests}}}
-peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-before = peak()
-for name, count in {requests}.items():
-    assert np.isfinite(fits[name].predict(grid[:count], return_std=True)).sum() == 2 * count
-    assert peak() / before < 1.7, name
-"""
-    run_python(code)
+    growths = in_own_process(growth_of_the_peak, requests)
+    assert max(growths.values()) < 0.35, growths
 
 
 def test_a_covariance_too_big_is_refused(name):

@@ -56,7 +56,8 @@ def quick(name):
     [
         GPRegressor(),
         GPClassifier(backend=quick("svgp")),
-        *(GPRegressor(Matern(), backend=quick(name)) for name in NAMES if name != "exact"),
+        # VFE is fitted as FITC is, to the posterior that SVGP has.
+        *(GPRegressor(Matern(), backend=quick(n)) for n in NAMES if n not in ("exact", "vfe")),
     ],
     ids=lambda gp: f"{type(gp).__name__}-{getattr(gp.backend, 'name', 'auto')}",
 )

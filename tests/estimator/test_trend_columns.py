@@ -27,6 +27,7 @@ def test_slopes_and_their_errors_are_those_of_generalised_least_squares(backend,
     np.testing.assert_allclose(gp.trend_std_, covariance.diagonal() ** 0.5, rtol=1e-3)
 
 
+@pytest.mark.parametrize("name", ["exact", "rff", "vecchia"])
 def test_a_chosen_kernel_takes_the_other_columns(name):
     gp = GPRegressor(mean=["depth", "pH"], backend=small(name)).fit(TABLE, y)
     assert not any("depth" in term or "pH" in term for term in gp.term_names_)

@@ -6,7 +6,7 @@ import pytest
 from scalegp import GPRegressor
 from scalegp._numerics.optimize import fisher_scoring, lbfgs
 from scalegp._numerics.parameters import Parameter, ParameterVector, as_tensor
-from scalegp.kernels import RBF
+from scalegp.kernels import RBF, Matern
 from tests.helpers import small, wavy
 
 
@@ -56,7 +56,7 @@ def test_outgrown_hyperparameters_draw_one_warning(name, step):
 
 def test_a_stream_is_quiet_until_it_drifts(name):
     X, y = wavy(1000)
-    gp = GPRegressor(backend=small(name)).partial_fit(X[:130], y[:130])
+    gp = GPRegressor(Matern(), backend=small(name)).partial_fit(X[:130], y[:130])
     for start in range(130, 1000, 290):
         gp.partial_fit(X[start : start + 290], y[start : start + 290])
     with pytest.warns(UserWarning, match="95% intervals cover"):

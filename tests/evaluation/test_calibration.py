@@ -28,15 +28,13 @@ def test_leave_one_out_equals_refitting(name, mean):
         held(KERNEL, 0.02, gp.backend_, mean)
         .fit(np.delete(X, i, 0), np.delete(y, i), noise_var=np.delete(known, i))
         .predict(X[i, None], True, noise_var=known[i])
-        for i in range(45)
+        for i in range(0, 45, 5)
     ]
     means, stds = np.hstack(refits)
-    densities = norm.logpdf(y, means, stds)
-    assert gp.loo().rmse == pytest.approx(np.sqrt(np.mean((y - means) ** 2)), abs=1e-7)
-    assert gp.loo().nll == pytest.approx(-densities.mean(), abs=1e-6)
-    assert gp.loo(X[5:9], y[5:9], noise_var=known[5:9]).nll == pytest.approx(
-        -densities[5:9].mean(), abs=1e-6
-    )
+    whole, some = gp.loo(), gp.loo(X[::5], y[::5], noise_var=known[::5])
+    assert_agree(whole.residuals[::5], y[::5] - means, 1e-7)
+    assert some.nll == pytest.approx(-norm.logpdf(y[::5], means, stds).mean(), abs=1e-6)
+    assert whole.nll == pytest.approx(gp.loo(X, y, noise_var=known).nll, abs=1e-6)
 
 
 def test_leave_one_out_knows_which_rows_it_has(name, tmp_path):

@@ -127,13 +127,14 @@ def test_outputs_that_stand_alone_are_the_plain_models(rng):
     Y = np.c_[uneven, np.exp(0.1 * X[:, 0] + 0.5 * rng.normal(size=400))]
     Y[::9, 0] = np.nan
     labels = np.arange(400) % 20
-    gp = GPRegressor(transform=[None, "log"]).fit(X, Y)
+    gp = GPRegressor(Matern(), transform=[None, "log"], error_bars="local").fit(X, Y)
     assert gp._model.models[0].local is not None
     reports = gp.loo(hold_out=labels)
     before, after = gp.predict(X[:9], True), gp.calibrate().predict_interval(X[:9])
     for output, transform in enumerate([None, "log"]):
         rows = ~np.isnan(Y[:, output])
-        alone = GPRegressor(transform=transform).fit(X[rows], Y[rows, output])
+        alone = GPRegressor(Matern(), transform=transform, error_bars="local")
+        alone.fit(X[rows], Y[rows, output])
         assert reports[output].nll == pytest.approx(alone.loo(hold_out=labels[rows]).nll)
         assert_agree(np.array(before)[..., output], alone.predict(X[:9], True), 1e-9)
         assert_agree(np.array(after)[..., output], alone.calibrate().predict_interval(X[:9]), 1e-9)

@@ -41,6 +41,8 @@ def gp():
     return GPRegressor().fit(X, Y)
 
 
+# VFE's posterior is SVGP's, and FITC has the next test.
+@pytest.mark.parametrize("name", ["exact", "rff", "svgp", "vecchia"])
 def test_an_output_fills_the_gap_of_one_that_mirrors_it(name):
     gp = GPRegressor(Matern(2.5), backend=small(name)).fit(X, Y[["a", "b"]])
     measured = Y.b.notna()

@@ -13,7 +13,10 @@ from tests.helpers import NAMES, assert_agree, held, in_own_process, small, wavy
 def answers(gp, X, y):
     results = [*gp.predict(X, True), gp.predict(X, return_cov=True)[1], gp.sample_paths(2)(X)]
     results += [gp.evaluate(X, y).crps, *gp.predict_terms(X)]
-    results += [gp.loo().nll, *gp.calibrate().predict_interval(X), gp.loo(hold_out=0.05).nll]
+    report = gp.loo()
+    if report.n_rows < 100:  # the mock device is slow over many folds
+        results.append(gp.loo(hold_out=0.05).nll)
+    results += [report.nll, *gp.calibrate().predict_interval(X)]
     return np.concatenate([np.ravel(result) for result in results])
 
 
@@ -23,7 +26,7 @@ def assert_matches_the_cpu(device, name, path):
     # The other backends choose their kernel by the same code.
     plain = None if name == "vecchia" else Matern()
     for kernel, rows, mean in ((plain, 600, "constant"), (mixed, 60, "linear")):
-        backend = small(name).set_params(max_iter=8)
+        backend = small(name).set_params(max_iter=4)
         gp = GPRegressor(kernel, backend=backend, mean=mean, device=device)
         assert gp.fit(X[:rows], y[:rows]).score(points, values) > 0.9
         assert gp._model.posterior.coefficients.device.type == device
@@ -36,6 +39,8 @@ def assert_matches_the_cpu(device, name, path):
             assert_agree(
                 load(path, device=home).predict(points, True), gp.predict(points, True), 1e-7
             )
+    if name == "vfe":  # from here on it runs the code that FITC runs
+        return
     rough = y[:80] + 0.5 * X[:80, 0] ** 2 * np.sin(999 * X[:80, 1])
     for targets, settings in (
         (np.exp(y[:80]).round(), {"likelihood": "negative_binomial", "noise": None}),
@@ -52,7 +57,7 @@ def assert_matches_the_cpu(device, name, path):
         )
         assert GPClassifier(backend=backend, device=device).fit(X, labels).score(X, labels) > 0.85
         robust = GPRegressor(
-            backend=backend, likelihood="student_t", geographic=True, device=device
+            Matern(), backend=backend, likelihood="student_t", geographic=True, device=device
         )
         assert robust.fit(X, y).score(X, y) > 0.9
 

@@ -69,7 +69,7 @@ def test_a_million_rows_of_fine_detail_are_refused_by_exact_and_get_vecchia():
     task = Task(ripples(150), 10**6, width=2, noise_std=0.1)
     with pytest.raises(MemoryError, match=r"1,000,000 rows.*8 TB.*svgp"):
         GPRegressor(Matern(), backend="exact").fit(task.X, task.y)
-    gp = GPRegressor(error_bars="uniform").fit(task.X, task.y)
+    gp = GPRegressor(Matern(2.5), error_bars="uniform").fit(task.X, task.y)
     assert_chose(gp, "vecchia")
     # Inducing points cannot follow some 2,000 crests and troughs: their error is near 0.5.
     assert task.error(gp) < 0.03

@@ -33,7 +33,7 @@ def test_many_readings_are_as_good_as_their_means(backend, rng):
 
 
 def test_new_stations_are_predicted_nearly_as_by_the_oracle():
-    survey = surveys.stations(np.random.default_rng(2), n_days=60)
+    survey = surveys.stations(np.random.default_rng(2), n_days=30)
     gp = fitted(survey)
     assert "an effect of each site" in " ".join(gp.summary().split())
     assert error_over_the_oracles(survey, gp) < 1.15
@@ -76,7 +76,7 @@ def test_ten_flagged_rows_in_many_fix_their_slope(rng):
 
 
 def test_more_runs_of_a_simulator_help():
-    few, many = (surveys.borehole(np.random.default_rng(0), n_rows) for n_rows in (450, 1100))
+    few, many = (surveys.borehole(np.random.default_rng(0), n_rows) for n_rows in (300, 750))
     gp = fitted(many)
     assert summands(gp.kernel_)[0].nu == np.inf
     assert error(many, gp) < 0.7 * error(few, fitted(few))

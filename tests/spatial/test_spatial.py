@@ -42,9 +42,9 @@ def test_equals_pykriges_ordinary_and_universal_kriging(mean, backend):
 def test_the_globe_has_no_seam(name, rng):
     X = np.c_[rng.uniform(-180, 180, 500), np.degrees(np.arcsin(rng.uniform(-1, 1, 500)))]
     truth = np.cos(np.radians(X)).prod(1)
-    gp = GPRegressor(backend=small(name), geographic=True).fit(
-        X, truth + 0.05 * rng.normal(size=500)
-    )
+    # The search is the same on every backend.
+    gp = GPRegressor(None if name == "vecchia" else Matern(), backend=small(name), geographic=True)
+    gp.fit(X, truth + 0.05 * rng.normal(size=500))
     first, second = [[180, 10], [350, 0], [0, 90]], [[-180, 10], [-10, 0], [123, 90]]
     assert_agree(gp.predict(first, True), gp.predict(second, True), 1e-6)
     assert gp.score(X, truth) > 0.99

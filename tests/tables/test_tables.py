@@ -53,9 +53,8 @@ def test_covariances_and_draws_have_the_spread_of_the_std(gp):
 
 def test_the_summary_says_how_each_column_was_read_and_what_it_matters():
     extra = X.assign(luck=np.random.default_rng(3).normal(size=len(X)))
-    lines = [
-        line for line in GPRegressor().fit(extra, y).summary().splitlines() if "import" in line
-    ]
+    summary = GPRegressor(Matern()).fit(extra, y).summary()
+    lines = [line for line in summary.splitlines() if "import" in line]
     assert "town: a category of 12 levels" in lines[0]
     assert f"size: a number, missing in {X['size'].isna().sum()} rows" in lines[1]
     assert "day: a time" in lines[2]
@@ -155,10 +154,8 @@ def test_a_gap_is_filled_from_the_columns_that_go_with_it(rng):
     inputs = np.c_[first, first + 0.1 * rng.normal(size=500)]
     targets = inputs.sum(1) + 0.1 * rng.normal(size=500)
     inputs[::4, 1] = np.nan
-    report = (
-        GPRegressor().fit(inputs[:300], targets[:300]).evaluate(inputs[300::4], targets[300::4])
-    )
-    assert report.rmse < 0.18
+    gp = GPRegressor(Matern(2.5)).fit(inputs[:300], targets[:300])
+    assert gp.evaluate(inputs[300::4], targets[300::4]).rmse < 0.18
 
 
 def test_a_gap_may_itself_be_news(rng):
@@ -225,9 +222,9 @@ def test_partial_fit_adds_rows_and_says_what_it_cannot_learn():
 
 def test_text_that_is_all_numbers_stays_numeric():
     inputs, targets = wavy(40)
-    expected = GPRegressor().fit(inputs, targets).predict(inputs)
+    expected = GPRegressor(Matern()).fit(inputs, targets).predict(inputs)
     text = pd.DataFrame(inputs).astype(str)
-    assert_agree(GPRegressor().fit(text, targets).predict(text), expected, 1e-9)
+    assert_agree(GPRegressor(Matern()).fit(text, targets).predict(text), expected, 1e-9)
 
 
 def test_an_identifier_draws_a_warning():
@@ -238,8 +235,8 @@ def test_an_identifier_draws_a_warning():
 def test_an_unforeseen_gap_warns_in_a_table_and_is_refused_in_an_array():
     inputs, targets = wavy(40)
     with pytest.raises(ValueError, match="X has NaN"):
-        GPRegressor().fit(inputs, targets).predict([[0.5, np.nan]])
-    gp = GPRegressor().fit(pd.DataFrame(inputs, columns=["a", "b"]), targets)
+        GPRegressor(Matern()).fit(inputs, targets).predict([[0.5, np.nan]])
+    gp = GPRegressor(Matern()).fit(pd.DataFrame(inputs, columns=["a", "b"]), targets)
     with pytest.warns(UserWarning, match=r"\['b'\] have missing values here"):
         _, std = gp.predict(pd.DataFrame({"a": 0.5, "b": [0.5, np.nan]}), True)
     assert std[1] > 3 * std[0]
