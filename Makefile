@@ -11,9 +11,10 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/ready
 	$(BIN)/python tutorials/elevation_map.py
 
-# One thread for each test process, or their thread pools fight over the cores.
+# One thread for each test process, or their thread pools fight over the cores. Huge pages, where
+# there are any, make new arrays cheaper.
 test: .venv/ready
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(WORKERS)
+	OMP_NUM_THREADS=1 GLIBC_TUNABLES=glibc.malloc.hugetlb=1 $(BIN)/python -m pytest $(WORKERS)
 
 # The manual's examples, and the tests that lean hardest on a dependency. Old releases warn of each
 # other's deprecations, so warnings are no errors here.

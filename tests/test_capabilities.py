@@ -24,7 +24,7 @@ PAGE = ROOT / "docs" / "backends.md"
 X, y = wavy(30)
 COUNTS = 1 + np.exp(y).round()
 SETTINGS = {name: small(name) for name in FOR_TABLES} | {
-    "kiss": backends.KISS(grid_size=6),
+    "kiss": backends.KISS(grid_size=8),
     "Features": backends.Features(SplineTransformer()),
 }
 WORDS = pd.DataFrame({"a": X[:, 0], "kind": list("pqr") * 10})

@@ -32,8 +32,6 @@ from tests.tables.shops import shops
 
 X, y = wavy(80, d=3)
 NEW = 1.4 * wavy(37, d=3, seed=1)[0] - 0.2
-SERIES = Oscillator(0.3, 1.0, harmonics=2, columns=0) + RandomWalk(2, columns=1)
-NETWORK = ArcCosine(depth=2, tangent=True) + Spherical() + Constant()
 
 
 def assert_serves(gp, path, table, cells=None):
@@ -68,10 +66,12 @@ def test_a_default_fit_to_a_table(tmp_path):
 @pytest.mark.parametrize(
     ("kernel", "backend"),
     [
-        (Anova(ranks=True) + Linear() + Clusters(X[:5], 0.3) + SERIES + NETWORK, "exact"),
+        (Anova(ranks=True) + Linear() + Clusters(X[:5], 0.3), "exact"),
         (Periodic(columns=0) * RationalQuadratic() + Laplacian(), "svgp"),
+        (Oscillator(0.3, 1.0, harmonics=2, columns=0) + RandomWalk(2, columns=1), "exact"),
+        (ArcCosine(depth=2, tangent=True) + Spherical() + Constant(), "exact"),
     ],
-    ids=["sums", "products"],
+    ids=["tables", "products", "series", "networks"],
 )
 def test_kernels(kernel, backend, tmp_path):
     gp = held(kernel, 0.1, small(backend), "linear").fit(X, y)
