@@ -50,9 +50,10 @@ def table(rows: list[Row]) -> str:
     keys = [key for key in _COLUMNS if key in present] + [
         key for key in present if key not in _COLUMNS
     ]
-    lines = [[_COLUMNS.get(key, (key,))[0] for key in keys], ["---"] * len(keys)]
-    lines += [[cell(row, key) for key in keys] for row in rows]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    titles = [_COLUMNS.get(key, (key,))[0] for key in keys]
+    lines = [titles, *([cell(row, key) for key in keys] for row in rows)]
+    header, *body = (f"| {' | '.join(line)} |" for line in lines)
+    return "\n".join([header, "|---" * len(keys) + "|", *body])
 
 
 def machine(device: str) -> str:
