@@ -125,6 +125,13 @@ def build_tree(points: np.ndarray, ranks: np.ndarray) -> Tree:
     return CompiledTree(points, ranks)
 
 
+def squared_distances(table: np.ndarray, points: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """From each of the points (q, d) to its `rows` (q, k) of `table` (n, d)."""
+    offsets = table.take(rows, axis=0)
+    offsets -= points[:, None]
+    return np.einsum("qkd,qkd->qk", offsets, offsets)
+
+
 class _SortingTree:
     """SciPy's `query`, by the compiled tree."""
 
@@ -134,9 +141,7 @@ class _SortingTree:
 
     def query(self, points: np.ndarray, k: range) -> tuple[np.ndarray, np.ndarray]:
         rows = self._tree.order[self._tree.nearest(points, k[-1])]
-        offsets = self._points.take(rows, axis=0)
-        offsets -= points[:, None]
-        squared = np.einsum("qkd,qkd->qk", offsets, offsets)
+        squared = squared_distances(self._points, points, rows)
         # As places in the flattened arrays, which are quicker to take.
         places = squared.argsort(axis=1)[:, k[0] - 1 :] + k[-1] * np.arange(len(points))[:, None]
         return np.sqrt(squared.take(places)), rows.take(places)

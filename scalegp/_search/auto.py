@@ -160,9 +160,12 @@ def fits_exact(problem: Problem, n_rows: int) -> bool:
     return True
 
 
-def _exact_after(vecchia: Fit, problem: Problem) -> Fit | None:
-    """The exact GP at Vecchia's hyperparameters, if the rows are few enough for it."""
+def _exact_after(vecchia: Fit, problem: Problem, has_season: bool) -> Fit | None:
+    """The exact GP at Vecchia's hyperparameters, if the rows are few enough and it is worth it."""
     if vecchia.posterior.count > EXACT_GIVEN_UP_TO or not vecchia.pseudo.keeps_rows:
+        return None
+    # On a map, the most neighbours screen off nearly all the other rows.
+    if not has_season and (problem.is_map or not _repays_exact(vecchia.posterior)):
         return None
     problem = on_pools(problem, choose_pools(problem, Exact())).within("exact")
     if not fits_exact(problem, problem.rows.count):
@@ -174,7 +177,8 @@ def _exact_after(vecchia: Fit, problem: Problem) -> Fit | None:
 def _repays_exact(vecchia: Posterior) -> bool:
     """Each doubling of the work must gain its share. The last neighbours show what is left."""
     assert isinstance(vecchia, VecchiaPosterior)
-    return last_gain(vecchia) > 3 * math.log2(vecchia.count / EXACT_UP_TO)
+    n_doublings = 3 * math.log2(vecchia.count / EXACT_UP_TO)
+    return last_gain(vecchia) > n_doublings
 
 
 def _has_few_distinct_rows(problem: Problem) -> bool:
@@ -212,9 +216,7 @@ def fit_automatically(problem: Problem) -> Fit:
     wanted = settings["n_gap_neighbors" if has_season else "n_predict_neighbors"]
     if wanted < COUNTS[-1]:
         return because(vecchia, "more neighbours would hardly move its predictions")
-    # On a map, the most neighbours screen off nearly all the other rows.
-    wants_all = has_season or (not problem.is_map and _repays_exact(vecchia.posterior))
-    if wants_all and (exact := _exact_after(vecchia, problem)):
+    if exact := _exact_after(vecchia, problem, has_season):
         return because(exact, WANTS_MORE)
     if problem.noise == 0 and not problem.sample.noise_var.any():
         return because(vecchia, "inducing points cannot interpolate")

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from scalegp._numerics.grid import NestedCells
-from scalegp._numerics.search import NEVER, build_tree
+from scalegp._numerics.search import NEVER, build_tree, squared_distances
 from scalegp._table.rows import Batch
 from scalegp.kernels._covariance import Covariance
 
@@ -33,7 +33,7 @@ _WIDEST_CELL = 3.0
 # Where several views choose the neighbours, the main one has at least this share of them.
 _MAIN_SHARE = 0.45
 _PROBED_ROWS = 200
-_ROW_BITS = 40
+_ROW_BITS = 40  # of an integer that holds a row and its place
 # This many neighbours take 0.5 GB.
 _MOST_REMEMBERED = 2**26
 
@@ -272,13 +272,8 @@ class Neighbourhood:
         """The main view's coordinates of X (q, d)."""
         return self._main.locate(X)
 
-    def _squared_distances(self, points: np.ndarray, slots: np.ndarray) -> np.ndarray:
-        offsets = self.points.take(slots, axis=0)
-        offsets -= points[:, None]
-        return np.einsum("qkd,qkd->qk", offsets, offsets)
-
     def _nearest_first(self, points: np.ndarray, slots: np.ndarray) -> np.ndarray:
-        by_distance = self._squared_distances(points, slots).argsort(axis=1, kind="stable")
+        by_distance = squared_distances(self.points, points, slots).argsort(axis=1, kind="stable")
         return np.take_along_axis(slots, by_distance, 1)
 
     def in_order(self, X: Tensor, k: int) -> np.ndarray:
@@ -287,8 +282,8 @@ class Neighbourhood:
 
     def gap_ratios(self, points: np.ndarray, neighbours: np.ndarray) -> np.ndarray:
         """The distance to each point's nearest neighbour, over that to its farthest."""
-        squared_distances = self._squared_distances(points, neighbours)
-        return np.sqrt(squared_distances.min(1) / (squared_distances.max(1) + 1e-300))
+        squared = squared_distances(self.points, points, neighbours)
+        return np.sqrt(squared.min(1) / (squared.max(1) + 1e-300))
 
     def _other_views(self, thinned: bool) -> list[tuple[View, float]]:
         """With their weights. A term's standard deviation is shared among its scales."""
